@@ -1,0 +1,31 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+READY := $(VENV)/.installed
+
+.PHONY: train test test-cluster test-install lint install
+
+train: $(READY)
+	$(BIN)/train config=digits $(ARGS)
+
+test: $(READY)
+	$(BIN)/pytest -n 2 -m "not cluster and not install" $(ARGS)
+
+test-cluster: $(READY)
+	$(BIN)/pytest -m cluster $(ARGS)
+
+test-install: $(READY)
+	$(BIN)/pytest -m install $(ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+install: $(READY)
+
+$(READY): pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install -e ".[dev]"
+	touch $@

@@ -1,0 +1,2 @@
+# single for one worker, ddp for more
+_target_: framework.distributed.auto

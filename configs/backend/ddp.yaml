@@ -1,0 +1,2 @@
+# A whole model on each rank
+_target_: framework.distributed.DDP

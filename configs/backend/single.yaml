@@ -1,0 +1,2 @@
+# One worker, no process group
+_target_: framework.distributed.Single

@@ -1,0 +1,3 @@
+# A folder of class subfolders
+_target_: framework.data.ImageFolder
+root: ???

@@ -1,0 +1,72 @@
+# Every key, with its default. An experiment file lies over this one, and the command line over both.
+# A component is a `_target_` and its constructor's arguments; `model=NAME` takes one from the group configs/model/.
+
+defaults:
+  - optimizer: adamw
+  - backend: auto      # auto, single, ddp, fsdp
+  - launcher: local    # local, static, elastic
+
+run_type: train        # train, val, test or predict
+
+dataset: null          # A framework.DatasetBuilder.
+model: null            # Any torch.nn.Module that takes a batch and returns a dict.
+scheduler: null        # Any torch scheduler, stepped once an update. null keeps the rate constant.
+
+parameter_groups:
+  no_decay: false      # true: no weight decay on biases and normalisation layers.
+  lr: {}               # A rate for each submodule, such as {encoder: 1e-5}. The longest matching name wins.
+
+# Maps from a name to a component. null removes an entry.
+losses:
+  cross_entropy: {_target_: framework.losses.CrossEntropy}
+metrics:
+  accuracy: {_target_: framework.metrics.Accuracy}
+callbacks: {}
+loggers:
+  tensorboard: {_target_: framework.training.TensorBoard}
+
+training:
+  seed: 0
+  batch_size: 32              # Samples in one update, over all ranks.
+  micro_batch_size: null      # Samples in one forward pass. null gives each rank one piece of the batch.
+  max_updates: null           # Set this or max_epochs. With both, the earlier one ends the run.
+  max_epochs: null
+  max_minutes: null           # Save and exit with code 142 after this long; the same command goes on.
+  sampling: shuffle           # shuffle, sequential, weighted (by dataset.weights) or balanced (by class).
+  num_workers: null           # Loader processes a rank. null: none on a CPU; on a GPU, the rank's spare cores, up to 8.
+  worker_start_method: null   # fork or spawn. null: fork on Linux, spawn elsewhere.
+  device: auto                # auto, cpu or cuda
+  precision: fp32             # fp32, bf16, or fp16 with a loss scaler
+  deterministic: false        # Use deterministic kernels only: on a GPU, needed for equal bits.
+  clip_norm: null             # Clip the gradient's global norm to this.
+  sync_batchnorm: false       # BatchNorm over the whole batch. Needs one piece a rank.
+  meta_init: false            # Build the model with no memory, then fill it module by module: for fsdp.
+  log_interval: 50            # Intervals count updates.
+  evaluation_interval: null   # null: after each epoch.
+  checkpoint_interval: 1000   # A run also saves at its end, when it is interrupted, and at each new best.
+  checkpoint_minutes: 30      # Also save when this long has passed since the last save.
+  early_stop:
+    patience: null            # Stop after this many evaluations with no improvement. null turns it off.
+    metric: loss              # loss, or a name under metrics; measured on val.
+    mode: auto                # min or max. auto asks the metric, and minimises a loss.
+    min_delta: 0.0            # A smaller gain is no improvement.
+
+checkpoint:
+  resume: auto         # auto continues a run; force does so despite changes; false moves the old run aside.
+  init_from: null      # Weights to start from or to evaluate: a run folder, a checkpoint or a .safetensors file.
+  init_mapping: {}     # Take only these submodules, as {name there: name here}. Empty takes all.
+  max_to_keep: 2       # The newest checkpoints, besides the best. null keeps all.
+
+prediction:
+  split: test          # The split that run_type=predict reads.
+
+distributed:
+  heartbeat_timeout: 60   # Seconds of silence after which a rank counts as dead or frozen.
+  timeout: 1800           # Seconds after which a live rank counts as stuck, or a missing one as never coming.
+  prepare_on: global      # global: rank 0 prepares the data. node: the first rank of each node does.
+
+env:
+  save_dir: null       # The run folder, on a disk that all nodes share. null: runs/<config name>-<hash of settings>.
+  data_dir: ${oc.env:LOCKSTEP_DATA_DIR,'~/.cache/lockstep'}   # Where downloads go.
+  user_dir: null       # A project folder, or a list of them.
+  work_dir: null       # What relative paths refer to. null: where the command runs.

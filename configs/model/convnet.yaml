@@ -1,0 +1,2 @@
+# A small convolutional network
+_target_: framework.models.ConvNet

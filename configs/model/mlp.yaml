@@ -1,0 +1,2 @@
+# A multilayer perceptron on flattened images
+_target_: framework.models.MLP

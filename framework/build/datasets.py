@@ -1,0 +1,130 @@
+"""Preparing and loading the data. This is the one caller of `prepare_data`."""
+
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from framework.config.components import Component
+from framework.config.resolved import Config
+from framework.console import EVERY_RANK, log
+from framework.data.builder import DatasetBuilder
+from framework.data.feeds import Feed, IndexedFeed
+from framework.data.inspection import compare_across_ranks, first_batch
+from framework.data.loader import Loader
+from framework.data.plan import BatchPlan, Dealer
+from framework.data.randomness import key, seed_all
+from framework.data.sampling import sampling_weights
+from framework.data.shares import SampleReader
+from framework.data.streams import StreamFeed, StreamReader, is_stream
+from framework.distributed.backends.base import Backend, World
+
+_MAX_AUTOMATIC_WORKERS = 8
+
+
+@dataclass(frozen=True)
+class Data:
+    readers: dict[str, SampleReader]  # The splits that exist and are not empty.
+    keys: dict[str, set[str]]  # Of each split's batches.
+    info: dict[str, Any]
+
+    @property
+    def savable_info(self) -> dict[str, Any] | None:
+        """None if JSON would not give it back unchanged."""
+        try:
+            saved: dict[str, Any] = json.loads(json.dumps(self.info, allow_nan=False))
+        except (TypeError, ValueError):
+            return None
+        return saved if saved == self.info else None
+
+
+def run_first(name: str, function: Callable[[], None], config: Config, world: World) -> None:
+    """Run `function` on global rank 0, or on each node's first rank, and then let all ranks pass a barrier."""
+    coordinator = world.coordinator
+    on_each_node = config.settings.distributed.prepare_on == "node"
+    if world.placement.leads_node if on_each_node else coordinator.rank == 0:
+        with coordinator.patient():
+            try:
+                coordinator.run_alone(name, function)
+            except ValueError as error:
+                if "process group has not been initialized" in str(error):
+                    error.add_note(
+                        f"One rank runs '{name}' alone, so it cannot hold a barrier or collective. Remove it."
+                    )
+                raise
+    coordinator.barrier(name)
+
+
+def load_data(
+    component: Component,
+    splits: Sequence[str],
+    config: Config,
+    world: World,
+    saved_info: Mapping[str, Any] | None = None,
+) -> Data:
+    """With the `saved_info` of a trained run, classes and sizes stay as they were, whatever the data."""
+    settings = config.settings
+
+    def make_builder() -> Any:
+        seed_all(key(settings.training.seed, "dataset"))
+        return component.build({**(saved_info or {}), "data_dir": settings.env.data_dir})
+
+    def prepare() -> None:
+        preparer = make_builder()  # Of its own, so that rank 0 loads with no state that the others lack.
+        if type(preparer).prepare_data is not DatasetBuilder.prepare_data:
+            with _data_lock(Path(settings.env.data_dir), type(preparer).__name__):
+                preparer.prepare_data()
+
+    run_first("prepare_data", prepare, config, world)
+    builder = make_builder()
+    readers, keys = {}, {}
+    for split in splits:
+        # One key for all splits: a random_split inside load() must fall the same way for each.
+        seed_all(key(settings.training.seed, "load"))
+        dataset = builder.load(split)
+        reader = SampleReader(dataset, split, settings.training.seed, builder.collate)
+        if dataset is not None and (batch := first_batch(reader)) is not None:
+            readers[split], keys[split] = reader, set(batch)
+    compare_across_ranks(readers, world.coordinator)
+    return Data(readers, keys, dict(builder.info() if saved_info is None else saved_info))
+
+
+def build_feed(reader: SampleReader, config: Config, backend: Backend, training: bool) -> Feed:
+    settings, world = config.settings.training, backend.world
+    on_gpu = world.device.type == "cuda"
+    workers = settings.num_workers
+    if workers is None:  # On a CPU, the cores are better spent on the model.
+        workers = min(_MAX_AUTOMATIC_WORKERS, world.placement.cores - 1) if on_gpu else 0
+    loader = Loader(world.coordinator, workers, settings.worker_start_method, pin_memory=on_gpu)
+    dealer = Dealer(settings.micro_batch_size, world.coordinator.rank, world.coordinator.world_size)
+    if is_stream(reader.dataset):
+        if training and settings.sampling in ("weighted", "balanced"):
+            raise config.error("training.sampling", f"{settings.sampling} needs a dataset with indices, not a stream.")
+        # Evaluation keeps the dataset's order, which shards would mix.
+        sharded = training and hasattr(reader.dataset, "shard")
+        return StreamFeed(StreamReader(reader, settings.batch_size, dealer, sharded), loader, backend)
+    sampling = settings.sampling if training else "sequential"
+    seed = None if sampling == "sequential" else settings.seed
+    plan = BatchPlan(len(reader.dataset), settings.batch_size, seed, sampling_weights(sampling, reader))
+    return IndexedFeed(reader, plan, dealer, loader)
+
+
+@contextmanager
+def _data_lock(data_dir: Path, name: str) -> Iterator[None]:
+    """Each job has a rank 0 of its own. Those that share a data folder prepare in turn."""
+    lock = FileLock(data_dir / ".locks" / (re.sub(r"\W", "_", name) + ".lock"))
+    with ExitStack() as stack:
+        try:
+            Path(lock.lock_file).parent.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(lock.acquire(timeout=1))
+        except Timeout:
+            log.info(f"Another job is preparing {name} in {data_dir}. Waiting for it.", extra=EVERY_RANK)
+            stack.enter_context(lock)
+        except OSError as error:
+            log.warning(f"Preparing without a lock, since {data_dir} cannot be written: {error.strerror}.")
+        yield

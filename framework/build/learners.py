@@ -1,0 +1,120 @@
+"""The model with its losses, on a backend; and the evaluator that scores it."""
+
+import os
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+
+from framework.build.datasets import Data, build_feed, run_first
+from framework.config.resolved import Config
+from framework.console import log
+from framework.data.plan import Dealer
+from framework.data.randomness import key, seed_all
+from framework.distributed.backends.base import Backend, World
+from framework.distributed.sync_batchnorm import BATCH_NORMS, synchronise_batch_norms
+from framework.errors import ConfigError
+from framework.metrics import MetricAdapter
+from framework.parts import Parts
+from framework.training.evaluation import Evaluator
+from framework.training.learner import Learner
+from framework.training.meta_init import Materialiser
+
+
+def configure_torch(config: Config, world: World) -> None:
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(min(torch.get_num_threads(), world.placement.cores))
+    if world.device.type == "cuda":
+        torch.cuda.set_device(world.device)
+    if config.settings.training.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+        torch.backends.cudnn.benchmark = False
+
+
+def build_learner(parts: Parts, data: Data, config: Config, world: World) -> Learner:
+    """One rank builds first, so that pretrained weights are downloaded once and the others find them cached."""
+    settings = config.settings.training
+    built: list[Learner] = []
+
+    def build() -> None:
+        seed_all(key(settings.seed, "model"), world.device)
+        with torch.device("meta") if settings.meta_init else nullcontext():
+            model = parts["model"].build(data.info)
+        if not isinstance(model, nn.Module):
+            raise config.error("model._target_", f"gave a {type(model).__name__}, which is no torch.nn.Module.")
+        losses = parts.group("losses")
+        weights = {name: float(loss.options.get("weight", 1.0)) for name, loss in losses.items()}
+        modules = {name: loss.build(data.info) for name, loss in losses.items()}
+        built.append(Learner(model, modules, weights, settings.precision).train())
+
+    run_first("build the model", build, config, world)
+    if not built:
+        build()
+    return built[0]
+
+
+def distribute(learner: Learner, backend: Backend, config: Config) -> nn.Module:
+    """Return the module to call for a training pass."""
+    settings, coordinator = config.settings.training, backend.world.coordinator
+    if settings.sync_batchnorm and config.settings.run_type == "train":
+        pieces = Dealer(settings.micro_batch_size, 0, coordinator.world_size).cut(settings.batch_size)
+        if len(pieces) > coordinator.world_size:
+            message = f"needs one piece a rank, and there are {len(pieces)} pieces for {coordinator.world_size}."
+            raise config.error("training.sync_batchnorm", f"{message} Set training.micro_batch_size=null.")
+        if coordinator.world_size > 1:
+            synchronise_batch_norms(learner, backend.all_reduce)
+    return backend.wrap(learner, Materialiser(learner, settings.seed) if settings.meta_init else lambda _: None)
+
+
+def warn_of_layout_dependence(model: nn.Module, config: Config, world_size: int) -> None:
+    settings = config.settings.training
+    if world_size > 1 and settings.micro_batch_size is None:
+        kinds = ["dropout"] * has_dropout(model) + ["BatchNorm"] * (
+            has_batch_norm(model) and not settings.sync_batchnorm
+        )
+        if kinds:
+            size = -(-settings.batch_size // world_size)
+            log.warning(
+                f"The model has {' and '.join(kinds)}, so its result depends on the number of workers. "
+                f"Set training.micro_batch_size={size} to get this run's result on any number."
+            )
+
+
+def has_batch_norm(model: nn.Module) -> bool:
+    return any(isinstance(module, BATCH_NORMS) for module in model.modules())
+
+
+def has_dropout(model: nn.Module) -> bool:
+    def rate(module: nn.Module) -> Any:
+        if any(word in type(module).__name__ for word in ("Drop", "StochasticDepth")):
+            return getattr(module, "p", getattr(module, "drop_prob", 1))
+        return getattr(module, "dropout", 0)  # Attention and recurrent layers.
+
+    return any(isinstance(rate(module), int | float) and rate(module) > 0 for module in model.modules())
+
+
+def build_metrics(parts: Parts, data: Data) -> dict[str, MetricAdapter]:
+    return {name: MetricAdapter(item.build(data.info), **item.options) for name, item in parts.group("metrics").items()}
+
+
+def missing_labels(split: str, data: Data, learner: Learner, metrics: dict[str, MetricAdapter]) -> set[str]:
+    """The keys that scoring reads and that the split's items lack."""
+    needed = {getattr(reader, "target_key", None) for reader in (*metrics.values(), *learner.losses.values())}
+    needed |= {"targets"} & data.keys.get("train", set())
+    return {str(name) for name in needed if name} - data.keys[split]
+
+
+def build_evaluator(
+    splits: list[str], data: Data, learner: Learner, metrics: dict[str, MetricAdapter], backend: Backend, config: Config
+) -> Evaluator:
+    feeds = {split: build_feed(data.readers[split], config, backend, training=False) for split in splits}
+    return Evaluator(learner, backend, feeds, metrics, config.settings.training.seed)
+
+
+def refuse_foreign_process_group() -> None:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        raise ConfigError(
+            "A process group already exists. Lockstep makes its own: remove the call to init_process_group."
+        )

@@ -1,0 +1,39 @@
+"""The `lockstep` command. Each subcommand is imported only when it runs."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from framework.cli.exits import exit_code_of
+from framework.cli.train import Parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    return exit_code_of(lambda: _run(sys.argv[1:] if arguments is None else arguments))
+
+
+def _run(arguments: Sequence[str]) -> int | None:
+    parser = _parser()
+    options = parser.parse_args(arguments)
+    if options.command is None:
+        parser.print_help()
+        return None
+    code: int | None = import_module(f"framework.cli.{options.command}_command").run(options)
+    return code
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = Parser(prog="lockstep", description="Tools around `train`.")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
+    listing = commands.add_parser("list", help="show the experiments and config groups")
+    listing.add_argument("projects", nargs="*", metavar="PROJECT", help="project folders to include")
+    new = commands.add_parser("new", help="write a project that trains at once")
+    new.add_argument("name", metavar="NAME", help="the folder to make; its name is the Python package's")
+    status = commands.add_parser("status", help="show a run's state, progress and last error")
+    status.add_argument("run", metavar="RUN", help="the run folder")
+    verify = commands.add_parser("verify", help="check that an experiment gives one result on any layout")
+    verify.add_argument("overrides", nargs="+", metavar="key=value", help="config=, then overrides, as for train")
+    verify.add_argument("--updates", type=int, default=6, help="updates in each trial (default: 6)")
+    verify.add_argument("--workers", type=int, default=2, help="processes to compare with one (default: 2)")
+    return parser

@@ -1,0 +1,38 @@
+"""`lockstep status RUN`"""
+
+import argparse
+from pathlib import Path
+
+from framework.console import duration
+from framework.errors import ConfigError
+from framework.files import RunFolder, read_json
+from framework.records.history import read_history
+from framework.records.result import describe
+from framework.records.shelf import Shelf, update_of
+from framework.records.status import read_status
+
+
+def run(options: argparse.Namespace) -> None:
+    path = Path(options.run).expanduser()
+    folder = RunFolder(path.parent if path.is_file() else path)
+    status = read_status(folder)
+    if not status:
+        raise ConfigError(f"{folder.root} is not a run folder: it has no status.json.")
+    state, update, total = status["state"], status["update"], status["total_updates"]
+    checkpoints = Shelf(folder.checkpoints).newest_first()
+    latest = {row.pop("split"): row for row in read_history(folder.metrics)}
+    rows = {
+        "state": "lost: its heartbeat has stopped. The same command continues it." if state == "lost" else state,
+        "progress": f"update {update} of {total} ({update / total:.0%})" if total else f"update {update}",
+        "time left": state == "running" and status["seconds_left"] is not None and duration(status["seconds_left"]),
+        "workers": status["world_size"],
+        "last seen": status["updated_at"],
+        "checkpoint": checkpoints and f"update {update_of(checkpoints[0])}",
+        **{
+            split: describe(row) for split, row in (read_json(folder.result) if state == "finished" else latest).items()
+        },
+        "error": status["error"],
+    }
+    for name, value in rows.items():
+        if value:
+            print(f"{name:11}{value}")

@@ -1,0 +1,67 @@
+"""The `train` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from framework.cli.exits import exit_code_of
+from framework.errors import ConfigError
+
+EXAMPLES = """\
+examples:
+  train config=digits                                  a shipped experiment, by name
+  train config=shapes/configs/base.yaml optimizer.lr=3e-4
+  train config=digits model=mlp backend=fsdp launcher.nproc_per_node=4
+  train config=RUN/config.yaml run_type=test           train (default), val, test or predict
+  train config=RUN/config.yaml training.max_epochs=40  extend a run
+  srun train config=...    mpirun -n 4 train config=...    torchrun ... -m framework config=...
+
+The same command continues its run. `lockstep list` shows experiments and groups; --cfg job shows every key.
+Exit codes: 0 finished, 1 failed, 2 bad config or input, 128 + signal when interrupted."""
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ConfigError(f"{message}. Settings are written key=value; see `{self.prog} --help`.")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    return exit_code_of(lambda: _train(sys.argv[1:] if arguments is None else arguments))
+
+
+def split_experiment(words: Sequence[str]) -> tuple[str | None, list[str]]:
+    """The value of `config=`, and the overrides."""
+    named = [word.removeprefix("config=") for word in words if word.startswith("config=")]
+    if len(named) > 1:
+        raise ConfigError("config= is given twice. To combine files, name one in the other's defaults list.")
+    if not named and not any(word.startswith(("model", "dataset")) for word in words):
+        meant = next((f" Did you mean config={word}?" for word in words if "=" not in word), "")
+        raise ConfigError(f"Name an experiment, as in config=digits; `lockstep list` shows them.{meant}")
+    return named[0] if named else None, [word for word in words if not word.startswith("config=")]
+
+
+def _train(arguments: Sequence[str]) -> None:
+    parser = Parser(
+        prog="train",
+        usage="train config=NAME_OR_FILE [key=value ...] [--cfg job]",
+        description="Train or evaluate one experiment.",
+        epilog=EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("overrides", nargs="*", metavar="key=value", help="config=, then overrides in Hydra's grammar")
+    parser.add_argument("-c", "--cfg", choices=["job"], help="print the resolved config and exit")
+    options = parser.parse_intermixed_args(arguments)
+    experiment, overrides = split_experiment(options.overrides)
+
+    # Each import waits until it is needed: --help takes neither, and a mistake in the config needs no torch.
+    from framework.config.compose import compose
+
+    config = compose(experiment, overrides)
+    if options.cfg:
+        print(config.to_yaml(), end="")
+        return
+
+    from framework.launchers.start import start
+
+    start(config)

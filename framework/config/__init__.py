@@ -1,0 +1,1 @@
+"""Composition, validation and projects. Imports no torch."""

@@ -1,0 +1,75 @@
+"""Which settings decide a run's result, and so name its folder."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from framework.config.projects import DEFAULTS
+from framework.config.schema import Settings
+from framework.config.tree import COMPONENT_MAPS, COMPONENTS
+from framework.config.yaml_file import read_yaml
+
+# These only say how or where to run.
+CIRCUMSTANCES = (
+    *("launcher", "backend", "distributed", "env", "loggers", "run_type", "prediction"),
+    *("checkpoint.resume", "checkpoint.max_to_keep"),
+    *("training.num_workers", "training.worker_start_method", "training.device", "training.max_minutes"),
+    *("training.log_interval", "training.checkpoint_interval", "training.checkpoint_minutes"),
+)
+LENGTHS = ("training.max_epochs", "training.max_updates")
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            flat.update(flatten(value, f"{prefix}{key}."))
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat
+
+
+def deciding(settings: Settings) -> dict[str, Any]:
+    """The settings that decide the result, by dotted key.
+
+    A plain key at its default is left out, so that a release that adds a key moves no run to another folder.
+    """
+    values = settings.model_dump()
+    for key in COMPONENT_MAPS:
+        values[key] = {name: spec for name, spec in values[key].items() if spec is not None}
+    defaults = _plain_defaults()
+    return {
+        key: _canonical(value)
+        for key, value in sorted(flatten(values).items())
+        if not f"{key}.".startswith(tuple(f"{name}." for name in CIRCUMSTANCES))
+        and not (key in defaults and defaults[key] == value)
+    }
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:8]
+
+
+def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
+    """Of two results of `deciding`: key -> (value before, value now)."""
+    defaults = _plain_defaults()
+    pairs = {
+        key: (before.get(key, defaults.get(key, "not set")), now.get(key, defaults.get(key, "not set")))
+        for key in sorted({*before, *now})
+    }
+    return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
+
+
+def _plain_defaults() -> dict[str, Any]:
+    content = read_yaml(DEFAULTS).content
+    return flatten({key: value for key, value in content.items() if key not in COMPONENTS + COMPONENT_MAPS})
+
+
+def _canonical(value: Any) -> Any:
+    """1 and 1.0 are one setting; infinity, which JSON lacks, is kept as text."""
+    if isinstance(value, float):
+        return int(value) if value.is_integer() else value if abs(value) < float("inf") else str(value)
+    if isinstance(value, Mapping):
+        return {str(key): _canonical(item) for key, item in value.items()}
+    return [_canonical(item) for item in value] if isinstance(value, list) else value

@@ -1,0 +1,178 @@
+"""The keys and types of a config. Their defaults and meanings are in configs/defaults.yaml."""
+
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from framework.config.tree import COMPONENT_MAPS, COMPONENTS, dotted, error_at, is_component
+from framework.errors import suggest
+
+
+def _no_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("Input should be a number")
+    return value
+
+
+Whole = Annotated[int, Field(ge=0), BeforeValidator(_no_boolean)]
+Count = Annotated[int, Field(ge=1), BeforeValidator(_no_boolean)]
+Amount = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_no_boolean)]
+Component = dict[str, Any]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class EarlyStop(Section):
+    patience: Count | None
+    metric: str
+    mode: Literal["auto", "min", "max"]
+    min_delta: Annotated[float, Field(ge=0)]
+
+
+class Training(Section):
+    seed: Whole
+    batch_size: Count
+    micro_batch_size: Count | None
+    max_updates: Count | None
+    max_epochs: Count | None
+    max_minutes: Amount | None
+    sampling: Literal["shuffle", "sequential", "weighted", "balanced"]
+    num_workers: Whole | None
+    worker_start_method: Literal["fork", "spawn"] | None
+    device: Literal["auto", "cpu", "cuda"]
+    precision: Literal["fp32", "bf16", "fp16"]
+    deterministic: bool
+    clip_norm: Amount | None
+    sync_batchnorm: bool
+    meta_init: bool
+    log_interval: Count
+    evaluation_interval: Count | None
+    checkpoint_interval: Count | None
+    checkpoint_minutes: Amount | None
+    early_stop: EarlyStop
+
+
+class ParameterGroups(Section):
+    no_decay: bool
+    lr: dict[str, Any]
+
+
+class Checkpoint(Section):
+    resume: Literal["auto", "force", False]
+    init_from: str | None
+    init_mapping: dict[str, Any]
+    max_to_keep: Count | None
+
+
+class Prediction(Section):
+    split: Literal["train", "val", "test"]
+
+
+class Distributed(Section):
+    heartbeat_timeout: Amount
+    timeout: Amount
+    prepare_on: Literal["global", "node"]
+
+
+class Env(Section):
+    save_dir: str | None
+    data_dir: str
+    user_dir: str | list[str] | None
+    work_dir: str | None
+
+
+class Settings(Section):
+    run_type: Literal["train", "val", "test", "predict"]
+    dataset: Component | None
+    model: Component | None
+    optimizer: Component | None
+    scheduler: Component | None
+    parameter_groups: ParameterGroups
+    losses: dict[str, Component | None]
+    metrics: dict[str, Component | None]
+    callbacks: dict[str, Component | None]
+    loggers: dict[str, Component | None]
+    training: Training
+    checkpoint: Checkpoint
+    prediction: Prediction
+    distributed: Distributed
+    backend: Component | None
+    launcher: Component | None
+    env: Env
+
+
+def validate(values: dict[str, Any], origins: Mapping[str, str]) -> Settings:
+    try:
+        settings = Settings.model_validate(values)
+    except ValidationError as invalid:
+        # A misspelt key is the likelier cause of whatever else is wrong.
+        first = min(invalid.errors(), key=lambda error: error["type"] != "extra_forbidden")
+        raise error_at(origins, *_explain(first)) from None
+    for key, message in _inconsistencies(settings):
+        raise error_at(origins, key, message)
+    return settings
+
+
+def wrong_value(problem: str, value: Any) -> str:
+    """Pydantic's complaint about a value, with the usual remedy."""
+    problem = problem.removeprefix("Value error, ").replace("Input should", "should")
+    message = f"{problem}, not {value!r:.80}."
+    if isinstance(value, str) and value.lower() in ("none", "nil", ""):
+        return f"{message} Write null for no value."
+    if "string" in problem and isinstance(value, int | float):
+        return f"{message} Put it in quotes."
+    return message
+
+
+def _explain(error: Any) -> tuple[str, str]:
+    path = error["loc"]
+    if error["type"] != "extra_forbidden":
+        return dotted(path), wrong_value(error["msg"], error["input"])
+    name, parent = str(path[-1]), dotted(path[:-1])
+    keys = list(_keys(Settings))
+    if elsewhere := [key for key in keys if key == name or key.endswith(f".{name}")]:
+        advice = "Nest it, a level to a line." if "." in name else f"Did you mean '{elsewhere[0]}'?"
+    else:
+        advice = suggest(name, [key.rpartition(".")[2] for key in keys if key.rpartition(".")[0] == parent], shown=24)
+    return dotted(path), f"unknown key. {advice}"
+
+
+def _keys(section: type[Section]) -> Iterator[str]:
+    for name, field in section.model_fields.items():
+        yield name
+        if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
+            yield from (f"{name}.{key}" for key in _keys(field.annotation))
+
+
+def _inconsistencies(settings: Settings) -> Iterator[tuple[str, str]]:
+    for key in COMPONENTS:
+        if getattr(settings, key) is None and key != "scheduler":
+            yield key, f"is not set. Choose one with {key}=NAME (see `lockstep list`), or give it a _target_."
+    for key, spec in components_of(settings).items():
+        if not is_component(spec):
+            odd = [name for name in spec if "target" in name.lower() and name != "target_key"]
+            yield key, "has no _target_. " + (f"Did you mean it by '{odd[0]}'?" if odd else "Name the class to build.")
+    training = settings.training
+    if training.max_updates is None and training.max_epochs is None and settings.run_type == "train":
+        yield "training.max_epochs", "the run has no end. Set training.max_epochs or training.max_updates."
+    if not any(settings.losses.values()) and settings.run_type == "train":
+        yield "losses", "is empty, so there is nothing to minimise. Add a loss."
+    for name in settings.metrics.keys() & {"loss", "num_samples", "update", "split"}:
+        yield f"metrics.{name}", "this name is taken in the run's logs. Choose another."
+    # A loss or metric may report several values, as `name/part`.
+    watchable = ["loss", *(name for name, spec in settings.metrics.items() if spec)]
+    watched = {"training.early_stop.metric": training.early_stop.metric}
+    watched["scheduler.metric"] = str((settings.scheduler or {}).get("metric", "loss"))
+    for key, name in watched.items():
+        if name.partition("/")[0] not in watchable:
+            yield key, f"there is no metric '{name}'. {suggest(name, watchable)}"
+
+
+def components_of(settings: Settings) -> dict[str, Component]:
+    """Every component that is set, by its dotted key."""
+    found = {key: getattr(settings, key) for key in COMPONENTS}
+    found |= {f"{key}.{name}": spec for key in COMPONENT_MAPS for name, spec in getattr(settings, key).items()}
+    return {key: spec for key, spec in found.items() if spec is not None}

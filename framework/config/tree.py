@@ -1,0 +1,90 @@
+"""The config while it is being composed: values, where each came from, and the replace-or-merge rule."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from framework.errors import ConfigError
+
+COMPONENTS = ("dataset", "model", "optimizer", "scheduler", "backend", "launcher")
+COMPONENT_MAPS = ("losses", "metrics", "callbacks", "loggers")
+
+KeyPath = tuple[Any, ...]
+
+
+def is_component(value: object) -> bool:
+    return isinstance(value, Mapping) and "_target_" in value
+
+
+def dotted(path: KeyPath) -> str:
+    return ".".join(map(str, path))
+
+
+def error_at(origins: Mapping[str, str], key: str, message: str) -> ConfigError:
+    """An error that names the key, and the file and line that set it or its nearest parent."""
+    known = key
+    while known and known not in origins:
+        known = known.rpartition(".")[0]
+    return ConfigError(f"{origins[known]}: {key}: {message}")
+
+
+class Tree:
+    def __init__(self, source: str) -> None:
+        self.values: dict[str, Any] = {}
+        self.origins: dict[str, str] = {"": source}
+
+    def merge(self, path: KeyPath, value: Any, origin: Callable[[KeyPath], str]) -> None:
+        """A mapping merges into what is there, unless it has a `_target_`. Anything else replaces it."""
+        if not path:
+            for key, item in value.items():
+                self.merge((key,), item, origin)
+            return
+        parent, key = self._parent(path, origin)
+        existing = parent[key] if isinstance(parent, list) else parent.get(key)
+        if value is None and len(path) == 1 and isinstance(existing, dict) and key not in COMPONENTS + COMPONENT_MAPS:
+            return  # A heading with every line under it commented out.
+        if value is None and len(path) == 1 and key in COMPONENT_MAPS:
+            value = dict.fromkeys(existing or {})
+        if not (isinstance(value, Mapping) and isinstance(existing, dict)) or is_component(value):
+            self.remove_origins(path)
+            parent[key] = {} if isinstance(value, Mapping) else value
+            self.origins[dotted(path)] = origin(path)
+        if isinstance(value, Mapping):
+            for name, item in value.items():
+                self.merge((*path, name), item, origin)
+
+    def clear(self, path: KeyPath, origin: str) -> None:
+        """Empty a component, for a group choice to fill."""
+        parent, key = self._parent(path, lambda _: origin)
+        self.remove_origins(path)
+        parent[key] = {}
+        self.origins[dotted(path)] = origin
+
+    def delete(self, path: KeyPath, origin: str) -> None:
+        parent, key = self._parent(path, lambda _: origin)
+        if isinstance(parent, dict) and key not in parent:
+            raise ConfigError(f"{origin}: {dotted(path)}: is not set, so it cannot be removed.")
+        if path[0] in COMPONENTS + COMPONENT_MAPS and len(path) > 1 + (path[0] in COMPONENT_MAPS):
+            del parent[key]  # An argument: the constructor's default applies.
+        else:
+            self.merge(path, None, lambda _: origin)  # Kept as null, or a saved config would get the default back.
+
+    def remove_origins(self, path: KeyPath) -> None:
+        if dotted(path) in self.origins:
+            prefix = dotted(path) + "."
+            self.origins = {key: place for key, place in self.origins.items() if not key.startswith(prefix)}
+
+    def _parent(self, path: KeyPath, origin: Callable[[KeyPath], str]) -> tuple[Any, Any]:
+        node: Any = self.values
+        for depth, key in enumerate(path, start=1):
+            if isinstance(node, list) and str(key).isdigit() and int(key) < len(node):
+                key = int(key)
+            elif not isinstance(node, dict):
+                above = dotted(path[: depth - 1])
+                raise ConfigError(f"{origin(path)}: {dotted(path)}: {above} is {node!r:.60}, which has no '{key}'.")
+            if depth == len(path):
+                return node, key
+            if isinstance(node, dict) and node.get(key) is None:
+                node[key] = {}
+                self.origins[dotted(path[:depth])] = origin(path)
+            node = node[key]
+        raise AssertionError("an empty path has no parent")

@@ -1,0 +1,69 @@
+"""Where a run's messages go: the screen, and one log file a rank."""
+
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from framework.errors import RunFailed
+
+log = logging.getLogger("lockstep")
+
+FILE_ONLY = {"screen": False}  # Pass as `extra`.
+EVERY_RANK = {"screen": True}
+
+
+class _Screen(logging.Handler):
+    def __init__(self, speaks: bool) -> None:
+        super().__init__()
+        self.addFilter(lambda record: getattr(record, "screen", speaks))
+
+    def emit(self, record: logging.LogRecord) -> None:
+        # The streams are looked up late, because a progress bar or a notebook replaces them.
+        warning = record.levelno >= logging.WARNING
+        with suppress(OSError):  # A closed terminal must not end the run before it saves.
+            stream = sys.stderr if warning else sys.stdout
+            stream.write(("Warning: " if warning else "") + record.getMessage() + "\n")
+            stream.flush()
+
+
+@contextmanager
+def screen_output(speaks: bool) -> Iterator[None]:
+    """Show messages if this process `speaks` for the run, in place of any outer choice."""
+    before = log.handlers, log.level, log.propagate
+    log.handlers, log.propagate = [_Screen(speaks)], False
+    log.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        log.handlers, level, log.propagate = before
+        log.setLevel(level)
+
+
+@contextmanager
+def file_output(path: Path) -> Iterator[None]:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    handler = logging.FileHandler(path, encoding="utf-8")
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    log.addHandler(handler)
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+        with suppress(OSError):
+            handler.close()
+
+
+def show_error(error: BaseException) -> None:
+    """The last lines of a failed command: the traceback if there is one, then the cause."""
+    trace = error.failure.traceback if isinstance(error, RunFailed) else ""
+    label = "" if isinstance(error, KeyboardInterrupt) else "Error: "
+    with suppress(OSError):
+        sys.stderr.write(f"{trace}{label}{error}\n")
+        sys.stderr.flush()
+
+
+def duration(seconds: float) -> str:
+    minutes, second = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{second:02}"

@@ -1,0 +1,5 @@
+"""Dataset builders, downloads, the batch plan and loaders."""
+
+from framework.public import lazy_exports
+
+__getattr__, __dir__ = lazy_exports(__name__)

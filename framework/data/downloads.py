@@ -1,0 +1,123 @@
+"""Downloads that are checked, retried and unpacked safely. There is no barrier here: one rank calls this alone."""
+
+import logging
+import os
+import shutil
+import tarfile
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+import pooch
+import requests
+from filelock import FileLock
+
+from framework.data.download_progress import DownloadProgress
+from framework.errors import DataError
+from framework.files import write_text
+
+RETRIES = 2
+TIMEOUT = 30  # Seconds without a byte.
+
+
+def download(url: str, folder: str | os.PathLike[str], checksum: str, *, extract: bool = False) -> Path:
+    """Fetch `url` into `folder`, unless a whole copy is there. Return the file or, with `extract`, its unpacked folder.
+
+    `checksum` is "sha256:..." or "md5:...". A file that the user has put in place is checked and used.
+    """
+    file = Path(folder) / Path(unquote(urlsplit(url).path)).name
+    unpacked = file.with_name(file.name.removesuffix(file.suffix).removesuffix(".tar"))
+    result = unpacked if extract else file
+    # Written last: whatever lies there without it may be half of a download or of an archive.
+    marker = file.with_name(f".{file.name}.{'unpacked' if extract else 'checked'}")
+
+    def stamp() -> str:
+        return checksum if extract else f"{checksum} {file.stat().st_size}"
+
+    def is_done() -> bool:
+        return result.exists() and marker.exists() and marker.read_text() == stamp()
+
+    if is_done():  # Without the lock, which a read-only data folder would not allow.
+        return result
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(file.with_name(f".{file.name}.lock")):
+        if not is_done():
+            _fetch(url, file, checksum)
+            if extract:
+                _unpack(file, unpacked, marker)
+            write_text(marker, stamp())
+    return result
+
+
+def _fetch(url: str, file: Path, checksum: str) -> None:
+    if file.exists() and _matches(file, checksum):
+        return
+    with _scratch(file) as scratch, _quiet_pooch(), DownloadProgress(file.name) as progress:
+        fetcher = pooch.create(
+            scratch, "", registry={file.name: checksum}, urls={file.name: url}, retry_if_failed=RETRIES
+        )
+        try:
+            fetcher.fetch(file.name, downloader=pooch.HTTPDownloader(progressbar=progress, timeout=TIMEOUT))
+        except requests.RequestException as error:
+            reason = type(error).__name__ if error.response is None else f"HTTP {error.response.status_code}"
+            raise DataError(
+                f"could not download {url} ({reason}, {RETRIES + 1} tries).\n"
+                f"Fetch it on another machine, and put it at {file.resolve()}"
+            ) from None
+        except ValueError:
+            raise DataError(
+                f"{url} does not match its checksum {checksum} ({RETRIES + 1} tries).\n"
+                f"The source has changed, or a proxy altered it. Put a good copy at {file.resolve()}"
+            ) from None
+        (scratch / file.name).replace(file)
+
+
+def _matches(file: Path, checksum: str) -> bool:
+    algorithm, _, expected = checksum.lower().rpartition(":")
+    return bool(pooch.file_hash(str(file), algorithm or "sha256") == expected)
+
+
+def _unpack(archive: Path, destination: Path, marker: Path) -> None:
+    if destination.exists() and not marker.exists():
+        raise DataError(f"{destination} is in the way of unpacking {archive.name}. Move it, or remove it.")
+    with _scratch(archive) as scratch:
+        try:
+            _extract(archive, scratch)
+        except (tarfile.TarError, zipfile.BadZipFile) as error:
+            raise DataError(f"{archive} cannot be unpacked safely: {error}") from None
+        write_text(marker, "unpacking")  # The destination is ours to replace, if this is cut short.
+        shutil.rmtree(destination, ignore_errors=True)
+        scratch.rename(destination)
+
+
+def _extract(archive: Path, folder: Path) -> None:
+    if archive.suffix.lower() == ".zip":
+        with zipfile.ZipFile(archive) as zipped:
+            zipped.extractall(folder)  # It keeps every member inside the folder, and makes no links.
+    else:
+        with tarfile.open(archive) as tarred:
+            tarred.extractall(folder, filter="data")
+
+
+@contextmanager
+def _scratch(file: Path) -> Iterator[Path]:
+    """A folder with a fixed name, so that the next try removes what a killed one left."""
+    folder = file.with_name(f".{file.name}.partial")
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def _quiet_pooch() -> Iterator[None]:
+    logger = pooch.get_logger()
+    level, logger.level = logger.level, logging.WARNING
+    try:
+        yield
+    finally:
+        logger.level = level

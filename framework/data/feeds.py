@@ -1,0 +1,62 @@
+"""From a split to this rank's share of each batch."""
+
+import functools
+from collections.abc import Generator, Iterator
+from itertools import count
+from typing import NamedTuple, Protocol
+
+from framework.data.loader import Loader
+from framework.data.plan import BatchPlan, Dealer
+from framework.data.shares import Piece, SampleReader, Share, with_fillers
+
+
+class Position(NamedTuple):
+    """How many whole epochs, and how many batches of the next, are done."""
+
+    epoch: int = 0
+    batch: int = 0
+
+
+class Feed(Protocol):
+    @property
+    def updates_per_epoch(self) -> int | None: ...
+
+    def shares(self, start: Position, epochs: int | None) -> Generator[Share, None, None]:
+        """From `start` until `epochs` whole epochs are done."""
+
+
+class IndexedFeed:
+    """For a dataset with a length: any batch can be read at once, with nothing replayed."""
+
+    def __init__(self, reader: SampleReader, plan: BatchPlan, dealer: Dealer, loader: Loader) -> None:
+        self._reader, self._plan, self._dealer, self._loader = reader, plan, dealer, loader
+        self.updates_per_epoch = plan.updates_per_epoch
+
+    def shares(self, start: Position, epochs: int | None) -> Generator[Share, None, None]:
+        first = start.epoch * self.updates_per_epoch + start.batch + 1
+        last = None if epochs is None else epochs * self.updates_per_epoch
+        return self._loader.values(functools.partial(_produce, self._reader, self._plan, self._dealer, first, last))
+
+
+def _produce(
+    reader: SampleReader, plan: BatchPlan, dealer: Dealer, first: int, last: int | None, worker: int, workers: int
+) -> Iterator[Share]:
+    updates = count(first + worker, workers) if last is None else range(first + worker, last + 1, workers)
+    for update in updates:
+        yield _read_share(reader, plan, dealer, update)
+
+
+def _read_share(reader: SampleReader, plan: BatchPlan, dealer: Dealer, update: int) -> Share:
+    epoch, positions = plan.positions(update)
+    samples = plan.samples(update)
+
+    def read_piece(number: int, span: range) -> Piece:
+        indices = samples[span.start : span.stop].tolist()
+        draws = positions[span.start : span.stop] if plan.repeats_samples else indices
+        items = [reader.read(index, epoch, draw) for index, draw in zip(indices, draws, strict=True)]
+        return Piece(number, reader.collate(items), indices)
+
+    spans = dealer.cut(len(samples))
+    pieces = [read_piece(number, span) for number, span in dealer.own(spans).items()]
+    spare = pieces[0] if pieces else read_piece(0, spans[0])
+    return Share(with_fillers(pieces, spare, dealer.rounds(spans)), len(samples), positions.stop == plan.num_samples)

@@ -1,0 +1,100 @@
+"""Which samples each update sees, and how they are cut into pieces. All of it is a pure function of its arguments."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+
+from framework.data.randomness import key
+
+_BLOCK = 8192  # Positions computed at once: enough to hide NumPy's cost a call, and independent of the dataset's size.
+_ROUNDS = 8
+
+
+class BatchPlan:
+    """An epoch is a sequence of `num_samples` positions, and each update takes the next `batch_size` of them."""
+
+    def __init__(
+        self, num_samples: int, batch_size: int, seed: int | None, weights: NDArray[np.float64] | None = None
+    ) -> None:
+        """Without a `seed`, samples keep their order. With `weights`, they are drawn with replacement."""
+        self.num_samples, self.batch_size, self._seed = num_samples, batch_size, seed
+        self.updates_per_epoch = -(-num_samples // batch_size)
+        self.repeats_samples = weights is not None
+        self._cumulative = None if weights is None else np.cumsum(weights)
+        self._block: tuple[tuple[int, int], NDArray[np.int64]] | None = None
+
+    def positions(self, update: int) -> tuple[int, range]:
+        """The epoch, from 0, and the positions in it. Updates count from 1."""
+        epoch, step = divmod(update - 1, self.updates_per_epoch)
+        start = step * self.batch_size
+        return epoch, range(start, min(start + self.batch_size, self.num_samples))
+
+    def samples(self, update: int) -> NDArray[np.int64]:
+        epoch, positions = self.positions(update)
+        size = self.batch_size * max(1, _BLOCK // self.batch_size)
+        start = positions.start // size * size
+        if self._block is None or self._block[0] != (epoch, start):
+            self._block = (epoch, start), self._draw(epoch, np.arange(start, min(start + size, self.num_samples)))
+        return self._block[1][positions.start - start : positions.stop - start]
+
+    def _draw(self, epoch: int, positions: NDArray[np.int64]) -> NDArray[np.int64]:
+        if self._seed is None:
+            return positions
+        if self._cumulative is None:
+            return _permute(positions, self.num_samples, key(self._seed, "order", epoch))
+        bits = _mix(_mix(positions.astype(np.uint64)) + np.uint64(key(self._seed, "draw", epoch)))
+        uniform = (bits >> np.uint64(11)) / 2.0**53
+        return np.searchsorted(self._cumulative, uniform * self._cumulative[-1], side="right")
+
+
+def _permute(positions: NDArray[np.int64], size: int, seed: int) -> NDArray[np.int64]:
+    """Where a shuffle of range(size) sends `positions`, without making the shuffle.
+
+    A Feistel network permutes the next power of four; values that land past `size` go through it again.
+    NumPy's own shuffles need memory for the whole epoch, and may change between its versions.
+    """
+    half = np.uint64(max(3, ((size - 1).bit_length() + 1) // 2))
+    mask = (np.uint64(1) << half) - np.uint64(1)
+    round_keys = [np.uint64(key(seed, number)) for number in range(_ROUNDS)]
+    values, pending = positions.astype(np.uint64), np.arange(len(positions))
+    while len(pending):
+        left, right = values[pending] >> half, values[pending] & mask
+        for round_key in round_keys:
+            left, right = right, left ^ (_mix(right + round_key) & mask)
+        values[pending] = (left << half) | right
+        pending = pending[values[pending] >= size]
+    return values.astype(np.int64)
+
+
+def _mix(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """The output function of SplitMix64."""
+    values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return values ^ (values >> np.uint64(31))
+
+
+@dataclass(frozen=True)
+class Dealer:
+    """Cuts a batch into pieces, and deals them to the ranks in turn."""
+
+    micro_batch_size: int | None
+    rank: int
+    world_size: int
+
+    def cut(self, size: int) -> list[range]:
+        if self.micro_batch_size:
+            bounds = [*range(0, size, self.micro_batch_size), size]
+        else:
+            count = min(self.world_size, size)
+            bounds = [-(-size * number // count) for number in range(count + 1)]
+        return [range(start, stop) for start, stop in pairwise(bounds)]
+
+    def own(self, pieces: list[range]) -> dict[int, range]:
+        """This rank's pieces, by their number in the batch."""
+        return {number: pieces[number] for number in range(self.rank, len(pieces), self.world_size)}
+
+    def rounds(self, pieces: list[range]) -> int:
+        """How many forward passes every rank makes."""
+        return -(-len(pieces) // self.world_size)

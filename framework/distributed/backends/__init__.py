@@ -1,0 +1,1 @@
+"""How gradients are combined and state is gathered, and what must be undone."""

@@ -1,0 +1,103 @@
+"""Parameters, gradients and optimizer state sharded over the ranks, with FSDP2."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from fnmatch import fnmatchcase
+from typing import Any
+
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.utils.checkpoint import checkpoint
+
+from framework.distributed.backends.base import Materialise
+from framework.distributed.backends.fsdp_guards import CallOrder, UsedParameters
+from framework.distributed.backends.process_group import ProcessGroupBackend, Transport
+from framework.distributed.process_state import RandomState, restoring_randomness, scratch_buffers
+from framework.errors import ConfigError, suggest
+
+
+class FSDP(ProcessGroupBackend):
+    """Trains with `fully_shard`. Each of `shard_modules` is gathered only while it runs; the rest, for a whole pass."""
+
+    shards_state = True
+    _used: UsedParameters | None = None
+
+    def __init__(
+        self, shard_modules: Sequence[str] = (), activation_checkpointing: bool = False, transport: Transport = "auto"
+    ) -> None:
+        super().__init__(transport)
+        if activation_checkpointing and not shard_modules:
+            raise ValueError("activation_checkpointing applies to shard_modules, which is empty.")
+        self._patterns, self._recomputes = shard_modules, activation_checkpointing
+
+    def wrap(self, learner: nn.Module, materialise: Materialise) -> nn.Module:
+        self._learner = learner
+        units = self._units(learner.get_submodule("model"))
+        mesh = init_device_mesh(self.world.device.type, (self.world.coordinator.world_size,))
+        visited: set[nn.Module] = set()
+
+        def shard(module: nn.Module) -> None:
+            """A unit is sharded as soon as it has values, so no rank ever holds the whole model."""
+            visited.add(module)
+            materialise(module)
+            for child in module.children():
+                if child not in visited:
+                    shard(child)
+            if module in units and self._recomputes:
+                _recompute_in_backward(module)
+            if module in units or module is learner:
+                sharded = fully_shard(module, mesh=mesh, reshard_after_forward=True)
+                # Losses come already divided by their count, so gradients are summed.
+                sharded.set_gradient_divide_factor(1.0)
+                sharded.set_force_sum_reduction_for_comms(True)
+
+        shard(learner)
+        if hasattr(learner, "set_reduce_scatter_unused_params"):  # Not in torch 2.9.
+            learner.set_reduce_scatter_unused_params(True)  # type: ignore[operator]
+        CallOrder(self.world.coordinator).watch(learner, units)
+        self._used = UsedParameters(learner, units, self.world.device)
+        return learner
+
+    def finish_backward(self) -> None:
+        assert self._used
+        self._used.drop_unused_gradients(self.all_reduce)
+        super().finish_backward()
+
+    def teardown(self, failed: bool) -> None:
+        self._used = None
+        super().teardown(failed)
+
+    def _units(self, model: nn.Module) -> dict[nn.Module, str]:
+        """The modules to shard one by one, with their names."""
+        modules = dict(model.named_modules())
+        units = {}
+        for pattern in self._patterns:
+            found = {module: name for name, module in modules.items() if _matches(pattern, name, module)}
+            if not found:
+                names = {*modules, *(type(module).__name__ for module in modules.values())} - {""}
+                raise ConfigError(f"backend.shard_modules: no module matches '{pattern}'. {suggest(pattern, names)}")
+            if any(isinstance(module, nn.ModuleList | nn.ModuleDict) for module in found):
+                raise ConfigError(f"backend.shard_modules: '{pattern}' is never called itself. Use '{pattern}.*'.")
+            units |= found
+        return units
+
+
+def _matches(pattern: str, name: str, module: nn.Module) -> bool:
+    """By class name or by dotted name, where `*` stands for one level."""
+    return pattern == type(module).__name__ or (name.count(".") == pattern.count(".") and fnmatchcase(name, pattern))
+
+
+def _recompute_in_backward(module: nn.Module) -> None:
+    @contextmanager
+    def replay(state: RandomState) -> Iterator[None]:
+        # Torch replays its own generators, but neither NumPy's and Python's, nor does it spare the buffers.
+        with restoring_randomness(), scratch_buffers(module):
+            state.restore()
+            yield
+
+    def contexts() -> tuple[AbstractContextManager[Any], AbstractContextManager[Any]]:
+        return nullcontext(), replay(RandomState())
+
+    module.forward = functools.partial(checkpoint, module.forward, use_reentrant=False, context_fn=contexts)

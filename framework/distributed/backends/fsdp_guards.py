@@ -1,0 +1,80 @@
+"""What keeps FSDP exact when pieces take different paths through a model."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from framework.distributed.coordinator import Coordinator
+
+
+class CallOrder:
+    """Stops ranks from gathering different modules against each other, which could mix up weights without a word.
+
+    While a pass calls the sharded modules in the order of the pass before, nothing is sent. A rank that leaves
+    that order goes to a barrier first: either all ranks do and agree on the new order, or the job stops there.
+    """
+
+    def __init__(self, coordinator: Coordinator) -> None:
+        self._coordinator = coordinator
+        self._order: list[str] = []
+        self._position: int | None = None  # None outside a forward pass, as when activations are recomputed.
+
+    def watch(self, root: nn.Module, units: dict[nn.Module, str]) -> None:
+        root.register_forward_pre_hook(self._begin)
+        root.register_forward_hook(self._end)
+        for module, name in units.items():
+            module.register_forward_pre_hook(lambda *_, name=name: self._reach(f"sharded module {name}"), prepend=True)
+
+    def _begin(self, *_: Any) -> None:
+        self._position = 0
+
+    def _end(self, *_: Any) -> None:
+        self._reach("the end of the forward pass")
+        self._position = None
+
+    def _reach(self, place: str) -> None:
+        if self._position is None:
+            return
+        expected = self._order[self._position : self._position + 1]
+        if expected != [place]:
+            instead = (
+                f" in place of {expected[0]}; drop from backend.shard_modules what some pieces skip" if expected else ""
+            )
+            self._coordinator.barrier(f"fsdp: reached {place}{instead}")
+            self._order[self._position :] = [place]
+        self._position += 1
+
+
+class UsedParameters:
+    """FSDP gives a parameter that no rank used a zero gradient, on which momentum and weight decay would still act."""
+
+    def __init__(self, root: nn.Module, units: dict[nn.Module, str], device: torch.device) -> None:
+        self._sharded = dict(root.named_parameters())
+        self._device = device
+        self._used: set[str] = set()
+        self._watched: set[str] = set()
+        prefixes = {module: name for name, module in root.named_modules()}
+        for module in (root, *units):
+            module.register_forward_pre_hook(lambda unit, _: self._watch(unit, prefixes[unit]))
+
+    def _watch(self, unit: nn.Module, prefix: str) -> None:
+        """The gathered parameters, which get the gradients, can be reached only while their unit runs."""
+        if len(self._watched) == len(self._sharded):
+            return
+        for name, parameter in unit.named_parameters(prefix):
+            if name in self._sharded and name not in self._watched and parameter is not self._sharded[name]:
+                if parameter.requires_grad:
+                    parameter.register_post_accumulate_grad_hook(lambda _, name=name: self._used.add(name))
+                    self._watched.add(name)
+
+    def drop_unused_gradients(self, all_reduce: Callable[[Tensor], None]) -> None:
+        used_here = [name in self._used or not parameter.requires_grad for name, parameter in self._sharded.items()]
+        self._used.clear()
+        users = torch.tensor(used_here, dtype=torch.int32).to(self._device, non_blocking=True)
+        all_reduce(users)
+        if not all(used_here):  # Only then does the host wait for the answer.
+            for parameter, count in zip(self._sharded.values(), users.tolist(), strict=True):
+                if not count:
+                    parameter.grad = None

@@ -1,0 +1,120 @@
+"""What the backends on torch.distributed share: the process group's life, and its collectives."""
+
+import os
+import threading
+from datetime import timedelta
+from typing import Any, Literal
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from framework.distributed.backends.base import Backend, World
+from framework.distributed.meeting import interface_of
+from framework.errors import ConfigError
+
+Transport = Literal["auto", "gloo", "nccl"]
+
+# The coordinator decides when a wait is a hang, and says why. Torch's own timer must not fire first.
+_NO_TIMEOUT = timedelta(days=7)
+
+
+class ProcessGroupBackend(Backend):
+    def __init__(self, transport: Transport = "auto") -> None:
+        self._transport = transport
+        self._uses_nccl = self._owns_group = False
+        self._aborting: threading.Thread | None = None
+
+    def setup(self, world: World) -> None:
+        super().setup(world)
+        coordinator, on_gpu = world.coordinator, world.device.type == "cuda"
+        if self._transport == "nccl" and not on_gpu:
+            raise ConfigError("backend.transport: nccl needs GPUs. Use auto or gloo.")
+        self._uses_nccl = on_gpu and self._transport != "gloo"
+        if self._uses_nccl:
+            self._refuse_shared_gpus()
+        # Left alone, gloo listens on whatever the host's name resolves to: the network for a run on one machine,
+        # and on many clusters a loopback address that no other node can reach.
+        if interface := interface_of(world.placement.address):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+            if world.placement.nodes == 1:
+                os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
+        dist.init_process_group(
+            "cpu:gloo,cuda:nccl" if self._uses_nccl else "gloo",
+            store=self._open_store(),
+            rank=coordinator.rank,
+            world_size=coordinator.world_size,
+            timeout=_NO_TIMEOUT,
+        )
+        self._owns_group = True
+
+    def finish_backward(self) -> None:
+        """Rank 0's buffers, such as BatchNorm's running statistics, become everyone's."""
+        assert self._learner is not None
+        by_type: dict[torch.dtype, list[Tensor]] = {}
+        for buffer in self._learner.buffers():
+            by_type.setdefault(buffer.dtype, []).append(buffer)
+        with torch.no_grad():
+            for buffers in by_type.values():
+                flat = torch.cat([buffer.flatten() for buffer in buffers])
+                dist.broadcast(flat.view(torch.uint8), 0)
+                for buffer, part in zip(buffers, flat.split([buffer.numel() for buffer in buffers]), strict=True):
+                    buffer.copy_(part.view_as(buffer))
+
+    def all_reduce(self, tensor: Tensor) -> None:
+        dist.all_reduce(tensor)
+
+    def gather(self, value: Any) -> list[Any]:
+        coordinator = self.world.coordinator
+        values = [None] * coordinator.world_size if coordinator.rank == 0 else None
+        dist.gather_object(value, values, dst=0)
+        return values or []
+
+    def share(self, value: Any, source: int) -> Any:
+        box = [value]
+        dist.broadcast_object_list(box, source)
+        return box[0]
+
+    def abort(self) -> None:
+        # Destroying an NCCL group waits for its peers. Even the abort can block, so it gets a thread.
+        if self._owns_group and self._uses_nccl and not self._aborting:
+            assert dist.group.WORLD
+            self._aborting = threading.Thread(target=dist.group.WORLD.abort, name="lockstep-abort", daemon=True)
+            self._aborting.start()
+
+    def teardown(self, failed: bool) -> None:
+        if failed:
+            self.abort()
+        if self._aborting:
+            self._aborting.join()
+        try:
+            super().teardown(failed)
+        finally:
+            if self._owns_group:
+                self._owns_group = False
+                dist.destroy_process_group()
+
+    def _open_store(self) -> dist.Store:
+        coordinator = self.world.coordinator
+        if coordinator.meeting is None:
+            return dist.HashStore()
+        if coordinator.rank != 0:
+            port = coordinator.gather("process group")[0]
+            return dist.TCPStore(self.world.placement.rank_zero_address, port, timeout=_NO_TIMEOUT)
+        # Given only a port, the store would listen on every interface.
+        listener = coordinator.meeting.listen()
+        port = listener.getsockname()[1]
+        store = dist.TCPStore(
+            "127.0.0.1", port, is_master=True, timeout=_NO_TIMEOUT, master_listen_fd=listener.detach()
+        )
+        coordinator.gather("process group", port)
+        return store
+
+    def _refuse_shared_gpus(self) -> None:
+        identity = str(torch.cuda.get_device_properties(self.world.device).uuid)
+        gpus = self.world.coordinator.gather("devices", identity)
+        if len(set(gpus)) < len(gpus):
+            raise ConfigError(
+                f"{len(gpus)} workers have only {len(set(gpus))} GPUs, and NCCL needs one each.\n"
+                "Start fewer workers, or let them share with backend=ddp backend.transport=gloo."
+            )

@@ -1,0 +1,78 @@
+"""Putting back what a run changes in its process."""
+
+import os
+import random
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import numpy as np
+import torch
+from torch import nn
+
+
+@contextmanager
+def restoring_process_state() -> Iterator[None]:
+    """Environment variables, the exception hook, torch's global flags and the random generators."""
+    environment, hook = dict(os.environ), sys.excepthook
+    cudnn = torch.backends.cudnn
+    with ExitStack() as undo:
+        undo.enter_context(restoring_randomness())
+        undo.callback(setattr, sys, "excepthook", hook)
+        undo.callback(_restore_environment, environment)
+        undo.callback(torch.set_num_threads, torch.get_num_threads())
+        undo.callback(torch.set_default_dtype, torch.get_default_dtype())
+        undo.callback(torch.set_grad_enabled, torch.is_grad_enabled())
+        undo.callback(setattr, cudnn, "benchmark", cudnn.benchmark)
+        undo.callback(setattr, cudnn, "deterministic", cudnn.deterministic)
+        undo.callback(_restore_determinism, *_determinism())
+        yield
+
+
+def _restore_environment(before: dict[str, str]) -> None:
+    for name in os.environ.keys() - before.keys():
+        del os.environ[name]
+    os.environ.update(before)
+
+
+def _determinism() -> tuple[bool, bool]:
+    return torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
+
+
+def _restore_determinism(enabled: bool, warn_only: bool) -> None:
+    if _determinism() != (enabled, warn_only):  # Setting it imports the compiler, which takes seconds.
+        torch.use_deterministic_algorithms(enabled, warn_only=warn_only)
+
+
+class RandomState:
+    """The state of the three generators that users' code draws from on the CPU."""
+
+    def __init__(self) -> None:
+        self._states = torch.get_rng_state(), np.random.get_state(), random.getstate()
+
+    def restore(self) -> None:
+        torch.set_rng_state(self._states[0])
+        np.random.set_state(self._states[1])
+        random.setstate(self._states[2])
+
+
+@contextmanager
+def restoring_randomness() -> Iterator[None]:
+    before = RandomState()
+    try:
+        yield
+    finally:
+        before.restore()
+
+
+@contextmanager
+def scratch_buffers(model: nn.Module) -> Iterator[None]:
+    """Let a pass that must leave no trace write to copies of the model's buffers."""
+    originals = [(module, *item) for module in model.modules() for item in module.named_buffers(recurse=False)]
+    for module, name, buffer in originals:
+        setattr(module, name, buffer.clone())
+    try:
+        yield
+    finally:
+        for module, name, buffer in originals:
+            setattr(module, name, buffer)

@@ -1,0 +1,24 @@
+"""The signals that ask a run to save and stop."""
+
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+
+
+@contextmanager
+def handling_stop_signals(handler: Callable[[int], None]) -> Iterator[None]:
+    """Python lets only the main thread handle signals; elsewhere this does nothing."""
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    before = {number: signal.getsignal(number) for number in STOP_SIGNALS if in_main_thread}
+    if before.get(signal.SIGHUP) == signal.SIG_IGN:  # nohup
+        del before[signal.SIGHUP]
+    try:
+        for number in before:
+            signal.signal(number, lambda received, _: handler(received))
+        yield
+    finally:
+        for number, previous in before.items():
+            signal.signal(number, signal.SIG_DFL if previous is None else previous)

@@ -1,0 +1,127 @@
+"""Exceptions, each with its exit code, and the record of a failure that travels between processes."""
+
+import difflib
+import signal
+import socket
+import traceback
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+
+class LockstepError(Exception):
+    """An error whose message is enough: it is shown without a traceback."""
+
+    exit_code = 1
+    failure: "Failure | None" = None  # Set once a rank has reported it.
+
+
+class ConfigError(LockstepError):
+    """A mistake in the config or on the command line."""
+
+    exit_code = 2
+
+
+class DataError(LockstepError):
+    """An input file that is missing or cannot be used."""
+
+    exit_code = 2
+
+
+class RunFailed(LockstepError):
+    """A rank failed, and the run stopped."""
+
+    failure: "Failure"
+
+    def __init__(self, failure: "Failure") -> None:
+        super().__init__(failure)
+        self.failure = failure
+        self.exit_code = failure.exit_code
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal stopped the run. Like Ctrl-C, it passes through `except Exception`."""
+
+    failure: "Failure | None" = None
+
+    def __init__(self, signal_number: int, message: str = "") -> None:
+        super().__init__(message or f"Interrupted by {signal.Signals(signal_number).name}.")
+        self.exit_code = 128 + signal_number
+
+
+FailureKind = Literal["config", "data", "interrupted", "error", "lost", "stuck"]
+
+
+@dataclass(frozen=True)
+class Failure:
+    """The first cause of a run's end. `lost` is a rank that died, froze, was cut off or never came."""
+
+    kind: FailureKind
+    rank: int
+    host: str
+    update: int | None
+    message: str
+    traceback: str = ""
+    exit_code: int = 1
+
+    @classmethod
+    def of(cls, error: BaseException, rank: int, update: int | None) -> "Failure":
+        """The record of an exception that was raised in this process."""
+        host = socket.gethostname()
+        if isinstance(known := getattr(error, "failure", None), Failure):
+            return known
+        if isinstance(error, KeyboardInterrupt):
+            stop = error if isinstance(error, Interrupted) else Interrupted(signal.SIGINT)
+            return cls("interrupted", rank, host, update, str(stop), exit_code=stop.exit_code)
+        if isinstance(error, ConfigError):
+            return cls("config", rank, host, update, str(error), exit_code=error.exit_code)
+        if isinstance(error, DataError):
+            return cls("data", rank, host, update, str(error), exit_code=error.exit_code)
+        if isinstance(error, LockstepError):
+            return cls("error", rank, host, update, str(error))
+        message = "\n".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", [])])
+        return cls("error", rank, host, update, message, "".join(traceback.format_exception(error)))
+
+    def __str__(self) -> str:
+        if self.kind in ("config", "interrupted"):
+            return self.message
+        when = "before the first update" if self.update is None else f"at update {self.update}"
+        return f"rank {self.rank} on {self.host} failed {when}: {self.message}"
+
+    def as_error(self) -> BaseException:
+        """What to raise for this failure, on any rank."""
+        if self.kind not in ("interrupted", "config", "data"):
+            return RunFailed(self)
+        if self.kind == "interrupted":
+            error: Interrupted | LockstepError = Interrupted(self.exit_code - 128, self.message)
+        else:
+            error = (ConfigError if self.kind == "config" else DataError)(str(self))
+        error.failure = self
+        return error
+
+
+def suggest(name: str, valid: Iterable[str], shown: int = 12) -> str:
+    """A sentence with the valid name nearest to `name` or, if none is near, a list of them."""
+    by_lower_case = {choice.lower(): choice for choice in sorted(valid)}
+    if near := difflib.get_close_matches(name.lower(), by_lower_case, n=1):
+        return f"Did you mean '{by_lower_case[near[0]]}'?"
+    if not by_lower_case:
+        return "There are none to choose from."
+    return f"Valid names: {abridge(by_lower_case.values(), shown)}."
+
+
+def abridge(items: Iterable[object], shown: int = 12) -> str:
+    """A comma-separated list that stays short enough for a message."""
+    words = [str(item) for item in items]
+    return ", ".join(words[:shown]) + (f" and {len(words) - shown} more" if len(words) > shown else "")
+
+
+def entry(values: Mapping[str, Any], key: str, holder: Literal["batch", "output"]) -> Any:
+    """`values[key]`, or an error that names the keys that a batch or a model's output does have."""
+    if key in values:
+        return values[key]
+    setting = "target_key" if holder == "batch" else "output_key"
+    raise ConfigError(
+        f"The {'batch' if holder == 'batch' else 'output of the model'} has no '{key}'. {suggest(key, values)}\n"
+        f"Rename the entry, or set {setting} on the loss or metric that reads it."
+    )

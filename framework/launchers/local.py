@@ -1,0 +1,76 @@
+"""The default launcher: this machine, or the processes that torchrun, srun or mpirun have started."""
+
+import os
+import re
+from dataclasses import replace
+
+from pydantic import PositiveInt
+
+from framework.config.resolved import Config
+from framework.console import log
+from framework.distributed.meeting import Meeting
+from framework.distributed.topology import Topology, read_topology, unused_slurm_nodes
+from framework.errors import ConfigError
+from framework.launchers.nodes import Node, check_world, refuse_clock, run_node, workers_for
+from framework.parts import Parts
+from framework.records import admission
+from framework.records.result import Result
+from framework.run.training import show_finished
+from framework.run.worker import run_worker
+
+
+class Local:
+    """`master_addr` and `master_port` are for an outer launcher that names no job, so that no file can be keyed."""
+
+    def __init__(
+        self,
+        nproc_per_node: PositiveInt | None = None,
+        master_addr: str | None = None,
+        master_port: PositiveInt | None = None,
+    ) -> None:
+        if (master_addr is None) != (master_port is None):
+            raise ValueError("set both master_addr and master_port, or neither.")
+        self._requested = nproc_per_node
+        self._address = (master_addr, master_port) if master_addr and master_port else None
+
+    def launch(self, config: Config, parts: Parts) -> Result:
+        outer = read_topology()
+        if outer.world_size == 1 and outer.launcher_pid is None:
+            return self._on_this_machine(config, parts, outer)
+        refuse_clock(config)
+        meeting = self._meeting(config, outer)
+        if outer.source in ("slurm", "mpi") and outer.local_size == 1:
+            # One task a node: its number is the node's, and it starts the node's workers.
+            workers = workers_for(self._requested, config, parts)
+            if workers > 1:
+                return run_node(config, parts, Node(outer.rank, outer.world_size, workers, outer.restarted), meeting)
+        if self._requested not in (None, 1, outer.local_size):
+            message = f"is {self._requested}, but {outer.source} has started {outer.local_size} on this node."
+            raise config.error(
+                "launcher.nproc_per_node", f"{message} Leave it out, or start one task a node with srun or mpirun."
+            )
+        check_world(outer.world_size, config, parts)
+        return run_worker(config, parts, outer, meeting)
+
+    def _on_this_machine(self, config: Config, parts: Parts, outer: Topology) -> Result:
+        if idle := unused_slurm_nodes():
+            log.warning(
+                f"This command uses one node, and leaves {idle} of the job's idle. Start it with srun to use all."
+            )
+        workers = workers_for(self._requested, config, parts)
+        if workers == 1:
+            return run_worker(config, parts, Topology(restarted=outer.restarted), None)
+        if config.settings.run_type == "train" and admission.admit(config, outer.restarted).finished:
+            return show_finished(config)
+        return run_node(config, parts, Node(0, 1, workers, outer.restarted), None)
+
+    def _meeting(self, config: Config, outer: Topology) -> Meeting:
+        meeting = Meeting(address=self._address or outer.address, one_machine=outer.one_machine)
+        if meeting.address:
+            return meeting
+        if outer.job is None:
+            raise ConfigError(
+                f"This is rank {outer.rank} of {outer.world_size} by the variables of {outer.source}, but nothing says "
+                "where rank 0 is.\nSet launcher.master_addr and launcher.master_port, or unset those variables."
+            )
+        return replace(meeting, file=os.fspath(config.folder.live / (re.sub(r"[^\w.-]", "_", outer.job) + ".json")))

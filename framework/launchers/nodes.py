@@ -1,0 +1,81 @@
+"""What the launchers share: how many workers a node has, and running them once."""
+
+import os
+from dataclasses import dataclass
+
+import torch
+
+from framework.config.resolved import Config
+from framework.config.schema import components_of
+from framework.distributed.meeting import Meeting
+from framework.distributed.placement import choose_device
+from framework.distributed.signals import handling_stop_signals
+from framework.distributed.topology import Topology
+from framework.errors import ConfigError
+from framework.launchers.workers import WorkerGroup
+from framework.parts import Parts
+from framework.records.result import Result
+
+
+@dataclass(frozen=True)
+class Node:
+    index: int
+    nodes: int
+    workers: int
+    restarted: bool
+
+    def topologies(self) -> list[Topology]:
+        return [
+            Topology(
+                rank=self.index * self.workers + local_rank,
+                world_size=self.nodes * self.workers,
+                local_rank=local_rank,
+                local_size=self.workers,
+                node=self.index,
+                source="lockstep",
+                one_machine=self.nodes == 1,
+                restarted=self.restarted,
+                launcher_pid=os.getpid(),
+            )
+            for local_rank in range(self.workers)
+        ]
+
+
+def workers_for(requested: int | None, config: Config, parts: Parts) -> int:
+    gpus = torch.cuda.device_count()
+    on_gpu = choose_device(config.settings.training.device, 0, gpus) != "cpu"
+    return requested or min(gpus if on_gpu else 1, _world_limit(parts) or gpus or 1)
+
+
+def check_world(world_size: int, config: Config, parts: Parts) -> None:
+    backend = parts["backend"].build({"world_size": world_size})
+    if world_size > (backend.max_world_size or world_size):
+        raise config.error("backend", f"{parts['backend'].path} cannot run {world_size} workers. Use backend=ddp.")
+
+
+def refuse_clock(config: Config) -> None:
+    if config.reads_clock:
+        raise ConfigError(
+            "The config uses ${now:...}, which differs among processes that are started separately.\n"
+            "Pass the value in, as in env.save_dir=runs/$SLURM_JOB_ID."
+        )
+
+
+def refuse_unimportable(config: Config) -> None:
+    for key, spec in components_of(config.settings).items():
+        if "'__main__." in repr(spec):
+            message = "is defined in the running script or notebook, which workers cannot import."
+            raise config.error(f"{key}._target_", f"{message} Move it into a project.")
+
+
+def run_node(config: Config, parts: Parts, node: Node, meeting: Meeting | None) -> Result:
+    """Without a `meeting`, the workers are the whole job, and meet on loopback."""
+    check_world(node.nodes * node.workers, config, parts)
+    refuse_unimportable(config)
+    with WorkerGroup(config, node.workers) as group, handling_stop_signals(group.pass_on):
+        group.assign(node.topologies(), meeting or group.private_meeting)
+        return group.wait()
+
+
+def _world_limit(parts: Parts) -> int | None:
+    return getattr(parts["backend"].target, "max_world_size", None)

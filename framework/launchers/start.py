@@ -1,0 +1,23 @@
+"""Starting a run, from the command line or from Python."""
+
+from framework.config.compose import Experiment, compose
+from framework.config.overrides import Overrides
+from framework.config.resolved import Config
+from framework.console import screen_output
+from framework.parts import Parts, experiment_scope
+from framework.records.result import Result
+
+
+def train(config: Experiment, overrides: Overrides = ()) -> Result:
+    """Do what `train config=CONFIG OVERRIDES...` does, and return the result.
+
+    `config` is a name, a path or a dict. `overrides` is a list such as ["optimizer.lr=0.1"], or a dict by dotted key.
+    """
+    return start(compose(config, overrides))
+
+
+def start(config: Config) -> Result:
+    with experiment_scope(config), screen_output(speaks=True):
+        parts = Parts(config)
+        result: Result = parts["launcher"].build().launch(config, parts)
+        return result

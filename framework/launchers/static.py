@@ -1,0 +1,35 @@
+"""A fixed set of nodes, each started by hand or by a script."""
+
+from typing import Annotated
+
+from pydantic import Field, NonNegativeInt, PositiveInt
+
+from framework.config.resolved import Config
+from framework.distributed.meeting import Meeting
+from framework.distributed.topology import read_topology
+from framework.launchers.nodes import Node, refuse_clock, run_node, workers_for
+from framework.parts import Parts
+from framework.records.result import Result
+
+
+class Static:
+    """Every node runs the same command but for its `node_rank`. Node 0 listens on `master_port`."""
+
+    def __init__(
+        self,
+        nnodes: PositiveInt,
+        node_rank: NonNegativeInt,
+        master_addr: str,
+        master_port: Annotated[int, Field(gt=0, lt=65536)],
+        nproc_per_node: PositiveInt | None = None,
+    ) -> None:
+        if node_rank >= nnodes:
+            raise ValueError(f"node_rank counts from 0, so with nnodes={nnodes} it cannot be {node_rank}.")
+        self._nodes, self._index, self._requested = nnodes, node_rank, nproc_per_node
+        self._meeting = Meeting(address=(master_addr, master_port), one_machine=nnodes == 1)
+
+    def launch(self, config: Config, parts: Parts) -> Result:
+        if self._nodes > 1:
+            refuse_clock(config)
+        node = Node(self._index, self._nodes, workers_for(self._requested, config, parts), read_topology().restarted)
+        return run_node(config, parts, node, self._meeting)

@@ -1,0 +1,83 @@
+"""The process that a launcher starts for each worker."""
+
+import faulthandler
+import os
+import shutil
+import signal
+import sys
+import time
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from framework.console import show_error
+from framework.distributed.meeting import Meeting
+from framework.distributed.topology import Topology
+from framework.errors import Failure
+from framework.launchers.mailbox import Mailbox
+
+
+class _Worker:
+    def __init__(self, mailbox: Mailbox, local_rank: int, launcher_pid: int) -> None:
+        self._mailbox, self._local_rank, self._launcher_pid = mailbox, local_rank, launcher_pid
+
+    def run(self) -> int:
+        # Imported only now, with Ctrl-C set to end these slow imports without a traceback.
+        from framework.parts import Parts, experiment_scope
+        from framework.run.worker import run_worker
+
+        try:
+            config = self._mailbox.read_config()
+            self._adopt_rank()
+            with experiment_scope(config):
+                parts = Parts(config)
+                _warm_up()
+                assignment = self._await_assignment()
+                self._adopt_rank()
+                result = run_worker(
+                    config, parts, Topology(**assignment["topology"]), Meeting(**assignment["meeting"]), self._report
+                )
+        except BaseException as error:
+            rank = self._mailbox.read("assignment", self._local_rank).get("topology", {}).get("rank", self._local_rank)
+            failure = Failure.of(error, rank, None)
+            self._report(failure)
+            return failure.exit_code
+        self._mailbox.write("outcome", self._local_rank, {"result": result, "save_dir": str(result.save_dir)})
+        return 0
+
+    def _adopt_rank(self) -> None:
+        """Before the user's modules are imported if it is known by then, since some libraries read it on import."""
+        if assignment := self._mailbox.read("assignment", self._local_rank):
+            os.environ.update(Topology(**assignment["topology"]).variables())
+
+    def _await_assignment(self) -> dict[str, Any]:
+        while not (assignment := self._mailbox.read("assignment", self._local_rank)):
+            if self._is_orphan():
+                shutil.rmtree(self._mailbox.folder, ignore_errors=True)
+                os._exit(1)
+            time.sleep(0.02)
+        return assignment
+
+    def _report(self, failure: Failure) -> None:
+        if not self._is_orphan():
+            self._mailbox.write("outcome", self._local_rank, {"failure": asdict(failure)})
+        elif self._local_rank == 0:
+            show_error(failure.as_error())
+            shutil.rmtree(self._mailbox.folder, ignore_errors=True)
+
+    def _is_orphan(self) -> bool:
+        return os.getppid() != self._launcher_pid
+
+
+def _warm_up() -> None:
+    """Do the imports that the first optimizer and checkpoint would, before heartbeats count and other ranks wait."""
+    import torch
+    import torch.distributed.checkpoint
+
+    torch.optim.SGD([torch.zeros(1)])
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    faulthandler.enable()  # A crash in native code then shows where it was.
+    sys.exit(_Worker(Mailbox(Path(sys.argv[1])), int(sys.argv[2]), int(sys.argv[3])).run())

@@ -1,0 +1,142 @@
+"""The worker processes of one node. They and their launcher talk through files in a private folder."""
+
+import os
+import shutil
+import signal
+import socket
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict, replace
+from pathlib import Path
+from subprocess import Popen, TimeoutExpired
+from typing import Any, Self
+
+from torch.distributed.elastic.multiprocessing.subprocess_handler import get_subprocess_handler
+
+from framework.config.resolved import Config
+from framework.distributed.hub import DIED
+from framework.distributed.meeting import Meeting
+from framework.distributed.topology import Topology
+from framework.errors import Failure, Interrupted
+from framework.files import read_json
+from framework.launchers.mailbox import Mailbox
+from framework.records.result import Result
+from framework.run.worker import TEARDOWN_SECONDS
+
+_POLL_SECONDS = 0.05
+_EXIT_SECONDS = 60  # After success: room for exit handlers, such as an experiment tracker's upload.
+
+
+class WorkerGroup:
+    """Workers start at once and import what they need; they begin when they are assigned their ranks.
+
+    This uses torchelastic's process handler but not its agent, which kills workers 30 s after a signal, mid-save.
+    """
+
+    def __init__(self, config: Config, size: int) -> None:
+        self._config, self._size = config, size
+        self._processes: list[Popen[Any]] = []
+        self._topologies: list[Topology] = []
+        self._signal: int | None = None
+        self._cut_short = False
+
+    def __enter__(self) -> Self:
+        self._mailbox = Mailbox(Path(tempfile.mkdtemp(prefix="lockstep-")))
+        self.private_meeting = Meeting(file=str(self._mailbox.folder / "address.json"), one_machine=True)
+        try:
+            self._mailbox.write_config(self._config)
+            for local_rank in range(self._size):
+                self._processes.append(self._spawn(local_rank))
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._kill()
+        for process in self._processes:
+            with suppress(TimeoutExpired):  # Stuck in a driver, where not even SIGKILL reaches.
+                process.wait(5)
+        shutil.rmtree(self._mailbox.folder, ignore_errors=True)
+
+    def assign(self, topologies: list[Topology], meeting: Meeting) -> None:
+        self._topologies = topologies
+        for topology in topologies:
+            self._mailbox.write(
+                "assignment", topology.local_rank, {"topology": asdict(topology), "meeting": asdict(meeting)}
+            )
+
+    def pass_on(self, number: int) -> None:
+        """Hand a stop signal to the workers, which may then take as long to save as they need."""
+        if self._signal and number == signal.SIGINT:
+            self._cut_short = True
+            self._kill()
+        self._signal = self._signal or number
+        for process in self._processes:
+            process.send_signal(number)
+
+    def wait(self, meanwhile: Callable[[], None] = lambda: None) -> Result:
+        """Until every worker has ended. Return the result, or raise the first failure."""
+        deadline = float("inf")
+        while None in (codes := [process.poll() for process in self._processes]) and time.monotonic() < deadline:
+            if any(codes):
+                deadline = min(deadline, time.monotonic() + TEARDOWN_SECONDS + 2)
+            elif 0 in codes or all(self._outcomes()):
+                deadline = min(deadline, time.monotonic() + _EXIT_SECONDS)
+            meanwhile()
+            time.sleep(_POLL_SECONDS)
+        outcomes = self._outcomes()
+        if all("result" in outcome for outcome in outcomes):
+            return Result(outcomes[0]["result"], Path(outcomes[0]["save_dir"]))
+        raise self._cause(outcomes, codes)
+
+    def _outcomes(self) -> list[dict[str, Any]]:
+        return [self._mailbox.read("outcome", local_rank) for local_rank in range(self._size)]
+
+    def _cause(self, outcomes: list[dict[str, Any]], codes: list[int | None]) -> BaseException:
+        if self._cut_short:
+            return Interrupted(signal.SIGINT, "Stopped at once, without saving.")
+        reported = [Failure(**outcome["failure"]) for outcome in outcomes if "failure" in outcome]
+        wordless = {
+            topology.rank: code
+            for topology, code, outcome in zip(self._topologies, codes, outcomes, strict=True)
+            if code and not outcome
+        }
+        if self._signal and -self._signal in wordless.values():  # It came before they could handle it.
+            return Interrupted(self._signal)
+        if not reported:
+            rank = next(iter(wordless), self._topologies[0].rank)
+            reported = [Failure("lost", rank, socket.gethostname(), self._last_known_update(), DIED)]
+        failure = reported[0]
+        if failure.message == DIED and failure.rank in wordless:
+            failure = replace(failure, message=_describe_exit(wordless[failure.rank]))
+        return failure.as_error()
+
+    def _last_known_update(self) -> int | None:
+        return read_json(self._config.folder.status).get("update") or None
+
+    def _spawn(self, local_rank: int) -> Popen[Any]:
+        # -P and PYTHONPATH give workers the launcher's import path, whichever way that was started.
+        arguments = ("-P", "-m", "framework.launchers.worker_main", self._mailbox.folder, local_rank, os.getpid())
+        environment = {
+            "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path),
+            "PYTHONUNBUFFERED": "1",
+        }
+        handler = get_subprocess_handler(sys.executable, arguments, environment, "", "", local_rank)
+        return handler.proc
+
+    def _kill(self) -> None:
+        """Each worker leads a process group, which holds whatever it started."""
+        for process in self._processes:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+def _describe_exit(code: int) -> str:
+    if code > 0:
+        return f"it exited with code {code}, without a word. Its own output above may say why."
+    cause = " If nobody sent that, it ran out of memory." if -code == signal.SIGKILL else ""
+    return f"it was killed by {signal.Signals(-code).name}.{cause}"

@@ -1,0 +1,67 @@
+"""Small image classifiers."""
+
+import math
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+from typing import Any
+
+import torch
+from pydantic import PositiveInt
+from torch import Tensor, nn
+
+
+class MLP(nn.Module):
+    """Fully connected layers on the flattened `image`."""
+
+    def __init__(
+        self, num_classes: int, image_shape: Sequence[int], hidden: Sequence[PositiveInt] = (128,), dropout: float = 0.0
+    ) -> None:
+        super().__init__()
+        sizes = [math.prod(image_shape), *hidden]
+        self.features = nn.Sequential(nn.Flatten())
+        for inputs, outputs in pairwise(sizes):
+            self.features.extend([nn.Linear(inputs, outputs), nn.ReLU(), nn.Dropout(dropout)])
+        self.classifier = nn.Linear(sizes[-1], num_classes)
+
+    def forward(self, batch: Mapping[str, Any]) -> dict[str, Tensor]:
+        return {"scores": self.classifier(self.features(batch["image"]))}
+
+
+class ConvNet(nn.Module):
+    """For each of `channels`, a stage of `depth` convolutions and a pooling; then one hidden layer."""
+
+    def __init__(
+        self,
+        num_classes: int,
+        image_shape: Sequence[int],
+        channels: Sequence[PositiveInt] = (32, 64),
+        depth: PositiveInt = 1,
+        hidden: PositiveInt = 128,
+        dropout: float = 0.0,
+        batch_norm: bool = False,
+    ) -> None:
+        super().__init__()
+        inputs, height, width = image_shape
+        self.features = nn.Sequential()
+        for outputs in channels:
+            for _ in range(depth):
+                self.features.append(nn.Conv2d(inputs, outputs, 3, padding=1, bias=not batch_norm))
+                self.features.extend([nn.BatchNorm2d(outputs), nn.ReLU()] if batch_norm else [nn.ReLU()])
+                inputs = outputs
+            self.features.append(nn.MaxPool2d(2))
+            height, width = height // 2, width // 2
+        if not height or not width:
+            raise ValueError(
+                f"{len(channels)} stages halve an image of {list(image_shape)} to nothing. Use fewer channels."
+            )
+        self.features.extend([nn.Flatten(), nn.Linear(inputs * height * width, hidden), nn.ReLU(), nn.Dropout(dropout)])
+        self.classifier = nn.Linear(hidden, num_classes)
+
+    def forward(self, batch: Mapping[str, Any]) -> dict[str, Tensor]:
+        # Convolutions and pooling follow their input's layout, and are faster in this one.
+        # A one-channel image has no layout to speak of, so the change comes after the first layer.
+        first, *rest = self.features
+        features = first(batch["image"]).contiguous(memory_format=torch.channels_last)
+        for layer in rest:
+            features = layer(features)
+        return {"scores": self.classifier(features)}

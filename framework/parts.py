@@ -1,0 +1,90 @@
+"""Every component of a config, imported and checked before any worker starts or any byte is downloaded."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import chdir, contextmanager
+from typing import Any
+
+from framework.config import identity, projects
+from framework.config.components import Component
+from framework.config.resolved import Config
+from framework.config.schema import components_of
+from framework.data.builder import DatasetBuilder
+from framework.distributed.process_state import restoring_process_state
+from framework.errors import suggest
+from framework.training.callbacks import HOOKS
+
+# The names under which torch's schedulers, and ours, ask for the length of the run.
+RUN_LENGTH = ("total_updates", "total_steps", "T_max")
+# What the framework fills in. The model, losses, metrics and callbacks wait for the dataset's info().
+_OFFERED = {
+    "dataset": ("data_dir",),
+    "optimizer": ("params",),
+    "scheduler": ("optimizer", *RUN_LENGTH),
+    "backend": ("world_size",),
+    "launcher": (),
+    "loggers": ("save_dir", "first_update"),
+}
+_METHODS = {"dataset": ("load",), "model": ("forward",), "losses": ("forward",), "optimizer": ("step",)}
+_METHODS |= {"scheduler": ("step",), "loggers": ("log", "close"), "backend": ("wrap",), "launcher": ("launch",)}
+
+
+class Parts:
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._components = {key: Component(config, key) for key in components_of(config.settings)}
+        for key, component in self._components.items():
+            group = key.partition(".")[0]
+            if inspect.isclass(component.target):
+                self._check_contract(group, component)
+            if group in _OFFERED:
+                component.require(_OFFERED[group])
+        self.rates = self._numbers("parameter_groups.lr", config.settings.parameter_groups.lr)
+        self.code = projects.code_in_use(config.user_projects)
+
+    def __getitem__(self, key: str) -> Component:
+        return self._components[key]
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._components
+
+    def group(self, name: str) -> dict[str, Component]:
+        """The entries of `losses`, `metrics`, `callbacks` or `loggers`."""
+        return {key[len(name) + 1 :]: item for key, item in self._components.items() if key.startswith(f"{name}.")}
+
+    def _check_contract(self, group: str, component: Component) -> None:
+        target: Any = component.target
+        problem = None
+        if missing := [name for name in _METHODS.get(group, ()) if not hasattr(target, name)]:
+            problem = f"has no {missing[0]}(), so it cannot serve under '{group}'."
+        elif group == "dataset" and not issubclass(target, DatasetBuilder):
+            problem = "must be a subclass of framework.DatasetBuilder."
+        elif group == "losses" and target.__module__.startswith("torch.nn"):
+            problem = "takes tensors and gives a mean. Use framework.losses.CrossEntropy, or wrap it in a forward(output, batch) that returns a sum."
+        elif group == "callbacks":
+            problem = _callback_problem(target)
+        if problem:
+            raise self._config.error(f"{component.key}._target_", f"{component.path} {problem}")
+
+    def _numbers(self, key: str, values: dict[str, Any]) -> dict[str, float]:
+        flat = identity.flatten(values)
+        for name, value in flat.items():
+            if type(value) not in (int, float) or value < 0:
+                raise self._config.error(f"{key}.{name}", f"should be a number that is not negative, not {value!r}.")
+        return flat
+
+
+def _callback_problem(target: type) -> str | None:
+    if hasattr(target, "state_dict") != hasattr(target, "load_state_dict"):
+        return "needs both state_dict() and load_state_dict(state), or it would not resume."
+    if not any(hasattr(target, hook) for hook in HOOKS):
+        own = [name for name in vars(target) if not name.startswith("_")]
+        return f"has no hook, so it would never be called. {suggest(own[0] if own else '', HOOKS)}"
+    return None
+
+
+@contextmanager
+def experiment_scope(config: Config) -> Iterator[None]:
+    """Where the config's relative paths and project modules mean what they should. Leaving it undoes that."""
+    with chdir(str(config.settings.env.work_dir)), projects.importable(config.user_projects), restoring_process_state():
+        yield

@@ -1,0 +1,19 @@
+"""What a run measured."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+
+class Result(dict[str, dict[str, Any]]):
+    """The content of `result.json`: split -> metric -> value. `save_dir` is the folder that holds it."""
+
+    def __init__(self, splits: Mapping[str, dict[str, Any]], save_dir: Path) -> None:
+        super().__init__(splits)
+        self.save_dir = save_dir
+
+
+def describe(values: Mapping[str, Any]) -> str:
+    """Measured values on one line."""
+    shown = {name: f"{value:.4g}" if isinstance(value, float) else str(value) for name, value in values.items()}
+    return "  ".join(f"{name} {text if len(text) <= 24 else '[...]'}" for name, text in shown.items())

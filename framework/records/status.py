@@ -1,0 +1,96 @@
+"""`status.json`: what a run is doing, or how it ended."""
+
+import threading
+from contextlib import suppress
+from dataclasses import asdict
+from datetime import UTC, datetime
+from typing import Any
+
+from framework.errors import Failure, LockstepError
+from framework.files import FORMAT_VERSION, RunFolder, read_json, write_json
+from framework.records.hold import Hold, holder_of
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
+
+
+def read_status(folder: RunFolder) -> dict[str, Any]:
+    """The file's content, with the state `lost` for a job that says it runs but shows no sign of life."""
+    holder = holder_of(folder)
+    status = read_json(folder.status)
+    if status.get("state") == "running" and not (holder and holder.is_alive()):
+        status["state"] = "lost"
+    return status
+
+
+def failure_fields(failure: Failure) -> dict[str, Any]:
+    if failure.kind == "interrupted":
+        return {"state": "interrupted", "seconds_left": None}
+    return {"state": "failed", "seconds_left": None, "error": str(failure), "failure": asdict(failure)}
+
+
+def report_for_rank_zero(folder: RunFolder, token: str, failure: Failure) -> None:
+    """Record a failure from another rank, when rank 0 may be in no state to. Never in a later job's place."""
+    with suppress(OSError, LockstepError):
+        holder, status = holder_of(folder), read_json(folder.status)
+        if holder and holder.token == token and status.get("state") == "running":
+            update = max(status["update"], failure.update or 0)
+            write_json(folder.status, status | failure_fields(failure) | {"update": update, "updated_at": now()})
+
+
+class StatusWriter:
+    """Keeps the file and the hold fresh from a thread, so that the loop never waits for the disk."""
+
+    def __init__(self, folder: RunFolder, hold: Hold, world_size: int, period: float) -> None:
+        self._folder, self._hold, self._period = folder, hold, period
+        self._fields: dict[str, Any] = {
+            "format_version": FORMAT_VERSION,
+            "state": "running",
+            "update": read_json(folder.status).get("update", 0),
+            "total_updates": None,
+            "seconds_left": None,
+            "world_size": world_size,
+            "error": None,
+        }
+        self._lock = threading.Lock()
+        self._ended = threading.Event()
+        self._write()
+        self._thread = threading.Thread(target=self._refresh, name="lockstep-status", daemon=True)
+        self._thread.start()
+
+    def note_progress(self, update: int, total_updates: int | None, seconds_left: float | None) -> None:
+        if not self._ended.is_set():
+            left = None if seconds_left is None else round(seconds_left)
+            self._fields.update(update=update, total_updates=total_updates, seconds_left=left)
+
+    def confirm_hold(self) -> None:
+        self._hold.renew()
+
+    def finish(self) -> None:
+        self._end({"state": "finished", "seconds_left": None})
+
+    def fail(self, failure: Failure) -> None:
+        # The disk may be the cause; that must not hide the failure.
+        with suppress(OSError, LockstepError):
+            self._end(failure_fields(failure))
+
+    def close(self) -> None:
+        self._ended.set()
+        self._thread.join()
+
+    def _end(self, fields: dict[str, Any]) -> None:
+        if not self._ended.is_set():
+            self._ended.set()
+            self._fields.update(fields)
+            self._write()
+
+    def _refresh(self) -> None:
+        while not self._ended.wait(self._period):
+            with suppress(OSError, LockstepError):  # The next save meets the same trouble, and reports it.
+                self._write()
+
+    def _write(self) -> None:
+        with self._lock:
+            self._hold.renew()
+            write_json(self._folder.status, self._fields | {"updated_at": now()})

@@ -1,0 +1,1 @@
+"""One worker's life: set up, build, train or evaluate, tear down."""

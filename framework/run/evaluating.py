@@ -1,0 +1,82 @@
+"""`run_type=val`, `test` or `predict`, in one worker. It takes no hold, so it works while the run trains."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from framework.build import learners
+from framework.build.datasets import load_data
+from framework.console import log
+from framework.data.builder import SPLITS
+from framework.errors import ConfigError, Interrupted, abridge
+from framework.files import RunFolder, read_json, write_json, write_text
+from framework.records.evaluation_plan import EvaluationPlan, find_weights, plan_evaluation
+from framework.records.result import Result
+from framework.run.job import Job, announce
+from framework.training.learner import Learner
+from framework.training.weights import load_for_evaluation
+
+_LOAD_ATTEMPTS = 5
+
+
+def evaluate(job: Job) -> Result:
+    config, coordinator, settings = job.config, job.coordinator, job.config.settings
+    world = job.enter_world()
+    plan = EvaluationPlan(**coordinator.on_rank_zero("plan", lambda: asdict(plan_evaluation(config))))
+    output = RunFolder(plan.output)
+    predicting = settings.run_type == "predict"
+    split = settings.prediction.split if predicting else settings.run_type
+    # Without saved info, info() runs, and it may rely on any split having been loaded.
+    data = load_data(job.parts["dataset"], SPLITS if plan.info is None else [split], config, world, plan.info)
+    if split not in data.readers:
+        raise ConfigError(f"run_type={settings.run_type}: the dataset has no samples in its '{split}' split.")
+    learner = learners.build_learner(job.parts, data, config, world)
+    metrics = {} if predicting else learners.build_metrics(job.parts, data)
+    if not predicting and (missing := learners.missing_labels(split, data, learner, metrics)):
+        raise ConfigError(
+            f"run_type={split}: the {split} split has no {abridge(missing)}, so there is nothing to score.\n"
+            f"Write its predictions with run_type=predict prediction.split={split}."
+        )
+    job.log_to(output)
+    backend = job.start_backend(world)
+    learners.distribute(learner, backend, config)
+    _load(job, learner, Path(plan.source))
+    evaluator = learners.build_evaluator([split], data, learner, metrics, backend, config)
+
+    def safe_point() -> None:
+        if signal_number := coordinator.safe_point():
+            raise Interrupted(signal_number)
+
+    results: dict[str, Any] = {}
+    if predicting:
+        path = output.predictions / f"{split}.jsonl"
+        rows = evaluator.predict(split, path, data.info.get("classes"), safe_point)
+        log.info(f"Wrote {rows:,} predictions to {path}")
+    else:
+        results[split] = evaluator.score(split, safe_point)
+
+    def record() -> None:
+        if output.root != config.folder.root:
+            write_text(output.config, config.to_yaml())
+        if results:
+            write_json(output.result, read_json(output.result) | results)
+
+    coordinator.on_rank_zero("finish", record)
+    return announce(results, output)
+
+
+def _load(job: Job, learner: Learner, source: Path) -> None:
+    """A run that is still training may prune the checkpoint while it is read; there is then a newer one."""
+    for attempts_left in reversed(range(_LOAD_ATTEMPTS)):
+        with job.coordinator.patient():
+            weights = Path(job.coordinator.on_rank_zero("find weights", lambda: str(find_weights(source))))
+        try:
+            load_for_evaluation(learner, weights)
+            loaded = True
+        except Exception:
+            if weights.exists() or not attempts_left:
+                raise
+            loaded = False
+        if all(job.coordinator.gather("weights loaded", loaded)):
+            log.info(f"Using the weights in {weights}")
+            return

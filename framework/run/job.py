@@ -1,0 +1,58 @@
+"""What training and evaluating share within one worker."""
+
+import time
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from framework.build.learners import configure_torch
+from framework.config.resolved import Config
+from framework.console import file_output, log
+from framework.distributed.backends.base import Backend, World
+from framework.distributed.coordinator import Coordinator
+from framework.distributed.placement import choose_device, find_placement
+from framework.files import RunFolder
+from framework.parts import Parts
+from framework.records.result import Result, describe
+
+
+@dataclass
+class Job:
+    config: Config
+    parts: Parts
+    coordinator: Coordinator
+    teardown: ExitStack  # Unwinds after a failure has been reported, so that the cause arrives before its echoes.
+    started_at: float = field(default_factory=time.monotonic)
+    stops_at_safe_points: bool = False  # Until then there is nothing to save, and a signal stops the rank at once.
+
+    def enter_world(self) -> World:
+        """Wait for every rank to start, and take this rank's share of its machine."""
+        topology = self.coordinator.topology
+        placement = find_placement(self.coordinator)
+        device = choose_device(self.config.settings.training.device, topology.local_rank, torch.cuda.device_count())
+        world = World(self.coordinator, placement, torch.device(device))
+        if world.device.type == "cuda" and torch.cuda.is_initialized():
+            self.teardown.callback(torch.cuda.set_device, torch.cuda.current_device())
+        configure_torch(self.config, world)
+        return world
+
+    def log_to(self, folder: RunFolder) -> None:
+        self.teardown.enter_context(file_output(folder.logs / f"rank{self.coordinator.rank}.log"))
+
+    def start_backend(self, world: World) -> Backend:
+        """After the data is prepared and the model built: no process group exists while one rank works alone."""
+        backend: Backend = self.parts["backend"].build({"world_size": self.coordinator.world_size})
+        self.teardown.callback(lambda: backend.teardown(failed=self.coordinator.failure is not None))
+        self.coordinator.on_failure(lambda _: backend.abort())
+        self.coordinator.barrier("model built")
+        backend.setup(world)
+        return backend
+
+
+def announce(splits: dict[str, Any], folder: RunFolder) -> Result:
+    for split, values in splits.items():
+        log.info(f"{split:5}  {describe(values)}")
+    log.info(f"Results are in {folder.root}")
+    return Result(splits, folder.root)

@@ -1,0 +1,204 @@
+"""`run_type=train`, in one worker."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from framework.build import learners, trainers
+from framework.build.datasets import Data, build_feed, load_data
+from framework.config import identity
+from framework.config.resolved import Config
+from framework.console import log
+from framework.data.builder import SPLITS
+from framework.distributed.backends.base import Backend, World
+from framework.errors import ConfigError, DataError, LockstepError, abridge, suggest
+from framework.files import read_json, write_json
+from framework.metrics import MetricAdapter
+from framework.records import admission
+from framework.records.evaluation_plan import find_weights
+from framework.records.history import History
+from framework.records.hold import Hold
+from framework.records.result import Result
+from framework.records.shelf import Shelf
+from framework.records.status import StatusWriter, report_for_rank_zero
+from framework.run.job import Job, announce
+from framework.training.checkpoints import Checkpointer
+from framework.training.conclusion import conclude
+from framework.training.learner import Learner
+from framework.training.loop import Loop
+from framework.training.reporting import RankZeroReporter, Reporter
+from framework.training.state import TrainingState
+from framework.training.step import UpdateStep
+from framework.training.weights import load_weights
+
+
+def show_finished(config: Config) -> Result:
+    log.info(f"This run has finished. To extend it: train config={config.folder.config} training.max_epochs=N")
+    return announce(read_json(config.folder.result), config.folder)
+
+
+class TrainingRun:
+    def __init__(self, job: Job) -> None:
+        self._job, self._config, self._coordinator = job, job.config, job.coordinator
+        self._folder = job.config.folder
+        self._status: StatusWriter | None = None  # On rank 0.
+
+    def run(self) -> Result:
+        job, coordinator, folder = self._job, self._coordinator, self._folder
+        world, token = self._enter_folder()
+        if token is None:
+            return show_finished(self._config)
+        job.log_to(folder)
+        log.info(f"Run folder: {folder.root}")
+        data = load_data(job.parts["dataset"], SPLITS, self._config, world)
+        if "train" not in data.readers:
+            raise DataError(
+                f"{job.parts['dataset'].path} gave no samples for the split 'train'. Check its path and load()."
+            )
+        loop = self._build_loop(data, world)
+        job.stops_at_safe_points = True
+        loop.run()
+        results = conclude(loop, folder, {"model": self._config.settings.model, "info": data.savable_info})
+        loop.reporter.close()
+        coordinator.barrier("evaluated")
+        coordinator.on_rank_zero("finish", lambda: self._finish(results))
+        return announce(results, folder)
+
+    def _enter_folder(self) -> tuple[World, str | None]:
+        """Rank 0 claims the folder before it waits for the others, so that the status can name one that never comes."""
+        coordinator, token, refusal = self._coordinator, None, None
+        if coordinator.rank == 0:
+            try:
+                token = self._claim()
+            except LockstepError as error:
+                refusal = error  # Ranks that have not started yet could not be told.
+        world = self._job.enter_world()
+        if refusal:
+            raise refusal
+        token = coordinator.on_rank_zero("run folder", lambda: token)
+        if token and coordinator.rank != 0:
+            coordinator.on_failure(
+                lambda failure: failure.rank == 0 and report_for_rank_zero(self._folder, token, failure)
+            )
+        return world, token
+
+    def _claim(self) -> str | None:
+        """Return the token of the hold, or None if the run has finished."""
+        config, coordinator, teardown = self._config, self._coordinator, self._job.teardown
+        restarted, timeout = coordinator.topology.restarted, config.settings.distributed.heartbeat_timeout
+        if admission.admit(config, restarted).finished:
+            return None
+        hold = Hold(self._folder, timeout, coordinator.meeting.job if coordinator.meeting else None)
+        try:
+            hold.take()
+        except OSError as error:
+            raise config.error("env.save_dir", f"cannot write to {self._folder.root}: {error.strerror}.") from None
+        teardown.callback(hold.release)
+        verdict = admission.admit(config, restarted)  # The job that held the folder may have changed it.
+        if verdict.finished:
+            return None
+        if verdict.start_over:
+            admission.move_aside(self._folder)
+        admission.mark_as_run(self._folder)
+        self._status = StatusWriter(self._folder, hold, coordinator.world_size, period=min(2.0, timeout / 5))
+        teardown.callback(self._status.close)
+        coordinator.on_failure(self._status.fail)
+        admission.record_start(config, self._job.parts.code, coordinator.world_size)
+        return hold.token
+
+    def _build_loop(self, data: Data, world: World) -> Loop:
+        job, config = self._job, self._config
+        settings = config.settings
+        learner = learners.build_learner(job.parts, data, config, world)
+        metrics = learners.build_metrics(job.parts, data)
+        scored = self._labelled_splits(data, learner, metrics)
+        backend = job.start_backend(world)
+        wrapped = learners.distribute(learner, backend, config)
+        feed = build_feed(data.readers["train"], config, backend, training=True)
+        state = trainers.build_training_state(job.parts, data, learner, metrics, feed, backend, config)
+        job.teardown.callback(state.optimization.release)
+        if "val" not in scored and (state.early_stopping.is_on or state.optimization.watches_validation):
+            key = "training.early_stop.patience" if state.early_stopping.is_on else "scheduler"
+            raise config.error(key, "needs a val split with labels, and the dataset has none.")
+        confirm_hold = self._status.confirm_hold if self._status else _nothing
+        checkpointer = Checkpointer(
+            Shelf(self._folder.checkpoints), backend, settings.checkpoint.max_to_keep, confirm_hold
+        )
+        self._describe(data, learner, backend)
+        self._restore(state, checkpointer.find())
+        if self._status:
+            admission.amend_record(self._folder, info=data.savable_info)
+        return Loop(
+            settings=settings.training,
+            state=state,
+            feed=feed,
+            step=UpdateStep(learner, wrapped, state.optimization, backend, settings.training),
+            evaluator=learners.build_evaluator(scored, data, learner, metrics, backend, config),
+            checkpointer=checkpointer,
+            reporter=self._reporter(state),
+            coordinator=self._coordinator,
+            started_at=job.started_at,
+        )
+
+    def _labelled_splits(self, data: Data, learner: Learner, metrics: dict[str, MetricAdapter]) -> list[str]:
+        missing = {split: learners.missing_labels(split, data, learner, metrics) for split in data.readers}
+        for name in missing["train"]:
+            if all(name in lacking for lacking in missing.values()):
+                raise ConfigError(
+                    f"The dataset's items have no '{name}'. {suggest(name, data.keys['train'])}\n"
+                    "Rename the entry, or set target_key on the losses and metrics that read it."
+                )
+        others = [split for split in data.readers if split != "train"]
+        for split in others:
+            if missing[split]:
+                log.info(
+                    f"The {split} split has no {abridge(missing[split])}, so it is not scored. Use run_type=predict."
+                )
+        return [split for split in others if not missing[split]]
+
+    def _restore(self, state: TrainingState, checkpoint: Path | None) -> None:
+        settings = self._config.settings.checkpoint
+        if checkpoint:
+            state.restore(checkpoint)
+            log.info(f"Continuing from update {state.progress.update}.")
+        elif settings.init_from:
+            source = settings.init_from
+            weights = self._coordinator.on_rank_zero("find weights", lambda: str(find_weights(Path(source))))
+            mapping = {name: str(to or "") for name, to in identity.flatten(settings.init_mapping).items()}
+            load_weights(state.learner.model, Path(weights), mapping)
+            log.info(f"Starting from the weights in {weights}")
+
+    def _reporter(self, state: TrainingState) -> Reporter:
+        if self._status is None:
+            return Reporter()
+        update = state.progress.update
+        history = History(self._folder.metrics, update)
+        reporter = RankZeroReporter(history, self._status, update, state.callbacks.state.total_updates)
+        self._job.teardown.callback(reporter.close)
+        for part in self._job.parts.group("loggers").values():
+            reporter.add_logger(part.build({"save_dir": self._folder.root, "first_update": update + 1}))
+        return reporter
+
+    def _describe(self, data: Data, learner: Learner, backend: Backend) -> None:
+        world_size = self._coordinator.world_size
+        sizes = [
+            f"{split} {len(r.dataset):,}" if hasattr(r.dataset, "__len__") else f"{split} (a stream)"
+            for split, r in data.readers.items()
+        ]
+        parameters = sum(p.numel() for p in learner.model.parameters() if not torch.nn.parameter.is_lazy(p))
+        workers = f"{world_size} workers on {backend.world.placement.nodes} node(s)" if world_size > 1 else "1 worker"
+        log.info(f"{self._job.parts['model'].target.__name__}, {parameters:,} parameters; samples: {', '.join(sizes)}")
+        log.info(
+            f"{workers}, backend {type(backend).__name__.lower()}, {backend.world.device.type}, {torch.get_num_threads()} thread(s) each"
+        )
+        learners.warn_of_layout_dependence(learner.model, self._config, world_size)
+
+    def _finish(self, results: dict[str, Any]) -> None:
+        assert self._status
+        write_json(self._folder.result, results)
+        self._status.finish()
+
+
+def _nothing() -> None:
+    pass

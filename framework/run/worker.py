@@ -1,0 +1,112 @@
+"""A worker from start to end: it finishes, or it stops soon and says which rank failed and why."""
+
+import os
+import signal
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack, closing, suppress
+
+from framework.build.learners import refuse_foreign_process_group
+from framework.config import identity
+from framework.config.resolved import Config
+from framework.console import screen_output, show_error
+from framework.distributed.coordinator import Coordinator
+from framework.distributed.hub import Limits
+from framework.distributed.meeting import Meeting
+from framework.distributed.signals import handling_stop_signals
+from framework.distributed.topology import Topology
+from framework.errors import ConfigError, DataError, Failure, Interrupted
+from framework.parts import Parts
+from framework.records.result import Result
+from framework.run.evaluating import evaluate
+from framework.run.job import Job
+from framework.run.training import TrainingRun
+
+TEARDOWN_SECONDS = 6  # After a failure. The main thread may be in a collective or a download that never returns.
+
+
+def run_worker(
+    config: Config,
+    parts: Parts,
+    topology: Topology,
+    meeting: Meeting | None,
+    last_words: Callable[[Failure], None] = lambda failure: show_error(failure.as_error()),
+) -> Result:
+    """Call inside `experiment_scope`. `last_words` reports the failure if the process has to end without returning."""
+    refuse_foreign_process_group()
+    settings = config.settings
+    limits = Limits(settings.distributed.heartbeat_timeout, settings.distributed.timeout)
+    with (
+        screen_output(speaks=topology.rank == 0),
+        closing(_Deadline(last_words)) as deadline,
+        closing(Coordinator(topology, limits, meeting, _shared_settings(config))) as coordinator,
+    ):
+        job = Job(config, parts, coordinator, ExitStack())
+        with handling_stop_signals(_SignalHandler(job)), job.teardown:
+            if meeting:
+                coordinator.on_failure(deadline.start)
+            try:
+                return TrainingRun(job).run() if settings.run_type == "train" else evaluate(job)
+            except BaseException as error:
+                failure = coordinator.fail(error)
+                if (
+                    topology.world_size == 1
+                    and isinstance(error, ConfigError | DataError)
+                    and coordinator.update is None
+                ):
+                    raise
+                raise failure.as_error() from error
+
+
+def _shared_settings(config: Config) -> dict[str, object]:
+    """What all ranks must agree on. Any of these can change which barriers and collectives a rank enters."""
+    values = identity.flatten(config.settings.model_dump(exclude={"launcher", "env", "loggers"}))
+    local = ("training.num_workers", "training.worker_start_method")
+    shared: dict[str, object] = {key: repr(value) for key, value in values.items() if key not in local}
+    shared["env.save_dir"] = config.settings.env.save_dir
+    return shared
+
+
+class _SignalHandler:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._received = False
+
+    def __call__(self, number: int) -> None:
+        coordinator = self._job.coordinator
+        # A scheduler signals a launcher and its workers, which so get each signal twice; only Ctrl-C is pressed again.
+        insists = self._received and number == signal.SIGINT and coordinator.topology.source != "lockstep"
+        if not insists and (self._received or coordinator.failure):
+            return
+        self._received = True
+        if insists or not self._job.stops_at_safe_points:
+            raise Interrupted(number, "Stopped at once, without saving." if insists else "")
+        coordinator.request_pause(number)
+        if coordinator.rank == 0:
+            again = " Press Ctrl-C again to stop at once." if number == signal.SIGINT else ""
+            with suppress(OSError):  # Not through logging, which this handler may have interrupted.
+                os.write(2, f"\nGot {signal.Signals(number).name}: saving, then stopping.{again}\n".encode())
+
+
+class _Deadline:
+    """Ends the process if it has not torn down soon after a failure."""
+
+    def __init__(self, last_words: Callable[[Failure], None]) -> None:
+        self._last_words = last_words
+        self._timer: threading.Timer | None = None
+
+    def start(self, failure: Failure) -> None:
+        self._timer = threading.Timer(TEARDOWN_SECONDS, self._expire, [failure])
+        self._timer.daemon = True
+        self._timer.start()
+
+    def close(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer.join()
+
+    def _expire(self, failure: Failure) -> None:
+        try:
+            self._last_words(failure)
+        finally:
+            os._exit(failure.exit_code)

@@ -1,0 +1,115 @@
+"""A pass over one split. Ranks share the forward passes; rank 0 gets their outputs and does the counting."""
+
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from framework.data.feeds import Feed, Position
+from framework.data.randomness import key, seed_all
+from framework.data.shares import Piece
+from framework.distributed.backends.base import Backend
+from framework.distributed.process_state import scratch_buffers
+from framework.errors import entry
+from framework.metrics import MetricAdapter
+from framework.training.learner import Learner, to_device
+from framework.training.loss_log import LossTotals, to_floats
+from framework.training.predictions import PredictionWriter, per_sample_outputs
+
+_CPU = torch.device("cpu")
+
+
+class _Scored(NamedTuple):
+    samples: int
+    sums: dict[str, Any]
+    counts: dict[str, Any]
+    pairs: dict[str, tuple[Any, Any]]  # Metric -> (output, targets)
+
+
+@dataclass
+class Evaluator:
+    learner: Learner
+    backend: Backend
+    feeds: Mapping[str, Feed]
+    metrics: Mapping[str, MetricAdapter]
+    seed: int
+
+    def score(self, split: str, safe_point: Callable[[], None]) -> dict[str, Any]:
+        """The loss, each metric and `num_samples`, on every rank."""
+        totals, samples = LossTotals(), 0
+        for adapter in self.metrics.values():
+            adapter.metric.reset()
+        with closing(self._pieces(split, safe_point, self._score_piece, scored=True)) as pieces:
+            for piece in pieces:
+                samples += piece.samples
+                totals.add(piece.sums, piece.counts)
+                for name, pair in piece.pairs.items():
+                    self.metrics[name].update(*pair)
+
+        def compute() -> dict[str, Any]:
+            values: dict[str, Any] = totals.means(self.learner.loss_weights) if totals.sums else {}
+            for name, adapter in self.metrics.items():
+                values |= adapter.compute(name)
+            return values | {"num_samples": samples}
+
+        coordinator = self.backend.world.coordinator
+        with coordinator.patient():
+            return coordinator.on_rank_zero(f"metrics of {split}", compute)
+
+    def predict(self, split: str, path: Path, classes: list[str] | None, safe_point: Callable[[], None]) -> int:
+        """Write one row a sample, in the dataset's order. Return their number."""
+
+        def keep(piece: Piece, batch: Any, output: Any, sums: Any) -> Any:
+            return piece.ids, to_device(per_sample_outputs(output, len(piece.indices)), _CPU)
+
+        coordinator = self.backend.world.coordinator
+        writer = PredictionWriter(path, classes)
+        with writer.open(coordinator.rank == 0), closing(self._pieces(split, safe_point, keep, scored=False)) as pieces:
+            for ids, outputs in pieces:
+                writer.add(ids, outputs)
+        return coordinator.on_rank_zero(f"predictions of {split}", lambda: writer.rows)
+
+    def _score_piece(self, piece: Piece, batch: Any, output: Any, sums: dict[str, Any]) -> _Scored:
+        counts = self.learner.counts(batch, len(piece.indices))
+        to_floats([sums, counts])
+        adapters = self.metrics.items()
+        outputs = to_device({item.output_key: entry(output, item.output_key, "output") for _, item in adapters}, _CPU)
+        pairs = {
+            name: (outputs[item.output_key], entry(piece.batch, item.target_key, "batch")) for name, item in adapters
+        }
+        return _Scored(len(piece.indices), sums, counts, pairs)
+
+    def _pieces(
+        self, split: str, safe_point: Callable[[], None], keep: Callable[..., Any], scored: bool
+    ) -> Generator[Any, None, None]:
+        """On rank 0, what `keep` takes from each piece of the split, in order. Other ranks get nothing."""
+        device = self.backend.world.device
+        with _evaluating(self.learner), closing(self.feeds[split].shares(Position(), epochs=1)) as shares:
+            for step, share in enumerate(shares):
+                safe_point()
+                kept = {}
+                for piece in share.pieces:
+                    seed_all(key(self.seed, "evaluate", split, step, piece.number), device)
+                    batch = to_device(piece.batch, device)
+                    output, sums = self.learner(batch, device.type, scored=scored)
+                    if not piece.filler:
+                        kept[piece.number] = keep(piece, batch, output, sums)
+                everyone = {number: value for own in self.backend.gather(kept) for number, value in own.items()}
+                yield from (everyone[number] for number in sorted(everyone))
+
+
+@contextmanager
+def _evaluating(learner: nn.Module) -> Iterator[None]:
+    """Evaluating leaves no trace: not in buffers, nor in the mode of a part that the user has frozen."""
+    modes = {module: module.training for module in learner.modules()}
+    learner.eval()
+    try:
+        with torch.no_grad(), scratch_buffers(learner):
+            yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode

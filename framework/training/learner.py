@@ -1,0 +1,77 @@
+"""The model and its losses as one module: what a backend wraps, and a checkpoint holds."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from framework.data.shares import Batch
+from framework.errors import ConfigError
+
+PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+Sums = dict[str, Tensor]  # By a loss's name, or by `name/part` for a loss that gives several.
+
+
+class Learner(nn.Module):
+    def __init__(
+        self, model: nn.Module, losses: dict[str, nn.Module], weights: dict[str, float], precision: str
+    ) -> None:
+        super().__init__()
+        self.model = model
+        self.losses = nn.ModuleDict(losses)
+        self.loss_weights = weights
+        self._dtype = PRECISIONS[precision]
+
+    def forward(
+        self, batch: Batch, device_type: str, scales: Mapping[str, Any] | None = None, scored: bool = True
+    ) -> Any:
+        """With `scales`: the loss to differentiate, and the sums. Without: the output and, if `scored`, the sums."""
+        with torch.autocast(device_type, self._dtype, enabled=self._dtype is not None):
+            output = self.model(batch)
+            if not isinstance(output, Mapping):
+                raise ConfigError(
+                    f"model: forward returned a {type(output).__name__}. It must return a dict, such as {{'scores': logits}}."
+                )
+            sums = self._sums(output, batch) if scored else {}
+        if scales is None:
+            return output, sums
+        terms = [value * scales[loss_name(key)] for key, value in sums.items()]
+        return sum(terms[1:], terms[0]), {key: value.detach() for key, value in sums.items()}
+
+    def counts(self, batch: Batch, samples: int) -> dict[str, Any]:
+        """Each loss's divisor for one piece."""
+        counts = {name: loss.count(batch) if hasattr(loss, "count") else None for name, loss in self.losses.items()}  # type: ignore[operator]
+        return {name: samples if count is None else count for name, count in counts.items()}
+
+    def _sums(self, output: Mapping[str, Any], batch: Batch) -> Sums:
+        sums = {}
+        for name, loss in self.losses.items():
+            value = loss(output, batch)
+            sums |= (
+                {f"{name}/{part}": item for part, item in value.items()}
+                if isinstance(value, Mapping)
+                else {name: value}
+            )
+        for key, value in sums.items():
+            if not isinstance(value, Tensor) or value.numel() != 1:
+                found = f"shape {list(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
+                raise ConfigError(f"losses.{key}: gave {found}. A loss returns one tensor: its sum over the batch.")
+        return {key: value.reshape(()) for key, value in sums.items()}
+
+
+def loss_name(key: str) -> str:
+    return key.partition("/")[0]
+
+
+def to_device(value: Any, device: torch.device) -> Any:
+    """Move every tensor in a batch or an output. A copy to a GPU does not block."""
+    if isinstance(value, Tensor):
+        return value.to(device, non_blocking=device.type == "cuda")
+    if isinstance(value, Mapping):
+        return {key: to_device(item, device) for key, item in value.items()}
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return type(value)(*(to_device(item, device) for item in value))
+    if isinstance(value, list | tuple):
+        return type(value)(to_device(item, device) for item in value)
+    return value.to(device) if callable(getattr(value, "to", None)) else value

@@ -1,0 +1,112 @@
+"""The checkpoint format: tensors in a torch.distributed.checkpoint, and all else in a skeleton beside it.
+
+The skeleton says what was saved, so loading needs no optimizer that has already made a step, and any layout can load it.
+"""
+
+import warnings
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from framework.files import flush_to_disk
+
+SKELETON = "state.pt"
+_REFERENCE = "lockstep.tensor"
+
+Keys = tuple[str, ...]
+# The tensor whose device and sharding a saved one should take, if any.
+Template = Callable[[Keys], Tensor | None]
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    return hasattr(tensor, "placements")
+
+
+def write_state(state: Mapping[str, Any], folder: Path, rank: int, collective: bool) -> None:
+    """Rank 0 writes all that is not sharded. If the write is `collective`, every rank must call this."""
+    tensors: dict[str, Tensor] = {}
+    keys_by_identity: dict[int, str] = {}
+
+    def detach(keys: Keys, value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        if not is_sharded(value) and (value.dim() == 0 or value.numel() == 0 or value.is_sparse):
+            return value.detach().cpu().clone()
+        key = keys_by_identity.setdefault(id(value), "/".join(keys))
+        if rank == 0 or is_sharded(value):
+            tensors[key] = value.detach()
+        return (_REFERENCE, key, tuple(value.shape), value.dtype)
+
+    skeleton = _map_leaves(state, detach)
+    with _checkpoint_library() as library:
+        library.save(tensors, checkpoint_id=folder, no_dist=not collective)
+    if rank == 0:
+        with (folder / SKELETON).open("wb") as file:
+            torch.save(skeleton, file)
+        flush_to_disk(folder / SKELETON)
+
+
+class SavedState:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self.skeleton: dict[str, Any] = torch.load(folder / SKELETON, map_location="cpu", weights_only=False)
+
+    def read(self, part: Any, template: Template) -> Any:
+        """A part of the skeleton with its tensors. Each rank reads what it needs, with no collective."""
+        tensors: dict[str, Tensor] = {}
+
+        def allocate(keys: Keys, value: Any) -> Any:
+            if not is_reference(value):
+                return value
+            _, key, shape, dtype = value
+            if key not in tensors:
+                like = template(keys)
+                fits = like is not None and like.shape == shape
+                tensors[key] = (
+                    torch.empty_like(like, dtype=dtype)
+                    if fits and like is not None
+                    else torch.empty(shape, dtype=dtype)
+                )
+            return tensors[key]
+
+        filled = _map_leaves(part, allocate)
+        if tensors:
+            with _checkpoint_library() as library:
+                library.load(tensors, checkpoint_id=self._folder, no_dist=True)
+        return filled
+
+
+def is_reference(value: Any) -> bool:
+    return type(value) is tuple and len(value) == 4 and isinstance(value[0], str) and value[0] == _REFERENCE
+
+
+def shape_of(value: Any) -> tuple[int, ...] | None:
+    """Of a leaf of the skeleton."""
+    return value[2] if is_reference(value) else tuple(value.shape) if isinstance(value, Tensor) else None
+
+
+def _map_leaves(value: Any, function: Callable[[Keys, Any], Any], keys: Keys = ()) -> Any:
+    if type(value) in (dict, OrderedDict):
+        return {key: _map_leaves(item, function, (*keys, str(key))) for key, item in value.items()}
+    if type(value) in (list, tuple) and not is_reference(value):
+        return type(value)(_map_leaves(item, function, (*keys, str(index))) for index, item in enumerate(value))
+    return function(keys, value)
+
+
+@contextmanager
+def _checkpoint_library() -> Iterator[Any]:
+    """Imported late, for its cost. Its exception is no `Exception`, and buries the cause in every rank's traceback."""
+    import torch.distributed.checkpoint as library
+
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is")  # ... not in use, as no_dist asked.
+            yield library
+    except library.CheckpointException as failure:
+        cause, _ = next(iter(failure.failures.values()))
+        raise cause from None

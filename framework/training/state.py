@@ -1,0 +1,107 @@
+"""All that a run needs to go on exactly where it stopped."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from framework.data.feeds import Position
+from framework.errors import ConfigError, abridge
+from framework.training.callbacks import Callbacks
+from framework.training.early_stop import Best, EarlyStopping
+from framework.training.learner import Learner
+from framework.training.loss_log import LossLog, LossTotals
+from framework.training.optimization import Optimization
+from framework.training.saved_state import Keys, SavedState
+
+
+@dataclass
+class Progress:
+    update: int = 0
+    epoch: int = 0
+    batch_in_epoch: int = 0
+    evaluation_due: bool = False  # Still true in a checkpoint that was saved in the middle of that evaluation.
+    evaluated_at: int | None = None
+    stop_requested: bool = False
+    last_rate: float = 0.0  # The learning rate of the last update, for the log.
+
+    @property
+    def position(self) -> Position:
+        return Position(self.epoch, self.batch_in_epoch)
+
+    def advance(self, ends_epoch: bool) -> None:
+        self.update += 1
+        self.epoch, self.batch_in_epoch = (self.epoch + 1, 0) if ends_epoch else (self.epoch, self.batch_in_epoch + 1)
+
+
+@dataclass
+class TrainingState:
+    learner: Learner
+    optimization: Optimization
+    callbacks: Callbacks
+    early_stopping: EarlyStopping
+    losses: LossLog
+    # What the saved position and a callback's stop are good for: they are compared on a resume.
+    batch_size: int
+    stream_world_size: int | None
+    settings_digest: str
+    progress: Progress = field(default_factory=Progress)
+
+    def state_dict(self) -> dict[str, Any]:
+        weights = self.learner.state_dict()
+        stand_ins = {f"model.{name}": tensor for name, tensor in self.callbacks.evaluation_weights().items()}
+        return {
+            "weights": weights,
+            "optimization": self.optimization.state_dict(),
+            "callbacks": self.callbacks.state_dict(),
+            "evaluated": {**weights, **stand_ins},  # The same tensors again, which are stored once.
+            "progress": asdict(self.progress),
+            "best": asdict(self.early_stopping.best),
+            "watched": self.early_stopping.settings.metric,
+            "window": asdict(self.losses.window),
+            "batch_size": self.batch_size,
+            "stream_world_size": self.stream_world_size,
+            "settings_digest": self.settings_digest,
+        }
+
+    def restore(self, checkpoint: Path) -> None:
+        saved = SavedState(checkpoint)
+        skeleton = saved.skeleton
+        self._check_stream(skeleton["stream_world_size"])
+        own = self.learner.state_dict()
+
+        def template(keys: Keys) -> Tensor | None:
+            """State that is filed under a parameter's name, as an optimizer's is, is sharded like that parameter."""
+            found = (own.get(name) for key in reversed(keys) for name in (key, f"model.{key}"))
+            return next((tensor for tensor in found if isinstance(tensor, Tensor)), None)
+
+        self._load_weights(saved.read(skeleton["weights"], template), checkpoint)
+        self.progress = Progress(**skeleton["progress"])
+        self.optimization.load_state_dict(saved.read(skeleton["optimization"], template), self.progress.update)
+        self.callbacks.load_state_dict(saved.read(skeleton["callbacks"], template))
+        self.losses.window = LossTotals(**skeleton["window"])
+        if self.early_stopping.is_on and skeleton["watched"] == self.early_stopping.settings.metric:
+            self.early_stopping.best = Best(**skeleton["best"])
+        if skeleton["settings_digest"] != self.settings_digest:
+            self.progress.stop_requested = False  # The run has been extended or forced.
+        if skeleton["batch_size"] != self.batch_size:
+            self.progress.batch_in_epoch = self.progress.batch_in_epoch * skeleton["batch_size"] // self.batch_size
+
+    def _load_weights(self, weights: Mapping[str, Any], checkpoint: Path) -> None:
+        try:
+            self.learner.load_state_dict(weights)
+        except RuntimeError as error:
+            problems = [line.strip()[:200] for line in str(error).splitlines()[1:]]
+            raise ConfigError(
+                f"{checkpoint} does not fit the model: {abridge(problems, 2)}\n"
+                "Start a new run from a part of it, with checkpoint.init_from and checkpoint.init_mapping."
+            ) from None
+
+    def _check_stream(self, saved: int | None) -> None:
+        if saved and self.stream_world_size and saved != self.stream_world_size:
+            raise ConfigError(
+                f"The run was saved at world size {saved}, and an iterable dataset cannot go on at world size "
+                f"{self.stream_world_size}.\nStart {saved} workers, or a new run with checkpoint.init_from."
+            )

@@ -1,0 +1,1 @@
+"""A short check that an experiment gives one result, whatever its layout or interruptions."""
