@@ -9,7 +9,7 @@ train: $(READY)
 	$(BIN)/train config=digits $(ARGS)
 
 test: $(READY)
-	$(BIN)/pytest -n 2 -m "not cluster and not install" $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile -m "not cluster and not install" $(ARGS)
 
 test-cluster: $(READY)
 	$(BIN)/pytest -m cluster $(ARGS)

@@ -60,7 +60,7 @@ class Parts:
         elif group == "dataset" and not issubclass(target, DatasetBuilder):
             problem = "must be a subclass of framework.DatasetBuilder."
         elif group == "losses" and target.__module__.startswith("torch.nn"):
-            problem = "takes tensors and gives a mean. Use framework.losses.CrossEntropy, or wrap it in a forward(output, batch) that returns a sum."
+            problem = "takes tensors. A loss is a forward(output, batch) that gives a sum; see framework.losses."
         elif group == "callbacks":
             problem = _callback_problem(target)
         if problem:

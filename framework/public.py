@@ -41,6 +41,7 @@ PUBLIC: dict[str, dict[str, str]] = {
     "framework.launchers": {
         "Local": "framework.launchers.local",
         "Static": "framework.launchers.static",
+        "Elastic": "framework.launchers.elastic",
     },
 }
 

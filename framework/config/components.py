@@ -39,16 +39,14 @@ class Component:
             if name not in self.signature.named and not self.signature.open_ended:
                 raise self._unknown(name, reserved)
             nested = self._nested(name, value)
-            self._arguments[name] = (
-                nested if nested != value else self._checked(name, self.signature.convert, name, value)
-            )
+            is_plain = not _components_in(nested)
+            self._arguments[name] = self._checked(name, self.signature.convert, name, value) if is_plain else nested
         if check := getattr(self.target, "check_arguments", None):
             self._check_early(check)
 
     def takes(self, name: str) -> bool:
         """Whether `build` would fill this parameter, here or in a nested component."""
-        nested: list[Component] = []
-        _map_components([self._arguments, self._positional], nested.append)
+        nested = _components_in([self._arguments, self._positional])
         return self._is_open(name) or any(component.takes(name) for component in nested)
 
     def require(self, offered: Collection[str]) -> None:
@@ -124,6 +122,12 @@ class Component:
 
 def _rejects(error: Exception, name: str) -> bool:
     return bool(re.search(rf"unexpected keyword.*[`']{re.escape(name)}[`']", str(error), re.IGNORECASE))
+
+
+def _components_in(value: Any) -> list[Component]:
+    found: list[Component] = []
+    _map_components(value, found.append)
+    return found
 
 
 def _map_components(value: Any, function: Callable[[Component], Any]) -> Any:

@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -41,7 +42,9 @@ def compose(experiment: Experiment, overrides: Overrides = ()) -> Config:
     settings = validate(_resolve(tree), tree.origins)
     name = file.path.parent.name if is_saved else file.path.stem
     settings = _with_absolute_paths(settings, tree.origins, layers.user_projects, name)
-    return Config(settings=settings, origins=tree.origins, command=sys.argv, reads_clock=reads_clock)
+    return Config(
+        settings=settings, origins=tree.origins, command=sys.argv, reads_clock=reads_clock, started_at=time.time()
+    )
 
 
 def _projects_named_in(overrides: list[Override]) -> list[Path]:

@@ -85,7 +85,7 @@ def find_experiment(name: str, roots: Sequence[Path]) -> Path:
 def importable(projects: Sequence[Path]) -> Iterator[None]:
     """Let `shapes.parts` be imported from the folder `shapes`, here and in spawned loader workers.
 
-    The modules are forgotten afterwards, so that a later run in this process sees edits, or another project of that name.
+    The modules are forgotten afterwards, so that a later run in this process sees edits, or a namesake project.
     """
     path_before, modules_before = list(sys.path), set(sys.modules)
     # Appended, so that a file that happens to lie beside a project hides no installed package.

@@ -21,6 +21,8 @@ class Config(BaseModel):
     origins: dict[str, str]  # Dotted key -> the file and line that set it.
     command: list[str]
     reads_clock: bool  # It used ${now:...}, so a second composition would differ.
+    started_at: float  # When the command began, for training.max_minutes.
+    quiet: bool = False  # Nothing goes to the screen.
 
     @property
     def folder(self) -> RunFolder:

@@ -9,6 +9,7 @@ from framework.distributed.coordinator import Coordinator
 from framework.errors import DataError
 
 _PROBES = 8
+_SAME_ORDER = "load() must give the same samples in the same order everywhere: sort listings, and compare the copies."
 
 
 def first_batch(reader: SampleReader) -> Batch | None:
@@ -30,10 +31,9 @@ def compare_across_ranks(readers: dict[str, SampleReader], coordinator: Coordina
     for name in {**reference, **own}:
         ours, theirs = own.get(name, "absent"), reference.get(name, "absent")
         if ours != theirs and None not in (ours, theirs):
-            advice = "load() must give the same samples in the same order on every rank: sort listings, and compare the nodes' copies."
             raise DataError(
                 f"the ranks' data differ: {name} is {ours} here, and {theirs} on rank 0.\n"
-                + (SELF_SHARDING if "stream" in name else advice)
+                + (SELF_SHARDING if "stream" in name else _SAME_ORDER)
             )
     coordinator.barrier("data compared")
 

@@ -18,7 +18,8 @@ from framework.errors import DataError
 
 SELF_SHARDING = (
     "Lockstep deals a stream's items to ranks and loader workers itself, so __iter__ must give the same items "
-    "everywhere. Remove any use of get_worker_info or the rank; to split files among ranks, define shard(num_shards, index)."
+    "everywhere. Remove any use of get_worker_info or the rank. To split files among ranks, "
+    "define shard(num_shards, index)."
 )
 
 
@@ -101,7 +102,7 @@ class StreamFeed:
                 if share is None:
                     raise DataError(
                         f"the {self._reader.reader.split} stream has no batch {start.batch + 1} in epoch "
-                        f"{start.epoch + 1}. Its __iter__ must start afresh each time, and give the same items as before."
+                        f"{start.epoch + 1}. Its __iter__ must start afresh each time, with the same items."
                     )
                 while share:
                     following = self._agree(next(own, []))

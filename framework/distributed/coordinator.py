@@ -44,7 +44,7 @@ class Coordinator:
         """A barrier that hands every rank's `value`, which must be JSON, to all."""
         if self._alone_in:
             raise LockstepError(
-                f"barrier '{name}' was entered inside '{self._alone_in}', which one rank runs alone. Remove the barrier."
+                f"barrier '{name}' was entered inside '{self._alone_in}', which one rank runs alone. Remove it."
             )
         with self._changed:
             self._released = None

@@ -16,6 +16,7 @@ Message = dict[str, Any]
 class Limits:
     heartbeat_timeout: float
     timeout: float
+    arrival: float  # How long to wait for a rank to start.
 
     @property
     def beat(self) -> float:
@@ -92,7 +93,7 @@ class Hub:
         if any(member.report.get("patient") for member in present.values()) and not self._absent():
             self._moved()
         self._stalled += seconds
-        if self._stalled > self._limits.timeout:
+        if self._stalled > (self._limits.arrival if self._absent() else self._limits.timeout):
             self._declare_stuck()
         elif self._stalled > self._next_notice:
             self._next_notice *= 2
@@ -142,13 +143,13 @@ class Hub:
 
     def _notice(self) -> str:
         if self._absent():
-            return f"Waiting for {self._name_absent()} to start; {self._stalled:.0f} s of {self._limits.timeout:.0f} s."
+            return f"Waiting for {self._name_absent()} to start; {self._stalled:.0f} s of {self._limits.arrival:.0f} s."
         return f"No progress for {self._stalled:.0f} s of {self._limits.timeout:.0f} s. {self._whereabouts()}"
 
     def _declare_stuck(self) -> None:
         limit = f"{self._limits.timeout:.0f} s (distributed.timeout)"
         if absent := self._absent():
-            message = f"{self._name_absent()} never came in {limit}. Check that it was started, and can reach rank 0."
+            message = f"{never_came(self._limits)} Missing: {self._name_absent()}. Check that it can reach rank 0."
             self.fail(Failure("lost", absent[0], f"node {absent[0] // self._local_size}", None, message))
             return
         busy = [rank for rank in sorted(self.members) if not self._waits(rank)]
@@ -190,6 +191,11 @@ SAME_PATH = "Every rank must take the same path through barriers and sharded mod
 def silence_message(limits: Limits) -> str:
     limit = f"{limits.heartbeat_timeout:.0f} s (distributed.heartbeat_timeout)"
     return f"no heartbeat for {limit}. It is frozen, its host is down, or the link to it is cut."
+
+
+def never_came(limits: Limits) -> str:
+    setting = " (distributed.timeout)" if limits.arrival == limits.timeout else ""
+    return f"it never came in {limits.arrival:.0f} s{setting}."
 
 
 def _plural(word: str, items: list[int]) -> str:

@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import Any, Protocol
 
 from framework.console import EVERY_RANK, log
-from framework.distributed.hub import DIED, Hub, Limits, Message, silence_message
+from framework.distributed.hub import DIED, Hub, Limits, Message, never_came, silence_message
 from framework.distributed.hub_server import MAX_LINE, PROTOCOL, HubServer, encode, messages, ticks
 from framework.distributed.meeting import Invitation, Meeting
 from framework.distributed.sentinel import Sentinel
@@ -155,10 +155,9 @@ class SocketLink:
                 self._outbox.put_nowait(self._listener.report())
                 if self._silence > self._limits.heartbeat_timeout:
                     self._blame_hub(silence_message(self._limits))
-            elif self._silence > self._limits.timeout:
-                waited = f"{self._limits.timeout:.0f} s (distributed.timeout)"
+            elif self._silence > self._limits.arrival:
                 self._blame_hub(
-                    f"it never came in {waited}. Check that it was started, and listens at {self._meeting}."
+                    f"{never_came(self._limits)} Check that it was started, and listens at {self._meeting}."
                 )
             elif self._silence > next_notice:
                 next_notice *= 2

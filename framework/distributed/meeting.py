@@ -29,6 +29,7 @@ class Meeting:
     file: str | None = None
     one_machine: bool = False
     job: str | None = None  # Shared by the attempts of one elastic job.
+    arrival_timeout: float | None = None  # In place of distributed.timeout, where all ranks are known to be ready.
 
     def listen(self, port: int = 0) -> socket.socket:
         """A listening socket, open to the network only if other machines must reach it."""

@@ -17,7 +17,7 @@ def train(config: Experiment, overrides: Overrides = ()) -> Result:
 
 
 def start(config: Config) -> Result:
-    with experiment_scope(config), screen_output(speaks=True):
+    with experiment_scope(config), screen_output(speaks=not config.quiet):
         parts = Parts(config)
         result: Result = parts["launcher"].build().launch(config, parts)
         return result

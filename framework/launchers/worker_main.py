@@ -32,6 +32,7 @@ class _Worker:
             with experiment_scope(config):
                 parts = Parts(config)
                 _warm_up()
+                self._mailbox.write("ready", self._local_rank, {"pid": os.getpid()})
                 assignment = self._await_assignment()
                 self._adopt_rank()
                 result = run_worker(

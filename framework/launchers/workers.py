@@ -27,6 +27,7 @@ from framework.records.result import Result
 from framework.run.worker import TEARDOWN_SECONDS
 
 _POLL_SECONDS = 0.05
+_FAILED_EXIT_SECONDS = 3
 _EXIT_SECONDS = 60  # After success: room for exit handlers, such as an experiment tracker's upload.
 
 
@@ -62,6 +63,13 @@ class WorkerGroup:
                 process.wait(5)
         shutil.rmtree(self._mailbox.folder, ignore_errors=True)
 
+    def await_ready(self) -> None:
+        """Until every worker has done its imports, or one has ended; `wait` will then say why."""
+        while not all(self._mailbox.read("ready", local_rank) for local_rank in range(self._size)):
+            if any(process.poll() is not None for process in self._processes):
+                return
+            time.sleep(_POLL_SECONDS)
+
     def assign(self, topologies: list[Topology], meeting: Meeting) -> None:
         self._topologies = topologies
         for topology in topologies:
@@ -82,7 +90,9 @@ class WorkerGroup:
         """Until every worker has ended. Return the result, or raise the first failure."""
         deadline = float("inf")
         while None in (codes := [process.poll() for process in self._processes]) and time.monotonic() < deadline:
-            if any(codes):
+            if all("failure" in outcome for outcome in self._outcomes()):
+                deadline = min(deadline, time.monotonic() + _FAILED_EXIT_SECONDS)
+            elif any(codes):
                 deadline = min(deadline, time.monotonic() + TEARDOWN_SECONDS + 2)
             elif 0 in codes or all(self._outcomes()):
                 deadline = min(deadline, time.monotonic() + _EXIT_SECONDS)

@@ -69,7 +69,7 @@ class Shelf:
             log.warning(f"{checkpoint} is damaged: {problem}. Trying the checkpoint before it.")
         if candidates:
             raise LockstepError(
-                f"every checkpoint in {self._folder} is damaged. Restore one, or start over with checkpoint.resume=false."
+                f"every checkpoint in {self._folder} is damaged. Restore one, or set checkpoint.resume=false."
             )
         return None
 

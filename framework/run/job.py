@@ -1,8 +1,7 @@
 """What training and evaluating share within one worker."""
 
-import time
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -24,7 +23,6 @@ class Job:
     parts: Parts
     coordinator: Coordinator
     teardown: ExitStack  # Unwinds after a failure has been reported, so that the cause arrives before its echoes.
-    started_at: float = field(default_factory=time.monotonic)
     stops_at_safe_points: bool = False  # Until then there is nothing to save, and a signal stops the rank at once.
 
     def enter_world(self) -> World:

@@ -138,7 +138,7 @@ class TrainingRun:
             checkpointer=checkpointer,
             reporter=self._reporter(state),
             coordinator=self._coordinator,
-            started_at=job.started_at,
+            started_at=config.started_at,
         )
 
     def _labelled_splits(self, data: Data, learner: Learner, metrics: dict[str, MetricAdapter]) -> list[str]:
@@ -174,23 +174,22 @@ class TrainingRun:
             return Reporter()
         update = state.progress.update
         history = History(self._folder.metrics, update)
-        reporter = RankZeroReporter(history, self._status, update, state.callbacks.state.total_updates)
+        reporter = RankZeroReporter(
+            history, self._status, update, state.callbacks.state.total_updates, self._config.quiet
+        )
         self._job.teardown.callback(reporter.close)
         for part in self._job.parts.group("loggers").values():
             reporter.add_logger(part.build({"save_dir": self._folder.root, "first_update": update + 1}))
         return reporter
 
     def _describe(self, data: Data, learner: Learner, backend: Backend) -> None:
-        world_size = self._coordinator.world_size
-        sizes = [
-            f"{split} {len(r.dataset):,}" if hasattr(r.dataset, "__len__") else f"{split} (a stream)"
-            for split, r in data.readers.items()
-        ]
+        world, world_size = backend.world, self._coordinator.world_size
+        sizes = ", ".join(f"{split} {_size(reader.dataset)}" for split, reader in data.readers.items())
         parameters = sum(p.numel() for p in learner.model.parameters() if not torch.nn.parameter.is_lazy(p))
-        workers = f"{world_size} workers on {backend.world.placement.nodes} node(s)" if world_size > 1 else "1 worker"
-        log.info(f"{self._job.parts['model'].target.__name__}, {parameters:,} parameters; samples: {', '.join(sizes)}")
+        log.info(f"Model: {self._job.parts['model'].target.__name__}, {parameters:,} parameters. Samples: {sizes}.")
         log.info(
-            f"{workers}, backend {type(backend).__name__.lower()}, {backend.world.device.type}, {torch.get_num_threads()} thread(s) each"
+            f"Workers: {world_size}, nodes: {world.placement.nodes}, backend: {type(backend).__name__.lower()}, "
+            f"device: {world.device.type}, threads a worker: {torch.get_num_threads()}."
         )
         learners.warn_of_layout_dependence(learner.model, self._config, world_size)
 
@@ -202,3 +201,7 @@ class TrainingRun:
 
 def _nothing() -> None:
     pass
+
+
+def _size(dataset: Any) -> str:
+    return f"{len(dataset):,}" if hasattr(dataset, "__len__") else "(a stream)"

@@ -1,5 +1,6 @@
 """A worker from start to end: it finishes, or it stops soon and says which rank failed and why."""
 
+import gc
 import os
 import signal
 import threading
@@ -35,9 +36,10 @@ def run_worker(
     """Call inside `experiment_scope`. `last_words` reports the failure if the process has to end without returning."""
     refuse_foreign_process_group()
     settings = config.settings
-    limits = Limits(settings.distributed.heartbeat_timeout, settings.distributed.timeout)
+    timeout = settings.distributed.timeout
+    limits = Limits(settings.distributed.heartbeat_timeout, timeout, (meeting and meeting.arrival_timeout) or timeout)
     with (
-        screen_output(speaks=topology.rank == 0),
+        screen_output(speaks=topology.rank == 0 and not config.quiet),
         closing(_Deadline(last_words)) as deadline,
         closing(Coordinator(topology, limits, meeting, _shared_settings(config))) as coordinator,
     ):
@@ -45,6 +47,7 @@ def run_worker(
         with handling_stop_signals(_SignalHandler(job)), job.teardown:
             if meeting:
                 coordinator.on_failure(deadline.start)
+            job.teardown.callback(gc.collect)  # Hooks tie models and process groups into cycles.
             try:
                 return TrainingRun(job).run() if settings.run_type == "train" else evaluate(job)
             except BaseException as error:

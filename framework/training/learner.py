@@ -31,7 +31,7 @@ class Learner(nn.Module):
             output = self.model(batch)
             if not isinstance(output, Mapping):
                 raise ConfigError(
-                    f"model: forward returned a {type(output).__name__}. It must return a dict, such as {{'scores': logits}}."
+                    f"model: forward returned a {type(output).__name__}. Return a dict, such as {{'scores': logits}}."
                 )
             sums = self._sums(output, batch) if scored else {}
         if scales is None:

@@ -163,7 +163,7 @@ class Loop:
         if self.coordinator.rank != 0:
             return
         now, limit, period = time.monotonic(), self.settings.max_minutes, self.settings.checkpoint_minutes
-        if limit and now - self.started_at > 60 * limit:
+        if limit and time.time() - self.started_at > 60 * limit:
             self.coordinator.request_pause(TIME_LIMIT)
         elif period and now - self._saved_at > 60 * period:
             self._saved_at = now

@@ -87,7 +87,7 @@ class Optimization:
         before = float(saved["groups"][0].get("lr") or 0.0)
         if not math.isclose(before, self.rate):
             log.warning(
-                f"The learning-rate schedule has changed: the next update's rate was {before:.3g}, and is {self.rate:.3g}. "
+                f"The schedule has changed: the next update's rate was {before:.3g}, and is {self.rate:.3g}. "
                 "The result will differ from that of a run that began with these settings."
             )
 

@@ -28,7 +28,7 @@ class Reporter:
 
 
 class RankZeroReporter(Reporter):
-    def __init__(self, history: History, status: StatusWriter, update: int, total: int | None) -> None:
+    def __init__(self, history: History, status: StatusWriter, update: int, total: int | None, quiet: bool) -> None:
         self._history, self._status, self._total = history, status, total
         self._loggers: list[Any] = []
         self._closing = ExitStack()  # One logger's failure leaves no other open.
@@ -40,7 +40,9 @@ class RankZeroReporter(Reporter):
         console = Console()
         columns = TextColumn("{task.description}"), BarColumn(), TextColumn("{task.fields[details]}")
         self._bar = (
-            Progress(*columns, console=console, transient=True, refresh_per_second=4) if console.is_terminal else None
+            Progress(*columns, console=console, transient=True, refresh_per_second=4)
+            if console.is_terminal and not quiet
+            else None
         )
         if self._bar is not None:
             self._task = self._bar.add_task(self._position(update), total=total, completed=update, details="")

@@ -1,6 +1,6 @@
 """The checkpoint format: tensors in a torch.distributed.checkpoint, and all else in a skeleton beside it.
 
-The skeleton says what was saved, so loading needs no optimizer that has already made a step, and any layout can load it.
+The skeleton says what was saved, so any layout can load it, into an optimizer that has made no step.
 """
 
 import warnings

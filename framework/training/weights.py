@@ -117,10 +117,14 @@ def export_model(checkpoint: Path, folder: RunFolder, description: Mapping[str, 
     for part, path in (("losses", folder.model / LOSS_WEIGHTS), ("model", folder.weights)):
         tensors = {name: value for name, value in _below(state, part).items() if torch.is_tensor(value)}
         if tensors or part == "model":
-            with replacing(path) as partial:
-                partial.touch()
-                mode = partial.stat().st_mode
-                safetensors.torch.save_file(tensors, partial, metadata={"format": "pt"})
-                partial.chmod(mode)  # safetensors would make it private, whatever the umask.
+            save_tensors(tensors, path)
     update = saved.skeleton["progress"]["update"]
     write_json(folder.model / "model.json", {"format_version": FORMAT_VERSION, "update": update, **description})
+
+
+def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
+    with replacing(path) as partial:
+        partial.touch()
+        mode = partial.stat().st_mode
+        safetensors.torch.save_file(tensors, partial, metadata={"format": "pt"})
+        partial.chmod(mode)  # safetensors would make it private, whatever the umask.

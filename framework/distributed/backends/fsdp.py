@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.utils.checkpoint import checkpoint
 
@@ -23,6 +23,7 @@ class FSDP(ProcessGroupBackend):
 
     shards_state = True
     _used: UsedParameters | None = None
+    _mesh: DeviceMesh | None = None
 
     def __init__(
         self, shard_modules: Sequence[str] = (), activation_checkpointing: bool = False, transport: Transport = "auto"
@@ -35,7 +36,7 @@ class FSDP(ProcessGroupBackend):
     def wrap(self, learner: nn.Module, materialise: Materialise) -> nn.Module:
         self._learner = learner
         units = self._units(learner.get_submodule("model"))
-        mesh = init_device_mesh(self.world.device.type, (self.world.coordinator.world_size,))
+        mesh = self._mesh = init_device_mesh(self.world.device.type, (self.world.coordinator.world_size,))
         visited: set[nn.Module] = set()
 
         def shard(module: nn.Module) -> None:
@@ -66,7 +67,10 @@ class FSDP(ProcessGroupBackend):
         super().finish_backward()
 
     def teardown(self, failed: bool) -> None:
-        self._used = None
+        # DTensor's caches keep the mesh for good, and newer meshes keep their group, with its sockets. There is no
+        # public way to let go of it, so this does nothing where the attribute is absent.
+        getattr(self._mesh, "_pg_registry", {}).clear()
+        self._used = self._mesh = None
         super().teardown(failed)
 
     def _units(self, model: nn.Module) -> dict[nn.Module, str]:

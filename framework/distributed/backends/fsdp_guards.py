@@ -64,10 +64,10 @@ class UsedParameters:
         if len(self._watched) == len(self._sharded):
             return
         for name, parameter in unit.named_parameters(prefix):
-            if name in self._sharded and name not in self._watched and parameter is not self._sharded[name]:
-                if parameter.requires_grad:
-                    parameter.register_post_accumulate_grad_hook(lambda _, name=name: self._used.add(name))
-                    self._watched.add(name)
+            is_gathered = parameter is not self._sharded.get(name, parameter)
+            if is_gathered and parameter.requires_grad and name not in self._watched:
+                parameter.register_post_accumulate_grad_hook(lambda _, name=name: self._used.add(name))
+                self._watched.add(name)
 
     def drop_unused_gradients(self, all_reduce: Callable[[Tensor], None]) -> None:
         used_here = [name in self._used or not parameter.requires_grad for name, parameter in self._sharded.items()]

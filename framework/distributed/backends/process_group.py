@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # Imported later, it would bind our group as a default argument, and keep it for good.
 from torch import Tensor
 
 from framework.distributed.backends.base import Backend, World

@@ -1,0 +1,35 @@
+"""`lockstep verify config=...`"""
+
+import argparse
+import tempfile
+import textwrap
+from pathlib import Path
+
+from framework.cli.train import split_experiment
+from framework.config.compose import compose
+from framework.errors import ConfigError
+
+
+def run(options: argparse.Namespace) -> int:
+    if options.updates < 2 or options.workers < 2:
+        raise ConfigError("--updates and --workers must each be at least 2.")
+    config = compose(*split_experiment(options.overrides))
+
+    from framework.verify.checks import Verification
+
+    print(f"Comparing {options.updates} updates. Differences: gradients relative to their norm, weights absolute.\n")
+    print(f"{'check':28}{'gradients':>10}{'weights':>10}  verdict", flush=True)
+    findings = []
+    with tempfile.TemporaryDirectory(prefix="lockstep-verify-") as folder:
+        for finding in Verification(config, Path(folder), options.updates, options.workers).findings():
+            findings.append(finding)
+            numbers = (finding.difference.gradients, finding.difference.weights) if finding.difference else ()
+            figures = "".join(f"{number:>10.1e}" if number else f"{0:>10}" for number in numbers)
+            print(f"{finding.check:28}{figures:20}  {finding.verdict}", flush=True)
+    for finding in (finding for finding in findings if finding.cause):
+        update = finding.difference and finding.difference.update
+        print(f"\n{finding.verdict}: {finding.check}" + (f", first at update {update}" if update else ""))
+        print(textwrap.fill(f"Likely cause: {finding.cause}", 100, initial_indent="  ", subsequent_indent="  "))
+    failed = any(finding.verdict == "FAULT" for finding in findings)
+    print("\nVerification failed." if failed else "\nVerification passed.")
+    return int(failed)

@@ -1,0 +1,123 @@
+"""The checks of `lockstep verify`, and the likely cause of each kind of difference."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import torch
+
+from framework.config.resolved import Config
+from framework.data.plan import Dealer
+from framework.errors import LockstepError
+from framework.verify.trials import Difference, Trace, Trials, compare
+
+Verdict = Literal["ok", "warning", "FAULT"]
+
+UNSEEDED_DATA = (
+    "unseeded data. The dataset draws from something that Lockstep does not seed, such as default_rng(), "
+    "random.Random() or the clock. Draw from torch, np.random or random themselves."
+)
+UNSEEDED_MODEL = "the model, a loss or a callback draws from an unseeded generator, or uses a nondeterministic kernel."
+STATEFUL_DATA = "the dataset keeps state between items, such as a counter or a generator of its own."
+MISSING_STATE = (
+    "state missing from the state dict. The model, a loss or a callback keeps something in a plain attribute. "
+    "Register it as a buffer, or return it from state_dict()."
+)
+PROCESS_DATA = "the data depends on the process: on its rank, on the order of a set, or on state kept between items."
+RANK_BRANCH = (
+    "a rank-dependent branch. The model, a loss or a callback acts on the rank or world size, "
+    "or on state that it keeps from one forward pass to the next."
+)
+SHARDED_STREAM = "an iterable dataset with shard() makes other batches at another world size."
+RUNNING_STATISTICS = (
+    "BatchNorm's running statistics, or other buffers, are those of rank 0's pieces. The weights agree, but evaluation "
+    "and early stopping can move with the world size. training.sync_batchnorm or another norm avoids that."
+)
+MEAN_LOSS = "a loss returns a mean. It must return its sum over the batch."
+PIECE_COUPLING = "the model or a loss draws random numbers, or compares the samples of a piece"
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    verdict: Verdict
+    difference: Difference | None = None
+    cause: str = ""
+
+
+class Verification:
+    def __init__(self, config: Config, folder: Path, updates: int, workers: int) -> None:
+        self._trials, self._updates, self._workers = Trials(config, folder, workers), updates, workers
+        settings = self._settings = config.settings.training
+        # Fixed pieces for all trials, so that what they leave of a difference is a fault and not a known limit.
+        pinned = settings.micro_batch_size or -(-settings.batch_size // workers)
+        self._micro = None if settings.sync_batchnorm else pinned
+        on_gpu = settings.device != "cpu" and torch.cuda.device_count() >= workers
+        self._recut = 1e-2 if settings.precision == "fp32" else 1e-1
+        self._same = self._recut if on_gpu and not settings.deterministic else 0.0
+        self._relaid = self._recut if self._micro is None else max(self._same, self._recut / 100)
+
+    def findings(self) -> Iterator[Finding]:
+        """Stops at the first fault, which would only show again in every later check."""
+        for finding in self._all():
+            yield finding
+            if finding.verdict == "FAULT":
+                return
+
+    def _all(self) -> Iterator[Finding]:
+        trials, workers, micro = self._trials, self._workers, self._micro
+        reference = trials.run("reference", 1, [self._updates], micro)
+        straight, interrupted = [self._updates], [max(1, len(reference) // 2), self._updates]
+        again = trials.run("again", 1, straight, micro)
+        yield self._exact("1 process, twice", reference, again, UNSEEDED_DATA, UNSEEDED_MODEL)
+        resumed = trials.run("resumed", 1, interrupted, micro)
+        yield self._exact("1 process, interrupted", reference, resumed, STATEFUL_DATA, MISSING_STATE)
+        if micro and not self._settings.micro_batch_size:
+            yield self._cut(reference, trials.run("whole", 1, straight, None, follow="reference"))
+        check = f"{workers} processes against 1"
+        try:
+            spread = trials.run("spread", workers, straight, micro, follow="reference")
+            yield self._layout(check, reference, spread)
+            check = f"{workers} processes, interrupted"
+            resumed = trials.run("spread-resumed", workers, interrupted, micro, follow="reference")
+        except LockstepError as error:
+            yield Finding(check, "FAULT", cause=f"a rank-dependent branch: what ran on one process failed. {error}")
+            return
+        yield self._exact(check, spread, resumed, PROCESS_DATA, MISSING_STATE)
+
+    def _exact(self, check: str, reference: Trace, trial: Trace, if_data: str, otherwise: str) -> Finding:
+        difference = compare(reference, trial, self._same, same_layout=True)
+        if difference.update is None:
+            return Finding(check, "ok", difference)
+        return Finding(check, "FAULT", difference, if_data if difference.data_differs else otherwise)
+
+    def _cut(self, reference: Trace, whole: Trace) -> Finding:
+        pieces = len(Dealer(self._micro, 0, 1).cut(self._settings.batch_size))
+        check, difference = f"1 piece against {pieces}", compare(reference, whole, self._recut, same_layout=False)
+        if difference.update is None:
+            return Finding(check, "ok", difference)
+        if math.isclose(difference.scale, 1 / pieces, rel_tol=0.05) and pieces > 1:
+            return Finding(check, "FAULT", difference, MEAN_LOSS)
+        layers = " and ".join(self._layers(reference)) or PIECE_COUPLING
+        remedy = f"Set training.micro_batch_size={self._micro} for one result at any world size."
+        return Finding(check, "warning", difference, f"{layers}, with no training.micro_batch_size. {remedy}")
+
+    def _layout(self, check: str, reference: Trace, spread: Trace) -> Finding:
+        difference = compare(reference, spread, self._relaid, same_layout=False)
+        if difference.update is None:
+            moved = difference.buffers_differ
+            return Finding(check, "warning" if moved else "ok", difference, RUNNING_STATISTICS if moved else "")
+        if difference.data_differs:
+            if self._trials.reads_stream("reference"):
+                return Finding(check, "warning", difference, SHARDED_STREAM)
+            return Finding(check, "FAULT", difference, PROCESS_DATA)
+        if self._micro is None and "dropout" in self._layers(reference):
+            return Finding(
+                check, "warning", difference, "dropout, whose masks follow the one piece a rank of sync_batchnorm."
+            )
+        return Finding(check, "FAULT", difference, RANK_BRANCH)
+
+    def _layers(self, trace: Trace) -> list[str]:
+        return ["dropout"] * trace[1][0]["dropout"] + ["BatchNorm"] * trace[1][0]["batch_norm"]

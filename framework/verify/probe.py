@@ -1,0 +1,68 @@
+"""The callback that records a trial, update by update."""
+
+import signal
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from framework.build.learners import has_batch_norm, has_dropout
+from framework.training.callbacks import RunState
+from framework.training.saved_state import is_sharded
+from framework.training.weights import load_weights, save_tensors
+
+_SKETCH = 2048  # Values kept of each tensor.
+
+
+class Probe:
+    """With `follow`, each update starts from the weights of that trial, so that rounding cannot pile up."""
+
+    may_stop = False
+
+    def __init__(self, folder: str, stop_at: int, keep_weights: bool, follow: str | None) -> None:
+        self._folder, self._stop_at, self._keep_weights, self._follow = Path(folder), stop_at, keep_weights, follow
+        self._record: dict[str, Any] = {}
+
+    def before_step(self, run: RunState) -> None:
+        gradients = (torch.zeros_like(p) if p.grad is None else p.grad for p in run.model.parameters())
+        rates = [float(group.get("lr") or 0) for group in run.optimizer.param_groups]
+        self._record = {"data": _data_sums(run.batches), "gradients": _sketch(gradients), "rates": rates}
+
+    def after_update(self, run: RunState) -> None:
+        self._record |= {"weights": _sketch(run.model.parameters()), "buffers": _sketch(run.model.buffers())}
+        self._record |= {"dropout": has_dropout(run.model), "batch_norm": has_batch_norm(run.model)}
+        self._folder.mkdir(parents=True, exist_ok=True)
+        torch.save(self._record, self._folder / f"{run.update}-{run.rank}.pt")
+        name = f"{run.update}.safetensors"
+        if self._keep_weights:
+            state = {
+                key: _whole(value).clone() for key, value in run.model.state_dict().items() if torch.is_tensor(value)
+            }
+            save_tensors(state, self._folder / name)
+        if self._follow and (Path(self._follow) / name).exists():
+            load_weights(run.model, Path(self._follow) / name, {})
+        if run.update == self._stop_at:
+            run._coordinator.request_pause(signal.SIGTERM)
+
+
+def _whole(tensor: Any) -> Tensor:
+    return (tensor.full_tensor() if is_sharded(tensor) else tensor).detach().cpu().contiguous()
+
+
+def _sketch(tensors: Iterable[Tensor]) -> Tensor:
+    flat = [_whole(tensor.to_dense() if tensor.is_sparse else tensor).flatten() for tensor in tensors]
+    return torch.cat([torch.zeros(1), *(values[:: 1 + len(values) // _SKETCH].float() for values in flat)])
+
+
+def _data_sums(batches: Iterable[Mapping[str, Any]]) -> dict[str, float]:
+    """For each key, a number that adds up over samples, and changes if an image is so much as flipped."""
+    sums: dict[str, float] = {}
+    for batch in batches:
+        for name, value in batch.items():
+            if torch.is_tensor(value) and value.dim() and value.numel():
+                rows = value.reshape(len(value), -1).double().nan_to_num()
+                weights = torch.arange(1, rows.shape[1] + 1, dtype=torch.float64).sin()
+                sums[name] = sums.get(name, 0.0) + float((rows @ weights).square().sum())
+    return sums

@@ -1,0 +1,51 @@
+import os
+import tempfile
+
+# Before torch is imported: one thread, so that results compare bit for bit; and nothing in the user's own cache.
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["NO_PROXY"] = os.environ["no_proxy"] = "127.0.0.1"
+_data_dir = tempfile.TemporaryDirectory(prefix="lockstep-tests-")
+os.environ["LOCKSTEP_DATA_DIR"] = _data_dir.name
+
+import pytest  # noqa: E402
+from hypothesis import settings  # noqa: E402
+
+from tests.support.processes import Command  # noqa: E402
+from tests.support.server import FileServer  # noqa: E402
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def _in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Start commands; whatever remains of them is killed after the test."""
+    started = []
+
+    def start_command(*arguments, env=None, folder=tmp_path):
+        started.append(Command(arguments, folder, env))
+        return started[-1]
+
+    yield start_command
+    for command in started:
+        command.kill()
+
+
+@pytest.fixture
+def server():
+    with FileServer() as running:
+        yield running
+        running.shutdown()

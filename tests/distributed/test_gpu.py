@@ -1,0 +1,65 @@
+"""The CUDA paths, with two gloo ranks on one card where they need several."""
+
+import gc
+
+import pytest
+import torch
+
+import framework
+from tests.support import runs
+from tests.support.ranks import assert_finished, run_jobs
+
+pytestmark = pytest.mark.gpu
+
+CUDA = ["training.device=cuda", "training.deterministic=true", "training.max_updates=12"]
+
+
+class Keeper:
+    """Keeps the model past the run's end."""
+
+    model = None
+
+    def on_start(self, run):
+        Keeper.model = run.model
+
+
+class ForbidsSyncs:
+    def after_update(self, run):
+        torch.cuda.set_sync_debug_mode("error" if 2 <= run.update < 6 else "default")
+
+
+@pytest.mark.parametrize("fault", ["", "raise:0:train:3", "INT:0:train:3"])
+@pytest.mark.parametrize("backend", ["single", "ddp", "fsdp"])
+def test_teardown_frees_the_device(tmp_path, backend, fault):
+    runs.train(tmp_path / "warm", *CUDA)  # cuBLAS keeps a workspace for good.
+    before = torch.cuda.memory_allocated()
+    try:
+        runs.train(
+            tmp_path / "run", *CUDA, f"backend={backend}", f"+callbacks.keep._target_={__name__}.Keeper", fault=fault
+        )
+    except (framework.RunFailed, framework.Interrupted):
+        assert fault
+    gc.collect()
+    assert {parameter.device.type for parameter in Keeper.model.parameters()} == {"cpu"}
+    assert torch.cuda.memory_allocated() <= before
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_an_ordinary_update_makes_no_sync(tmp_path, precision):
+    words = [f"training.precision={precision}", "training.clip_norm=1", "optimizer=adamw"]
+    try:
+        runs.train(tmp_path / "run", *CUDA, *words, f"+callbacks.forbid._target_={__name__}.ForbidsSyncs")
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert runs.status(tmp_path / "run")["state"] == "finished"
+
+
+def test_two_gloo_ranks_on_one_card_agree_with_one_and_tear_down(tmp_path):
+    shared = [*CUDA, "backend=ddp", "backend.transport=gloo"]
+    jobs = {"ddp": shared, "raises": [*shared, "fault=raise:1:train:3"], "ctrl-c": [*shared, "fault=INT:1:train:3"]}
+    outcomes = run_jobs(tmp_path, 2, jobs)
+    assert_finished(outcomes["ddp"])
+    assert [[rank["code"] for rank in outcomes[name]] for name in ("raises", "ctrl-c")] == [[1, 1], [130, 130]]
+    assert not any(rank["left"] for ranks in outcomes.values() for rank in ranks)
+    runs.train(tmp_path / "one", *CUDA)
+    assert runs.gap(tmp_path / "one", tmp_path / "ddp") < 1e-5

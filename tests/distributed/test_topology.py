@@ -1,0 +1,94 @@
+import pytest
+
+from framework.distributed.placement import choose_device, place
+from framework.distributed.topology import read_topology, unused_slurm_nodes
+from framework.errors import ConfigError
+from tests.support import runs
+
+BATCH = {
+    "SLURM_JOB_ID": "9",
+    "SLURM_PROCID": "0",
+    "SLURM_LOCALID": "0",
+    "SLURM_NTASKS": "4",
+    "SLURM_JOB_NUM_NODES": "2",
+}
+STEP = BATCH | {"SLURM_STEP_ID": "1", "SLURM_STEP_NUM_TASKS": "7", "SLURM_STEP_NUM_NODES": "4"}
+STEP |= {"SLURM_STEP_TASKS_PER_NODE": "2(x3),1", "SLURM_PROCID": "5", "SLURM_LOCALID": "1", "SLURM_NODEID": "2"}
+MPI = {"OMPI_COMM_WORLD_RANK": "3", "OMPI_COMM_WORLD_SIZE": "4", "OMPI_COMM_WORLD_LOCAL_RANK": "1"}
+MPI |= {"OMPI_COMM_WORLD_LOCAL_SIZE": "2", "OMPI_COMM_WORLD_NODE_RANK": "1"}
+HOROVOD = {"HOROVOD_RANK": "2", "HOROVOD_SIZE": "3", "HOROVOD_LOCAL_RANK": "0", "HOROVOD_CROSS_RANK": "1"}
+TORCHRUN = {"RANK": "1", "WORLD_SIZE": "2", "LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "2", "GROUP_RANK": "0"}
+TORCHRUN |= {"MASTER_ADDR": "localhost", "MASTER_PORT": "29500", "TORCHELASTIC_RUN_ID": "none"}
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        ({}, ("none", 0, 1, 0, 1, 0)),
+        (BATCH, ("none", 0, 1, 0, 1, 0)),
+        (STEP, ("slurm", 5, 7, 1, 2, 2)),
+        (STEP | {"SLURM_PROCID": "6", "SLURM_LOCALID": "0", "SLURM_NODEID": "3"}, ("slurm", 6, 7, 0, 1, 3)),
+        (BATCH | {"SLURM_STEP_ID": "4294967290", "SLURM_STEP_NUM_TASKS": "1"}, ("none", 0, 1, 0, 1, 0)),
+        (STEP | MPI, ("mpi", 3, 4, 1, 2, None)),
+        (STEP | MPI | HOROVOD, ("horovod", 2, 3, 0, 1, None)),
+        (STEP | MPI | TORCHRUN, ("torchrun", 1, 2, 1, 2, 0)),
+    ],
+)
+def test_the_innermost_source_is_taken_whole(variables, expected):
+    found = read_topology(variables)
+    assert (found.source, found.rank, found.world_size, found.local_rank, found.local_size, found.node) == expected
+
+
+def test_torchruns_port_is_never_bound_again():
+    assert read_topology(TORCHRUN).address is None
+
+
+def test_each_step_and_restart_meets_under_another_key():
+    steps = [STEP, STEP | {"SLURM_STEP_ID": "2"}, STEP | {"SLURM_RESTART_COUNT": "1"}, STEP | {"SLURM_JOB_ID": "10"}]
+    assert len({read_topology(step).job for step in steps}) == 4
+
+
+def test_a_batch_script_without_srun_is_noticed():
+    assert (unused_slurm_nodes(BATCH), unused_slurm_nodes(STEP), unused_slurm_nodes({})) == (1, 0, 0)
+
+
+@pytest.mark.parametrize(("name", "value"), [("RANK", "two"), ("RANK", "2")])
+def test_impossible_variables_are_refused(name, value):
+    with pytest.raises(ConfigError, match=r"RANK|rank 2"):
+        read_topology(TORCHRUN | {name: value})
+
+
+def test_open_mpi_variables_alone_name_the_missing_setting(tmp_path, monkeypatch):
+    for name, value in MPI.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(ConfigError, match=r"launcher\.master_addr"):
+        runs.train(tmp_path / "run")
+
+
+def test_a_task_that_sees_one_gpu_uses_it_whatever_its_local_rank():
+    assert [choose_device("auto", local_rank, 1) for local_rank in range(4)] == ["cuda:0"] * 4
+    assert [choose_device("auto", local_rank, 4) for local_rank in range(4)] == [f"cuda:{n}" for n in range(4)]
+    with pytest.raises(ConfigError, match="no GPU is visible"):
+        choose_device("cuda", 0, 0)
+
+
+def member(host, cpus, addresses=("127.0.0.1", "127.0.0.1"), quota=None):
+    return {"host": host, "node": None, "cpus": list(cpus), "quota": quota, "addresses": addresses}
+
+
+def test_hosts_number_the_nodes_and_ranks_get_their_share_of_cores_and_the_right_address():
+    remote = ("192.0.2.2", "192.0.2.1")
+    ranks = [
+        member("a", range(8)),
+        member("b", range(2), remote),
+        member("a", range(8)),
+        member("b", range(2, 8), remote),
+    ]
+    places = [place(rank, ranks) for rank in range(4)]
+    assert [(found.node, found.leads_node) for found in places] == [(0, True), (1, True), (0, False), (1, False)]
+    assert [found.cores for found in places] == [4, 2, 4, 6]
+    assert [found.address for found in places] == ["192.0.2.1", "192.0.2.2"] * 2
+
+
+def test_a_containers_quota_limits_the_cores():
+    assert place(0, [member("a", range(64), quota=6.0)] * 2).cores == 3

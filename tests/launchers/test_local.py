@@ -1,0 +1,159 @@
+"""Launch forms that need no cluster, and what signals do to them."""
+
+import os
+import signal
+import sys
+from ipaddress import ip_address
+
+import psutil
+import pytest
+
+import framework
+from framework.cli import lockstep
+from tests.support import runs
+from tests.support.launches import assert_prepared_once, await_update, lab_command
+from tests.support.processes import BIN, TRAIN, free_port, wait_until
+from tests.support.server import tar_of
+
+TWO = "launcher.nproc_per_node=2"
+ENDLESS = ["training.max_updates=1000000", "training.num_workers=1", "training.evaluation_interval=1000000"]
+ONE_TASK_STEP = {"SLURM_JOB_ID": 7, "SLURM_JOB_NAME": "my-shell", "SLURM_STEP_ID": 0, "SLURM_STEP_NUM_TASKS": 1}
+ONE_TASK_STEP |= {"SLURM_PROCID": 0, "SLURM_LOCALID": 0, "SLURM_NODEID": 0, "SLURM_STEP_TASKS_PER_NODE": 1}
+
+
+def test_a_shell_of_one_slurm_task_starts_four_workers(start, tmp_path):
+    run = tmp_path / "run"
+    command = lab_command(start, run, "launcher.nproc_per_node=4", env=ONE_TASK_STEP)
+    output = command.expect(0)
+    assert_prepared_once(run, world_size=4)
+    assert output.count("Results are in") == 1
+    assert "Warning" not in output
+    assert sorted(path.name for path in (run / "logs").iterdir()) == [f"rank{rank}.log" for rank in range(4)]
+    command.assert_leaves_nothing()
+
+
+def test_torchrun_in_a_batch_script_gives_the_ranks(start, tmp_path):
+    run = tmp_path / "run"
+    torchrun = [BIN / "torchrun", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    batch = {"SLURM_JOB_ID": 7, "SLURM_PROCID": 0, "SLURM_NTASKS": 2}
+    command = lab_command(
+        start, run, TWO, "training.micro_batch_size=null", program=[*torchrun, "-m", "framework"], env=batch
+    )
+    output = command.expect(0)
+    assert_prepared_once(run, world_size=2)
+    assert output.count("Set training.micro_batch_size=7") == 1
+
+
+def test_two_runs_with_one_seed_start_side_by_side_with_a_relative_path(start, tmp_path, monkeypatch):
+    (tmp_path / "files").mkdir()
+    for number in range(20):
+        (tmp_path / "files" / str(number)).write_text(str(number / 10))
+    dataset = "dataset={_target_:lab.parts.Listing,root:files}"
+    for command in [lab_command(start, tmp_path / name, TWO, dataset) for name in ("first", "second")]:
+        command.expect(0)
+    assert runs.gap(tmp_path / "first", tmp_path / "second") == 0
+    (tmp_path / "elsewhere" / "files").mkdir(parents=True)
+    monkeypatch.chdir(tmp_path / "elsewhere")
+    again = framework.train("../first/config.yaml", ["run_type=test"])
+    assert again["test"] == pytest.approx(runs.result(tmp_path / "second")["test"])
+
+
+def test_four_jobs_on_one_empty_data_folder_download_once(start, tmp_path, server):
+    url, checksum = server.offer("numbers.tar.gz", tar_of({str(number): b"0.5" for number in range(30)}))
+    server.pause = 3
+    words = [
+        "dataset._target_=lab.parts.Archive",
+        f"dataset.url={url}",
+        f"dataset.checksum={checksum}",
+        "env.data_dir=data",
+    ]
+    for command in [lab_command(start, tmp_path / f"trial{number}", *words) for number in range(4)]:
+        command.expect(0)
+    assert server.requests == ["/numbers.tar.gz"]
+    assert {runs.result(tmp_path / f"trial{number}")["test"]["num_samples"] for number in range(4)} == {30}
+    assert [runs.gap(tmp_path / "trial0", tmp_path / f"trial{number}") for number in (1, 2, 3)] == [0, 0, 0]
+
+
+def test_a_script_without_a_main_guard_starts_workers_and_gets_the_result(start, tmp_path):
+    (tmp_path / "script.py").write_text(
+        "import framework\n"
+        "print('script runs')\n"
+        f"overrides = {{'env.user_dir': {str(runs.LAB)!r}, 'launcher.nproc_per_node': 2, 'training.max_updates': 3}}\n"
+        "print('samples', framework.train('noisy', overrides)['test']['num_samples'])\n"
+    )
+    output = start(sys.executable, "script.py").expect(0)
+    assert output.count("script runs") == 1
+    assert "samples 81" in output.splitlines()[-1]
+
+
+def test_one_run_through_signals_and_kills(start, tmp_path, capsys):
+    """Each start continues the last. While it runs, it listens on loopback only and keeps other jobs out."""
+    run = tmp_path / "run"
+
+    def started(**env):
+        update = runs.status(run)["update"] if run.exists() else 0
+        command = lab_command(start, run, TWO, *ENDLESS, env=env)
+        await_update(run, update + 20, command)
+        return command
+
+    def assert_interrupted(command, number):
+        assert f"Interrupted by {number.name}. Saved at update" in command.expect(128 + number).splitlines()[-1]
+        assert runs.status(run)["state"] == "interrupted"
+        assert runs.checkpoints(run)[-1] == f"update-{runs.status(run)['update']:08}"
+        assert "Traceback" not in command.output
+        command.assert_leaves_nothing()
+
+    command = started()
+    listening = [item.laddr.ip for p in command.members() for item in p.net_connections() if item.status == "LISTEN"]
+    assert listening
+    assert all(ip_address(address).is_loopback for address in listening)
+    with pytest.raises(framework.ConfigError, match="in use by a running job"):
+        runs.train(run, *ENDLESS)
+    command.process.send_signal(signal.SIGTERM)
+    assert_interrupted(command, signal.SIGTERM)
+
+    command = started()
+    measured = framework.train(run / "config.yaml", ["run_type=test"])
+    assert (measured.save_dir.parent, runs.status(run)["state"]) == (run / "eval", "running")
+    command.signal_all(signal.SIGUSR2)  # As SLURM does: launcher, workers and loader processes alike.
+    assert_interrupted(command, signal.SIGUSR2)
+
+    command = started()
+    command.process.kill()
+    command.assert_leaves_nothing(within=15)
+    assert "its launcher was killed" in command.last_lines
+    capsys.readouterr()
+    assert lockstep.main(["status", str(run)]) == 0
+    assert "state      failed" in capsys.readouterr().out
+
+
+def test_a_second_ctrl_c_stops_a_slow_save_at_once(start, tmp_path):
+    run = tmp_path / "run"
+    command = lab_command(start, run, TWO, *ENDLESS, fault="sleep100:0:save")
+    await_update(run, 3, command)
+    os.killpg(command.process.pid, signal.SIGINT)
+    wait_until(lambda: runs.events(run, "fault"), 30)
+    os.killpg(command.process.pid, signal.SIGINT)
+    assert "Stopped at once" in command.expect(130, deadline=10)
+    command.assert_leaves_nothing()
+    assert lockstep.main(["status", str(run)]) == 0
+
+
+def test_a_killed_worker_is_named_with_its_signal(start, tmp_path):
+    run = tmp_path / "run"
+    command = lab_command(start, run, TWO, *ENDLESS)
+    await_update(run, 3, command)
+    psutil.Process(next(event["pid"] for event in runs.events(run, "update") if event["rank"] == 1)).kill()
+    command.expect(1, deadline=15)
+    assert command.last_lines.splitlines()[-1].startswith("Error: rank 1 on ")
+    assert "killed by SIGKILL" in command.last_lines
+    assert runs.status(run)["failure"]["rank"] == 1
+    command.assert_leaves_nothing()
+
+
+def test_a_mistake_in_an_argument_starts_no_worker_and_makes_no_folder(start, tmp_path):
+    output = start(TRAIN, f"config={runs.NOISY}", TWO, "optimizer.momentun=0.5").expect(2)
+    assert output == (
+        "Error: command line: optimizer.momentun: torch.optim.SGD has no such argument. Did you mean 'momentum'?\n"
+    )
+    assert not (tmp_path / "runs").exists()

@@ -1,0 +1,73 @@
+"""Events for tests to read, and faults on request. Both go through the environment, so the config stays the same.
+
+LAB_EVENTS names a folder. LAB_FAULT is ACTION:RANK:PHASE[:UPDATE], or several joined by commas; RANK may be *.
+"""
+
+import json
+import os
+import signal
+import socket
+import time
+from pathlib import Path
+
+import torch.distributed as dist
+
+from framework.distributed.topology import read_topology
+
+
+def record(event, **details):
+    if folder := os.environ.get("LAB_EVENTS"):
+        entry = {"event": event, "rank": read_topology().rank, "pid": os.getpid(), "host": socket.gethostname()}
+        with (Path(folder) / f"{os.getpid()}.jsonl").open("a") as file:
+            file.write(json.dumps({**entry, "time": time.time(), **details}) + "\n")
+
+
+def strike(phase, update=None):
+    for fault in filter(None, os.environ.get("LAB_FAULT", "").split(",")):
+        action, rank, wanted, *when = fault.split(":")
+        if wanted == phase and rank in ("*", str(read_topology().rank)) and when in ([], [str(update)]):
+            record("fault", action=action)
+            _act(action)
+
+
+def _act(action):
+    if action == "raise":
+        raise RuntimeError("the planted fault")
+    if action == "barrier":
+        dist.barrier()
+    elif action.startswith("sleep"):
+        time.sleep(float(action.removeprefix("sleep")))
+    else:
+        os.kill(os.getpid(), getattr(signal, f"SIG{action}"))
+
+
+class _StrikesWhenWritten:
+    """Rank 0 pickles this after the tensors are on disk: half way through a save."""
+
+    def __init__(self, update):
+        self.update = update
+
+    def __reduce__(self):
+        strike("save", self.update)
+        return int, ()
+
+
+class Witness:
+    may_stop = False
+
+    def on_start(self, run):
+        self.run = run
+        record("start", update=run.update, world_size=run.world_size)
+
+    def after_update(self, run):
+        ids = [int(number) for batch in run.batches for number in batch["id"]]
+        record("update", update=run.update, ids=ids, lr=run.optimizer.param_groups[0]["lr"], world_size=run.world_size)
+        strike("train", run.update)
+
+    def state_dict(self):
+        if self.run.rank:
+            strike("save", self.run.update)
+        return {"trap": _StrikesWhenWritten(self.run.update)}
+
+    def load_state_dict(self, state):
+        pass

@@ -1,0 +1,272 @@
+"""Small datasets, models, losses and callbacks, each awkward in one way."""
+
+import itertools
+import os
+import random
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils.data import Dataset, IterableDataset, get_worker_info
+
+import framework
+from framework.distributed.topology import read_topology
+from lab.faults import record, strike
+
+
+def points(split, size, classes):
+    generator = torch.Generator().manual_seed(len(split) + size)
+    inputs = torch.randn(size, 8, generator=generator)
+    return inputs, (inputs[:, :classes] + 0.5 * torch.randn(size, classes, generator=generator)).argmax(1)
+
+
+class Samples(Dataset):
+    def __init__(self, inputs, targets, noise, flaw):
+        self.inputs, self.labels, self.noise, self.flaw = inputs, targets, noise, flaw
+
+    def __len__(self):
+        return len(self.inputs)
+
+    def __getitem__(self, index):
+        noise = torch.randn(8) + torch.from_numpy(np.random.randn(8)).float() + random.random()
+        if self.flaw == "unseeded":
+            noise += np.random.default_rng().random()
+        if self.flaw == "unreadable" and index == 50:
+            raise framework.DataError("sample-50.jpg is cut short")
+        item = {"id": index, "x": self.inputs[index] + self.noise * noise}
+        if self.flaw == "poison" and index == 33:
+            item["x"] = item["x"] * torch.nan
+        return item if self.labels is None else item | {"targets": self.labels[index]}
+
+
+class Points(framework.DatasetBuilder):
+    def __init__(
+        self,
+        size: int = 101,
+        val_size: int = 101,
+        test_size: int = 81,
+        classes: int = 3,
+        noise: float = 0.1,
+        flaw: str | None = None,
+    ):
+        self.sizes = {"train": size, "val": val_size, "test": test_size}
+        self.classes, self.noise, self.flaw = classes, noise, flaw
+
+    def prepare_data(self):
+        record("prepare began")
+        strike("prepare")
+        self.prepared_here = True
+        record("prepare ended")
+
+    def load(self, split):
+        assert not hasattr(self, "prepared_here")
+        record("load", split=split)
+        inputs, targets = points(split, self.sizes[split], self.classes)
+        if split != "train":  # Sorted by label, so that a piece or a rank can hold a single class.
+            inputs, targets = inputs[targets.argsort(stable=True)], targets.sort().values
+        if self.flaw == "shorter on rank 1" and read_topology().rank == 1:
+            inputs = inputs[:-1]
+        unlabelled = self.flaw == "unlabelled" and split == "test"
+        training = split == "train"
+        return Samples(inputs, None if unlabelled else targets, self.noise * training, training and self.flaw)
+
+    def info(self):
+        return {"num_classes": self.classes}
+
+
+class Listing(framework.DatasetBuilder):
+    """Reads a folder by a relative path. Unsorted, it lists the files in another order on each rank."""
+
+    def __init__(self, root: str, unsorted: bool = False):
+        self.root, self.unsorted = root, unsorted
+
+    def load(self, split):
+        files = sorted(Path(self.root).iterdir(), reverse=self.unsorted and read_topology().rank == 1)
+        return [
+            {"id": int(f.name), "x": torch.full([8], float(f.read_text())), "targets": int(f.name) % 3} for f in files
+        ]
+
+    def info(self):
+        return {"num_classes": 3}
+
+
+class Archive(framework.DatasetBuilder):
+    def __init__(self, data_dir: str, url: str, checksum: str):
+        self.folder, self.url, self.checksum = Path(data_dir), url, checksum
+
+    def prepare_data(self):
+        framework.download(self.url, self.folder, self.checksum, extract=True)
+
+    def load(self, split):
+        return Listing(self.folder / "numbers").load(split)
+
+    def info(self):
+        return {"num_classes": 3}
+
+
+class Net(nn.Module):
+    def __init__(
+        self, num_classes: int, dropout: float = 0.25, norm: bool = False, flaw: str | None = None, ballast: int = 0
+    ):
+        super().__init__()
+        self.body = nn.Sequential(nn.Linear(8, 16), *[nn.BatchNorm1d(16)] * norm, nn.Tanh(), nn.Dropout(dropout))
+        self.head = nn.Linear(16, num_classes)
+        self.flaw, self.passes = flaw, 0
+        if ballast:  # To make checkpoints large.
+            self.ballast = nn.Parameter(torch.zeros(ballast), requires_grad=False)
+
+    def forward(self, batch):
+        if not self.training:
+            strike("eval")
+        scores = self.head(self.body(batch["x"]))
+        self.passes += 1
+        if self.flaw == "hidden state":
+            scores = scores * (1 + self.passes / 100)
+        if self.flaw == "rank branch" and read_topology().rank == 1:
+            scores = scores * 1.05
+        return {"scores": scores}
+
+
+class Branching(nn.Module):
+    """Only some pieces use `rare`, and report a loss for it; no piece uses `never`."""
+
+    def __init__(self, num_classes: int):
+        super().__init__()
+        self.body, self.rare, self.never = nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 8)
+        self.head = nn.Linear(8, num_classes)
+
+    def forward(self, batch):
+        features = self.body(batch["x"]).tanh()
+        losses = {"size": features.square().sum()}
+        if (batch["id"] % 25 == 7).any():
+            features = self.rare(features)
+            losses["rare"] = features.abs().sum()
+        return {"scores": self.head(features), "loss": losses}
+
+
+class Tokens(framework.DatasetBuilder):
+    """Samples with 5 or 200 scored tokens. Those from 8 to 11, and from 14 to 27, have none."""
+
+    def load(self, split):
+        generator = torch.Generator().manual_seed(0)
+        items = []
+        for index in range(42):
+            inputs = torch.randn(200, 8, generator=generator)
+            targets = inputs[:, :3].argmax(1)
+            targets[0 if 8 <= index < 12 or 14 <= index < 28 else 200 if index % 7 == 0 else 5 :] = -100
+            items.append({"id": index, "x": inputs, "targets": targets})
+        return items
+
+    def info(self):
+        return {"num_classes": 3}
+
+
+class Stream(IterableDataset):
+    def __init__(self, indices):
+        self.indices = indices
+
+    def __iter__(self):
+        inputs, targets = points("train", 101, 3)
+        return ({"id": index, "x": inputs[index], "targets": targets[index]} for index in self.indices)
+
+    def process(self, item):
+        return item | {"x": item["x"] + 0.1 * torch.randn(8)}
+
+
+class ShardedStream(Stream):
+    def shard(self, num_shards, index):
+        """Very uneven: the first shard has all but three samples a shard."""
+        return Stream(range(3 * (num_shards - 1), 101) if index == 0 else range(3 * (index - 1), 3 * index))
+
+
+class SelfShardingStream(Stream):
+    def __iter__(self):
+        worker = get_worker_info()
+        return itertools.islice(super().__iter__(), *((worker.id, None, worker.num_workers) if worker else (None,)))
+
+
+class Streams(framework.DatasetBuilder):
+    def __init__(self, kind: str = "plain"):
+        self.kind = {"plain": Stream, "sharded": ShardedStream, "self-sharding": SelfShardingStream}[kind]
+
+    def load(self, split):
+        return self.kind(range(101))
+
+    def info(self):
+        return {"num_classes": 3}
+
+
+class MeanLoss(nn.Module):
+    def forward(self, output, batch):
+        return nn.functional.cross_entropy(output["scores"], batch["targets"])
+
+
+class Scripted:
+    """A metric that gives the listed values in turn, by the number of evaluations that `Counter` has seen."""
+
+    higher_is_better = True
+
+    def __init__(self, values: list[float]):
+        self.values = values
+
+    def reset(self):
+        pass
+
+    def update(self, scores, targets):
+        pass
+
+    def compute(self):
+        return self.values[min(int(os.environ.get("LAB_EVALUATIONS", "0")), len(self.values) - 1)]
+
+
+class Counter:
+    def __init__(self):
+        self.evaluations = 0
+
+    def on_start(self, run):
+        os.environ["LAB_EVALUATIONS"] = str(self.evaluations)
+
+    def after_evaluation(self, run, split, values):
+        self.evaluations += 1
+        os.environ["LAB_EVALUATIONS"] = str(self.evaluations)
+
+    def state_dict(self):
+        return {"evaluations": self.evaluations}
+
+    def load_state_dict(self, state):
+        self.evaluations = state["evaluations"]
+
+
+class StopOnLastRank:
+    def __init__(self, update: int):
+        self.update = update
+
+    def after_update(self, run):
+        if run.update == self.update and run.rank == run.world_size - 1:
+            run.request_stop()
+
+
+class OwnBarrier:
+    def after_update(self, run):
+        run.barrier(f"only for rank {run.rank}")
+
+
+class Pace:
+    may_stop = False
+
+    def __init__(self, seconds: float):
+        self.seconds = seconds
+
+    def after_update(self, run):
+        time.sleep(float(os.environ.get("LAB_PACE", self.seconds)))
+
+
+class Meddler:
+    """Changes what users' code changes, and what a run must put back."""
+
+    def on_start(self, run):
+        os.environ["LAB_LEFT_BEHIND"] = "1"
+        torch.backends.cudnn.benchmark = True
+        torch.set_num_threads(2)

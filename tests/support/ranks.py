@@ -1,0 +1,64 @@
+"""Many runs behind one launch: separately started ranks each call `framework.train` once for every job.
+
+No launcher watches these ranks, so whatever stops them is the framework's own doing.
+"""
+
+import gc
+import json
+import os
+import sys
+import time
+from pathlib import Path
+
+from tests.support.processes import ROOT, Command, free_port
+
+
+def run_jobs(folder, world_size, jobs, deadline=280):
+    """`jobs` maps a name to overrides, among which `fault=...` plants a fault. Return name -> each rank's outcome."""
+    listing = folder / f"jobs-{world_size}.json"
+    listing.write_text(json.dumps(jobs))
+    env = {"WORLD_SIZE": world_size, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "PYTHONPATH": ROOT}
+    command = [sys.executable, "-m", __name__, listing]
+    ranks = [Command(command, folder, env | {"RANK": rank, "LOCAL_RANK": rank}) for rank in range(world_size)]
+    try:
+        for rank in ranks:
+            rank.expect(0, deadline)
+            rank.assert_leaves_nothing()
+    finally:
+        for rank in ranks:
+            rank.kill()
+    outcomes = [json.loads(listing.with_suffix(f".{rank}").read_text()) for rank in range(world_size)]
+    return {name: [outcome[name] for outcome in outcomes] for name in jobs}
+
+
+def assert_finished(outcomes):
+    assert [outcome["code"] for outcome in outcomes] == [0] * len(outcomes), outcomes
+
+
+def _run_rank(listing):
+    import framework
+    from tests.support import runs
+    from tests.support.leftovers import snapshot
+
+    outcomes = {}
+    for name, words in json.loads(listing.read_text()).items():
+        fault = next((word.removeprefix("fault=") for word in words if word.startswith("fault=")), "")
+        overrides = [word for word in words if not word.startswith("fault=")]
+        before, began = snapshot(), time.monotonic()
+        try:
+            outcome = {
+                "code": 0,
+                "result": runs.train(listing.parent / name.partition("#")[0], *overrides, fault=fault),
+            }
+        except (framework.LockstepError, framework.Interrupted) as error:
+            outcome = {"code": error.exit_code, "error": str(error)}
+            print(name, error.failure.traceback if error.failure else "", error)
+        if outcome["code"]:
+            gc.collect()  # The traceback kept the run's objects, as a debugger needs it to.
+        left = {key: repr(value) for key, value in snapshot().items() if value != before[key]}
+        outcomes[name] = outcome | {"seconds": time.monotonic() - began, "left": left}
+    listing.with_suffix(f".{os.environ['RANK']}").write_text(json.dumps(outcomes))
+
+
+if __name__ == "__main__":
+    _run_rank(Path(sys.argv[1]))

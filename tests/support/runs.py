@@ -1,0 +1,78 @@
+"""Reading what a run of the lab project wrote."""
+
+import json
+import os
+from contextlib import suppress
+from pathlib import Path
+from unittest import mock
+
+import torch
+from safetensors.torch import load_file
+
+import framework
+from tests.support.processes import ROOT
+
+LAB = ROOT / "tests" / "projects" / "lab"
+NOISY = str(LAB / "configs" / "noisy.yaml")
+
+
+def train(folder, *overrides, fault="", config=NOISY):
+    """Run the lab's experiment in this process."""
+    with mock.patch.dict(os.environ, LAB_FAULT=fault, LAB_EVENTS=str(events_folder(folder))):
+        return framework.train(config, [f"env.save_dir={folder}", *overrides])
+
+
+def interrupt(folder, update, *overrides):
+    with suppress(framework.Interrupted):
+        train(folder, *overrides, fault=f"TERM:*:train:{update}")
+    assert (status(folder)["state"], status(folder)["update"]) == ("interrupted", update)
+
+
+def events_folder(folder):
+    path = Path(f"{folder}.events")
+    path.mkdir(parents=True, exist_ok=True)
+    return path
+
+
+def events(folder, kind=None):
+    lines = [line for file in events_folder(folder).iterdir() for line in file.read_text().split("\n")[:-1]]
+    return sorted((row for row in map(json.loads, lines) if kind in (None, row["event"])), key=lambda row: row["time"])
+
+
+def samples_by_update(folder):
+    """Update -> (the ids over all ranks, the learning rate)."""
+    seen = {}
+    for event in events(folder, "update"):
+        seen[event["update"]] = (sorted(seen.get(event["update"], [[]])[0] + event["ids"]), event["lr"])
+    return seen
+
+
+def status(folder):
+    return json.loads((Path(folder) / "status.json").read_text())
+
+
+def result(folder):
+    return json.loads((Path(folder) / "result.json").read_text())
+
+
+def json_lines(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def history(folder):
+    return json_lines(Path(folder) / "metrics.jsonl")
+
+
+def checkpoints(folder):
+    return sorted(path.name for path in (Path(folder) / "checkpoints").iterdir())
+
+
+def weights(folder):
+    return load_file(Path(folder) / "model" / "model.safetensors")
+
+
+def gap(first, second):
+    """The largest difference between two sets of weights, each a run folder or a state dict."""
+    first, second = (item if isinstance(item, dict) else weights(item) for item in (first, second))
+    assert first.keys() == second.keys()
+    return float(torch.stack([(first[name].double() - second[name].double()).abs().max() for name in first]).max())
