@@ -25,7 +25,12 @@ _OFFERED = {
     "launcher": (),
     "loggers": ("save_dir", "first_update"),
 }
-_METHODS = {"dataset": ("load",), "model": ("forward",), "losses": ("forward",), "optimizer": ("step",)}
+_METHODS: dict[str, tuple[str, ...]] = {
+    "dataset": ("load",),
+    "model": ("forward",),
+    "losses": ("forward",),
+    "optimizer": ("step",),
+}
 _METHODS |= {"scheduler": ("step",), "loggers": ("log", "close"), "backend": ("wrap",), "launcher": ("launch",)}
 
 

@@ -1,5 +1,6 @@
 """Which settings decide a run's result, and so name its folder."""
 
+import functools
 import hashlib
 import json
 from collections.abc import Mapping
@@ -61,7 +62,8 @@ def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, 
     return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
 
 
-def _plain_defaults() -> dict[str, Any]:
+@functools.cache
+def _plain_defaults() -> Mapping[str, Any]:
     content = read_yaml(DEFAULTS).content
     return flatten({key: value for key, value in content.items() if key not in COMPONENTS + COMPONENT_MAPS})
 

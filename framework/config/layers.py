@@ -20,6 +20,7 @@ class Layers:
         self.user_projects = list(user_projects)
         self._open_files: list[Path] = []
         self._files_read = 0
+        self._standing_roots = projects.search_path([])
 
     def add_project(self, project: Path | None) -> None:
         if project and project not in self.user_projects:
@@ -40,7 +41,7 @@ class Layers:
             if entry == "_self_":
                 self._add_own_keys(file, package)
             elif isinstance(entry, str):
-                self.add_file(read_yaml(self._find_base(entry, file, place)), package)
+                self.add_file(read_yaml(self._find_base(entry, file, package, place)), package)
             else:
                 self._add_group_entry(entry, package, place)
         self._open_files.pop()
@@ -106,9 +107,10 @@ class Layers:
             self.tree.clear(path, place)
         self.add_file(file, path)
 
-    def _find_base(self, name: str, file: YamlFile, place: str) -> Path:
-        """The file that another one extends: beside it, or else in any project."""
-        folders = [file.path.parent, *self._roots()]
+    def _find_base(self, name: str, file: YamlFile, package: KeyPath, place: str) -> Path:
+        """The file that another one extends: beside it, or else in the same group of any project."""
+        group = () if name.startswith("/") else package
+        folders = [file.path.parent, *(root.joinpath(*group) for root in self._roots())]
         candidates = [Path(name)] if name.startswith("/") else []
         candidates += [folder / name.lstrip("/") for folder in folders]
         for candidate in candidates:
@@ -119,7 +121,7 @@ class Layers:
         raise ConfigError(f"{place}: defaults: there is no other config '{name}'. {suggest(name, known)}")
 
     def _roots(self) -> list[Path]:
-        return projects.search_path(self.user_projects)
+        return [*(project / "configs" for project in self.user_projects), *self._standing_roots]
 
 
 def as_list(value: Any) -> list[Any]:

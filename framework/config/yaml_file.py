@@ -72,6 +72,7 @@ def _check_size(path: Path, raw: bytes) -> None:
             anchor, start = opened.pop()
             sizes[anchor] = values - start
         if len(opened) > MAX_DEPTH or values > MAX_VALUES:
+            assert event.start_mark
             raise ConfigError(
                 f"{path}:{event.start_mark.line + 1}: a config may nest {MAX_DEPTH} levels and hold "
                 f"{MAX_VALUES:,} values at most. Keep data in a file of its own."

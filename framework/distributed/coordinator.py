@@ -28,7 +28,7 @@ class Coordinator:
         self.rank, self.world_size = topology.rank, topology.world_size
         self.update: int | None = None  # The update in hand, for messages.
         self.failure: Failure | None = None
-        self._on_failure: list[Callable[[Failure], object]] = []
+        self._on_failure: list[Callable[[Failure], None]] = []
         self._thread = threading.get_ident()
         self._changed = threading.Condition()
         self._released: list[Any] | None = None
@@ -103,7 +103,7 @@ class Coordinator:
                 self.request_pause(wanted)  # It may have crossed a decision about a mere save.
             return pause
 
-    def on_failure(self, action: Callable[[Failure], object]) -> None:
+    def on_failure(self, action: Callable[[Failure], None]) -> None:
         """Have `action` called once, from whichever thread first learns of a failure."""
         with self._changed:
             self._on_failure.append(action)
@@ -153,7 +153,6 @@ class Coordinator:
             **found,
             "type": "beat",
             "moves": moves,
-            "update": self.update,
             "patient": self._patient or found["patient"],
         }
 

@@ -34,9 +34,17 @@ class _Member:
 
 
 class Hub:
-    def __init__(self, world_size: int, local_size: int, limits: Limits, broadcast: Callable[[Message], None]) -> None:
+    def __init__(
+        self,
+        world_size: int,
+        local_size: int,
+        limits: Limits,
+        broadcast: Callable[[Message], None],
+        update: Callable[[], int | None],
+    ) -> None:
         self._world_size, self._local_size, self._limits = world_size, local_size, limits
         self._broadcast = broadcast
+        self._update = update  # Rank 0's. Ranks move together, so it is nearer than a dead rank's last heartbeat.
         self.members: dict[int, _Member] = {}
         self.failure: Failure | None = None
         self._barrier = ""
@@ -63,9 +71,9 @@ class Hub:
             case "arrive":
                 self._arrive(rank, message["name"], message["value"])
             case "pause":
-                if self._pause is None:
+                is_new, self._pause = self._pause is None, self._pause or message["signal"]
+                if is_new:
                     self._broadcast({"type": "hold"})
-                self._pause = self._pause or message["signal"]
             case "position":
                 self._note_position(rank, message["passed"])
             case "fail":
@@ -179,9 +187,7 @@ class Hub:
         return f"{_plural('rank', ordered)} on {abridge(hosts, 4)}"
 
     def _blame(self, kind: FailureKind, rank: int, message: str) -> None:
-        # A dead rank's last heartbeat is old. Ranks move together, so the latest word of any is nearer.
-        updates = [member.report["update"] for member in self.members.values() if member.report.get("update")]
-        self.fail(Failure(kind, rank, self.members[rank].host, max(updates, default=None), message))
+        self.fail(Failure(kind, rank, self.members[rank].host, self._update(), message))
 
 
 DIED = "its process ended without a word. It was killed, crashed, or ran out of memory."

@@ -3,7 +3,7 @@
 import asyncio
 import json
 import socket
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 
 from framework.distributed.hub import Hub, Limits, Message
@@ -35,9 +35,11 @@ async def ticks(period: float) -> AsyncIterator[float]:
 
 
 class HubServer:
-    def __init__(self, topology: Topology, limits: Limits, own_hello: Message) -> None:
+    def __init__(
+        self, topology: Topology, limits: Limits, own_hello: Message, update: Callable[[], int | None]
+    ) -> None:
         self._limits, self._own_hello = limits, own_hello
-        self._hub = Hub(topology.world_size, topology.local_size, limits, self._broadcast)
+        self._hub = Hub(topology.world_size, topology.local_size, limits, self._broadcast, update)
         self._writers: dict[int, asyncio.StreamWriter] = {}
         self._processes: dict[int, str] = {}
 

@@ -22,6 +22,7 @@ from framework.errors import Failure
 
 class Listener(Protocol):
     failure: Failure | None
+    update: int | None
 
     def receive(self, message: Message) -> None: ...
     def report(self) -> Message: ...
@@ -34,7 +35,7 @@ class DirectLink:
     addresses = ("127.0.0.1", "127.0.0.1")
 
     def __init__(self, listener: Listener, limits: Limits) -> None:
-        self._hub = Hub(1, 1, limits, listener.receive)
+        self._hub = Hub(1, 1, limits, listener.receive, lambda: listener.update)
         self._hub.join(0, socket.gethostname())
 
     def send(self, message: Message) -> None:
@@ -81,7 +82,8 @@ class SocketLink:
         server = None
         tasks = [self._beat(), self._converse()]
         if self._hosting:
-            server = HubServer(self._topology, self._limits, {**self._hello, "token": self._hosting[1].token})
+            hello = {**self._hello, "token": self._hosting[1].token}
+            server = HubServer(self._topology, self._limits, hello, lambda: self._listener.update)
             tasks.append(server.serve(self._hosting[0]))
         running = [asyncio.create_task(self._guarded(task)) for task in tasks]
         await self._closing.wait()
@@ -166,11 +168,11 @@ class SocketLink:
 
     def _check_launcher(self) -> None:
         if self._topology.launcher_pid not in (None, os.getppid()):
-            update = self._listener.report()["update"]
+            update = self._listener.update
             failure = Failure("lost", self._topology.rank, socket.gethostname(), update, "its launcher was killed.")
             self._outbox.put_nowait({"type": "fail", "failure": vars(failure)})
             self._listener.accept_failure(failure)
 
     def _blame_hub(self, message: str) -> None:
-        update = self._listener.report()["update"]
+        update = self._listener.update
         self._listener.accept_failure(Failure("lost", 0, self._hub_host or "node 0", update, message))

@@ -5,7 +5,7 @@ import socket
 import time
 import uuid
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import psutil
@@ -41,7 +41,7 @@ class Holder:
 def holder_of(folder: RunFolder) -> Holder | None:
     try:
         content = read_json(_path(folder))
-        return Holder(**content | {"touched": _path(folder).stat().st_mtime}) if content else None
+        return replace(Holder(**content), touched=_path(folder).stat().st_mtime) if content else None
     except FileNotFoundError:
         return None
 

@@ -2,8 +2,10 @@
 
 import importlib.metadata
 import platform
+import re
 import socket
 import subprocess
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +14,6 @@ from framework.records.status import now
 
 
 def describe_start(config: Config, world_size: int) -> dict[str, Any]:
-    packages = {package.name: package.version for package in importlib.metadata.distributions() if package.name}
     code = config.user_projects[0] if config.user_projects else Path(str(config.settings.env.work_dir))
     return {
         "time": now(),
@@ -21,8 +22,17 @@ def describe_start(config: Config, world_size: int) -> dict[str, Any]:
         "world_size": world_size,
         "git": _git_state(code),
         "python": platform.python_version(),
-        "packages": dict(sorted(packages.items())),
+        "packages": dict(sorted(_packages())),
     }
+
+
+def _packages() -> Iterator[tuple[str, str]]:
+    """Only two header lines are read: parsing each package's whole description would add a second to every start."""
+    for package in importlib.metadata.distributions():
+        text = package.read_text("METADATA") or package.read_text("PKG-INFO") or ""
+        name, version = (re.search(rf"^{field}: (.*)", text, re.MULTILINE) for field in ("Name", "Version"))
+        if name and version:
+            yield name[1], version[1]
 
 
 def _git_state(folder: Path) -> dict[str, Any] | None:

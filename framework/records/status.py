@@ -32,6 +32,8 @@ def failure_fields(failure: Failure) -> dict[str, Any]:
 
 def report_for_rank_zero(folder: RunFolder, token: str, failure: Failure) -> None:
     """Record a failure from another rank, when rank 0 may be in no state to. Never in a later job's place."""
+    if failure.rank != 0:
+        return
     with suppress(OSError, LockstepError):
         holder, status = holder_of(folder), read_json(folder.status)
         if holder and holder.token == token and status.get("state") == "running":

@@ -1,5 +1,6 @@
 """What training and evaluating share within one worker."""
 
+import gc
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -42,6 +43,8 @@ class Job:
     def start_backend(self, world: World) -> Backend:
         """After the data is prepared and the model built: no process group exists while one rank works alone."""
         backend: Backend = self.parts["backend"].build({"world_size": self.coordinator.world_size})
+        if backend.max_world_size != 1:
+            self.teardown.callback(gc.collect)  # Hooks tie a wrapped model and its process group into cycles.
         self.teardown.callback(lambda: backend.teardown(failed=self.coordinator.failure is not None))
         self.coordinator.on_failure(lambda _: backend.abort())
         self.coordinator.barrier("model built")

@@ -1,5 +1,6 @@
 """`run_type=train`, in one worker."""
 
+import functools
 from pathlib import Path
 from typing import Any
 
@@ -78,9 +79,7 @@ class TrainingRun:
             raise refusal
         token = coordinator.on_rank_zero("run folder", lambda: token)
         if token and coordinator.rank != 0:
-            coordinator.on_failure(
-                lambda failure: failure.rank == 0 and report_for_rank_zero(self._folder, token, failure)
-            )
+            coordinator.on_failure(functools.partial(report_for_rank_zero, self._folder, token))
         return world, token
 
     def _claim(self) -> str | None:

@@ -1,6 +1,5 @@
 """A worker from start to end: it finishes, or it stops soon and says which rank failed and why."""
 
-import gc
 import os
 import signal
 import threading
@@ -47,7 +46,6 @@ def run_worker(
         with handling_stop_signals(_SignalHandler(job)), job.teardown:
             if meeting:
                 coordinator.on_failure(deadline.start)
-            job.teardown.callback(gc.collect)  # Hooks tie models and process groups into cycles.
             try:
                 return TrainingRun(job).run() if settings.run_type == "train" else evaluate(job)
             except BaseException as error:

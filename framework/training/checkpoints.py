@@ -49,7 +49,7 @@ class Checkpointer:
             self.shelf.discard_unfinished()
             if found := self.shelf.newest_whole():
                 self.shelf.set_aside_after(found)
-            return found and str(found)
+            return str(found) if found else None
 
         coordinator = self.backend.world.coordinator
         with coordinator.patient():

@@ -45,7 +45,7 @@ class Learner(nn.Module):
         return {name: samples if count is None else count for name, count in counts.items()}
 
     def _sums(self, output: Mapping[str, Any], batch: Batch) -> Sums:
-        sums = {}
+        sums: Sums = {}
         for name, loss in self.losses.items():
             value = loss(output, batch)
             sums |= (

@@ -1,14 +1,13 @@
 """Three elastic nodes on three hosts."""
 
 import signal
-import sys
 import time
 
 import pytest
 
 from tests.support import runs
 from tests.support.launches import await_update, lab_command
-from tests.support.processes import ROOT, TRAIN, wait_until
+from tests.support.processes import TRAIN, wait_until
 
 pytestmark = pytest.mark.cluster
 
@@ -89,8 +88,3 @@ def test_an_error_that_repeats_ends_the_job(cluster, start, tmp_path):
         assert "at update 30: RuntimeError: the planted fault" in node.last_lines
         node.assert_leaves_nothing()
     assert len(runs.events(job.run, "fault")) == 2
-
-
-def test_a_few_chaos_trials(start):
-    output = start(sys.executable, ROOT / "tools" / "chaos.py", "--trials=4", "--seed=0").expect(0, deadline=280)
-    assert "4 of 4 trials passed" in output

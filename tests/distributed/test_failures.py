@@ -43,8 +43,12 @@ JOBS = {
     "ctrl-c": ["fault=INT:1:train:5", "training.num_workers=1"],
     "ctrl-c-fsdp": ["fault=INT:0:train:5", "backend=fsdp"],
     "signal-in-prepare": ["fault=USR1:0:prepare"],
-    "timed-saves": [SHORT, "callbacks.pace={_target_:lab.parts.Pace,seconds:0.05}", "training.checkpoint_minutes=0.002"]
-    + ["checkpoint.max_to_keep=null"],
+    "timed-saves": [
+        SHORT,
+        "callbacks.pace={_target_:lab.parts.Pace,seconds:0.05}",
+        "training.checkpoint_minutes=0.002",
+        "checkpoint.max_to_keep=null",
+    ],
 }
 
 

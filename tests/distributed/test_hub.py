@@ -13,7 +13,7 @@ class Job:
 
     def __init__(self, joined=4):
         self.sent = []
-        self.hub = Hub(4, 2, LIMITS, self.sent.append)
+        self.hub = Hub(4, 2, LIMITS, self.sent.append, lambda: 7)
         for rank in range(joined):
             self.hub.join(rank, f"host{rank // 2}")
 
@@ -26,7 +26,7 @@ class Job:
             for rank in beating:
                 report = reports.get(f"rank{rank}", {})
                 moves = second if report.get("moving") else 0
-                self.hub.receive(rank, {"type": "beat", "moves": moves, "update": 7, "place": "load", **report})
+                self.hub.receive(rank, {"type": "beat", "moves": moves, "place": "load", **report})
             self.hub.tick(1)
 
     def of_type(self, kind):

@@ -49,8 +49,14 @@ RAGGED = {
     "balanced": ["training.sampling=balanced", SHORT],
     "stream": STREAM,
     "stop": ["callbacks.stop={_target_:lab.parts.StopOnLastRank,update:9}"],
-    "sync-norm": ["model.norm=true", "model.dropout=0", "training.sync_batchnorm=true", "dataset.size=100"]
-    + ["training.micro_batch_size=null", SHORT],
+    "sync-norm": [
+        "model.norm=true",
+        "model.dropout=0",
+        "training.sync_batchnorm=true",
+        "dataset.size=100",
+        "training.micro_batch_size=null",
+        SHORT,
+    ],
     "meta": ["training.meta_init=true", SHORT],
 }
 NORM = ["model.norm=true", "dataset.size=100", SHORT]

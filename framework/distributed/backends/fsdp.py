@@ -76,7 +76,7 @@ class FSDP(ProcessGroupBackend):
     def _units(self, model: nn.Module) -> dict[nn.Module, str]:
         """The modules to shard one by one, with their names."""
         modules = dict(model.named_modules())
-        units = {}
+        units: dict[nn.Module, str] = {}
         for pattern in self._patterns:
             found = {module: name for name, module in modules.items() if _matches(pattern, name, module)}
             if not found:

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from lab.faults import record, strike
 from torch import nn
 from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
 import framework
 from framework.distributed.topology import read_topology
-from lab.faults import record, strike
 
 
 def points(split, size, classes):
@@ -270,3 +270,22 @@ class Meddler:
         os.environ["LAB_LEFT_BEHIND"] = "1"
         torch.backends.cudnn.benchmark = True
         torch.set_num_threads(2)
+
+
+class Wrapper(nn.Module):
+    def __init__(self, num_classes: int):
+        super().__init__()
+        self.net = Net(num_classes)
+
+    def forward(self, batch):
+        return self.net(batch)
+
+
+class Tied(nn.Module):
+    def __init__(self, num_classes: int):
+        super().__init__()
+        self.first, self.second, self.head = nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, num_classes)
+        self.second.weight = self.first.weight
+
+    def forward(self, batch):
+        return {"scores": self.head(self.second(self.first(batch["x"]).tanh()))}

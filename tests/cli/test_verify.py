@@ -1,0 +1,64 @@
+import tempfile
+
+import pytest
+
+from framework.cli import lockstep
+from framework.config import projects
+from tests.support.generated import write_fashion, write_photos
+from tests.support.runs import NOISY
+
+SHORTENED = {
+    "digits": [],
+    "fashion_mnist": ["dataset.root=fashion"],
+    "image_folder": ["dataset.root=photos", "dataset.image_size=40"],
+}
+
+
+@pytest.fixture
+def verify(tmp_path, capsys, monkeypatch):
+    def run(code, *words):
+        (tmp_path / "temporary").mkdir()
+        monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "temporary"))
+        before = set(tmp_path.rglob("*"))
+        exit_code = lockstep.main(["verify", "--updates=4", *words])
+        output = " ".join(capsys.readouterr().out.split())
+        assert exit_code == code, output
+        assert {path for path in tmp_path.rglob("*") if "torchinductor" not in str(path)} == before
+        return output
+
+    return run
+
+
+@pytest.mark.parametrize("name", projects.group_options("", projects.search_path([])))
+def test_every_shipped_experiment_passes(verify, tmp_path, name):
+    write_fashion(tmp_path / "fashion")
+    write_photos(tmp_path / "photos", each=30)
+    output = verify(0, f"config={name}", *SHORTENED[name])
+    assert "2 processes, interrupted 0 0 ok" in output
+    assert ("BatchNorm's running statistics" in output) == (name != "digits")
+
+
+@pytest.mark.parametrize(
+    ("flaw", "expected"),
+    [
+        (["dataset.flaw=unseeded"], "FAULT: 1 process, twice, first at update 1 Likely cause: unseeded data"),
+        (["model.flaw='hidden state'"], "FAULT: 1 process, interrupted, first at update 3 Likely cause: state missing"),
+        (
+            ["losses.cross_entropy._target_=lab.parts.MeanLoss", "training.micro_batch_size=null", "model.dropout=0"],
+            "FAULT: 1 piece against 2, first at update 1 Likely cause: a loss returns a mean",
+        ),
+    ],
+)
+def test_a_planted_fault_is_named_with_its_first_update(verify, flaw, expected):
+    assert expected in verify(1, f"config={NOISY}", *flaw)
+
+
+def test_stated_limits_are_warnings_and_hide_no_rank_dependent_branch(verify):
+    output = verify(
+        1, f"config={NOISY}", "training.micro_batch_size=null", "model.norm=true", "model.flaw='rank branch'"
+    )
+    assert (
+        "warning: 1 piece against 2, first at update 1 Likely cause: dropout and BatchNorm, with no training.micro"
+        in output
+    )
+    assert "FAULT: 2 processes against 1, first at update 1 Likely cause: a rank-dependent branch" in output

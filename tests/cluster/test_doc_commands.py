@@ -1,0 +1,51 @@
+"""The docs' commands that start several processes, run on the test cluster."""
+
+import os
+import re
+
+import pytest
+
+from tests.support import docs, runs
+from tests.support.processes import BIN, ROOT
+
+pytestmark = pytest.mark.cluster
+
+LINES = [line for page in docs.PAGES for line in docs.commands(page) if docs.runner_of(line, page) == "cluster"]
+# Lines marked "# on HOST" run together.
+TOGETHER = [line for line in LINES if "# on " in line]
+GROUPS = [TOGETHER, *([line] for line in LINES if line not in TOGETHER and not line.startswith("python"))]
+TOOLS = {
+    "tools/chaos.py": (["--trials=4"], "4 of 4 trials passed"),
+    "tools/benchmarks/batch_plan.py": (["100000"], r"weighted +plan +[\d.]+ ms"),
+    "tools/benchmarks/fsdp_memory.py": (["model.width=512"], r"meta_init .* against ddp: [\d.]+"),
+    "tools/benchmarks/elastic_recovery.py": (["lockstep"], r"first node killed, lockstep +[\d.]+ s"),
+}
+
+
+@pytest.mark.parametrize("lines", GROUPS, ids=lambda lines: lines[0][:70])
+def test_a_documented_launch(cluster, start, tmp_path, lines):
+    env = {"PATH": f"{cluster.client('srun').parent}:{BIN}:{os.environ['PATH']}"}
+    env |= {
+        "OMPI_ALLOW_RUN_AS_ROOT": 1,
+        "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": 1,
+        "OMPI_MCA_hwloc_base_binding_policy": "none",
+    }
+    hosts = [line.partition("# on ")[2] or "login" for line in lines]
+    for command in [
+        start(*cluster.on(host), *docs.shortened(line), env=env) for host, line in zip(hosts, lines, strict=True)
+    ]:
+        output = command.expect(0)
+    if lines[0].startswith("lockstep verify"):
+        assert "Verification passed" in output
+    else:
+        (run,) = (tmp_path / "runs").iterdir()
+        assert runs.status(run)["state"] == "finished"
+        assert runs.status(run)["world_size"] > 1 or "elastic" in lines[0]
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("line", [line for line in LINES if line.startswith("python")])
+def test_a_documented_tool(start, line):
+    _, script, *words = line.split()
+    shortening, expected = TOOLS[script]
+    assert re.search(expected, start(BIN / "python", ROOT / script, *words, *shortening).expect(0, deadline=550))

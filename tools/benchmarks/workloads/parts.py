@@ -1,0 +1,44 @@
+"""The benchmarks' own project."""
+
+import os
+import resource
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+import framework
+
+
+class Wide(nn.Module):
+    def __init__(self, num_classes: int, width: int, depth: int) -> None:
+        super().__init__()
+        self.stem, self.head = nn.Linear(64, width), nn.Linear(width, num_classes)
+        self.blocks = nn.Sequential(*(nn.Sequential(nn.Linear(width, width), nn.ReLU()) for _ in range(depth)))
+
+    def forward(self, batch: Mapping[str, Any]) -> dict[str, Tensor]:
+        return {"scores": self.head(self.blocks(self.stem(batch["image"].flatten(1))))}
+
+
+class PeakMemory:
+    may_stop = False
+
+    def on_end(self, run: framework.RunState) -> None:
+        kilobytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        (run.save_dir / f"peak-{run.rank}").write_text(str(kilobytes / 1024))
+
+
+class UpdateClock:
+    may_stop = False
+
+    def after_update(self, run: framework.RunState) -> None:
+        note_update(run.rank, run.world_size)
+
+
+def note_update(rank: int, world_size: int) -> None:
+    if rank == 0:
+        with Path(os.environ["UPDATE_LOG"]).open("a") as file:
+            file.write(f"{time.time()} {world_size}\n")
+    time.sleep(0.2)  # Stands for a GPU's work, which leaves the cores free.
