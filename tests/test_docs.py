@@ -3,7 +3,7 @@
 import importlib
 import inspect
 import re
-from contextlib import suppress
+from contextlib import nullcontext
 
 import pytest
 
@@ -51,7 +51,7 @@ def test_each_page_runs_from_top_to_bottom(page, stand_ins):
                 assert line.partition("#")[0].strip() in (ROOT / ".ci" / "run").read_text().splitlines()
             elif docs.runner_of(line, page) == "in process":
                 program, *words = docs.shortened(line)
-                with suppress(SystemExit) if "--help" in words else suppress():
+                with pytest.raises(SystemExit, match="0") if "--help" in words else nullcontext():
                     assert {"train": train, "lockstep": lockstep}[program].main([*words, *stand_ins(words)]) == 0, line
 
 

@@ -80,6 +80,9 @@ class StatusWriter:
     def close(self) -> None:
         self._ended.set()
         self._thread.join()
+        if self._fields["state"] == "failed":
+            with suppress(OSError, LockstepError):  # Once more: a save that filled the disk has been removed by now.
+                self._write()
 
     def _end(self, fields: dict[str, Any]) -> None:
         if not self._ended.is_set():

@@ -35,9 +35,9 @@ class Checkpointer:
         except BaseException as error:
             if coordinator.rank == 0:
                 shutil.rmtree(staged, ignore_errors=True)  # On a full disk, this makes room for the status.
-            if cause := _disk_error(error):
+            if cause := _disk_trouble(error):
                 raise LockstepError(
-                    f"could not write a checkpoint in {staged.parent}: {cause.strerror}. The last good one is intact. "
+                    f"could not write a checkpoint in {staged.parent}: {cause}. The last good one is intact. "
                     "Make room, and run the same command again."
                 ) from error
             raise
@@ -88,8 +88,9 @@ def refuse_non_finite_weights(learner: nn.Module) -> None:
             )
 
 
-def _disk_error(error: BaseException | None) -> OSError | None:
-    """torch.save reports a failed write as a RuntimeError, raised while the OSError is handled."""
-    while error is not None and not (isinstance(error, OSError) and error.strerror):
-        error = error.__context__
-    return error
+def _disk_trouble(error: BaseException) -> str | None:
+    if isinstance(error, OSError):
+        return error.strerror
+    # This is all that torch.save says of a write that was cut short.
+    is_short_write = isinstance(error, RuntimeError) and "unexpected pos" in str(error)
+    return "No space left on device, or in the quota" if is_short_write else None

@@ -37,7 +37,8 @@ def test_a_full_disk_fails_every_rank_and_keeps_the_last_checkpoint(start, tmp_p
     await_update(tmp_path / "run", 15, command)
     command.expect(1, deadline=30)
     command.assert_leaves_nothing()
-    assert "No space left on device. The last good one is intact" in command.last_lines
+    assert "No space left on device" in command.last_lines
+    assert "The last good one is intact" in command.last_lines
     assert runs.checkpoints(run) == ["update-00000010"]
     assert "No space left" in runs.status(run)["error"]
     subprocess.run(["mount", "-o", "remount,size=20m", run.parent], check=True)
