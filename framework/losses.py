@@ -48,7 +48,7 @@ class CrossEntropy(nn.Module):
         scored = targets.long() != self.ignore_index
         if self.class_weights is None:
             return scored.sum()
-        return (self.class_weights[targets * scored] * scored).sum()
+        return (self.class_weights[targets.long() * scored] * scored).sum()
 
     def _rows(self, values: Tensor) -> Tensor:
         return values.movedim(self.class_dim, -1).flatten(end_dim=-2)

@@ -36,6 +36,11 @@ def test_cross_entropy_on_other_shapes(scores, targets, class_dim):
     )
 
 
+def test_byte_targets_count_by_their_class_weights():
+    loss = framework.losses.CrossEntropy(class_weights=[1, 2, 5])
+    assert loss.count({"targets": torch.tensor([2, 2, 0], dtype=torch.uint8)}) == 11
+
+
 def measure(metric, scores, targets, piece):
     adapter = MetricAdapter(metric)
     for pair in zip(scores.split(piece), targets.split(piece), strict=True):

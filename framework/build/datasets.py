@@ -110,7 +110,8 @@ def build_feed(reader: SampleReader, config: Config, backend: Backend, training:
         return StreamFeed(StreamReader(reader, settings.batch_size, dealer, sharded), loader, backend)
     sampling = settings.sampling if training else "sequential"
     seed = None if sampling == "sequential" else settings.seed
-    plan = BatchPlan(len(reader.dataset), settings.batch_size, seed, sampling_weights(sampling, reader))
+    with world.coordinator.patient():  # Balancing may read every sample.
+        plan = BatchPlan(len(reader.dataset), settings.batch_size, seed, sampling_weights(sampling, reader))
     return IndexedFeed(reader, plan, dealer, loader)
 
 

@@ -51,7 +51,8 @@ def build_learner(parts: Parts, data: Data, config: Config, world: World) -> Lea
 
     run_first("build the model", build, config, world)
     if not built:
-        build()
+        with world.coordinator.patient():
+            build()
     return built[0]
 
 

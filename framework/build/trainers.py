@@ -39,6 +39,7 @@ def build_training_state(
     settings, world, total = config.settings.training, backend.world, total_updates(config, feed)
     coordinator = world.coordinator
     optimization = _build_optimization(parts, learner, total, world.device, config)
+    size = len(data.readers["train"].dataset) if feed.updates_per_epoch else None
     run = RunState(
         model=learner.model,
         optimizer=optimization.optimizer,
@@ -57,6 +58,7 @@ def build_training_state(
         losses=LossLog(backend),
         batch_size=settings.batch_size,
         stream_world_size=None if feed.updates_per_epoch else coordinator.world_size,
+        data_facts={"training samples": size, **(data.savable_info or {})},
         settings_digest=identity.digest(identity.deciding(config.settings)),
     )
 
@@ -69,8 +71,11 @@ def _build_optimization(
     offered: dict[str, Any] = {
         "params": parameter_groups(learner.model, learner.losses, parts.rates, settings.parameter_groups.no_decay)
     }
-    if scaled and device.type == "cuda" and not (settings.optimizer or {}).get("foreach"):
-        offered["fused"] = True  # Only a fused step takes the scaler's verdict without a wait for the device.
+    # Only a fused step takes the scaler's verdict without a wait for the device. Not SGD's, though: when its first
+    # step is skipped, it keeps uninitialised memory as momentum.
+    is_adam = parts["optimizer"].target in (torch.optim.Adam, torch.optim.AdamW)
+    if scaled and is_adam and device.type == "cuda" and not (settings.optimizer or {}).get("foreach"):
+        offered["fused"] = True
     optimizer = parts["optimizer"].build(offered)
     recipe: dict[str, Any] = settings.model_dump(include={"optimizer", "scheduler", "parameter_groups"})
     scheduler, watched = None, "loss"

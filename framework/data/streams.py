@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Generator, Iterator
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from itertools import count, islice
 from typing import Any
@@ -98,7 +98,10 @@ class StreamFeed:
         while epochs is None or start.epoch < epochs:
             with closing(self._loader.values(functools.partial(self._reader.produce, start))) as produced:
                 own = self._own_pieces(produced)
-                share = self._agree(next(own, []))
+                # A resume first reads past the finished part of the epoch.
+                with self._loader.coordinator.patient() if start.batch else nullcontext():
+                    first = next(own, [])
+                share = self._agree(first)
                 if share is None:
                     raise DataError(
                         f"the {self._reader.reader.split} stream has no batch {start.batch + 1} in epoch "

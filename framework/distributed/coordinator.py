@@ -33,7 +33,7 @@ class Coordinator:
         self._changed = threading.Condition()
         self._released: list[Any] | None = None
         self._alone_in: str | None = None
-        self._patient = False
+        self._patient = self._has_left = False
         self._barriers_passed = self._safe_points_passed = 0
         self._holding = False
         self._wanted_pause: int | None = None
@@ -124,8 +124,13 @@ class Coordinator:
             assert self.failure
             return self.failure
 
-    def close(self) -> None:
+    def leave(self) -> None:
+        """The job has passed its last barrier. From here on, another rank's end is no failure."""
+        self._has_left = True
         self.link.send({"type": "leave"})
+
+    def close(self) -> None:
+        self.leave()
         self.link.close()
 
     def receive(self, message: Message) -> None:
@@ -158,7 +163,7 @@ class Coordinator:
 
     def accept_failure(self, failure: Failure) -> None:
         with self._changed:
-            if self.failure:
+            if self.failure or self._has_left:
                 return
             self.failure = failure
             if failure.kind == "stuck":

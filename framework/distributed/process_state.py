@@ -75,4 +75,6 @@ def scratch_buffers(model: nn.Module) -> Iterator[None]:
         yield
     finally:
         for module, name, buffer in originals:
-            setattr(module, name, buffer)
+            # A cache that has grown stays: the module has noted its new size.
+            if getattr(getattr(module, name), "shape", None) == buffer.shape:
+                setattr(module, name, buffer)

@@ -94,7 +94,9 @@ class _ElasticNode:
             try:
                 return self._attempt(members)
             except Interrupted as stop:
-                if self._leaving or stop.exit_code == 128 + TIME_LIMIT:
+                if self._leaving:
+                    raise Interrupted(self._leaving, str(stop)) from None
+                if stop.exit_code == 128 + TIME_LIMIT:
                     raise
             except RunFailed as error:
                 if self._leaving:

@@ -79,10 +79,10 @@ class WorkerGroup:
 
     def pass_on(self, number: int) -> None:
         """Hand a stop signal to the workers, which may then take as long to save as they need."""
-        if self._signal and number == signal.SIGINT:
+        if self._signal == number == signal.SIGINT:
             self._cut_short = True
             self._kill()
-        self._signal = self._signal or number
+        self._signal = number
         for process in self._processes:
             process.send_signal(number)
 
@@ -90,11 +90,12 @@ class WorkerGroup:
         """Until every worker has ended. Return the result, or raise the first failure."""
         deadline = float("inf")
         while None in (codes := [process.poll() for process in self._processes]) and time.monotonic() < deadline:
-            if all("failure" in outcome for outcome in self._outcomes()):
+            outcomes = self._outcomes()
+            if all("failure" in outcome for outcome in outcomes):
                 deadline = min(deadline, time.monotonic() + _FAILED_EXIT_SECONDS)
-            elif any(codes):
+            elif any(codes) or any(code == 0 and not outcome for code, outcome in zip(codes, outcomes, strict=True)):
                 deadline = min(deadline, time.monotonic() + TEARDOWN_SECONDS + 2)
-            elif 0 in codes or all(self._outcomes()):
+            elif all(outcomes):
                 deadline = min(deadline, time.monotonic() + _EXIT_SECONDS)
             meanwhile()
             time.sleep(_POLL_SECONDS)
@@ -113,7 +114,7 @@ class WorkerGroup:
         wordless = {
             topology.rank: code
             for topology, code, outcome in zip(self._topologies, codes, outcomes, strict=True)
-            if code and not outcome
+            if code is not None and not outcome
         }
         if self._signal and -self._signal in wordless.values():  # It came before they could handle it.
             return Interrupted(self._signal)
@@ -146,7 +147,7 @@ class WorkerGroup:
 
 
 def _describe_exit(code: int) -> str:
-    if code > 0:
+    if code >= 0:
         return f"it exited with code {code}, without a word. Its own output above may say why."
     cause = " If nobody sent that, it ran out of memory." if -code == signal.SIGKILL else ""
     return f"it was killed by {signal.Signals(-code).name}.{cause}"

@@ -39,7 +39,7 @@ def admit(config: Config, restarted: bool) -> Admission:
             f"{folder.root} has a model but no checkpoint to continue from.\n"
             "Start from its weights in another env.save_dir with checkpoint.init_from, or set checkpoint.resume=false."
         )
-    conflicts = {key: pair for key, pair in changed.items() if not _extends(key, *pair)}
+    conflicts = {key: pair for key, pair in changed.items() if not _extends(key, changed)}
     if (conflicts or changed_files) and resume != "force":
         raise ConfigError(_refusal(folder, conflicts, changed_files))
     return Admission()
@@ -60,17 +60,32 @@ def mark_as_run(folder: RunFolder) -> None:
 
 
 def record_start(config: Config, code: dict[str, str], world_size: int) -> None:
-    starts = [*read_json(config.folder.record)["starts"], describe_start(config, world_size)]
+    folder, record = config.folder, read_json(config.folder.record)
+    write_json(folder.record, record | {"starts": [*record["starts"], describe_start(config, world_size)]})
+    if not Shelf(folder.checkpoints).newest_first():
+        adopt_settings(config, code, None)
+
+
+def adopt_settings(config: Config, code: dict[str, str], info: dict[str, Any] | None) -> None:
+    """Make these the run's settings. With a checkpoint, only once it has loaded: a failed try must lose nothing."""
     write_text(config.folder.config, config.to_saved_yaml())
-    amend_record(config.folder, settings=identity.deciding(config.settings), code=code, starts=starts)
+    fields = {"settings": identity.deciding(config.settings), "code": code, "info": info, "paths": data_paths(config)}
+    write_json(config.folder.record, read_json(config.folder.record) | fields)
 
 
-def amend_record(folder: RunFolder, **fields: Any) -> None:
-    write_json(folder.record, read_json(folder.record) | fields)
+def data_paths(config: Config) -> list[str | None]:
+    """They do not name the run's folder, but other paths may mean other data."""
+    return [config.settings.env.data_dir, config.settings.env.work_dir]
 
 
-def _extends(key: str, before: Any, now: Any) -> bool:
-    return key in identity.LENGTHS and (now is None or before is None or now > before)
+def _extends(key: str, changed: dict[str, tuple[Any, Any]]) -> bool:
+    """A limit that is raised or lifted, or that takes the place of the other one."""
+    if key not in identity.LENGTHS:
+        return False
+    before, now = changed[key]
+    if before is None:
+        return any(changed[other][1] is None for other in identity.LENGTHS if other in changed)
+    return bool(now is None or now > before)
 
 
 def _refuse_foreign_files(config: Config) -> None:

@@ -9,6 +9,7 @@ from framework.config.resolved import Config
 from framework.console import log
 from framework.errors import ConfigError, abridge
 from framework.files import RunFolder, read_json
+from framework.records.admission import data_paths
 from framework.records.shelf import MANIFEST, Shelf, update_of
 
 
@@ -34,11 +35,14 @@ def plan_evaluation(config: Config) -> EvaluationPlan:
     changed_files = projects.changed_code(record.get("code", {}), config.user_projects)
     if changed_files:
         log.warning(f"The code has changed since the run was trained: {abridge(changed_files)}.")
-    if weights == folder.weights and not changed and not changed_files:
+    if weights == folder.weights and not changed and not changed_files and record["paths"] == data_paths(config):
         output = folder.root
     else:
         code = projects.code_in_use(config.user_projects) if changed_files else {}
-        output = folder.evaluations / f"{settings.run_type}-{identity.digest([deciding, weights.name, code])}"
+        output = (
+            folder.evaluations
+            / f"{settings.run_type}-{identity.digest([deciding, weights.name, code, data_paths(config)])}"
+        )
     return EvaluationPlan(str(source), str(output), record.get("info"))
 
 

@@ -35,7 +35,8 @@ from framework.training.weights import load_weights
 
 
 def show_finished(config: Config) -> Result:
-    log.info(f"This run has finished. To extend it: train config={config.folder.config} training.max_epochs=N")
+    limit = _binding_limit(config, read_json(config.folder.status)["update"])
+    log.info(f"This run has finished. To extend it: train config={config.folder.config} {limit}=N")
     return announce(read_json(config.folder.result), config.folder)
 
 
@@ -125,9 +126,9 @@ class TrainingRun:
             Shelf(self._folder.checkpoints), backend, settings.checkpoint.max_to_keep, confirm_hold
         )
         self._describe(data, learner, backend)
-        self._restore(state, checkpointer.find())
+        self._restore(state, checkpointer.find(), feed.updates_per_epoch)
         if self._status:
-            admission.amend_record(self._folder, info=data.savable_info)
+            admission.adopt_settings(config, job.parts.code, data.savable_info)
         return Loop(
             settings=settings.training,
             state=state,
@@ -156,11 +157,18 @@ class TrainingRun:
                 )
         return [split for split in others if not missing[split]]
 
-    def _restore(self, state: TrainingState, checkpoint: Path | None) -> None:
+    def _restore(self, state: TrainingState, checkpoint: Path | None, updates_per_epoch: int | None) -> None:
         settings = self._config.settings.checkpoint
         if checkpoint:
-            state.restore(checkpoint)
-            log.info(f"Continuing from update {state.progress.update}.")
+            state.restore(checkpoint, settings.resume == "force", updates_per_epoch)
+            update, total = state.progress.update, state.callbacks.state.total_updates
+            if (total and update >= total) or state.early_stopping.exhausted:
+                limit = "early stopping" if state.early_stopping.exhausted else _binding_limit(self._config, update)
+                log.info(
+                    f"The checkpoint is at update {update}, where {limit} ends the run. No update is left to make."
+                )
+            else:
+                log.info(f"Continuing from update {update}.")
         elif settings.init_from:
             source = settings.init_from
             weights = self._coordinator.on_rank_zero("find weights", lambda: str(find_weights(Path(source))))
@@ -196,6 +204,12 @@ class TrainingRun:
         assert self._status
         write_json(self._folder.result, results)
         self._status.finish()
+
+
+def _binding_limit(config: Config, update: int) -> str:
+    settings = config.settings.training
+    by_updates = settings.max_epochs is None or (settings.max_updates is not None and update >= settings.max_updates)
+    return "training.max_updates" if by_updates else "training.max_epochs"
 
 
 def _nothing() -> None:

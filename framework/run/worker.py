@@ -15,7 +15,7 @@ from framework.distributed.hub import Limits
 from framework.distributed.meeting import Meeting
 from framework.distributed.signals import handling_stop_signals
 from framework.distributed.topology import Topology
-from framework.errors import ConfigError, DataError, Failure, Interrupted
+from framework.errors import ConfigError, DataError, Failure, Interrupted, LockstepError
 from framework.parts import Parts
 from framework.records.result import Result
 from framework.run.evaluating import evaluate
@@ -23,6 +23,7 @@ from framework.run.job import Job
 from framework.run.training import TrainingRun
 
 TEARDOWN_SECONDS = 6  # After a failure. The main thread may be in a collective or a download that never returns.
+FINISHED_TEARDOWN_SECONDS = 120
 
 
 def run_worker(
@@ -47,7 +48,7 @@ def run_worker(
             if meeting:
                 coordinator.on_failure(deadline.start)
             try:
-                return TrainingRun(job).run() if settings.run_type == "train" else evaluate(job)
+                result = TrainingRun(job).run() if settings.run_type == "train" else evaluate(job)
             except BaseException as error:
                 failure = coordinator.fail(error)
                 if (
@@ -57,6 +58,13 @@ def run_worker(
                 ):
                     raise
                 raise failure.as_error() from error
+            coordinator.leave()
+            if meeting:
+                late = f"the run finished, but its teardown took over {FINISHED_TEARDOWN_SECONDS} s."
+                deadline.start(
+                    Failure.of(LockstepError(late), topology.rank, coordinator.update), FINISHED_TEARDOWN_SECONDS
+                )
+            return result
 
 
 def _shared_settings(config: Config) -> dict[str, object]:
@@ -90,14 +98,15 @@ class _SignalHandler:
 
 
 class _Deadline:
-    """Ends the process if it has not torn down soon after a failure."""
+    """Ends the process if it has not torn down in time."""
 
     def __init__(self, last_words: Callable[[Failure], None]) -> None:
         self._last_words = last_words
         self._timer: threading.Timer | None = None
 
-    def start(self, failure: Failure) -> None:
-        self._timer = threading.Timer(TEARDOWN_SECONDS, self._expire, [failure])
+    def start(self, failure: Failure, seconds: float = TEARDOWN_SECONDS) -> None:
+        self.close()
+        self._timer = threading.Timer(seconds, self._expire, [failure])
         self._timer.daemon = True
         self._timer.start()
 

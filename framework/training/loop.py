@@ -59,7 +59,7 @@ class Loop:
 
     def _train(self) -> None:
         progress = self.state.progress
-        self.state.callbacks.state.update = progress.update
+        self.state.callbacks.state.update, self.state.callbacks.state.epoch = progress.update, progress.last_epoch
         seed_all(key(self.settings.seed, "start"), self.state.callbacks.state.device)
         self.state.callbacks.call("on_start")
         self._validate_if_due()

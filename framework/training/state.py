@@ -15,6 +15,7 @@ from framework.training.learner import Learner
 from framework.training.loss_log import LossLog, LossTotals
 from framework.training.optimization import Optimization
 from framework.training.saved_state import Keys, SavedState
+from framework.training.weights import load_into
 
 
 @dataclass
@@ -30,6 +31,11 @@ class Progress:
     @property
     def position(self) -> Position:
         return Position(self.epoch, self.batch_in_epoch)
+
+    @property
+    def last_epoch(self) -> int:
+        """The epoch of the last update."""
+        return self.epoch - 1 if self.update and not self.batch_in_epoch else self.epoch
 
     def advance(self, ends_epoch: bool) -> None:
         self.update += 1
@@ -47,6 +53,7 @@ class TrainingState:
     batch_size: int
     stream_world_size: int | None
     settings_digest: str
+    data_facts: dict[str, Any]  # The number of training samples, and the dataset's info.
     progress: Progress = field(default_factory=Progress)
 
     def state_dict(self) -> dict[str, Any]:
@@ -64,12 +71,15 @@ class TrainingState:
             "batch_size": self.batch_size,
             "stream_world_size": self.stream_world_size,
             "settings_digest": self.settings_digest,
+            "data_facts": self.data_facts,
         }
 
-    def restore(self, checkpoint: Path) -> None:
+    def restore(self, checkpoint: Path, forced: bool, updates_per_epoch: int | None) -> None:
         saved = SavedState(checkpoint)
         skeleton = saved.skeleton
         self._check_stream(skeleton["stream_world_size"])
+        if not forced:
+            self._check_data(skeleton["data_facts"])
         own = self.learner.state_dict()
 
         def template(keys: Keys) -> Tensor | None:
@@ -88,16 +98,28 @@ class TrainingState:
             self.progress.stop_requested = False  # The run has been extended or forced.
         if skeleton["batch_size"] != self.batch_size:
             self.progress.batch_in_epoch = self.progress.batch_in_epoch * skeleton["batch_size"] // self.batch_size
+        if updates_per_epoch and self.progress.batch_in_epoch >= updates_per_epoch:  # Forced, onto less data.
+            self.progress.epoch, self.progress.batch_in_epoch = self.progress.epoch + 1, 0
 
     def _load_weights(self, weights: Mapping[str, Any], checkpoint: Path) -> None:
         try:
-            self.learner.load_state_dict(weights)
+            load_into(self.learner, weights)
         except RuntimeError as error:
             problems = [line.strip()[:200] for line in str(error).splitlines()[1:]]
             raise ConfigError(
                 f"{checkpoint} does not fit the model: {abridge(problems, 2)}\n"
                 "Start a new run from a part of it, with checkpoint.init_from and checkpoint.init_mapping."
             ) from None
+
+    def _check_data(self, saved: Mapping[str, Any]) -> None:
+        now = self.data_facts
+        if changed := [
+            f"  {key}: was {saved[key]!r:.80}, is {now[key]!r:.80}"
+            for key in now
+            if now[key] != saved.get(key, now[key])
+        ]:
+            remedy = "checkpoint.resume=force goes on regardless; checkpoint.resume=false starts over."
+            raise ConfigError("\n".join(["The data has changed since the checkpoint:", *changed[:5], remedy]))
 
     def _check_stream(self, saved: int | None) -> None:
         if saved and self.stream_world_size and saved != self.stream_world_size:

@@ -36,9 +36,22 @@ class _FileWeights:
             raise DataError(f"{path} is not a whole safetensors file ({error}). Copy it again.") from None
         names = self._file.keys()
         self.shapes: dict[str, Any] = {name: tuple(self._file.get_slice(name).get_shape()) for name in names}
+        extras = _extras_of(path)
+        self._extras = torch.load(extras, weights_only=True) if extras.exists() else {}
+        self.shapes |= dict.fromkeys(self._extras)
 
     def read(self, sources: Mapping[str, str], like: Mapping[str, Any]) -> dict[str, Any]:
-        return {name: _shard_like(self._file.get_tensor(source), like[name]) for name, source in sources.items()}
+        return {
+            name: self._extras[source]
+            if source in self._extras
+            else _shard_like(self._file.get_tensor(source), like[name])
+            for name, source in sources.items()
+        }
+
+
+def _extras_of(weights: Path) -> Path:
+    """Where the entries that are no tensors go, as from `get_extra_state`; safetensors has no place for them."""
+    return weights.with_suffix(".extra.pt")
 
 
 def _shard_like(whole: Tensor, like: Any) -> Tensor:
@@ -56,9 +69,7 @@ def load_for_evaluation(learner: Learner, path: Path) -> None:
     if learner.losses.state_dict() and (losses or path.with_name(LOSS_WEIGHTS).exists()):
         source = losses or _FileWeights(path.with_name(LOSS_WEIGHTS))
         own = learner.losses.state_dict()
-        learner.losses.load_state_dict(
-            source.read({name: name for name in own if name in source.shapes}, own), strict=False
-        )
+        load_into(learner.losses, source.read({name: name for name in own if name in source.shapes}, own), strict=False)
 
 
 def load_weights(model: nn.Module, path: Path, mapping: Mapping[str, str]) -> None:
@@ -77,7 +88,7 @@ def load_weights(model: nn.Module, path: Path, mapping: Mapping[str, str]) -> No
         sources |= {".".join(filter(None, (here, rest))): name for rest, name in found.items()}
     wanted = [name for name in own if any(_below({name: None}, here) for here in mapping.values() or [""])]
     problems = [f"{name} is not in the model" for name in sources if name not in own]
-    problems += [f"{name} is not there" for name in _unfilled(model, own, wanted, sources)]
+    problems += [f"{name} is not there" for name in _unfilled(model, wanted, sources)]
     problems += [
         f"{name} has shape {list(source.shapes[theirs] or ())} there and {list(own[name].shape)} here"
         for name, theirs in sources.items()
@@ -88,14 +99,28 @@ def load_weights(model: nn.Module, path: Path, mapping: Mapping[str, str]) -> No
             f"The weights in {path} do not fit the model: {abridge(problems, 4)}.\n"
             "To start from a part of them, name it in checkpoint.init_mapping, such as {features: features}."
         )
-    model.load_state_dict(source.read(sources, own), strict=False)
+    load_into(model, source.read(sources, own), strict=False)
 
 
-def _unfilled(model: nn.Module, own: Mapping[str, Any], wanted: list[str], sources: Mapping[str, str]) -> list[str]:
+def load_tensors(model: nn.Module, path: Path) -> None:
+    """Load what a .safetensors file of this very model holds, and leave the rest."""
+    source = _FileWeights(path)
+    load_into(model, source.read({name: name for name in source.shapes}, model.state_dict()), strict=False)
+
+
+def load_into(module: nn.Module, state: Mapping[str, Any], strict: bool = True) -> None:
+    """Through the module's own state dict, which also carries the version numbers that some layers insist on."""
+    versioned = module.state_dict()
+    versioned.clear()
+    versioned.update(state)
+    module.load_state_dict(versioned, strict=strict)
+
+
+def _unfilled(model: nn.Module, wanted: list[str], sources: Mapping[str, str]) -> list[str]:
     """A tied parameter needs only one of its names."""
     parameters = dict(model.named_parameters(remove_duplicate=False))
     filled = {id(parameters[name]) for name in sources if name in parameters}
-    missing = [name for name in wanted if name not in sources and isinstance(own[name], Tensor)]
+    missing = [name for name in wanted if name not in sources]
     return [name for name in missing if id(parameters.get(name)) not in filled]
 
 
@@ -115,7 +140,11 @@ def export_model(checkpoint: Path, folder: RunFolder, description: Mapping[str, 
     saved = SavedState(checkpoint)
     state = saved.read(saved.skeleton["evaluated"], lambda _: None)
     for part, path in (("losses", folder.model / LOSS_WEIGHTS), ("model", folder.weights)):
-        tensors = {name: value for name, value in _below(state, part).items() if torch.is_tensor(value)}
+        entries = _below(state, part)
+        tensors = {name: value for name, value in entries.items() if torch.is_tensor(value)}
+        if extras := {name: value for name, value in entries.items() if name not in tensors}:
+            with replacing(_extras_of(path)) as partial:
+                torch.save(extras, partial)
         if tensors or part == "model":
             save_tensors(tensors, path)
     update = saved.skeleton["progress"]["update"]

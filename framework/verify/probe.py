@@ -11,7 +11,7 @@ from torch import Tensor
 from framework.build.learners import has_batch_norm, has_dropout
 from framework.training.callbacks import RunState
 from framework.training.saved_state import is_sharded
-from framework.training.weights import load_weights, save_tensors
+from framework.training.weights import load_tensors, save_tensors
 
 _SKETCH = 2048  # Values kept of each tensor.
 
@@ -42,7 +42,7 @@ class Probe:
             }
             save_tensors(state, self._folder / name)
         if self._follow and (Path(self._follow) / name).exists():
-            load_weights(run.model, Path(self._follow) / name, {})
+            load_tensors(run.model, Path(self._follow) / name)
         if run.update == self._stop_at:
             run._coordinator.request_pause(signal.SIGTERM)
 

@@ -114,3 +114,17 @@ def test_a_barrier_inside_work_for_rank_zero_raises():
     coordinator = Coordinator(Topology(), LIMITS, None, {})
     with pytest.raises(LockstepError, match="'inner' was entered inside 'prepare_data'"):
         coordinator.on_rank_zero("prepare_data", lambda: coordinator.barrier("inner"))
+
+
+def test_rank_zero_leaving_after_the_last_barrier_fails_no_slower_rank():
+    coordinator = Coordinator(Topology(), LIMITS, None, {})
+    coordinator.leave()
+    coordinator.accept_failure(Failure("lost", 0, "host0", 7, "its connection ended"))
+    assert coordinator.failure is None
+
+
+def test_a_lone_worker_can_pause_twice():
+    coordinator = Coordinator(Topology(), LIMITS, None, {})
+    for number in (0, 15):
+        coordinator.request_pause(number)
+        assert [coordinator.safe_point(), coordinator.safe_point()] == [number, None]

@@ -194,3 +194,41 @@ def test_a_job_that_lost_its_hold_may_not_save(run):
         first.renew()
     first.release()
     second.renew()
+
+
+def test_changed_data_is_refused_unless_forced(run, tmp_path):
+    (tmp_path / "files").mkdir()
+    for number in range(60):
+        (tmp_path / "files" / str(number)).write_text("1")
+    words = ["dataset={_target_:lab.parts.Listing,root:files}", "training.max_updates=null", "training.max_epochs=2"]
+    runs.interrupt(run, 4, *words)
+    for number in range(20, 60):
+        (tmp_path / "files" / str(number)).unlink()
+    with pytest.raises(ConfigError, match="training samples: was 60, is 20"):
+        runs.train(run, *words)
+    runs.train(run, *words, "checkpoint.resume=force")
+    assert (runs.status(run)["state"], runs.status(run)["update"]) == ("finished", 6)
+
+
+def test_a_forced_resume_that_does_not_fit_loses_nothing(run):
+    trained = runs.train(run, SHORT)
+    config = (run / "config.yaml").read_text()
+    with pytest.raises(ConfigError, match="does not fit the model"):
+        runs.train(run, SHORT, "model.norm=true", "checkpoint.resume=force")
+    assert (run / "config.yaml").read_text() == config
+    assert runs.train(run, SHORT) == trained
+
+
+def test_another_data_folder_counts_as_other_data(run):
+    runs.train(run, SHORT)
+    assert framework.train(run, ["run_type=test", "env.data_dir=other"]).save_dir.parent == run / "eval"
+
+
+def test_only_a_raised_or_exchanged_limit_extends(run, capsys):
+    runs.train(run, SHORT)
+    runs.train(run, SHORT)
+    assert "config.yaml training.max_updates=N" in capsys.readouterr().out
+    with pytest.raises(ConfigError, match="max_epochs: was None, is 9"):
+        framework.train(run, ["training.max_epochs=9"])
+    framework.train(run, ["training.max_epochs=2", "training.max_updates=null"])
+    assert runs.status(run)["update"] == 16

@@ -57,6 +57,7 @@ RAGGED = {
         "training.micro_batch_size=null",
         SHORT,
     ],
+    "unfrozen": ["model={_target_:lab.parts.Awkward}", "callbacks.thaw={_target_:lab.parts.Thaw}", SHORT],
     "meta": ["training.meta_init=true", SHORT],
 }
 NORM = ["model.norm=true", "dataset.size=100", SHORT]

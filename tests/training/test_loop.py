@@ -328,3 +328,15 @@ def test_teardown_leaves_the_process_as_it_was(run, other, backend, fault):
         gc.collect()  # The traceback kept the sharded model for a debugger, and the model its group's socket.
     assert snapshot() == before
     assert runs.status(run)["state"] == {"": "finished", "r": "failed", "I": "interrupted"}[fault[:1]]
+
+
+def test_unfreezing_versions_extra_state_and_growing_caches_survive_resume_and_export(run, other):
+    words = [
+        "model={_target_:lab.parts.Awkward}",
+        "callbacks.thaw._target_=lab.parts.Thaw",
+        "training.evaluation_interval=4",
+    ]
+    runs.interrupt(run, 16, *words)
+    trained = runs.train(run, *words)
+    assert runs.train(other, *words) == trained
+    assert framework.train(run, ["run_type=test"])["test"] == trained["test"]

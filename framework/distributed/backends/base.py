@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -67,6 +67,8 @@ class Backend:
         if learner is not None:
             learner.zero_grad()
             if self.world.device.type == "cuda":
-                learner.cpu()
-                gc.collect()
-                torch.cuda.empty_cache()
+                # After an error on the device, every call raises it again, which must not replace the first cause.
+                with suppress(RuntimeError) if failed else nullcontext():
+                    learner.cpu()
+                    gc.collect()
+                    torch.cuda.empty_cache()

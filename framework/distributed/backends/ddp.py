@@ -2,6 +2,7 @@
 
 import inspect
 import os
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -18,6 +19,7 @@ class DDP(ProcessGroupBackend):
     """Trains with DistributedDataParallel."""
 
     _wrapped: DistributedDataParallel | None = None
+    _frozen: Sequence[Tensor] = ()
 
     def wrap(self, learner: nn.Module, materialise: Materialise) -> nn.Module:
         # Buffers are sent once an update, in `finish_backward`. Newer torch has another name for the switch.
@@ -28,6 +30,7 @@ class DDP(ProcessGroupBackend):
         self._wrapped = DistributedDataParallel(
             super().wrap(learner, materialise), find_unused_parameters=True, **no_buffers
         )
+        self._frozen = [parameter for parameter in learner.parameters() if not parameter.requires_grad]
         self._wrapped.register_comm_hook(None, _sum_bucket)
         _spend_unused_parameters_warning(self.world.device)
         return self._wrapped
@@ -36,8 +39,22 @@ class DDP(ProcessGroupBackend):
         assert self._wrapped
         return self._wrapped.no_sync()
 
+    def finish_backward(self) -> None:
+        if thawed := [parameter for parameter in self._frozen if parameter.requires_grad]:
+            self._sum_gradients(thawed)
+        super().finish_backward()
+
+    def _sum_gradients(self, parameters: list[Tensor]) -> None:
+        """DDP's buckets hold only what was trainable at the start, and a callback may unfreeze more."""
+        for parameter, is_used in zip(
+            parameters, self.on_any_rank([p.grad is not None for p in parameters]), strict=True
+        ):
+            if is_used:
+                parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+                self.all_reduce(parameter.grad)
+
     def teardown(self, failed: bool) -> None:
-        self._wrapped = None
+        self._wrapped, self._frozen = None, ()
         super().teardown(failed)
 
 

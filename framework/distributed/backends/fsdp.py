@@ -6,8 +6,9 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from fnmatch import fnmatchcase
 from typing import Any
 
+import torch.distributed as dist
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.utils.checkpoint import checkpoint
 
@@ -36,7 +37,8 @@ class FSDP(ProcessGroupBackend):
     def wrap(self, learner: nn.Module, materialise: Materialise) -> nn.Module:
         self._learner = learner
         units = self._units(learner.get_submodule("model"))
-        mesh = self._mesh = init_device_mesh(self.world.device.type, (self.world.coordinator.world_size,))
+        assert dist.group.WORLD
+        mesh = self._mesh = DeviceMesh.from_group(dist.group.WORLD, self.world.device.type)
         visited: set[nn.Module] = set()
 
         def shard(module: nn.Module) -> None:
@@ -58,12 +60,12 @@ class FSDP(ProcessGroupBackend):
         if hasattr(learner, "set_reduce_scatter_unused_params"):  # Not in torch 2.9.
             learner.set_reduce_scatter_unused_params(True)  # type: ignore[operator]
         CallOrder(self.world.coordinator).watch(learner, units)
-        self._used = UsedParameters(learner, units, self.world.device)
+        self._used = UsedParameters(learner, units)
         return learner
 
     def finish_backward(self) -> None:
         assert self._used
-        self._used.drop_unused_gradients(self.all_reduce)
+        self._used.drop_unused_gradients(self.on_any_rank)
         super().finish_backward()
 
     def teardown(self, failed: bool) -> None:

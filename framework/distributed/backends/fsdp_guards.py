@@ -3,8 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from framework.distributed.coordinator import Coordinator
 
@@ -50,9 +49,8 @@ class CallOrder:
 class UsedParameters:
     """FSDP gives a parameter that no rank used a zero gradient, on which momentum and weight decay would still act."""
 
-    def __init__(self, root: nn.Module, units: dict[nn.Module, str], device: torch.device) -> None:
+    def __init__(self, root: nn.Module, units: dict[nn.Module, str]) -> None:
         self._sharded = dict(root.named_parameters())
-        self._device = device
         self._used: set[str] = set()
         self._watched: set[str] = set()
         prefixes = {module: name for name, module in root.named_modules()}
@@ -69,12 +67,9 @@ class UsedParameters:
                 parameter.register_post_accumulate_grad_hook(lambda _, name=name: self._used.add(name))
                 self._watched.add(name)
 
-    def drop_unused_gradients(self, all_reduce: Callable[[Tensor], None]) -> None:
+    def drop_unused_gradients(self, on_any_rank: Callable[[list[bool]], list[bool]]) -> None:
         used_here = [name in self._used or not parameter.requires_grad for name, parameter in self._sharded.items()]
         self._used.clear()
-        users = torch.tensor(used_here, dtype=torch.int32).to(self._device, non_blocking=True)
-        all_reduce(users)
-        if not all(used_here):  # Only then does the host wait for the answer.
-            for parameter, count in zip(self._sharded.values(), users.tolist(), strict=True):
-                if not count:
-                    parameter.grad = None
+        for parameter, is_used in zip(self._sharded.values(), on_any_rank(used_here), strict=True):
+            if not is_used:
+                parameter.grad = None

@@ -24,6 +24,7 @@ class ProcessGroupBackend(Backend):
     def __init__(self, transport: Transport = "auto") -> None:
         self._transport = transport
         self._uses_nccl = self._owns_group = False
+        self._saved_names: set[str] | None = None
         self._aborting: threading.Thread | None = None
 
     def setup(self, world: World) -> None:
@@ -53,8 +54,11 @@ class ProcessGroupBackend(Backend):
         """Rank 0's buffers, such as BatchNorm's running statistics, become everyone's."""
         assert self._learner is not None
         by_type: dict[torch.dtype, list[Tensor]] = {}
-        for buffer in self._learner.buffers():
-            by_type.setdefault(buffer.dtype, []).append(buffer)
+        if self._saved_names is None:
+            self._saved_names = set(self._learner.state_dict())
+        for name, buffer in self._learner.named_buffers():
+            if name in self._saved_names:  # The rest are constants or caches, whose size may differ among ranks.
+                by_type.setdefault(buffer.dtype, []).append(buffer)
         with torch.no_grad():
             for buffers in by_type.values():
                 flat = torch.cat([buffer.flatten() for buffer in buffers])
@@ -64,6 +68,12 @@ class ProcessGroupBackend(Backend):
 
     def all_reduce(self, tensor: Tensor) -> None:
         dist.all_reduce(tensor)
+
+    def on_any_rank(self, flags: list[bool]) -> list[bool]:
+        """For each flag, whether any rank has it set. A rank that has them all set does not wait for the device."""
+        counts = torch.tensor(flags, dtype=torch.int32).to(self.world.device, non_blocking=True)
+        self.all_reduce(counts)
+        return flags if all(flags) else [count > 0 for count in counts.tolist()]
 
     def gather(self, value: Any) -> list[Any]:
         coordinator = self.world.coordinator

@@ -289,3 +289,42 @@ class Tied(nn.Module):
 
     def forward(self, batch):
         return {"scores": self.head(self.second(self.first(batch["x"]).tanh()))}
+
+
+class Awkward(nn.Module):
+    """Starts half frozen, insists on its version, keeps extra state, and has a cache that grows with its input."""
+
+    _version = 2
+
+    def __init__(self, num_classes: int):
+        super().__init__()
+        self.body, self.head = nn.Linear(8, 8).requires_grad_(False), nn.Linear(8, num_classes)
+        self.register_buffer("ones", torch.ones(1), persistent=False)
+        self.cached, self.gain = 1, 1.0
+
+    def forward(self, batch):
+        needed = int(batch["id"].max()) + (1 if self.training else 200)
+        if needed > self.cached:
+            self.ones, self.cached = torch.ones(needed), needed
+        return {"scores": self.head(self.body(batch["x"]).tanh()) * self.ones[needed - 1] * self.gain}
+
+    def get_extra_state(self):
+        return {"gain": self.gain}
+
+    def set_extra_state(self, state):
+        self.gain = state["gain"]
+
+    def _load_from_state_dict(self, state, prefix, metadata, *rest):
+        assert metadata["version"] == 2
+        super()._load_from_state_dict(state, prefix, metadata, *rest)
+
+
+class Thaw:
+    """Acts on the epoch, from hooks that a resume also calls."""
+
+    def on_start(self, run):
+        self.after_update(run)
+
+    def after_update(self, run):
+        run.model.body.requires_grad_(run.epoch > 0)
+        run.model.gain = 1 + run.update / 10
