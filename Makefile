@@ -9,7 +9,8 @@ train: $(READY)
 	$(BIN)/train config=digits $(ARGS)
 
 test: $(READY)
-	$(BIN)/pytest -n 2 --dist loadfile -m "not cluster and not install" $(ARGS)
+	$(BIN)/pytest -n 2 -m "not ranks and not cluster and not install" $(ARGS)
+	$(BIN)/pytest -m ranks $(ARGS)
 
 test-cluster: $(READY)
 	$(BIN)/pytest -m cluster $(ARGS)
@@ -26,6 +27,7 @@ lint: $(READY)
 install: $(READY)
 
 $(READY): pyproject.toml
+	@echo "Installing into $(VENV). With torch, this takes a few minutes."
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install -e ".[dev]"
+	$(BIN)/python -m pip install --quiet -e ".[dev]"
 	touch $@

@@ -10,11 +10,17 @@ os.environ["LOCKSTEP_DATA_DIR"] = _data_dir.name
 import pytest  # noqa: E402
 from hypothesis import settings  # noqa: E402
 
+from framework.imports import heavy_imports, import_training_libraries  # noqa: E402
 from tests.support.processes import Command  # noqa: E402
 from tests.support.server import FileServer  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    with heavy_imports():  # Teardown's garbage collection then takes no time.
+        import_training_libraries()
 
 
 def pytest_runtest_setup(item):

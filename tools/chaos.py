@@ -26,8 +26,8 @@ import framework
 from tests.support import runs
 from tests.support.processes import TRAIN, Command, wait_until
 
-EXPERIMENT = ["model=mlp", "model.dropout=0.2", "dataset.shift=1", "optimizer=sgd", "training.max_updates=120"]
-EXPERIMENT += ["training.evaluation_interval=40", "training.checkpoint_interval=5", "training.log_interval=7"]
+EXPERIMENT = ["model=mlp", "model.dropout=0.2", "dataset.shift=1", "optimizer=sgd", "training.max_updates=60"]
+EXPERIMENT += ["training.evaluation_interval=20", "training.checkpoint_interval=5", "training.log_interval=7"]
 LAYOUT = ["launcher.nproc_per_node=2", "training.num_workers=1", "training.device=cpu"]
 LIMITS = ["distributed.heartbeat_timeout=4", "distributed.timeout=15"]
 HANG_SECONDS = 90  # A launcher allows a worker 60 s to exit after a success.

@@ -7,6 +7,7 @@ from typing import NoReturn
 
 from framework.cli.exits import exit_code_of
 from framework.errors import ConfigError
+from framework.imports import heavy_imports
 
 EXAMPLES = """\
 examples:
@@ -62,6 +63,7 @@ def _train(arguments: Sequence[str]) -> None:
         print(config.to_yaml(), end="")
         return
 
-    from framework.launchers.start import start
+    with heavy_imports():
+        from framework.launchers.start import start
 
     start(config)

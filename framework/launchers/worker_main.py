@@ -14,6 +14,7 @@ from framework.console import show_error
 from framework.distributed.meeting import Meeting
 from framework.distributed.topology import Topology
 from framework.errors import Failure
+from framework.imports import heavy_imports, import_training_libraries
 from framework.launchers.mailbox import Mailbox
 
 
@@ -23,15 +24,17 @@ class _Worker:
 
     def run(self) -> int:
         # Imported only now, with Ctrl-C set to end these slow imports without a traceback.
-        from framework.parts import Parts, experiment_scope
-        from framework.run.worker import run_worker
+        with heavy_imports():
+            from framework.parts import Parts, experiment_scope
+            from framework.run.worker import run_worker
+
+            import_training_libraries()  # Before heartbeats count, and other ranks wait.
 
         try:
             config = self._mailbox.read_config()
             self._adopt_rank()
             with experiment_scope(config):
                 parts = Parts(config)
-                _warm_up()
                 self._mailbox.write("ready", self._local_rank, {"pid": os.getpid()})
                 assignment = self._await_assignment()
                 self._adopt_rank()
@@ -68,14 +71,6 @@ class _Worker:
 
     def _is_orphan(self) -> bool:
         return os.getppid() != self._launcher_pid
-
-
-def _warm_up() -> None:
-    """Do the imports that the first optimizer and checkpoint would, before heartbeats count and other ranks wait."""
-    import torch
-    import torch.distributed.checkpoint
-
-    torch.optim.SGD([torch.zeros(1)])
 
 
 if __name__ == "__main__":

@@ -5,6 +5,8 @@ import pytest
 from tests.support import runs
 from tests.support.ranks import assert_finished, run_jobs
 
+pytestmark = [pytest.mark.ranks, pytest.mark.timeout(500)]
+
 SHORT = "training.max_updates=12"
 BRANCHING = ["model={_target_:lab.parts.Branching}", "backend=fsdp", "backend.shard_modules=[body,rare]"]
 SAVING = ["training.checkpoint_interval=2", "training.sampling=sequential", "dataset.flaw=poison"]

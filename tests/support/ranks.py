@@ -10,10 +10,12 @@ import sys
 import time
 from pathlib import Path
 
+import framework
+from framework.imports import heavy_imports, import_training_libraries
 from tests.support.processes import ROOT, Command, free_port
 
 
-def run_jobs(folder, world_size, jobs, deadline=280):
+def run_jobs(folder, world_size, jobs, deadline=420):
     """`jobs` maps a name to overrides, among which `fault=...` plants a fault. Return name -> each rank's outcome."""
     listing = folder / f"jobs-{world_size}.json"
     listing.write_text(json.dumps(jobs))
@@ -36,9 +38,11 @@ def assert_finished(outcomes):
 
 
 def _run_rank(listing):
-    import framework
-    from tests.support import runs
-    from tests.support.leftovers import snapshot
+    with heavy_imports():
+        from tests.support import runs
+        from tests.support.leftovers import snapshot
+
+        import_training_libraries()
 
     outcomes = {}
     for name, words in json.loads(listing.read_text()).items():

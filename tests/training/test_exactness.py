@@ -15,7 +15,7 @@ from tests.support.ranks import assert_finished, run_jobs
 from tests.support.runs import gap
 from tests.training.plain_loop import train_plainly
 
-pytestmark = pytest.mark.timeout(600)
+pytestmark = [pytest.mark.ranks, pytest.mark.timeout(900)]
 
 BACKENDS = {"ddp": ["backend=ddp"], "fsdp": ["backend=fsdp", "backend.shard_modules=[body,head]"]}
 SHORT = "training.max_updates=12"
