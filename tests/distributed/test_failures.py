@@ -17,13 +17,6 @@ JOBS = {
         "callbacks.meddler={_target_:lab.parts.Meddler}",
         "training.deterministic=true",
     ],
-    "spawned": [
-        SHORT,
-        "training.num_workers=1",
-        "training.worker_start_method=spawn",
-        "dataset.val_size=0",
-        "dataset.test_size=0",
-    ],
     "prepare-raises": ["fault=raise:0:prepare"],
     "prepare-barrier": ["fault=barrier:0:prepare"],
     "slow-prepare": [SHORT, "fault=sleep6:0:prepare", "distributed.timeout=4"],
@@ -74,12 +67,6 @@ def cause(lab, name, code=1):
 
 def test_teardown_after_success_failure_and_ctrl_c_leaves_nothing(lab):
     assert {name: rank["left"] for name, ranks in lab[1].items() for rank in ranks if rank["left"]} == {}
-
-
-def test_spawned_loader_workers_import_the_project_and_change_nothing(lab, tmp_path):
-    assert_finished(lab[1]["spawned"])
-    runs.train(tmp_path / "plain", SHORT)
-    assert runs.gap(lab[0] / "spawned", tmp_path / "plain") < 1e-6
 
 
 @pytest.mark.parametrize(

@@ -76,16 +76,18 @@ def test_four_jobs_on_one_empty_data_folder_download_once(start, tmp_path, serve
     assert [runs.gap(tmp_path / "trial0", tmp_path / f"trial{number}") for number in (1, 2, 3)] == [0, 0, 0]
 
 
-def test_a_script_without_a_main_guard_starts_workers_and_gets_the_result(start, tmp_path):
+def test_a_script_without_a_main_guard_runs_a_user_dir_project_with_spawned_loader_workers(start, tmp_path):
+    short = ["training.max_updates=5", "dataset.val_size=0"]
+    words = [*short, TWO, f"env.user_dir={runs.LAB}", "env.save_dir=run"]
+    words += ["training.num_workers=1", "training.worker_start_method=spawn"]
     (tmp_path / "script.py").write_text(
-        "import framework\n"
-        "print('script runs')\n"
-        f"overrides = {{'env.user_dir': {str(runs.LAB)!r}, 'launcher.nproc_per_node': 2, 'training.max_updates': 3}}\n"
-        "print('samples', framework.train('noisy', overrides)['test']['num_samples'])\n"
+        f"import framework\nprint('script runs')\nprint(framework.train('noisy', {words})['test']['num_samples'])\n"
     )
     output = start(sys.executable, "script.py").expect(0)
     assert output.count("script runs") == 1
-    assert "samples 81" in output.splitlines()[-1]
+    assert output.splitlines()[-1] == "81"
+    runs.train(tmp_path / "plain", *short)
+    assert runs.gap(tmp_path / "run", tmp_path / "plain") < 1e-6
 
 
 def test_one_run_through_signals_and_kills(start, tmp_path, capsys):

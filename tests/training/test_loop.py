@@ -234,8 +234,15 @@ def test_balanced_sampling_evens_out_the_classes_and_repeats_get_fresh_augmentat
     rare = Counter(number < 5 for ids, _ in runs.samples_by_update(run).values() for number in ids)
     assert rare[True] == pytest.approx(200, abs=35)
     assert len(set(Skewed.draws)) == 400
+
+
+def test_weighted_sampling_follows_the_splits_weights(run, other):
+    runs.train(run, "training.sampling=weighted", "dataset.flaw=weighted")
+    drawn = Counter(number for ids, _ in runs.samples_by_update(run).values() for number in ids)
+    assert drawn.keys() == {3, 4}
+    assert drawn[4] / drawn.total() == pytest.approx(0.9, abs=0.04)
     with pytest.raises(ConfigError, match="attribute `weights`"):
-        runs.train(run.with_name("weighted"), "training.sampling=weighted")
+        runs.train(other, "training.sampling=weighted")
 
 
 def test_a_test_split_without_labels_is_predicted_and_never_scored(run):

@@ -25,6 +25,8 @@ def points(split, size, classes):
 class Samples(Dataset):
     def __init__(self, inputs, targets, noise, flaw):
         self.inputs, self.labels, self.noise, self.flaw = inputs, targets, noise, flaw
+        if flaw == "weighted":
+            self.weights = [{3: 1, 4: 9}.get(index, 0) for index in range(len(inputs))]
 
     def __len__(self):
         return len(self.inputs)
