@@ -19,6 +19,7 @@ from torch.distributed.elastic.multiprocessing.subprocess_handler import get_sub
 from framework.config.resolved import Config
 from framework.distributed.hub import DIED
 from framework.distributed.meeting import Meeting
+from framework.distributed.signals import STOP_SIGNALS
 from framework.distributed.topology import Topology
 from framework.errors import Failure, Interrupted
 from framework.files import read_json
@@ -116,8 +117,8 @@ class WorkerGroup:
             for topology, code, outcome in zip(self._topologies, codes, outcomes, strict=True)
             if code is not None and not outcome
         }
-        if self._signal and -self._signal in wordless.values():  # It came before they could handle it.
-            return Interrupted(self._signal)
+        if stops := [-code for code in wordless.values() if -code in STOP_SIGNALS]:
+            return Interrupted(stops[0])  # It came before the worker could handle it.
         if not reported:
             rank = next(iter(wordless), self._topologies[0].rank)
             reported = [Failure("lost", rank, socket.gethostname(), self._last_known_update(), DIED)]

@@ -101,3 +101,11 @@ def test_lockstep_refuses_what_cannot_work(tmp_path, words):
     (tmp_path / "taken" / "parts.py").write_text("mine")
     assert lockstep.main(words) == 2
     assert [path.read_text() for path in tmp_path.rglob("*") if path.is_file()] == ["mine"]
+
+
+def test_a_reader_that_has_gone_causes_no_traceback():
+    reader, writer = os.pipe()
+    os.close(reader)
+    ended = subprocess.run([TRAIN, "config=digits", "--cfg=job"], stdout=writer, stderr=subprocess.PIPE, timeout=60)
+    os.close(writer)
+    assert (ended.returncode, ended.stderr) == (141, b"")
