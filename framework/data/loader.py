@@ -1,9 +1,12 @@
 """Loader workers that report errors plainly, sit out a stop signal, and never outlive their rank."""
 
 import ctypes
+import functools
+import gc
 import multiprocessing
 import signal
 import sys
+import time
 import traceback
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -14,6 +17,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
+from framework.console import FILE_ONLY, log
 from framework.distributed.coordinator import Coordinator
 from framework.distributed.signals import STOP_SIGNALS
 from framework.errors import Failure, RunFailed
@@ -21,6 +25,7 @@ from framework.errors import Failure, RunFailed
 # Given (this worker, all workers), yields every workers-th value. It is pickled for spawned workers.
 Producer = Callable[[int, int], Iterable[Any]]
 _PR_SET_PDEATHSIG = 1
+_FORK_SECONDS = 3
 
 
 @dataclass(frozen=True)
@@ -35,17 +40,32 @@ class Loader:
         if not self.workers:
             yield from producer(0, 1)
             return
+        method = self.start_method or ("fork" if sys.platform == "linux" else "spawn")
+        # A fork copies the locks that other threads hold at that moment, and the worker then never starts.
+        # Collectives leave such threads busy, so a worker that shows no sign of life is forked again.
+        limits = (_FORK_SECONDS, 4 * _FORK_SECONDS, None) if method == "fork" else (None,)
+        for limit in limits:
+            if (yield from self._from_workers(producer, method, limit)):
+                return
+            log.warning("A loader worker did not start. Starting the workers again.", extra=FILE_ONLY)
+
+    def _from_workers(self, producer: Producer, method: str, limit: float | None) -> Generator[Any, None, bool]:
+        """Return False, having yielded nothing, if a worker has not started within `limit` seconds."""
         children_before = set(multiprocessing.active_children())
+        started = multiprocessing.RawArray("b", self.workers) if limit else None
         iterator: Iterator[Any] | None = None
         processes = set()
         try:
             with _stop_signals_blocked():
-                iterator = self._start(producer)
+                iterator = self._start(producer, method, started)
             processes = set(multiprocessing.active_children()) - children_before
+            if limit and not _all_set_within(started, limit):
+                return False
             for value in iterator:
                 if isinstance(value, Failure):
                     raise RunFailed(replace(value, rank=self.coordinator.rank, update=self.coordinator.update))
                 yield value
+            return True
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)  # They hold the iterator, whose end stops the workers.
             raise
@@ -55,7 +75,7 @@ class Loader:
                 process.kill()
                 process.join()
 
-    def _start(self, producer: Producer) -> Iterator[Any]:
+    def _start(self, producer: Producer, method: str, started: Any) -> Iterator[Any]:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "This DataLoader will create")  # More workers than cores was asked for.
             return iter(
@@ -65,11 +85,18 @@ class Loader:
                     collate_fn=_unchanged,
                     num_workers=self.workers,
                     pin_memory=self.pin_memory,
-                    worker_init_fn=_bind_to_parent,
-                    multiprocessing_context=self.start_method or ("fork" if sys.platform == "linux" else "spawn"),
+                    worker_init_fn=functools.partial(_set_up_worker, started),
+                    multiprocessing_context=method,
                     generator=torch.Generator(),  # Or starting the workers would draw from the global one.
                 )
             )
+
+
+def _all_set_within(flags: Any, seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    while not all(flags) and time.monotonic() < deadline:
+        time.sleep(0.002)
+    return all(flags)
 
 
 class _Produced(IterableDataset[Any]):
@@ -99,10 +126,13 @@ def _stop_signals_blocked() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-def _bind_to_parent(_worker: int) -> None:
+def _set_up_worker(started: Any, worker: int) -> None:
+    gc.freeze()  # The parent's garbage is not for this process to finalise: its threads are not here.
     # A scheduler signals every process of a job, and the rank needs its data until it has saved.
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     if sys.platform == "linux":
         # Torch's own check for a dead parent does not run while a worker is stuck in a read.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if started is not None:
+        started[worker] = 1

@@ -1,5 +1,6 @@
 """What a rank's Python stack says about where it is."""
 
+import gc
 import sys
 import traceback
 from types import FrameType
@@ -28,7 +29,14 @@ def format_stack(thread: int) -> str:
 
 
 def _frames(thread: int) -> list[FrameType]:
-    innermost = sys._current_frames().get(thread)
+    # In Python 3.11, a collection that starts inside this call can deadlock the interpreter.
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        innermost = sys._current_frames().get(thread)
+    finally:
+        if collecting:
+            gc.enable()
     return [frame for frame, _ in traceback.walk_stack(innermost)] if innermost else []
 
 
