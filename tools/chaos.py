@@ -40,7 +40,7 @@ class Strike:
     target: str
     number: signal.Signals
     during_start_up: bool
-    fraction: float  # Of the start-up, or of the time from there to the end.
+    fraction: float  # Of the start-up, or of the time from there to the result.
     pick: int
 
     @classmethod
@@ -85,8 +85,11 @@ def time_clean_run(run: Path, backend: str) -> tuple[float, float]:
     began, command = time.monotonic(), launch(run, backend)
     await_loop(run, command)
     start_up = time.monotonic() - began
+    # Up to the result, not the exit: Python takes long to leave, and a strike then tests little.
+    wait_until(lambda: (run / "result.json").exists() or command.process.poll() is not None, HANG_SECONDS)
+    work = time.monotonic() - began - start_up
     command.expect(0)
-    return start_up, time.monotonic() - began - start_up
+    return start_up, work
 
 
 def trial(strike: Strike, run: Path, reference: Path, phases: tuple[float, float]) -> str:
