@@ -33,11 +33,14 @@ training:
   max_epochs: null
   max_minutes: null           # Save and exit with code 142 after this long; the same command goes on.
   sampling: shuffle           # shuffle, sequential, weighted (by dataset.weights) or balanced (by class).
-  num_workers: null           # Loader processes a rank. null: none on a CPU; on a GPU, the rank's spare cores, up to 8.
+  num_workers: null           # Loader processes a rank. null: on a GPU that lacks the data, the spare cores, up to 8.
   worker_start_method: null   # fork or spawn. null: fork on Linux, spawn elsewhere.
   device: auto                # auto, cpu or cuda
   precision: fp32             # fp32, bf16, or fp16 with a loss scaler
   deterministic: false        # Use deterministic kernels only: on a GPU, needed for equal bits.
+  compile: false              # true or max-autotune: torch.compile the model and its losses, for training.
+  cuda_graph: false           # auto replays updates of a model that says graph_safe; true, of any. Never run on a GPU.
+  channels_last: auto         # For convolutions. auto: if the model says channels_last, as shipped ones do.
   clip_norm: null             # Clip the gradient's global norm to this.
   sync_batchnorm: false       # BatchNorm over the whole batch. Needs one piece a rank.
   meta_init: false            # Build the model with no memory, then fill it module by module: for fsdp.
@@ -56,6 +59,7 @@ checkpoint:
   init_from: null      # Weights to start from or to evaluate: a run folder, a checkpoint or a .safetensors file.
   init_mapping: {}     # Take only these submodules, as {name there: name here}. Empty takes all.
   max_to_keep: 2       # The newest checkpoints, besides the best. null keeps all.
+  background: auto     # Write from a copy while training goes on. auto: on a GPU, or for a state up to 64 MB.
 
 prediction:
   split: test          # The split that run_type=predict reads.

@@ -12,6 +12,7 @@ from framework.errors import entry
 class CrossEntropy(nn.Module):
     """For class numbers or class probabilities. It counts each target that is not ignored, by its class's weight."""
 
+    graph_safe = True
     class_weights: Tensor | None
 
     def __init__(
@@ -51,6 +52,8 @@ class CrossEntropy(nn.Module):
         return (self.class_weights[targets.long() * scored] * scored).sum()
 
     def _rows(self, values: Tensor) -> Tensor:
+        if values.dim() == 2 and self.class_dim in (1, -1):
+            return values  # Even a view is a node of the backward pass.
         return values.movedim(self.class_dim, -1).flatten(end_dim=-2)
 
 
@@ -59,6 +62,8 @@ class ModelLoss(nn.Module):
 
     The divisor is the number of samples, or the sum of `batch[count_key]`.
     """
+
+    graph_safe = True
 
     def __init__(self, output_key: str = "loss", count_key: str | None = None) -> None:
         super().__init__()

@@ -10,6 +10,7 @@ PUBLIC: dict[str, dict[str, str]] = {
         "train": "framework.launchers.start",
         "Result": "framework.records.result",
         "DatasetBuilder": "framework.data.builder",
+        "InMemory": "framework.data.in_memory",
         "download": "framework.data.downloads",
         "RunState": "framework.training.callbacks",
         "LockstepError": "framework.errors",
@@ -31,7 +32,11 @@ PUBLIC: dict[str, dict[str, str]] = {
     "framework.losses": {"CrossEntropy": "framework.losses", "ModelLoss": "framework.losses"},
     "framework.metrics": {"Accuracy": "framework.metrics"},
     "framework.optim": {"WarmupDecay": "framework.optim"},
-    "framework.training": {"EMA": "framework.training.averaging", "TensorBoard": "framework.training.tensorboard"},
+    "framework.training": {
+        "EMA": "framework.training.averaging",
+        "TensorBoard": "framework.training.tensorboard",
+        "Profiler": "framework.training.profiler",
+    },
     "framework.distributed": {
         "auto": "framework.distributed.backends.auto",
         "Single": "framework.distributed.backends.single",

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from filelock import FileLock, Timeout
 
 from framework.config.components import Component
@@ -15,6 +16,7 @@ from framework.config.resolved import Config
 from framework.console import EVERY_RANK, log
 from framework.data.builder import DatasetBuilder
 from framework.data.feeds import Feed, IndexedFeed
+from framework.data.in_memory import InMemory
 from framework.data.inspection import compare_across_ranks, first_batch
 from framework.data.loader import Loader
 from framework.data.plan import BatchPlan, Dealer
@@ -25,6 +27,7 @@ from framework.data.streams import StreamFeed, StreamReader, is_stream
 from framework.distributed.backends.base import Backend, World
 
 _MAX_AUTOMATIC_WORKERS = 8
+_RESIDENT_SHARE = 0.1  # Of the free memory. The rest is for activations and the optimizer, which come later.
 
 
 @dataclass(frozen=True)
@@ -87,20 +90,46 @@ def load_data(
         # One key for all splits: a random_split inside load() must fall the same way for each.
         seed_all(key(settings.training.seed, "load"))
         dataset = builder.load(split)
-        reader = SampleReader(dataset, split, settings.training.seed, builder.collate)
+        whole_batches = hasattr(dataset, "get_batch") and type(builder).collate is DatasetBuilder.collate
+        reader = SampleReader(dataset, split, settings.training.seed, builder.collate, whole_batches)
         if dataset is not None and (batch := first_batch(reader)) is not None:
             readers[split], keys[split] = reader, set(batch)
     compare_across_ranks(readers, world.coordinator)
     return Data(readers, keys, dict(builder.info() if saved_info is None else saved_info))
 
 
+def keep_on_device(data: Data, config: Config, world: World, teardown: ExitStack) -> None:
+    """Move to the GPU the splits that can live there, while they take no more than their share of its memory."""
+    if world.device.type != "cuda" or config.settings.training.num_workers:
+        return
+    room = _RESIDENT_SHARE * torch.cuda.mem_get_info(world.device)[0]
+    for reader in data.readers.values():
+        if reader.whole_batches and isinstance(reader.dataset, InMemory) and reader.dataset.nbytes <= room:
+            room -= reader.dataset.nbytes
+            teardown.callback(reader.dataset.place, torch.device("cpu"))
+            reader.dataset.place(world.device)
+
+
+def loader_workers(reader: SampleReader, config: Config, world: World) -> int:
+    if (wanted := config.settings.training.num_workers) is not None:
+        return wanted
+    if world.device.type == "cpu" or getattr(reader.dataset, "device", None) == world.device:
+        return 0  # On a CPU, the cores are better spent on the model.
+    return min(_MAX_AUTOMATIC_WORKERS, world.placement.cores - 1)
+
+
+def slow_data_remedy(reader: SampleReader, config: Config, world: World) -> str | None:
+    workers = loader_workers(reader, config, world)
+    if reader.whole_batches and not workers:
+        return None
+    more = f"Try training.num_workers={max(2, 2 * workers)}, with a core for each."
+    return more if reader.whole_batches else f"{more} A split that fits in memory is fastest as a framework.InMemory."
+
+
 def build_feed(reader: SampleReader, config: Config, backend: Backend, training: bool) -> Feed:
     settings, world = config.settings.training, backend.world
-    on_gpu = world.device.type == "cuda"
-    workers = settings.num_workers
-    if workers is None:  # On a CPU, the cores are better spent on the model.
-        workers = min(_MAX_AUTOMATIC_WORKERS, world.placement.cores - 1) if on_gpu else 0
-    loader = Loader(world.coordinator, workers, settings.worker_start_method, pin_memory=on_gpu)
+    workers = loader_workers(reader, config, world)
+    loader = Loader(world.coordinator, workers, settings.worker_start_method, pin_memory=world.device.type == "cuda")
     dealer = Dealer(settings.micro_batch_size, world.coordinator.rank, world.coordinator.world_size)
     if is_stream(reader.dataset):
         if training and settings.sampling in ("weighted", "balanced"):

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from framework.build.datasets import Data, build_feed, run_first
+from framework.build.speed import use_channels_last, wants_channels_last
 from framework.config.resolved import Config
 from framework.console import log
 from framework.data.plan import Dealer
@@ -66,7 +67,17 @@ def distribute(learner: Learner, backend: Backend, config: Config) -> nn.Module:
             raise config.error("training.sync_batchnorm", f"{message} Set training.micro_batch_size=null.")
         if coordinator.world_size > 1:
             synchronise_batch_norms(learner, backend.all_reduce)
-    return backend.wrap(learner, Materialiser(learner, settings.seed) if settings.meta_init else lambda _: None)
+    fill = Materialiser(learner, settings.seed) if settings.meta_init else lambda _: None
+    channels_last = wants_channels_last(learner.model, config)
+
+    def materialise(module: nn.Module) -> None:
+        fill(module)
+        if channels_last and isinstance(module, nn.Conv2d):
+            use_channels_last(module, weight_too=not backend.shards_state)  # Shards have to be contiguous.
+
+    if settings.compile:
+        learner.compile_training("max-autotune-no-cudagraphs" if settings.compile == "max-autotune" else None)
+    return backend.wrap(learner, materialise)
 
 
 def warn_of_layout_dependence(model: nn.Module, config: Config, world_size: int) -> None:
@@ -110,6 +121,7 @@ def missing_labels(split: str, data: Data, learner: Learner, metrics: dict[str, 
 def build_evaluator(
     splits: list[str], data: Data, learner: Learner, metrics: dict[str, MetricAdapter], backend: Backend, config: Config
 ) -> Evaluator:
+    """Close it, to end its loader workers."""
     feeds = {split: build_feed(data.readers[split], config, backend, training=False) for split in splits}
     return Evaluator(learner, backend, feeds, metrics, config.settings.training.seed)
 

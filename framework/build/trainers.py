@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from framework.build.datasets import Data
+from framework.build.speed import can_fuse
 from framework.config import identity
 from framework.config.resolved import Config
 from framework.data.feeds import Feed
@@ -71,10 +72,7 @@ def _build_optimization(
     offered: dict[str, Any] = {
         "params": parameter_groups(learner.model, learner.losses, parts.rates, settings.parameter_groups.no_decay)
     }
-    # Only a fused step takes the scaler's verdict without a wait for the device. Not SGD's, though: when its first
-    # step is skipped, it keeps uninitialised memory as momentum.
-    is_adam = parts["optimizer"].target in (torch.optim.Adam, torch.optim.AdamW)
-    if scaled and is_adam and device.type == "cuda" and not (settings.optimizer or {}).get("foreach"):
+    if can_fuse(parts["optimizer"].target, settings.optimizer or {}, learner):
         offered["fused"] = True
     optimizer = parts["optimizer"].build(offered)
     recipe: dict[str, Any] = settings.model_dump(include={"optimizer", "scheduler", "parameter_groups"})

@@ -3,6 +3,7 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import NoReturn
 
 from framework.cli.exits import exit_code_of
@@ -28,7 +29,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    return exit_code_of(lambda: _train(sys.argv[1:] if arguments is None else arguments))
+    return exit_code_of(lambda: _train(sys.argv[1:] if arguments is None else arguments, arguments is None))
 
 
 def split_experiment(words: Sequence[str]) -> tuple[str | None, list[str]]:
@@ -42,7 +43,7 @@ def split_experiment(words: Sequence[str]) -> tuple[str | None, list[str]]:
     return named[0] if named else None, [word for word in words if not word.startswith("config=")]
 
 
-def _train(arguments: Sequence[str]) -> None:
+def _train(arguments: Sequence[str], owns_process: bool) -> None:
     parser = Parser(
         prog="train",
         usage="train config=NAME_OR_FILE [key=value ...] [--cfg job]",
@@ -64,6 +65,8 @@ def _train(arguments: Sequence[str]) -> None:
         return
 
     with heavy_imports():
+        from framework.launchers.spares import forked_spares
         from framework.launchers.start import start
 
-    start(config)
+    with forked_spares(config) if owns_process else nullcontext() as spares:
+        start(config, spares)

@@ -14,7 +14,7 @@ from framework.config.yaml_file import read_yaml
 # These only say how or where to run.
 CIRCUMSTANCES = (
     *("launcher", "backend", "distributed", "env", "loggers", "run_type", "prediction"),
-    *("checkpoint.resume", "checkpoint.max_to_keep"),
+    *("checkpoint.resume", "checkpoint.max_to_keep", "checkpoint.background", "training.cuda_graph"),
     *("training.num_workers", "training.worker_start_method", "training.device", "training.max_minutes"),
     *("training.log_interval", "training.checkpoint_interval", "training.checkpoint_minutes"),
 )

@@ -18,6 +18,7 @@ def _no_boolean(value: Any) -> Any:
 Whole = Annotated[int, Field(ge=0), BeforeValidator(_no_boolean)]
 Count = Annotated[int, Field(ge=1), BeforeValidator(_no_boolean)]
 Amount = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_no_boolean)]
+Switch = Literal["auto", True, False]
 Component = dict[str, Any]
 
 
@@ -45,6 +46,9 @@ class Training(Section):
     device: Literal["auto", "cpu", "cuda"]
     precision: Literal["fp32", "bf16", "fp16"]
     deterministic: bool
+    compile: Literal[True, False, "max-autotune"]
+    cuda_graph: Switch
+    channels_last: Switch
     clip_norm: Amount | None
     sync_batchnorm: bool
     meta_init: bool
@@ -65,6 +69,7 @@ class Checkpoint(Section):
     init_from: str | None
     init_mapping: dict[str, Any]
     max_to_keep: Count | None
+    background: Switch
 
 
 class Prediction(Section):

@@ -8,7 +8,8 @@ import torch
 from pydantic import NonNegativeInt
 
 from framework.data.builder import DatasetBuilder
-from framework.data.small_images import SmallImages
+from framework.data.in_memory import InMemory
+from framework.data.small_images import small_images
 
 # By the row number's last digit.
 _SPLITS = {"test": (0, 5), "val": (1,), "train": (2, 3, 4, 6, 7, 8, 9)}
@@ -20,12 +21,12 @@ class Digits(DatasetBuilder):
     def __init__(self, shift: NonNegativeInt = 0) -> None:
         self._shift = shift
 
-    def load(self, split: str) -> SmallImages:
+    def load(self, split: str) -> InMemory:
         rows = np.loadtxt(Path(__file__).with_name("digits.csv.gz"), delimiter=",", dtype=np.uint8)
         ids = np.flatnonzero(np.isin(np.arange(len(rows)) % 10, _SPLITS[split]))
         chosen = torch.from_numpy(rows[ids])
         shift = self._shift if split == "train" else 0
-        return SmallImages(
+        return small_images(
             chosen[:, :64].reshape(-1, 8, 8), chosen[:, 64], torch.from_numpy(ids), 16, shift, flip=False
         )
 

@@ -11,7 +11,8 @@ from pydantic import Field, NonNegativeInt
 
 from framework.data.builder import DatasetBuilder
 from framework.data.downloads import download
-from framework.data.small_images import SmallImages
+from framework.data.in_memory import InMemory
+from framework.data.small_images import small_images
 from framework.errors import DataError
 
 URL = "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com"
@@ -48,7 +49,7 @@ class FashionMNIST(DatasetBuilder):
         for name in CHECKSUMS if self._url else ():
             download(f"{self._url}/{name}", self._folder, self._checksums[name])
 
-    def load(self, split: str) -> SmallImages:
+    def load(self, split: str) -> InMemory:
         part = "t10k" if split == "test" else "train"
         pixels = _read_idx(self._folder / f"{part}-images-idx3-ubyte.gz")
         labels = _read_idx(self._folder / f"{part}-labels-idx1-ubyte.gz")
@@ -57,7 +58,7 @@ class FashionMNIST(DatasetBuilder):
             {"train": slice(boundary), "val": slice(boundary, None), "test": slice(None)}[split]
         ]
         training = split == "train"
-        return SmallImages(pixels[ids], labels[ids], ids, 255, self._shift * training, self._flip and training)
+        return small_images(pixels[ids], labels[ids], ids, 255, self._shift * training, self._flip and training)
 
     def info(self) -> dict[str, Any]:
         return {"num_classes": 10, "image_shape": [1, 28, 28]}

@@ -22,28 +22,36 @@ class Feed(Protocol):
     def updates_per_epoch(self) -> int | None: ...
 
     def shares(self, start: Position, epochs: int | None) -> Generator[Share, None, None]:
-        """From `start` until `epochs` whole epochs are done."""
+        """From `start` until `epochs` whole epochs are done. One set of loader workers serves them all."""
+
+    def first_epoch_forever(self) -> Generator[Share, None, None]:
+        """For evaluations: between two of them, loader workers stay, with the first batches of the next in hand."""
 
 
 class IndexedFeed:
     """For a dataset with a length: any batch can be read at once, with nothing replayed."""
 
     def __init__(self, reader: SampleReader, plan: BatchPlan, dealer: Dealer, loader: Loader) -> None:
-        self._reader, self._plan, self._dealer, self._loader = reader, plan, dealer, loader
+        self._read, self._loader = functools.partial(_read_share, reader, plan, dealer), loader
         self.updates_per_epoch = plan.updates_per_epoch
 
     def shares(self, start: Position, epochs: int | None) -> Generator[Share, None, None]:
         first = start.epoch * self.updates_per_epoch + start.batch + 1
         last = None if epochs is None else epochs * self.updates_per_epoch
-        return self._loader.values(functools.partial(_produce, self._reader, self._plan, self._dealer, first, last))
+        return self._loader.values(functools.partial(_produce, self._read, first, last))
+
+    def first_epoch_forever(self) -> Generator[Share, None, None]:
+        return self._loader.values(functools.partial(_produce_again, self._read, self.updates_per_epoch))
 
 
 def _produce(
-    reader: SampleReader, plan: BatchPlan, dealer: Dealer, first: int, last: int | None, worker: int, workers: int
+    read: functools.partial[Share], first: int, last: int | None, worker: int, workers: int
 ) -> Iterator[Share]:
-    updates = count(first + worker, workers) if last is None else range(first + worker, last + 1, workers)
-    for update in updates:
-        yield _read_share(reader, plan, dealer, update)
+    return map(read, count(first + worker, workers) if last is None else range(first + worker, last + 1, workers))
+
+
+def _produce_again(read: functools.partial[Share], updates: int, worker: int, workers: int) -> Iterator[Share]:
+    return (read(1 + turn % updates) for turn in count(worker, workers))
 
 
 def _read_share(reader: SampleReader, plan: BatchPlan, dealer: Dealer, update: int) -> Share:
@@ -53,8 +61,7 @@ def _read_share(reader: SampleReader, plan: BatchPlan, dealer: Dealer, update: i
     def read_piece(number: int, span: range) -> Piece:
         indices = samples[span.start : span.stop].tolist()
         draws = positions[span.start : span.stop] if plan.repeats_samples else indices
-        items = [reader.read(index, epoch, draw) for index, draw in zip(indices, draws, strict=True)]
-        return Piece(number, reader.collate(items), indices)
+        return Piece(number, reader.read_batch(indices, epoch, draws), indices)
 
     spans = dealer.cut(len(samples))
     pieces = [read_piece(number, span) for number, span in dealer.own(spans).items()]

@@ -16,7 +16,7 @@ def first_batch(reader: SampleReader) -> Batch | None:
     """A batch of the first sample alone, or None for an empty split."""
     dataset = reader.dataset
     if not is_stream(dataset):
-        return reader.collate([reader.read(0, 0, 0)]) if len(dataset) else None
+        return reader.read_batch([0], 0, [0]) if len(dataset) else None
     for item in stream_items(reader, dataset, 0, 0):
         return reader.collate([reader.checked(dataset.process(item) if hasattr(dataset, "process") else item)])
     return None

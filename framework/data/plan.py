@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from framework.data.randomness import key
+from framework.data.randomness import key, mix
 
 _BLOCK = 8192  # Positions computed at once: enough to hide NumPy's cost a call, and independent of the dataset's size.
 _ROUNDS = 8
@@ -44,7 +44,7 @@ class BatchPlan:
             return positions
         if self._cumulative is None:
             return _permute(positions, self.num_samples, key(self._seed, "order", epoch))
-        bits = _mix(_mix(positions.astype(np.uint64)) + np.uint64(key(self._seed, "draw", epoch)))
+        bits = mix(mix(positions.astype(np.uint64)) + np.uint64(key(self._seed, "draw", epoch)))
         uniform = (bits >> np.uint64(11)) / 2.0**53
         return np.searchsorted(self._cumulative, uniform * self._cumulative[-1], side="right")
 
@@ -62,17 +62,10 @@ def _permute(positions: NDArray[np.int64], size: int, seed: int) -> NDArray[np.i
     while len(pending):
         left, right = values[pending] >> half, values[pending] & mask
         for round_key in round_keys:
-            left, right = right, left ^ (_mix(right + round_key) & mask)
+            left, right = right, left ^ (mix(right + round_key) & mask)
         values[pending] = (left << half) | right
         pending = pending[values[pending] >= size]
     return values.astype(np.int64)
-
-
-def _mix(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """The output function of SplitMix64."""
-    values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return values ^ (values >> np.uint64(31))
 
 
 @dataclass(frozen=True)

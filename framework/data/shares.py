@@ -1,16 +1,17 @@
 """A rank's share of one batch, and the keyed reading of the samples in it."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from framework.data.randomness import key, seed_all
-from framework.errors import DataError
+from framework.data.randomness import Draws, SparingSeeder, key, seed_all
+from framework.errors import DataError, abridge
 
 Batch = Mapping[str, Any]
+_CPU = torch.device("cpu")
 
 
 class Piece(NamedTuple):
@@ -20,9 +21,14 @@ class Piece(NamedTuple):
     filler: bool = False  # A copy of a real piece, run only so that this rank joins the others' collectives.
 
     @property
-    def ids(self) -> list[Any]:
+    def unread_ids(self) -> Any:
+        """A list, or a tensor on a GPU, which the host would have to wait for."""
         ids = self.batch.get("id", self.indices)
-        return list(ids.tolist() if hasattr(ids, "tolist") else ids)
+        return ids if isinstance(ids, torch.Tensor) and not ids.is_cpu else as_list(ids)
+
+
+def as_list(ids: Any) -> list[Any]:
+    return list(ids.tolist() if hasattr(ids, "tolist") else ids)
 
 
 class Share(NamedTuple):
@@ -42,13 +48,34 @@ class SampleReader:
     split: str
     seed: int
     collate: Callable[[Sequence[Batch]], Batch]
+    whole_batches: bool = False  # The dataset's get_batch takes the place of its items and of `collate`.
+    _seeder: SparingSeeder = field(default_factory=SparingSeeder)
 
     def seed_for(self, *place: int | str) -> None:
         seed_all(key(self.seed, self.split, *place))
 
     def read(self, index: int, epoch: int, draw: int) -> Batch:
         """`draw` keys the augmentation: the index itself, unless an epoch can hold a sample twice."""
-        self.seed_for(epoch, draw)
+        return self._seeder.watching(lambda: self._item(index, epoch, draw))
+
+    def read_batch(self, indices: Sequence[int], epoch: int, draws: Sequence[int]) -> Batch:
+        if not self.whole_batches:
+            places = list(zip(indices, draws, strict=True))
+            return self._seeder.watching(
+                lambda: self.collate([self._item(index, epoch, draw) for index, draw in places])
+            )
+        self.seed_for(epoch, draws[0], "batch")
+        device = getattr(self.dataset, "device", _CPU)
+        try:
+            return self.checked(
+                self.dataset.get_batch(indices, Draws(key(self.seed, self.split, epoch), draws, device))
+            )
+        except Exception as error:
+            error.add_note(f"These were samples {abridge(indices)} of the {self.split} split.")
+            raise
+
+    def _item(self, index: int, epoch: int, draw: int) -> Batch:
+        self._seeder.seed(key(self.seed, self.split, epoch, draw))
         try:
             return self.checked(self.dataset[index])
         except Exception as error:
@@ -56,7 +83,7 @@ class SampleReader:
             raise
 
     def checked(self, item: Any) -> Batch:
-        if not isinstance(item, Mapping):
+        if type(item) is not dict and not isinstance(item, Mapping):
             raise DataError(
                 f"the items of the {self.split} split are of type {type(item).__name__}, and must be dicts, "
                 "such as {'image': image, 'targets': label}."

@@ -1,27 +1,34 @@
 """A split of small labelled images that fits in memory."""
 
-import random
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import Dataset
+
+from framework.data.in_memory import InMemory
+from framework.data.randomness import Draws
 
 
-class SmallImages(Dataset[dict[str, Any]]):
-    def __init__(self, pixels: Tensor, targets: Tensor, ids: Tensor, white: int, shift: int, flip: bool) -> None:
-        """`pixels` is (samples, height, width), from 0 to `white`. Each item is moved by up to `shift` pixels."""
-        self._padded = torch.nn.functional.pad(pixels, [shift] * 4).unsqueeze(1)
-        self._height, self._width = pixels.shape[1:]
-        self._white, self._shift, self._flip = white, shift, flip
-        self.targets, self._ids = targets.tolist(), ids.tolist()
+def small_images(pixels: Tensor, targets: Tensor, ids: Tensor, white: int, shift: int, flip: bool) -> InMemory:
+    """`pixels` is (samples, height, width), from 0 to `white`. Each image is moved by up to `shift` pixels."""
+    columns = {"id": ids, "image": torch.nn.functional.pad(pixels, [shift] * 4), "targets": targets.long()}
+    return InMemory(columns, _CropFlipScale(white, shift, flip))
 
-    def __len__(self) -> int:
-        return len(self.targets)
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
-        top, left = (random.randint(0, 2 * self._shift) for _ in range(2))
-        image = self._padded[index, :, top : top + self._height, left : left + self._width]
-        if self._flip and random.random() < 0.5:
-            image = image.flip(-1)
-        return {"id": self._ids[index], "image": image / self._white, "targets": self.targets[index]}
+@dataclass(frozen=True)
+class _CropFlipScale:
+    white: int
+    shift: int
+    flip: bool
+
+    def __call__(self, batch: dict[str, Any], draws: Draws) -> dict[str, Any]:
+        images = batch["image"]
+        if self.shift:
+            height, width = (size - 2 * self.shift for size in images.shape[1:])
+            windows = images.unfold(1, height, 1).unfold(2, width, 1)  # A view of every crop.
+            top, left = draws.integers(2 * self.shift + 1, 2).unbind(1)
+            images = windows[torch.arange(len(images), device=images.device), top, left]
+        if self.flip:
+            images = torch.where(draws.uniform(1, 1) < 0.5, images.flip(-1), images)
+        return batch | {"image": images.unsqueeze(1) / self.white}

@@ -14,6 +14,7 @@ from framework.distributed.signals import handling_stop_signals
 from framework.errors import Failure, Interrupted, LockstepError, RunFailed
 from framework.launchers.nodes import Node, check_world, refuse_clock, refuse_unimportable, workers_for
 from framework.launchers.rendezvous import Rendezvous, Round
+from framework.launchers.spares import Spare
 from framework.launchers.workers import WorkerGroup
 from framework.parts import Parts
 from framework.records import admission
@@ -41,7 +42,7 @@ class Elastic:
         self._min_nodes, self._max_nodes = min_nodes, max_nodes
         self._requested, self._max_restarts = nproc_per_node, max_restarts
 
-    def launch(self, config: Config, parts: Parts) -> Result:
+    def launch(self, config: Config, parts: Parts, spares: list[Spare]) -> Result:
         if config.settings.checkpoint.resume is False:
             message = "false would make each node that joins start over. Move the folder, or set another env.save_dir."
             raise config.error("checkpoint.resume", message)
@@ -54,7 +55,7 @@ class Elastic:
         if admission.admit(config, restarted=False).finished:
             return show_finished(config)
         with closing(Rendezvous(config.folder.live, self._min_nodes, self._max_nodes)) as rendezvous:
-            node = _ElasticNode(config, rendezvous, workers, self._max_nodes)
+            node = _ElasticNode(config, rendezvous, workers, self._max_nodes, spares)
             with closing(node), handling_stop_signals(node.on_signal):
                 return node.run(RestartPolicy(self._max_restarts))
 
@@ -77,7 +78,10 @@ class RestartPolicy:
 
 
 class _ElasticNode:
-    def __init__(self, config: Config, rendezvous: Rendezvous, workers: int, max_nodes: int) -> None:
+    def __init__(
+        self, config: Config, rendezvous: Rendezvous, workers: int, max_nodes: int, spares: list[Spare]
+    ) -> None:
+        self._spares = spares
         self._config, self._rendezvous, self._workers, self._max_nodes = config, rendezvous, workers, max_nodes
         self._active: WorkerGroup | None = None
         self._standby: tuple[WorkerGroup, ExitStack] | None = (
@@ -120,7 +124,7 @@ class _ElasticNode:
     def _ensure_standby(self) -> WorkerGroup:
         if self._standby is None:
             stack = ExitStack()
-            self._standby = stack.enter_context(WorkerGroup(self._config, self._workers)), stack
+            self._standby = stack.enter_context(WorkerGroup(self._config, self._workers, self._spares)), stack
         return self._standby[0]
 
     def _join(self) -> Round | None:

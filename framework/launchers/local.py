@@ -12,6 +12,7 @@ from framework.distributed.meeting import Meeting
 from framework.distributed.topology import Topology, read_topology, unused_slurm_nodes
 from framework.errors import ConfigError
 from framework.launchers.nodes import Node, check_world, refuse_clock, run_node, workers_for
+from framework.launchers.spares import Spare, dismiss
 from framework.parts import Parts
 from framework.records import admission
 from framework.records.result import Result
@@ -33,26 +34,29 @@ class Local:
         self._requested = nproc_per_node
         self._address = (master_addr, master_port) if master_addr and master_port else None
 
-    def launch(self, config: Config, parts: Parts) -> Result:
+    def launch(self, config: Config, parts: Parts, spares: list[Spare]) -> Result:
         outer = read_topology()
         if outer.world_size == 1 and outer.launcher_pid is None:
-            return self._on_this_machine(config, parts, outer)
+            return self._on_this_machine(config, parts, outer, spares)
         refuse_clock(config)
         meeting = self._meeting(config, outer)
         if outer.source in ("slurm", "mpi") and outer.local_size == 1:
             # One task a node: its number is the node's, and it starts the node's workers.
             workers = workers_for(self._requested, config, parts)
             if workers > 1:
-                return run_node(config, parts, Node(outer.rank, outer.world_size, workers, outer.restarted), meeting)
+                return run_node(
+                    config, parts, Node(outer.rank, outer.world_size, workers, outer.restarted), meeting, spares
+                )
         if self._requested not in (None, 1, outer.local_size):
             message = f"is {self._requested}, but {outer.source} has started {outer.local_size} on this node."
             raise config.error(
                 "launcher.nproc_per_node", f"{message} Leave it out, or start one task a node with srun or mpirun."
             )
         check_world(outer.world_size, config, parts)
+        dismiss(spares)
         return run_worker(config, parts, outer, meeting)
 
-    def _on_this_machine(self, config: Config, parts: Parts, outer: Topology) -> Result:
+    def _on_this_machine(self, config: Config, parts: Parts, outer: Topology, spares: list[Spare]) -> Result:
         if idle := unused_slurm_nodes():
             log.warning(
                 f"This command uses one node, and leaves {idle} of the job's idle. Start it with srun to use all."
@@ -62,7 +66,7 @@ class Local:
             return run_worker(config, parts, Topology(restarted=outer.restarted), None)
         if config.settings.run_type == "train" and admission.admit(config, outer.restarted).finished:
             return show_finished(config)
-        return run_node(config, parts, Node(0, 1, workers, outer.restarted), None)
+        return run_node(config, parts, Node(0, 1, workers, outer.restarted), None, spares)
 
     def _meeting(self, config: Config, outer: Topology) -> Meeting:
         meeting = Meeting(address=self._address or outer.address, one_machine=outer.one_machine)

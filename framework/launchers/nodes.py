@@ -12,6 +12,7 @@ from framework.distributed.placement import choose_device
 from framework.distributed.signals import handling_stop_signals
 from framework.distributed.topology import Topology
 from framework.errors import ConfigError
+from framework.launchers.spares import Spare
 from framework.launchers.workers import WorkerGroup
 from framework.parts import Parts
 from framework.records.result import Result
@@ -68,11 +69,11 @@ def refuse_unimportable(config: Config) -> None:
             raise config.error(f"{key}._target_", f"{message} Move it into a project.")
 
 
-def run_node(config: Config, parts: Parts, node: Node, meeting: Meeting | None) -> Result:
+def run_node(config: Config, parts: Parts, node: Node, meeting: Meeting | None, spares: list[Spare]) -> Result:
     """Without a `meeting`, the workers are the whole job, and meet on loopback."""
     check_world(node.nodes * node.workers, config, parts)
     refuse_unimportable(config)
-    with WorkerGroup(config, node.workers) as group, handling_stop_signals(group.pass_on):
+    with WorkerGroup(config, node.workers, spares) as group, handling_stop_signals(group.pass_on):
         group.assign(node.topologies(), meeting or group.private_meeting)
         return group.wait()
 

@@ -4,6 +4,7 @@ from framework.config.compose import Experiment, compose
 from framework.config.overrides import Overrides
 from framework.config.resolved import Config
 from framework.console import screen_output
+from framework.launchers.spares import Spare
 from framework.parts import Parts, experiment_scope
 from framework.records.result import Result
 
@@ -16,8 +17,8 @@ def train(config: Experiment, overrides: Overrides = ()) -> Result:
     return start(compose(config, overrides))
 
 
-def start(config: Config) -> Result:
+def start(config: Config, spares: list[Spare] | None = None) -> Result:
     with experiment_scope(config), screen_output(speaks=not config.quiet):
         parts = Parts(config)
-        result: Result = parts["launcher"].build().launch(config, parts)
+        result: Result = parts["launcher"].build().launch(config, parts, spares or [])
         return result

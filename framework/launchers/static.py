@@ -8,6 +8,7 @@ from framework.config.resolved import Config
 from framework.distributed.meeting import Meeting
 from framework.distributed.topology import read_topology
 from framework.launchers.nodes import Node, refuse_clock, run_node, workers_for
+from framework.launchers.spares import Spare
 from framework.parts import Parts
 from framework.records.result import Result
 
@@ -28,8 +29,8 @@ class Static:
         self._nodes, self._index, self._requested = nnodes, node_rank, nproc_per_node
         self._meeting = Meeting(address=(master_addr, master_port), one_machine=nnodes == 1)
 
-    def launch(self, config: Config, parts: Parts) -> Result:
+    def launch(self, config: Config, parts: Parts, spares: list[Spare]) -> Result:
         if self._nodes > 1:
             refuse_clock(config)
         node = Node(self._index, self._nodes, workers_for(self._requested, config, parts), read_topology().restarted)
-        return run_node(config, parts, node, self._meeting)
+        return run_node(config, parts, node, self._meeting, spares)

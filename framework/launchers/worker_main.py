@@ -73,7 +73,11 @@ class _Worker:
         return os.getppid() != self._launcher_pid
 
 
-if __name__ == "__main__":
+def work(mailbox: str, local_rank: str, launcher_pid: str) -> int:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     faulthandler.enable()  # A crash in native code then shows where it was.
-    sys.exit(_Worker(Mailbox(Path(sys.argv[1])), int(sys.argv[2]), int(sys.argv[3])).run())
+    return _Worker(Mailbox(Path(mailbox)), int(local_rank), int(launcher_pid)).run()
+
+
+if __name__ == "__main__":
+    sys.exit(work(*sys.argv[1:]))

@@ -24,6 +24,7 @@ from framework.distributed.topology import Topology
 from framework.errors import Failure, Interrupted
 from framework.files import read_json
 from framework.launchers.mailbox import Mailbox
+from framework.launchers.spares import Spare
 from framework.records.result import Result
 from framework.run.worker import TEARDOWN_SECONDS
 
@@ -38,9 +39,9 @@ class WorkerGroup:
     This uses torchelastic's process handler but not its agent, which kills workers 30 s after a signal, mid-save.
     """
 
-    def __init__(self, config: Config, size: int) -> None:
-        self._config, self._size = config, size
-        self._processes: list[Popen[Any]] = []
+    def __init__(self, config: Config, size: int, spares: list[Spare]) -> None:
+        self._config, self._size, self._spares = config, size, spares
+        self._processes: list[Popen[Any] | Spare] = []
         self._topologies: list[Topology] = []
         self._signal: int | None = None
         self._cut_short = False
@@ -130,7 +131,11 @@ class WorkerGroup:
     def _last_known_update(self) -> int | None:
         return read_json(self._config.folder.status).get("update") or None
 
-    def _spawn(self, local_rank: int) -> Popen[Any]:
+    def _spawn(self, local_rank: int) -> Popen[Any] | Spare:
+        if self._spares:
+            spare = self._spares.pop(0)
+            spare.begin(self._mailbox.folder, local_rank, os.getpid())
+            return spare
         # -P and PYTHONPATH give workers the launcher's import path, whichever way that was started.
         arguments = ("-P", "-m", "framework.launchers.worker_main", self._mailbox.folder, local_rank, os.getpid())
         environment = {

@@ -5,13 +5,14 @@ from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
-import torch
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
 
 class MLP(nn.Module):
     """Fully connected layers on the flattened `image`."""
+
+    graph_safe = True
 
     def __init__(
         self, num_classes: int, image_shape: Sequence[int], hidden: Sequence[PositiveInt] = (128,), dropout: float = 0.0
@@ -29,6 +30,8 @@ class MLP(nn.Module):
 
 class ConvNet(nn.Module):
     """For each of `channels`, a stage of `depth` convolutions and a pooling; then one hidden layer."""
+
+    graph_safe = channels_last = True
 
     def __init__(
         self,
@@ -58,10 +61,4 @@ class ConvNet(nn.Module):
         self.classifier = nn.Linear(hidden, num_classes)
 
     def forward(self, batch: Mapping[str, Any]) -> dict[str, Tensor]:
-        # Convolutions and pooling follow their input's layout, and are faster in this one.
-        # A one-channel image has no layout to speak of, so the change comes after the first layer.
-        first, *rest = self.features
-        features = first(batch["image"]).contiguous(memory_format=torch.channels_last)
-        for layer in rest:
-            features = layer(features)
-        return {"scores": self.classifier(features)}
+        return {"scores": self.classifier(self.features(batch["image"]))}

@@ -15,6 +15,8 @@ _WITH_AUXILIARY_HEADS = ("googlenet", "inception_v3")
 class TorchvisionClassifier(nn.Module):
     """The model `name`, with a last layer for `num_classes`. `weights` names pretrained ones, such as DEFAULT."""
 
+    graph_safe = channels_last = True
+
     def __init__(self, num_classes: int, name: str, weights: str | None = None) -> None:
         super().__init__()
         self.check_arguments(name=name, weights=weights)

@@ -42,6 +42,7 @@ def evaluate(job: Job) -> Result:
     learners.distribute(learner, backend, config)
     _load(job, learner, Path(plan.source))
     evaluator = learners.build_evaluator([split], data, learner, metrics, backend, config)
+    job.teardown.callback(evaluator.close)
 
     def safe_point() -> None:
         if signal_number := coordinator.safe_point():

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from framework.build import learners, trainers
-from framework.build.datasets import Data, build_feed, load_data
+from framework.build.datasets import Data, build_feed, keep_on_device, load_data, slow_data_remedy
+from framework.build.speed import choose_recorder
 from framework.config import identity
 from framework.config.resolved import Config
 from framework.console import log
@@ -26,6 +27,8 @@ from framework.records.status import StatusWriter, report_for_rank_zero
 from framework.run.job import Job, announce
 from framework.training.checkpoints import Checkpointer
 from framework.training.conclusion import conclude
+from framework.training.data_wait import DataWait
+from framework.training.graphs.step import GraphedStep
 from framework.training.learner import Learner
 from framework.training.loop import Loop
 from framework.training.reporting import RankZeroReporter, Reporter
@@ -114,29 +117,37 @@ class TrainingRun:
         metrics = learners.build_metrics(job.parts, data)
         scored = self._labelled_splits(data, learner, metrics)
         backend = job.start_backend(world)
+        recorder = choose_recorder(learner, backend, config)
         wrapped = learners.distribute(learner, backend, config)
+        keep_on_device(data, config, world, job.teardown)
         feed = build_feed(data.readers["train"], config, backend, training=True)
         state = trainers.build_training_state(job.parts, data, learner, metrics, feed, backend, config)
         job.teardown.callback(state.optimization.release)
+        job.teardown.callback(state.callbacks.close)
         if "val" not in scored and (state.early_stopping.is_on or state.optimization.watches_validation):
             key = "training.early_stop.patience" if state.early_stopping.is_on else "scheduler"
             raise config.error(key, "needs a val split with labels, and the dataset has none.")
         confirm_hold = self._status.confirm_hold if self._status else _nothing
-        checkpointer = Checkpointer(
-            Shelf(self._folder.checkpoints), backend, settings.checkpoint.max_to_keep, confirm_hold
-        )
+        checkpointer = Checkpointer(Shelf(self._folder.checkpoints), backend, settings.checkpoint, confirm_hold)
+        job.teardown.callback(checkpointer.close)
         self._describe(data, learner, backend)
         self._restore(state, checkpointer.find(), feed.updates_per_epoch)
         if self._status:
             admission.adopt_settings(config, job.parts.code, data.savable_info)
+        arguments = learner, wrapped, state.optimization, backend, settings.training
+        step = GraphedStep(recorder, *arguments) if recorder else UpdateStep(*arguments)
+        job.teardown.callback(step.close)
+        evaluator = learners.build_evaluator(scored, data, learner, metrics, backend, config)
+        job.teardown.callback(evaluator.close)
         return Loop(
             settings=settings.training,
             state=state,
             feed=feed,
-            step=UpdateStep(learner, wrapped, state.optimization, backend, settings.training),
-            evaluator=learners.build_evaluator(scored, data, learner, metrics, backend, config),
+            step=step,
+            evaluator=evaluator,
             checkpointer=checkpointer,
             reporter=self._reporter(state),
+            data_wait=DataWait(self._coordinator, slow_data_remedy(data.readers["train"], config, world)),
             coordinator=self._coordinator,
             started_at=config.started_at,
         )

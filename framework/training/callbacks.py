@@ -1,7 +1,7 @@
 """What callbacks see of a run, and how they are called."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -30,7 +30,7 @@ class RunState:
     _coordinator: Coordinator
     update: int = 0  # From 1: the update being made, or the last one made.
     epoch: int = 0  # From 0: the epoch of that update.
-    batches: list[Batch] = field(default_factory=list)  # This rank's pieces of that update, on the CPU.
+    batches: list[Batch] = field(default_factory=list)  # This rank's pieces of that update, where the dataset has them.
     _stop_requested: bool = False
 
     def request_stop(self) -> None:
@@ -49,6 +49,13 @@ class Callbacks:
             hook: [getattr(item, hook) for item in callbacks.values() if hasattr(item, hook)] for hook in HOOKS
         }
         self._may_stop = any(getattr(callback, "may_stop", True) for callback in callbacks.values())
+
+    def close(self) -> None:
+        """One callback's failure leaves no other open."""
+        with ExitStack() as closing:
+            for callback in self._callbacks.values():
+                if hasattr(callback, "close"):
+                    closing.callback(callback.close)
 
     def has(self, hook: str) -> bool:
         return bool(self._hooks[hook])

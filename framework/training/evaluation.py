@@ -1,24 +1,25 @@
 """A pass over one split. Ranks share the forward passes; rank 0 gets their outputs and does the counting."""
 
 from collections.abc import Callable, Generator, Iterator, Mapping
-from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from framework.data.feeds import Feed, Position
+from framework.data.feeds import Feed
 from framework.data.randomness import key, seed_all
-from framework.data.shares import Piece
+from framework.data.shares import Piece, Share, as_list
 from framework.distributed.backends.base import Backend
 from framework.distributed.process_state import scratch_buffers
 from framework.errors import entry
 from framework.metrics import MetricAdapter
-from framework.training.learner import Learner, to_device
+from framework.training.learner import Learner
 from framework.training.loss_log import LossTotals, to_floats
 from framework.training.predictions import PredictionWriter, per_sample_outputs
+from framework.training.transfer import to_device
 
 _CPU = torch.device("cpu")
 
@@ -37,6 +38,11 @@ class Evaluator:
     feeds: Mapping[str, Feed]
     metrics: Mapping[str, MetricAdapter]
     seed: int
+    _open: dict[str, Generator[Share, None, None]] = field(default_factory=dict)
+
+    def close(self) -> None:
+        while self._open:
+            self._open.popitem()[1].close()
 
     def score(self, split: str, safe_point: Callable[[], None]) -> dict[str, Any]:
         """The loss, each metric and `num_samples`, on every rank."""
@@ -64,7 +70,7 @@ class Evaluator:
         """Write one row a sample, in the dataset's order. Return their number."""
 
         def keep(piece: Piece, batch: Any, output: Any, sums: Any) -> Any:
-            return piece.ids, to_device(per_sample_outputs(output, len(piece.indices)), _CPU)
+            return as_list(piece.unread_ids), to_device(per_sample_outputs(output, len(piece.indices)), _CPU)
 
         coordinator = self.backend.world.coordinator
         writer = PredictionWriter(path, classes)
@@ -78,9 +84,10 @@ class Evaluator:
         to_floats([sums, counts])
         adapters = self.metrics.items()
         outputs = to_device({item.output_key: entry(output, item.output_key, "output") for _, item in adapters}, _CPU)
-        pairs = {
-            name: (outputs[item.output_key], entry(piece.batch, item.target_key, "batch")) for name, item in adapters
-        }
+        targets = to_device(
+            {item.target_key: entry(piece.batch, item.target_key, "batch") for _, item in adapters}, _CPU
+        )
+        pairs = {name: (outputs[item.output_key], targets[item.target_key]) for name, item in adapters}
         return _Scored(len(piece.indices), sums, counts, pairs)
 
     def _pieces(
@@ -88,7 +95,7 @@ class Evaluator:
     ) -> Generator[Any, None, None]:
         """On rank 0, what `keep` takes from each piece of the split, in order. Other ranks get nothing."""
         device = self.backend.world.device
-        with _evaluating(self.learner), closing(self.feeds[split].shares(Position(), epochs=1)) as shares:
+        with _evaluating(self.learner), closing(self._one_pass(split)) as shares:
             for step, share in enumerate(shares):
                 safe_point()
                 kept = {}
@@ -100,6 +107,18 @@ class Evaluator:
                         kept[piece.number] = keep(piece, batch, output, sums)
                 everyone = {number: value for own in self.backend.gather(kept) for number, value in own.items()}
                 yield from (everyone[number] for number in sorted(everyone))
+
+    def _one_pass(self, split: str) -> Generator[Share, None, None]:
+        """Only a feed that has reached the end of a pass is kept for the next."""
+        shares = self._open.pop(split) if split in self._open else self.feeds[split].first_epoch_forever()
+        with ExitStack() as unfinished:
+            unfinished.callback(shares.close)
+            for share in shares:
+                yield share
+                if share.ends_epoch:
+                    self._open[split] = shares
+                    unfinished.pop_all()
+                    return
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """The model and its losses as one module: what a backend wraps, and a checkpoint holds."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -22,22 +23,33 @@ class Learner(nn.Module):
         self.losses = nn.ModuleDict(losses)
         self.loss_weights = weights
         self._dtype = PRECISIONS[precision]
+        self.counted = [name for name, loss in losses.items() if hasattr(loss, "count")]
+        self._compiled: Callable[..., tuple[Any, Sums]] | None = None
+
+    def compile_training(self, mode: str | None) -> None:
+        """A method is compiled, not a module, so parameters keep their names. Evaluation stays eager."""
+        # With dynamic shapes, the kernels would depend on which shapes came first, and a resume would round otherwise.
+        self._compiled = torch.compile(self._run, dynamic=False, mode=mode)
 
     def forward(
         self, batch: Batch, device_type: str, scales: Mapping[str, Any] | None = None, scored: bool = True
     ) -> Any:
         """With `scales`: the loss to differentiate, and the sums. Without: the output and, if `scored`, the sums."""
-        with torch.autocast(device_type, self._dtype, enabled=self._dtype is not None):
-            output = self.model(batch)
-            if not isinstance(output, Mapping):
-                raise ConfigError(
-                    f"model: forward returned a {type(output).__name__}. Return a dict, such as {{'scores': logits}}."
-                )
-            sums = self._sums(output, batch) if scored else {}
+        run = self._compiled if self._compiled and scales is not None else self._run
+        with torch.autocast(device_type, self._dtype) if self._dtype else nullcontext():
+            output, sums = run(batch, scored)
         if scales is None:
             return output, sums
         terms = [value * scales[loss_name(key)] for key, value in sums.items()]
         return sum(terms[1:], terms[0]), {key: value.detach() for key, value in sums.items()}
+
+    def _run(self, batch: Batch, scored: bool) -> tuple[Any, Sums]:
+        output = self.model(batch)
+        if not isinstance(output, Mapping):
+            raise ConfigError(
+                f"model: forward returned a {type(output).__name__}. Return a dict, such as {{'scores': logits}}."
+            )
+        return output, self._sums(output, batch) if scored else {}
 
     def counts(self, batch: Batch, samples: int) -> dict[str, Any]:
         """Each loss's divisor for one piece."""
@@ -57,21 +69,8 @@ class Learner(nn.Module):
             if not isinstance(value, Tensor) or value.numel() != 1:
                 found = f"shape {list(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
                 raise ConfigError(f"losses.{key}: gave {found}. A loss returns one tensor: its sum over the batch.")
-        return {key: value.reshape(()) for key, value in sums.items()}
+        return {key: value.reshape(()) if value.dim() else value for key, value in sums.items()}
 
 
 def loss_name(key: str) -> str:
     return key.partition("/")[0]
-
-
-def to_device(value: Any, device: torch.device) -> Any:
-    """Move every tensor in a batch or an output. A copy to a GPU does not block."""
-    if isinstance(value, Tensor):
-        return value.to(device, non_blocking=device.type == "cuda")
-    if isinstance(value, Mapping):
-        return {key: to_device(item, device) for key, item in value.items()}
-    if isinstance(value, tuple) and hasattr(value, "_fields"):
-        return type(value)(*(to_device(item, device) for item in value))
-    if isinstance(value, list | tuple):
-        return type(value)(to_device(item, device) for item in value)
-    return value.to(device) if callable(getattr(value, "to", None)) else value

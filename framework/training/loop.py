@@ -14,6 +14,7 @@ from framework.data.shares import Share
 from framework.distributed.coordinator import SAVE_ONLY, Coordinator
 from framework.errors import Interrupted
 from framework.training.checkpoints import Checkpointer, refuse_non_finite_weights
+from framework.training.data_wait import DataWait
 from framework.training.early_stop import watched_value
 from framework.training.evaluation import Evaluator
 from framework.training.reporting import Reporter
@@ -36,6 +37,7 @@ class Loop:
     evaluator: Evaluator
     checkpointer: Checkpointer
     reporter: Reporter
+    data_wait: DataWait
     coordinator: Coordinator
     started_at: float
     validations: dict[int, dict[str, Any]] = field(default_factory=dict)  # The latest and the best, by update.
@@ -48,13 +50,11 @@ class Loop:
         try:
             self._train()
         except AgreedStop as stop:
-            self._save()
+            self._save(last=True)
             update = self.state.progress.update
             saved = (
                 f"Saved at update {update}; the same command goes on from there." if update else "No update was made."
             )
-            # Every rank must know that the save is whole before any reports the stop and leaves.
-            self.coordinator.barrier("stopped")
             raise Interrupted(stop.exit_code - 128, f"{stop} {saved}") from None
 
     def _train(self) -> None:
@@ -69,18 +69,20 @@ class Loop:
                 if self._save_due:
                     self._save()
                 self.coordinator.update = progress.update + 1
-                self._update(next(shares))
+                self._update(self.data_wait.next(shares))
+                self.data_wait.end_update()
                 if progress.update % self.settings.log_interval == 0:
                     self._log_training(new_window=True)
                 self._validate_if_due()
                 if self.settings.checkpoint_interval and progress.update % self.settings.checkpoint_interval == 0:
                     self._save_due = True
         self._log_training(new_window=False)  # An extended run fills this window, as an uninterrupted one would.
-        self._save()
+        self._save(last=True)
 
     def safe_point(self) -> None:
         """Between two updates or two batches of an evaluation, where all ranks can stop together."""
         self._watch_clock()
+        self.checkpointer.check()
         pause = self.coordinator.safe_point()
         if pause == SAVE_ONLY:
             self._save_due = True
@@ -116,6 +118,7 @@ class Loop:
     def _log_training(self, new_window: bool) -> None:
         losses, progress = self.state.losses, self.state.progress
         losses.settle()
+        self.reporter.note_data_wait(self.data_wait.take_share())
         if losses.window.sums:
             values = losses.window.means(self.state.learner.loss_weights) | {"lr": progress.last_rate}
             self.reporter.log(progress.update, "train", values)
@@ -148,14 +151,18 @@ class Loop:
         if state.early_stopping.exhausted:
             log.info(f"Stopping early: {self.settings.early_stop.metric} was best at update {best}.")
 
-    def _save(self) -> None:
+    def _save(self, last: bool = False) -> None:
         self._save_due, state = False, self.state
         if self._unsaved:
             state.losses.settle()
             # Rank 0 knows of a bad loss, which says more than the bad weights that follow from it.
             self.coordinator.barrier("losses checked")
             refuse_non_finite_weights(state.learner)
-            self.checkpointer.save(state.state_dict(), state.progress.update, state.early_stopping.best.update)
+            self.checkpointer.save(state.state_dict(), state.progress.update, state.early_stopping.best.update, last)
+        if last:
+            # Every rank must know that the save is whole before any reports a stop and leaves.
+            self.checkpointer.wait()
+            self.coordinator.barrier("checkpoint written")
         self._unsaved, self._saved_at = False, time.monotonic()
 
     def _watch_clock(self) -> None:

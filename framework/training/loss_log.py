@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from framework.data.shares import as_list
 from framework.distributed.backends.base import Backend
 from framework.errors import Failure, RunFailed, abridge
 from framework.training.learner import loss_name
@@ -18,7 +19,7 @@ MAX_PENDING_UPDATES = 500
 class PieceLoss(NamedTuple):
     update: int
     number: int
-    ids: list[Any]
+    ids: Any
     sums: dict[str, Any]
     counts: dict[str, Any]
 
@@ -44,9 +45,10 @@ def to_floats(mappings: Iterable[dict[str, Any]]) -> None:
     """Replace the tensors in these dicts by numbers, with one wait for the device."""
     slots = [(mapping, key) for mapping in mappings for key, value in mapping.items() if torch.is_tensor(value)]
     if slots:
-        numbers = torch.stack([mapping[key].reshape(()).double() for mapping, key in slots]).tolist()
+        values = [mapping[key] for mapping, key in slots]
+        numbers = values if values[0].is_cpu else torch.stack([value.reshape(()).double() for value in values]).tolist()
         for (mapping, key), number in zip(slots, numbers, strict=True):
-            mapping[key] = number
+            mapping[key] = float(number)
 
 
 class LossLog:
@@ -73,7 +75,7 @@ class LossLog:
             return
         pending, self._pending, self._pending_updates = self._pending, [], 0
         to_floats(mapping for loss in pending for mapping in (loss.sums, loss.counts))
-        report = [loss if _not_finite(loss) else loss._replace(ids=[]) for loss in pending]
+        report = [loss._replace(ids=as_list(loss.ids) if _not_finite(loss) else []) for loss in pending]
         reports = self._backend.gather((socket.gethostname(), report))
         everyone = [(loss, rank, host) for rank, (host, losses) in enumerate(reports) for loss in losses]
         for loss, rank, host in sorted(everyone, key=lambda item: (item[0].update, item[0].number)):

@@ -20,6 +20,9 @@ class Reporter:
     def note_update(self, update: int, samples: int) -> None:
         pass
 
+    def note_data_wait(self, share: float) -> None:
+        pass
+
     def log(self, update: int, split: str, values: Mapping[str, Any], quiet: bool = False) -> None:
         pass
 
@@ -35,7 +38,7 @@ class RankZeroReporter(Reporter):
         self._began, self._first_update = time.monotonic(), update
         self._window_began, self._window_samples = self._began, 0
         self._seconds_left: float | None = None
-        self._loss = ""
+        self._loss = self._data_wait = ""
         self._shown_at = 0.0
         console = Console()
         columns = TextColumn("{task.description}"), BarColumn(), TextColumn("{task.fields[details]}")
@@ -64,6 +67,9 @@ class RankZeroReporter(Reporter):
             details = f"{self._loss}  {self._pace()}"
             self._bar.update(self._task, description=self._position(update), completed=update, details=details)
 
+    def note_data_wait(self, share: float) -> None:
+        self._data_wait = f"  data {share:.0%}"
+
     def log(self, update: int, split: str, values: Mapping[str, Any], quiet: bool = False) -> None:
         if not self._history.add(update, split, values):
             return
@@ -86,4 +92,4 @@ class RankZeroReporter(Reporter):
     def _pace(self) -> str:
         speed = self._window_samples / max(time.monotonic() - self._window_began, 1e-9)
         left = "" if self._seconds_left is None else f"  {duration(self._seconds_left)} left"
-        return f"{speed:,.{0 if speed >= 100 else 1}f} samples/s{left}"
+        return f"{speed:,.{0 if speed >= 100 else 1}f} samples/s{self._data_wait}{left}"

@@ -3,6 +3,7 @@
 The skeleton says what was saved, so any layout can load it, into an optimizer that has made no step.
 """
 
+import io
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
@@ -27,28 +28,48 @@ def is_sharded(tensor: Tensor) -> bool:
     return hasattr(tensor, "placements")
 
 
-def write_state(state: Mapping[str, Any], folder: Path, rank: int, collective: bool) -> None:
-    """Rank 0 writes all that is not sharded. If the write is `collective`, every rank must call this."""
-    tensors: dict[str, Tensor] = {}
-    keys_by_identity: dict[int, str] = {}
+def local_part(tensor: Any) -> Tensor:
+    return tensor.to_local() if is_sharded(tensor) else tensor
 
-    def detach(keys: Keys, value: Any) -> Any:
+
+class Snapshot:
+    """A state, ready to be written. Rank 0 has all that is not sharded."""
+
+    def __init__(self, state: Mapping[str, Any], rank: int) -> None:
+        self._rank = rank
+        self._tensors: dict[str, Tensor] = {}
+        self._keys_by_identity: dict[int, str] = {}
+        skeleton, self._skeleton = _map_leaves(state, self._detach), io.BytesIO()
+        if rank == 0:
+            torch.save(skeleton, self._skeleton)
+        _library()  # An import in another thread could be under way when loader workers are forked.
+
+    @property
+    def nbytes(self) -> int:
+        return sum(local_part(tensor).nbytes for tensor in self._tensors.values())
+
+    def copy_to_host(self) -> None:
+        """After this, training may change the originals."""
+        self._tensors = {key: tensor.to("cpu", copy=True) for key, tensor in self._tensors.items()}
+
+    def write_tensors(self, folder: Path, group: Any) -> None:
+        """With a process `group`, every rank must call this."""
+        with _plain_errors():
+            _library().save(self._tensors, checkpoint_id=folder, process_group=group, no_dist=group is None)
+
+    def write_skeleton(self, folder: Path) -> None:
+        (folder / SKELETON).write_bytes(self._skeleton.getbuffer())
+        flush_to_disk(folder / SKELETON)
+
+    def _detach(self, keys: Keys, value: Any) -> Any:
         if not isinstance(value, Tensor):
             return value
         if not is_sharded(value) and (value.dim() == 0 or value.numel() == 0 or value.is_sparse):
             return value.detach().cpu().clone()
-        key = keys_by_identity.setdefault(id(value), "/".join(keys))
-        if rank == 0 or is_sharded(value):
-            tensors[key] = value.detach()
+        key = self._keys_by_identity.setdefault(id(value), "/".join(keys))
+        if self._rank == 0 or is_sharded(value):
+            self._tensors[key] = value.detach()
         return (_REFERENCE, key, tuple(value.shape), value.dtype)
-
-    skeleton = _map_leaves(state, detach)
-    with _checkpoint_library() as library:
-        library.save(tensors, checkpoint_id=folder, no_dist=not collective)
-    if rank == 0:
-        with (folder / SKELETON).open("wb") as file:
-            torch.save(skeleton, file)
-        flush_to_disk(folder / SKELETON)
 
 
 class SavedState:
@@ -76,8 +97,8 @@ class SavedState:
 
         filled = _map_leaves(part, allocate)
         if tensors:
-            with _checkpoint_library() as library:
-                library.load(tensors, checkpoint_id=self._folder, no_dist=True)
+            with _plain_errors():
+                _library().load(tensors, checkpoint_id=self._folder, no_dist=True)
         return filled
 
 
@@ -98,15 +119,20 @@ def _map_leaves(value: Any, function: Callable[[Keys, Any], Any], keys: Keys = (
     return function(keys, value)
 
 
-@contextmanager
-def _checkpoint_library() -> Iterator[Any]:
-    """Imported late, for its cost. Its exception is no `Exception`, and buries the cause in every rank's traceback."""
+def _library() -> Any:
+    """Imported late, for its cost."""
     import torch.distributed.checkpoint as library
 
+    # ... not in use, as no_dist asked. catch_warnings would not be safe in the thread that saves.
+    warnings.filterwarnings("ignore", "torch.distributed is", module=r"(framework|torch\.distributed\.checkpoint)\b")
+    return library
+
+
+@contextmanager
+def _plain_errors() -> Iterator[None]:
+    """The library's exception is no `Exception`, and buries the cause in every rank's traceback."""
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is")  # ... not in use, as no_dist asked.
-            yield library
-    except library.CheckpointException as failure:
+        yield
+    except _library().CheckpointException as failure:
         cause, _ = next(iter(failure.failures.values()))
         raise cause from None

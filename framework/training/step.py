@@ -1,8 +1,7 @@
 """One update: forward and backward over this rank's pieces, then the optimizer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,71 +9,98 @@ from torch import Tensor, nn
 
 from framework.config.schema import Training
 from framework.data.randomness import key, seed_all
-from framework.data.shares import Share
+from framework.data.shares import Batch, Piece, Share
 from framework.distributed.backends.base import Backend
 from framework.distributed.process_state import scratch_buffers
 from framework.distributed.sync_batchnorm import uncounted
-from framework.training.learner import Learner, to_device
+from framework.training.learner import Learner, Sums
 from framework.training.loss_log import PieceLoss
 from framework.training.optimization import Optimization
+from framework.training.transfer import Transfer
+
+Scales = Mapping[str, Tensor | float]  # For each loss, its weight divided by its count over the whole update.
 
 
-@dataclass
 class UpdateStep:
-    """Nothing here reads a value from the device, so the host never waits for it."""
+    """Nothing here reads a value from a GPU, so the host never waits for the update in hand."""
 
-    learner: Learner
-    wrapped: nn.Module
-    optimization: Optimization
-    backend: Backend
-    settings: Training
+    def __init__(
+        self, learner: Learner, wrapped: nn.Module, optimization: Optimization, backend: Backend, settings: Training
+    ) -> None:
+        self._learner, self._wrapped, self._optimization = learner, wrapped, optimization
+        self._backend, self._settings, self._device = backend, settings, backend.world.device
+        self._transfer = Transfer(self._device)
 
     def run(self, update: int, share: Share, before_step: Callable[[], None] | None) -> list[PieceLoss]:
-        self.optimization.optimizer.zero_grad()
-        losses = self._accumulate(update, share)
-        self.backend.finish_backward()
+        batches = self._transfer(share.pieces)
+        real = [piece for piece in share.pieces if not piece.filler]  # Fillers come last.
+        counts = [self._learner.counts(batch, len(piece.indices)) for piece, batch in zip(real, batches, strict=False)]
+        sums = self._accumulate(update, share.pieces, batches, self._scales(counts, share.size))
+        self._backend.finish_backward()
         # What callbacks and optimizers draw is the same on every rank.
-        seed_all(key(self.settings.seed, "step", update), self.backend.world.device)
-        if before_step or self.settings.clip_norm:
-            self.optimization.unscale()
-        if self.settings.clip_norm:
-            nn.utils.clip_grad_norm_(self.learner.parameters(), self.settings.clip_norm)
-        if before_step:
-            before_step()
-        self.optimization.step()
-        return losses
+        seed_all(key(self._settings.seed, "step", update), self._device)
+        self._apply(before_step)
+        return [
+            PieceLoss(update, piece.number, piece.unread_ids, *totals)
+            for piece, *totals in zip(real, sums, counts, strict=False)
+        ]
 
-    def _accumulate(self, update: int, share: Share) -> list[PieceLoss]:
-        device = self.backend.world.device
-        batches = [to_device(piece.batch, device) for piece in share.pieces]
-        real = [(piece, batch) for piece, batch in zip(share.pieces, batches, strict=True) if not piece.filler]
-        counts = [self.learner.counts(batch, len(piece.indices)) for piece, batch in real]
-        scales = self._scales(counts, share.size)
-        losses = []
-        for turn, (piece, batch) in enumerate(zip(share.pieces, batches, strict=True)):
-            seed_all(key(self.settings.seed, "forward", update, piece.number), device)
+    def close(self) -> None:
+        """Let go of what is held on the device."""
+
+    def _accumulate(self, update: int, pieces: list[Piece], batches: list[Batch], scales: Scales) -> list[Sums]:
+        self._clear_gradients()
+        sums = []
+        for turn, (piece, batch) in enumerate(zip(pieces, batches, strict=True)):
+            self._seed_pass(update, piece)
             with ExitStack() as stack:
                 if turn < len(batches) - 1:
-                    stack.enter_context(self.backend.accumulating())
+                    stack.enter_context(self._backend.accumulating())
                 if piece.filler:
-                    stack.enter_context(scratch_buffers(self.learner))
-                    stack.enter_context(uncounted(self.learner))
-                loss, sums = self.wrapped(batch, device.type, dict.fromkeys(scales, 0.0) if piece.filler else scales)
-                self.optimization.backward(loss)
-            if not piece.filler:
-                losses.append(PieceLoss(update, piece.number, piece.ids, sums, counts[turn]))
-        return losses
+                    stack.enter_context(scratch_buffers(self._learner))
+                    stack.enter_context(uncounted(self._learner))
+                sums.append(self._pass(batch, dict.fromkeys(scales, 0.0) if piece.filler else scales))
+        return sums
 
-    def _scales(self, counts: list[dict[str, Any]], samples: int) -> dict[str, Tensor | float]:
-        """For each loss, its weight divided by its count over the whole update."""
-        weights = self.learner.loss_weights
+    def _clear_gradients(self) -> None:
+        self._optimization.optimizer.zero_grad()
+
+    def _seed_pass(self, update: int, piece: Piece) -> None:
+        seed_all(key(self._settings.seed, "forward", update, piece.number), self._device)
+
+    def _pass(self, batch: Batch, scales: Scales) -> Sums:
+        sums: Sums
+        loss, sums = self._wrapped(batch, self._device.type, scales)
+        self._optimization.backward(loss)
+        return sums
+
+    def _apply(self, before_step: Callable[[], None] | None) -> None:
+        if before_step or self._settings.clip_norm:
+            self._optimization.unscale()
+        if self._settings.clip_norm:
+            nn.utils.clip_grad_norm_(self._learner.parameters(), self._settings.clip_norm)
+        if before_step:
+            before_step()
+        self._optimization.step()
+
+    def _scales(self, counts: list[dict[str, Any]], samples: int) -> Scales:
+        weights, counted = self._learner.loss_weights, self._learner.counted
         scales: dict[str, Tensor | float] = {name: weight / samples for name, weight in weights.items()}
-        if counted := [name for name, loss in self.learner.losses.items() if hasattr(loss, "count")]:
-            totals = torch.zeros(len(counted), device=self.backend.world.device)
-            for index, name in enumerate(counted):
-                for piece in counts:
-                    totals[index].add_(piece[name])
-            self.backend.all_reduce(totals)
-            inverses = torch.where(totals > 0, 1 / totals, 0)  # With every target masked, there is nothing to learn.
-            scales |= {name: inverses[index] * weights[name] for index, name in enumerate(counted)}
-        return scales
+        if not counted:
+            return scales
+        # Where a total is 0, every target is masked, and there is nothing to learn.
+        if self._device.type == "cpu":
+            totals = torch.tensor(
+                [sum(float(piece[name]) for piece in counts) for name in counted], dtype=torch.float64
+            )
+            self._backend.all_reduce(totals)
+            return scales | {
+                name: total and weights[name] / total for name, total in zip(counted, totals.tolist(), strict=True)
+            }
+        totals = torch.zeros(len(counted), device=self._device)
+        for total, name in zip(totals, counted, strict=True):
+            for piece in counts:
+                total.add_(piece[name])
+        self._backend.all_reduce(totals)
+        inverses = torch.where(totals > 0, 1 / totals, 0)
+        return scales | {name: inverse * weights[name] for name, inverse in zip(counted, inverses, strict=True)}

@@ -62,7 +62,7 @@ def _data_sums(batches: Iterable[Mapping[str, Any]]) -> dict[str, float]:
     for batch in batches:
         for name, value in batch.items():
             if torch.is_tensor(value) and value.dim() and value.numel():
-                rows = value.reshape(len(value), -1).double().nan_to_num()
+                rows = value.cpu().reshape(len(value), -1).double().nan_to_num()
                 weights = torch.arange(1, rows.shape[1] + 1, dtype=torch.float64).sin()
                 sums[name] = sums.get(name, 0.0) + float((rows @ weights).square().sum())
     return sums

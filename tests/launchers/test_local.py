@@ -163,10 +163,10 @@ def test_a_mistake_in_an_argument_starts_no_worker_and_makes_no_folder(start, tm
     assert not (tmp_path / "runs").exists()
 
 
-def test_a_stop_signal_to_a_worker_that_is_still_importing_is_an_interruption(start, tmp_path):
+def test_a_stop_signal_to_a_worker_that_has_not_begun_is_an_interruption(start, tmp_path):
     command = lab_command(start, tmp_path / "run", TWO)
     launcher = psutil.Process(command.process.pid)
-    workers = wait_until(lambda: [child for child in launcher.children() if "worker_main" in str(child.cmdline())], 60)
+    workers = wait_until(lambda: launcher.children()[1:], 60)
     workers[0].terminate()
     assert command.expect(143, deadline=30).splitlines()[-1] == "Interrupted by SIGTERM."
     command.assert_leaves_nothing()

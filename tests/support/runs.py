@@ -10,7 +10,10 @@ import torch
 from safetensors.torch import load_file
 
 import framework
+from framework.training.graphs import recorder
+from framework.training.graphs.recorder import recorder_for
 from tests.support.processes import ROOT
+from tests.support.tape import TapeRecorder
 
 LAB = ROOT / "tests" / "projects" / "lab"
 NOISY = str(LAB / "configs" / "noisy.yaml")
@@ -18,7 +21,10 @@ NOISY = str(LAB / "configs" / "noisy.yaml")
 
 def train(folder, *overrides, fault="", config=NOISY):
     """Run the lab's experiment in this process."""
-    with mock.patch.dict(os.environ, LAB_FAULT=fault, LAB_EVENTS=str(events_folder(folder))):
+    with (
+        mock.patch.dict(os.environ, LAB_FAULT=fault, LAB_EVENTS=str(events_folder(folder))),
+        mock.patch.object(recorder, "recorder_for", lambda device: recorder_for(device) or TapeRecorder()),
+    ):
         return framework.train(config, [f"env.save_dir={folder}", *overrides])
 
 

@@ -17,6 +17,7 @@ from tests.training.plain_loop import train_plainly
 
 pytestmark = [pytest.mark.ranks, pytest.mark.timeout(900)]
 
+BUCKETS = ["backend=ddp", "backend.bucket_mb=1e-4"]  # Or these small models would be summed in one piece.
 BACKENDS = {"ddp": ["backend=ddp"], "fsdp": ["backend=fsdp", "backend.shard_modules=[body,head]"]}
 SHORT = "training.max_updates=12"
 SKLEARN = [
@@ -82,6 +83,9 @@ def three_rank_jobs():
         jobs |= {f"{name}-{backend}": [*words, *choice] for name, words in RAGGED.items()}
         jobs |= {f"branching-{backend}": [*BRANCHING, f"backend={backend}"], f"norm-{backend}": [*NORM, *choice]}
         jobs |= stopped_and_continued(f"resumed-{backend}", [*STATEFUL, *choice], 10)
+    jobs |= {f"{name}-buckets": [*RAGGED[name], *BUCKETS] for name in ("stateful", "unfrozen")}
+    jobs |= {"branching-buckets": [*BRANCHING, *BUCKETS]}
+    jobs |= stopped_and_continued("resumed-buckets", [*STATEFUL, *BUCKETS], 10)
     jobs["recomputed"] = [*NORM, *BACKENDS["fsdp"], "backend.activation_checkpointing=true"]
     jobs["moved-to-fsdp#stop"] = [*STATEFUL, "fault=TERM:*:train:10"]
     jobs |= {"sharded": SHARDED} | stopped_and_continued("sharded-resumed", [*SHARDED, "training.num_workers=2"], 5)
@@ -91,6 +95,8 @@ def three_rank_jobs():
 def two_rank_jobs():
     fsdp = BACKENDS["fsdp"]
     jobs = common_jobs(2) | {"fp16": [*FP16, *fsdp]} | stopped_and_continued("fp16-resumed", [*FP16, *fsdp], 5)
+    jobs["graphs"] = [*STATEFUL, *BUCKETS, "training.cuda_graph=true"]
+    jobs["background"] = [*STATEFUL, *fsdp, "training.checkpoint_interval=4", "training.cuda_graph=true"]
     jobs["moved-to-fsdp"] = [*STATEFUL, *fsdp]
     jobs["resharded#2"] = [*STATEFUL, *fsdp, "fault=TERM:*:train:10"]
     jobs["stream-moved#2"] = [*STREAM, "fault=TERM:*:train:3"]
@@ -202,7 +208,29 @@ def test_plain_batch_norm_keeps_the_weights_and_fillers_leave_its_statistics_alo
     assert runs.weights(folder / "norm-ddp")["body.1.num_batches_tracked"] == 11 * 2 + 1
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("case", ["stateful", "unfrozen", "branching"])
+def test_ddps_buckets_give_the_same(folder, case):
+    assert gap(folder / f"{case}-buckets", folder / case) < 1e-5
+
+
+def test_two_ranks_replay_graphs_under_ddp_and_say_that_fsdp_cannot(folder):
+    assert gap(folder / "graphs", folder / "stateful") < 1e-5
+    for rank in (0, 1):
+        log = (folder / "graphs" / "logs" / f"rank{rank}.log").read_text()
+        assert "Recorded" in log
+        assert "without CUDA graphs" not in log
+    assert "backend FSDP needs collectives" in (folder / "background" / "logs" / "rank0.log").read_text()
+
+
+def test_shards_that_were_written_in_the_background_resume(folder):
+    shutil.rmtree(folder / "background" / "checkpoints" / "update-00000030")
+    (folder / "background" / "status.json").unlink()
+    runs.train(folder / "background", *STATEFUL)
+    assert runs.events(folder / "background", "start")[-1]["update"] == 28
+    assert gap(folder / "background", folder / "stateful") < 1e-5
+
+
+@pytest.mark.parametrize("backend", [*BACKENDS, "buckets"])
 def test_a_resume_on_three_ranks_is_exact_to_the_bit(folder, backend):
     resumed, straight = folder / f"resumed-{backend}", folder / f"stateful-{backend}"
     assert [event["update"] for event in runs.events(resumed, "start")] == [0, 0, 0, 10, 10, 10]

@@ -27,11 +27,16 @@ Materialise = Callable[[nn.Module], None]
 class Backend:
     max_world_size: int | None = None
     shards_state = False  # Whether each rank holds, and must save, a part of the state.
+    saving_group: Any = None  # If so, a process group for the saves alone, since they run beside training.
 
     _learner: nn.Module | None = None
 
     def setup(self, world: World) -> None:
         self.world = world
+
+    def keep_passes_local(self) -> bool:
+        """Before `wrap`: ask that no collective run inside a forward or backward pass. Return whether none will."""
+        return self.max_world_size == 1
 
     def wrap(self, learner: nn.Module, materialise: Materialise) -> nn.Module:
         """Put the model and its losses on the device. Return what to call for a training pass."""

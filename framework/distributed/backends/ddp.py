@@ -3,59 +3,92 @@
 import inspect
 import os
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from pydantic import PositiveFloat
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parameter import is_lazy
 
 from framework.distributed.backends.base import Materialise
-from framework.distributed.backends.process_group import ProcessGroupBackend
+from framework.distributed.backends.flat_gradients import FlatGradients
+from framework.distributed.backends.process_group import ProcessGroupBackend, Transport, take_rank_zeros
+from framework.errors import ConfigError
 
 
 class DDP(ProcessGroupBackend):
-    """Trains with DistributedDataParallel."""
+    """Trains with DistributedDataParallel, which sums each `bucket_mb` of gradients while the next are computed.
+
+    Gradients that fit in one bucket have nothing to overlap with, and are summed at once after the last piece.
+    """
 
     _wrapped: DistributedDataParallel | None = None
-    _frozen: Sequence[Tensor] = ()
+    _passes_are_local = False
+    _outside_buckets: Sequence[Tensor] = ()
+    _flat: FlatGradients | None = None
+
+    def __init__(self, transport: Transport = "auto", bucket_mb: PositiveFloat = 25) -> None:
+        super().__init__(transport)
+        self._bucket_mb = bucket_mb
+
+    def keep_passes_local(self) -> bool:
+        self._passes_are_local = True
+        return True
 
     def wrap(self, learner: nn.Module, materialise: Materialise) -> nn.Module:
-        # Buffers are sent once an update, in `finish_backward`. Newer torch has another name for the switch.
-        has_new_name = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
-        no_buffers: dict[str, Any] = {"forward_sync_buffers" if has_new_name else "broadcast_buffers": False}
-        # find_unused_parameters also fixes the buckets. DDP otherwise regroups them after the first update, which
-        # changes the order of sums, and a resumed run would differ from an uninterrupted one in the last bit.
-        self._wrapped = DistributedDataParallel(
-            super().wrap(learner, materialise), find_unused_parameters=True, **no_buffers
+        super().wrap(learner, materialise)
+        parameters = list(learner.parameters())
+        if any(map(is_lazy, parameters)):
+            raise ConfigError("model: has lazy layers, whose size ranks cannot agree on. Give their sizes.")
+        is_small = (
+            sum(parameter.nbytes for parameter in parameters if parameter.requires_grad) <= self._bucket_mb * 2**20
         )
-        self._frozen = [parameter for parameter in learner.parameters() if not parameter.requires_grad]
-        self._wrapped.register_comm_hook(None, _sum_bucket)
-        _spend_unused_parameters_warning(self.world.device)
+        is_sparse = any(getattr(module, "sparse", False) is True for module in learner.modules())
+        if self._passes_are_local or (is_small and not is_sparse):
+            self._outside_buckets = parameters
+            self._start_alike(parameters)
+            return learner
+        # DDP's buckets hold only what is trainable at the start, and a callback may unfreeze more.
+        self._outside_buckets = [parameter for parameter in parameters if not parameter.requires_grad]
+        self._wrapped = self._with_buckets(learner)
         return self._wrapped
 
     def accumulating(self) -> AbstractContextManager[Any]:
-        assert self._wrapped
-        return self._wrapped.no_sync()
+        return self._wrapped.no_sync() if self._wrapped else nullcontext()
 
     def finish_backward(self) -> None:
-        if thawed := [parameter for parameter in self._frozen if parameter.requires_grad]:
-            self._sum_gradients(thawed)
+        trainable = [parameter for parameter in self._outside_buckets if parameter.requires_grad]
+        if self._flat is None or list(map(id, trainable)) != list(map(id, self._flat.parameters)):
+            self._flat = FlatGradients(trainable)
+        self._flat.sum(self.all_reduce)
         super().finish_backward()
 
-    def _sum_gradients(self, parameters: list[Tensor]) -> None:
-        """DDP's buckets hold only what was trainable at the start, and a callback may unfreeze more."""
-        for parameter, is_used in zip(
-            parameters, self.on_any_rank([p.grad is not None for p in parameters]), strict=True
-        ):
-            if is_used:
-                parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-                self.all_reduce(parameter.grad)
-
     def teardown(self, failed: bool) -> None:
-        self._wrapped, self._frozen = None, ()
+        self._wrapped, self._outside_buckets, self._flat = None, (), None
         super().teardown(failed)
+
+    def _start_alike(self, parameters: list[nn.Parameter]) -> None:
+        shapes = self.world.coordinator.gather("parameters", repr([tuple(item.shape) for item in parameters]))
+        if odd := [rank for rank, theirs in enumerate(shapes) if theirs != shapes[0]]:
+            raise ConfigError(f"model: its parameters have other shapes on rank {odd[0]} than on rank 0.")
+        for parameter in parameters:
+            take_rank_zeros([parameter])
+        self._share_buffers()
+
+    def _with_buckets(self, learner: nn.Module) -> DistributedDataParallel:
+        # Buffers are sent once an update, in `finish_backward`. Newer torch has another name for the switch.
+        has_new_name = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+        options: dict[str, Any] = {"forward_sync_buffers" if has_new_name else "broadcast_buffers": False}
+        options |= {"bucket_cap_mb": self._bucket_mb, "gradient_as_bucket_view": True}
+        # find_unused_parameters also fixes the buckets. DDP otherwise regroups them after the first update, which
+        # changes the order of sums, and a resumed run would differ from an uninterrupted one in the last bit.
+        wrapped = DistributedDataParallel(learner, find_unused_parameters=True, **options)
+        wrapped.register_comm_hook(None, _sum_bucket)
+        _spend_unused_parameters_warning(self.world.device)
+        return wrapped
 
 
 def _sum_bucket(_: object, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:

@@ -12,9 +12,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.utils.checkpoint import checkpoint
 
-from framework.distributed.backends.base import Materialise
+from framework.distributed.backends.base import Materialise, World
 from framework.distributed.backends.fsdp_guards import CallOrder, UsedParameters
-from framework.distributed.backends.process_group import ProcessGroupBackend, Transport
+from framework.distributed.backends.process_group import NO_TIMEOUT, ProcessGroupBackend, Transport
 from framework.distributed.process_state import RandomState, restoring_randomness, scratch_buffers
 from framework.errors import ConfigError, suggest
 
@@ -33,6 +33,10 @@ class FSDP(ProcessGroupBackend):
         if activation_checkpointing and not shard_modules:
             raise ValueError("activation_checkpointing applies to shard_modules, which is empty.")
         self._patterns, self._recomputes = shard_modules, activation_checkpointing
+
+    def setup(self, world: World) -> None:
+        super().setup(world)
+        self.saving_group = dist.new_group(backend="gloo", timeout=NO_TIMEOUT)
 
     def wrap(self, learner: nn.Module, materialise: Materialise) -> nn.Module:
         self._learner = learner
@@ -72,7 +76,7 @@ class FSDP(ProcessGroupBackend):
         # DTensor's caches keep the mesh for good, and newer meshes keep their group, with its sockets. There is no
         # public way to let go of it, so this does nothing where the attribute is absent.
         getattr(self._mesh, "_pg_registry", {}).clear()
-        self._used = self._mesh = None
+        self._used = self._mesh = self.saving_group = None
         super().teardown(failed)
 
     def _units(self, model: nn.Module) -> dict[nn.Module, str]:

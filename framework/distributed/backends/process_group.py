@@ -2,6 +2,7 @@
 
 import os
 import threading
+from collections.abc import Iterable
 from datetime import timedelta
 from typing import Any, Literal
 
@@ -17,14 +18,14 @@ from framework.errors import ConfigError
 Transport = Literal["auto", "gloo", "nccl"]
 
 # The coordinator decides when a wait is a hang, and says why. Torch's own timer must not fire first.
-_NO_TIMEOUT = timedelta(days=7)
+NO_TIMEOUT = timedelta(days=7)
 
 
 class ProcessGroupBackend(Backend):
     def __init__(self, transport: Transport = "auto") -> None:
         self._transport = transport
         self._uses_nccl = self._owns_group = False
-        self._saved_names: set[str] | None = None
+        self._saved_buffers: set[str] | None = None
         self._aborting: threading.Thread | None = None
 
     def setup(self, world: World) -> None:
@@ -46,25 +47,12 @@ class ProcessGroupBackend(Backend):
             store=self._open_store(),
             rank=coordinator.rank,
             world_size=coordinator.world_size,
-            timeout=_NO_TIMEOUT,
+            timeout=NO_TIMEOUT,
         )
         self._owns_group = True
 
     def finish_backward(self) -> None:
-        """Rank 0's buffers, such as BatchNorm's running statistics, become everyone's."""
-        assert self._learner is not None
-        by_type: dict[torch.dtype, list[Tensor]] = {}
-        if self._saved_names is None:
-            self._saved_names = set(self._learner.state_dict())
-        for name, buffer in self._learner.named_buffers():
-            if name in self._saved_names:  # The rest are constants or caches, whose size may differ among ranks.
-                by_type.setdefault(buffer.dtype, []).append(buffer)
-        with torch.no_grad():
-            for buffers in by_type.values():
-                flat = torch.cat([buffer.flatten() for buffer in buffers])
-                dist.broadcast(flat.view(torch.uint8), 0)
-                for buffer, part in zip(buffers, flat.split([buffer.numel() for buffer in buffers]), strict=True):
-                    buffer.copy_(part.view_as(buffer))
+        self._share_buffers()
 
     def all_reduce(self, tensor: Tensor) -> None:
         dist.all_reduce(tensor)
@@ -105,19 +93,25 @@ class ProcessGroupBackend(Backend):
                 self._owns_group = False
                 dist.destroy_process_group()
 
+    def _share_buffers(self) -> None:
+        """Rank 0's buffers, such as BatchNorm's running statistics, become everyone's."""
+        assert self._learner is not None
+        if self._saved_buffers is None:  # The rest are constants or caches, whose size may differ among ranks.
+            self._saved_buffers = self._learner.state_dict().keys() & dict(self._learner.named_buffers())
+        if self._saved_buffers:
+            take_rank_zeros(buffer for name, buffer in self._learner.named_buffers() if name in self._saved_buffers)
+
     def _open_store(self) -> dist.Store:
         coordinator = self.world.coordinator
         if coordinator.meeting is None:
             return dist.HashStore()
         if coordinator.rank != 0:
             port = coordinator.gather("process group")[0]
-            return dist.TCPStore(self.world.placement.rank_zero_address, port, timeout=_NO_TIMEOUT)
+            return dist.TCPStore(self.world.placement.rank_zero_address, port, timeout=NO_TIMEOUT)
         # Given only a port, the store would listen on every interface.
         listener = coordinator.meeting.listen()
         port = listener.getsockname()[1]
-        store = dist.TCPStore(
-            "127.0.0.1", port, is_master=True, timeout=_NO_TIMEOUT, master_listen_fd=listener.detach()
-        )
+        store = dist.TCPStore("127.0.0.1", port, is_master=True, timeout=NO_TIMEOUT, master_listen_fd=listener.detach())
         coordinator.gather("process group", port)
         return store
 
@@ -129,3 +123,16 @@ class ProcessGroupBackend(Backend):
                 f"{len(gpus)} workers have only {len(set(gpus))} GPUs, and NCCL needs one each.\n"
                 "Start fewer workers, or let them share with backend=ddp backend.transport=gloo."
             )
+
+
+@torch.no_grad()
+def take_rank_zeros(tensors: Iterable[Tensor]) -> None:
+    """Give these tensors rank 0's values, with one broadcast for each type."""
+    by_type: dict[torch.dtype, list[Tensor]] = {}
+    for tensor in tensors:
+        by_type.setdefault(tensor.dtype, []).append(tensor)
+    for members in by_type.values():
+        flat = torch.cat([tensor.flatten() for tensor in members])
+        dist.broadcast(flat.view(torch.uint8), 0)
+        for tensor, part in zip(members, flat.split([tensor.numel() for tensor in members]), strict=True):
+            tensor.copy_(part.view_as(tensor))

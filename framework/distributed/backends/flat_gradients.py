@@ -1,0 +1,53 @@
+"""Summing gradients over the ranks in one piece, after the backward pass."""
+
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import Tensor
+
+
+class FlatGradients:
+    """One buffer for each type of gradient. Its tail says which parameters were used, so one all-reduce does all."""
+
+    def __init__(self, parameters: Iterable[Tensor]) -> None:
+        self.parameters = list(parameters)
+        by_type: dict[torch.dtype, list[Tensor]] = {}
+        for parameter in self.parameters:
+            by_type.setdefault(parameter.dtype, []).append(parameter)
+        self._buffers = [_Buffer(members) for members in by_type.values()]
+
+    def sum(self, all_reduce: Callable[[Tensor], None]) -> None:
+        """A parameter that no rank used keeps no gradient, so the optimizer leaves it alone, as on one rank."""
+        for buffer in self._buffers:
+            buffer.sum(all_reduce)
+
+
+class _Buffer:
+    _ALIGNMENT = 8  # Elements. Fused kernels on a GPU are slower on a tensor that starts off a boundary.
+
+    def __init__(self, parameters: list[Tensor]) -> None:
+        self._parameters = parameters
+        sizes = [-(-parameter.numel() // self._ALIGNMENT) * self._ALIGNMENT for parameter in parameters]
+        self._flat = parameters[0].detach().new_zeros(sum(sizes) + len(parameters))
+        *parts, self._used = self._flat.split([*sizes, len(parameters)])
+        # Fused optimizers need a gradient to be laid out like its parameter.
+        self._views = [
+            part.as_strided(parameter.shape, torch.empty_like(parameter, device="meta").stride())
+            for part, parameter in zip(parts, parameters, strict=True)
+        ]
+
+    def sum(self, all_reduce: Callable[[Tensor], None]) -> None:
+        self._used.fill_(1)
+        has_all = True
+        for number, (parameter, view) in enumerate(zip(self._parameters, self._views, strict=True)):
+            if parameter.grad is None:
+                has_all = False
+                view.zero_()
+                self._used[number].zero_()
+            else:
+                view.copy_(parameter.grad.to_dense() if parameter.grad.is_sparse else parameter.grad)
+        all_reduce(self._flat)
+        # A rank that used every parameter need not wait for the device.
+        used = [True] * len(self._views) if has_all else self._used.tolist()
+        for parameter, view, is_used in zip(self._parameters, self._views, used, strict=True):
+            parameter.grad = view if is_used else None

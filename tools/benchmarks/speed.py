@@ -1,0 +1,117 @@
+"""The real `train` beside Lightning and a plain loop: time an update, start-up, peak memory and the loss reached.
+
+    pip install -r tools/benchmarks/requirements.txt
+    python tools/benchmarks/speed.py [WORKLOAD ...]
+
+Each run is a process of its own with one thread. The contenders take turns, and each round starts with another.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+from workloads.speed import WORKLOADS
+
+HERE = Path(__file__).resolve().parent
+BIN = Path(sys.executable).parent
+LIKE_LOSS = 0.1  # Of the loss, or 0.05 in all. The contenders shuffle differently.
+Figures = dict[str, float]
+
+
+def contenders(name: str, updates: int) -> dict[str, list[str]]:
+    """Lockstep's commands come first, and the first of them is what ratios refer to."""
+    workload = WORKLOADS[name]
+    train = [str(BIN / "train"), f"config={HERE / 'workloads/configs/speed.yaml'}", f"dataset.workload={name}"]
+    train += [f"training.batch_size={workload.batch_size}", f"training.max_updates={updates}"]
+    train += [f"optimizer.lr={workload.rate}", f"launcher.nproc_per_node={workload.ranks}"]
+    train += [f"training.device={workload.device}"]
+    torchrun = [str(BIN / "torchrun"), "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={workload.ranks}"]
+    peer = ["-m", "workloads.speed_peers", name]
+    peers = {
+        "plain loop": [*(torchrun if workload.ranks > 1 else [sys.executable]), *peer, "plain"],
+        "lightning": [sys.executable, *peer, "lightning"],
+        "lightning, tuned": [sys.executable, *peer, "lightning-tuned"],
+    }
+    if workload.device == "cpu":
+        return {"lockstep": train, **peers}
+    train.append("training.precision=bf16")
+    graphed = [*train, "training.cuda_graph=auto"]
+    compiled = {f"lightning, {mode}": [*peers["lightning, tuned"], mode] for mode in ("default", "reduce-overhead")}
+    ours = {"lockstep, graph+compile": [*graphed, "training.compile=true"], "lockstep, graph": graphed}
+    return ours | {"lockstep, eager": train} | peers | compiled
+
+
+def measure(command: list[str], warm_up: int, updates: int) -> Figures:
+    with tempfile.TemporaryDirectory() as folder:
+        env = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(HERE)}
+        env |= {"SPEED_UPDATES": json.dumps([warm_up, updates]), "SPEED_FIGURES": f"{folder}/figures.json"}
+        began = time.time()
+        done = subprocess.run(command, cwd=folder, env=os.environ | env, capture_output=True, text=True, timeout=1800)
+        if done.returncode or "without CUDA graphs" in done.stderr:
+            sys.exit(f"{' '.join(command)}\n{done.stdout}{done.stderr}")
+        figures: Figures = json.loads(Path(env["SPEED_FIGURES"]).read_text())
+    return figures | {"start_up": figures["first_update_at"] - began}
+
+
+def compare(name: str, rounds: int, scale: float, long: bool) -> bool:
+    """Print the workload's table. Return whether all reached a like loss."""
+    workload = WORKLOADS[name]
+    updates = workload.warm_up + max(1, round(workload.timed * scale))
+    commands = contenders(name, updates)
+    names = list(commands)
+    runs: dict[str, list[Figures]] = {contender: [] for contender in names}
+    for turn in range(rounds):
+        for contender in names[turn % len(names) :] + names[: turn % len(names)]:
+            runs[contender].append(measure(commands[contender], workload.warm_up, updates))
+    medians = {
+        contender: {figure: statistics.median(run[figure] for run in own) for figure in own[0]}
+        for contender, own in runs.items()
+    }
+    ours = medians[names[0]]
+    print(f"\n{name:24} ms an update (range)     ratio (range)   start-up s   peak MB    loss")
+    for contender, median in medians.items():
+        times = [run["ms"] for run in runs[contender]]
+        ratios = [theirs / own["ms"] for theirs, own in zip(times, runs[names[0]], strict=True)]
+        print(
+            f"{contender:24} {spread(times):24} {spread(ratios):19}"
+            f"{median['start_up']:7.1f} {median['megabytes']:9.1f} {median['loss']:7.3f}"
+        )
+    if long:
+        longer = measure(contenders(name, 10 * updates)[names[0]], workload.warm_up, 10 * updates)
+        print(f"{'ten times as long':24} {longer['ms']:<51.3g} {longer['megabytes']:9.1f}")
+    gap = max(abs(median["loss"] - ours["loss"]) for median in medians.values())
+    is_like = gap <= max(0.05, LIKE_LOSS * ours["loss"])
+    print("The losses are alike." if is_like else f"THE LOSSES DIFFER, by up to {gap:.3f}.", flush=True)
+    return is_like
+
+
+def spread(values: list[float]) -> str:
+    return f"{statistics.median(values):.3g} ({min(values):.3g}-{max(values):.3g})"
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"of {', '.join(WORKLOADS)}")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--scale", type=float, default=1.0, help="of the number of timed updates")
+    parser.add_argument("--long", action="store_true", help="also run Lockstep ten times as long, for its memory")
+    options = parser.parse_args()
+    if unknown := set(options.workloads) - WORKLOADS.keys():
+        parser.error(f"there is no workload {unknown.pop()}")
+    here = [name for name, workload in WORKLOADS.items() if workload.device == "cpu" or torch.cuda.is_available()]
+    began = time.perf_counter()
+    subprocess.run([BIN / "train", "--help"], check=True, capture_output=True)
+    print(f"train --help: {time.perf_counter() - began:.2f} s")
+    verdicts = [compare(name, options.rounds, options.scale, options.long) for name in options.workloads or here]
+    return int(not all(verdicts))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
