@@ -58,12 +58,19 @@ def _permute(positions: NDArray[np.int64], size: int, seed: int) -> NDArray[np.i
     half = np.uint64(max(3, ((size - 1).bit_length() + 1) // 2))
     mask = (np.uint64(1) << half) - np.uint64(1)
     round_keys = [np.uint64(key(seed, number)) for number in range(_ROUNDS)]
-    values, pending = positions.astype(np.uint64), np.arange(len(positions))
-    while len(pending):
-        left, right = values[pending] >> half, values[pending] & mask
+
+    def network(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
+        left, right = values >> half, values & mask
         for round_key in round_keys:
             left, right = right, left ^ (mix(right + round_key) & mask)
-        values[pending] = (left << half) | right
+        return (left << half) | right
+
+    # The last few stragglers cost as many NumPy calls as a whole block, so a small network is tabled.
+    domain = 4 ** int(half)
+    step = network(np.arange(domain, dtype=np.uint64)).__getitem__ if domain <= 2 * _BLOCK else network
+    values, pending = positions.astype(np.uint64), np.arange(len(positions))
+    while len(pending):
+        values[pending] = step(values[pending])
         pending = pending[values[pending] >= size]
     return values.astype(np.int64)
 

@@ -29,6 +29,11 @@ def mix(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
     return values ^ (values >> np.uint64(31))
 
 
+def sample_keys(seed: int, samples: Sequence[int]) -> NDArray[np.uint64]:
+    """A 63-bit key for each sample. Hashing them one by one would take longer than reading them."""
+    return mix(mix(np.asarray(samples, dtype=np.uint64)) + np.uint64(seed)) >> np.uint64(1)
+
+
 def seed_all(seed: int, device: torch.device | None = None) -> None:
     """Seed torch, NumPy and `random`; with a GPU as `device`, its generator too."""
     # Not torch.manual_seed, which visits every kind of device and takes a hundred times as long.
@@ -90,7 +95,7 @@ class Draws:
 
     def _bits(self, shape: tuple[int, ...]) -> NDArray[np.uint64]:
         first, self._drawn = self._drawn, self._drawn + math.prod(shape)
-        streams = mix(mix(np.asarray(self._samples, dtype=np.uint64)) + np.uint64(self._seed))
+        streams = sample_keys(self._seed, self._samples)
         steps = np.arange(first + 1, self._drawn + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
         return mix(streams[:, None] + steps).reshape(len(streams), *shape)
 

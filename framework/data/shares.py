@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from framework.data.randomness import Draws, SparingSeeder, key, seed_all
+from framework.data.randomness import Draws, SparingSeeder, key, sample_keys, seed_all
 from framework.errors import DataError, abridge
 
 Batch = Mapping[str, Any]
@@ -56,14 +56,11 @@ class SampleReader:
 
     def read(self, index: int, epoch: int, draw: int) -> Batch:
         """`draw` keys the augmentation: the index itself, unless an epoch can hold a sample twice."""
-        return self._seeder.watching(lambda: self._item(index, epoch, draw))
+        return self._seeder.watching(lambda: self._items([index], epoch, [draw]))[0]
 
     def read_batch(self, indices: Sequence[int], epoch: int, draws: Sequence[int]) -> Batch:
         if not self.whole_batches:
-            places = list(zip(indices, draws, strict=True))
-            return self._seeder.watching(
-                lambda: self.collate([self._item(index, epoch, draw) for index, draw in places])
-            )
+            return self._seeder.watching(lambda: self.collate(self._items(indices, epoch, draws)))
         self.seed_for(epoch, draws[0], "batch")
         device = getattr(self.dataset, "device", _CPU)
         try:
@@ -74,16 +71,20 @@ class SampleReader:
             error.add_note(f"These were samples {abridge(indices)} of the {self.split} split.")
             raise
 
-    def _item(self, index: int, epoch: int, draw: int) -> Batch:
-        self._seeder.seed(key(self.seed, self.split, epoch, draw))
-        try:
-            return self.checked(self.dataset[index])
-        except Exception as error:
-            error.add_note(f"This was sample {index} of the {self.split} split.")
-            raise
+    def _items(self, indices: Sequence[int], epoch: int, draws: Sequence[int]) -> list[Batch]:
+        items, dataset, seed = [], self.dataset, self._seeder.seed
+        for index, own in zip(indices, sample_keys(key(self.seed, self.split, epoch), draws).tolist(), strict=True):
+            seed(own)
+            try:
+                item = dataset[index]
+            except Exception as error:
+                error.add_note(f"This was sample {index} of the {self.split} split.")
+                raise
+            items.append(item if type(item) is dict else self.checked(item))
+        return items
 
     def checked(self, item: Any) -> Batch:
-        if type(item) is not dict and not isinstance(item, Mapping):
+        if not isinstance(item, Mapping):
             raise DataError(
                 f"the items of the {self.split} split are of type {type(item).__name__}, and must be dicts, "
                 "such as {'image': image, 'targets': label}."

@@ -77,6 +77,7 @@ class Loop:
                 if self.settings.checkpoint_interval and progress.update % self.settings.checkpoint_interval == 0:
                     self._save_due = True
         self._log_training(new_window=False)  # An extended run fills this window, as an uninterrupted one would.
+        self.state.learner.zero_grad()  # The export needs their room.
         self._save(last=True)
 
     def safe_point(self) -> None:

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch.utils.data import Subset
 
 import framework
-from framework.data.randomness import Draws, key, seed_all
+from framework.data.randomness import Draws, key, sample_keys, seed_all
 from framework.data.shares import SampleReader
 from framework.data.small_images import small_images
 from tests.support import runs
@@ -32,7 +32,7 @@ class Drawing:
 def test_a_generator_that_is_drawn_from_late_is_keyed_all_the_same(kinds, size):
     expected = []
     for index, kind in enumerate(kinds):
-        seed_all(key(0, "train", 3, index))
+        seed_all(int(sample_keys(key(0, "train", 3), [index])[0]))
         expected.append(float(DRAWS[kind]()))
     reader, indices = SampleReader(Drawing(kinds), "train", 0, COLLATE), range(len(kinds))
     pieces = [indices[start : start + size] for start in indices[::size]]

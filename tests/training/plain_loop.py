@@ -12,8 +12,7 @@ def key(*parts):
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1
 
 
-def seed(*parts):
-    value = key(*parts)
+def seed(value):
     torch.manual_seed(value)
     np.random.seed(value >> 31)
     random.seed(value)
@@ -36,7 +35,7 @@ def sample_at(position, epoch):
 
 
 def augmented(inputs, index, epoch):
-    seed(0, "train", epoch, index)
+    seed(mix((mix(index) + key(0, "train", epoch)) % 2**64) >> 1)
     return inputs[index] + 0.1 * (torch.randn(8) + torch.from_numpy(np.random.randn(8)).float() + random.random())
 
 
@@ -45,7 +44,7 @@ def train_plainly(updates=50):
     generator = torch.Generator().manual_seed(106)
     inputs = torch.randn(101, 8, generator=generator)
     targets = (inputs[:, :3] + 0.5 * torch.randn(101, 3, generator=generator)).argmax(1)
-    seed(0, "model")
+    seed(key(0, "model"))
     model = nn.ModuleDict(
         {"body": nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Dropout(0.25)), "head": nn.Linear(16, 3)}
     )
@@ -57,7 +56,7 @@ def train_plainly(updates=50):
         scores = []
         for piece, start in enumerate(range(0, len(batch), 4)):
             x = torch.stack([augmented(inputs, index, epoch) for index in batch[start : start + 4]])
-            seed(0, "forward", update, piece)
+            seed(key(0, "forward", update, piece))
             scores.append(model["head"](model["body"](x)))
         optimizer.zero_grad()
         nn.functional.cross_entropy(torch.cat(scores), targets[batch]).backward()

@@ -50,7 +50,7 @@ def contenders(name: str, updates: int) -> dict[str, list[str]]:
 
 def measure(command: list[str], warm_up: int, updates: int) -> Figures:
     with tempfile.TemporaryDirectory() as folder:
-        env = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(HERE)}
+        env = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": f"{HERE}:{HERE.parents[1]}"}
         env |= {"SPEED_UPDATES": json.dumps([warm_up, updates]), "SPEED_FIGURES": f"{folder}/figures.json"}
         began = time.time()
         done = subprocess.run(command, cwd=folder, env=os.environ | env, capture_output=True, text=True, timeout=1800)
