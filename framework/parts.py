@@ -35,9 +35,14 @@ _METHODS |= {"scheduler": ("step",), "loggers": ("log", "close"), "backend": ("w
 
 
 class Parts:
-    def __init__(self, config: Config) -> None:
-        self._config = config
-        self._components = {key: Component(config, key) for key in components_of(config.settings)}
+    def __init__(self, config: Config, known: dict[str, Component] | None = None) -> None:
+        """A sweep's trials share `known`, the components that have been checked. Such parts are not for a run."""
+        self._config, self._components = config, {}
+        checked = {} if known is None else known
+        for key, spec in components_of(config.settings).items():
+            if (text := repr((key, spec))) not in checked:
+                checked[text] = Component(config, key)
+            self._components[key] = checked[text]
         for key, component in self._components.items():
             group = key.partition(".")[0]
             if inspect.isclass(component.target):
@@ -45,7 +50,7 @@ class Parts:
             if group in _OFFERED:
                 component.require(_OFFERED[group])
         self.rates = self._numbers("parameter_groups.lr", config.settings.parameter_groups.lr)
-        self.code = projects.code_in_use(config.user_projects)
+        self.code = projects.code_in_use(config.user_projects) if known is None else {}
 
     def __getitem__(self, key: str) -> Component:
         return self._components[key]

@@ -8,6 +8,10 @@ from typing import Any
 PUBLIC: dict[str, dict[str, str]] = {
     "framework": {
         "train": "framework.launchers.start",
+        "sweep": "framework.sweeps.entry",
+        "Uniform": "framework.sweeps.grid",
+        "LogUniform": "framework.sweeps.grid",
+        "Choice": "framework.sweeps.grid",
         "Result": "framework.records.result",
         "DatasetBuilder": "framework.data.builder",
         "InMemory": "framework.data.in_memory",

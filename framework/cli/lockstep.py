@@ -5,8 +5,8 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from framework.cli.exits import exit_code_of
-from framework.cli.train import Parser
+from framework.commands import Parser, exit_code_of
+from framework.sweeps.options import EXAMPLES, add_sweep_flags
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -15,7 +15,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _run(arguments: Sequence[str]) -> int | None:
     parser = _parser()
-    options = parser.parse_args(arguments)
+    options, rest = parser.parse_known_args(arguments)
+    # With subcommands, argparse cannot take settings on both sides of a flag.
+    if rest and (not hasattr(options, "overrides") or any(word.startswith("-") for word in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    if rest:
+        options.overrides += rest
     if options.command is None:
         parser.print_help()
         return None
@@ -30,8 +35,17 @@ def _parser() -> argparse.ArgumentParser:
     listing.add_argument("projects", nargs="*", metavar="PROJECT", help="project folders to include")
     new = commands.add_parser("new", help="write a project that trains at once")
     new.add_argument("name", metavar="NAME", help="the folder to make; its name is the Python package's")
-    status = commands.add_parser("status", help="show a run's state, progress and last error")
-    status.add_argument("run", metavar="RUN", help="the run folder")
+    status = commands.add_parser("status", help="show a run's state and last error, or a sweep's table")
+    status.add_argument("run", metavar="FOLDER", help="of a run or a sweep")
+    status.add_argument("--once", action="store_true", help="on a terminal too, print a sweep's table and leave")
+    sweep = commands.add_parser(
+        "sweep",
+        help="run a grid here or on SLURM",
+        epilog=EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    sweep.add_argument("overrides", nargs="*", metavar="key=value", help="config=, then values and SLURM options")
+    add_sweep_flags(sweep)
     verify = commands.add_parser("verify", help="check that an experiment gives one result on any layout")
     verify.add_argument("overrides", nargs="+", metavar="key=value", help="config=, then overrides, as for train")
     verify.add_argument("--updates", type=int, default=6, help="updates in each trial (default: 6)")

@@ -1,6 +1,7 @@
-"""`lockstep status RUN`"""
+"""`lockstep status FOLDER`"""
 
 import argparse
+import sys
 from pathlib import Path
 
 from framework.console import duration
@@ -10,14 +11,20 @@ from framework.records.history import read_history
 from framework.records.result import describe
 from framework.records.shelf import Shelf, update_of
 from framework.records.status import read_status
+from framework.sweeps.ledger import SweepFolder
 
 
 def run(options: argparse.Namespace) -> None:
     path = Path(options.run).expanduser()
     folder = RunFolder(path.parent if path.is_file() else path)
+    if (sweep := SweepFolder(folder.root)).ledger.exists():
+        from framework.sweeps.watching import show
+
+        show(sweep, until_done=sys.stdout.isatty() and not options.once)
+        return
     status = read_status(folder)
     if not status:
-        raise ConfigError(f"{folder.root} is not a run folder: it has no status.json.")
+        raise ConfigError(f"{folder.root} is not a run folder or a sweep's: it has no status.json or sweep.json.")
     state, update, total = status["state"], status["update"], status["total_updates"]
     checkpoints = Shelf(folder.checkpoints).newest_first()
     latest = {row.pop("split"): row for row in read_history(folder.metrics)}

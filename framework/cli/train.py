@@ -3,12 +3,11 @@
 import argparse
 import sys
 from collections.abc import Sequence
-from contextlib import nullcontext
-from typing import NoReturn
 
-from framework.cli.exits import exit_code_of
+from framework.commands import Parser, exit_code_of
 from framework.errors import ConfigError
 from framework.imports import heavy_imports
+from framework.sweeps.options import add_sweep_flags
 
 EXAMPLES = """\
 examples:
@@ -17,15 +16,12 @@ examples:
   train config=digits model=mlp backend=fsdp launcher.nproc_per_node=4
   train config=RUN/config.yaml run_type=test           train (default), val, test or predict
   train config=RUN/config.yaml training.max_epochs=40  extend a run
+  train -m config=digits optimizer.lr=1e-3,1e-2        a sweep; see `lockstep sweep --help`
+  train config=... slurm.nodes=2 slurm.gpus_per_node=8 submit one job
   srun train config=...    mpirun -n 4 train config=...    torchrun ... -m framework config=...
 
 The same command continues its run. `lockstep list` shows experiments and groups; --cfg job shows every key.
 Exit codes: 0 finished, 1 failed, 2 bad config or input, 128 + signal when interrupted."""
-
-
-class Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise ConfigError(f"{message}. Settings are written key=value; see `{self.prog} --help`.")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -43,16 +39,20 @@ def split_experiment(words: Sequence[str]) -> tuple[str | None, list[str]]:
     return named[0] if named else None, [word for word in words if not word.startswith("config=")]
 
 
-def _train(arguments: Sequence[str], owns_process: bool) -> None:
+def _train(arguments: Sequence[str], owns_process: bool) -> int | None:
     parser = Parser(
         prog="train",
-        usage="train config=NAME_OR_FILE [key=value ...] [--cfg job]",
+        usage="train config=NAME_OR_FILE [key=value ...] [--cfg job] [-m]",
         description="Train or evaluate one experiment.",
         epilog=EXAMPLES,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="config=, then overrides in Hydra's grammar")
     parser.add_argument("-c", "--cfg", choices=["job"], help="print the resolved config and exit")
+    parser.add_argument("-m", "--multirun", action="store_true", help="run a sweep over the values, as in a=1,2")
+    if {"-m", "--multirun"} & set(arguments) or any(word.startswith("slurm.") for word in arguments):
+        add_sweep_flags(parser)
+        return _sweep(parser.parse_intermixed_args(arguments))
     options = parser.parse_intermixed_args(arguments)
     experiment, overrides = split_experiment(options.overrides)
 
@@ -62,11 +62,21 @@ def _train(arguments: Sequence[str], owns_process: bool) -> None:
     config = compose(experiment, overrides)
     if options.cfg:
         print(config.to_yaml(), end="")
-        return
+        return None
 
     with heavy_imports():
-        from framework.launchers.spares import forked_spares
-        from framework.launchers.start import start
+        from framework.launchers.start import start, start_as_command
 
-    with forked_spares(config) if owns_process else nullcontext() as spares:
-        start(config, spares)
+    (start_as_command if owns_process else start)(config)
+    return None
+
+
+def _sweep(options: argparse.Namespace) -> int:
+    from framework.cli import sweep_command
+    from framework.config.overrides import parse_overrides
+
+    if options.cfg:
+        raise ConfigError("--cfg shows one run's config. For a sweep or a job, use --dry-run.")
+    if not options.multirun:  # One job, so a decimal comma must not make two.
+        parse_overrides([word for word in options.overrides if not word.startswith(("slurm.", "config="))])
+    return sweep_command.run(options)

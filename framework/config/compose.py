@@ -17,20 +17,22 @@ from framework.config.layers import COMMAND_LINE, Layers, as_list
 from framework.config.overrides import Override, Overrides, parse_overrides, plain
 from framework.config.resolved import Config
 from framework.config.schema import Settings, validate
+from framework.config.sources import Sources
 from framework.config.tree import Tree, dotted, error_at
-from framework.config.yaml_file import YamlFile, read_yaml
+from framework.config.yaml_file import YamlFile
 from framework.errors import suggest
 from framework.files import RunFolder, check_format
 
 Experiment = str | os.PathLike[str] | Mapping[str, Any] | None
 
 
-def compose(experiment: Experiment, overrides: Overrides = ()) -> Config:
+def compose(experiment: Experiment, overrides: Overrides = (), sources: Sources | None = None) -> Config:
+    sources = sources or Sources()
     parsed = parse_overrides(overrides)
     named_projects = _projects_named_in(parsed)
-    file = _read_experiment(experiment, named_projects)
-    layers = Layers(str(file.path), named_projects)
-    layers.add_file(read_yaml(projects.DEFAULTS))
+    file = _read_experiment(experiment, named_projects, sources)
+    layers = Layers(str(file.path), named_projects, sources)
+    layers.add_file(sources.read(projects.DEFAULTS))
     # A default is never the mistake: point at the experiment, where the remedy goes.
     layers.tree.origins = {"": str(file.path)}
     layers.add_file(file)
@@ -53,10 +55,10 @@ def _projects_named_in(overrides: list[Override]) -> list[Path]:
     return [Path(str(folder)).expanduser().resolve() for folder in named if "${" not in str(folder)]
 
 
-def _read_experiment(experiment: Experiment, user_projects: list[Path]) -> YamlFile:
+def _read_experiment(experiment: Experiment, user_projects: list[Path], sources: Sources) -> YamlFile:
     if experiment is None or isinstance(experiment, Mapping):
         return YamlFile(Path("config"), plain(experiment or {}), {}, None)
-    return read_yaml(projects.find_experiment(os.fspath(experiment), projects.search_path(user_projects)))
+    return sources.read(sources.find_experiment(os.fspath(experiment), user_projects))
 
 
 def _adopt_saved_config(tree: Tree, file: YamlFile) -> bool:

@@ -18,6 +18,7 @@ CIRCUMSTANCES = (
     *("training.num_workers", "training.worker_start_method", "training.device", "training.max_minutes"),
     *("training.log_interval", "training.checkpoint_interval", "training.checkpoint_minutes"),
 )
+_CIRCUMSTANCE_PREFIXES = tuple(f"{name}." for name in CIRCUMSTANCES)
 LENGTHS = ("training.max_epochs", "training.max_updates")
 
 
@@ -43,13 +44,21 @@ def deciding(settings: Settings) -> dict[str, Any]:
     return {
         key: _canonical(value)
         for key, value in sorted(flatten(values).items())
-        if not f"{key}.".startswith(tuple(f"{name}." for name in CIRCUMSTANCES))
-        and not (key in defaults and defaults[key] == value)
+        if not is_circumstance(key) and not (key in defaults and defaults[key] == value)
     }
 
 
+def is_circumstance(key: str) -> bool:
+    return f"{key}.".startswith(_CIRCUMSTANCE_PREFIXES)
+
+
 def digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:8]
+    return full_digest(value)[:8]
+
+
+def full_digest(value: Any) -> str:
+    """Among thousands of trials, eight digits could collide."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
 def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:

@@ -6,8 +6,9 @@ from typing import Any
 
 from framework.config import projects
 from framework.config.overrides import Override
+from framework.config.sources import Sources
 from framework.config.tree import COMPONENT_MAPS, COMPONENTS, KeyPath, Tree, dotted
-from framework.config.yaml_file import MAX_DEPTH, YamlFile, read_yaml
+from framework.config.yaml_file import MAX_DEPTH, YamlFile
 from framework.errors import ConfigError, suggest
 
 COMMAND_LINE = "command line"
@@ -15,12 +16,12 @@ MAX_FILES = 1000
 
 
 class Layers:
-    def __init__(self, source: str, user_projects: list[Path]) -> None:
+    def __init__(self, source: str, user_projects: list[Path], sources: Sources) -> None:
         self.tree = Tree(source)
         self.user_projects = list(user_projects)
         self._open_files: list[Path] = []
         self._files_read = 0
-        self._standing_roots = projects.search_path([])
+        self._sources = sources
 
     def add_project(self, project: Path | None) -> None:
         if project and project not in self.user_projects:
@@ -41,7 +42,7 @@ class Layers:
             if entry == "_self_":
                 self._add_own_keys(file, package)
             elif isinstance(entry, str):
-                self.add_file(read_yaml(self._find_base(entry, file, package, place)), package)
+                self.add_file(self._sources.read(self._find_base(entry, file, package, place)), package)
             else:
                 self._add_group_entry(entry, package, place)
         self._open_files.pop()
@@ -55,7 +56,7 @@ class Layers:
             self._set(override.path, override.value, lambda _: COMMAND_LINE)
 
     def _add_projects_of(self, file: YamlFile) -> None:
-        self.add_project(projects.project_of(file.path))
+        self.add_project(self._sources.project_of(file.path))
         env = file.content.get("env")
         for folder in as_list(env.get("user_dir") if isinstance(env, dict) else None):
             if isinstance(folder, str) and Path(folder).expanduser().is_dir():
@@ -79,7 +80,7 @@ class Layers:
             self.tree.merge(path, value, origin)
 
     def _is_group(self, name: str) -> bool:
-        return name in COMPONENTS or bool(projects.group_options(name, self._roots()))
+        return name in COMPONENTS or bool(self._options(name))
 
     def _add_group_entry(self, entry: dict[str, Any], package: KeyPath, place: str) -> None:
         ((key, option),) = entry.items()
@@ -87,7 +88,7 @@ class Layers:
         group, _, destination = name.partition("@")
         base = () if group.startswith("/") else package
         group = "/".join([*base, group.strip("/")])
-        if "optional" in keywords and option not in projects.group_options(group, self._roots()):
+        if "optional" in keywords and option not in self._options(group):
             return
         path = (*package, *destination.split(".")) if destination else tuple(group.split("/"))
         for choice in as_list(option) or [None]:
@@ -97,12 +98,12 @@ class Layers:
         if option is None:
             self.tree.merge(path, None, lambda _: place)
             return
-        options = projects.group_options(group, self._roots())
+        options = self._options(group)
         if not options:
             raise ConfigError(f"{place}: {group}: no such config group. {suggest(group, COMPONENTS)}")
         if str(option) not in options:
             raise ConfigError(f"{place}: {group}: there is no option '{option}'. {suggest(str(option), options)}")
-        file = read_yaml(options[str(option)])
+        file = self._sources.read(options[str(option)])
         if file.package is None and dotted(path) not in COMPONENT_MAPS:
             self.tree.clear(path, place)
         self.add_file(file, path)
@@ -110,7 +111,7 @@ class Layers:
     def _find_base(self, name: str, file: YamlFile, package: KeyPath, place: str) -> Path:
         """The file that another one extends: beside it, or else in the same group of any project."""
         group = () if name.startswith("/") else package
-        folders = [file.path.parent, *(root.joinpath(*group) for root in self._roots())]
+        folders = [file.path.parent, *(root.joinpath(*group) for root in self._sources.roots(self.user_projects))]
         candidates = [Path(name)] if name.startswith("/") else []
         candidates += [folder / name.lstrip("/") for folder in folders]
         for candidate in candidates:
@@ -120,8 +121,8 @@ class Layers:
         known = projects.group_options("", folders).keys() - {file.path.stem}
         raise ConfigError(f"{place}: defaults: there is no other config '{name}'. {suggest(name, known)}")
 
-    def _roots(self) -> list[Path]:
-        return [*(project / "configs" for project in self.user_projects), *self._standing_roots]
+    def _options(self, group: str) -> dict[str, Path]:
+        return self._sources.group_options(group, self.user_projects)
 
 
 def as_list(value: Any) -> list[Any]:

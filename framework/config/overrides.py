@@ -12,7 +12,7 @@ from framework.config.tree import KeyPath, is_component
 from framework.config.yaml_file import MAX_DEPTH
 from framework.errors import ConfigError
 
-Overrides = Sequence[str] | Mapping[str, Any]
+Overrides = Sequence["str | Override"] | Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ def parse_overrides(overrides: Overrides) -> list[Override]:
     if isinstance(overrides, Mapping):
         parsed = [Override(tuple(key.split(".")), plain(value)) for key, value in overrides.items()]
     else:
-        parsed = [_parse(text) for text in overrides]
+        parsed = [item if isinstance(item, Override) else parse_override(item) for item in overrides]
     parsed = [
         Override(item.path[:-1], {"_target_": item.value}) if item.path[-1] == "_target_" else item for item in parsed
     ]
@@ -52,12 +52,11 @@ def plain(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-def _parse(text: str) -> Override:
+def parse_override(text: str) -> Override:
     key, equals, value = text.partition("=")
     if not equals and not text.startswith("~"):
         raise ConfigError(f"command line: '{text}' is not of the form key=value. Put no spaces around '='.")
-    if key.count(".") >= MAX_DEPTH or _bracket_depth(value) >= MAX_DEPTH:
-        raise ConfigError(f"command line: {key[:60]}: a config may nest {MAX_DEPTH} levels at most.")
+    refuse_deep_nesting(key, value)
     try:
         parsed = OverridesParser.create().parse_override(text)
     except HydraException:
@@ -69,13 +68,18 @@ def _parse(text: str) -> Override:
         ) from None
     if parsed.is_sweep_override():
         raise ConfigError(
-            f"command line: {key}: '{value}' is several values, and a run takes one. "
+            f"command line: {key}: '{value}' is several values, and a run takes one. For a sweep, add -m. "
             f"Write a list as [a,b], text with a comma as \"{key}='a,b'\", and a decimal with a point."
         )
     name = parsed.key_or_group
     if "/" in name or parsed.package:
         return Override(tuple((parsed.package or name.replace("/", ".")).split(".")), parsed.value(), group=name)
     return Override(tuple(name.split(".")), parsed.value(), deletes=parsed.is_delete())
+
+
+def refuse_deep_nesting(key: str, value: str) -> None:
+    if key.count(".") >= MAX_DEPTH or _bracket_depth(value) >= MAX_DEPTH:
+        raise ConfigError(f"command line: {key[:60]}: a config may nest {MAX_DEPTH} levels at most.")
 
 
 def _bracket_depth(text: str) -> int:

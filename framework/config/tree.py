@@ -1,5 +1,6 @@
 """The config while it is being composed: values, where each came from, and the replace-or-merge rule."""
 
+import copy
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -46,7 +47,7 @@ class Tree:
             value = dict.fromkeys(existing or {})
         if not (isinstance(value, Mapping) and isinstance(existing, dict)) or is_component(value):
             self.remove_origins(path)
-            parent[key] = {} if isinstance(value, Mapping) else value
+            parent[key] = {} if isinstance(value, Mapping) else copy.deepcopy(value)  # An override may edit a list.
             self.origins[dotted(path)] = origin(path)
         if isinstance(value, Mapping):
             for name, item in value.items():

@@ -1,6 +1,5 @@
 """Loader workers that report errors plainly, sit out a stop signal, and never outlive their rank."""
 
-import ctypes
 import functools
 import gc
 import multiprocessing
@@ -19,12 +18,11 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from framework.console import FILE_ONLY, log
 from framework.distributed.coordinator import Coordinator
-from framework.distributed.signals import STOP_SIGNALS
+from framework.distributed.signals import STOP_SIGNALS, signal_when_orphaned
 from framework.errors import Failure, RunFailed
 
 # Given (this worker, all workers), yields every workers-th value. It is pickled for spawned workers.
 Producer = Callable[[int, int], Iterable[Any]]
-_PR_SET_PDEATHSIG = 1
 _FORK_SECONDS = 3
 
 
@@ -131,8 +129,7 @@ def _set_up_worker(started: Any, worker: int) -> None:
     # A scheduler signals every process of a job, and the rank needs its data until it has saved.
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
-    if sys.platform == "linux":
-        # Torch's own check for a dead parent does not run while a worker is stuck in a read.
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    # Torch's own check for a dead parent does not run while a worker is stuck in a read.
+    signal_when_orphaned(signal.SIGKILL)
     if started is not None:
         started[worker] = 1

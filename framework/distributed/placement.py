@@ -29,7 +29,7 @@ def find_placement(coordinator: Coordinator) -> Placement:
     own = {
         "host": socket.gethostname(),
         "node": coordinator.topology.node,
-        "cpus": _usable_cpus(),
+        "cpus": usable_cpus(),
         "quota": _cpu_quota(),
     }
     coordinator.barrier("start")  # Only then is the connection, and so its addresses, known.
@@ -65,7 +65,7 @@ def choose_device(wanted: str, local_rank: int, visible_gpus: int) -> str:
     return f"cuda:{local_rank % visible_gpus}"
 
 
-def _usable_cpus() -> list[int]:
+def usable_cpus() -> list[int]:
     return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else list(range(os.cpu_count() or 1))
 
 

@@ -60,6 +60,13 @@ def unused_slurm_nodes(environment: Mapping[str, str] = os.environ) -> int:
     return 0 if "SLURM_STEP_NUM_TASKS" in env else env.number("SLURM_JOB_NUM_NODES", 1) - 1
 
 
+def slurm_gpus_on_node(environment: Mapping[str, str] = os.environ) -> int | None:
+    """The GPUs that a step has on this node. With GPUs bound to tasks, the variable counts one task's."""
+    env = _Variables(environment)
+    is_bound = env.keys() & {"SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND", "SLURM_TRES_PER_TASK", "SLURM_NTASKS_PER_GPU"}
+    return None if is_bound else env.number("SLURM_GPUS_ON_NODE", 0) or None
+
+
 class _Variables(dict[str, str]):
     def number(self, name: str, default: int | None = None) -> int:
         if name not in self and default is not None:

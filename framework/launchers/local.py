@@ -9,7 +9,7 @@ from pydantic import PositiveInt
 from framework.config.resolved import Config
 from framework.console import log
 from framework.distributed.meeting import Meeting
-from framework.distributed.topology import Topology, read_topology, unused_slurm_nodes
+from framework.distributed.topology import Topology, read_topology, slurm_gpus_on_node, unused_slurm_nodes
 from framework.errors import ConfigError
 from framework.launchers.nodes import Node, check_world, refuse_clock, run_node, workers_for
 from framework.launchers.spares import Spare, dismiss
@@ -52,14 +52,17 @@ class Local:
             raise config.error(
                 "launcher.nproc_per_node", f"{message} Leave it out, or start one task a node with srun or mpirun."
             )
+        if outer.source == "slurm":
+            _match_tasks_and_gpus(config, outer.local_size)
         check_world(outer.world_size, config, parts)
         dismiss(spares)
         return run_worker(config, parts, outer, meeting)
 
     def _on_this_machine(self, config: Config, parts: Parts, outer: Topology, spares: list[Spare]) -> Result:
-        if idle := unused_slurm_nodes():
-            log.warning(
-                f"This command uses one node, and leaves {idle} of the job's idle. Start it with srun to use all."
+        if (idle := unused_slurm_nodes()) and config.settings.run_type == "train" and not config.quiet:
+            raise ConfigError(
+                f"This job has {idle + 1} nodes, and without srun the run would use one.\n"
+                "Start it with `srun --ntasks-per-node=1 train ...`, or on one node with `srun -N1 -n1 train ...`."
             )
         workers = workers_for(self._requested, config, parts)
         if workers == 1:
@@ -78,3 +81,15 @@ class Local:
                 "where rank 0 is.\nSet launcher.master_addr and launcher.master_port, or unset those variables."
             )
         return replace(meeting, file=os.fspath(config.folder.live / (re.sub(r"[^\w.-]", "_", outer.job) + ".json")))
+
+
+def _match_tasks_and_gpus(config: Config, tasks: int) -> None:
+    """Before any data is fetched."""
+    gpus, settings = slurm_gpus_on_node(), config.settings
+    if gpus is None or gpus == tasks or settings.training.device == "cpu":
+        return
+    message = f"srun has started {tasks} tasks on a node with {gpus} GPUs. Use --ntasks-per-node={gpus}, or 1."
+    if tasks < gpus:
+        log.warning(message)
+    elif (settings.backend or {}).get("transport") != "gloo":
+        raise ConfigError(message)

@@ -78,6 +78,21 @@ class Points(framework.DatasetBuilder):
         return {"num_classes": self.classes}
 
 
+class Cached(Points):
+    """Prepares a file that jobs share, slowly, unless it is there. `note` is any text."""
+
+    def __init__(self, data_dir: str, note: str = ""):
+        super().__init__()
+        self.file, self.note = Path(data_dir) / "prepared", note
+
+    def prepare_data(self):
+        record("note", text=self.note)
+        if not self.file.exists():
+            record("really prepared")
+            time.sleep(1)
+            self.file.touch()
+
+
 class Listing(framework.DatasetBuilder):
     """Reads a folder by a relative path. Unsorted, it lists the files in another order on each rank."""
 
@@ -124,6 +139,8 @@ class Net(nn.Module):
             strike("eval")
         scores = self.head(self.body(batch["x"]))
         self.passes += 1
+        if self.flaw == "raises" and self.passes == 9:
+            raise RuntimeError("this [trial] is doomed")
         if self.flaw == "hidden state":
             scores = scores * (1 + self.passes / 100)
         if self.flaw == "rank branch" and read_topology().rank == 1:

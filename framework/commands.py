@@ -1,12 +1,19 @@
-"""From an exception to a message and an exit code."""
+"""What commands share: bad arguments and other errors become a message and an exit code."""
 
+import argparse
 import os
 import signal
 import sys
 from collections.abc import Callable
+from typing import NoReturn
 
 from framework.console import show_error
-from framework.errors import Interrupted, LockstepError
+from framework.errors import ConfigError, Interrupted, LockstepError
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ConfigError(f"{message}. Settings are written key=value; see `{self.prog} --help`.")
 
 
 def exit_code_of(command: Callable[[], int | None]) -> int:

@@ -1,0 +1,12 @@
+"""`lockstep sweep`, which is also `train -m`."""
+
+import argparse
+
+from framework.cli.train import split_experiment
+from framework.sweeps.entry import Script, name_of, run_sweep
+
+
+def run(options: argparse.Namespace) -> int:
+    needs_none = options.cancel and options.folder and not options.overrides
+    experiment, words = (None, []) if needs_none else split_experiment(options.overrides)
+    return run_sweep(Script(experiment, name_of(experiment)), words, options)[1]

@@ -1,0 +1,105 @@
+"""Every trial's config, composed and checked before any is started."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from framework.config import identity
+from framework.config.compose import Experiment, compose
+from framework.config.overrides import Override, parse_overrides
+from framework.config.resolved import Config
+from framework.config.schema import components_of
+from framework.config.sources import Sources
+from framework.errors import ConfigError, suggest
+from framework.imports import heavy_imports
+from framework.sweeps.grid import Values
+from framework.sweeps.ledger import Ranking, label
+
+
+@dataclass(frozen=True)
+class Planned:
+    values: Values
+    config: Config
+    settings: Values  # What tells it from other trials.
+
+    @property
+    def workers(self) -> int | None:
+        """On each node, if the config says."""
+        count = (self.config.settings.launcher or {}).get("nproc_per_node")
+        return None if count is None else int(count)
+
+
+def plan(experiment: Experiment, fixed: Sequence[Override], grid: list[Values]) -> list[Planned]:
+    """Trials that come to the same settings, as 1e-3 and 0.001 do, are one."""
+    sources, planned = Sources(), {}
+    for values in grid:
+        with blaming(values):
+            config = compose(experiment, [*fixed, *parse_overrides(values)], sources)
+            _check_settings(config)
+        settings = identity.deciding(config.settings)
+        # A sweep may compare what leaves the result alone, such as backends.
+        settings |= {key: value for key, value in values.items() if identity.is_circumstance(key)}
+        planned.setdefault(identity.full_digest(settings), Planned(values, config, settings))
+    return list(planned.values())
+
+
+def check_components(planned: list[Planned], nodes: int, default_workers: int, metric: str | None) -> Ranking:
+    """Import what the trials name, and check its arguments. Return what ranks them."""
+    with heavy_imports():
+        from framework.launchers.nodes import check_world, refuse_unimportable
+        from framework.parts import Parts, experiment_scope
+
+    ranking = None
+    for _, group in itertools.groupby(planned, lambda trial: repr(trial.config.settings.env.user_dir)):
+        trials, known = list(group), {}  # type: ignore[var-annotated]
+        with experiment_scope(trials[0].config):
+            for trial in trials:
+                with blaming(trial.values):
+                    parts = Parts(trial.config, known)
+                    refuse_unimportable(trial.config)
+                    check_world(nodes * (trial.workers or default_workers), trial.config, parts)
+                ranking = ranking or _ranking(trial.config, metric, parts)
+    assert ranking
+    return ranking
+
+
+@contextmanager
+def blaming(values: Values) -> Iterator[None]:
+    try:
+        yield
+    except ConfigError as error:
+        problem = str(error).replace("command line: ", "", 1)
+        raise ConfigError(
+            f"{problem}\nThis was the trial {label(values)}. None has been started." if values else problem
+        ) from None
+
+
+def _check_settings(config: Config) -> None:
+    settings = config.settings
+    if config.reads_clock:
+        raise ConfigError("The config uses ${now:...}, so the sweep could not be continued. Pass a fixed value.")
+    if settings.run_type != "train":
+        raise config.error("run_type", "a sweep trains. Evaluate a trial with train config=TRIAL/config.yaml.")
+    if settings.checkpoint.resume is False:
+        raise config.error("checkpoint.resume", "a sweep continues its trials. To start over, name another --folder.")
+    if components_of(settings)["launcher"]["_target_"] != "framework.launchers.Local":
+        raise config.error(
+            "launcher", "a sweep starts its trials itself. Use launcher=local, and slurm.nodes for nodes."
+        )
+
+
+def _ranking(config: Config, wanted: str | None, parts: Any) -> Ranking:
+    """Early stopping's metric if that is on, or else the first metric, or else the loss."""
+    stopping, metrics = config.settings.training.early_stop, parts.group("metrics")
+    mode, _, name = (wanted or "").rpartition(":")
+    if not wanted and stopping.patience:
+        mode, name = stopping.mode.replace("auto", ""), stopping.metric
+    name = name or next(iter(metrics), "loss")
+    owner = name.partition("/")[0]
+    if owner not in ("loss", *metrics) or mode not in ("", "min", "max"):
+        raise ConfigError(f"metric: '{wanted}' is not NAME, min:NAME or max:NAME. {suggest(name, ['loss', *metrics])}")
+    if mode or owner == "loss":
+        return Ranking(metric=name, maximise=mode == "max")
+    return Ranking(metric=name, maximise=getattr(metrics[owner].target, "higher_is_better", None) is not False)
