@@ -9,14 +9,15 @@ train: $(READY)
 	$(BIN)/train config=digits $(ARGS)
 
 test: $(READY)
-	$(BIN)/pytest -n 2 -m "not ranks and not cluster and not install" $(ARGS)
+	$(BIN)/pytest -n 2 -m "not ranks and not cluster and not install and not compiler" $(ARGS)
 	$(BIN)/pytest -m ranks $(ARGS)
 
 test-cluster: $(READY)
-	$(BIN)/pytest -m cluster $(ARGS)
+	$(BIN)/python -m pip install --quiet -r tools/benchmarks/requirements.txt
+	$(BIN)/pytest -n 2 --maxschedchunk 1 -m "cluster or compiler" $(ARGS)
 
 test-install: $(READY)
-	$(BIN)/pytest -m install $(ARGS)
+	$(BIN)/pytest -n 2 -m install $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -3,7 +3,10 @@
 import importlib
 import inspect
 import re
+import runpy
+import sys
 from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 
@@ -39,6 +42,7 @@ def stand_ins(tmp_path, server):
 
 @pytest.mark.parametrize("page", docs.PAGES, ids=lambda page: page.name)
 def test_each_page_runs_from_top_to_bottom(page, stand_ins):
+    programs = {"train": train.main, "lockstep": lockstep.main, "python": run_script}
     for language, text in docs.blocks(page):
         if docs.write_if_file(text) or language == "text":
             continue
@@ -52,7 +56,19 @@ def test_each_page_runs_from_top_to_bottom(page, stand_ins):
             elif docs.runner_of(line, page) == "in process":
                 program, *words = docs.shortened(line)
                 with pytest.raises(SystemExit, match="0") if "--help" in words else nullcontext():
-                    assert {"train": train, "lockstep": lockstep}[program].main([*words, *stand_ins(words)]) == 0, line
+                    assert programs[program]([*words, *stand_ins(words)]) == 0, line
+
+
+def run_script(words):
+    with mock.patch.object(sys, "argv", words):
+        runpy.run_path(words[0], run_name="__main__")
+    return 0
+
+
+@pytest.mark.parametrize("script", sorted((ROOT / "tools" / "sweeps").glob("*.py")), ids=lambda path: path.name)
+def test_every_example_sweep_passes_its_dry_run(script, capsys):
+    run_script([str(script), "--dry-run"])
+    assert re.search(rf"Would start (\d+) of \1 trials, in .*/sweeps/{script.stem}\n", capsys.readouterr().out)
 
 
 def test_the_example_project_learns_as_written():

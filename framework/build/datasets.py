@@ -27,7 +27,7 @@ from framework.data.streams import StreamFeed, StreamReader, is_stream
 from framework.distributed.backends.base import Backend, World
 
 _MAX_AUTOMATIC_WORKERS = 8
-_RESIDENT_SHARE = 0.1  # Of the free memory. The rest is for activations and the optimizer, which come later.
+_RESIDENT_SHARE = 0.1  # Of the GPU's memory. The rest is for activations and the optimizer, which come later.
 
 
 @dataclass(frozen=True)
@@ -102,18 +102,23 @@ def keep_on_device(data: Data, config: Config, world: World, teardown: ExitStack
     """Move to the GPU the splits that can live there, while they take no more than their share of its memory."""
     if world.device.type != "cuda" or config.settings.training.num_workers:
         return
-    room = _RESIDENT_SHARE * torch.cuda.mem_get_info(world.device)[0]
+    room = _RESIDENT_SHARE * torch.cuda.get_device_properties(world.device).total_memory
     for reader in data.readers.values():
         if reader.whole_batches and isinstance(reader.dataset, InMemory) and reader.dataset.nbytes <= room:
             room -= reader.dataset.nbytes
             teardown.callback(reader.dataset.place, torch.device("cpu"))
-            reader.dataset.place(world.device)
+            try:
+                reader.dataset.place(world.device)
+                reader.read_batch([0], 0, [0])
+            except (RuntimeError, TypeError) as error:  # Such as a transform with constants on the CPU.
+                reader.dataset.place(torch.device("cpu"))
+                log.warning(f"The {reader.split} split stays on the CPU, since it fails on the GPU: {error}")
 
 
 def loader_workers(reader: SampleReader, config: Config, world: World) -> int:
     if (wanted := config.settings.training.num_workers) is not None:
         return wanted
-    if world.device.type == "cpu" or getattr(reader.dataset, "device", None) == world.device:
+    if world.device.type == "cpu" or (isinstance(reader.dataset, InMemory) and reader.dataset.device == world.device):
         return 0  # On a CPU, the cores are better spent on the model.
     return min(_MAX_AUTOMATIC_WORKERS, world.placement.cores - 1)
 

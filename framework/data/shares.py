@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from framework.data.in_memory import InMemory
 from framework.data.randomness import Draws, SparingSeeder, key, sample_keys, seed_all
 from framework.errors import DataError, abridge
 
@@ -61,8 +62,8 @@ class SampleReader:
     def read_batch(self, indices: Sequence[int], epoch: int, draws: Sequence[int]) -> Batch:
         if not self.whole_batches:
             return self._seeder.watching(lambda: self.collate(self._items(indices, epoch, draws)))
-        self.seed_for(epoch, draws[0], "batch")
-        device = getattr(self.dataset, "device", _CPU)
+        device = self.dataset.device if isinstance(self.dataset, InMemory) else _CPU
+        seed_all(key(self.seed, self.split, epoch, draws[0], "batch"), device)
         try:
             return self.checked(
                 self.dataset.get_batch(indices, Draws(key(self.seed, self.split, epoch), draws, device))

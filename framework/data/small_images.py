@@ -31,4 +31,4 @@ class _CropFlipScale:
             images = windows[torch.arange(len(images), device=images.device), top, left]
         if self.flip:
             images = torch.where(draws.uniform(1, 1) < 0.5, images.flip(-1), images)
-        return batch | {"image": images.unsqueeze(1) / self.white}
+        return batch | {"image": images.unsqueeze(1) * (1 / self.white)}  # A GPU divides like this, a CPU otherwise.

@@ -4,6 +4,7 @@ import os
 import re
 from dataclasses import replace
 
+import torch
 from pydantic import PositiveInt
 
 from framework.config.resolved import Config
@@ -44,6 +45,7 @@ class Local:
             # One task a node: its number is the node's, and it starts the node's workers.
             workers = workers_for(self._requested, config, parts)
             if workers > 1:
+                _match_workers_and_gpus(config, workers)
                 return run_node(
                     config, parts, Node(outer.rank, outer.world_size, workers, outer.restarted), meeting, spares
                 )
@@ -52,8 +54,7 @@ class Local:
             raise config.error(
                 "launcher.nproc_per_node", f"{message} Leave it out, or start one task a node with srun or mpirun."
             )
-        if outer.source == "slurm":
-            _match_tasks_and_gpus(config, outer.local_size)
+        _match_workers_and_gpus(config, outer.local_size)
         check_world(outer.world_size, config, parts)
         dismiss(spares)
         return run_worker(config, parts, outer, meeting)
@@ -67,6 +68,7 @@ class Local:
         workers = workers_for(self._requested, config, parts)
         if workers == 1:
             return run_worker(config, parts, Topology(restarted=outer.restarted), None)
+        _match_workers_and_gpus(config, workers)
         if config.settings.run_type == "train" and admission.admit(config, outer.restarted).finished:
             return show_finished(config)
         return run_node(config, parts, Node(0, 1, workers, outer.restarted), None, spares)
@@ -83,13 +85,16 @@ class Local:
         return replace(meeting, file=os.fspath(config.folder.live / (re.sub(r"[^\w.-]", "_", outer.job) + ".json")))
 
 
-def _match_tasks_and_gpus(config: Config, tasks: int) -> None:
-    """Before any data is fetched."""
+def _match_workers_and_gpus(config: Config, workers: int) -> None:
+    """Under SLURM, before any data is fetched. Too many GPUs are no error: a sweep may share them out."""
     gpus, settings = slurm_gpus_on_node(), config.settings
-    if gpus is None or gpus == tasks or settings.training.device == "cpu":
+    if gpus is None or gpus == workers or settings.training.device == "cpu":
         return
-    message = f"srun has started {tasks} tasks on a node with {gpus} GPUs. Use --ntasks-per-node={gpus}, or 1."
-    if tasks < gpus:
+    message = (
+        f"There are {workers} workers on a node with {gpus} GPUs. "
+        f"Use --ntasks-per-node={gpus} or 1, and leave launcher.nproc_per_node out."
+    )
+    if workers < gpus and workers < torch.cuda.device_count():
         log.warning(message)
-    elif (settings.backend or {}).get("transport") != "gloo":
+    elif workers > gpus and (settings.backend or {}).get("transport") != "gloo":
         raise ConfigError(message)

@@ -1,6 +1,7 @@
 """`run_type=train`, in one worker."""
 
 import functools
+import math
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +39,9 @@ from framework.training.weights import load_weights
 
 
 def show_finished(config: Config) -> Result:
-    limit = _binding_limit(config, read_json(config.folder.status)["update"])
+    settings, update = config.settings.training, read_json(config.folder.status)["update"]
+    by_updates = settings.max_epochs is None or update >= (settings.max_updates or math.inf)
+    limit = "training.max_updates" if by_updates else "training.max_epochs"
     log.info(f"This run has finished. To extend it: train config={config.folder.config} {limit}=N")
     return announce(read_json(config.folder.result), config.folder)
 
@@ -172,9 +175,8 @@ class TrainingRun:
         settings = self._config.settings.checkpoint
         if checkpoint:
             state.restore(checkpoint, settings.resume == "force", updates_per_epoch)
-            update, total = state.progress.update, state.callbacks.state.total_updates
-            if (total and update >= total) or state.early_stopping.exhausted:
-                limit = "early stopping" if state.early_stopping.exhausted else _binding_limit(self._config, update)
+            update = state.progress.update
+            if limit := state.limit_reached(self._config.settings.training):
                 log.info(
                     f"The checkpoint is at update {update}, where {limit} ends the run. No update is left to make."
                 )
@@ -215,12 +217,6 @@ class TrainingRun:
         assert self._status
         write_json(self._folder.result, results)
         self._status.finish()
-
-
-def _binding_limit(config: Config, update: int) -> str:
-    settings = config.settings.training
-    by_updates = settings.max_epochs is None or (settings.max_updates is not None and update >= settings.max_updates)
-    return "training.max_updates" if by_updates else "training.max_epochs"
 
 
 def _nothing() -> None:

@@ -9,6 +9,8 @@ from pathlib import Path
 
 from framework.distributed.signals import STOP_SIGNALS, handling_stop_signals
 from framework.errors import LockstepError
+from framework.files import read_json
+from framework.records.status import now
 from framework.sweeps import slurm_queue
 from framework.sweeps.orders import begin_output, command_for
 
@@ -23,7 +25,7 @@ def run(batch_file: str, python_path: str) -> int:
         if "SLURM_ARRAY_JOB_ID" in env
         else env["SLURM_JOB_ID"]
     )
-    order, output_path = map(Path, batch["trials"][int(env.get("SLURM_ARRAY_TASK_ID", "0"))])
+    order, output_path, status = map(Path, batch["trials"][int(env.get("SLURM_ARRAY_TASK_ID", "0"))])
     requeues, limit = int(env.get("SLURM_RESTART_COUNT", "0")), batch["max_requeues"]
     used_up = f"Stopped: slurm.max_requeues ({limit}) is used up. Running the sweep again goes on."
     with begin_output(output_path, f"job {job}, after {requeues} requeues") as output:
@@ -31,13 +33,20 @@ def run(batch_file: str, python_path: str) -> int:
             print(used_up, file=output)
             return 1
         command, variables = command_for(order, python_path)
+        began = now()
         step = subprocess.Popen([*batch["srun"], *command], env=env | variables, stdout=output, stderr=output)
         # srun passes this signal on, whereas it answers SIGTERM by killing the tasks.
         with handling_stop_signals(lambda _: step.send_signal(signal.SIGUSR1)):
             code = step.wait()
-            if code in _SAVED:
+            if code in _SAVED and not _has_failed(status, began):
                 print(used_up if requeues == limit else _requeue(job, batch["job_name"]), file=output)
     return code if code >= 0 else 128 - code
+
+
+def _has_failed(status_file: Path, since: str) -> bool:
+    """srun gives the highest of its tasks' codes, so one that was told to stop can hide one that failed."""
+    status = read_json(status_file)
+    return bool(status.get("state") == "failed" and status["updated_at"] >= since)
 
 
 def _requeue(job: str, name: str) -> str:

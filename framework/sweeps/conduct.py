@@ -50,7 +50,7 @@ class Conductor:
         for trial in self._planned:
             with blaming(trial.values):
                 self._workers(trial)
-        nodes, gpus = (slurm.nodes, slurm.gpus_per_node) if slurm else (1, 0)
+        nodes, gpus = (slurm.nodes, slurm.gpus) if slurm else (1, 0)
         self._ranking = check_components(self._planned, nodes, gpus or 1, request.metric)
 
     def rehearse(self) -> None:
@@ -121,8 +121,8 @@ class Conductor:
             trial.code, trial.submitted_at = snapshot.root.name, now()
             trial.slurm_job = trial.runner = trial.cause = None
             trial.state = "new"  # Until a job has it.
-        if len(versions := {trial.code for trial in ledger.trials if trial.code}) > 1:
-            log.warning(f"The code has changed: this sweep's trials now come from {len(versions)} snapshots of it.")
+        if len(versions := {trial.code.partition("-")[0] for trial in ledger.trials if trial.code}) > 1:
+            log.warning(f"The code has changed: this sweep's trials now come from {len(versions)} versions of it.")
         return current
 
     def _write_order(self, trial: Trial, planned: Planned, snapshot: Snapshot) -> None:
@@ -131,7 +131,7 @@ class Conductor:
         settings["env"]["save_dir"] = str(self._folder.run(trial).root)
         copies = [snapshot.copy_of(project) for project in originals]
         settings["env"]["user_dir"] = [str(copy) for copy in copies] or None
-        if self._request.slurm and self._request.slurm.gpus_per_node:
+        if self._request.slurm and self._request.slurm.gpus:
             settings["launcher"]["nproc_per_node"] = self._workers(planned)
         if projects.changed_code(read_json(self._folder.run(trial).record).get("code", {}), copies):
             settings["checkpoint"]["resume"] = "force"

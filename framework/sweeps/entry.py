@@ -16,11 +16,11 @@ from framework.distributed.topology import read_topology, unused_slurm_nodes
 from framework.errors import ConfigError
 from framework.sweeps import states, watching
 from framework.sweeps.conduct import Conductor, Request
-from framework.sweeps.grid import SEED, Grid, expand
+from framework.sweeps.grid import SEED, Choice, Grid, Uniform, Values, expand
 from framework.sweeps.ledger import SweepFolder
 from framework.sweeps.options import EXAMPLES, add_sweep_flags
 from framework.sweeps.slurm_options import SlurmOptions
-from framework.sweeps.words import read_words
+from framework.sweeps.words import Words, read_words
 
 Rows = list[dict[str, Any]]
 
@@ -116,10 +116,6 @@ def _request(script: Script, words: Sequence[str], options: argparse.Namespace) 
         raise ConfigError(f"at_once: should be a whole number above zero, not {script.at_once!r}.")
     typed = read_words(words)
     fixed = [*parse_overrides(script.overrides), *typed.fixed]
-    # A key on the command line takes the place of the script's values for it.
-    replaced = {".".join(override.path) for override in typed.fixed} | typed.grid.keys()
-    grid = {key: values for key, values in script.grid.items() if key not in replaced} | typed.grid
-    seeds = options.seeds or (None if SEED in replaced else script.seeds)
     save_dirs = [override.value for override in fixed if override.path == ("env", "save_dir")]
     slurm = {**(script.slurm or {}), **typed.slurm}
     if "extra" in typed.slurm:
@@ -130,7 +126,7 @@ def _request(script: Script, words: Sequence[str], options: argparse.Namespace) 
     return Request(
         experiment=script.config,
         fixed=fixed,
-        grid=expand(grid, seeds, options.draws or script.draws),
+        grid=_trials(script, typed, options),
         folder=SweepFolder(str(options.folder or (save_dirs or [script.folder])[-1] or f"sweeps/{script.name}")),
         slurm=SlurmOptions.read(slurm) if in_allocation or (asks_for_slurm and not options.local) else None,
         in_allocation=in_allocation,
@@ -138,3 +134,18 @@ def _request(script: Script, words: Sequence[str], options: argparse.Namespace) 
         metric=options.metric or script.metric,
         retry_failed=options.retry_failed,
     )
+
+
+def _trials(script: Script, typed: Words, options: argparse.Namespace) -> list[Values]:
+    """A key on the command line takes the place of the script's values for it."""
+    replaced = {".".join(override.path) for override in typed.fixed} | typed.grid.keys()
+    grid = {key: values for key, values in script.grid.items() if key not in replaced} | typed.grid
+    for tied in (key for key in grid if isinstance(key, tuple) and key not in typed.grid):
+        if clash := replaced & set(tied):
+            raise ConfigError(
+                f"command line: {clash.pop()}: the script varies {' and '.join(tied)} together. Edit it there."
+            )
+    is_random = any(isinstance(values, Uniform | Choice) for values in grid.values())
+    draws = options.draws or (script.draws if is_random or not replaced & script.grid.keys() else None)
+    seeds = options.seeds or (None if SEED in replaced else script.seeds)
+    return expand(grid, seeds, draws)

@@ -81,6 +81,14 @@ class SlurmOptions(BaseModel):
         return {name.lstrip("-").replace("_", "-"): value for name, value in self.extra.items()}
 
     @property
+    def gpus(self) -> int:
+        """On each node. Some clusters give GPUs out only by `gres`, as in gpu:a100:4."""
+        asked = [item.split(":") for item in str(self.flags.get("gres")).split(",")]
+        return self.gpus_per_node or sum(
+            int(item[-1]) if item[-1].isdecimal() else 1 for item in asked if item[0] == "gpu"
+        )
+
+    @property
     def warning(self) -> int:
         """At most a quarter of the time limit, or a short job would be warned as it starts."""
         return (
@@ -91,17 +99,15 @@ class SlurmOptions(BaseModel):
 
     def workers_of(self, trial: Planned) -> int:
         """On each node."""
-        workers, gpus, settings = trial.workers, self.gpus_per_node, trial.config.settings
+        workers, gpus, settings = trial.workers, self.gpus, trial.config.settings
         shares_gpus = (settings.backend or {}).get("transport") == "gloo" and (workers or 0) > gpus
         if gpus and workers not in (None, gpus) and not shares_gpus:
-            message = f"is {workers}, and slurm.gpus_per_node is {gpus}. Each worker needs one GPU: leave this key out."
+            message = (
+                f"is {workers}, and the job has {gpus} GPUs a node. Each worker needs one GPU: leave this key out."
+            )
             raise trial.config.error("launcher.nproc_per_node", message)
         if gpus and settings.training.device == "cpu":
             raise trial.config.error("training.device", "is cpu, so the job's GPUs would idle. Set it to auto.")
-        if "gpu" in str(self.flags.get("gres")) and not (workers or gpus):
-            raise trial.config.error(
-                "launcher.nproc_per_node", "is needed with slurm.extra.gres. Set it to the GPUs a node."
-            )
         return workers or gpus or 1
 
     def tasks_per_node(self, workers: int) -> int:
@@ -109,19 +115,13 @@ class SlurmOptions(BaseModel):
 
     def cpus_per_task(self, workers: int) -> int:
         """A worker on a GPU needs cores for its loaders."""
-        has_gpus = self.gpus_per_node or "gpu" in str(self.flags.get("gres"))
-        return (self.cpus_per_worker or (4 if has_gpus else 1)) * workers // self.tasks_per_node(workers)
+        return (self.cpus_per_worker or (4 if self.gpus else 1)) * workers // self.tasks_per_node(workers)
 
     def srun(self, workers: int) -> list[str]:
         tasks = self.tasks_per_node(workers)
-        # Ranks that have met end together. --wait ends those whose peer failed before that.
-        return [
-            "srun",
-            f"--nodes={self.nodes}",
-            f"--ntasks={self.nodes * tasks}",
-            f"--ntasks-per-node={tasks}",
-            "--wait=120",
-        ]
+        shape = [f"--nodes={self.nodes}", f"--ntasks={self.nodes * tasks}", f"--ntasks-per-node={tasks}"]
+        # Ranks that have met end together, once they have saved. --wait ends those whose peer failed before that.
+        return ["srun", *shape, "--kill-on-bad-exit=0", "--wait=120", "--export=ALL"]
 
 
 def seconds_of(time: str) -> int:

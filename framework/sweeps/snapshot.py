@@ -43,7 +43,7 @@ class Snapshot:
 
 
 def take_snapshot(parent: Path, user_projects: Sequence[Path]) -> Snapshot:
-    """Named by its content, so code that has not changed is not copied again."""
+    """Named by its Python code, and then by all its content, so what has not changed is not copied again."""
     package = Path(framework.__file__).parent
     sources = {Path("library/framework"): package}
     if package != projects.SHIPPED:  # A checkout. The copy is laid out like a wheel.
@@ -51,12 +51,12 @@ def take_snapshot(parent: Path, user_projects: Sequence[Path]) -> Snapshot:
     sources |= {Path("library", project.name): project for project in projects.installed_projects()}
     sources |= {_place_of(project): project for project in user_projects}
     entries = {
-        place / path.relative_to(source): (path.read_bytes() if is_copied else path)
+        place / path.relative_to(source): ((path.read_bytes(), path.stat().st_mode) if is_copied else path)
         for place, source in sources.items()
         for path, is_copied in _entries(source)
     }
-    copied = sorted((str(place), content) for place, content in entries.items() if isinstance(content, bytes))
-    root = parent / hashlib.sha256(repr(copied).encode()).hexdigest()[:12]
+    code = {place: entry for place, entry in entries.items() if place.suffix == ".py"}
+    root = parent / "-".join(hashlib.sha256(repr(part).encode()).hexdigest()[:8] for part in (code, entries))
     if not root.exists():
         _write(entries, [*sources], root)
     return Snapshot(root)
@@ -96,14 +96,15 @@ def _holds_code(folder: Path, levels: int) -> bool:
     return levels > 0 and len(first) <= MAX_ENTRIES and any(_holds_code(path, levels - 1) for path in below)
 
 
-def _write(entries: dict[Path, bytes | Path], folders: list[Path], root: Path) -> None:
+def _write(entries: dict[Path, tuple[bytes, int] | Path], folders: list[Path], root: Path) -> None:
     partial = root.with_name(f".partial-{uuid.uuid4().hex[:8]}")
     try:
         for folder in {*folders, *(place.parent for place in entries)}:
             (partial / folder).mkdir(parents=True, exist_ok=True)
         for place, content in entries.items():
-            if isinstance(content, bytes):
-                (partial / place).write_bytes(content)
+            if isinstance(content, tuple):
+                (partial / place).write_bytes(content[0])
+                (partial / place).chmod(content[1])
             else:
                 (partial / place).symlink_to(content)
         partial.rename(root)

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import shlex
 import sys
 import uuid
@@ -13,13 +14,21 @@ from typing import Any
 import submitit
 from submitit.core.utils import FailedJobError
 
-from framework.errors import ConfigError
+from framework.errors import ConfigError, LockstepError, abridge
 from framework.files import write_text
 from framework.sweeps import slurm_queue
 from framework.sweeps.ledger import Ledger, SweepFolder, Trial
 from framework.sweeps.slurm_options import SlurmOptions
 
 _MAX_ARRAY = 1000
+_SITE_VARIABLES = (
+    "SLURM_CONF",
+    "SLURM_CONF_SERVER",
+    "SLURM_CLUSTERS",
+    "SBATCH_ACCOUNT",
+    "SBATCH_PARTITION",
+    "SBATCH_QOS",
+)
 
 
 class _Executor(submitit.SlurmExecutor):
@@ -60,8 +69,14 @@ class Submitter:
     def submit(self, ledger: Ledger, trials: Sequence[tuple[Trial, int]]) -> list[str]:
         """Each trial comes with its workers a node. Those that agree in it share an array. Return the jobs' ids."""
         size, submitted = max(1, min(_MAX_ARRAY, slurm_queue.max_array_size())), []
+        queue = slurm_queue.jobs_named(ledger.job_name)
+        if unknown := queue.keys() - {trial.slurm_job for trial in ledger.trials}:
+            raise LockstepError(
+                f"a submission was cut short, and left jobs that the ledger lacks: {abridge(sorted(unknown))}. "
+                "Wait for them or use --cancel, and run the sweep again."
+            )
         # An array caps only itself, so under a cap it waits for the sweep's earlier jobs.
-        earlier = {job.partition("_")[0] for job in slurm_queue.jobs_named(ledger.job_name)} if self.at_once else set()
+        earlier = {job.partition("_")[0] for job in queue} if self.at_once else set()
         for workers, group in itertools.groupby(sorted(trials, key=lambda item: item[1]), lambda item: item[1]):
             while members := [trial for trial, _ in itertools.islice(group, size)]:
                 ids = self._submit(ledger.job_name, workers, members, sorted(earlier))
@@ -75,7 +90,10 @@ class Submitter:
     def _submit(self, job_name: str, workers: int, trials: list[Trial], after: list[str]) -> list[str]:
         batch = self.folder.slurm / f"batch-{uuid.uuid4().hex[:8]}.json"
         content = {
-            "trials": [[str(self.folder.order(trial)), str(self.folder.output(trial))] for trial in trials],
+            "trials": [
+                [str(self.folder.order(trial)), str(self.folder.output(trial)), str(self.folder.run(trial).status)]
+                for trial in trials
+            ],
             "srun": [*self.options.srun(workers), f"--cpus-per-task={self.options.cpus_per_task(workers)}"],
             "job_name": job_name,
             "max_requeues": self.options.max_requeues,
@@ -83,7 +101,9 @@ class Submitter:
         write_text(batch, json.dumps(content))
         executor = self._executor(job_name, workers, batch, after)
         try:
+            settings = {name: os.environ[name] for name in _SITE_VARIABLES if name in os.environ}
             with submitit.helpers.clean_env():  # The variables of an allocation around us are not the new job's.
+                os.environ.update(settings)
                 return [job.job_id for job in executor.map_array(int, range(len(trials)))]
         except FailedJobError as error:
             raise ConfigError(

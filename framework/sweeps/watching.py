@@ -1,6 +1,7 @@
 """Looking at a sweep, waiting for it, and cancelling it."""
 
 import os
+import shutil
 import signal
 import socket
 import time
@@ -57,7 +58,7 @@ def cancel(folder: SweepFolder) -> None:
     with folder.editing() as ledger:
         states.refresh(ledger, folder)
         active = [trial for trial in ledger.trials if trial.state in states.ACTIVE]
-        if any(trial.slurm_job for trial in active):
+        if folder.slurm.exists() and (shutil.which("scancel") or any(trial.slurm_job for trial in active)):
             slurm_queue.call("scancel", f"--name={ledger.job_name}")
         for runner in {trial.runner for trial in active if trial.runner}:
             holder = holder_of(folder.runner(runner))

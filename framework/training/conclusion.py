@@ -8,8 +8,9 @@ from typing import Any
 from framework.console import log
 from framework.files import RunFolder
 from framework.records.shelf import damage, update_of
+from framework.training.export import export_model
 from framework.training.loop import Loop
-from framework.training.weights import export_model, load_for_evaluation
+from framework.training.weights import load_for_evaluation
 
 
 def conclude(loop: Loop, folder: RunFolder, description: Mapping[str, Any]) -> dict[str, dict[str, Any]]:

@@ -64,7 +64,7 @@ class Loop:
         self.state.callbacks.call("on_start")
         self._validate_if_due()
         with closing(self.feed.shares(progress.position, self.settings.max_epochs)) as shares:
-            while not self._is_done():
+            while not self.state.limit_reached(self.settings):
                 self.safe_point()
                 if self._save_due:
                     self._save()
@@ -89,15 +89,6 @@ class Loop:
             self._save_due = True
         elif pause:
             raise AgreedStop(pause, "Reached training.max_minutes." if pause == TIME_LIMIT else "")
-
-    def _is_done(self) -> bool:
-        progress, settings = self.state.progress, self.settings
-        return (
-            progress.stop_requested
-            or self.state.early_stopping.exhausted
-            or (settings.max_updates is not None and progress.update >= settings.max_updates)
-            or (settings.max_epochs is not None and progress.epoch >= settings.max_epochs)
-        )
 
     def _update(self, share: Share) -> None:
         state, progress, callbacks = self.state, self.state.progress, self.state.callbacks

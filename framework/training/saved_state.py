@@ -55,7 +55,9 @@ class Snapshot:
     def write_tensors(self, folder: Path, group: Any) -> None:
         """With a process `group`, every rank must call this."""
         with _plain_errors():
-            _library().save(self._tensors, checkpoint_id=folder, process_group=group, no_dist=group is None)
+            # Copying ahead would use CUDA, and in a new thread that means GPU 0, whichever the rank has.
+            writer = _library().FileSystemWriter(folder, per_thread_copy_ahead=0)
+            _library().save(self._tensors, storage_writer=writer, process_group=group, no_dist=group is None)
 
     def write_skeleton(self, folder: Path) -> None:
         (folder / SKELETON).write_bytes(self._skeleton.getbuffer())

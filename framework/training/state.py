@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from framework.config.schema import Training
 from framework.data.feeds import Position
 from framework.errors import ConfigError, abridge
 from framework.training.callbacks import Callbacks
@@ -55,6 +56,17 @@ class TrainingState:
     settings_digest: str
     data_facts: dict[str, Any]  # The number of training samples, and the dataset's info.
     progress: Progress = field(default_factory=Progress)
+
+    def limit_reached(self, settings: Training) -> str | None:
+        """What ends the run here, if anything does."""
+        progress = self.progress
+        limits = {
+            "a callback": progress.stop_requested,
+            "early stopping": self.early_stopping.exhausted,
+            "training.max_updates": settings.max_updates and progress.update >= settings.max_updates,
+            "training.max_epochs": settings.max_epochs and progress.epoch >= settings.max_epochs,
+        }
+        return next((name for name, is_reached in limits.items() if is_reached), None)
 
     def state_dict(self) -> dict[str, Any]:
         weights = self.learner.state_dict()

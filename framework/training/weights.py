@@ -1,16 +1,14 @@
-"""Weights alone: loading them into a model under any backend, and exporting `model/`."""
+"""Loading weights alone into a model, under any backend."""
 
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import safetensors
-import safetensors.torch
 import torch
 from torch import Tensor, nn
 
 from framework.errors import ConfigError, DataError, abridge, suggest
-from framework.files import FORMAT_VERSION, RunFolder, replacing, write_json
 from framework.training.learner import Learner
 from framework.training.saved_state import SavedState, is_sharded, shape_of
 
@@ -20,7 +18,7 @@ LOSS_WEIGHTS = "losses.safetensors"
 class _CheckpointWeights:
     def __init__(self, path: Path, part: str) -> None:
         self._saved = SavedState(path)
-        self._entries = _below(self._saved.skeleton["evaluated"], part)
+        self._entries = below(self._saved.skeleton["evaluated"], part)
         self.shapes = {name: shape_of(value) for name, value in self._entries.items()}
 
     def read(self, sources: Mapping[str, str], like: Mapping[str, Any]) -> dict[str, Any]:
@@ -36,7 +34,7 @@ class _FileWeights:
             raise DataError(f"{path} is not a whole safetensors file ({error}). Copy it again.") from None
         names = self._file.keys()
         self.shapes: dict[str, Any] = {name: tuple(self._file.get_slice(name).get_shape()) for name in names}
-        extras = _extras_of(path)
+        extras = extras_of(path)
         self._extras = torch.load(extras, weights_only=True) if extras.exists() else {}
         self.shapes |= dict.fromkeys(self._extras)
 
@@ -49,7 +47,7 @@ class _FileWeights:
         }
 
 
-def _extras_of(weights: Path) -> Path:
+def extras_of(weights: Path) -> Path:
     """Where the entries that are no tensors go, as from `get_extra_state`; safetensors has no place for them."""
     return weights.with_suffix(".extra.pt")
 
@@ -65,28 +63,26 @@ def _shard_like(whole: Tensor, like: Any) -> Tensor:
 def load_for_evaluation(learner: Learner, path: Path) -> None:
     """The model's weights and, where its losses learn any, theirs."""
     load_weights(learner.model, path, {})
-    losses = _CheckpointWeights(path, "losses") if path.is_dir() else None
-    if learner.losses.state_dict() and (losses or path.with_name(LOSS_WEIGHTS).exists()):
-        source = losses or _FileWeights(path.with_name(LOSS_WEIGHTS))
-        own = learner.losses.state_dict()
-        load_into(learner.losses, source.read({name: name for name in own if name in source.shapes}, own), strict=False)
+    source = path if path.is_dir() else path.with_name(LOSS_WEIGHTS)
+    if learner.losses.state_dict() and source.exists():
+        load_what_is_there(learner.losses, source, "losses")
 
 
 def load_weights(model: nn.Module, path: Path, mapping: Mapping[str, str]) -> None:
     """Load a checkpoint or a .safetensors file: all of it, or the submodules in `mapping` (name there -> name here)."""
-    source = _CheckpointWeights(path, "model") if path.is_dir() else _FileWeights(path)
+    source = _open(path, "model")
     own = model.state_dict()
     sources: dict[str, str] = {}
     for there, here in mapping.items() or [("", "")]:
-        found = _below({name: name for name in source.shapes}, there)
+        found = below({name: name for name in source.shapes}, there)
         if not found:
             raise ConfigError(
                 f"checkpoint.init_mapping: {path} has no '{there}'. {suggest(there, _prefixes(source.shapes))}"
             )
-        if not _below(own, here):
+        if not below(own, here):
             raise ConfigError(f"checkpoint.init_mapping: the model has no '{here}'. {suggest(here, _prefixes(own))}")
         sources |= {".".join(filter(None, (here, rest))): name for rest, name in found.items()}
-    wanted = [name for name in own if any(_below({name: None}, here) for here in mapping.values() or [""])]
+    wanted = [name for name in own if any(below({name: None}, here) for here in mapping.values() or [""])]
     problems = [f"{name} is not in the model" for name in sources if name not in own]
     problems += [f"{name} is not there" for name in _unfilled(model, wanted, sources)]
     problems += [
@@ -102,10 +98,14 @@ def load_weights(model: nn.Module, path: Path, mapping: Mapping[str, str]) -> No
     load_into(model, source.read(sources, own), strict=False)
 
 
-def load_tensors(model: nn.Module, path: Path) -> None:
-    """Load what a .safetensors file of this very model holds, and leave the rest."""
-    source = _FileWeights(path)
-    load_into(model, source.read({name: name for name in source.shapes}, model.state_dict()), strict=False)
+def load_what_is_there(module: nn.Module, path: Path, part: str = "model") -> None:
+    """Load the entries that both have, and leave the rest."""
+    source, own = _open(path, part), module.state_dict()
+    load_into(module, source.read({name: name for name in own if name in source.shapes}, own), strict=False)
+
+
+def _open(path: Path, part: str) -> _CheckpointWeights | _FileWeights:
+    return _CheckpointWeights(path, part) if path.is_dir() else _FileWeights(path)
 
 
 def load_into(module: nn.Module, state: Mapping[str, Any], strict: bool = True) -> None:
@@ -124,7 +124,7 @@ def _unfilled(model: nn.Module, wanted: list[str], sources: Mapping[str, str]) -
     return [name for name in missing if id(parameters.get(name)) not in filled]
 
 
-def _below(entries: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+def below(entries: Mapping[str, Any], prefix: str) -> dict[str, Any]:
     """The entries at or under a dotted prefix, without it."""
     if not prefix:
         return dict(entries)
@@ -133,27 +133,3 @@ def _below(entries: Mapping[str, Any], prefix: str) -> dict[str, Any]:
 
 def _prefixes(entries: Mapping[str, Any]) -> set[str]:
     return {".".join(name.split(".")[:depth]) for name in entries for depth in (1, 2, 3)}
-
-
-def export_model(checkpoint: Path, folder: RunFolder, description: Mapping[str, Any]) -> None:
-    """Write `model/` from a checkpoint. One rank does it alone, so no backend has to gather anything."""
-    saved = SavedState(checkpoint)
-    state = saved.read(saved.skeleton["evaluated"], lambda _: None)
-    for part, path in (("losses", folder.model / LOSS_WEIGHTS), ("model", folder.weights)):
-        entries = _below(state, part)
-        tensors = {name: value for name, value in entries.items() if torch.is_tensor(value)}
-        if extras := {name: value for name, value in entries.items() if name not in tensors}:
-            with replacing(_extras_of(path)) as partial:
-                torch.save(extras, partial)
-        if tensors or part == "model":
-            save_tensors(tensors, path)
-    update = saved.skeleton["progress"]["update"]
-    write_json(folder.model / "model.json", {"format_version": FORMAT_VERSION, "update": update, **description})
-
-
-def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
-    with replacing(path) as partial:
-        partial.touch()
-        mode = partial.stat().st_mode
-        safetensors.torch.save_file(tensors, partial, metadata={"format": "pt"})
-        partial.chmod(mode)  # safetensors would make it private, whatever the umask.

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from framework.build.learners import has_batch_norm, has_dropout
 from framework.training.callbacks import RunState
+from framework.training.export import save_tensors
 from framework.training.saved_state import is_sharded
-from framework.training.weights import load_tensors, save_tensors
+from framework.training.weights import load_what_is_there
 
 _SKETCH = 2048  # Values kept of each tensor.
 
@@ -42,7 +43,7 @@ class Probe:
             }
             save_tensors(state, self._folder / name)
         if self._follow and (Path(self._follow) / name).exists():
-            load_tensors(run.model, Path(self._follow) / name)
+            load_what_is_there(run.model, Path(self._follow) / name)
         if run.update == self._stop_at:
             run._coordinator.request_pause(signal.SIGTERM)
 

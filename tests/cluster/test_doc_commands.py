@@ -17,6 +17,11 @@ GROUPS = [TOGETHER, *([line] for line in LINES if line not in TOGETHER and not l
 TOOLS = {
     "tools/chaos.py": (["--trials=4"], "4 of 4 trials passed"),
     "tools/benchmarks/batch_plan.py": (["100000"], r"weighted +plan +[\d.]+ ms"),
+    "tools/benchmarks/speed.py": (
+        ["mlp", "--rounds=1", "--scale=0.1"],
+        r"lightning, tuned .*\nPeak memory: .*\nThe losses are alike",
+    ),
+    "tools/benchmarks/sweep_dry_run.py": (["20"], r"20 trials: the dry run [\d.]+ s"),
     "tools/benchmarks/fsdp_memory.py": (["model.width=512"], r"meta_init .* against ddp: [\d.]+"),
     "tools/benchmarks/elastic_recovery.py": (["lockstep"], r"first node killed, lockstep +[\d.]+ s"),
 }
@@ -38,7 +43,7 @@ def test_a_documented_launch(cluster, start, tmp_path, lines):
     if lines[0].startswith("lockstep verify"):
         assert "Verification passed" in output
     else:
-        (run,) = (tmp_path / "runs").iterdir()
+        (run,) = [status.parent for status in tmp_path.rglob("status.json")]
         assert runs.status(run)["state"] == "finished"
         assert runs.status(run)["world_size"] > 1 or "elastic" in lines[0]
 

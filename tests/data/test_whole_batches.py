@@ -81,3 +81,29 @@ def test_batched_augmentation_is_the_same_for_any_cut_and_with_workers(tmp_path,
         runs.train(tmp_path / name, *words, *extra)
     assert max(runs.gap(tmp_path / "pieces", tmp_path / name) for name in cases) < 1e-5
     assert runs.gap(tmp_path / "pieces", tmp_path / "still") > 1e-3
+
+
+MEAN = torch.ones(8)
+
+
+class Noisy(framework.DatasetBuilder):
+    def __init__(self, on_cpu_only: bool):
+        self.on_cpu_only = on_cpu_only
+
+    def load(self, split):
+        return framework.InMemory({"id": range(30), "x": torch.randn(30, 8), "targets": [0, 1, 2] * 10}, self.transform)
+
+    def transform(self, batch, draws):
+        return batch | {"x": torch.randn_like(batch["x"]) + batch["x"] - (MEAN if self.on_cpu_only else 1)}
+
+
+@pytest.mark.parametrize("on_cpu_only", [False, True])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_transform_that_draws_from_torch_resumes_exactly(tmp_path, capsys, device, on_cpu_only):
+    words = [f"dataset={{_target_:{__name__}.Noisy,on_cpu_only:{on_cpu_only}}}", "model.num_classes=3"]
+    words += ["training.max_updates=6", f"training.device={device}", "training.deterministic=true"]
+    runs.train(tmp_path / "straight", *words)
+    runs.interrupt(tmp_path / "resumed", 2, *words)
+    runs.train(tmp_path / "resumed", *words)
+    assert runs.gap(tmp_path / "straight", tmp_path / "resumed") == 0
+    assert ("stays on the CPU" in capsys.readouterr().err) == (on_cpu_only and device == "cuda")

@@ -15,8 +15,6 @@ from tests.support.launches import assert_prepared_once, await_update, lab_comma
 from tests.support.processes import BIN, TRAIN, free_port, wait_until
 from tests.support.server import tar_of
 
-pytestmark = pytest.mark.ranks
-
 TWO = "launcher.nproc_per_node=2"
 ENDLESS = ["training.max_updates=1000000", "training.num_workers=1", "training.evaluation_interval=1000000"]
 ONE_TASK_STEP = {"SLURM_JOB_ID": 7, "SLURM_JOB_NAME": "my-shell", "SLURM_STEP_ID": 0, "SLURM_STEP_NUM_TASKS": 1}

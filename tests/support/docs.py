@@ -23,7 +23,7 @@ def runner_of(line, page):
         return "install"
     if program == "make":
         return "ci"
-    if page.name == "clusters.md" or program == "python" or line.startswith("lockstep verify"):
+    if page.name == "clusters.md" or line.startswith(("python tools/", "lockstep verify")) or "--wait" in line:
         return "cluster"
     return "in process"
 

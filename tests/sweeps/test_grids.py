@@ -32,7 +32,7 @@ def test_lists_multiply_tied_keys_do_not_and_seeds_vary_fastest():
 
 
 def test_draws_follow_their_law_and_more_of_them_keep_the_first():
-    grid = {"a": framework.LogUniform(1e-5, 1e-1), "b": framework.Uniform(0, 1), "c": framework.Choice("x y".split())}
+    grid = {"a": framework.LogUniform(1e-5, 1e-1), "b": framework.Uniform(0, 1), "c": framework.Choice(["x", "y"])}
     trials = expand(grid | {"d": framework.Uniform(1, 3, integer=True)}, None, 3000)
     assert [{key: trial[key] for key in grid} for trial in trials[:5]] == expand(grid, None, 5)
     for key, middle in (("a", 1e-3), ("b", 0.5), ("c", "y")):
@@ -98,6 +98,14 @@ def test_a_dry_run_prints_each_distinct_trial_and_the_batch_script(dry_run):
     assert lines[-1].startswith("Would start 4 of 4 trials")
 
 
+def test_the_command_line_takes_the_place_of_a_scripts_values(capsys):
+    grid = {"optimizer.lr": framework.Uniform(0, 1), ("model.norm", "model.dropout"): [(True, 0), (False, 0.5)]}
+    framework.sweep(NOISY, grid, draws=9, seeds=9, argv=["optimizer.lr=0.5", "training.seed=3,4", "--dry-run"])
+    assert "Would start 4 of 4" in capsys.readouterr().out
+    with pytest.raises(framework.ConfigError, match=r"varies model\.norm and model\.dropout together"):
+        framework.sweep(NOISY, grid, draws=9, argv=["model.dropout=0"])
+
+
 def test_one_experiment_is_submitted_the_same_way(capsys):
     assert train.main([f"config={NOISY}", "slurm.time=4", "launcher.nproc_per_node=2", "--dry-run"]) == 0
     output = capsys.readouterr().out
@@ -117,7 +125,7 @@ def test_one_experiment_is_submitted_the_same_way(capsys):
         (["training.device=auto", "slurm.gpus_per_node=4", "launcher.nproc_per_node=8"], "Each worker needs one GPU"),
         (["slurm.gpus_per_node=4"], "GPUs would idle"),
         (["slurm.extra.ntasks=3"], "Tasks follow from slurm.nodes"),
-        (["slurm.extra.gres=gpu:2"], "Set it to the GPUs a node"),
+        (["slurm.extra.gres=gpu:a100:2,tmp:9", "launcher.nproc_per_node=4"], "the job has 2 GPUs a node"),
         (["slurm.partiton=x"], "Did you mean 'partition'?"),
         (["slurm.time=2h"], "should be minutes, HOURS:MM:SS"),
         (["slurm.account=a\nrm x"], "should be one line"),
@@ -143,7 +151,7 @@ def test_tasks_and_gpus_that_do_not_match_are_refused_before_the_data_is_prepare
     step = {"STEP_NUM_TASKS": 4, "STEP_ID": 0, "PROCID": 1, "LOCALID": 1, "GPUS_ON_NODE": 2}
     for name, value in step.items():
         monkeypatch.setenv(f"SLURM_{name}", str(value))
-    with pytest.raises(framework.ConfigError, match="4 tasks on a node with 2 GPUs. Use --ntasks-per-node=2"):
+    with pytest.raises(framework.ConfigError, match=r"4 workers on a node with 2 GPUs\. Use --ntasks-per-node=2"):
         framework.train(NOISY, ["training.device=auto"])
 
 

@@ -12,8 +12,6 @@ from tests.support import runs
 from tests.support.launches import await_update
 from tests.support.processes import TRAIN
 
-pytestmark = pytest.mark.ranks
-
 SCRIPT = """
 import framework
 
@@ -60,7 +58,7 @@ def test_a_script_survives_a_failed_trial_and_continues_with_what_is_new(start, 
     (tmp_path / "grid.py").write_text(SCRIPT.replace("(0.4, None)", "(0.4, None), (0.5, None)"))
     output = run(0, "--retry-failed")
     assert "Running 2 of 5 trials" in output
-    assert "come from 2 snapshots" in output
+    assert "come from 2 versions" in output
     assert ledger_states(folder) == ["finished"] * 5
     starts = [len(json.loads(path.read_text())["starts"]) for path in sorted(folder.glob("trials/*/run.json"))]
     assert starts == [1, 2, 1, 1, 1]

@@ -109,6 +109,23 @@ def test_a_queue_that_does_not_answer_is_not_taken_for_an_empty_one(sweep, tmp_p
     assert len(sweep.read().trials) == 6
 
 
+def test_sbatch_gets_the_sites_variables_and_jobs_that_the_ledger_lacks_stop_a_second_submission(tmp_path, monkeypatch):
+    clients = {"scontrol": "true", "squeue": "cat queue", "srun": "true"}
+    clients["sbatch"] = "env >seen; echo '5|PENDING|None' >queue; echo 'Socket timed out' >&2; exit 1"
+    for name, script in clients.items():
+        write_text(tmp_path / "bin" / name, f"#!/bin/sh\n{script}\n")
+        (tmp_path / "bin" / name).chmod(0o755)
+    (tmp_path / "queue").touch()
+    for name, value in {"PATH": f"{tmp_path}/bin:/usr/bin", "SLURM_CONF": "site", "SLURM_MEM_PER_CPU": "1"}.items():
+        monkeypatch.setenv(name, value)
+    for message in ("Socket timed out", "jobs that the ledger lacks: 5"):
+        with pytest.raises(framework.LockstepError, match=message):
+            framework.sweep(NOISY, slurm={})
+    assert [line for line in (tmp_path / "seen").read_text().splitlines() if line.startswith("SLURM")] == [
+        "SLURM_CONF=site"
+    ]
+
+
 def test_a_snapshot_copies_code_and_links_data(tmp_path):
     project = tmp_path / "project"
     copied = ["parts.py", "words.txt", "configs/model/a.yaml", "src/deep/net.py"]
@@ -117,8 +134,12 @@ def test_a_snapshot_copies_code_and_links_data(tmp_path):
         write_text(project / name, "old")
     write_text(project / "big.bin", "0" * 1_000_001)
     (project / "src" / "loop").symlink_to(project)
+    (project / "words.txt").chmod(0o755)
     first = take_snapshot(project / "sweeps" / "old" / "code", [project])
     assert take_snapshot(first.root.parent, [project]) == first
+    assert os.access(first.copy_of(project) / "words.txt", os.X_OK)
+    (project / "late data").mkdir()
+    assert (take_snapshot(first.root.parent, [project]).copy_of(project) / "late data").is_dir()
     for name in (*copied, *linked, "big.bin"):
         (project / name).write_text("new")
     copy = first.copy_of(project)

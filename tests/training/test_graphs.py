@@ -32,7 +32,9 @@ class Flawed(nn.Module):
 
     def forward(self, batch):
         Flawed.passes += self.training
-        features = self.body(batch["x"]) * self.factor
+        if self.flaw == "rewrites":
+            batch["x"] = batch["x"].mul_(2) + 1
+        features = self.body(batch["x"]) * self.factor * (2 if self.flaw == "reads a list" and "words" in batch else 1)
         if self.flaw == "reads a value" and features.sum() > 0:
             features = features * 2
         if self.flaw == "draws on the host":
@@ -81,6 +83,7 @@ def log_of(run):
         ["optimizer={_target_:torch.optim.RMSprop}"],
         ["scheduler={_target_:torch.optim.lr_scheduler.OneCycleLR,max_lr:0.02}"],
         ["losses.cross_entropy.class_weights=[1,1,9]", "callbacks.ema={_target_:framework.training.EMA,decay:0.5}"],
+        [flawed("rewrites")],
         [flawed(), callback("Freezes")],
         [flawed(), callback("HalvesGradients")],
     ],
@@ -118,6 +121,7 @@ def test_a_replay_runs_no_python_of_the_model(tmp_path, words):
         ([flawed("'reads a value'")], "synchroniz"),
         ([flawed("'draws on the host'")], "draws random numbers on the CPU"),
         ([flawed("'replaces a buffer'")], "model.total is replaced"),
+        ([flawed("'reads a list'"), "dataset.flaw=words"], "differ from eager code's"),
         ([flawed(), callback("Drifts")], "differ from eager code's"),
     ],
 )

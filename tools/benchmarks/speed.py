@@ -21,7 +21,7 @@ from workloads.speed import WORKLOADS
 
 HERE = Path(__file__).resolve().parent
 BIN = Path(sys.executable).parent
-LIKE_LOSS = 0.1  # Of the loss, or 0.05 in all. The contenders shuffle differently.
+LIKE_LOSS = {"cpu": 0.02, "cuda": 0.1}  # All see the same batches; on a GPU, with bf16 and other dropout masks.
 Figures = dict[str, float]
 
 
@@ -48,10 +48,14 @@ def contenders(name: str, updates: int) -> dict[str, list[str]]:
     return ours | {"lockstep, eager": train} | peers | compiled
 
 
-def measure(command: list[str], warm_up: int, updates: int) -> Figures:
+def measure(command: list[str], warm_up: int, updates: int, for_memory: bool = False) -> Figures:
     with tempfile.TemporaryDirectory() as folder:
         env = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": f"{HERE}:{HERE.parents[1]}"}
         env |= {"SPEED_UPDATES": json.dumps([warm_up, updates]), "SPEED_FIGURES": f"{folder}/figures.json"}
+        if (
+            for_memory
+        ):  # A freed tensor then leaves the resident set. That is slow, but the peak no longer varies by half.
+            env["MALLOC_MMAP_THRESHOLD_"] = "131072"
         began = time.time()
         done = subprocess.run(command, cwd=folder, env=os.environ | env, capture_output=True, text=True, timeout=1800)
         if done.returncode or "without CUDA graphs" in done.stderr:
@@ -75,21 +79,26 @@ def compare(name: str, rounds: int, scale: float, long: bool) -> bool:
         for contender, own in runs.items()
     }
     ours = medians[names[0]]
-    print(f"\n{name:24} ms an update (range)     ratio (range)   start-up s   peak MB    loss")
+    print(f"\n{name:24} ms an update (range)     ratio (range)   start-up s    loss")
     for contender, median in medians.items():
         times = [run["ms"] for run in runs[contender]]
         ratios = [theirs / own["ms"] for theirs, own in zip(times, runs[names[0]], strict=True)]
-        print(
-            f"{contender:24} {spread(times):24} {spread(ratios):19}"
-            f"{median['start_up']:7.1f} {median['megabytes']:9.1f} {median['loss']:7.3f}"
-        )
-    if long:
-        longer = measure(contenders(name, 10 * updates)[names[0]], workload.warm_up, 10 * updates)
-        print(f"{'ten times as long':24} {longer['ms']:<51.3g} {longer['megabytes']:9.1f}")
+        print(f"{contender:24} {spread(times):24} {spread(ratios):19}{median['start_up']:7.1f} {median['loss']:12.3f}")
+    print_memory(name, updates, long)
     gap = max(abs(median["loss"] - ours["loss"]) for median in medians.values())
-    is_like = gap <= max(0.05, LIKE_LOSS * ours["loss"])
+    is_like = gap <= LIKE_LOSS[workload.device]
     print("The losses are alike." if is_like else f"THE LOSSES DIFFER, by up to {gap:.3f}.", flush=True)
     return is_like
+
+
+def print_memory(name: str, updates: int, long: bool) -> None:
+    def peak(contender: str, length: int) -> float:
+        return measure(contenders(name, length)[contender], WORKLOADS[name].warm_up, length, True)["megabytes"]
+
+    first = next(iter(contenders(name, updates)))
+    ours, plain = peak(first, updates), peak("plain loop", updates)
+    longer = f"; ten times as long, {peak(first, 10 * updates):.1f} MB" if long else ""
+    print(f"Peak memory: {ours:.1f} MB, {ours / plain:.2f} x the plain loop's {plain:.1f} MB{longer}.")
 
 
 def spread(values: list[float]) -> str:

@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
 from framework.distributed.backends.base import Materialise
-from framework.distributed.backends.flat_gradients import FlatGradients
+from framework.distributed.backends.flat_gradients import FlatGradients, has_sparse_gradients
 from framework.distributed.backends.process_group import ProcessGroupBackend, Transport, take_rank_zeros
 from framework.errors import ConfigError
 
@@ -46,8 +46,7 @@ class DDP(ProcessGroupBackend):
         is_small = (
             sum(parameter.nbytes for parameter in parameters if parameter.requires_grad) <= self._bucket_mb * 2**20
         )
-        is_sparse = any(getattr(module, "sparse", False) is True for module in learner.modules())
-        if self._passes_are_local or (is_small and not is_sparse):
+        if self._passes_are_local or (is_small and not has_sparse_gradients(learner)):
             self._outside_buckets = parameters
             self._start_alike(parameters)
             return learner

@@ -21,14 +21,15 @@ def shape_of(value: Any) -> Hashable:
     return tuple(map(shape_of, value)) if isinstance(value, list | tuple) else value
 
 
+def copied(leaf: Any) -> Any:
+    return leaf.clone() if isinstance(leaf, Tensor) else leaf
+
+
 class FixedInputs:
     """What a graph cannot follow, such as a list of texts, is left out: a model that reads it runs eagerly."""
 
     def __init__(self, batches: list[Batch], scales: Scales) -> None:
-        self.batches, self.scales = map_leaves(
-            [[_kept(batch) for batch in batches], scales],
-            lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf,
-        )
+        self.batches, self.scales = map_leaves([[_kept(batch) for batch in batches], scales], copied)
         self._places = tensors_in([self.batches, self.scales])
 
     def fill(self, batches: list[Batch], scales: Scales) -> None:

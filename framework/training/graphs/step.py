@@ -16,12 +16,12 @@ from torch import Tensor
 from framework.console import EVERY_RANK, FILE_ONLY, log
 from framework.data.shares import Batch, Piece
 from framework.training.graphs.checks import Unfaithful, compare, on_host, refusing_hidden_changes, restoring
-from framework.training.graphs.inputs import FixedInputs, shape_of
+from framework.training.graphs.inputs import FixedInputs, copied, shape_of
 from framework.training.graphs.rates import TensorRates, is_recordable
 from framework.training.graphs.recorder import Recorder, Replay
 from framework.training.learner import Sums
 from framework.training.step import Scales, UpdateStep
-from framework.training.transfer import tensors_in
+from framework.training.transfer import map_leaves, tensors_in
 
 EAGER_UPDATES = 2  # Of a shape, before it is recorded. They also create the optimizer's state.
 CHECKED_REPLAYS = 2  # The second has other inputs than the recording had.
@@ -72,9 +72,9 @@ class GraphedStep(UpdateStep):
         if not self._gave_up and not any(piece.filler for piece in pieces):
             try:
                 if recording := self._recording_for(batches, scales):
-                    recording.inputs.fill(batches, scales)
                     if recording.replays < CHECKED_REPLAYS:
-                        self._check_passes(recording, update, pieces)
+                        self._check_passes(recording, update, pieces, batches, scales)
+                    recording.inputs.fill(batches, scales)
                     sums = self._replay_passes(recording, update, pieces)
                     recording.replays, self._replayed = recording.replays + 1, recording
                     return sums
@@ -96,27 +96,32 @@ class GraphedStep(UpdateStep):
                 recording = self._recordings[shape] = _Recording(FixedInputs(batches, scales))
         return recording
 
-    def _check_passes(self, recording: _Recording, update: int, pieces: list[Piece]) -> None:
+    def _check_passes(
+        self, recording: _Recording, update: int, pieces: list[Piece], batches: list[Batch], scales: Scales
+    ) -> None:
         """Run the update's passes both ways, recording them if need be, and leave no trace of either."""
-        inputs, buffers = recording.inputs, list(self._learner.buffers())
+        buffers = list(self._learner.buffers())
         with restoring(buffers) as start:
             self._clear_gradients()
             sums = []
-            for piece, batch in zip(pieces, inputs.batches, strict=True):
+            for piece, batch in zip(
+                pieces, map_leaves(batches, copied), strict=True
+            ):  # A model may write to its batch.
                 self._seed_pass(update, piece)
                 with refusing_hidden_changes(self._learner, self._device), self._recorder.rehearsing():
-                    sums.append(self._pass(batch, inputs.scales))
+                    sums.append(self._pass(batch, scales))
             eager = on_host(tensors_in(sums)), on_host(self._gradients()), on_host(buffers)
         with restoring(buffers):
             if not recording.passes:
                 self._record_passes(recording)
+            recording.inputs.fill(batches, scales)
             compare("losses", tensors_in(self._replay_passes(recording, update, pieces)), eager[0], self._tolerance)
             compare("gradients", [item for item in recording.gradients if item is not None], eager[1], self._tolerance)
             compare("buffers", buffers, eager[2], self._tolerance, start)
 
     def _record_passes(self, recording: _Recording) -> None:
         def run(batch: Batch) -> None:
-            recording.sums.append(self._pass(batch, recording.inputs.scales))
+            recording.sums.append(self._pass(map_leaves(batch, lambda leaf: leaf), recording.inputs.scales))
 
         self._clear_gradients()  # The first piece's graph then writes them, and nothing has to zero them.
         recording.passes = [self._recorder.record(functools.partial(run, batch)) for batch in recording.inputs.batches]

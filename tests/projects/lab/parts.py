@@ -38,6 +38,8 @@ class Samples(Dataset):
         if self.flaw == "unreadable" and index == 50:
             raise framework.DataError("sample-50.jpg is cut short")
         item = {"id": index, "x": self.inputs[index] + self.noise * noise}
+        if self.flaw == "words":
+            item["words"] = f"sample {index}"
         if self.flaw == "poison" and index == 33:
             item["x"] = item["x"] * torch.nan
         return item if self.labels is None else item | {"targets": self.labels[index]}

@@ -150,7 +150,9 @@ class Clock:
 
 
 def _peak_resident() -> int:
-    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+    """Without the libraries' code, which is read in as it is first run."""
+    kilobytes = dict(re.findall(r"(\w+):\s*(\d+) kB", Path("/proc/self/status").read_text()))
+    return 1024 * (int(kilobytes["VmHWM"]) - int(kilobytes["RssFile"]))
 
 
 def build_model(workload: Workload) -> nn.Module:

@@ -1,6 +1,5 @@
 """One run of a peer: python -m workloads.speed_peers WORKLOAD plain|lightning|lightning-tuned [COMPILE_MODE]"""
 
-import itertools
 import os
 import sys
 from typing import Any
@@ -8,26 +7,30 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader
 from workloads.speed import WORKLOADS, Clock, Workload, build_model, pair
 
+from framework.data.plan import BatchPlan
 
-def loader(workload: Workload, sampled: bool = False) -> DataLoader[Any]:
+
+def loader(workload: Workload, updates: int, rank: int) -> DataLoader[Any]:
+    """Lockstep's own batches, so that losses can be compared closely. Peers get them free, and as one long epoch."""
     dataset, on_gpu = workload.dataset(), workload.device == "cuda"
-    order = {"sampler": DistributedSampler(dataset)} if sampled else {"shuffle": True}
-    options = {"num_workers": 8, "pin_memory": True, "persistent_workers": True} if on_gpu else {}
-    return DataLoader(dataset, workload.batch_size // workload.ranks, **order, **options)
+    plan = BatchPlan(len(dataset), workload.batch_size, seed=0)
+    batches = [plan.samples(update + 1).reshape(workload.ranks, -1)[rank].tolist() for update in range(updates)]
+    return DataLoader(dataset, batch_sampler=batches, num_workers=8 * on_gpu, pin_memory=on_gpu)
 
 
 def plain(workload: Workload) -> None:
     clock, model = Clock(workload), build_model(workload).to(workload.device)
-    network, several = model, workload.ranks > 1
+    network, several, rank = model, workload.ranks > 1, int(os.environ.get("RANK", "0"))
     if several:
         dist.init_process_group("gloo")
         network = nn.parallel.DistributedDataParallel(model)
-    optimizer, batches = torch.optim.AdamW(model.parameters(), workload.rate, fused=True), loader(workload, several)
+    optimizer = torch.optim.AdamW(model.parameters(), workload.rate, fused=True)
+    batches = loader(workload, clock.last, rank)
     clock.begin(model)
-    for batch in itertools.islice(itertools.chain.from_iterable(itertools.repeat(batches)), clock.last):
+    for batch in batches:
         inputs, targets = (tensor.to(workload.device, non_blocking=True) for tensor in pair(batch))
         optimizer.zero_grad()
         if workload.device == "cuda":
@@ -38,7 +41,7 @@ def plain(workload: Workload) -> None:
         loss.backward()
         optimizer.step()
         clock.tick()
-    clock.finish(model, int(os.environ.get("RANK", "0")))
+    clock.finish(model, rank)
     if several:
         dist.destroy_process_group()
 
@@ -75,13 +78,14 @@ def lightning(workload: Workload, tuned: bool, compile_mode: str | None = None) 
     quiet = dict.fromkeys(("enable_progress_bar", "enable_checkpointing", "enable_model_summary"), False)
     trainer = lightning.Trainer(
         max_steps=clock.last,
+        use_distributed_sampler=False,
         accelerator=workload.device,
         devices=workload.ranks,
         strategy="ddp" if workload.ranks > 1 else "auto",
         precision="bf16-mixed" if workload.device == "cuda" else "32-true",
         **({"barebones": True} if tuned else quiet),
     )
-    trainer.fit(Module(), loader(workload))
+    trainer.fit(Module(), loader(workload, clock.last, trainer.global_rank))
     clock.finish(model, trainer.global_rank)
 
 
