@@ -33,7 +33,8 @@ class Planned:
 
 def plan(experiment: Experiment, fixed: Sequence[Override], grid: list[Values]) -> list[Planned]:
     """Trials that come to the same settings, as 1e-3 and 0.001 do, are one."""
-    sources, planned = Sources(), {}
+    sources = Sources()
+    planned: dict[str, Planned] = {}
     for values in grid:
         with blaming(values):
             config = compose(experiment, [*fixed, *parse_overrides(values)], sources)
@@ -53,7 +54,8 @@ def check_components(planned: list[Planned], nodes: int, default_workers: int, m
 
     ranking = None
     for _, group in itertools.groupby(planned, lambda trial: repr(trial.config.settings.env.user_dir)):
-        trials, known = list(group), {}  # type: ignore[var-annotated]
+        trials = list(group)
+        known: dict[str, Any] = {}
         with experiment_scope(trials[0].config):
             for trial in trials:
                 with blaming(trial.values):

@@ -45,10 +45,9 @@ def to_floats(mappings: Iterable[dict[str, Any]]) -> None:
     """Replace the tensors in these dicts by numbers, with one wait for the device."""
     slots = [(mapping, key) for mapping in mappings for key, value in mapping.items() if torch.is_tensor(value)]
     if slots:
-        values = [mapping[key] for mapping, key in slots]
-        numbers = values if values[0].is_cpu else torch.stack([value.reshape(()).double() for value in values]).tolist()
+        numbers = torch.stack([mapping[key].reshape(()).double() for mapping, key in slots]).tolist()
         for (mapping, key), number in zip(slots, numbers, strict=True):
-            mapping[key] = float(number)
+            mapping[key] = number
 
 
 class LossLog:

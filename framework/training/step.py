@@ -22,7 +22,7 @@ Scales = Mapping[str, Tensor | float]  # For each loss, its weight divided by it
 
 
 class UpdateStep:
-    """Nothing here reads a value from a GPU, so the host never waits for the update in hand."""
+    """Nothing here reads a value from the device, so the host never waits for the update in hand."""
 
     def __init__(
         self, learner: Learner, wrapped: nn.Module, optimization: Optimization, backend: Backend, settings: Training
@@ -88,19 +88,15 @@ class UpdateStep:
         scales: dict[str, Tensor | float] = {name: weight / samples for name, weight in weights.items()}
         if not counted:
             return scales
-        # Where a total is 0, every target is masked, and there is nothing to learn.
-        if self._device.type == "cpu":
-            totals = torch.tensor(
-                [sum(float(piece[name]) for piece in counts) for name in counted], dtype=torch.float64
-            )
-            self._backend.all_reduce(totals)
-            return scales | {
-                name: total and weights[name] / total for name, total in zip(counted, totals.tolist(), strict=True)
-            }
-        totals = torch.zeros(len(counted), device=self._device)
-        for total, name in zip(totals, counted, strict=True):
-            for piece in counts:
-                total.add_(piece[name])
+        totals = torch.stack([self._total([piece[name] for piece in counts]) for name in counted])
         self._backend.all_reduce(totals)
-        inverses = torch.where(totals > 0, 1 / totals, 0)
-        return scales | {name: inverse * weights[name] for name, inverse in zip(counted, inverses, strict=True)}
+        inverses = totals.reciprocal_().nan_to_num_(posinf=0)  # With every target masked, there is nothing to learn.
+        for name, inverse in zip(counted, inverses.unbind(), strict=True):
+            scales[name] = inverse if weights[name] == 1 else inverse * weights[name]
+        return scales
+
+    def _total(self, counts: list[Any]) -> Tensor:
+        total = sum(counts[1:], counts[0]) if counts else 0
+        if isinstance(total, Tensor):
+            return total.to(self._device, torch.float32).reshape(())
+        return torch.full((), float(total), dtype=torch.float32, device=self._device)

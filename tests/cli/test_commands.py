@@ -70,7 +70,7 @@ def test_digits_reaches_097_and_shows_a_progress_bar_on_a_terminal():
                 screen += os.read(reader, 65536)
     os.close(reader)
     assert process.returncode == 0
-    assert re.search(r"━.*loss [\d.]+ +[\d,]+ samples/s +\d:\d\d:\d\d left", screen.decode())
+    assert re.search(r"━.*loss [\d.]+ +[\d,]+ samples/s +data \d+% +\d:\d\d:\d\d left", screen.decode())
     (run,) = Path("runs").iterdir()
     assert runs.result(run)["test"]["accuracy"] >= 0.97
 
@@ -79,7 +79,9 @@ def test_without_a_terminal_progress_is_plain_lines(capsys):
     runs.train(Path("run"))
     output = capsys.readouterr().out
     assert re.search(
-        r"^update 14/50  train  loss [\d.]+  lr 0.1  [\d,]+ samples/s  \d:\d\d:\d\d left$", output, re.MULTILINE
+        r"^update 14/50  train  loss [\d.]+  lr 0.1  [\d,]+ samples/s  data \d+%  \d:\d\d:\d\d left$",
+        output,
+        re.MULTILINE,
     )
     assert "\x1b" not in output
 

@@ -9,8 +9,8 @@ from tests.support.runs import NOISY
 
 SHORTENED = {
     "digits": [],
-    "fashion_mnist": ["dataset.root=fashion"],
-    "image_folder": ["dataset.root=photos", "dataset.image_size=40"],
+    "fashion_mnist": ["dataset.root=fashion", "model.channels=[4,8]"],
+    "image_folder": ["dataset.root=photos", "dataset.image_size=40", "model.name=shufflenet_v2_x0_5"],
 }
 
 

@@ -61,7 +61,8 @@ RAGGED = {
     "unfrozen": ["model={_target_:lab.parts.Awkward}", "callbacks.thaw={_target_:lab.parts.Thaw}", SHORT],
     "meta": ["training.meta_init=true", SHORT],
 }
-NORM = ["model.norm=true", "dataset.size=100", SHORT]
+# Pieces of four: BatchNorm over two samples would blow up the rounding.
+NORM = ["model.norm=true", "dataset.size=100", "training.batch_size=16", SHORT]
 
 
 def common_jobs(world):
