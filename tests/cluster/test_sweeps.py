@@ -16,6 +16,7 @@ from tests.support.processes import TRAIN, wait_until
 pytestmark = [pytest.mark.cluster, pytest.mark.timeout(600)]
 
 NOTE = """it's "a b" $HOME `id` \\ é; %j"""
+SLOW_AT_FIRST = '[ -n "$SLURM_RESTART_COUNT" ] || [ "$SLURM_ARRAY_TASK_ID" -gt 1 ] || export LAB_PACE=0.7'
 SCRIPT = f"""
 import framework
 
@@ -25,11 +26,12 @@ framework.sweep(
     seeds=2,
     overrides={{
         "dataset": {{"_target_": "lab.parts.Cached", "note": {NOTE!r}}},
-        "callbacks.pace": {{"_target_": "lab.parts.Pace", "seconds": 0.1}},
+        "callbacks.pace": {{"_target_": "lab.parts.Pace", "seconds": 0}},
         "launcher.nproc_per_node": 2,
         "env.data_dir": "data",
     }},
-    slurm={{"nodes": 2, "time": 10, "memory": "1G", "extra": {{"comment": {NOTE.replace(chr(92), "")!r}}}}},
+    slurm={{"nodes": 2, "time": 10, "memory": "1G", "setup": [{SLOW_AT_FIRST!r}],
+           "extra": {{"comment": {NOTE.replace(chr(92), "")!r}}}}},
 )
 """
 
@@ -56,8 +58,8 @@ def starts(run):
     return len(json.loads((run / "run.json").read_text())["starts"])
 
 
-def await_training(run, start=1):
-    wait_until(lambda: (run / "metrics.jsonl").exists() and starts(run) == start and runs.history(run), 240)
+def await_training(run):
+    wait_until(lambda: (run / "metrics.jsonl").exists() and runs.history(run), 240)
 
 
 def test_four_two_node_trials_share_their_data_and_survive_preemption_and_an_edit(slurm, start, tmp_path, one_process):
@@ -77,7 +79,7 @@ def test_four_two_node_trials_share_their_data_and_survive_preemption_and_an_edi
     await_training(first)
     slurm("scontrol", "requeue", jobs[0])
     await_training(second)
-    slurm("scancel", "--signal=USR2", jobs[1])
+    slurm("scancel", "--signal=USR2", slurm("squeue", "--noheader", "--format=%A", f"--job={jobs[1]}").strip() + ".0")
     output = start(sys.executable, "grid.py", "--wait", folder=home).expect(0, deadline=400)
     assert "No trial is left to start" in output
     assert "4 finished, in" in output
@@ -104,6 +106,7 @@ def test_a_trial_that_raises_is_not_requeued_and_stops_no_other(slurm, tmp_path,
     words += ["optimizer.lr,model.flaw=[0.1,null],[0.2,raises],[0.3,null],[0.4,null]"]
     assert lockstep.main([*words, "--wait"]) == 1
     assert re.search(r"002 failed: rank 0 on node. failed at update 3: .* is doomed", capsys.readouterr().out)
+    wait_until(lambda: not slurm("squeue", "--noheader"), 60)
     recorded = trials(tmp_path / "sweep")
     assert [trial["state"] for trial in recorded] == ["finished", "failed", "finished", "finished"]
     shown = [slurm("scontrol", "show", "job", trial["slurm_job"]) for trial in recorded]
