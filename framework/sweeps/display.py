@@ -7,6 +7,7 @@ from rich.console import Console, Group
 from rich.table import Table as Grid
 from rich.text import Text
 
+from framework.errors import abridge
 from framework.sweeps.ledger import SweepFolder, text_of
 from framework.sweeps.table import Row, Table
 
@@ -32,8 +33,10 @@ def render(table: Table, folder: SweepFolder) -> Group:
         cells = [*values, *(_score(row, name) for name in names), _states(row)]
         grid.add_row(*map(Text, [*cells, " ".join(outcome.trial.name for outcome in row.outcomes)]))
     trials = [outcome.trial for outcome in table.outcomes]
-    explained = sorted((trial for trial in trials if trial.cause), key=lambda trial: trial.state != "failed")
-    lines = [f"{trial.name} {trial.state}: {trial.cause}" for trial in explained[:_MAX_CAUSES]]
+    explained: dict[str, list[str]] = {}
+    for trial in sorted((trial for trial in trials if trial.cause), key=lambda trial: trial.state != "failed"):
+        explained.setdefault(f"{trial.state}: {trial.cause}", []).append(trial.name)
+    lines = [f"{abridge(names, 3)} {cause}" for cause, names in explained.items()][:_MAX_CAUSES]
     if len(table.rows) > MAX_ROWS or len(explained) > _MAX_CAUSES:
         lines.append("The rest is in results.csv.")
     counts = ", ".join(f"{count} {state}" for state, count in Counter(trial.state for trial in trials).items())

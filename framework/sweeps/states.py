@@ -14,6 +14,7 @@ from framework.sweeps.ledger import Ledger, State, SweepFolder, Trial
 
 ACTIVE = ("queued", "running")
 _TAIL_BYTES = 8192
+_MAX_CAUSE = 160
 
 
 def refresh(ledger: Ledger, folder: SweepFolder, queue_is_needed: bool = True) -> None:
@@ -82,4 +83,5 @@ def _last_attempt(output: Path) -> list[str]:
 
 
 def _one_line(text: str) -> str:
-    return text.strip().splitlines()[0][:300]
+    line = text.strip().splitlines()[0]
+    return line if len(line) <= _MAX_CAUSE else line[: _MAX_CAUSE - 3] + "..."

@@ -138,7 +138,7 @@ def test_cancel_stops_this_sweeps_jobs_alone_and_a_cap_holds_across_starts(slurm
     run = tmp_path / "own" / "trials" / "001"
     await_training(run)
     assert lockstep.main(["status", "own"]) == 0
-    assert "002 queued: Dependency" in capsys.readouterr().out
+    assert "002, 003 queued: Dependency" in capsys.readouterr().out
     assert lockstep.main(["sweep", "--cancel", "--folder=own"]) == 0
     other = trials(tmp_path / "other")[0]["slurm_job"]
     wait_until(lambda: slurm("squeue", "--noheader", "--format=%i").split() == [other], 60)

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import warnings
 from pathlib import Path
 
 from hydra import compose, initialize_config_dir
@@ -28,7 +29,7 @@ def lockstep_seconds(trials: int) -> float:
 
 
 def hydra_seconds_each() -> float:
-    with initialize_config_dir(str(DEFAULTS.parent), version_base="1.1"):
+    with warnings.catch_warnings(action="ignore"), initialize_config_dir(str(DEFAULTS.parent), version_base="1.3"):
         began = time.perf_counter()
         for number in range(HYDRA_SAMPLE):
             compose(DEFAULTS.stem, [f"optimizer.lr={number}"])
