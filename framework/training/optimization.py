@@ -31,6 +31,15 @@ class Optimization:
     def watches_validation(self) -> bool:
         return isinstance(self.scheduler, ReduceLROnPlateau)
 
+    def clear_gradients(self) -> None:
+        if type(self.optimizer).zero_grad is not Optimizer.zero_grad:
+            self.optimizer.zero_grad()
+            return
+        # What torch's own does, without the wrappers that take a twentieth of a small model's update.
+        for group in self.optimizer.param_groups:
+            for parameter in group["params"]:
+                parameter.grad = None
+
     def backward(self, loss: Tensor) -> None:
         self.scaler.scale(loss).backward()
 

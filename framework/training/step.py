@@ -49,7 +49,7 @@ class UpdateStep:
         """Let go of what is held on the device."""
 
     def _accumulate(self, update: int, pieces: list[Piece], batches: list[Batch], scales: Scales) -> list[Sums]:
-        self._clear_gradients()
+        self._optimization.clear_gradients()
         sums = []
         for turn, (piece, batch) in enumerate(zip(pieces, batches, strict=True)):
             self._seed_pass(update, piece)
@@ -61,9 +61,6 @@ class UpdateStep:
                     stack.enter_context(uncounted(self._learner))
                 sums.append(self._pass(batch, dict.fromkeys(scales, 0.0) if piece.filler else scales))
         return sums
-
-    def _clear_gradients(self) -> None:
-        self._optimization.optimizer.zero_grad()
 
     def _seed_pass(self, update: int, piece: Piece) -> None:
         seed_all(key(self._settings.seed, "forward", update, piece.number), self._device)

@@ -102,7 +102,7 @@ class GraphedStep(UpdateStep):
         """Run the update's passes both ways, recording them if need be, and leave no trace of either."""
         buffers = list(self._learner.buffers())
         with restoring(buffers) as start:
-            self._clear_gradients()
+            self._optimization.clear_gradients()
             sums = []
             for piece, batch in zip(
                 pieces, map_leaves(batches, copied), strict=True
@@ -123,7 +123,7 @@ class GraphedStep(UpdateStep):
         def run(batch: Batch) -> None:
             recording.sums.append(self._pass(map_leaves(batch, lambda leaf: leaf), recording.inputs.scales))
 
-        self._clear_gradients()  # The first piece's graph then writes them, and nothing has to zero them.
+        self._optimization.clear_gradients()  # The first piece's graph then writes them, and nothing has to zero them.
         recording.passes = [self._recorder.record(functools.partial(run, batch)) for batch in recording.inputs.batches]
         recording.gradients = self._gradients()
         log.info(f"Recorded a CUDA graph for batch shape {len(self._recordings)}.", extra=FILE_ONLY)
