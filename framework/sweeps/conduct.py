@@ -90,6 +90,7 @@ class Conductor:
         states.refresh(ledger, self._folder)
         ledger.ranking = self._ranking
         known, work = {identity.full_digest(trial.settings): trial for trial in ledger.trials}, []
+        due = ("new", "interrupted", "cancelled", *["failed"] * self._request.retry_failed)
         for planned in self._planned:
             trial = known.get(identity.full_digest(planned.settings))
             if trial is None:
@@ -97,9 +98,7 @@ class Conductor:
                 ledger.trials.append(trial)
             self.names.add(trial.name)
             trial.values |= planned.values
-            if trial.state in ("new", "interrupted", "cancelled") or (
-                trial.state == "failed" and self._request.retry_failed
-            ):
+            if trial.state in due:
                 work.append((trial, planned))
         return work
 

@@ -133,6 +133,7 @@ def test_one_experiment_is_submitted_the_same_way(capsys):
         (["launcher=elastic", "launcher.max_nodes=2"], "starts its trials itself"),
         (["env.data_dir=${now:%S}"], "could not be continued"),
         (["--metric=acuracy"], "Did you mean 'accuracy'?"),
+        (["--cancel"], "not allowed with argument --dry-run"),
         (["optimizer=glob(*)"], "List the options"),
         (["training.seed=range(100000000000)"], "10,000 at most"),
     ],

@@ -37,7 +37,7 @@ class _Recording:
     gradients: list[Tensor | None] = field(default_factory=list)
     replays: int = 0
     step: Replay | None = None
-    step_needs: Hashable = None
+    step_needs: object = None
     step_replays: int = 0
 
 
@@ -104,9 +104,8 @@ class GraphedStep(UpdateStep):
         with restoring(buffers) as start:
             self._optimization.clear_gradients()
             sums = []
-            for piece, batch in zip(
-                pieces, map_leaves(batches, copied), strict=True
-            ):  # A model may write to its batch.
+            # Copies, since a model may write to its batch.
+            for piece, batch in zip(pieces, map_leaves(batches, copied), strict=True):
                 self._seed_pass(update, piece)
                 with refusing_hidden_changes(self._learner, self._device), self._recorder.rehearsing():
                     sums.append(self._pass(batch, scales))
@@ -164,7 +163,7 @@ class GraphedStep(UpdateStep):
             except Exception as error:
                 self._give_up(error)
                 return False
-            recording.step_needs = needs  # type: ignore[assignment]
+            recording.step_needs = needs
         recording.step_replays += 1
         return True
 
