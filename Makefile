@@ -3,18 +3,21 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 
-.PHONY: train test test-cluster test-install lint install
+.PHONY: train test test-slow test-cluster test-install lint install
 
 train: $(READY)
 	$(BIN)/train config=digits $(ARGS)
 
 test: $(READY)
-	$(BIN)/pytest -n 2 -m "not ranks and not cluster and not install and not compiler" $(ARGS)
+	$(BIN)/pytest -n 2 -m "not ranks and not cluster and not install and not compiler and not slow" $(ARGS)
 	$(BIN)/pytest -m ranks $(ARGS)
+
+test-slow: $(READY)
+	$(BIN)/pytest -n 2 --maxschedchunk 1 -m "slow or compiler" $(ARGS)
 
 test-cluster: $(READY)
 	$(BIN)/python -m pip install --quiet -r tools/benchmarks/requirements.txt
-	$(BIN)/pytest -n 2 --maxschedchunk 1 -m "cluster or compiler" $(ARGS)
+	$(BIN)/pytest -n 2 --maxschedchunk 1 -m cluster $(ARGS)
 
 test-install: $(READY)
 	$(BIN)/pytest -n 2 -m install $(ARGS)

@@ -29,6 +29,7 @@ def verify(tmp_path, capsys, monkeypatch):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", projects.group_options("", projects.search_path([])))
 def test_every_shipped_experiment_passes(verify, tmp_path, name):
     write_fashion(tmp_path / "fashion")

@@ -58,6 +58,7 @@ def test_two_runs_with_one_seed_start_side_by_side_with_a_relative_path(start, t
     assert again["test"] == pytest.approx(runs.result(tmp_path / "second")["test"])
 
 
+@pytest.mark.slow
 def test_four_jobs_on_one_empty_data_folder_download_once(start, tmp_path, server):
     url, checksum = server.offer("numbers.tar.gz", tar_of({str(number): b"0.5" for number in range(30)}))
     server.pause = 3
@@ -74,6 +75,7 @@ def test_four_jobs_on_one_empty_data_folder_download_once(start, tmp_path, serve
     assert [runs.gap(tmp_path / "trial0", tmp_path / f"trial{number}") for number in (1, 2, 3)] == [0, 0, 0]
 
 
+@pytest.mark.slow
 def test_a_script_without_a_main_guard_runs_a_user_dir_project_with_spawned_loader_workers(start, tmp_path):
     short = ["training.max_updates=5", "dataset.val_size=0"]
     words = [*short, TWO, f"env.user_dir={runs.LAB}", "env.save_dir=run"]
