@@ -14,7 +14,7 @@ from framework.records.status import now
 from framework.sweeps import states
 from framework.sweeps.grid import Values
 from framework.sweeps.ledger import Ledger, SweepFolder, Trial, label
-from framework.sweeps.orders import write_order
+from framework.sweeps.orders import begin_output, write_order
 from framework.sweeps.planning import Planned, blaming, check_components, plan
 from framework.sweeps.runner import Runner
 from framework.sweeps.slots import Slot, allocation_slots, machine_slots, visible_gpus
@@ -114,9 +114,7 @@ class Conductor:
             )
             snapshot = earlier if keeps_code else current
             self._write_order(trial, planned, snapshot)
-            self._folder.output(trial).parent.mkdir(exist_ok=True)
-            with self._folder.output(trial).open("a") as output:
-                output.write(f"=== {now()} submitted\n")
+            begin_output(self._folder.output(trial), "submitted").close()
             trial.code, trial.submitted_at = snapshot.root.name, now()
             trial.slurm_job = trial.runner = trial.cause = None
             trial.state = "new"  # Until a job has it.
