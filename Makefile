@@ -9,11 +9,11 @@ train: $(READY)
 	$(BIN)/train config=digits $(ARGS)
 
 test: $(READY)
-	$(BIN)/pytest -n 2 -m "not ranks and not cluster and not install and not compiler and not slow" $(ARGS)
+	$(BIN)/pytest -n 2 -m "not ranks and not cluster and not install and not compiler and not slow and not hub" $(ARGS)
 	$(BIN)/pytest -m ranks $(ARGS)
 
 test-slow: $(READY)
-	$(BIN)/pytest -n 2 --maxschedchunk 1 -m "slow or compiler" $(ARGS)
+	$(BIN)/pytest -n 2 --maxschedchunk 1 -m "slow or compiler or hub" $(ARGS)
 
 test-cluster: $(READY)
 	$(BIN)/python -m pip install --quiet -r tools/benchmarks/requirements.txt

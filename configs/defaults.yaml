@@ -63,6 +63,7 @@ checkpoint:
 
 prediction:
   split: test          # The split that run_type=predict reads.
+  format: jsonl        # jsonl, csv, or vqa for the VQA challenge's server.
 
 distributed:
   heartbeat_timeout: 60   # Seconds of silence after which a rank counts as dead or frozen.

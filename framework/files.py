@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -12,6 +13,8 @@ from typing import Any
 from framework.errors import DataError
 
 FORMAT_VERSION = 1  # Of the run folder: its JSON files, saved config, checkpoints and model.
+
+MODEL_FILE = "model.json"
 
 
 class RunFolder:
@@ -77,6 +80,12 @@ def to_json(value: Any, indent: int | None = None) -> str:
     return json.dumps(_finite(value), indent=indent, ensure_ascii=False)
 
 
+def spreadsheet_text(text: str) -> str:
+    """A spreadsheet would run a cell that starts like a formula. A negative number is none."""
+    looks_like_formula = text.lstrip(" ").startswith(tuple("=+-@\t\r")) and not re.fullmatch(r"-[0-9.]+", text)
+    return f"'{text}" if looks_like_formula else text
+
+
 def _finite(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _finite(item) for key, item in value.items()}
@@ -91,8 +100,10 @@ def read_json(path: Path) -> dict[str, Any]:
         content: dict[str, Any] = json.loads(path.read_bytes())
     except (FileNotFoundError, NotADirectoryError):
         return {}
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise DataError(f"{path} is damaged ({error}). Restore it from a copy, or remove it.") from None
+    if not isinstance(content, dict):
+        raise DataError(f"{path} is not one of Lockstep's files. Restore it from a copy, or remove it.")
     check_format(path, content.get("format_version", FORMAT_VERSION))
     return content
 

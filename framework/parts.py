@@ -41,7 +41,7 @@ class Parts:
         checked = {} if known is None else known
         for key, spec in components_of(config.settings).items():
             if (text := repr((key, spec))) not in checked:
-                checked[text] = Component(config, key)
+                checked[text] = Component(key, spec, config.error)
             self._components[key] = checked[text]
         for key, component in self._components.items():
             group = key.partition(".")[0]

@@ -5,7 +5,7 @@ from sklearn.metrics import average_precision_score, roc_auc_score
 from torch.nn import functional
 
 import framework
-from framework.metrics import MetricAdapter
+from framework.metrics.adapter import MetricAdapter
 
 
 def random(*shape):

@@ -12,19 +12,23 @@ import torch
 from filelock import FileLock, Timeout
 
 from framework.config.components import Component
+from framework.config.recipes import Recipes
 from framework.config.resolved import Config
 from framework.console import EVERY_RANK, log
-from framework.data.builder import DatasetBuilder
+from framework.data.builder import ANYTHING, DatasetBuilder
 from framework.data.feeds import Feed, IndexedFeed
 from framework.data.in_memory import InMemory
-from framework.data.inspection import compare_across_ranks, first_batch
+from framework.data.inspection import batch_keys, compare_across_ranks
 from framework.data.loader import Loader
+from framework.data.mixture import Tasks
 from framework.data.plan import BatchPlan, Dealer
 from framework.data.randomness import key, seed_all
 from framework.data.sampling import sampling_weights
 from framework.data.shares import SampleReader
 from framework.data.streams import StreamFeed, StreamReader, is_stream
 from framework.distributed.backends.base import Backend, World
+from framework.parts import Parts
+from framework.records.inheritance import inherited_words
 
 _MAX_AUTOMATIC_WORKERS = 8
 _RESIDENT_SHARE = 0.1  # Of the GPU's memory. The rest is for activations and the optimizer, which come later.
@@ -33,8 +37,9 @@ _RESIDENT_SHARE = 0.1  # Of the GPU's memory. The rest is for activations and th
 @dataclass(frozen=True)
 class Data:
     readers: dict[str, SampleReader]  # The splits that exist and are not empty.
-    keys: dict[str, set[str]]  # Of each split's batches.
+    keys: dict[str, dict[str | None, set[str]]]  # Of each split's batches, by task; None outside a mixture.
     info: dict[str, Any]
+    processors: dict[str, Any]  # As specs.
 
     @property
     def savable_info(self) -> dict[str, Any] | None:
@@ -64,18 +69,23 @@ def run_first(name: str, function: Callable[[], None], config: Config, world: Wo
 
 
 def load_data(
-    component: Component,
+    parts: Parts,
     splits: Sequence[str],
     config: Config,
     world: World,
     saved_info: Mapping[str, Any] | None = None,
 ) -> Data:
     """With the `saved_info` of a trained run, classes and sizes stay as they were, whatever the data."""
-    settings = config.settings
+    settings, component, recipes = config.settings, parts["dataset"], Recipes()
+    offered = {**(inherited_words(config) if saved_info is None else saved_info), "data_dir": settings.env.data_dir}
+    by_task = {f"dataset.datasets.{task}": own for task, own in (saved_info or {}).get("tasks", {}).items()}
 
-    def make_builder() -> Any:
+    def make_builder(recipes: Recipes | None = None) -> Any:
+        needs = {"model_needs": _needs_of(parts["model"])} if component.takes("model_needs") else {}
         seed_all(key(settings.training.seed, "dataset"))
-        return component.build({**(saved_info or {}), "data_dir": settings.env.data_dir})
+        builder = component.build(offered | needs, recipes, by_task)
+        builder.needed_splits = splits
+        return builder
 
     def prepare() -> None:
         preparer = make_builder()  # Of its own, so that rank 0 loads with no state that the others lack.
@@ -84,7 +94,8 @@ def load_data(
                 preparer.prepare_data()
 
     run_first("prepare_data", prepare, config, world)
-    builder = make_builder()
+    with world.coordinator.patient():
+        builder = make_builder(recipes)
     readers, keys = {}, {}
     for split in splits:
         # One key for all splits: a random_split inside load() must fall the same way for each.
@@ -92,10 +103,29 @@ def load_data(
         dataset = builder.load(split)
         whole_batches = hasattr(dataset, "get_batch") and type(builder).collate is DatasetBuilder.collate
         reader = SampleReader(dataset, split, settings.training.seed, builder.collate, whole_batches)
-        if dataset is not None and (batch := first_batch(reader)) is not None:
-            readers[split], keys[split] = reader, set(batch)
+        if dataset is not None and (found := batch_keys(reader)):
+            readers[split], keys[split] = reader, found
     compare_across_ranks(readers, world.coordinator)
-    return Data(readers, keys, dict(builder.info() if saved_info is None else saved_info))
+    info = dict(builder.info() if saved_info is None else saved_info)
+    return Data(readers, keys, info, _described(builder.processors(), recipes) if saved_info is None else {})
+
+
+def _needs_of(model: Component) -> dict[str, dict[str, Any]]:
+    """The inputs that the model's parts read, and how they want each processed."""
+    needs: dict[str, dict[str, Any]] = {}
+    for part in model.with_nested():
+        silent: dict[str, Any] = {} if part.path.startswith("framework.") else {ANYTHING: {}}
+        for name, wanted in (part.ask("data_needs") or silent).items():
+            needs[name] = needs.get(name, {}) | wanted
+    return needs
+
+
+def _described(processors: Mapping[str, Any], recipes: Recipes) -> dict[str, Any]:
+    try:
+        return dict(recipes.describe(processors))
+    except TypeError as error:
+        log.warning(f"The dataset's processors cannot be saved with the model: {error}.")
+        return {}
 
 
 def keep_on_device(data: Data, config: Config, world: World, teardown: ExitStack) -> None:
@@ -144,6 +174,10 @@ def build_feed(reader: SampleReader, config: Config, backend: Backend, training:
         return StreamFeed(StreamReader(reader, settings.batch_size, dealer, sharded), loader, backend)
     sampling = settings.sampling if training else "sequential"
     seed = None if sampling == "sequential" else settings.seed
+    if isinstance(reader.dataset, Tasks):
+        if sampling in ("weighted", "balanced"):
+            raise config.error("training.sampling", f"{sampling} is not for a mixture. See dataset.sampling.")
+        return IndexedFeed(reader, reader.dataset.plan(settings.batch_size, seed, training), dealer, loader)
     with world.coordinator.patient():  # Balancing may read every sample.
         plan = BatchPlan(len(reader.dataset), settings.batch_size, seed, sampling_weights(sampling, reader))
     return IndexedFeed(reader, plan, dealer, loader)

@@ -9,15 +9,20 @@ from torch import nn
 
 from framework.build.datasets import Data, build_feed, run_first
 from framework.build.speed import use_channels_last, wants_channels_last
+from framework.config.components import Component
+from framework.config.recipes import Recipes
 from framework.config.resolved import Config
 from framework.console import log
 from framework.data.plan import Dealer
 from framework.data.randomness import key, seed_all
+from framework.distributed.across_ranks import AcrossRanks
 from framework.distributed.backends.base import Backend, World
 from framework.distributed.sync_batchnorm import BATCH_NORMS, synchronise_batch_norms
-from framework.errors import ConfigError
-from framework.metrics import MetricAdapter
+from framework.errors import ConfigError, suggest
+from framework.losses.contrastive import Contrastive, Seats
+from framework.metrics.adapter import MetricAdapter
 from framework.parts import Parts
+from framework.training.decoding import info_of
 from framework.training.evaluation import Evaluator
 from framework.training.learner import Learner
 from framework.training.meta_init import Materialiser
@@ -34,7 +39,7 @@ def configure_torch(config: Config, world: World) -> None:
         torch.backends.cudnn.benchmark = False
 
 
-def build_learner(parts: Parts, data: Data, config: Config, world: World) -> Learner:
+def build_learner(parts: Parts, data: Data, config: Config, world: World, recipes: Recipes | None = None) -> Learner:
     """One rank builds first, so that pretrained weights are downloaded once and the others find them cached."""
     settings = config.settings.training
     built: list[Learner] = []
@@ -42,31 +47,53 @@ def build_learner(parts: Parts, data: Data, config: Config, world: World) -> Lea
     def build() -> None:
         seed_all(key(settings.seed, "model"), world.device)
         with torch.device("meta") if settings.meta_init else nullcontext():
-            model = parts["model"].build(data.info)
+            model = parts["model"].build(data.info, recipes)
         if not isinstance(model, nn.Module):
             raise config.error("model._target_", f"gave a {type(model).__name__}, which is no torch.nn.Module.")
         losses = parts.group("losses")
         weights = {name: float(loss.options.get("weight", 1.0)) for name, loss in losses.items()}
-        modules = {name: loss.build(data.info) for name, loss in losses.items()}
-        built.append(Learner(model, modules, weights, settings.precision).train())
+        tasks = {name: _task_of(loss, data, config) for name, loss in losses.items()}
+        modules = {name: loss.build(info_of(data.info, tasks[name])) for name, loss in losses.items()}
+        built.append(Learner(model, modules, weights, settings.precision, tasks).train())
 
     run_first("build the model", build, config, world)
     if not built:
         with world.coordinator.patient():
             build()
+    for task in data.keys.get("train", {}):
+        if not built[0].losses_for(task) and config.settings.run_type == "train":
+            raise config.error("losses", f"none is for the task '{task}'. Add one with for_task: {task}.")
     return built[0]
+
+
+def _task_of(part: Component, data: Data, config: Config) -> str | None:
+    task, known = part.options.get("for_task"), data.info.get("tasks", {})
+    if task is not None and task not in known:
+        raise config.error(f"{part.key}.for_task", f"the dataset has no task '{task}'. {suggest(task, known)}")
+    return None if task is None else str(task)
+
+
+def _connect_ranks(learner: Learner, backend: Backend, config: Config) -> None:
+    """Give the parts that work on the whole batch their way to the other ranks."""
+    settings, coordinator, run_type = config.settings.training, backend.world.coordinator, config.settings.run_type
+    pieces = Dealer(settings.micro_batch_size, 0, coordinator.world_size).cut(settings.batch_size)
+    contrastive = {f"losses.{name}": loss for name, loss in learner.losses.items() if isinstance(loss, Contrastive)}
+    synchronises = settings.sync_batchnorm and run_type == "train"
+    for name in ["training.sync_batchnorm"] * synchronises + [*contrastive] * (run_type != "predict"):
+        if len(pieces) > coordinator.world_size:
+            message = f"needs one piece a rank, and there are {len(pieces)} pieces for {coordinator.world_size}."
+            raise config.error(name, f"{message} Set training.micro_batch_size=null.")
+    if coordinator.world_size > 1:
+        for loss in contrastive.values():
+            loss.seats = Seats(backend.all_reduce, coordinator.rank, coordinator.world_size, max(map(len, pieces)))
+        if synchronises:
+            synchronise_batch_norms(learner, backend.all_reduce)
 
 
 def distribute(learner: Learner, backend: Backend, config: Config) -> nn.Module:
     """Return the module to call for a training pass."""
-    settings, coordinator = config.settings.training, backend.world.coordinator
-    if settings.sync_batchnorm and config.settings.run_type == "train":
-        pieces = Dealer(settings.micro_batch_size, 0, coordinator.world_size).cut(settings.batch_size)
-        if len(pieces) > coordinator.world_size:
-            message = f"needs one piece a rank, and there are {len(pieces)} pieces for {coordinator.world_size}."
-            raise config.error("training.sync_batchnorm", f"{message} Set training.micro_batch_size=null.")
-        if coordinator.world_size > 1:
-            synchronise_batch_norms(learner, backend.all_reduce)
+    settings = config.settings.training
+    _connect_ranks(learner, backend, config)
     fill = Materialiser(learner, settings.seed) if settings.meta_init else lambda _: None
     channels_last = wants_channels_last(learner.model, config)
 
@@ -80,26 +107,30 @@ def distribute(learner: Learner, backend: Backend, config: Config) -> nn.Module:
     return backend.wrap(learner, materialise)
 
 
-def warn_of_layout_dependence(model: nn.Module, config: Config, world_size: int) -> None:
-    settings = config.settings.training
+def warn_of_layout_dependence(learner: Learner, config: Config, world_size: int) -> None:
+    settings, model = config.settings.training, learner.model
     if world_size > 1 and settings.micro_batch_size is None:
         kinds = ["dropout"] * has_dropout(model) + ["BatchNorm"] * (
             has_batch_norm(model) and not settings.sync_batchnorm
         )
+        size = -(-settings.batch_size // world_size)
+        remedy = f"Set training.micro_batch_size={size} to get this run's result on any number."
+        if any(isinstance(module, AcrossRanks) for module in learner.modules()):  # They allow no fixed pieces.
+            remedy = "To avoid that, turn dropout off and set training.sync_batchnorm=true."
         if kinds:
-            size = -(-settings.batch_size // world_size)
             log.warning(
-                f"The model has {' and '.join(kinds)}, so its result depends on the number of workers. "
-                f"Set training.micro_batch_size={size} to get this run's result on any number."
+                f"The model has {' and '.join(kinds)}, so its result depends on the number of workers. {remedy}"
             )
 
 
 def has_batch_norm(model: nn.Module) -> bool:
-    return any(isinstance(module, BATCH_NORMS) for module in model.modules())
+    return any(isinstance(module, BATCH_NORMS) and module.training for module in model.modules())
 
 
 def has_dropout(model: nn.Module) -> bool:
     def rate(module: nn.Module) -> Any:
+        if not module.training:  # Frozen.
+            return 0
         if any(word in type(module).__name__ for word in ("Drop", "StochasticDepth")):
             return getattr(module, "p", getattr(module, "drop_prob", 1))
         return getattr(module, "dropout", 0)  # Attention and recurrent layers.
@@ -107,15 +138,27 @@ def has_dropout(model: nn.Module) -> bool:
     return any(isinstance(rate(module), int | float) and rate(module) > 0 for module in model.modules())
 
 
-def build_metrics(parts: Parts, data: Data) -> dict[str, MetricAdapter]:
-    return {name: MetricAdapter(item.build(data.info), **item.options) for name, item in parts.group("metrics").items()}
+def build_metrics(parts: Parts, data: Data, config: Config) -> dict[str, MetricAdapter]:
+    """In a mixture, a metric that names no task becomes `name/task` for each."""
+    metrics = {}
+    for name, part in parts.group("metrics").items():
+        named = _task_of(part, data, config)
+        for task in [named] if named else data.info.get("tasks", [None]):
+            metric = part.build(info_of(data.info, task))
+            options: dict[str, Any] = part.options | {"for_task": task}
+            metrics[name if task == named else f"{name}/{task}"] = MetricAdapter(metric, **options)
+    return metrics
 
 
 def missing_labels(split: str, data: Data, learner: Learner, metrics: dict[str, MetricAdapter]) -> set[str]:
     """The keys that scoring reads and that the split's items lack."""
-    needed = {getattr(reader, "target_key", None) for reader in (*metrics.values(), *learner.losses.values())}
-    needed |= {"targets"} & data.keys.get("train", set())
-    return {str(name) for name in needed if name} - data.keys[split]
+    missing = set()
+    for task, keys in data.keys[split].items():
+        readers = [*(item for item in metrics.values() if item.for_task == task), *learner.losses_for(task).values()]
+        needed = {getattr(reader, "target_key", None) for reader in readers}
+        needed |= {"targets"} & data.keys.get("train", {}).get(task, set())
+        missing |= {str(name) for name in needed if name} - keys
+    return missing
 
 
 def build_evaluator(
@@ -123,7 +166,7 @@ def build_evaluator(
 ) -> Evaluator:
     """Close it, to end its loader workers."""
     feeds = {split: build_feed(data.readers[split], config, backend, training=False) for split in splits}
-    return Evaluator(learner, backend, feeds, metrics, config.settings.training.seed)
+    return Evaluator(learner, backend, feeds, metrics, config.settings.training.seed, data.info)
 
 
 def refuse_foreign_process_group() -> None:

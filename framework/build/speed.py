@@ -8,6 +8,7 @@ from torch.nn.parameter import is_lazy
 
 from framework.config.resolved import Config
 from framework.console import log
+from framework.distributed.across_ranks import AcrossRanks
 from framework.distributed.backends.base import Backend
 from framework.distributed.backends.flat_gradients import has_sparse_gradients
 from framework.training.graphs import recorder
@@ -35,8 +36,10 @@ def choose_recorder(learner: Learner, backend: Backend, config: Config) -> recor
     if has_sparse_gradients(learner):
         log.warning("Going on without CUDA graphs: the size of a sparse gradient changes from batch to batch.")
         return None
-    if (settings.sync_batchnorm and world.coordinator.world_size > 1) or not backend.keep_passes_local():
-        cause = "training.sync_batchnorm" if settings.sync_batchnorm else f"backend {type(backend).__name__}"
+    causes = ["training.sync_batchnorm"] * settings.sync_batchnorm
+    causes += [f"losses.{name}" for name, loss in learner.losses.items() if isinstance(loss, AcrossRanks)]
+    if (causes and world.coordinator.world_size > 1) or not backend.keep_passes_local():
+        cause = causes[0] if causes else f"backend {type(backend).__name__}"
         log.warning(f"Going on without CUDA graphs: {cause} needs collectives inside the forward pass.")
         return None
     if not settings.deterministic:

@@ -10,7 +10,7 @@ from framework.config import identity
 from framework.config.resolved import Config
 from framework.data.feeds import Feed
 from framework.distributed.backends.base import Backend
-from framework.metrics import MetricAdapter
+from framework.metrics.adapter import MetricAdapter
 from framework.optim import parameter_groups
 from framework.parts import RUN_LENGTH, Parts
 from framework.training.callbacks import Callbacks, RunState
@@ -92,7 +92,8 @@ def _maximises(config: Config, metrics: dict[str, MetricAdapter]) -> bool:
     name = settings.metric.partition("/")[0]
     if settings.mode != "auto" or name == "loss" or settings.patience is None:
         return settings.mode == "max"
-    higher_is_better = getattr(metrics[name].metric, "higher_is_better", None)
+    watched = next(adapter for key, adapter in metrics.items() if key.partition("/")[0] == name)
+    higher_is_better = getattr(watched.metric, "higher_is_better", None)
     if higher_is_better is None:
         raise config.error("training.early_stop.mode", f"'{name}' does not say which way is better. Set min or max.")
     return bool(higher_is_better)

@@ -50,4 +50,13 @@ def _parser() -> argparse.ArgumentParser:
     verify.add_argument("overrides", nargs="+", metavar="key=value", help="config=, then overrides, as for train")
     verify.add_argument("--updates", type=int, default=6, help="updates in each trial (default: 6)")
     verify.add_argument("--workers", type=int, default=2, help="processes to compare with one (default: 2)")
+    infer = commands.add_parser("infer", help="print a trained model's prediction for one sample, as JSON")
+    infer.add_argument("run", metavar="FOLDER", help="a finished run, or a copy of its model/")
+    infer.add_argument("--image", metavar="FILE")
+    infer.add_argument("--text")
+    infer.add_argument("--features", metavar="FILE", help="region features, as .npy or .npz")
+    infer.add_argument("--task", help="for a model of several tasks")
+    infer.add_argument("--device", default="cpu", choices=("cpu", "cuda"))
+    infer.add_argument("--trust", action="store_true", help="let the folder name code to run, such as a project's")
+    infer.add_argument("--user-dir", metavar="FOLDER", help="where that project is, if it has moved")
     return parser

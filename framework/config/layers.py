@@ -7,7 +7,7 @@ from typing import Any
 from framework.config import projects
 from framework.config.overrides import Override
 from framework.config.sources import Sources
-from framework.config.tree import COMPONENT_MAPS, COMPONENTS, KeyPath, Tree, dotted
+from framework.config.tree import COMPONENT_MAPS, COMPONENTS, KeyPath, Tree, dotted, is_component
 from framework.config.yaml_file import MAX_DEPTH, YamlFile
 from framework.errors import ConfigError, suggest
 
@@ -38,6 +38,8 @@ class Layers:
             package = tuple(part for part in str(file.package).split(".") if part != "_global_")
         if not package:
             self._add_projects_of(file)
+        elif is_component(file.content):  # It replaces what was there, but not the parts that its own defaults choose.
+            self.tree.clear(package, file.place("_target_"))
         for entry, place in _defaults_list(file):
             if entry == "_self_":
                 self._add_own_keys(file, package)
@@ -67,7 +69,10 @@ class Layers:
             return file.place(dotted(path[len(package) :]))
 
         content = {key: value for key, value in file.content.items() if key != "defaults"}
-        if package:
+        if package and is_component(content):
+            for key, value in content.items():
+                self.tree.merge((*package, key), value, origin)
+        elif package:
             self.tree.merge(package, content, origin)
         else:
             for key, value in content.items():

@@ -74,6 +74,7 @@ class Checkpoint(Section):
 
 class Prediction(Section):
     split: Literal["train", "val", "test"]
+    format: Literal["jsonl", "csv", "vqa"]
 
 
 class Distributed(Section):

@@ -1,15 +1,24 @@
 """The base class of datasets."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Annotated, Any
 
+from pydantic import Field
 from torch.utils.data import Dataset, default_collate
 
 SPLITS = ("train", "val", "test")
+# How people name them, in folders and columns.
+SPLIT_NAMES = {"train": "train", "training": "train", "test": "test", "testing": "test"}
+SPLIT_NAMES |= dict.fromkeys(("val", "valid", "validation", "dev"), "val")
+
+ANYTHING = "*"  # Among a model's needs: a part of it does not say what it reads.
+Fraction = Annotated[float, Field(ge=0, lt=1)]
 
 
 class DatasetBuilder:
     """Prepares a dataset's files once, and loads its splits on every rank."""
+
+    needed_splits: Sequence[str] = SPLITS  # Set before `prepare_data`. An evaluation loads only one.
 
     def prepare_data(self) -> None:
         """Download or write files. Runs on one rank, in an instance of its own: keep nothing on `self`."""
@@ -20,6 +29,10 @@ class DatasetBuilder:
 
     def info(self) -> dict[str, Any]:
         """Values, such as `num_classes`, for the arguments that the config omits. Runs after `load`."""
+        return {}
+
+    def processors(self) -> Mapping[str, Any]:
+        """For inference: by the name of an input, what turns it into entries of an item. They go into `model/`."""
         return {}
 
     def collate(self, items: Sequence[Mapping[str, Any]]) -> Mapping[str, Any]:

@@ -9,7 +9,7 @@ from pydantic import NonNegativeInt
 
 from framework.data.builder import DatasetBuilder
 from framework.data.in_memory import InMemory
-from framework.data.small_images import small_images
+from framework.data.small_images import grey_processor, small_images
 
 # By the row number's last digit.
 _SPLITS = {"test": (0, 5), "val": (1,), "train": (2, 3, 4, 6, 7, 8, 9)}
@@ -29,6 +29,9 @@ class Digits(DatasetBuilder):
         return small_images(
             chosen[:, :64].reshape(-1, 8, 8), chosen[:, 64], torch.from_numpy(ids), 16, shift, flip=False
         )
+
+    def processors(self) -> dict[str, Any]:
+        return {"image": grey_processor(8)}
 
     def info(self) -> dict[str, Any]:
         return {"num_classes": 10, "image_shape": [1, 8, 8]}

@@ -3,16 +3,16 @@
 import gzip
 import zlib
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import numpy as np
 import torch
-from pydantic import Field, NonNegativeInt
+from pydantic import NonNegativeInt
 
-from framework.data.builder import DatasetBuilder
+from framework.data.builder import DatasetBuilder, Fraction
 from framework.data.downloads import download
 from framework.data.in_memory import InMemory
-from framework.data.small_images import small_images
+from framework.data.small_images import grey_processor, small_images
 from framework.errors import DataError
 
 URL = "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com"
@@ -36,7 +36,7 @@ class FashionMNIST(DatasetBuilder):
         root: str | None = None,
         url: str = URL,
         checksums: dict[str, str] | None = None,
-        val_fraction: Annotated[float, Field(ge=0, lt=1)] = 0.05,
+        val_fraction: Fraction = 0.05,
         shift: NonNegativeInt = 0,
         flip: bool = False,
     ) -> None:
@@ -59,6 +59,9 @@ class FashionMNIST(DatasetBuilder):
         ]
         training = split == "train"
         return small_images(pixels[ids], labels[ids], ids, 255, self._shift * training, self._flip and training)
+
+    def processors(self) -> dict[str, Any]:
+        return {"image": grey_processor(28)}
 
     def info(self) -> dict[str, Any]:
         return {"num_classes": 10, "image_shape": [1, 28, 28]}

@@ -6,7 +6,7 @@ from itertools import count
 from typing import NamedTuple, Protocol
 
 from framework.data.loader import Loader
-from framework.data.plan import BatchPlan, Dealer
+from framework.data.plan import Dealer, Plan
 from framework.data.shares import Piece, SampleReader, Share, with_fillers
 
 
@@ -31,7 +31,7 @@ class Feed(Protocol):
 class IndexedFeed:
     """For a dataset with a length: any batch can be read at once, with nothing replayed."""
 
-    def __init__(self, reader: SampleReader, plan: BatchPlan, dealer: Dealer, loader: Loader) -> None:
+    def __init__(self, reader: SampleReader, plan: Plan, dealer: Dealer, loader: Loader) -> None:
         self._read, self._loader = functools.partial(_read_share, reader, plan, dealer), loader
         self.updates_per_epoch = plan.updates_per_epoch
 
@@ -54,16 +54,15 @@ def _produce_again(read: functools.partial[Share], updates: int, worker: int, wo
     return (read(1 + turn % updates) for turn in count(worker, workers))
 
 
-def _read_share(reader: SampleReader, plan: BatchPlan, dealer: Dealer, update: int) -> Share:
-    epoch, positions = plan.positions(update)
-    samples = plan.samples(update)
+def _read_share(reader: SampleReader, plan: Plan, dealer: Dealer, update: int) -> Share:
+    epoch, samples, draws, ends_epoch = plan.batch(update)
 
     def read_piece(number: int, span: range) -> Piece:
         indices = samples[span.start : span.stop].tolist()
-        draws = positions[span.start : span.stop] if plan.repeats_samples else indices
-        return Piece(number, reader.read_batch(indices, epoch, draws), indices)
+        own = indices if draws is samples else draws[span.start : span.stop]
+        return Piece(number, reader.read_batch(indices, epoch, own), indices)
 
     spans = dealer.cut(len(samples))
     pieces = [read_piece(number, span) for number, span in dealer.own(spans).items()]
     spare = pieces[0] if pieces else read_piece(0, spans[0])
-    return Share(with_fillers(pieces, spare, dealer.rounds(spans)), len(samples), positions.stop == plan.num_samples)
+    return Share(with_fillers(pieces, spare, dealer.rounds(spans)), len(samples), ends_epoch)

@@ -3,29 +3,22 @@
 import os
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-import torch
-from pydantic import Field, PositiveInt
 from torch.utils.data import Dataset
-from torchvision.transforms import v2
 
 from framework.console import log
-from framework.data.builder import DatasetBuilder
+from framework.data.builder import SPLIT_NAMES, DatasetBuilder, Fraction
 from framework.data.images import SUFFIXES, read_image
+from framework.data.processors.image import ImageProcessor
 from framework.data.randomness import key
 from framework.errors import DataError, abridge, suggest
 
-Fraction = Annotated[float, Field(ge=0, lt=1)]
-Transform = Callable[[Any], Any]
-
-_SPLIT_FOLDERS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
-_SPLIT_FOLDERS |= dict.fromkeys(("val", "valid", "validation"), "val")
 _CLUTTER = ("__macosx", "thumbs.db", "desktop.ini")
-_IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
 
 
 class ImageFolder(DatasetBuilder):
@@ -37,23 +30,18 @@ class ImageFolder(DatasetBuilder):
     def __init__(
         self,
         root: str,
-        image_size: PositiveInt = 224,
+        image_processor: ImageProcessor | None = None,
         val_fraction: Fraction = 0.1,
         test_fraction: Fraction = 0.1,
         classes: list[str] | None = None,
-        train_transform: Transform | None = None,
-        eval_transform: Transform | None = None,
+        model_needs: dict[str, dict[str, Any]] | None = None,
     ) -> None:
         if val_fraction + test_fraction >= 1:
             raise ValueError("val_fraction and test_fraction leave nothing to train on.")
-        self._root, self._size, self._given_classes = Path(root).expanduser(), image_size, classes
+        self._root, self._given_classes = Path(root).expanduser(), classes
         self._fractions = {"val": val_fraction, "test": test_fraction}
-        to_tensor = [v2.ToImage(), v2.ToDtype(torch.float32, scale=True), v2.Normalize(**_IMAGENET), v2.ToPureTensor()]
-        augment = [v2.RandomResizedCrop(image_size, scale=(0.5, 1.0)), v2.RandomHorizontalFlip()]
-        self._train_transform = train_transform or v2.Compose([*augment, *to_tensor])
-        self._eval_transform = eval_transform or v2.Compose(
-            [v2.Resize(image_size), v2.CenterCrop(image_size), *to_tensor]
-        )
+        self._processor = image_processor or ImageProcessor()
+        self._processor.suit((model_needs or {}).get("image", {}))
 
     def load(self, split: str) -> Dataset[dict[str, Any]]:
         files = self._splits.get(split, [])
@@ -64,11 +52,19 @@ class ImageFolder(DatasetBuilder):
                     f"{self._root / path}: '{label}' is not a class of the training data. {suggest(label, numbers)}"
                 )
         targets = [None if label is None else numbers[label] for _, label in files]
-        transform = self._train_transform if split == "train" else self._eval_transform
-        return _Images(self._root, [path for path, _ in files], targets, transform)
+        return _Images(self._root, [path for path, _ in files], targets, self._processor, split == "train")
+
+    def processors(self) -> dict[str, ImageProcessor]:
+        return {"image": self._processor}
 
     def info(self) -> dict[str, Any]:
-        return {"num_classes": len(self._classes), "classes": self._classes, "image_shape": [3, self._size, self._size]}
+        counts = Counter(label for _, label in self._splits.get("train", []))
+        return {
+            "num_classes": len(self._classes),
+            "classes": self._classes,
+            "class_counts": [counts[name] for name in self._classes],
+            "image_shape": self._processor.shape,
+        }
 
     @cached_property
     def _classes(self) -> list[str]:
@@ -87,14 +83,14 @@ class ImageFolder(DatasetBuilder):
                 f"dataset.root: {self._root.resolve()} holds no images. Expected {abridge(sorted(SUFFIXES))}."
             )
         tops = {path[0].lower() for path in paths if len(path) > 1}
-        has_split_folders = bool(tops) and tops <= _SPLIT_FOLDERS.keys()
-        if not has_split_folders and len(tops & _SPLIT_FOLDERS.keys()) > 1:
-            odd = abridge(sorted(tops - _SPLIT_FOLDERS.keys()))
+        has_split_folders = bool(tops) and tops <= SPLIT_NAMES.keys()
+        if not has_split_folders and len(tops & SPLIT_NAMES.keys()) > 1:
+            odd = abridge(sorted(tops - SPLIT_NAMES.keys()))
             raise DataError(f"dataset.root: {self._root} holds split folders, and also {odd}. Move those out.")
         splits: dict[str, list[tuple[str, str | None]]] = {}
         for path in paths:
             split, below = (
-                (_SPLIT_FOLDERS.get(path[0].lower(), "train"), path[1:]) if has_split_folders else ("train", path)
+                (SPLIT_NAMES.get(path[0].lower(), "train"), path[1:]) if has_split_folders else ("train", path)
             )
             if len(below) < 2 and split != "test":
                 raise DataError(
@@ -148,17 +144,18 @@ def _hold_out(
     return {split: sorted(files) for split, files in splits.items()}
 
 
+@dataclass
 class _Images(Dataset[dict[str, Any]]):
-    def __init__(self, root: Path, paths: list[str], targets: list[int | None], transform: Transform) -> None:
-        self._root, self._paths, self.targets, self._transform = root, paths, targets, transform
+    root: Path
+    paths: list[str]
+    targets: list[int | None]
+    processor: ImageProcessor
+    training: bool
 
     def __len__(self) -> int:
-        return len(self._paths)
+        return len(self.paths)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        path = self._paths[index]
-        return {
-            "id": path,
-            "image": self._transform(read_image(self._root / path, path)),
-            "targets": self.targets[index],
-        }
+        path = self.paths[index]
+        image = self.processor(read_image(self.root / path, path), self.training)
+        return {"id": path, **image, "targets": self.targets[index]}

@@ -3,7 +3,8 @@
 from itertools import islice
 from typing import Any
 
-from framework.data.shares import Batch, SampleReader, summarise
+from framework.data.mixture import Tasks
+from framework.data.shares import SampleReader, summarise
 from framework.data.streams import SELF_SHARDING, is_stream, stream_items
 from framework.distributed.coordinator import Coordinator
 from framework.errors import DataError
@@ -12,14 +13,17 @@ _PROBES = 8
 _SAME_ORDER = "load() must give the same samples in the same order everywhere: sort listings, and compare the copies."
 
 
-def first_batch(reader: SampleReader) -> Batch | None:
-    """A batch of the first sample alone, or None for an empty split."""
+def batch_keys(reader: SampleReader) -> dict[str | None, set[str]]:
+    """Of a batch of the first sample alone: for each task of a mixture, or under None. Empty for an empty split."""
     dataset = reader.dataset
+    if isinstance(dataset, Tasks):
+        return {task: set(reader.read_batch([start], 0, [start])) for task, start in dataset.starts.items()}
     if not is_stream(dataset):
-        return reader.read_batch([0], 0, [0]) if len(dataset) else None
+        return {None: set(reader.read_batch([0], 0, [0]))} if len(dataset) else {}
     for item in stream_items(reader, dataset, 0, 0):
-        return reader.collate([reader.checked(dataset.process(item) if hasattr(dataset, "process") else item)])
-    return None
+        processed = dataset.process(item) if hasattr(dataset, "process") else item
+        return {None: set(reader.collate([reader.checked(processed)]))}
+    return {}
 
 
 def compare_across_ranks(readers: dict[str, SampleReader], coordinator: Coordinator) -> None:

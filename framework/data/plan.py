@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +11,21 @@ from framework.data.randomness import key, mix
 
 _BLOCK = 8192  # Positions computed at once: enough to hide NumPy's cost a call, and independent of the dataset's size.
 _ROUNDS = 8
+
+
+class Planned(NamedTuple):
+    """The batch of one update."""
+
+    epoch: int
+    samples: NDArray[np.int64]
+    draws: Any  # With the epoch, what keys each sample's augmentation: its index, unless an epoch can hold it twice.
+    ends_epoch: bool
+
+
+class Plan(Protocol):
+    updates_per_epoch: int
+
+    def batch(self, update: int) -> Planned: ...
 
 
 class BatchPlan:
@@ -21,9 +37,13 @@ class BatchPlan:
         """Without a `seed`, samples keep their order. With `weights`, they are drawn with replacement."""
         self.num_samples, self.batch_size, self._seed = num_samples, batch_size, seed
         self.updates_per_epoch = -(-num_samples // batch_size)
-        self.repeats_samples = weights is not None
         self._cumulative = None if weights is None else np.cumsum(weights)
         self._block: tuple[tuple[int, int], NDArray[np.int64]] | None = None
+
+    def batch(self, update: int) -> Planned:
+        (epoch, positions), samples = self.positions(update), self.samples(update)
+        draws = samples if self._cumulative is None else positions
+        return Planned(epoch, samples, draws, positions.stop == self.num_samples)
 
     def positions(self, update: int) -> tuple[int, range]:
         """The epoch, from 0, and the positions in it. Updates count from 1."""
@@ -43,13 +63,13 @@ class BatchPlan:
         if self._seed is None:
             return positions
         if self._cumulative is None:
-            return _permute(positions, self.num_samples, key(self._seed, "order", epoch))
+            return permute(positions, self.num_samples, key(self._seed, "order", epoch))
         bits = mix(mix(positions.astype(np.uint64)) + np.uint64(key(self._seed, "draw", epoch)))
         uniform = (bits >> np.uint64(11)) / 2.0**53
         return np.searchsorted(self._cumulative, uniform * self._cumulative[-1], side="right")
 
 
-def _permute(positions: NDArray[np.int64], size: int, seed: int) -> NDArray[np.int64]:
+def permute(positions: NDArray[np.int64], size: int, seed: int) -> NDArray[np.int64]:
     """Where a shuffle of range(size) sends `positions`, without making the shuffle.
 
     A Feistel network permutes the next power of four; values that land past `size` go through it again.

@@ -22,10 +22,20 @@ class Piece(NamedTuple):
     filler: bool = False  # A copy of a real piece, run only so that this rank joins the others' collectives.
 
     @property
+    def task(self) -> str | None:
+        return task_of(self.batch)
+
+    @property
     def unread_ids(self) -> Any:
         """A list, or a tensor on a GPU, which the host would have to wait for."""
         ids = self.batch.get("id", self.indices)
         return ids if isinstance(ids, torch.Tensor) and not ids.is_cpu else as_list(ids)
+
+
+def task_of(batch: Batch) -> str | None:
+    """In a mixture, the name of the dataset that the batch is from."""
+    task = batch.get("task")
+    return task if isinstance(task, str) else None
 
 
 def as_list(ids: Any) -> list[Any]:

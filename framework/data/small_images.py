@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from framework.data.in_memory import InMemory
+from framework.data.processors.image import ImageProcessor
 from framework.data.randomness import Draws
 
 
@@ -14,6 +15,11 @@ def small_images(pixels: Tensor, targets: Tensor, ids: Tensor, white: int, shift
     """`pixels` is (samples, height, width), from 0 to `white`. Each image is moved by up to `shift` pixels."""
     columns = {"id": ids, "image": torch.nn.functional.pad(pixels, [shift] * 4), "targets": targets.long()}
     return InMemory(columns, _CropFlipScale(white, shift, flip))
+
+
+def grey_processor(size: int) -> ImageProcessor:
+    """For inference: it brings any picture into the form that `small_images` gives."""
+    return ImageProcessor(size, eval=["Grayscale", {"Resize": {"size": [size, size]}}], mean=[0.0], std=[1.0])
 
 
 @dataclass(frozen=True)

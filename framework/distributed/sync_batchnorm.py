@@ -1,34 +1,17 @@
 """BatchNorm over the batches of all ranks, made of public torch operations and a backend's all-reduce."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from framework.distributed.across_ranks import AcrossRanks, AllReduce, SumOverRanks
 from framework.errors import ConfigError
 
-AllReduce = Callable[[Tensor], None]
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
-class _SumOverRanks(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, local: Tensor, all_reduce: AllReduce) -> Tensor:
-        context.all_reduce = all_reduce
-        total = local.clone()
-        all_reduce(total)
-        return total
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        total = gradient.clone(memory_format=torch.contiguous_format)
-        context.all_reduce(total)
-        return total, None
-
-
-class SyncBatchNorm(nn.BatchNorm1d):
+class SyncBatchNorm(nn.BatchNorm1d, AcrossRanks):
     """Takes over a BatchNorm's parameters and buffers, so the state dict stays the same. Any input rank works."""
 
     def __init__(self, plain: Any, all_reduce: AllReduce) -> None:
@@ -37,7 +20,6 @@ class SyncBatchNorm(nn.BatchNorm1d):
             setattr(self, name, getattr(plain, name))
         self.train(plain.training)
         self.all_reduce = all_reduce
-        self.counts = True  # False during a filler, whose samples belong to no batch.
 
     def forward(self, input: Tensor) -> Tensor:
         if not self.training and self.running_mean is not None:
@@ -46,7 +28,7 @@ class SyncBatchNorm(nn.BatchNorm1d):
             )
         values = input if input.dtype == torch.float64 else input.float()
         local = _moments(values)
-        sums, squares, counts = _SumOverRanks.apply(local if self.counts else local * 0, self.all_reduce)
+        sums, squares, counts = SumOverRanks.apply(local if self.counts else local * 0, self.all_reduce)
         mean = sums / counts.clamp(min=1)
         variance = (squares / counts.clamp(min=1) - mean.square()).clamp(min=0)
         if self.training and self.running_mean is not None:
@@ -92,16 +74,3 @@ def synchronise_batch_norms(model: nn.Module, all_reduce: AllReduce) -> None:
                 f"training.sync_batchnorm: {type(child).__name__} has a forward of its own, which would be lost. "
                 "Build it from a plain BatchNorm, or turn this off."
             )
-
-
-@contextmanager
-def uncounted(model: nn.Module) -> Iterator[None]:
-    """Keep this rank's samples out of the statistics."""
-    layers = [module for module in model.modules() if isinstance(module, SyncBatchNorm)]
-    for layer in layers:
-        layer.counts = False
-    try:
-        yield
-    finally:
-        for layer in layers:
-            layer.counts = True

@@ -3,13 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-import torchvision
 from torch import Tensor, nn
 
-from framework.errors import suggest
-
-# These two return extra outputs in training unless told otherwise.
-_WITH_AUXILIARY_HEADS = ("googlenet", "inception_v3")
+from framework.models import torchvision_zoo
 
 
 class TorchvisionClassifier(nn.Module):
@@ -17,28 +13,26 @@ class TorchvisionClassifier(nn.Module):
 
     graph_safe = channels_last = True
 
-    def __init__(self, num_classes: int, name: str, weights: str | None = None) -> None:
+    def __init__(
+        self, num_classes: int, name: str, weights: str | None = None, options: dict[str, Any] | None = None
+    ) -> None:
         super().__init__()
-        self.check_arguments(name=name, weights=weights)
-        if weights is None:
-            options = {"aux_logits": False, "init_weights": True} if name in _WITH_AUXILIARY_HEADS else {}
-            self.network = torchvision.models.get_model(name, num_classes=num_classes, **options)
-        else:
-            self.network = torchvision.models.get_model(name, weights=weights)
+        classes = {"num_classes": num_classes} if weights is None else {}
+        self.network, self._options = torchvision_zoo.build(name, weights, (options or {}) | classes)
+        if weights is not None:
             _replace_last_layer(self.network, num_classes)
 
+    check_arguments = staticmethod(torchvision_zoo.check)
+
     @staticmethod
-    def check_arguments(name: str, weights: str | None = None) -> None:
-        names = torchvision.models.list_models(module=torchvision.models)
-        if name not in names:
-            raise ValueError(f"torchvision has no classifier '{name}'. {suggest(name, names)}")
-        known = torchvision.models.get_model_weights(name).__members__
-        if weights is not None and weights not in known:
-            raise ValueError(f"{name} has no weights '{weights}'. {suggest(weights, known)}")
+    def data_needs(name: str, weights: str | None = None) -> dict[str, dict[str, Any]]:
+        return torchvision_zoo.data_needs(name, weights) | {"label": {}}
 
     def forward(self, batch: Mapping[str, Any]) -> dict[str, Tensor]:
-        output = self.network(batch["image"])
-        return {"scores": getattr(output, "logits", output)}
+        return {"scores": self.network(batch["image"])}
+
+    def export_arguments(self) -> dict[str, Any]:
+        return {"weights": None, "options": self._options}
 
 
 def _replace_last_layer(network: nn.Module, num_classes: int) -> None:

@@ -14,6 +14,7 @@ from framework.records.evaluation_plan import EvaluationPlan, find_weights, plan
 from framework.records.result import Result
 from framework.run.job import Job, announce
 from framework.training.learner import Learner
+from framework.training.predictions import SUFFIXES, PredictionWriter
 from framework.training.weights import load_for_evaluation
 
 _LOAD_ATTEMPTS = 5
@@ -27,11 +28,11 @@ def evaluate(job: Job) -> Result:
     predicting = settings.run_type == "predict"
     split = settings.prediction.split if predicting else settings.run_type
     # Without saved info, info() runs, and it may rely on any split having been loaded.
-    data = load_data(job.parts["dataset"], SPLITS if plan.info is None else [split], config, world, plan.info)
+    data = load_data(job.parts, SPLITS if plan.info is None else [split], config, world, plan.info)
     if split not in data.readers:
         raise ConfigError(f"run_type={settings.run_type}: the dataset has no samples in its '{split}' split.")
     learner = learners.build_learner(job.parts, data, config, world)
-    metrics = {} if predicting else learners.build_metrics(job.parts, data)
+    metrics = {} if predicting else learners.build_metrics(job.parts, data, config)
     if not predicting and (missing := learners.missing_labels(split, data, learner, metrics)):
         raise ConfigError(
             f"run_type={split}: the {split} split has no {abridge(missing)}, so there is nothing to score.\n"
@@ -50,8 +51,8 @@ def evaluate(job: Job) -> Result:
 
     results: dict[str, Any] = {}
     if predicting:
-        path = output.predictions / f"{split}.jsonl"
-        rows = evaluator.predict(split, path, data.info.get("classes"), safe_point)
+        path = output.predictions / (split + SUFFIXES[settings.prediction.format])
+        rows = evaluator.predict(split, PredictionWriter(path, settings.prediction.format, data.info), safe_point)
         log.info(f"Wrote {rows:,} predictions to {path}")
     else:
         results[split] = evaluator.score(split, safe_point)

@@ -11,17 +11,19 @@ from framework.build import learners, trainers
 from framework.build.datasets import Data, build_feed, keep_on_device, load_data, slow_data_remedy
 from framework.build.speed import choose_recorder
 from framework.config import identity
+from framework.config.recipes import Recipes
 from framework.config.resolved import Config
 from framework.console import log
 from framework.data.builder import SPLITS
 from framework.distributed.backends.base import Backend, World
 from framework.errors import ConfigError, DataError, LockstepError, abridge, suggest
 from framework.files import read_json, write_json
-from framework.metrics import MetricAdapter
+from framework.metrics.adapter import MetricAdapter
 from framework.records import admission
 from framework.records.evaluation_plan import find_weights
 from framework.records.history import History
 from framework.records.hold import Hold
+from framework.records.inheritance import warn_of_other_classes
 from framework.records.result import Result
 from framework.records.shelf import Shelf
 from framework.records.status import StatusWriter, report_for_rank_zero
@@ -59,15 +61,19 @@ class TrainingRun:
             return show_finished(self._config)
         job.log_to(folder)
         log.info(f"Run folder: {folder.root}")
-        data = load_data(job.parts["dataset"], SPLITS, self._config, world)
+        data = load_data(job.parts, SPLITS, self._config, world)
         if "train" not in data.readers:
             raise DataError(
                 f"{job.parts['dataset'].path} gave no samples for the split 'train'. Check its path and load()."
             )
-        loop = self._build_loop(data, world)
+        recipes = Recipes()
+        learner = learners.build_learner(job.parts, data, self._config, world, recipes)
+        description = {"model": recipes.describe(learner.model), "processors": data.processors}
+        description |= {"info": data.savable_info, "user_dir": self._config.settings.env.user_dir}
+        loop = self._build_loop(learner, data, world)
         job.stops_at_safe_points = True
         loop.run()
-        results = conclude(loop, folder, {"model": self._config.settings.model, "info": data.savable_info})
+        results = conclude(loop, folder, description)
         loop.reporter.close()
         coordinator.barrier("evaluated")
         coordinator.on_rank_zero("finish", lambda: self._finish(results))
@@ -113,11 +119,10 @@ class TrainingRun:
         admission.record_start(config, self._job.parts.code, coordinator.world_size)
         return hold.token
 
-    def _build_loop(self, data: Data, world: World) -> Loop:
+    def _build_loop(self, learner: Learner, data: Data, world: World) -> Loop:
         job, config = self._job, self._config
         settings = config.settings
-        learner = learners.build_learner(job.parts, data, config, world)
-        metrics = learners.build_metrics(job.parts, data)
+        metrics = learners.build_metrics(job.parts, data, config)
         scored = self._labelled_splits(data, learner, metrics)
         backend = job.start_backend(world)
         recorder = choose_recorder(learner, backend, config)
@@ -159,8 +164,9 @@ class TrainingRun:
         missing = {split: learners.missing_labels(split, data, learner, metrics) for split in data.readers}
         for name in missing["train"]:
             if all(name in lacking for lacking in missing.values()):
+                present = set().union(*data.keys["train"].values())
                 raise ConfigError(
-                    f"The dataset's items have no '{name}'. {suggest(name, data.keys['train'])}\n"
+                    f"The dataset's items have no '{name}'. {suggest(name, present)}\n"
                     "Rename the entry, or set target_key on the losses and metrics that read it."
                 )
         others = [split for split in data.readers if split != "train"]
@@ -188,6 +194,7 @@ class TrainingRun:
             mapping = {name: str(to or "") for name, to in identity.flatten(settings.init_mapping).items()}
             load_weights(state.learner.model, Path(weights), mapping)
             log.info(f"Starting from the weights in {weights}")
+            warn_of_other_classes(self._config, state.data_facts)
 
     def _reporter(self, state: TrainingState) -> Reporter:
         if self._status is None:
@@ -211,7 +218,7 @@ class TrainingRun:
             f"Workers: {world_size}, nodes: {world.placement.nodes}, backend: {type(backend).__name__.lower()}, "
             f"device: {world.device.type}, threads a worker: {torch.get_num_threads()}."
         )
-        learners.warn_of_layout_dependence(learner.model, self._config, world_size)
+        learners.warn_of_layout_dependence(learner, self._config, world_size)
 
     def _finish(self, results: dict[str, Any]) -> None:
         assert self._status

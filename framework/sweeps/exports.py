@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from framework.config.identity import digest
-from framework.files import FORMAT_VERSION, replacing, write_json
+from framework.files import FORMAT_VERSION, replacing, spreadsheet_text, write_json
 from framework.sweeps.ledger import SweepFolder, label, text_of
 from framework.sweeps.table import Outcome, Table
 
@@ -36,9 +36,8 @@ def _write_csv(table: Table, path: Path) -> None:
 
 
 def _cell(value: Any) -> str:
-    """A spreadsheet would run text that starts like a formula."""
     text = "" if value is None else text_of(value)
-    return f"'{text}" if isinstance(value, str) and text.lstrip(" ").startswith(tuple("=+-@\t\r")) else text
+    return spreadsheet_text(text) if isinstance(value, str) else text
 
 
 def _write_hparams(values: dict[str, Any], outcome: Outcome, folder: Path) -> None:

@@ -38,6 +38,7 @@ def conclude(loop: Loop, folder: RunFolder, description: Mapping[str, Any]) -> d
 def _evaluate(loop: Loop, split: str) -> dict[str, Any]:
     values = loop.evaluator.score(split, loop.safe_point)
     loop.reporter.log(loop.state.progress.update, split, values, quiet=True)
+    loop.reporter.show(loop.state.progress.update, split, loop.evaluator.review)
     loop.state.callbacks.call("after_evaluation", split, values)
     return values
 

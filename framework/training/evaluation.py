@@ -1,9 +1,8 @@
 """A pass over one split. Ranks share the forward passes; rank 0 gets their outputs and does the counting."""
 
 from collections.abc import Callable, Generator, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -12,23 +11,28 @@ from torch import nn
 from framework.data.feeds import Feed
 from framework.data.randomness import key, seed_all
 from framework.data.shares import Piece, Share, as_list
+from framework.distributed.across_ranks import uncounted
 from framework.distributed.backends.base import Backend
 from framework.distributed.process_state import scratch_buffers
 from framework.errors import entry
-from framework.metrics import MetricAdapter
+from framework.metrics.adapter import MetricAdapter
+from framework.training.decoding import per_sample_outputs
 from framework.training.learner import Learner
 from framework.training.loss_log import LossTotals, to_floats
-from framework.training.predictions import PredictionWriter, per_sample_outputs
+from framework.training.predictions import PredictionWriter
+from framework.training.review import Review, verdicts
 from framework.training.transfer import to_device
 
 _CPU = torch.device("cpu")
 
 
 class _Scored(NamedTuple):
+    task: str | None
     samples: int
     sums: dict[str, Any]
     counts: dict[str, Any]
     pairs: dict[str, tuple[Any, Any]]  # Metric -> (output, targets)
+    verdicts: list[tuple[int, int]]
 
 
 @dataclass
@@ -38,6 +42,8 @@ class Evaluator:
     feeds: Mapping[str, Feed]
     metrics: Mapping[str, MetricAdapter]
     seed: int
+    info: Mapping[str, Any]
+    review: Review = field(init=False)  # Of the latest `score`, on rank 0.
     _open: dict[str, Generator[Share, None, None]] = field(default_factory=dict)
 
     def close(self) -> None:
@@ -46,49 +52,53 @@ class Evaluator:
 
     def score(self, split: str, safe_point: Callable[[], None]) -> dict[str, Any]:
         """The loss, each metric and `num_samples`, on every rank."""
-        totals, samples = LossTotals(), 0
+        totals, samples, fed, self.review = LossTotals(), 0, set[str](), Review(self.info)
         for adapter in self.metrics.values():
             adapter.metric.reset()
         with closing(self._pieces(split, safe_point, self._score_piece, scored=True)) as pieces:
             for piece in pieces:
                 samples += piece.samples
                 totals.add(piece.sums, piece.counts)
+                self.review.of(piece.task).confusion.update(piece.verdicts)
+                fed |= piece.pairs.keys()
                 for name, pair in piece.pairs.items():
                     self.metrics[name].update(*pair)
 
         def compute() -> dict[str, Any]:
             values: dict[str, Any] = totals.means(self.learner.loss_weights) if totals.sums else {}
             for name, adapter in self.metrics.items():
-                values |= adapter.compute(name)
-            return values | {"num_samples": samples}
+                values |= adapter.compute(name) if name in fed else {}
+            return values | _means_over_tasks(values, self.metrics) | {"num_samples": samples}
 
         coordinator = self.backend.world.coordinator
         with coordinator.patient():
             return coordinator.on_rank_zero(f"metrics of {split}", compute)
 
-    def predict(self, split: str, path: Path, classes: list[str] | None, safe_point: Callable[[], None]) -> int:
+    def predict(self, split: str, writer: PredictionWriter, safe_point: Callable[[], None]) -> int:
         """Write one row a sample, in the dataset's order. Return their number."""
 
         def keep(piece: Piece, batch: Any, output: Any, sums: Any) -> Any:
-            return as_list(piece.unread_ids), to_device(per_sample_outputs(output, len(piece.indices)), _CPU)
+            outputs = to_device(per_sample_outputs(output, len(piece.indices)), _CPU)
+            return as_list(piece.unread_ids), outputs, piece.task
 
         coordinator = self.backend.world.coordinator
-        writer = PredictionWriter(path, classes)
         with writer.open(coordinator.rank == 0), closing(self._pieces(split, safe_point, keep, scored=False)) as pieces:
-            for ids, outputs in pieces:
-                writer.add(ids, outputs)
+            for kept in pieces:
+                writer.add(*kept)
         return coordinator.on_rank_zero(f"predictions of {split}", lambda: writer.rows)
 
     def _score_piece(self, piece: Piece, batch: Any, output: Any, sums: dict[str, Any]) -> _Scored:
         counts = self.learner.counts(batch, len(piece.indices))
         to_floats([sums, counts])
-        adapters = self.metrics.items()
-        outputs = to_device({item.output_key: entry(output, item.output_key, "output") for _, item in adapters}, _CPU)
-        targets = to_device(
-            {item.target_key: entry(piece.batch, item.target_key, "batch") for _, item in adapters}, _CPU
-        )
-        pairs = {name: (outputs[item.output_key], targets[item.target_key]) for name, item in adapters}
-        return _Scored(len(piece.indices), sums, counts, pairs)
+        adapters = {name: item for name, item in self.metrics.items() if item.for_task in (None, piece.task)}
+        keys = {key for item in adapters.values() for key in item.output_keys}
+        outputs = to_device({key: entry(output, key, "output") for key in keys}, _CPU)
+        keys = {item.target_key for item in adapters.values()}
+        targets = to_device({key: entry(piece.batch, key, "batch") for key in keys}, _CPU)
+        pairs = {name: (item.read(outputs), targets[item.target_key]) for name, item in adapters.items()}
+        if self.backend.world.coordinator.rank == 0:
+            self.review.consider(piece, output)
+        return _Scored(piece.task, len(piece.indices), sums, counts, pairs, verdicts(output, piece))
 
     def _pieces(
         self, split: str, safe_point: Callable[[], None], keep: Callable[..., Any], scored: bool
@@ -102,7 +112,8 @@ class Evaluator:
                 for piece in share.pieces:
                     seed_all(key(self.seed, "evaluate", split, step, piece.number), device)
                     batch = to_device(piece.batch, device)
-                    output, sums = self.learner(batch, device.type, scored=scored)
+                    with uncounted(self.learner) if piece.filler else nullcontext():
+                        output, sums = self.learner(batch, device.type, scored=scored)
                     if not piece.filler:
                         kept[piece.number] = keep(piece, batch, output, sums)
                 everyone = {number: value for own in self.backend.gather(kept) for number, value in own.items()}
@@ -119,6 +130,15 @@ class Evaluator:
                     self._open[split] = shares
                     unfinished.pop_all()
                     return
+
+
+def _means_over_tasks(values: Mapping[str, Any], metrics: Mapping[str, MetricAdapter]) -> dict[str, float]:
+    """`accuracy` from `accuracy/vqa` and `accuracy/memes`, so that early stopping has one number to watch."""
+    groups: dict[str, list[float]] = {}
+    for name, adapter in metrics.items():
+        if name.endswith(f"/{adapter.for_task}") and isinstance(values.get(name), float):
+            groups.setdefault(name.partition("/")[0], []).append(values[name])
+    return {name: sum(group) / len(group) for name, group in groups.items()}
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Writing a run's `model/`."""
 
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -8,9 +9,10 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from framework.files import FORMAT_VERSION, RunFolder, replacing, write_json
+from framework.files import FORMAT_VERSION, MODEL_FILE, RunFolder, replacing, write_text
+from framework.training.extra_state import extras_of, pack
 from framework.training.saved_state import SavedState
-from framework.training.weights import LOSS_WEIGHTS, below, extras_of
+from framework.training.weights import LOSS_WEIGHTS, below
 
 
 def export_model(checkpoint: Path, folder: RunFolder, description: Mapping[str, Any]) -> None:
@@ -21,17 +23,18 @@ def export_model(checkpoint: Path, folder: RunFolder, description: Mapping[str, 
         entries = below(state, part)
         tensors = {name: value for name, value in entries.items() if torch.is_tensor(value)}
         if extras := {name: value for name, value in entries.items() if name not in tensors}:
-            with replacing(extras_of(path)) as partial:
-                torch.save(extras, partial)
+            inner, metadata = pack(extras)
+            save_tensors(inner, extras_of(path), metadata)
         if tensors or part == "model":
             save_tensors(tensors, path)
     update = saved.skeleton["progress"]["update"]
-    write_json(folder.model / "model.json", {"format_version": FORMAT_VERSION, "update": update, **description})
+    content = {"format_version": FORMAT_VERSION, "update": update, **description}
+    write_text(folder.model / MODEL_FILE, json.dumps(content, indent=2) + "\n")  # An argument may be infinite.
 
 
-def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
+def save_tensors(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str] | None = None) -> None:
     with replacing(path) as partial:
         partial.touch()
         mode = partial.stat().st_mode
-        safetensors.torch.save_file(tensors, partial, metadata={"format": "pt"})
+        safetensors.torch.save_file(tensors, partial, metadata={"format": "pt", **(metadata or {})})
         partial.chmod(mode)  # safetensors would make it private, whatever the umask.

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from framework.data.shares import Batch
+from framework.data.shares import Batch, task_of
 from framework.errors import ConfigError
 
 PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -16,12 +16,18 @@ Sums = dict[str, Tensor]  # By a loss's name, or by `name/part` for a loss that 
 
 class Learner(nn.Module):
     def __init__(
-        self, model: nn.Module, losses: dict[str, nn.Module], weights: dict[str, float], precision: str
+        self,
+        model: nn.Module,
+        losses: dict[str, nn.Module],
+        weights: dict[str, float],
+        precision: str,
+        tasks: Mapping[str, str | None] | None = None,
     ) -> None:
         super().__init__()
         self.model = model
         self.losses = nn.ModuleDict(losses)
         self.loss_weights = weights
+        self._tasks = tasks or {}  # Of the losses that are for one task of a mixture.
         self._dtype = PRECISIONS[precision]
         self.counted = [name for name, loss in losses.items() if hasattr(loss, "count")]
         self._compiled: Callable[..., tuple[Any, Sums]] | None = None
@@ -53,12 +59,16 @@ class Learner(nn.Module):
 
     def counts(self, batch: Batch, samples: int) -> dict[str, Any]:
         """Each loss's divisor for one piece."""
-        counts = {name: loss.count(batch) if hasattr(loss, "count") else None for name, loss in self.losses.items()}  # type: ignore[operator]
-        return {name: samples if count is None else count for name, count in counts.items()}
+        losses = self.losses_for(task_of(batch))
+        counts = {name: loss.count(batch) if hasattr(loss, "count") else None for name, loss in losses.items()}
+        return dict.fromkeys(self.losses, 0) | {name: samples if n is None else n for name, n in counts.items()}
+
+    def losses_for(self, task: str | None) -> dict[str, Any]:
+        return {name: loss for name, loss in self.losses.items() if self._tasks.get(name) in (None, task)}
 
     def _sums(self, output: Mapping[str, Any], batch: Batch) -> Sums:
         sums: Sums = {}
-        for name, loss in self.losses.items():
+        for name, loss in self.losses_for(task_of(batch)).items():
             value = loss(output, batch)
             sums |= (
                 {f"{name}/{part}": item for part, item in value.items()}

@@ -125,6 +125,7 @@ class Loop:
         with state.callbacks.evaluation_weights_in_place():
             values = self.evaluator.score("val", self.safe_point)
         self.reporter.log(progress.update, "val", values)
+        self.reporter.show(progress.update, "val", self.evaluator.review)
         state.early_stopping.observe(progress.update, values)
         best = state.early_stopping.best.update
         self.validations = {update: old for update, old in self.validations.items() if update == best}

@@ -1,29 +1,25 @@
-"""Prediction files: one JSON object a sample."""
+"""Prediction files, with a row for each sample."""
 
+import csv
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
-from torch import Tensor
+from framework.errors import ConfigError
+from framework.files import replacing, spreadsheet_text, to_json
+from framework.training.decoding import choices, class_names, info_of, probabilities, rows_of
 
-from framework.files import replacing, to_json
-from framework.metrics import plain
-
-
-def per_sample_outputs(output: Mapping[str, Any], samples: int) -> dict[str, Any]:
-    """The entries of a model's output that have one row a sample."""
-
-    def has_rows(value: Any) -> bool:
-        return (isinstance(value, list) or (isinstance(value, Tensor) and value.dim() > 0)) and len(value) == samples
-
-    return {name: value for name, value in output.items() if has_rows(value)}
+SUFFIXES = {"jsonl": ".jsonl", "csv": ".csv", "vqa": ".vqa.json"}
+_MOST_CLASS_COLUMNS = 100
 
 
 class PredictionWriter:
-    def __init__(self, path: Path, classes: list[str] | None) -> None:
-        self._path, self._classes = path, classes
+    def __init__(self, path: Path, format: str, info: Mapping[str, Any]) -> None:
+        self.path, self._format, self._info = path, format, info
         self._file: TextIO | None = None
+        self._table: csv.DictWriter[str] | None = None
         self.rows = 0
 
     @contextmanager
@@ -31,22 +27,54 @@ class PredictionWriter:
         if not writes:
             yield
             return
-        with replacing(self._path) as partial, partial.open("w", encoding="utf-8") as self._file:
+        with replacing(self.path) as partial, partial.open("w", encoding="utf-8", newline="") as self._file:
             yield
+            if self._format == "vqa":
+                self._file.write("\n]\n")
 
-    def add(self, ids: list[Any], outputs: Mapping[str, Any]) -> None:
-        assert self._file
-        columns = {"id": plain(ids), **self._choices(outputs.get("scores"))}
-        columns |= {name: plain(values) for name, values in outputs.items() if name != "id"}
-        for row in zip(*columns.values(), strict=True):
-            self._file.write(to_json(dict(zip(columns, row, strict=True))) + "\n")
-        self.rows += len(ids)
+    def add(self, ids: list[Any], outputs: Mapping[str, Any], task: str | None) -> None:
+        info = info_of(self._info, task)
+        chosen = choices(outputs.get("scores"), info)
+        columns = {"id": ids, **({"task": [task] * len(ids)} if task else {}), **chosen}
+        rest = {name: values for name, values in outputs.items() if name != "id"}
+        if self._format == "csv" and chosen:
+            rest |= self._class_columns(rest.pop("scores"))
+        write = {"jsonl": self._write_json_line, "csv": self._write_cells, "vqa": self._write_answer}[self._format]
+        for row in rows_of(columns if self._format == "vqa" else columns | rest):
+            write(row)
+            self.rows += 1
 
-    def _choices(self, scores: Any) -> dict[str, list[Any]]:
-        """The best class by number and, where the dataset names its classes, by name."""
-        if not isinstance(scores, Tensor) or scores.dim() != 2 or scores.shape[1] < 2:
+    def _class_columns(self, scores: Any) -> dict[str, Any]:
+        """Not in a mixture, whose tasks would each need other columns."""
+        if scores.shape[1] > _MOST_CLASS_COLUMNS or "tasks" in self._info:
             return {}
-        best = scores.argmax(1).tolist()
-        if self._classes and len(self._classes) == scores.shape[1]:
-            return {"prediction": best, "label": [self._classes[number] for number in best]}
-        return {"prediction": best}
+        names = class_names(self._info, scores.shape[1]) or range(scores.shape[1])
+        return {f"p({name})": column for name, column in zip(names, probabilities(scores, self._info).T, strict=True)}
+
+    def _write_json_line(self, row: dict[str, Any]) -> None:
+        assert self._file
+        self._file.write(to_json(row) + "\n")
+
+    def _write_cells(self, row: dict[str, Any]) -> None:
+        assert self._file
+        if self._table is None:
+            self._table = csv.DictWriter(self._file, list(row))
+            self._table.writeheader()
+        if row.keys() - self._table.fieldnames:
+            raise ConfigError("prediction.format: these predictions do not all have the same columns. Use jsonl.")
+        self._table.writerow({name: _cell(value) for name, value in row.items()})
+
+    def _write_answer(self, row: dict[str, Any]) -> None:
+        assert self._file
+        if "label" not in row:
+            raise ConfigError("prediction.format: vqa needs one named class for each sample. Use jsonl or csv.")
+        # The challenge's server wants numbers, and a CSV's ids are text.
+        is_number = isinstance(row["id"], str) and re.fullmatch(r"0|[1-9][0-9]{0,17}", row["id"])
+        answer = {"question_id": int(row["id"]) if is_number else row["id"], "answer": row["label"]}
+        self._file.write((",\n" if self.rows else "[\n") + to_json(answer))
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, str):
+        return spreadsheet_text(value)
+    return to_json(value) if isinstance(value, list | dict) else value

@@ -12,6 +12,8 @@ from framework.console import FILE_ONLY, duration, log
 from framework.records.history import History
 from framework.records.result import describe
 from framework.records.status import StatusWriter
+from framework.training import pictures
+from framework.training.review import Review
 
 
 class Reporter:
@@ -24,6 +26,9 @@ class Reporter:
         pass
 
     def log(self, update: int, split: str, values: Mapping[str, Any], quiet: bool = False) -> None:
+        pass
+
+    def show(self, update: int, split: str, review: Review) -> None:
         pass
 
     def close(self) -> None:
@@ -82,6 +87,12 @@ class RankZeroReporter(Reporter):
             self._loss, line = f"loss {values['loss']:.4g}", f"{line}  {self._pace()}"
             self._window_began, self._window_samples = time.monotonic(), 0
         log.info(line, extra=FILE_ONLY if quiet or (split == "train" and self._bar is not None) else None)
+
+    def show(self, update: int, split: str, review: Review) -> None:
+        if loggers := [logger for logger in self._loggers if hasattr(logger, "log_pictures")]:
+            drawn = pictures.draw(review)
+            for logger in loggers:
+                logger.log_pictures(update, split, drawn)
 
     def close(self) -> None:
         self._closing.close()

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from framework.config.schema import Training
 from framework.data.randomness import key, seed_all
 from framework.data.shares import Batch, Piece, Share
+from framework.distributed.across_ranks import uncounted
 from framework.distributed.backends.base import Backend
 from framework.distributed.process_state import scratch_buffers
-from framework.distributed.sync_batchnorm import uncounted
 from framework.training.learner import Learner, Sums
 from framework.training.loss_log import PieceLoss
 from framework.training.optimization import Optimization

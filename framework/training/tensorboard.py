@@ -4,11 +4,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from PIL.Image import Image
+
 from framework.files import RunFolder
 
 
 class TensorBoard:
-    """Writes each number as `name/split`, under the run's `tensorboard/`."""
+    """Writes each number and picture as `name/split`, under the run's `tensorboard/`."""
 
     def __init__(self, save_dir: Path, first_update: int) -> None:
         from torch.utils.tensorboard import SummaryWriter  # Only rank 0 pays for the import.
@@ -20,6 +23,10 @@ class TensorBoard:
         for name, value in values.items():
             if isinstance(value, int | float) and name != "num_samples":
                 self._writer.add_scalar(f"{name}/{split}", value, update)
+
+    def log_pictures(self, update: int, split: str, pictures: Mapping[str, Image]) -> None:
+        for name, picture in pictures.items():
+            self._writer.add_image(f"{name}/{split}", np.asarray(picture), update, dataformats="HWC")
 
     def close(self) -> None:
         self._writer.close()

@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 import safetensors
-import torch
 from torch import Tensor, nn
 
 from framework.errors import ConfigError, DataError, abridge, suggest
+from framework.training.extra_state import read_extras
 from framework.training.learner import Learner
 from framework.training.saved_state import SavedState, is_sharded, shape_of
 
@@ -30,12 +30,11 @@ class _FileWeights:
     def __init__(self, path: Path) -> None:
         try:
             self._file = safetensors.safe_open(path, "pt")
-        except safetensors.SafetensorError as error:
+        except (safetensors.SafetensorError, FileNotFoundError) as error:
             raise DataError(f"{path} is not a whole safetensors file ({error}). Copy it again.") from None
         names = self._file.keys()
         self.shapes: dict[str, Any] = {name: tuple(self._file.get_slice(name).get_shape()) for name in names}
-        extras = extras_of(path)
-        self._extras = torch.load(extras, weights_only=True) if extras.exists() else {}
+        self._extras = read_extras(path)
         self.shapes |= dict.fromkeys(self._extras)
 
     def read(self, sources: Mapping[str, str], like: Mapping[str, Any]) -> dict[str, Any]:
@@ -45,11 +44,6 @@ class _FileWeights:
             else _shard_like(self._file.get_tensor(source), like[name])
             for name, source in sources.items()
         }
-
-
-def extras_of(weights: Path) -> Path:
-    """Where the entries that are no tensors go, as from `get_extra_state`; safetensors has no place for them."""
-    return weights.with_suffix(".extra.pt")
 
 
 def _shard_like(whole: Tensor, like: Any) -> Tensor:

@@ -10,7 +10,9 @@ import torch
 
 from framework.config.resolved import Config
 from framework.data.plan import Dealer
+from framework.distributed.across_ranks import AcrossRanks
 from framework.errors import LockstepError
+from framework.parts import Parts, experiment_scope
 from framework.verify.trials import Difference, Trace, Trials, compare
 
 Verdict = Literal["ok", "warning", "FAULT"]
@@ -53,7 +55,7 @@ class Verification:
         settings = self._settings = config.settings.training
         # Fixed pieces for all trials, so that what they leave of a difference is a fault and not a known limit.
         pinned = settings.micro_batch_size or -(-settings.batch_size // workers)
-        self._micro = None if settings.sync_batchnorm else pinned
+        self._micro = None if _needs_one_piece(config) else pinned
         on_gpu = settings.device != "cpu" and torch.cuda.device_count() >= workers
         self._recut = 1e-2 if settings.precision == "fp32" else 1e-1
         self._same = self._recut if on_gpu and not settings.deterministic else 0.0
@@ -113,11 +115,19 @@ class Verification:
             if self._trials.reads_stream("reference"):
                 return Finding(check, "warning", difference, SHARDED_STREAM)
             return Finding(check, "FAULT", difference, PROCESS_DATA)
-        if self._micro is None and "dropout" in self._layers(reference):
+        layers = [name for name in self._layers(reference) if name == "dropout" or not self._settings.sync_batchnorm]
+        if self._micro is None and layers:
             return Finding(
-                check, "warning", difference, "dropout, whose masks follow the one piece a rank of sync_batchnorm."
+                check, "warning", difference, f"{' and '.join(layers)}, with the one piece a rank that this run needs."
             )
         return Finding(check, "FAULT", difference, RANK_BRANCH)
 
     def _layers(self, trace: Trace) -> list[str]:
         return ["dropout"] * trace[1][0]["dropout"] + ["BatchNorm"] * trace[1][0]["batch_norm"]
+
+
+def _needs_one_piece(config: Config) -> bool:
+    with experiment_scope(config):
+        losses = [part.target for part in Parts(config).group("losses").values()]
+    spans_ranks = any(isinstance(loss, type) and issubclass(loss, AcrossRanks) for loss in losses)
+    return config.settings.training.sync_batchnorm or spans_ranks

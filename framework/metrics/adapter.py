@@ -1,4 +1,4 @@
-"""The default metric, and the adapter that feeds any torchmetrics metric."""
+"""Feeding a metric: a shipped one, a user's, or any of torchmetrics."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,48 +8,30 @@ import torch
 from torch import Tensor
 
 
-class Accuracy:
-    """The share of targets whose class has the highest score. It needs neither `num_classes` nor a slow import."""
-
-    higher_is_better = True
-
-    def __init__(self, ignore_index: int = -100, class_dim: int = -1) -> None:
-        self._ignore_index, self._class_dim = ignore_index, class_dim
-        self.reset()
-
-    def reset(self) -> None:
-        self._correct = self._total = 0
-
-    def update(self, scores: Tensor, targets: Tensor) -> None:
-        if targets.shape == scores.shape and scores.shape[self._class_dim] > 1:
-            targets = targets.argmax(self._class_dim)
-        predicted = scores.argmax(self._class_dim)
-        if scores.dim() < 2 or scores.shape[self._class_dim] < 2 or predicted.numel() != targets.numel():
-            raise ValueError(
-                f"accuracy needs a score for each class and a class for each target, not shapes {list(scores.shape)} "
-                f"and {list(targets.shape)}. If this is no classification, set metrics.accuracy=null."
-            )
-        targets = targets.reshape(predicted.shape).long()
-        self._correct += int((predicted == targets).sum())
-        self._total += int((targets != self._ignore_index).sum())
-
-    def compute(self) -> float:
-        return self._correct / self._total if self._total else float("nan")
-
-
 @dataclass
 class MetricAdapter:
     """A metric, with the keys that it reads. It lives on rank 0's CPU, and sees every sample in the dataset's order."""
 
     metric: Any
-    output_key: str = "scores"
-    target_key: str = "targets"
+    output_key: Any = None  # One key, or a tuple of them. By default the metric's own attribute, or else "scores".
+    target_key: Any = None
     from_logits: bool = True
+    for_task: str | None = None
 
     def __post_init__(self) -> None:
+        self.output_key = self.output_key or getattr(self.metric, "output_key", "scores")
+        self.target_key = self.target_key or getattr(self.metric, "target_key", "targets")
         for part in self._parts():
             if hasattr(part, "distributed_available_fn"):
                 part.distributed_available_fn = _never  # Only rank 0 computes: a merge would wait for ever.
+
+    @property
+    def output_keys(self) -> tuple[str, ...]:
+        return self.output_key if isinstance(self.output_key, tuple) else (self.output_key,)
+
+    def read(self, outputs: Mapping[str, Any]) -> Any:
+        values = tuple(outputs[key] for key in self.output_keys)
+        return values if isinstance(self.output_key, tuple) else values[0]
 
     def update(self, scores: Any, targets: Any) -> None:
         if isinstance(scores, Tensor) and scores.is_floating_point():

@@ -1,0 +1,6 @@
+# VQA v2, as downloaded
+_target_: framework.data.VQA2
+root: ???
+image_processor: {_target_: framework.data.ImageProcessor}
+text_processor: {_target_: framework.data.TextProcessor}
+region_processor: {_target_: framework.data.RegionProcessor}

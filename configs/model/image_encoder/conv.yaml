@@ -1,0 +1,2 @@
+# A small convolutional network, from scratch
+_target_: framework.models.ConvEncoder

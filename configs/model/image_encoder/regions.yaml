@@ -1,0 +1,2 @@
+# Precomputed region features
+_target_: framework.models.RegionEncoder

@@ -1,0 +1,2 @@
+# The mean of word vectors
+_target_: framework.models.BagOfWords

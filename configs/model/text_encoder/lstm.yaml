@@ -1,0 +1,2 @@
+# An LSTM, from scratch
+_target_: framework.models.LSTMEncoder

@@ -1,0 +1,112 @@
+"""COCO's captions and VQA v2, in the layouts of their official downloads."""
+
+import functools
+import json
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from framework.data.builder import SPLITS
+from framework.data.tables.builder import TableBuilder
+from framework.data.tables.problems import Kind, Origin, Problems
+from framework.data.tables.records import READ_ERRORS, open_text, reason_of
+from framework.data.tables.rows import Layout, Row, Source
+
+_NOT_OFFICIAL = Kind("Files that are missing or not in the official layout", "Unpack the downloads in dataset.root.")
+
+
+@dataclass(kw_only=True, eq=False)
+class _Official(TableBuilder):
+    root: str
+    images: str | None = None
+    features: str | None = None
+
+    def _file(self, name: str) -> Path:
+        """Unpacking a download may or may not make a folder."""
+        root = Path(self.root).expanduser()
+        places = [root / folder / (name + ending) for folder in ("", "annotations", "vqa") for ending in ("", ".gz")]
+        return next((path for path in places if path.is_file()), places[0])
+
+    def _source(self, files: list[Path], unit: str, rows: Callable[[Layout], Iterator[Row]]) -> Source:
+        def read(layout: Layout, problems: Problems) -> Iterator[Row]:
+            layout.origin = Origin(str(files[0]), unit)
+            try:
+                yield from rows(layout)
+            except (*READ_ERRORS, ValueError, LookupError, TypeError) as error:
+                reason = f"it lacks {error}" if isinstance(error, KeyError) else reason_of(error)
+                problems.add(_NOT_OFFICIAL, str(getattr(error, "filename", None) or files[0]), reason)
+
+        return Source(str(files[0]), read, files, self._folder(self.images), self._folder(self.features))
+
+    def _folder(self, name: str | None) -> Path:
+        return Path(self.root).expanduser() / Path(name or "").expanduser()
+
+
+@dataclass(kw_only=True, eq=False)
+class COCOCaptions(_Official):
+    """A sample for each caption in `root/annotations/captions_SUBSET.json`, with the images in `root/SUBSET`."""
+
+    train: str = "train2017"
+    val: str | None = None
+    test: str | None = "val2017"
+
+    def sources(self) -> dict[str, Source]:
+        return {split: self._subset(name) for split in SPLITS if (name := getattr(self, split))}
+
+    def _subset(self, name: str) -> Source:
+        path = self._file(f"captions_{name}.json")
+
+        def rows(layout: Layout) -> Iterator[Row]:
+            content = _read_json(path)
+            files = {image["id"]: f"{name}/{image['file_name']}" for image in content["images"]}
+            for place, caption in enumerate(content["annotations"], 1):
+                yield Row(place, caption["id"], files[caption["image_id"]], caption["caption"].strip())
+
+        return self._source([path], "caption", rows)
+
+
+@dataclass(kw_only=True, eq=False)
+class VQA2(_Official):
+    """The questions and annotations in `root`, with the images in `root/SUBSET`. The test subsets have no answers."""
+
+    train: str = "train2014"
+    val: str | None = "val2014"
+    test: str | None = "test2015"
+
+    def sources(self) -> dict[str, Source]:
+        return {split: self._subset(name) for split in SPLITS if (name := getattr(self, split))}
+
+    def _subset(self, name: str) -> Source:
+        files = [self._file(f"v2_OpenEnded_mscoco_{name}_questions.json")]
+        files += [] if name.startswith("test") else [self._file(f"v2_mscoco_{name}_annotations.json")]
+        image_of = functools.cache(functools.partial(self._image, name.replace("-dev", "")))
+
+        def rows(layout: Layout) -> Iterator[Row]:
+            questions, answers = _read_json(files[0])["questions"], {}
+            if files[1:]:
+                layout.label_role = "answers"
+                answers = {item["question_id"]: item["answers"] for item in _read_json(files[1])["annotations"]}
+            for place, question in enumerate(questions, 1):
+                number, image = question["question_id"], image_of(question["image_id"])
+                yield Row(place, number, image, question["question"], answers.get(number))
+
+        return self._source(files, "question", rows)
+
+    def _image(self, subset: str, number: int) -> str:
+        """COCO 2017 holds the images of 2014 under other names, so either download serves."""
+        official = f"{subset}/COCO_{subset}_{number:012}.jpg"
+        names = [official, *(f"{folder}2017/{number:012}.jpg" for folder in SPLITS)]
+        if not self.reads_all and "image" not in self.required_inputs:
+            return official
+        return next((name for name in names if (self._folder(self.images) / name).exists()), official)
+
+
+def _read_json(path: Path) -> Any:
+    def shrink(value: dict[str, Any]) -> Any:
+        """Four million answers, each a dict, would take gigabytes."""
+        return sys.intern(value["answer"]) if "answer_id" in value else value
+
+    with open_text(path) as file:
+        return json.load(file, object_hook=shrink)

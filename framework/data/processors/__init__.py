@@ -1,0 +1,1 @@
+"""From an image, a text or a file of features to the entries of an item."""

@@ -1,0 +1,103 @@
+"""Texts to token numbers, padded to a few lengths so that a CUDA graph serves many batches."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Annotated, Any
+
+import torch
+from pydantic import Field, PositiveInt
+from torch import Tensor
+
+from framework.data.processors.base import Item
+from framework.data.processors.tokenizers import Pretrained, Words, choose_words
+
+IGNORED = -100
+
+
+class TextProcessor:
+    """Splits text with a transformers `tokenizer` or, without one, into the `words` of the training split.
+
+    With `mask_probability`, it hides tokens for a masked language model, in the way of BERT.
+    """
+
+    def __init__(
+        self,
+        tokenizer: str | dict[str, Any] | None = None,
+        max_length: Annotated[int, Field(ge=3)] = 128,
+        buckets: Sequence[PositiveInt] = (16, 32, 64),
+        min_count: PositiveInt = 1,
+        max_words: PositiveInt = 30_000,
+        words: list[str] | None = None,
+        mask_probability: Annotated[float, Field(ge=0, le=1)] = 0.0,
+    ) -> None:
+        self._pretrained, self._words, self._max_length = tokenizer, words, max_length
+        self._lengths = sorted({*(length for length in buckets if length < max_length), max_length})
+        self._min_count, self._max_words, self._mask_probability = min_count, max_words, mask_probability
+
+    def suit(self, wanted: Mapping[str, Any]) -> None:
+        """Take what the config leaves open from what the model was trained with: its `tokenizer` or its `words`."""
+        if self.lacks_words:
+            self._pretrained = wanted.get("tokenizer")
+            self._words = None if self._pretrained else wanted.get("words")
+        if (most := wanted.get("max_length", self._max_length)) < self._max_length:
+            self._max_length, self._lengths = most, [*(length for length in self._lengths if length < most), most]
+
+    @property
+    def lacks_words(self) -> bool:
+        return self._pretrained is None and self._words is None
+
+    def learn(self, counts: Mapping[str, int]) -> None:
+        self._words = choose_words(counts, self._min_count, self._max_words)
+
+    def fetch(self) -> None:
+        """Download the tokenizer, if it is a pretrained one."""
+        if self._pretrained:
+            _ = self._tokenizer
+
+    def __call__(self, text: str) -> dict[str, Any]:
+        numbers = torch.tensor(self._tokenizer.encode(text, self._max_length))
+        return {"text": text} | (self._masked(numbers) if self._mask_probability else {"input_ids": numbers})
+
+    def collate(self, items: Sequence[Item]) -> dict[str, Tensor]:
+        if "input_ids" not in items[0]:
+            return {}
+        lengths = torch.tensor([len(item["input_ids"]) for item in items])
+        width = next(length for length in self._lengths if length >= lengths.max())
+        mask = torch.arange(width) < lengths[:, None]
+
+        def padded(name: str, filling: int) -> Tensor:
+            return torch.full(mask.shape, filling).masked_scatter_(mask, torch.cat([item[name] for item in items]))
+
+        batch = {"input_ids": padded("input_ids", self._tokenizer.pad_id), "text_mask": mask}
+        if "word_targets" in items[0]:
+            targets = padded("word_targets", IGNORED)
+            batch |= {"word_targets": targets, "masked": targets != IGNORED}
+        return batch
+
+    def info(self) -> dict[str, Any]:
+        words = {} if self._pretrained else {"words": self._words}
+        return {"vocab_size": self._tokenizer.size, "pad_id": self._tokenizer.pad_id} | words
+
+    def export_arguments(self) -> dict[str, Any]:
+        """With the whole tokenizer in place of its name, so that no download is needed."""
+        tokenizer = self._tokenizer.saved if isinstance(self._tokenizer, Pretrained) else None
+        lengths = {"max_length": self._max_length, "buckets": self._lengths}
+        return {"tokenizer": tokenizer, "words": self._words, "mask_probability": 0.0} | lengths
+
+    @cached_property
+    def _tokenizer(self) -> Pretrained | Words:
+        if self.lacks_words:
+            raise ValueError("a TextProcessor of your own dataset needs a tokenizer, or words.")
+        tokenizer = Pretrained(self._pretrained) if self._pretrained else Words(self._words or [])
+        if self._mask_probability and tokenizer.mask_id is None:
+            raise ValueError(f"mask_probability: the tokenizer {self._pretrained!s:.60} has no mask token.")
+        return tokenizer
+
+    def _masked(self, numbers: Tensor) -> dict[str, Tensor]:
+        """Of the chosen tokens, 80% are hidden, 10% become a random one, and 10% stay."""
+        tokenizer = self._tokenizer
+        choice, treatment = torch.rand(2, len(numbers))
+        chosen = (choice < self._mask_probability) & ~torch.isin(numbers, torch.tensor(tokenizer.special_ids))
+        inputs = torch.where(chosen & (treatment < 0.9), torch.randint(tokenizer.size, numbers.shape), numbers)
+        inputs = inputs.masked_fill(chosen & (treatment < 0.8), tokenizer.mask_id or 0)
+        return {"input_ids": inputs, "word_targets": numbers.masked_fill(~chosen, IGNORED)}

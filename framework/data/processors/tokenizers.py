@@ -1,0 +1,72 @@
+"""Two ways from a text to numbers: a vocabulary of words, and any transformers tokenizer."""
+
+import re
+import unicodedata
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from framework.imports import optional
+from framework.pretrained import fetching
+
+# Chinese and Japanese put no spaces between words, so each of their characters counts as one.
+_UNSPACED = "\u3040-\u30ff\u3400-\u9fff"
+# Python's \w leaves out combining marks, which are part of a word in Hindi, Thai, Arabic and others.
+_MARKS = "".join(chr(code) for code in range(0x300, 0x2000) if unicodedata.category(chr(code)).startswith("M"))
+_WORD = re.compile(rf"(?:[^\W{_UNSPACED}]+|[{_MARKS}])+|\S")
+
+
+def split_words(text: str) -> list[str]:
+    """Words and punctuation marks, in lower case."""
+    return _WORD.findall(unicodedata.normalize("NFC", text).lower())
+
+
+def choose_words(counts: Mapping[str, int], min_count: int, most: int) -> list[str]:
+    frequent = sorted((word for word in counts if counts[word] >= min_count), key=lambda word: (-counts[word], word))
+    return sorted(frequent[:most])
+
+
+class Words:
+    """Every text begins with a start token, so none is empty, and a transformer has a place to sum it up."""
+
+    special_ids = (0, 1, 2, 3)
+    pad_id, _unknown_id, _start_id = special_ids[:3]
+    mask_id: int | None = special_ids[3]
+
+    def __init__(self, words: Sequence[str]) -> None:
+        self._numbers = {word: number for number, word in enumerate(words, len(self.special_ids))}
+        self.size = len(self.special_ids) + len(words)
+
+    def encode(self, text: str, max_length: int) -> list[int]:
+        words = split_words(text)[: max_length - 1]
+        return [self._start_id, *(self._numbers.get(word, self._unknown_id) for word in words)]
+
+
+class Pretrained:
+    """From a name on the hub, a folder, or what `saved` held."""
+
+    def __init__(self, source: str | Mapping[str, Any]) -> None:
+        self.saved = _fetch(source) if isinstance(source, str) else dict(source)
+        self._backend = optional("tokenizers", "transformers").Tokenizer.from_str(self.saved["definition"])
+        self._backend.no_padding()
+        self.size: int = self._backend.get_vocab_size()
+        self.pad_id: int = self.saved["pad_id"]
+        self.mask_id: int | None = self.saved["mask_id"]
+        self.special_ids: Sequence[int] = self.saved["special_ids"]
+        self._max_length: int | None = None
+
+    def encode(self, text: str, max_length: int) -> list[int]:
+        if max_length != self._max_length:
+            self._max_length = max_length
+            self._backend.enable_truncation(max_length)  # It keeps room for the tokens that end a text.
+        return self._backend.encode(text).ids or [self.pad_id]
+
+
+def _fetch(name: str) -> dict[str, Any]:
+    with fetching(name) as transformers:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        # Given a folder with a config and no vocabulary, the library makes a tokenizer that knows no word.
+        if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.all_special_ids):
+            raise OSError("it has no tokenizer that the tokenizers library can run")
+    pad_id = next((number for number in (tokenizer.pad_token_id, tokenizer.eos_token_id) if number is not None), 0)
+    special = {"pad_id": pad_id, "mask_id": tokenizer.mask_token_id, "special_ids": sorted(tokenizer.all_special_ids)}
+    return {"name": name, "definition": tokenizer.backend_tokenizer.to_str()} | special

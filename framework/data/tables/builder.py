@@ -1,0 +1,194 @@
+"""What all datasets of images, texts and labels share. A subclass says only where its rows come from."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Annotated, Any
+
+from pydantic import Field, PositiveInt
+
+from framework.config.identity import digest
+from framework.data.builder import ANYTHING, DatasetBuilder, Fraction
+from framework.data.processors.base import Item, Processor, collate
+from framework.data.processors.image import ImageProcessor
+from framework.data.processors.regions import RegionProcessor
+from framework.data.processors.text import TextProcessor
+from framework.data.processors.tokenizers import split_words
+from framework.data.tables import checks
+from framework.data.tables.cache import Cache
+from framework.data.tables.columns import MISSING_COLUMN
+from framework.data.tables.problems import Problems
+from framework.data.tables.rows import Source
+from framework.data.tables.samples import MATCH_CLASSES, Samples
+from framework.data.tables.splitting import divide
+from framework.data.tables.table import Split, Table
+from framework.data.tables.targets import Targets, choose_classes
+
+_COLUMNS = {"image": ("image", "image_bytes"), "features": ("features",), "text": ("text",)}  # Of each input.
+_TEXTS_AT_ONCE = 10_000
+
+
+@dataclass(kw_only=True, eq=False)
+class TableBuilder(DatasetBuilder):
+    data_dir: str
+    model_needs: dict[str, dict[str, Any]] = field(default_factory=dict)  # Input -> how the model wants it processed.
+    words: list[str] | None = None  # Those of a trained run.
+    classes: list[str | int] | None = None
+    image_processor: ImageProcessor = field(default_factory=ImageProcessor)
+    text_processor: TextProcessor = field(default_factory=TextProcessor)
+    region_processor: RegionProcessor = field(default_factory=RegionProcessor)
+    val_fraction: Fraction = 0.1
+    test_fraction: Fraction = 0.1
+    max_answers: PositiveInt = 3129
+    mismatch: Annotated[float, Field(ge=0, le=1)] = 0.0
+
+    def __post_init__(self) -> None:
+        if self.val_fraction + self.test_fraction >= 1:
+            raise ValueError("val_fraction and test_fraction leave nothing to train on.")
+        if self.classes and len(set(map(str, self.classes))) < len(self.classes):
+            raise ValueError("classes names a class twice.")
+        self.image_processor.suit(self.model_needs.get("image", {}))
+        self.text_processor.suit({"words": self.words} | self.model_needs.get("text", {}))
+
+    def sources(self) -> dict[str, Source]:
+        """By split. `train` is there, and no file has been opened."""
+        raise NotImplementedError
+
+    @property
+    def required_inputs(self) -> list[str]:
+        return [name for name in _COLUMNS if name in self.model_needs]
+
+    @property
+    def reads_all(self) -> bool:
+        """Where the model has not said all that it needs, it gets whatever the rows have."""
+        return ANYTHING in self.model_needs or not self.required_inputs
+
+    def prepare_data(self) -> None:
+        problems = Problems()
+        self._tables = {name: self._cache.prepare(self._sources[name], problems) for name in self._homes}
+        if not self.mismatch and all(len(table) for table in self._tables.values()):
+            self._check_labels(problems)
+        problems.raise_if_any(self._cache.folder / f"problems-{digest(self._sources['train'].name)}.txt")
+        if "text" in self.processors():  # This counts the words, for the other ranks to find.
+            self.text_processor.fetch()
+
+    def load(self, split: str) -> Samples | None:
+        if (rows := self._split(split)) is None:
+            return None
+        source, encode = self._sources[self._home_of(split)], self._targets if rows.is_labelled else None
+        return Samples(rows, source.images, source.features, self.processors(), encode, self.mismatch, split == "train")
+
+    def processors(self) -> dict[str, Processor]:
+        if self.lacks_words:
+            self.text_processor.learn(self.word_counts())
+        every: dict[str, Processor] = {
+            "image": self.image_processor,
+            "features": self.region_processor,
+            "text": self.text_processor,
+        }
+        return {name: every[name] for name in self._inputs}
+
+    def collate(self, items: Sequence[Item]) -> Item:
+        return collate(items, self.processors().values())
+
+    def info(self) -> dict[str, Any]:
+        info: dict[str, Any] = {}
+        train, processors = self.load("train"), self.processors()
+        assert train is not None
+        if self.mismatch:
+            info |= Targets("label", MATCH_CLASSES).info()
+        elif self._targets:
+            info |= self._targets.info()
+            if self._targets.role == "label":
+                counts = checks.label_counts(train.split)
+                info["class_counts"] = [counts.get(name, 0) for name in self._targets.classes]
+        if "image" in processors:
+            info["image_shape"] = self.image_processor.shape
+        if "features" in processors and len(train):
+            info["feature_size"] = train[0]["features"].shape[1]
+        return info | (self.text_processor.info() if "text" in processors else {})
+
+    @property
+    def lacks_words(self) -> bool:
+        return "text" in self._inputs and self.text_processor.lacks_words
+
+    def word_counts(self) -> Mapping[str, int]:
+        """Of the training split."""
+        train = self._divided["train"]
+
+        def count() -> Mapping[str, int]:
+            counts: Counter[str] = Counter()
+            texts = train.table.columns["text"]
+            for start in range(0, len(train), _TEXTS_AT_ONCE):
+                rows = train.rows[start : start + _TEXTS_AT_ONCE]
+                some = texts[rows[0] : rows[-1] + 1].take(rows - rows[0])
+                counts.update(split_words(" ".join(some.to_pylist())))
+            return counts
+
+        return dict(self._cache.remembered(train.table, self._fractions, count))
+
+    @cached_property
+    def _sources(self) -> dict[str, Source]:
+        return self.sources()
+
+    @cached_property
+    def _cache(self) -> Cache:
+        return Cache(self.data_dir, {*self.required_inputs, *(["image"] if self.reads_all else [])})
+
+    def _home_of(self, split: str) -> str:
+        return split if split in self._sources else "train"
+
+    @property
+    def _homes(self) -> list[str]:
+        """An evaluation needs only its own file."""
+        return [name for name in self._sources if name in map(self._home_of, self.needed_splits)]
+
+    @cached_property
+    def _tables(self) -> dict[str, Table]:
+        return {name: self._cache.open(self._sources[name]) for name in self._homes}
+
+    @cached_property
+    def _inputs(self) -> list[str]:
+        table = self._tables[self._homes[0]]
+        present = [name for name, columns in _COLUMNS.items() if self.reads_all and any(map(table.has, columns))]
+        return [name for name in _COLUMNS if name in (*self.required_inputs, *present)]
+
+    @property
+    def _fractions(self) -> dict[str, float]:
+        """A test split is held out only where one file is all there is."""
+        if len(self._sources) == 1:
+            return {"val": self.val_fraction, "test": self.test_fraction}
+        return {} if "val" in self._sources else {"val": self.val_fraction}
+
+    @cached_property
+    def _divided(self) -> dict[str, Split]:
+        return divide(self._tables["train"], self._fractions)
+
+    def _split(self, name: str) -> Split | None:
+        return self._divided.get(name) if self._home_of(name) == "train" else Split(self._tables[name])
+
+    @cached_property
+    def _targets(self) -> Targets | None:
+        role = next(filter(None, (table.layout.label_role for table in self._tables.values())), None)
+        classes = [str(name) for name in self.classes or []]
+        if role and not classes and "train" in self.needed_splits:
+            table = self._tables["train"]
+            # A rare class may fall wholly into a part that is held out, which is no mistake of the user's.
+            pool = self._divided["train"] if role == "answers" else divide(table, {})["train"]
+            classes = table.layout.classes or choose_classes(role, checks.label_counts(pool), self.max_answers)
+        return Targets(role, classes) if role and classes and not self.mismatch else None
+
+    def _check_labels(self, problems: Problems) -> None:
+        targets, splits = self._targets, {name: self._split(name) for name in self.needed_splits}
+        if (train := splits.get("train")) is not None:
+            if "label" in self.model_needs and not train.is_labelled:
+                problems.add(MISSING_COLUMN, self._sources["train"].name, "no 'label', 'labels' or 'answers' to learn")
+                return
+            if targets and targets.role != "answers" and not self.classes and not train.table.layout.classes:
+                checks.check_spelling(divide(train.table, {})["train"], problems)
+        for split in splits.values():
+            if targets and split is not None and split.is_labelled:
+                checks.check_labelling(split, targets.role, problems)
+                if targets.role != "answers":
+                    checks.check_classes(split, targets.classes, problems)

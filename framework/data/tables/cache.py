@@ -1,0 +1,79 @@
+"""Where prepared tables are kept, and when one is stale."""
+
+import json
+import os
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Any
+
+from framework.config.identity import full_digest
+from framework.console import log
+from framework.data.tables.checks import check_table
+from framework.data.tables.problems import Kind, Origin, Problems
+from framework.data.tables.rows import Layout, Source
+from framework.data.tables.table import VERSION, Table, write_table
+from framework.errors import DataError
+from framework.files import replacing, write_text
+
+EMPTY = Kind("Files without rows", "Name another file, or none.")
+
+
+class _Faulty(Exception):
+    pass
+
+
+class Cache:
+    """A table is kept only if it passed its checks, so one that is here needs none."""
+
+    def __init__(self, data_dir: str, inputs: Collection[str]) -> None:
+        self.folder, self._inputs = Path(data_dir) / "annotations", sorted(inputs)
+
+    def prepare(self, source: Source, problems: Problems) -> Table:
+        path, before = self._path_of(source), len(problems)
+        if path.exists():
+            return Table(path)
+        log.info(f"Checking {source.name}")
+        layout = Layout(Origin(source.name))
+        try:
+            with replacing(path) as partial:
+                write_table(partial, source.read(layout, problems), layout)
+                table = Table(partial)
+                check_table(table, source, self._inputs, problems)
+                if not len(table) and len(problems) == before:
+                    problems.add(EMPTY, source.name, "it has none below its header")
+                if len(problems) > before:
+                    raise _Faulty
+        except _Faulty:
+            return table  # Still mapped, for the checks that compare splits.
+        except OSError as error:
+            raise DataError(f"{self.folder} cannot be written: {error}. Set env.data_dir to another folder.") from None
+        return Table(path)
+
+    def open(self, source: Source) -> Table:
+        if not (path := self._path_of(source)).exists():
+            raise DataError(
+                f"{source.name} was not prepared in {self.folder}, or has changed since. Start again. If nodes do not "
+                "share env.data_dir, set distributed.prepare_on=node."
+            )
+        return Table(path)
+
+    def remembered(self, table: Table, about: Any, compute: Callable[[], Any]) -> Any:
+        """A value that takes a pass over the table. The preparing rank computes it, and the others find it."""
+        path = table.path.with_suffix(f".{full_digest(about)[:12]}.json")
+        if not path.exists():
+            write_text(path, json.dumps(compute()))
+        return json.loads(path.read_bytes())
+
+    def _path_of(self, source: Source) -> Path:
+        folders = [os.path.abspath(folder) for folder in (source.images, source.features)]
+        about = [VERSION, source.name, source.options, folders, self._inputs, list(map(_stamp, source.files))]
+        return self.folder / f"{full_digest(about)[:24]}.arrow"
+
+
+def _stamp(path: Path) -> list[Any]:
+    try:
+        with path.open("rb") as file:  # Opening makes a network file system look again.
+            status = os.fstat(file.fileno())
+    except OSError:
+        return []
+    return [os.path.abspath(path), status.st_size, status.st_mtime_ns]

@@ -1,0 +1,60 @@
+"""All that is wrong with a dataset's annotations, reported at once."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from framework.errors import DataError
+from framework.files import write_text
+
+_SHOWN = 5  # Of each kind.
+_KEPT = 100_000
+
+
+class Origin(NamedTuple):
+    """A file, and what its rows are counted in."""
+
+    name: str
+    unit: str = "line"
+
+    def at(self, number: int | None) -> str:
+        if number is None:
+            return self.name
+        return f"{self.name}:{number}" if self.unit == "line" else f"{self.name}, {self.unit} {number}"
+
+
+@dataclass(frozen=True)
+class Kind:
+    title: str
+    remedy: str
+
+
+class Problems:
+    def __init__(self) -> None:
+        self._lines: dict[Kind, list[str]] = {}
+        self._counts: dict[Kind, int] = {}
+
+    def __len__(self) -> int:
+        return sum(self._counts.values())
+
+    def add(self, kind: Kind, place: str, detail: str) -> None:
+        self._counts[kind] = self._counts.get(kind, 0) + 1
+        if self._counts[kind] <= _KEPT:
+            self._lines.setdefault(kind, []).append(f"  {place}: {detail:.300}")
+
+    def raise_if_any(self, full_list: Path) -> None:
+        if not self:
+            return
+        lines = [f"the annotations have {len(self):,} problem{'s' * (len(self) > 1)}.", *self._report(_SHOWN)]
+        if any(count > _SHOWN for count in self._counts.values()):
+            write_text(full_list, "\n".join(self._report(_KEPT)) + "\n")
+            lines.append(f"The whole list is in {full_list}")
+        raise DataError("\n".join(lines))
+
+    def _report(self, shown: int) -> Iterable[str]:
+        for kind, lines in self._lines.items():
+            yield f"{kind.title} ({self._counts[kind]:,}). {kind.remedy}"
+            yield from lines[:shown]
+            if self._counts[kind] > shown:
+                yield f"  and {self._counts[kind] - shown:,} more"

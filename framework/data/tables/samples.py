@@ -1,0 +1,72 @@
+"""A split's rows as items."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+from torch.utils.data import Dataset
+
+from framework.data.images import read_image
+from framework.data.processors.base import Processor
+from framework.data.processors.image import ImageProcessor
+from framework.data.tables.checks import features_column, find_features, find_file
+from framework.data.tables.table import Split
+from framework.data.tables.targets import Targets
+from framework.errors import DataError
+
+MATCH_CLASSES = ["mismatch", "match"]
+
+
+@dataclass
+class Samples(Dataset[dict[str, Any]]):
+    split: Split
+    images: Path
+    features: Path
+    processors: Mapping[str, Processor]
+    encode: Targets | None
+    mismatch: float
+    training: bool
+
+    def __len__(self) -> int:
+        return len(self.split)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        table, row = self.split.table, int(self.split.rows[index])
+        item: dict[str, Any] = {"id": table.id_of(row), "image_id": table.cell("image_id", row)}
+        described = self._other_than(row) if self.mismatch and torch.rand(()) < self.mismatch else row
+        if self.mismatch:
+            item["targets"] = int(described == row)
+        elif self.encode:
+            item["targets"] = self.encode(table.cell("labels", row))
+        if process := self.processors.get("image"):
+            name = table.cell("image", row)
+            image = read_image(find_file(self.images, name) if name else table.cell("image_bytes", row), item["id"])
+            item |= process(image, self.training) if isinstance(process, ImageProcessor) else process(image)
+        if process := self.processors.get("features"):
+            item |= process(find_features(self.features, table.cell(features_column(table), row)))
+        if process := self.processors.get("text"):
+            item |= process(table.cell("text", described))
+        return item
+
+    @property
+    def targets(self) -> Any:
+        """For `training.sampling=balanced`, which would otherwise read every image."""
+        if self.mismatch or not self.encode or self.encode.role != "label":
+            return ()
+        return pc.index_in(pc.list_flatten(self.split.column("labels")), pa.array(self.encode.classes)).to_numpy()
+
+    def _other_than(self, row: int) -> int:
+        """A row of this split about another image."""
+        rows, image_ids = self.split.rows, self.split.table.image_ids
+        if image_ids[other := rows[int(torch.randint(len(rows), ()))]] == image_ids[row]:
+            if not len(others := np.flatnonzero(image_ids[rows] != image_ids[row])):
+                raise DataError(
+                    f"dataset.mismatch: a split of {self.split.table.layout.origin.name} has one image only."
+                )
+            other = rows[others[int(torch.randint(len(others), ()))]]
+        return int(other)

@@ -1,0 +1,28 @@
+"""Which rows of which table make each split."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import pyarrow.compute as pc
+
+from framework.data.builder import SPLITS
+from framework.data.tables.table import Split, Table
+
+
+def divide(table: Table, fractions: Mapping[str, float]) -> dict[str, Split]:
+    """The training file's rows: by its `split` column, and with `fractions` held out for the splits that it lacks.
+
+    All rows about one image stay together, and a hash of its name says where, whatever the seed and the rows' order.
+    """
+    chosen = {"train": np.ones(len(table), bool)}
+    if table.has("split"):
+        masks = {name: np.asarray(pc.equal(table.columns["split"], name).fill_null(False)) for name in SPLITS}
+        chosen = {name: mask for name, mask in masks.items() if mask.any() or name == "train"}
+        fractions = {name: part for name, part in fractions.items() if name == "val" and name not in chosen}
+    images = np.unique(table.image_ids[chosen["train"]])
+    total = len(images)
+    for name, fraction in fractions.items():
+        if (count := min(max(round(total * fraction), fraction > 0), len(images) - 1)) > 0:
+            chosen[name] = chosen["train"] & (table.image_ids >= images[-count])
+            chosen["train"], images = chosen["train"] & ~chosen[name], images[:-count]
+    return {name: Split(table, mask) for name, mask in chosen.items()}

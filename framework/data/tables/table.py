@@ -1,0 +1,138 @@
+"""A source's rows in an Arrow file. Ranks and loader workers map it, so a node holds it once."""
+
+import hashlib
+import json
+import unicodedata
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from framework.data.tables.problems import Origin
+from framework.data.tables.rows import Layout, Row
+
+VERSION = 1  # Of the cache. It is part of a cache's name, so a new one only makes the annotations be read again.
+
+_SCHEMA = pa.schema(
+    {
+        "place": pa.int64(),
+        "id": pa.string(),
+        "id_is_number": pa.bool_(),
+        "image": pa.string(),
+        "image_bytes": pa.large_binary(),
+        "image_id": pa.int64(),  # The same for all rows about one image.
+        "text": pa.large_string(),
+        "labels": pa.list_(pa.string()),
+        "features": pa.string(),
+        "split": pa.string(),
+    }
+)
+_CHUNK_ROWS, _CHUNK_BYTES = 16_384, 2**26
+
+
+def write_table(path: Path, rows: Iterable[Row], layout: Layout) -> None:
+    with pa.OSFile(str(path), "wb") as file, pa.ipc.new_file(file, _SCHEMA) as writer:
+        for chunk in _chunks(rows):
+            writer.write_batch(_as_batch(chunk))
+        # The layout is known only now, so it travels with a last, empty batch.
+        about = json.dumps([layout.origin, layout.label_role, layout.classes])
+        writer.write_batch(pa.RecordBatch.from_pylist([], _SCHEMA), custom_metadata={"layout": about})
+
+
+def _chunks(rows: Iterable[Row]) -> Iterator[list[Row]]:
+    chunk, size = [], 0
+    for row in rows:
+        chunk.append(row)
+        size += len(row.image or "")
+        if len(chunk) == _CHUNK_ROWS or size > _CHUNK_BYTES:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk
+
+
+def _as_batch(rows: list[Row]) -> pa.RecordBatch:
+    places, ids, images, texts, labels, features, splits = zip(*rows, strict=True)
+    columns = [
+        places,
+        list(map(str, ids)),
+        [type(value) is int for value in ids],
+        [image if isinstance(image, str) else None for image in images],
+        [image if isinstance(image, bytes) else None for image in images],
+        [_subject(row.image or row.features or row.text or str(row.id)) for row in rows],
+        *(texts, labels, features, splits),
+    ]
+    return pa.record_batch(
+        [pa.array(values, kind) for values, kind in zip(columns, _SCHEMA.types, strict=True)], _SCHEMA
+    )
+
+
+def _subject(name: str | bytes) -> int:
+    content = name if isinstance(name, bytes) else unicodedata.normalize("NFC", name).replace("\\", "/").encode()
+    return int.from_bytes(hashlib.blake2b(content.removeprefix(b"./"), digest_size=8).digest()) >> 1
+
+
+class Table:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with pa.memory_map(str(path)) as file:
+            reader = pa.ipc.open_file(file, options=pa.ipc.IpcReadOptions(use_threads=False))
+            self.columns = reader.read_all()
+            last = reader.get_batch_with_custom_metadata(reader.num_record_batches - 1)
+        origin, label_role, classes = json.loads(last.custom_metadata["layout"])
+        self.layout = Layout(Origin(*origin), label_role, classes)
+        self._by_name = {name: self.columns[name] for name in _SCHEMA.names}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Table, (self.path,)  # A spawned loader worker maps the file too, and gets no copy.
+
+    def __len__(self) -> int:
+        return int(self.columns.num_rows)
+
+    def has(self, column: str) -> bool:
+        return bool(self._by_name[column].null_count < len(self))
+
+    def cell(self, column: str, row: int) -> Any:
+        return self._by_name[column][row].as_py()
+
+    def id_of(self, row: int) -> str | int:
+        text: str = self.cell("id", row)
+        return int(text) if self.cell("id_is_number", row) else text
+
+    def place_of(self, row: int) -> str:
+        return self.layout.origin.at(self.cell("place", row))
+
+    @cached_property
+    def image_ids(self) -> NDArray[np.int64]:
+        ids: NDArray[np.int64] = self._by_name["image_id"].to_numpy()
+        return ids
+
+
+class Split:
+    """Some rows of a table, in the file's order."""
+
+    def __init__(self, table: Table, chosen: NDArray[np.bool_] | None = None) -> None:
+        self.table = table
+        self._chosen = np.packbits(np.ones(len(table), bool) if chosen is None else chosen)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"table": self.table, "_chosen": self._chosen}
+
+    @cached_property
+    def rows(self) -> NDArray[np.int64]:
+        return np.flatnonzero(np.unpackbits(self._chosen, count=len(self.table)))
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def column(self, name: str) -> pa.ChunkedArray:
+        values = self.table.columns[name]
+        return values if len(self) == len(self.table) else values.take(self.rows)
+
+    @cached_property
+    def is_labelled(self) -> bool:
+        return bool(self.column("labels").null_count < len(self))

@@ -1,0 +1,105 @@
+"""Losses for one class a sample, for several, and for soft targets."""
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from framework.errors import entry
+
+Share = Annotated[float, Field(ge=0, le=1)]
+
+
+class CrossEntropy(nn.Module):
+    """For class numbers or class probabilities. It counts each target that is not ignored, by its class's weight."""
+
+    graph_safe = True
+    class_weights: Tensor | None
+
+    def __init__(
+        self,
+        output_key: str = "scores",
+        target_key: str = "targets",
+        label_smoothing: Share = 0.0,
+        class_weights: Sequence[float] | Literal["balanced"] | None = None,
+        ignore_index: int = -100,
+        class_dim: int = -1,
+        class_counts: Sequence[int] | None = None,
+        multi_label: bool = False,
+    ) -> None:
+        super().__init__()
+        if multi_label:
+            raise ValueError("the dataset has several labels a sample. Add objective=multi_label, or another loss.")
+        self.output_key, self.target_key = output_key, target_key
+        self.label_smoothing, self.ignore_index, self.class_dim = label_smoothing, ignore_index, class_dim
+        weights = _balanced(class_counts) if isinstance(class_weights, str) else class_weights
+        self.register_buffer("class_weights", _tensor(weights), persistent=False)
+
+    def forward(self, output: Mapping[str, Any], batch: Mapping[str, Any]) -> Tensor:
+        scores = self._rows(entry(output, self.output_key, "output"))
+        targets = entry(batch, self.target_key, "batch")
+        return nn.functional.cross_entropy(
+            scores,
+            self._rows(targets) if targets.is_floating_point() else targets.flatten().long(),
+            weight=self.class_weights,
+            ignore_index=self.ignore_index,
+            label_smoothing=self.label_smoothing,
+            reduction="sum",
+        )
+
+    def count(self, batch: Mapping[str, Any]) -> Tensor | int:
+        targets: Tensor = entry(batch, self.target_key, "batch")
+        if targets.is_floating_point():
+            return targets.numel() // targets.shape[self.class_dim]
+        scored = targets.long() != self.ignore_index
+        if self.class_weights is None:
+            return scored.sum()
+        return (self.class_weights[targets.long() * scored] * scored).sum()
+
+    def _rows(self, values: Tensor) -> Tensor:
+        if values.dim() == 2 and self.class_dim in (1, -1):
+            return values  # Even a view is a node of the backward pass.
+        return values.movedim(self.class_dim, -1).flatten(end_dim=-2)
+
+
+class BinaryCrossEntropy(nn.Module):
+    """A sigmoid for each class, against targets from 0 to 1: for several labels a sample, or VQA's soft targets.
+
+    A sample's loss is the sum over its classes. `class_weights` weigh each class's positives.
+    """
+
+    graph_safe = True
+    class_weights: Tensor | None
+
+    def __init__(
+        self,
+        output_key: str = "scores",
+        target_key: str = "targets",
+        label_smoothing: Share = 0.0,
+        class_weights: Sequence[float] | None = None,
+    ) -> None:
+        super().__init__()
+        self.output_key, self.target_key, self.label_smoothing = output_key, target_key, label_smoothing
+        self.register_buffer("class_weights", _tensor(class_weights), persistent=False)
+
+    def forward(self, output: Mapping[str, Any], batch: Mapping[str, Any]) -> Tensor:
+        scores, targets = entry(output, self.output_key, "output"), entry(batch, self.target_key, "batch")
+        if targets.numel() != scores.numel():  # Class numbers.
+            targets = targets[..., None] == torch.arange(scores.shape[-1], device=scores.device)
+        smoothed = targets.reshape(scores.shape).float() * (1 - self.label_smoothing) + self.label_smoothing / 2
+        return nn.functional.binary_cross_entropy_with_logits(
+            scores.float(), smoothed, pos_weight=self.class_weights, reduction="sum"
+        )
+
+
+def _tensor(weights: Sequence[float] | None) -> Tensor | None:
+    return None if weights is None else torch.tensor(weights, dtype=torch.float32)
+
+
+def _balanced(counts: Sequence[int] | None) -> list[float]:
+    """Each class then weighs as much in all as any other."""
+    if not counts:
+        raise ValueError("class_weights=balanced needs `class_counts` from the dataset's info(). List the weights.")
+    return [sum(counts) / len(counts) / max(1, count) for count in counts]

@@ -1,0 +1,60 @@
+"""How often the best class is right."""
+
+from torch import Tensor
+
+
+class Accuracy:
+    """The share of targets whose class has the highest score. It needs neither `num_classes` nor a slow import."""
+
+    higher_is_better = True
+
+    def __init__(self, ignore_index: int = -100, class_dim: int = -1, multi_label: bool = False) -> None:
+        if multi_label:
+            raise ValueError("the dataset has several labels a sample. Add objective=multi_label, or another metric.")
+        self._ignore_index, self._class_dim = ignore_index, class_dim
+        self.reset()
+
+    def reset(self) -> None:
+        self._correct = self._total = 0
+
+    def update(self, scores: Tensor, targets: Tensor) -> None:
+        if not scores.is_floating_point() and scores.shape == targets.shape:  # The classes themselves.
+            self._count(scores, targets)
+            return
+        if targets.shape == scores.shape and scores.shape[self._class_dim] > 1:
+            targets = targets.argmax(self._class_dim)
+        predicted = scores.argmax(self._class_dim)
+        if scores.dim() < 2 or scores.shape[self._class_dim] < 2 or predicted.numel() != targets.numel():
+            raise ValueError(
+                f"accuracy needs a score for each class and a class for each target, not shapes {list(scores.shape)} "
+                f"and {list(targets.shape)}. If this is no classification, set metrics.accuracy=null."
+            )
+        self._count(predicted, targets.reshape(predicted.shape).long())
+
+    def _count(self, predicted: Tensor, targets: Tensor) -> None:
+        self._correct += int((predicted == targets).sum())
+        self._total += int((targets != self._ignore_index).sum())
+
+    def compute(self) -> float:
+        return self._correct / self._total if self._total else float("nan")
+
+
+class VQAAccuracy:
+    """The official measure. A soft target is the accuracy that its answer would get, so it is looked up."""
+
+    higher_is_better = True
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._credit, self._total = 0.0, 0
+
+    def update(self, scores: Tensor, targets: Tensor) -> None:
+        if targets.shape != scores.shape:
+            raise ValueError("VQA accuracy needs soft targets, as a column of `answers` gives. Use Accuracy.")
+        self._credit += float(targets.gather(1, scores.argmax(1, keepdim=True)).double().sum())
+        self._total += len(targets)
+
+    def compute(self) -> float:
+        return self._credit / self._total if self._total else float("nan")

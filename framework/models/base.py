@@ -1,0 +1,42 @@
+"""What the multimodal models share."""
+
+from typing import Any
+
+from torch import nn
+
+from framework.models.encoders.base import Batch, Encoded
+from framework.models.heads import Heads
+
+
+class Composed(nn.Module):
+    """A model of encoders and heads, any of which may be a user's own."""
+
+    heads: Heads
+
+    def _declare(self) -> None:
+        """Say what it can stand, if all its parts can, and no subclass of a user's has a `forward` of its own."""
+        parts = [*(getattr(self, name, None) for name in ("image_encoder", "text_encoder")), *self.heads.values()]
+        is_ours = all(part.forward.__module__.startswith("framework.") for part in (self, *parts) if part is not None)
+        self.graph_safe = self.channels_last = is_ours
+
+
+def encode(encoder: nn.Module, batch: Batch) -> Encoded:
+    """A user's encoder may give a plain tuple."""
+    return Encoded(*encoder(batch))
+
+
+def size_of(encoder: Any) -> int:
+    if not isinstance(getattr(encoder, "size", None), int):
+        raise ValueError(
+            f"{type(encoder).__name__} needs an attribute `size`: the length of the vectors that it gives."
+        )
+    return int(encoder.size)
+
+
+def words_of(encoder: nn.Module) -> nn.Embedding | None:
+    """A text encoder's word embedding."""
+    network: Any = getattr(encoder, "network", None)
+    words = (
+        network.get_input_embeddings() if hasattr(network, "get_input_embeddings") else getattr(encoder, "words", None)
+    )
+    return words if isinstance(words, nn.Embedding) else None

@@ -1,0 +1,135 @@
+"""The image models of torchvision and timm, without their classifiers."""
+
+import math
+from collections import OrderedDict
+from collections.abc import Sequence
+from itertools import takewhile
+from typing import Any
+
+import torch
+from pydantic import PositiveInt
+from torch import Tensor, nn
+
+from framework.errors import suggest
+from framework.imports import optional
+from framework.models import torchvision_zoo
+from framework.models.encoders.base import Batch, Encoded, Encoder, Needs, read
+from framework.models.encoders.image import from_map, from_tokens
+from framework.pretrained import explaining_downloads
+
+_AFTER_THE_FEATURES = ("avgpool", "classifier", "fc", "head", "heads")
+
+
+class _Backbone(Encoder):
+    def _finish(self, image_shape: Sequence[int], frozen: bool) -> None:
+        with torch.no_grad():
+            self.size = self.eval()({"image": torch.zeros(1, *image_shape)}).tokens.shape[2]
+        self.train().freeze_if(frozen)
+
+
+def _from_patches(tokens: Tensor, leading: int, grid: int | None, pooled: Tensor) -> Encoded:
+    """`leading` tokens, such as a class token, stand before the patches."""
+    patches = tokens[:, leading:]
+    if not grid:
+        return from_tokens(patches, pooled)
+    if math.isqrt(patches.shape[1]) ** 2 != patches.shape[1]:
+        raise ValueError("grid needs square images.")
+    return from_map(patches.transpose(1, 2).unflatten(2, (math.isqrt(patches.shape[1]), -1)), grid, pooled)
+
+
+class TorchvisionEncoder(_Backbone):
+    """Tokens are the last map's cells, or a vision transformer's patches. `weights` names pretrained ones."""
+
+    def __init__(
+        self,
+        image_shape: Sequence[int],
+        name: str,
+        weights: str | None = None,
+        options: dict[str, Any] | None = None,
+        grid: PositiveInt | None = None,
+        frozen: bool = False,
+    ) -> None:
+        super().__init__()
+        network, self._options = torchvision_zoo.build(name, weights, options)
+        self._grid, self._name = grid, name
+        self._rescales = getattr(network, "transform_input", False)
+        if name.startswith("vit_"):
+            network.heads = nn.Identity()
+            self.network: Any = network
+        else:
+            parts = takewhile(lambda part: part[0] not in _AFTER_THE_FEATURES, network.named_children())
+            self.network = nn.Sequential(
+                OrderedDict((key, nn.Sequential(*part) if type(part) is nn.ModuleList else part) for key, part in parts)
+            )
+            if name.startswith("densenet"):  # Its last activation is no module.
+                self.network.append(nn.ReLU())
+        self._finish(image_shape, frozen)
+
+    check_arguments = staticmethod(torchvision_zoo.check)
+    data_needs = staticmethod(torchvision_zoo.data_needs)
+
+    def forward(self, batch: Batch) -> Encoded:
+        image, network = read(batch, "image"), self.network
+        if not self._name.startswith("vit_"):
+            return from_map(network(torchvision_zoo.as_inception_input(image) if self._rescales else image), self._grid)
+        if image.shape[2:] != (network.image_size,) * 2:
+            raise ValueError(f"{self._name} takes images of {network.image_size} pixels a side.")
+        patches = network.conv_proj(image).flatten(2).transpose(1, 2)
+        tokens = network.encoder(torch.cat([network.class_token.expand(len(image), -1, -1), patches], 1))
+        return _from_patches(tokens, 1, self._grid, tokens[:, 0])
+
+    def export_arguments(self) -> dict[str, Any]:
+        return {"weights": None, "options": self._options}
+
+
+class TimmEncoder(_Backbone):
+    """Tokens are the last map's cells, or a vision transformer's patches. `options` go to `timm.create_model`."""
+
+    def __init__(
+        self,
+        image_shape: Sequence[int],
+        name: str,
+        pretrained: bool = True,
+        options: dict[str, Any] | None = None,
+        grid: PositiveInt | None = None,
+        frozen: bool = False,
+    ) -> None:
+        super().__init__()
+        self.check_arguments(name, options)
+        timm, options, self._grid = optional("timm", "timm"), dict(options or {}), grid
+        known = timm.get_pretrained_cfg(name)
+        if known and known.fixed_input_size and list(known.input_size) != list(image_shape):
+            options.setdefault("img_size", list(image_shape[1:]))
+        with explaining_downloads(name):
+            self.network = timm.create_model(name, pretrained, **{"num_classes": 0} | options)
+        self._finish(image_shape, frozen)
+
+    @staticmethod
+    def check_arguments(name: str, options: dict[str, Any] | None = None) -> None:
+        timm = optional("timm", "timm")
+        names = {*timm.list_models(), *timm.list_pretrained()}
+        if name not in names:
+            raise ValueError(f"timm has no model '{name}'. {suggest(name, names)}")
+        # Such options would make timm open files, when a saved model is loaded too.
+        for option in options or {}:
+            if "checkpoint_path" in option or "pretrained" in option:
+                raise ValueError(f"options.{option} is not passed on. For other weights, see checkpoint.init_from.")
+
+    @staticmethod
+    def data_needs(name: str) -> Needs:
+        known = optional("timm", "timm").get_pretrained_cfg(name)
+        return {"image": {"size": known.input_size[1], "mean": [*known.mean], "std": [*known.std]} if known else {}}
+
+    def forward(self, batch: Batch) -> Encoded:
+        features = self.network.forward_features(read(batch, "image"))
+        if features.dim() == 4:
+            channels_come_last = str(getattr(self.network, "output_fmt", "")).endswith("NHWC")
+            return from_map(features.permute(0, 3, 1, 2) if channels_come_last else features, self._grid)
+        pooled = self.network.forward_head(features, pre_logits=True)
+        if pooled.shape != features[:, 0].shape:
+            pooled = features.mean(1)
+        leading = getattr(self.network, "num_prefix_tokens", int(hasattr(self.network, "cls_token")))
+        return _from_patches(features, leading, self._grid, pooled)
+
+    def export_arguments(self) -> dict[str, Any]:
+        return {"pretrained": False}

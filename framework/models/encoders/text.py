@@ -1,0 +1,98 @@
+"""Text encoders. Each gives the same result however far a text is padded."""
+
+from typing import Any, Literal
+
+from pydantic import PositiveInt
+from torch import nn
+
+from framework.models import transformers_zoo
+from framework.models.encoders.base import Batch, Encoded, Encoder, Needs, masked_mean, read
+
+
+class BagOfWords(Encoder):
+    """The mean of a text's word vectors."""
+
+    def __init__(self, vocab_size: int, size: PositiveInt = 300, frozen: bool = False) -> None:
+        super().__init__()
+        self.size, self.words = size, nn.Embedding(vocab_size, size)
+        self.freeze_if(frozen)
+
+    @staticmethod
+    def data_needs() -> Needs:
+        return {"text": {}}
+
+    def forward(self, batch: Batch) -> Encoded:
+        tokens, mask = self.words(read(batch, "input_ids")), read(batch, "text_mask")
+        return Encoded(tokens, mask, masked_mean(tokens, mask))
+
+
+class LSTMEncoder(Encoder):
+    """Reads from left to right. The state after the last word stands for the text."""
+
+    def __init__(
+        self,
+        vocab_size: int,
+        size: PositiveInt = 512,
+        word_size: PositiveInt = 300,
+        layers: PositiveInt = 1,
+        frozen: bool = False,
+    ) -> None:
+        super().__init__()
+        self.size, self.words = size, nn.Embedding(vocab_size, word_size)
+        self.lstm = nn.LSTM(word_size, size, layers, batch_first=True)
+        self.freeze_if(frozen)
+
+    @staticmethod
+    def data_needs() -> Needs:
+        return {"text": {}}
+
+    def forward(self, batch: Batch) -> Encoded:
+        # Not packed, which would make the host wait for the lengths.
+        tokens, mask = self.lstm(self.words(read(batch, "input_ids")))[0], read(batch, "text_mask")
+        return Encoded(tokens, mask, (tokens * _last(mask)[..., None]).sum(1))
+
+
+def _last(mask: Any) -> Any:
+    return mask & ~nn.functional.pad(mask[:, 1:], (0, 1))
+
+
+class TransformersEncoder(Encoder):
+    """The text model `name`, from the hub or a folder. Without a name, a new one of `config.model_type`, or BERT."""
+
+    def __init__(
+        self,
+        name: str | None = None,
+        pretrained: bool = True,
+        config: dict[str, Any] | None = None,
+        pooling: Literal["first", "mean", "last"] = "first",
+        frozen: bool = False,
+        vocab_size: int | None = None,
+        pad_id: int | None = None,
+    ) -> None:
+        super().__init__()
+        defaults = {"model_type": "bert", "vocab_size": vocab_size, "pad_token_id": pad_id}
+        self._config = transformers_zoo.make_config(name, config, defaults)
+        network = transformers_zoo.build("AutoModel", name, self._config, pretrained)
+        transformers_zoo.check_vocabulary(network, vocab_size)
+        self.network = network.get_encoder() if self._config.is_encoder_decoder else network
+        if getattr(self.network, "pooler", None) is not None:
+            self.network.pooler = None  # BERT's was trained to tell which sentence comes next.
+        self.size, self._pooling = self._config.hidden_size, pooling
+        # Where a token sees only those before it, the first knows nothing of the text.
+        if pooling == "first" and any(getattr(module, "is_causal", False) for module in self.network.modules()):
+            self._pooling = "last"
+        self.freeze_if(frozen)
+
+    @staticmethod
+    def data_needs(name: str | None = None, config: dict[str, Any] | None = None) -> Needs:
+        return transformers_zoo.text_needs(name, config, {"model_type": "bert"})
+
+    def forward(self, batch: Batch) -> Encoded:
+        mask = read(batch, "text_mask")
+        tokens = self.network(input_ids=read(batch, "input_ids"), attention_mask=mask).last_hidden_state
+        if self._pooling == "first":
+            return Encoded(tokens, mask, tokens[:, 0])
+        return Encoded(tokens, mask, masked_mean(tokens, mask if self._pooling == "mean" else _last(mask)))
+
+    def export_arguments(self) -> dict[str, Any]:
+        return transformers_zoo.saved_config(self._config)

@@ -1,0 +1,50 @@
+"""The multimodal bitransformer."""
+
+import inspect
+
+import torch
+from torch import Tensor, nn
+
+from framework.models.base import Composed, encode, size_of, words_of
+from framework.models.encoders.base import Batch, read
+from framework.models.encoders.text import TransformersEncoder
+from framework.models.heads import HeadMap, Heads, States
+
+
+class MMBT(Composed):
+    """Kiela et al., 2019: a text model such as BERT reads the image's vectors as a second sentence."""
+
+    def __init__(self, image_encoder: nn.Module, text_encoder: nn.Module, heads: HeadMap) -> None:
+        super().__init__()
+        words = words_of(text_encoder)
+        if not isinstance(text_encoder, TransformersEncoder) or words is None:
+            raise ValueError("its text_encoder must be a TransformersEncoder.")
+        network = text_encoder.network
+        if not {"inputs_embeds", "position_ids"} <= inspect.signature(network.forward).parameters.keys() or any(
+            getattr(module, "is_causal", False) for module in network.modules()
+        ):
+            raise ValueError(f"it needs a text model like BERT, and {network.config.model_type} is none.")
+        self.image_encoder, self.text_encoder = image_encoder, text_encoder
+        self.image_norm = nn.LayerNorm(size_of(image_encoder))
+        self.projection = nn.Linear(size_of(image_encoder), words.embedding_dim)
+        self._has_segments = getattr(network.config, "type_vocab_size", 0) > 1
+        self._first_position = getattr(network.embeddings, "padding_idx", -1) + 1  # Not 0 in RoBERTa.
+        self.heads = Heads(heads, text_encoder.size, words)
+        self._declare()
+
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        network, image = self.text_encoder.network, encode(self.image_encoder, batch)
+        words = network.get_input_embeddings()(read(batch, "input_ids"))
+        parts = words, self.projection(self.image_norm(image.tokens)).to(words.dtype)
+        # Each part counts its positions from the start, so padding one moves nothing in the other.
+        positions = torch.cat([torch.arange(part.shape[1], device=words.device) for part in parts])
+        inputs = {
+            "inputs_embeds": torch.cat(parts, 1),
+            "attention_mask": torch.cat([read(batch, "text_mask"), image.mask], 1),
+            "position_ids": (positions + self._first_position).expand(len(words), -1),
+        }
+        if self._has_segments:
+            is_image = torch.arange(len(positions), device=words.device) >= words.shape[1]
+            inputs["token_type_ids"] = is_image.long().expand(len(words), -1)
+        states = network(**inputs).last_hidden_state
+        return self.heads(States(states[:, 0], states[:, : words.shape[1]]), batch)

@@ -1,0 +1,103 @@
+"""Building transformers' models: pretrained, or from a config alone, which is how a saved model comes back."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from framework.console import log
+from framework.errors import abridge, suggest
+from framework.imports import optional
+from framework.models.encoders.base import Needs
+from framework.pretrained import fetching
+
+# Keys that can name code to download and run. A saved model's config is not trusted with them.
+_NAMING_CODE = ("auto_map", "attn_implementation", "experts_implementation", "quantization_config", "use_kernels")
+
+
+def library() -> Any:
+    return optional("transformers", "transformers")
+
+
+def make_config(name: str | None, settings: Mapping[str, Any] | None, defaults: Mapping[str, Any]) -> Any:
+    """The config of `name` or, without one, of `defaults["model_type"]`; then changed by `settings`."""
+    settings = _harmless(settings or {})
+    if "transformers_version" in settings:  # A whole config, as `saved_config` gave it.
+        return library().AutoConfig.for_model(**settings)
+    if name:
+        with fetching(name) as transformers:
+            config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    else:
+        values = {key: value for key, value in defaults.items() if value is not None} | settings
+        config = library().AutoConfig.for_model(values.pop("model_type"))
+        settings = {key: value for key, value in values.items() if key in settings or hasattr(config, key)}
+        if "vocab_size" in settings:  # The default's special tokens are numbers of another vocabulary.
+            settings = {key: None for key in ("bos_token_id", "eos_token_id") if hasattr(config, key)} | settings
+    for key, value in settings.items():
+        if not hasattr(config, key):
+            raise ValueError(f"config.{key}: {config.model_type} has no such setting. {suggest(key, config.to_dict())}")
+        inner = getattr(config, key)
+        setattr(config, key, type(inner)(**inner.to_dict() | value) if hasattr(inner, "to_dict") else value)
+    return config
+
+
+def build(class_name: str, name: str | None, config: Any, pretrained: bool) -> Any:
+    kind = model_class(class_name)
+    if not (name and pretrained):
+        is_auto = hasattr(kind, "from_config")
+        return kind.from_config(config, trust_remote_code=False, dtype=torch.float32) if is_auto else kind(config)
+    log.info(f"Loading the pretrained {name}")
+    with fetching(name):
+        network, report = kind.from_pretrained(
+            name,
+            config=config,
+            dtype=torch.float32,
+            trust_remote_code=False,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+        )
+    if new := sorted({*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])}):
+        log.info(f"{name} has no fitting weights for {abridge(new, 4)}, which start at random.")
+    return network.train()
+
+
+def model_class(name: str) -> Any:
+    transformers = library()
+    kind = getattr(transformers, name, None)
+    if not name.startswith("AutoModel") and not (
+        isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)
+    ):
+        kind = None
+    if kind is None:
+        raise ValueError(f"transformers has no model class '{name}'. {suggest(name, dir(transformers), shown=0)}")
+    return kind
+
+
+def saved_config(config: Any) -> dict[str, Any]:
+    """The arguments that build the same network with no download."""
+    return {"name": None, "config": _harmless(json.loads(config.to_json_string(use_diff=False)))}
+
+
+def text_needs(name: str | None, settings: Mapping[str, Any] | None, defaults: Mapping[str, Any]) -> Needs:
+    """Its own tokenizer, and no more tokens than it has positions for."""
+    config = make_config(name, settings, defaults).get_text_config()
+    # RoBERTa's positions begin at 2.
+    most = (
+        {"max_length": config.max_position_embeddings - 2} if getattr(config, "max_position_embeddings", 0) > 4 else {}
+    )
+    return {"text": ({"tokenizer": name} if name else {}) | most}
+
+
+def check_vocabulary(network: Any, vocab_size: int | None) -> None:
+    known = network.config.get_text_config().vocab_size
+    if vocab_size and vocab_size > known:
+        raise ValueError(f"it knows {known:,} tokens, and the dataset's tokenizer has {vocab_size:,}. Use its own.")
+
+
+def _harmless(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        key: _harmless(value) if isinstance(value, Mapping) else value
+        for key, value in settings.items()
+        if not str(key).startswith("_") and key not in _NAMING_CODE
+    }
