@@ -4,8 +4,11 @@ import tempfile
 # Before torch is imported: one thread, so that results compare bit for bit; and nothing in the user's own cache.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["NO_PROXY"] = os.environ["no_proxy"] = "127.0.0.1"
+os.environ["HF_DATASETS_OFFLINE"] = "1"  # Or `datasets` reports each load to its makers.
+os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
 _data_dir = tempfile.TemporaryDirectory(prefix="lockstep-tests-")
 os.environ["LOCKSTEP_DATA_DIR"] = _data_dir.name
+os.environ["HF_DATASETS_CACHE"] = f"{_data_dir.name}/datasets"
 
 import pytest  # noqa: E402
 from hypothesis import settings  # noqa: E402

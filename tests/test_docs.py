@@ -2,45 +2,61 @@
 
 import importlib
 import inspect
+import io
+import json
 import re
 import runpy
+import shlex
 import sys
-from contextlib import nullcontext
+from contextlib import chdir, nullcontext
 from unittest import mock
 
+import numpy as np
 import pytest
+from PIL import Image
 
 import framework
 from framework.cli import lockstep, train
 from framework.config import projects
+from framework.data.tables.builder import TableBuilder
 from framework.public import PUBLIC
 from tests.support import docs
-from tests.support.generated import fashion_files, write_photos
+from tests.support.generated import fashion_files
+from tests.support.multimodal import shop
 from tests.support.processes import ROOT
+from tests.support.stand_ins import offline, write_all
 
+GROUPS = ("dataset", "model", "model/image_encoder", "model/text_encoder", "optimizer", "scheduler", "metrics")
 SHIPPED_OPTIONS = [
-    f"{group}={option}"
-    for group in ("dataset", "model", "optimizer", "scheduler")
-    for option in projects.group_options(group, projects.search_path([]))
+    f"{group}={option}" for group in GROUPS for option in projects.group_options(group, projects.search_path([]))
 ]
-SMALL_PHOTOS = ["dataset.root=photos", "dataset.image_size=32"]
+
+
+@pytest.fixture(scope="module")
+def generated(tmp_path_factory):
+    with chdir(folder := tmp_path_factory.mktemp("generated")):
+        write_all()
+    return folder
 
 
 @pytest.fixture
-def stand_ins(tmp_path, server):
-    """For a command's words, the overrides that put generated data in place of the real."""
-    write_photos(tmp_path / "photos")
+def stand_ins(generated, tmp_path, server):
+    """For a command's words, the overrides that put generated data and tiny encoders in place of the real."""
+    for entry in generated.iterdir():
+        (tmp_path / entry.name).symlink_to(entry)
     checksums = ",".join(f"{name}:'{server.offer(name, content)[1]}'" for name, content in fashion_files().items())
     fashion = [f"dataset.url={server.url}", f"dataset.checksums={{{checksums}}}", "env.data_dir=downloads"]
 
     def overrides(words):
-        text = " ".join(words)
-        return fashion if "=fashion_mnist" in text else SMALL_PHOTOS if "=image_folder" in text else []
+        if "=fashion_mnist" in " ".join(words):
+            return fashion
+        is_a_run = "training.max_updates=2" in words and not any(word.startswith("-") for word in words)
+        return offline(*train.split_experiment(words)) if is_a_run and "=" in words[0] else []
 
     return overrides
 
 
-@pytest.mark.parametrize("page", docs.PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", docs.PAGES, ids=docs.name_of)
 def test_each_page_runs_from_top_to_bottom(page, stand_ins):
     programs = {"train": train.main, "lockstep": lockstep.main, "python": run_script}
     for language, text in docs.blocks(page):
@@ -79,10 +95,45 @@ def test_the_example_project_learns_as_written():
 
 @pytest.mark.parametrize("choice", SHIPPED_OPTIONS)
 def test_every_shipped_option_trains(choice, stand_ins):
-    needs = {"model=torchvision": ["dataset=image_folder"], "scheduler=multi_step": ["scheduler.milestones=[1]"]}
-    words = [choice, *needs.get(choice, [])]
-    measured = framework.train("digits", [*words, *stand_ins(words), "training.max_updates=2"])
-    assert 0 < measured["test"]["loss"] < 100
+    group, _, option = choice.partition("=")
+    needs = {
+        "model=torchvision": ["dataset=image_folder", "dataset.root=photos"],
+        "model=dual_encoder": [*shop("shop"), "objective=contrastive", "training.micro_batch_size=null"],
+        "model=transformers": [*shop("shop"), "model.name=null"],
+        "dataset=image_folder": ["dataset.root=photos"],
+        "dataset=annotations": shop("shop")[1:],
+        "dataset=vqa2": ["dataset.root=VQA", "objective=vqa"],
+        "dataset=coco_captions": ["dataset.root=COCO", "dataset.mismatch=0.5"],
+        "dataset=hugging_face": ["dataset.name=photos"],
+        "dataset=mixture": ["dataset.datasets.one._target_=framework.data.Digits"],
+        "scheduler=multi_step": ["scheduler.milestones=[1]"],
+    }
+    usual = [*shop("shop"), "model=concat"] if group.startswith("model") and option not in ("mlp", "convnet") else []
+    words = ["config=digits", *needs.get(choice, usual), choice, "training.max_updates=2"]
+    measured = framework.train("digits", [*words[1:], *stand_ins(words)])
+    assert 0 < measured["val"]["loss"] < 100
+
+
+def test_the_tutorial_learns_and_shows_its_pictures(stand_ins, capsys):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    page = ROOT / "docs" / "tutorial.md"
+    (experiment,) = [text for _, text in docs.blocks(page) if docs.write_if_file(text)]
+    assert len(experiment.splitlines()) <= 15
+    training, asking = (shlex.split(line)[1:] for line in docs.commands(page)[:2])
+    assert (train.main(training), lockstep.main(asking)) == (0, 0)
+    assert json.loads(capsys.readouterr().out.splitlines()[-1])["label"] == "small red"
+    events = EventAccumulator("runs/shop/tensorboard").Reload()
+    assert set(events.Tags()["images"]) == {
+        f"{kind}/{split}" for kind in ("confusion", "samples") for split in ("val", "test")
+    }
+    samples, confusion = (
+        np.asarray(Image.open(io.BytesIO(events.Images(tag)[-1].encoded_image_string)), int)
+        for tag in ("samples/test", "confusion/test")
+    )
+    red, _, blue = samples.transpose(2, 0, 1)
+    assert min((red - blue > 120).mean(), (blue - red > 120).mean()) > 0.1  # The photographs.
+    assert (confusion == (9, 105, 218)).all(2).sum() > 3 * 30 * 30  # Cells that hold all of their row.
 
 
 def test_every_shipped_experiment_starts_with_its_command():
@@ -98,20 +149,26 @@ def test_the_reference_lists_exactly_the_public_names_and_their_arguments():
         for name in PUBLIC[module]
     }
     assert set(re.findall(r"`(framework\.[\w.]+)`", text)) == public.keys()
-    filled = {
-        "data_dir",
+    # What the framework or a dataset's info() fills, and what the page lists once for several datasets.
+    filled = {"data_dir", "model_needs", "optimizer", "total_updates", "save_dir", "first_update", "world_size"}
+    filled |= {
         "num_classes",
         "image_shape",
-        "optimizer",
-        "total_updates",
-        "save_dir",
-        "first_update",
-        "world_size",
+        "class_counts",
+        "multi_label",
+        "tasks",
+        "vocab_size",
+        "pad_id",
+        "feature_size",
     }
+    shared = next(line for line in text.splitlines() if line.startswith("| Each of these five"))
     for path, component in public.items():
         row = next(line for line in text.splitlines() if f"`{path}`" in line)
+        row += shared * (isinstance(component, type) and issubclass(component, TableBuilder))
         if path.count(".") == 2:
-            assert all(f"`{name}`" in row for name in inspect.signature(component).parameters.keys() - filled), path
+            assert [
+                name for name in inspect.signature(component).parameters.keys() - filled if f"`{name}`" not in row
+            ] == [], path
 
 
 def test_the_troubleshooting_page_quotes_real_messages():
@@ -124,7 +181,7 @@ def test_the_troubleshooting_page_quotes_real_messages():
     assert [words for row in rows for words in re.findall("`(.*?)`", row) if words not in source] == []
 
 
-@pytest.mark.parametrize("page", docs.PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", docs.PAGES, ids=docs.name_of)
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", page.read_text()):
         headings = re.findall(r"^#+ (.*)", (page.parent / path).read_text(), re.MULTILINE)

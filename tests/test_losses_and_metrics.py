@@ -80,3 +80,54 @@ def test_accuracy_leaves_out_ignored_targets_and_refuses_what_is_no_classificati
     assert measure(framework.metrics.Accuracy(), scores, torch.tensor([[0, -100, 1]]), piece=1) == 0.5
     with pytest.raises(ValueError, match=r"metrics\.accuracy=null"):
         measure(framework.metrics.Accuracy(), torch.zeros(4, 1), torch.zeros(4), piece=4)
+
+
+def test_balanced_weights_give_each_class_an_equal_share():
+    loss = framework.losses.CrossEntropy(class_weights="balanced", class_counts=[90, 10])
+    assert float(loss.count({"targets": torch.zeros(90).long()})) == pytest.approx(50)
+    assert float(loss.count({"targets": torch.ones(10).long()})) == pytest.approx(50)
+
+
+@pytest.mark.parametrize("targets", [random(5, 3).sigmoid(), random(5, 3).gt(0).long(), torch.tensor([0, 2, 1, 1, 0])])
+def test_binary_cross_entropy_takes_soft_targets_labels_or_classes(targets):
+    scores, dense = random(5, 3) * 2, targets.float() if targets.dim() == 2 else functional.one_hot(targets).float()
+    dense = dense * 0.9 + 0.05
+    expected = -(
+        dense * scores.sigmoid().log() * torch.tensor([1, 2, 3]) + (1 - dense) * (-scores).sigmoid().log()
+    ).sum()
+    loss = framework.losses.BinaryCrossEntropy(label_smoothing=0.1, class_weights=[1, 2, 3])
+    torch.testing.assert_close(loss({"scores": scores}, {"targets": targets}), expected)
+
+
+def test_the_contrastive_loss_is_clips_and_spares_other_captions_of_an_image():
+    images, texts = functional.normalize(random(6, 4)), functional.normalize(random(6, 5)[:, :4])
+    output, loss = {"image_embeds": images, "text_embeds": texts}, framework.losses.Contrastive(temperature=0.1)
+    scores, groups = images @ texts.T / 0.1, torch.tensor([5, 5, 2, 9, 2, 7])
+    for batch, right in (({}, torch.eye(6)), ({"image_id": groups}, (groups[:, None] == groups).float())):
+        expected = sum(
+            functional.cross_entropy(side, right / right.sum(1, keepdim=True)) for side in (scores, scores.T)
+        )
+        torch.testing.assert_close(loss(output, batch) / 6, expected / 2)
+
+
+def test_recall_ranks_the_whole_split_and_counts_an_image_once():
+    ids = torch.arange(60) // 3 * 7
+    images, texts = functional.normalize(random(20, 4)), functional.normalize(random(60, 4))
+    texts = functional.normalize(texts + images.repeat_interleave(3, 0))
+    metric = framework.metrics.RecallAtK(k=[1, 5])
+    for rows in torch.arange(60).split(7):
+        metric.update((images[rows // 3], texts[rows]), ids[rows])
+    scores, values = texts @ images.T, metric.compute()
+    for k in (1, 5):
+        found = (scores.topk(k).indices == torch.arange(60)[:, None] // 3).any(1)
+        assert values[f"text_to_image@{k}"] == pytest.approx(float(found.float().mean()))
+        found = (scores.T.topk(k).indices // 3 == torch.arange(20)[:, None]).any(1)
+        assert values[f"image_to_text@{k}"] == pytest.approx(float(found.float().mean()))
+    assert 0 < values["text_to_image@1"] < 1
+
+
+@pytest.mark.parametrize("value", [1.0, torch.nan])
+def test_embeddings_that_have_collapsed_recall_nothing(value):
+    metric = framework.metrics.RecallAtK(k=[1])
+    metric.update((torch.full((4, 2), value),) * 2, torch.arange(4))
+    assert metric.compute()["mean"] == 0

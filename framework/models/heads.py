@@ -20,6 +20,9 @@ class States(NamedTuple):
 
 
 class Head(nn.Module):
+    def __init__(self) -> None:  # A module's own takes any argument, so a typo would pass the config's check.
+        super().__init__()
+
     def attach(self, size: int, words: nn.Embedding | None) -> None:
         """Make the layers. `words` is the model's word embedding, if it has a state for each token."""
         raise NotImplementedError

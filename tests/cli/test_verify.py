@@ -4,13 +4,18 @@ import pytest
 
 from framework.cli import lockstep
 from framework.config import projects
-from tests.support.generated import write_fashion, write_photos
 from tests.support.runs import NOISY
+from tests.support.stand_ins import offline, write_all
 
 SHORTENED = {
     "digits": [],
     "fashion_mnist": ["dataset.root=fashion", "model.channels=[4,8]"],
-    "image_folder": ["dataset.root=photos", "dataset.image_size=40", "model.name=shufflenet_v2_x0_5"],
+    "image_folder": ["dataset.root=photos", "model.name=shufflenet_v2_x0_5"],
+    "easy_vqa": [],
+    "vqa2": ["dataset.root=VQA", "training.batch_size=8", "training.micro_batch_size=4"],
+    "hateful_memes": ["dataset.root=MEMES"],
+    "coco_retrieval": ["dataset.root=COCO", "training.batch_size=16"],
+    "caption_matching": ["dataset.root=COCO"],
 }
 
 
@@ -32,11 +37,10 @@ def verify(tmp_path, capsys, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", projects.group_options("", projects.search_path([])))
 def test_every_shipped_experiment_passes(verify, tmp_path, name):
-    write_fashion(tmp_path / "fashion")
-    write_photos(tmp_path / "photos", each=30)
-    output = verify(0, f"config={name}", *SHORTENED[name])
+    write_all()
+    output = verify(0, f"config={name}", *SHORTENED[name], *offline(name, SHORTENED[name]))
     assert "2 processes, interrupted 0 0 ok" in output
-    assert ("BatchNorm's running statistics" in output) == (name != "digits")
+    assert ("BatchNorm's running statistics" in output) == (name in ("fashion_mnist", "image_folder", "hateful_memes"))
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,12 @@ from framework.errors import DataError
 from tests.support import runs
 from tests.support.generated import write_photos
 
-SMALL = ["dataset.image_size=32", "model.name=shufflenet_v2_x0_5", "training.max_updates=2", "training.batch_size=8"]
+SMALL = [
+    "dataset.image_processor.size=32",
+    "model.name=shufflenet_v2_x0_5",
+    "training.max_updates=2",
+    "training.batch_size=8",
+]
 
 
 def ids(builder, split):
@@ -20,7 +25,7 @@ def ids(builder, split):
 
 
 def test_held_out_splits_are_disjoint_sorted_and_cover_each_class(tmp_path):
-    builder = framework.data.ImageFolder(write_photos(tmp_path / "photos", each=20), image_size=8)
+    builder = framework.data.ImageFolder(write_photos(tmp_path / "photos", each=20), framework.data.ImageProcessor(8))
     splits = [ids(builder, split) for split in ("train", "val", "test")]
     assert [len(split) for split in splits] == [32, 4, 4]
     assert len(set().union(*splits)) == 40
@@ -34,7 +39,7 @@ def test_split_folders_in_any_case_with_clutter(tmp_path, caplog):
     for name in (".DS_Store", "._1.png", "Thumbs.db", "notes.txt"):
         (tmp_path / "Train" / "red" / name).write_text("x")
     (tmp_path / "Train" / "red" / "loop").symlink_to(tmp_path)
-    builder = framework.data.ImageFolder(tmp_path, image_size=8)
+    builder = framework.data.ImageFolder(tmp_path, framework.data.ImageProcessor(8))
     assert [len(builder.load(split)) for split in ("train", "val", "test")] == [6, 6, 6]
     assert "not images of a known kind: 1 .txt." in caplog.text
 

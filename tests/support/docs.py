@@ -6,7 +6,11 @@ from pathlib import Path
 
 from tests.support.processes import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")), *sorted(ROOT.glob("projects/*/README.md"))]
+
+
+def name_of(page):
+    return str(page.relative_to(ROOT))
 
 
 def blocks(page):

@@ -16,7 +16,10 @@ from tests.support.processes import ROOT, Command, free_port
 
 
 def run_jobs(folder, world_size, jobs, deadline=420):
-    """`jobs` maps a name to overrides, among which `fault=...` plants a fault. Return name -> each rank's outcome."""
+    """`jobs` maps a name to overrides, among which `fault=...` plants a fault.
+
+    Return name -> each rank's outcome.
+    """
     listing = folder / f"jobs-{world_size}.json"
     listing.write_text(json.dumps(jobs))
     env = {"WORLD_SIZE": world_size, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "PYTHONPATH": ROOT}
@@ -47,12 +50,13 @@ def _run_rank(listing):
     outcomes = {}
     for name, words in json.loads(listing.read_text()).items():
         fault = next((word.removeprefix("fault=") for word in words if word.startswith("fault=")), "")
-        overrides = [word for word in words if not word.startswith("fault=")]
+        config = next((word.removeprefix("config=") for word in words if word.startswith("config=")), runs.NOISY)
+        overrides = [word for word in words if not word.startswith(("fault=", "config="))]
         before, began = snapshot(), time.monotonic()
         try:
             outcome = {
                 "code": 0,
-                "result": runs.train(listing.parent / name.partition("#")[0], *overrides, fault=fault),
+                "result": runs.train(listing.parent / name.partition("#")[0], *overrides, fault=fault, config=config),
             }
         except (framework.LockstepError, framework.Interrupted) as error:
             outcome = {"code": error.exit_code, "error": str(error)}

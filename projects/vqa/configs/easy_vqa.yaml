@@ -24,6 +24,6 @@ parameter_groups:
   no_decay: true
 training:
   batch_size: 64
-  max_epochs: 8
+  max_epochs: 12
   clip_norm: 1.0
   log_interval: 200

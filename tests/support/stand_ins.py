@@ -1,0 +1,48 @@
+"""Generated data and tiny random encoders, in the places where shipped configs and the docs name real ones."""
+
+from pathlib import Path
+
+from framework.config.compose import compose
+from tests.support import multimodal
+from tests.support.generated import write_fashion, write_photos
+
+_BERT = "hidden_size:16,num_hidden_layers:1,num_attention_heads:2,intermediate_size:16"
+
+
+def write_all():
+    """In the working directory, under the names that the docs use."""
+    write_photos(Path("photos"), each=30)
+    write_fashion(Path("fashion"))
+    rows = multimodal.write_shop("shop", count=160)
+    multimodal.write_csv("shop/new.csv", [{"photo": row["photo"], "title": row["title"]} for row in rows[:3]])
+    multimodal.write_coco("COCO")
+    multimodal.write_vqa("VQA")
+    multimodal.write_memes("MEMES")
+
+
+def offline(experiment, words):
+    """The overrides with which a config downloads nothing, and takes no time."""
+    settings = compose(experiment, words).settings
+    model, found = settings.model, []
+    if "name" in model.get("image_encoder", {}):
+        kind = "timm" if "Timm" in model["image_encoder"]["_target_"] else "torchvision"
+        own = {"timm": ["name=test_resnet", "pretrained=false"], "torchvision": ["name=squeezenet1_1", "weights=null"]}
+        found += [f"model.image_encoder.{word}" for word in own[kind]]
+    if "name" in model.get("text_encoder", {}):
+        found += ["model.text_encoder.name=null", f"model.text_encoder.config={{{_BERT}}}"]
+    kind = model["_target_"].rpartition(".")[2]
+    if kind in ("VisualBERT", "ViLT", "TransformersModel"):
+        extra = {"ViLT": ",patch_size:16", "TransformersModel": ",model_type:bert"}.get(kind, "")
+        found += ["model.name=null", f"model.config={{{_BERT}{extra}}}"]
+    found += {"ViLBERT": ["model.size=16", "model.layers=1"], "TopDown": ["model.size=16"]}.get(kind, [])
+    if "EasyVQA" in settings.dataset["_target_"]:  # Scoring its 9,673 test questions is what would take long.
+        found += ["dataset._target_=framework.data.Annotations", *multimodal.shop("shop")[1:6]]
+        own = {key: value for key, value in settings.dataset.items() if key != "_target_"}
+        found += [f"dataset.{key}={_inline(value)}" for key, value in own.items()]
+    return found + ["dataset.image_processor.size=32"] * ("image_processor" in settings.dataset)
+
+
+def _inline(value):
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{_inline(item)}" for key, item in value.items()) + "}"
+    return "[" + ",".join(map(_inline, value)) + "]" if isinstance(value, list) else str(value)
