@@ -2,11 +2,20 @@
 
 import gc
 import importlib
+import importlib.util
+import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from framework.errors import ConfigError
+
+_INSTALLERS = {
+    "horovod": "tools/install-horovod PYTHON, in a clone of Lockstep. pip alone cannot build it for today's torch.",
+    "torch_xla": "pip install torch==2.9.0 torchvision==0.24.0 torch_xla==2.9.0",
+    "easy_vqa": "pip install easy-vqa",
+}
 
 
 @contextmanager
@@ -28,11 +37,17 @@ def import_training_libraries() -> None:
     torch.optim.SGD([torch.zeros(1)])
 
 
-def optional(module: str, extra: str) -> Any:
-    """Import a library that only some components need."""
-    try:
-        return importlib.import_module(module)
-    except ModuleNotFoundError as error:
-        if error.name != module.partition(".")[0]:
-            raise
-        raise ConfigError(f"{error.name} is not installed. Run: pip install 'lockstep-train[{extra}]'") from None
+def import_path() -> str:
+    """As PYTHONPATH, for a process that is to import what this one does."""
+    return os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
+
+
+def require(library: str) -> None:
+    """Say how to install a library that only some components need, if it is missing. It is not imported."""
+    if importlib.util.find_spec(library) is None:
+        raise ConfigError(f"{library} is not installed. Run: {_INSTALLERS.get(library, f'pip install {library}')}")
+
+
+def optional(module: str) -> Any:
+    require(module.partition(".")[0])
+    return importlib.import_module(module)

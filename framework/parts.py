@@ -1,6 +1,7 @@
 """Every component of a config, imported and checked before any worker starts or any byte is downloaded."""
 
 import inspect
+import os
 from collections.abc import Iterator
 from contextlib import chdir, contextmanager
 from typing import Any
@@ -10,6 +11,7 @@ from framework.config.components import Component
 from framework.config.resolved import Config
 from framework.config.schema import components_of
 from framework.data.builder import DatasetBuilder
+from framework.distributed.backends.base import Backend
 from framework.distributed.process_state import restoring_process_state
 from framework.errors import suggest
 from framework.training.callbacks import HOOKS
@@ -31,7 +33,7 @@ _METHODS: dict[str, tuple[str, ...]] = {
     "losses": ("forward",),
     "optimizer": ("step",),
 }
-_METHODS |= {"scheduler": ("step",), "loggers": ("log", "close"), "backend": ("wrap",), "launcher": ("launch",)}
+_METHODS |= {"scheduler": ("step",), "loggers": ("log", "close"), "launcher": ("launch",)}
 
 
 class Parts:
@@ -49,6 +51,7 @@ class Parts:
                 self._check_contract(group, component)
             if group in _OFFERED:
                 component.require(_OFFERED[group])
+        self._ask_backend()
         self.rates = self._numbers("parameter_groups.lr", config.settings.parameter_groups.lr)
         self.code = projects.code_in_use(config.user_projects) if known is None else {}
 
@@ -76,6 +79,16 @@ class Parts:
         if problem:
             raise self._config.error(f"{component.key}._target_", f"{component.path} {problem}")
 
+    def _ask_backend(self) -> None:
+        backend = self["backend"].build({"world_size": 1})
+        if not isinstance(backend, Backend):
+            problem = f"{self['backend'].path} must give a subclass of framework.distributed.Backend."
+            raise self._config.error("backend._target_", problem)
+        if self._config.settings.run_type == "train":
+            targets = {key: component.target for key, component in self._components.items()}
+            for key, message in backend.refusals(self._config.settings.training, targets):
+                raise self._config.error(key, message)
+
     def _numbers(self, key: str, values: dict[str, Any]) -> dict[str, float]:
         flat = identity.flatten(values)
         for name, value in flat.items():
@@ -96,5 +109,7 @@ def _callback_problem(target: type) -> str | None:
 @contextmanager
 def experiment_scope(config: Config) -> Iterator[None]:
     """Where the config's relative paths and project modules mean what they should. Leaving it undoes that."""
-    with chdir(str(config.settings.env.work_dir)), projects.importable(config.user_projects), restoring_process_state():
+    work_dir = str(config.settings.env.work_dir)
+    is_far_away = config.project_copies is not None and not os.path.isdir(work_dir)
+    with chdir("." if is_far_away else work_dir), projects.importable(config.user_projects), restoring_process_state():
         yield

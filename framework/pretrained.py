@@ -11,7 +11,7 @@ from framework.imports import optional
 @contextmanager
 def fetching(name: str) -> Iterator[Any]:
     """Yield transformers, kept quiet: every rank would draw its progress bars and tables."""
-    transformers = optional("transformers", "transformers")
+    transformers = optional("transformers")
     logging = transformers.utils.logging
     verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()

@@ -87,11 +87,17 @@ PUBLIC: dict[str, dict[str, str]] = {
         "Single": "framework.distributed.backends.single",
         "DDP": "framework.distributed.backends.ddp",
         "FSDP": "framework.distributed.backends.fsdp",
+        "Horovod": "framework.distributed.backends.horovod",
+        "DeepSpeed": "framework.distributed.backends.deepspeed",
+        "XLA": "framework.distributed.backends.xla",
+        "Backend": "framework.distributed.backends.base",
     },
     "framework.launchers": {
         "Local": "framework.launchers.local",
         "Static": "framework.launchers.static",
         "Elastic": "framework.launchers.elastic",
+        "Horovod": "framework.launchers.horovod",
+        "Ray": "framework.launchers.ray",
     },
 }
 

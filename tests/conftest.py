@@ -58,3 +58,13 @@ def server():
     with FileServer() as running:
         yield running
         running.shutdown()
+
+
+@pytest.fixture(scope="session")
+def one_process(tmp_path_factory):
+    """The folder of the lab's experiment, run by one process without a break."""
+    from tests.support import runs
+
+    folder = tmp_path_factory.mktemp("reference") / "run"
+    runs.train(folder)
+    return folder

@@ -23,6 +23,7 @@ class Config(BaseModel):
     reads_clock: bool  # It used ${now:...}, so a second composition would differ.
     started_at: float  # When the command began, for training.max_minutes.
     quiet: bool = False  # Nothing goes to the screen.
+    project_copies: list[str] | None = None  # For workers on machines that may not have `env.user_dir`.
 
     @property
     def folder(self) -> RunFolder:
@@ -30,7 +31,7 @@ class Config(BaseModel):
 
     @property
     def user_projects(self) -> list[Path]:
-        return [Path(folder) for folder in as_list(self.settings.env.user_dir)]
+        return [Path(folder) for folder in self.project_copies or as_list(self.settings.env.user_dir)]
 
     def error(self, key: str, message: str) -> ConfigError:
         return error_at(self.origins, key, message)

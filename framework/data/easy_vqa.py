@@ -16,7 +16,7 @@ class EasyVQA(TableBuilder):
     """From the package `easy-vqa`. Its test split is kept, and `val_fraction` of the training images are held out."""
 
     def sources(self) -> dict[str, Source]:
-        data = Path(optional("easy_vqa", "easy-vqa").__file__).with_name("data")
+        data = Path(optional("easy_vqa").__file__).with_name("data")
         return {split: _source(data / split) for split in ("train", "test")}
 
 

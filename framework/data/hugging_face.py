@@ -46,7 +46,7 @@ class HuggingFace(TableBuilder):
         return Path(self.name).expanduser()
 
     def _records(self, split: str, columns: Columns, layout: Layout) -> Iterator[dict[str, Any]]:
-        library = optional("datasets", "datasets")
+        library = optional("datasets")
         with explaining_downloads(self.name):
             if (self._folder / "dataset_dict.json").exists():  # From save_to_disk.
                 dataset = library.load_from_disk(str(self._folder / split))

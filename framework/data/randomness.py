@@ -11,6 +11,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from framework.imports import optional
+
 T = TypeVar("T")
 
 # What each generator gives first after the seed 0.
@@ -35,13 +37,15 @@ def sample_keys(seed: int, samples: Sequence[int]) -> NDArray[np.uint64]:
 
 
 def seed_all(seed: int, device: torch.device | None = None) -> None:
-    """Seed torch, NumPy and `random`; with a GPU as `device`, its generator too."""
+    """Seed torch, NumPy and `random`; with an accelerator as `device`, its generator too."""
     # Not torch.manual_seed, which visits every kind of device and takes a hundred times as long.
     torch.default_generator.manual_seed(seed)
     np.random.seed(seed >> 31)
     random.seed(seed)
     if device is not None and device.type == "cuda":
         torch.cuda.manual_seed(seed)
+    elif device is not None and device.type == "xla":
+        optional("torch_xla").manual_seed(seed)
 
 
 class SparingSeeder:

@@ -17,7 +17,7 @@ from framework.errors import Failure, LockstepError
 T = TypeVar("T")
 
 SAVE_ONLY = 0  # In place of a signal number: pause to save, then go on.
-_BROKEN_CONNECTION = re.compile(r"gloo|nccl|connection (closed|reset)|broken pipe|Dist\w*Error", re.IGNORECASE)
+_BROKEN_CONNECTION = re.compile(r"gloo|nccl|horovod|connection (closed|reset)|broken pipe|Dist\w*Error", re.IGNORECASE)
 
 
 class Coordinator:
@@ -51,7 +51,7 @@ class Coordinator:
             self.link.send({"type": "arrive", "name": name, "value": value})
             self._changed.wait_for(lambda: self._released is not None or self.failure)
             if self._released is None:
-                self._raise_failure()
+                self.raise_failure()
             assert self._released is not None
             self._barriers_passed += 1
             return self._released
@@ -96,7 +96,7 @@ class Coordinator:
                 self.link.send({"type": "pause", "signal": wanted})
             if self._holding:
                 self._changed.wait_for(lambda: not self._holding or self.failure)
-            self._raise_failure()
+            self.raise_failure()
             self._safe_points_passed += 1
             pause = self._pauses.pop(self._safe_points_passed, None)
             if wanted and not pause:
@@ -175,6 +175,6 @@ class Coordinator:
                 action(failure)
             self._changed.notify_all()
 
-    def _raise_failure(self) -> None:
+    def raise_failure(self) -> None:
         if self.failure:
             raise self.failure.as_error()

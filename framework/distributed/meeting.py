@@ -1,6 +1,7 @@
 """How ranks find rank 0: at a fixed address, or at one that it publishes in a file."""
 
 import json
+import re
 import secrets
 import socket
 from contextlib import suppress
@@ -31,9 +32,14 @@ class Meeting:
     job: str | None = None  # Shared by the attempts of one elastic job.
     arrival_timeout: float | None = None  # In place of distributed.timeout, where all ranks are known to be ready.
 
+    @property
+    def is_private(self) -> bool:
+        """Whether all ranks are on this machine."""
+        return self.one_machine or bool(self.address and _is_loopback(self.address[0]))
+
     def listen(self, port: int = 0) -> socket.socket:
         """A listening socket, open to the network only if other machines must reach it."""
-        if self.one_machine or (self.address and _is_loopback(self.address[0])):
+        if self.is_private:
             return socket.create_server((LOOPBACK, port), backlog=socket.SOMAXCONN)
         both = socket.has_dualstack_ipv6()
         family = socket.AF_INET6 if both else socket.AF_INET
@@ -58,8 +64,7 @@ class Meeting:
     def find(self) -> Invitation | None:
         """On other ranks: where to try now."""
         if self.address:
-            local = self.one_machine or _is_loopback(self.address[0])
-            return Invitation([LOOPBACK if local else self.address[0]], self.address[1])
+            return Invitation([LOOPBACK if self.is_private else self.address[0]], self.address[1])
         path = Path(str(self.file))
         refresh(path.parent)
         try:
@@ -74,6 +79,10 @@ class Meeting:
 
     def __str__(self) -> str:
         return f"{self.address[0]}:{self.address[1]}" if self.address else f"the address that it writes to {self.file}"
+
+
+def address_file(folder: Path, job: str) -> str:
+    return str(folder / (re.sub(r"[^\w.-]", "_", job) + ".json"))
 
 
 def interface_of(address: str) -> str | None:

@@ -6,7 +6,12 @@ import traceback
 from types import FrameType
 
 _COMPILING = ("torch._dynamo.convert_frame", "torch._inductor.compile_fx")
-_WAITING = {"torch.distributed": "a collective", "torch.autograd": "the backward pass's collectives"}
+_WAITING = {
+    "torch.distributed": "a collective",
+    "torch.autograd": "the backward pass's collectives",
+    "horovod": "a collective",
+    "framework.distributed.backends.horovod": "a collective",
+}
 
 
 def whereabouts(thread: int) -> dict[str, object]:
@@ -42,4 +47,4 @@ def _frames(thread: int) -> list[FrameType]:
 
 def _is_library(module: str) -> bool:
     top = module.partition(".")[0]
-    return top == "torch" or top in sys.stdlib_module_names
+    return top in ("torch", "horovod", "deepspeed") or top in sys.stdlib_module_names

@@ -25,6 +25,7 @@ class Topology:
     one_machine: bool = True
     restarted: bool = False
     launcher_pid: int | None = None
+    is_elastic: bool = False  # An elastic horovodrun will give this process other ranks as hosts come and go.
 
     def variables(self) -> dict[str, str]:
         """The conventional variables, for libraries that read them."""
@@ -118,6 +119,7 @@ def _horovod(env: _Variables) -> Topology:
         node=None,  # HOROVOD_CROSS_RANK is no node number when hosts have unequal slots.
         source="horovod",
         job=f"horovod-{server[0]}-{server[1]}" if all(server) else None,
+        is_elastic=env.get("HOROVOD_ELASTIC") == "1",
         one_machine=local_size == world_size,
         restarted=env.requeued,
     )

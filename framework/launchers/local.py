@@ -1,7 +1,5 @@
-"""The default launcher: this machine, or the processes that torchrun, srun or mpirun have started."""
+"""The default launcher: this machine, or the processes that torchrun, srun, mpirun or horovodrun started."""
 
-import os
-import re
 from dataclasses import replace
 
 import torch
@@ -9,9 +7,10 @@ from pydantic import PositiveInt
 
 from framework.config.resolved import Config
 from framework.console import log
-from framework.distributed.meeting import Meeting
+from framework.distributed.meeting import Meeting, address_file
 from framework.distributed.topology import Topology, read_topology, slurm_gpus_on_node, unused_slurm_nodes
 from framework.errors import ConfigError
+from framework.launchers.horovod_elastic import follow_horovodrun
 from framework.launchers.nodes import Node, check_world, refuse_clock, run_node, workers_for
 from framework.launchers.spares import Spare, dismiss
 from framework.parts import Parts
@@ -37,6 +36,8 @@ class Local:
 
     def launch(self, config: Config, parts: Parts, spares: list[Spare]) -> Result:
         outer = read_topology()
+        if outer.is_elastic and config.settings.run_type == "train":
+            return follow_horovodrun(config, parts, outer, spares)
         if outer.world_size == 1 and outer.launcher_pid is None:
             return self._on_this_machine(config, parts, outer, spares)
         refuse_clock(config)
@@ -82,7 +83,7 @@ class Local:
                 f"This is rank {outer.rank} of {outer.world_size} by the variables of {outer.source}, but nothing says "
                 "where rank 0 is.\nSet launcher.master_addr and launcher.master_port, or unset those variables."
             )
-        return replace(meeting, file=os.fspath(config.folder.live / (re.sub(r"[^\w.-]", "_", outer.job) + ".json")))
+        return replace(meeting, file=address_file(config.folder.live, outer.job))
 
 
 def _match_workers_and_gpus(config: Config, workers: int) -> None:

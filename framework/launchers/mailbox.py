@@ -1,12 +1,15 @@
 """The files through which a launcher and its workers talk."""
 
 import json
-from dataclasses import dataclass
+import os
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from framework.config.resolved import Config
+from framework.errors import Failure
 from framework.files import read_json, write_text
+from framework.records.result import Result
 
 
 @dataclass(frozen=True)
@@ -21,9 +24,19 @@ class Mailbox:
     def read_config(self) -> Config:
         return Config.model_validate(read_json(self.folder / "config.json"))
 
-    def write(self, kind: str, local_rank: int, content: dict[str, Any]) -> None:
-        write_text(self.folder / f"{kind}-{local_rank}.json", json.dumps(content))
+    def write(self, kind: str, slot: int | str, content: dict[str, Any]) -> None:
+        write_text(self.folder / f"{kind}-{slot}.json", json.dumps(content))
 
-    def read(self, kind: str, local_rank: int) -> dict[str, Any]:
+    def read(self, kind: str, slot: int | str) -> dict[str, Any]:
         """Empty until it has been written."""
-        return read_json(self.folder / f"{kind}-{local_rank}.json")
+        return read_json(self.folder / f"{kind}-{slot}.json")
+
+    def read_all(self, kind: str) -> list[dict[str, Any]]:
+        """The oldest first."""
+        return [read_json(path) for path in sorted(self.folder.glob(f"{kind}-*.json"), key=os.path.getmtime)]
+
+    def write_outcome(self, slot: int | str, outcome: Result | Failure) -> None:
+        if isinstance(outcome, Failure):
+            self.write("outcome", slot, {"failure": asdict(outcome)})
+        else:
+            self.write("outcome", slot, {"result": outcome, "save_dir": str(outcome.save_dir)})

@@ -5,7 +5,6 @@ import socket
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 
@@ -18,19 +17,17 @@ from torch.distributed.elastic.rendezvous.dynamic_rendezvous import (
     RendezvousTimeout,
 )
 
+from framework.console import log
+from framework.distributed.meeting import Meeting
 from framework.files import refresh, replacing
+from framework.launchers.nodes import Node
+from framework.launchers.restarts import Round
 
 # With torchelastic's defaults, survivors wait 49 s for a dead node.
 _KEEP_ALIVE_SECONDS, _KEEP_ALIVE_MISSES = 1, 3
 _LAST_CALL = timedelta(seconds=2)
 _ONE_TRY = timedelta(seconds=20)
-
-
-@dataclass(frozen=True)
-class Round:
-    node: int
-    nodes: int
-    name: str  # The same on every node of this round, and in no other.
+_ARRIVAL_SECONDS = 10  # Workers have done their imports before their node joins a round.
 
 
 class _StateFile(RendezvousBackend):
@@ -65,7 +62,9 @@ class _StateFile(RendezvousBackend):
 class Rendezvous:
     """It is never closed: the nodes of an ended job expire like dead ones, and the next job forms in their place."""
 
-    def __init__(self, folder: Path, min_nodes: int, max_nodes: int) -> None:
+    def __init__(self, folder: Path, min_nodes: int, max_nodes: int, workers: int) -> None:
+        self._folder, self._max_nodes, self._workers = folder, max_nodes, workers
+        self._is_full = False
         folder.mkdir(parents=True, exist_ok=True)
         store = dist.FileStore(str(folder / "elastic.store"))
         store.set_timeout(timedelta(seconds=5))  # The round's first node may die before it has written to it.
@@ -90,15 +89,22 @@ class Rendezvous:
                 joined = self._handler.next_rendezvous()
                 if joined.rank == 0:
                     joined.store.set("name", uuid.uuid4().hex)
-                return Round(joined.rank, joined.world_size, joined.store.get("name").decode())
+                return self._round(joined.rank, joined.world_size, joined.store.get("name").decode())
         return None
 
-    def nodes_waiting(self) -> int:
+    def has_changed(self) -> bool:
         assert self._handler
         try:
-            return self._handler.num_nodes_waiting()
+            return not self._is_full and self._handler.num_nodes_waiting() > 0
         except (RendezvousError, OSError):  # A hiccup of the disk must not end the workers.
-            return 0
+            return False
 
     def close(self) -> None:
         self._handler = None  # Its keep-alive thread ends with it. `shutdown` would end the job for every node.
+
+    def _round(self, node: int, nodes: int, name: str) -> Round:
+        log.info(f"This is node {node} of {nodes}.")
+        self._is_full = nodes == self._max_nodes
+        address_file = str(self._folder / f"elastic-{name}.json")
+        meeting = Meeting(None, address_file, nodes == 1, job="elastic", arrival_timeout=_ARRIVAL_SECONDS)
+        return Round(Node(node, nodes, self._workers, restarted=True).topologies(), meeting)

@@ -15,6 +15,7 @@ from typing import NoReturn
 import psutil
 
 from framework.config.resolved import Config
+from framework.distributed.topology import read_topology
 from framework.imports import heavy_imports, import_training_libraries
 from framework.launchers.worker_main import work
 
@@ -81,12 +82,14 @@ def dismiss(spares: list[Spare]) -> None:
 def _count(config: Config) -> int:
     """Only where the config gives the number: counting GPUs can start CUDA."""
     launcher = config.settings.launcher or {}
+    kind, under_horovodrun = launcher["_target_"].removeprefix("framework.launchers."), read_topology().is_elastic
     count = launcher.get("nproc_per_node") or (1 if config.settings.training.device == "cpu" else None)
+    count = 1 if under_horovodrun else count
     if sys.platform != "linux" or threading.active_count() > 1 or type(count) is not int or not 0 < count <= 64:
         return 0
-    if launcher["_target_"] == "framework.launchers.Elastic":
+    if kind == "Elastic" or under_horovodrun:
         return 3 * count  # And for two restarts. A spare shares its memory with the launcher.
-    return 0 if count == 1 and launcher["_target_"] == "framework.launchers.Local" else count
+    return count if kind == "Static" or (kind == "Local" and count > 1) else 0
 
 
 def _await_work(reading: int) -> NoReturn:

@@ -6,7 +6,6 @@ import shutil
 import signal
 import sys
 import time
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +45,7 @@ class _Worker:
             failure = Failure.of(error, rank, None)
             self._report(failure)
             return failure.exit_code
-        self._mailbox.write("outcome", self._local_rank, {"result": result, "save_dir": str(result.save_dir)})
+        self._mailbox.write_outcome(self._local_rank, result)
         return 0
 
     def _adopt_rank(self) -> None:
@@ -64,7 +63,7 @@ class _Worker:
 
     def _report(self, failure: Failure) -> None:
         if not self._is_orphan():
-            self._mailbox.write("outcome", self._local_rank, {"failure": asdict(failure)})
+            self._mailbox.write_outcome(self._local_rank, failure)
         elif self._local_rank == 0:
             show_error(failure.as_error())
             shutil.rmtree(self._mailbox.folder, ignore_errors=True)

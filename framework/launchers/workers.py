@@ -23,6 +23,7 @@ from framework.distributed.signals import STOP_SIGNALS
 from framework.distributed.topology import Topology
 from framework.errors import Failure, Interrupted
 from framework.files import read_json
+from framework.imports import import_path
 from framework.launchers.mailbox import Mailbox
 from framework.launchers.spares import Spare
 from framework.records.result import Result
@@ -74,10 +75,8 @@ class WorkerGroup:
 
     def assign(self, topologies: list[Topology], meeting: Meeting) -> None:
         self._topologies = topologies
-        for topology in topologies:
-            self._mailbox.write(
-                "assignment", topology.local_rank, {"topology": asdict(topology), "meeting": asdict(meeting)}
-            )
+        for slot, topology in enumerate(topologies):
+            self._mailbox.write("assignment", slot, {"topology": asdict(topology), "meeting": asdict(meeting)})
 
     def pass_on(self, number: int) -> None:
         """Hand a stop signal to the workers, which may then take as long to save as they need."""
@@ -138,10 +137,7 @@ class WorkerGroup:
             return spare
         # -P and PYTHONPATH give workers the launcher's import path, whichever way that was started.
         arguments = ("-P", "-m", "framework.launchers.worker_main", self._mailbox.folder, local_rank, os.getpid())
-        environment = {
-            "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path),
-            "PYTHONUNBUFFERED": "1",
-        }
+        environment = {"PYTHONPATH": import_path(), "PYTHONUNBUFFERED": "1"}
         handler = get_subprocess_handler(sys.executable, arguments, environment, "", "", local_rank)
         return handler.proc
 

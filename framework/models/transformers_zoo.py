@@ -17,7 +17,7 @@ _NAMING_CODE = ("auto_map", "attn_implementation", "experts_implementation", "qu
 
 
 def library() -> Any:
-    return optional("transformers", "transformers")
+    return optional("transformers")
 
 
 def make_config(name: str | None, settings: Mapping[str, Any] | None, defaults: Mapping[str, Any]) -> Any:

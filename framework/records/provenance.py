@@ -9,12 +9,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from framework.config.layers import as_list
 from framework.config.resolved import Config
 from framework.records.status import now
 
 
 def describe_start(config: Config, world_size: int) -> dict[str, Any]:
-    code = config.user_projects[0] if config.user_projects else Path(str(config.settings.env.work_dir))
+    code = Path([*as_list(config.settings.env.user_dir), str(config.settings.env.work_dir)][0])
     return {
         "time": now(),
         "command": config.command,

@@ -142,6 +142,7 @@ class TrainingRun:
         self._restore(state, checkpointer.find(), feed.updates_per_epoch)
         if self._status:
             admission.adopt_settings(config, job.parts.code, data.savable_info)
+        wrapped = backend.begin_training(wrapped, state.optimization.optimizer, settings.training)
         arguments = learner, wrapped, state.optimization, backend, settings.training
         step = GraphedStep(recorder, *arguments) if recorder else UpdateStep(*arguments)
         job.teardown.callback(step.close)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from framework.config import identity, projects
 from framework.config.compose import Experiment
 from framework.config.overrides import Override
+from framework.config.snapshot import Snapshot, take_snapshot
 from framework.console import log
 from framework.distributed.placement import usable_cpus
 from framework.files import read_json
@@ -19,7 +20,6 @@ from framework.sweeps.planning import Planned, blaming, check_components, plan
 from framework.sweeps.runner import Runner
 from framework.sweeps.slots import Slot, allocation_slots, machine_slots, visible_gpus
 from framework.sweeps.slurm_options import SlurmOptions
-from framework.sweeps.snapshot import Snapshot, take_snapshot
 from framework.sweeps.submission import Submitter
 
 Work = list[tuple[Trial, Planned]]

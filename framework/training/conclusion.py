@@ -24,7 +24,8 @@ def conclude(loop: Loop, folder: RunFolder, description: Mapping[str, Any]) -> d
     is_last = update_of(chosen) == last
     if not is_last:
         log.info(f"Using the weights of update {update_of(chosen)}, the best on val.")
-        load_for_evaluation(state.learner, chosen)
+        with loop.checkpointer.backend.plain_state():
+            load_for_evaluation(state.learner, chosen)
     results = {}
     with state.callbacks.evaluation_weights_in_place() if is_last else nullcontext():
         if "val" in loop.evaluator.feeds:

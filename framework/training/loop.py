@@ -150,8 +150,10 @@ class Loop:
             state.losses.settle()
             # Rank 0 knows of a bad loss, which says more than the bad weights that follow from it.
             self.coordinator.barrier("losses checked")
-            refuse_non_finite_weights(state.learner)
-            self.checkpointer.save(state.state_dict(), state.progress.update, state.early_stopping.best.update, last)
+            with self.checkpointer.backend.plain_state():
+                refuse_non_finite_weights(state.learner)
+                best = state.early_stopping.best.update
+                self.checkpointer.save(state.state_dict(), state.progress.update, best, last)
         if last:
             # Every rank must know that the save is whole before any reports a stop and leaves.
             self.checkpointer.wait()

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
@@ -39,9 +39,6 @@ class Optimization:
         for group in self.optimizer.param_groups:
             for parameter in group["params"]:
                 parameter.grad = None
-
-    def backward(self, loss: Tensor) -> None:
-        self.scaler.scale(loss).backward()
 
     def unscale(self) -> None:
         self.scaler.unscale_(self.optimizer)

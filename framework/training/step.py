@@ -39,7 +39,7 @@ class UpdateStep:
         self._backend.finish_backward()
         # What callbacks and optimizers draw is the same on every rank.
         seed_all(key(self._settings.seed, "step", update), self._device)
-        self._apply(before_step)
+        self._backend.step(lambda: self._apply(before_step))
         return [
             PieceLoss(update, piece.number, piece.unread_ids, *totals)
             for piece, *totals in zip(real, sums, counts, strict=False)
@@ -68,7 +68,7 @@ class UpdateStep:
     def _pass(self, batch: Batch, scales: Scales) -> Sums:
         sums: Sums
         loss, sums = self._wrapped(batch, self._device.type, scales)
-        self._optimization.backward(loss)
+        self._backend.backward(self._optimization.scaler.scale(loss))
         return sums
 
     def _apply(self, before_step: Callable[[], None] | None) -> None:

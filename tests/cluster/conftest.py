@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import runs
 from tests.support.processes import ROOT
 
 SCRIPT = ROOT / "tools" / "slurm-cluster"
@@ -36,11 +35,3 @@ def cluster():
     finally:
         subprocess.run([SCRIPT, "down", folder], check=True, timeout=60)
         shutil.rmtree(folder)
-
-
-@pytest.fixture(scope="session")
-def one_process(tmp_path_factory):
-    """The folder of the lab's experiment, run by one process without a break."""
-    folder = tmp_path_factory.mktemp("reference") / "run"
-    runs.train(folder)
-    return folder

@@ -15,7 +15,7 @@ from framework.imports import heavy_imports, import_training_libraries
 from tests.support.processes import ROOT, Command, free_port
 
 
-def run_jobs(folder, world_size, jobs, deadline=420):
+def run_jobs(folder, world_size, jobs, deadline=420, python=(sys.executable,)):
     """`jobs` maps a name to overrides, among which `fault=...` plants a fault.
 
     Return name -> each rank's outcome.
@@ -23,7 +23,7 @@ def run_jobs(folder, world_size, jobs, deadline=420):
     listing = folder / f"jobs-{world_size}.json"
     listing.write_text(json.dumps(jobs))
     env = {"WORLD_SIZE": world_size, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "PYTHONPATH": ROOT}
-    command = [sys.executable, "-m", __name__, listing]
+    command = [*python, "-m", __name__, listing]
     ranks = [Command(command, folder, env | {"RANK": rank, "LOCAL_RANK": rank}) for rank in range(world_size)]
     try:
         for rank in ranks:
@@ -52,7 +52,7 @@ def _run_rank(listing):
         fault = next((word.removeprefix("fault=") for word in words if word.startswith("fault=")), "")
         config = next((word.removeprefix("config=") for word in words if word.startswith("config=")), runs.NOISY)
         overrides = [word for word in words if not word.startswith(("fault=", "config="))]
-        before, began = snapshot(), time.monotonic()
+        before, began = snapshot(), time.time()
         try:
             outcome = {
                 "code": 0,
@@ -64,7 +64,8 @@ def _run_rank(listing):
         if outcome["code"]:
             gc.collect()  # The traceback kept the run's objects, as a debugger needs it to.
         left = {key: repr(value) for key, value in snapshot().items() if value != before[key]}
-        outcomes[name] = outcome | {"seconds": time.monotonic() - began, "left": left}
+        outcomes[name] = outcome | {"seconds": time.time() - began, "times": [began, time.time()], "left": left}
+        outcomes[name]["pid"] = os.getpid()
     listing.with_suffix(f".{os.environ['RANK']}").write_text(json.dumps(outcomes))
 
 

@@ -62,11 +62,17 @@ def peak_mb() -> float:
     return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
 
 
+def own_mb() -> float:
+    """What this process shares with no other, without the pages of mapped files, which are the system's cache."""
+    maps = psutil.Process().memory_maps()
+    return sum(part.private_dirty for part in maps if not part.path.endswith(".arrow")) / 2**20
+
+
 def read_some(rows: Any, report: Any) -> None:
-    before = psutil.Process().memory_full_info().uss
+    before = own_mb()
     for index in random.Random(1).sample(range(len(rows)), int(len(rows) * WORKER_READS)):
         dict(rows[index])
-    report.put((psutil.Process().memory_full_info().uss - before) / 2**20)
+    report.put(own_mb() - before)
 
 
 def measure(step: Callable[[Path], Any], file: Path) -> str:

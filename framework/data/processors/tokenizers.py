@@ -46,7 +46,7 @@ class Pretrained:
 
     def __init__(self, source: str | Mapping[str, Any]) -> None:
         self.saved = _fetch(source) if isinstance(source, str) else dict(source)
-        self._backend = optional("tokenizers", "transformers").Tokenizer.from_str(self.saved["definition"])
+        self._backend = optional("tokenizers").Tokenizer.from_str(self.saved["definition"])
         self._backend.no_padding()
         self.size: int = self._backend.get_vocab_size()
         self.pad_id: int = self.saved["pad_id"]

@@ -1,79 +1,193 @@
-"""The backend interface. Its defaults are right for one worker."""
+"""The backend interface. Its defaults train a whole model on each rank, and need nothing but `all_reduce`."""
 
 import gc
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext, suppress
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
 
+from framework.config.schema import Training
+from framework.distributed.backends import from_sums
+from framework.distributed.backends.flat_gradients import FlatGradients
 from framework.distributed.coordinator import Coordinator
 from framework.distributed.placement import Placement
+from framework.errors import ConfigError
 
 
 @dataclass(frozen=True)
 class World:
+    """What a backend knows of the job."""
+
     coordinator: Coordinator
     placement: Placement
     device: torch.device
 
+    @property
+    def rank(self) -> int:
+        return self.coordinator.rank
+
+    @property
+    def size(self) -> int:
+        return self.coordinator.world_size
+
+    def exchange(self, name: str, value: Any) -> list[Any]:
+        """A barrier that gives every rank's JSON `value` to all, such as an address to connect to."""
+        return self.coordinator.gather(name, value)
+
 
 # Gives a module's own tensors their device and values. Called on parents before their children.
 Materialise = Callable[[nn.Module], None]
+Refusals = Iterator[tuple[str, str]]  # A config key, and why the backend cannot keep the promises with its value.
 
 
 class Backend:
+    """A project's backend overrides `all_reduce` and, as it needs them, `setup`, `abort` and `teardown`."""
+
     max_world_size: int | None = None
     shards_state = False  # Whether each rank holds, and must save, a part of the state.
     saving_group: Any = None  # If so, a process group for the saves alone, since they run beside training.
 
     _learner: nn.Module | None = None
+    _summed_at_once: Sequence[Tensor] = ()  # The parameters whose gradients `finish_backward` sums.
+    _flat: FlatGradients | None = None
+    _saved_buffers: set[str] | None = None
+    _undo: ExitStack | None = None
+
+    def refusals(self, training: Training, targets: Mapping[str, Any]) -> Refusals:
+        """Before any worker starts. `targets` has each component's class by its key."""
+        return iter(())
 
     def setup(self, world: World) -> None:
         self.world = world
 
     def keep_passes_local(self) -> bool:
         """Before `wrap`: ask that no collective run inside a forward or backward pass. Return whether none will."""
-        return self.max_world_size == 1
+        return True
 
     def wrap(self, learner: nn.Module, materialise: Materialise) -> nn.Module:
         """Put the model and its losses on the device. Return what to call for a training pass."""
-        self._learner = learner
-        for module in learner.modules():
-            materialise(module)
-        return learner.to(self.world.device)
+        self._place(learner, materialise)
+        self._summed_at_once = list(learner.parameters())
+        if any(map(is_lazy, self._summed_at_once)):
+            raise ConfigError("model: has lazy layers, whose size ranks cannot agree on. Give their sizes.")
+        shapes = self.world.exchange("parameters", repr([tuple(item.shape) for item in self._summed_at_once]))
+        if odd := [rank for rank, theirs in enumerate(shapes) if theirs != shapes[0]]:
+            raise ConfigError(f"model: its parameters have other shapes on rank {odd[0]} than on rank 0.")
+        for parameter in self._summed_at_once:
+            self._take_rank_zeros([parameter])
+        self._share_buffers()
+        return learner
+
+    def begin_training(self, wrapped: nn.Module, optimizer: Optimizer, training: Training) -> nn.Module:
+        """Once the weights and the optimizer's state have been restored. Return what to call for a training pass."""
+        return wrapped
 
     def accumulating(self) -> AbstractContextManager[Any]:
         """Around the forward and backward pass of each piece but an update's last."""
         return nullcontext()
 
+    def backward(self, loss: Tensor) -> None:
+        loss.backward()
+
     def finish_backward(self) -> None:
         """After an update's last piece: leave every rank with the sum, not the mean, of all gradients."""
+        trainable = [parameter for parameter in self._summed_at_once if parameter.requires_grad]
+        if self._flat is None or list(map(id, trainable)) != list(map(id, self._flat.parameters)):
+            self._flat = FlatGradients(trainable)
+        self._flat.sum(self.all_reduce)
+        self._share_buffers()
+
+    def step(self, clip_and_step: Callable[[], None]) -> None:
+        """Turn the gradients into new weights."""
+        clip_and_step()
+
+    def plain_state(self) -> AbstractContextManager[Any]:
+        """Every rank enters this to save the state, or to load weights. An engine's own layout is set aside in it."""
+        return nullcontext()
 
     def all_reduce(self, tensor: Tensor) -> None:
-        """Sum over the ranks, in place."""
+        """Sum a floating-point or int32 tensor over the ranks, in place, with the same bits on each."""
+        raise NotImplementedError(f"{type(self).__name__} needs an all_reduce(tensor).")
+
+    def broadcast(self, data: Tensor, source: int) -> None:
+        """Give a flat tensor of bytes the values that it has on rank `source`."""
+        from_sums.broadcast(data, self.world.rank == source, self.all_reduce)
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's picklable value, on rank 0; elsewhere, an empty list."""
-        return [value]
+        world = self.world
+        return from_sums.collect(value, range(world.size), world.rank == 0, world, self.all_reduce)
 
     def share(self, value: Any, source: int) -> Any:
         """The picklable value of rank `source`, on every rank."""
-        return value
+        return from_sums.collect(value, [source], True, self.world, self.all_reduce)[0]
 
     def abort(self) -> None:
         """After a failure, from any thread: release whatever waits for another rank."""
 
     def teardown(self, failed: bool) -> None:
         """Undo `setup` and `wrap`, however far they got."""
-        learner, self._learner = self._learner, None
-        if learner is not None:
-            learner.zero_grad()
-            if self.world.device.type == "cuda":
-                # After an error on the device, every call raises it again, which must not replace the first cause.
-                with suppress(RuntimeError) if failed else nullcontext():
-                    learner.cpu()
-                    gc.collect()
-                    torch.cuda.empty_cache()
+        learner, self._learner, self._summed_at_once, self._flat = self._learner, None, (), None
+        with self._undoing:
+            if learner is not None:
+                learner.zero_grad()
+                if self.world.device.type == "cuda":
+                    # After an error on the device, every call raises it again, which must not replace the first cause.
+                    with suppress(RuntimeError) if failed else nullcontext():
+                        learner.cpu()
+                        gc.collect()
+                        torch.cuda.empty_cache()
+
+    @property
+    def _undoing(self) -> ExitStack:
+        """What `teardown` unwinds, last of all."""
+        self._undo = self._undo or ExitStack()
+        return self._undo
+
+    def _set_variables(self, **values: object) -> None:
+        """Set environment variables until teardown. None removes one."""
+        for name, value in values.items():
+            self._undoing.callback(_set_variable, name, os.environ.get(name))
+            _set_variable(name, value)
+
+    def _default_variables(self, **values: object) -> None:
+        self._set_variables(**{name: value for name, value in values.items() if name not in os.environ})
+
+    def _place(self, learner: nn.Module, materialise: Materialise) -> nn.Module:
+        self._learner = learner
+        for module in learner.modules():
+            materialise(module)
+        return learner.to(self.world.device)
+
+    def _share_buffers(self) -> None:
+        """Rank 0's buffers, such as BatchNorm's running statistics, become everyone's."""
+        assert self._learner is not None
+        if self._saved_buffers is None:  # The rest are constants or caches, whose size may differ among ranks.
+            self._saved_buffers = self._learner.state_dict().keys() & dict(self._learner.named_buffers())
+        if saved := self._saved_buffers:
+            self._take_rank_zeros(buffer for name, buffer in self._learner.named_buffers() if name in saved)
+
+    @torch.no_grad()
+    def _take_rank_zeros(self, tensors: Iterable[Tensor]) -> None:
+        """With one broadcast for each type."""
+        by_type: dict[torch.dtype, list[Tensor]] = {}
+        for tensor in tensors:
+            by_type.setdefault(tensor.dtype, []).append(tensor)
+        for members in by_type.values():
+            flat = torch.cat([tensor.flatten() for tensor in members])
+            self.broadcast(flat.view(torch.uint8), 0)
+            for tensor, part in zip(members, flat.split([tensor.numel() for tensor in members]), strict=True):
+                tensor.copy_(part.view_as(tensor))
+
+
+def _set_variable(name: str, value: object) -> None:
+    if value is None:
+        os.environ.pop(name, None)
+    else:
+        os.environ[name] = str(value)

@@ -2,7 +2,6 @@
 
 import inspect
 import os
-from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -11,12 +10,10 @@ import torch.distributed as dist
 from pydantic import PositiveFloat
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.nn.parameter import is_lazy
 
 from framework.distributed.backends.base import Materialise
-from framework.distributed.backends.flat_gradients import FlatGradients, has_sparse_gradients
-from framework.distributed.backends.process_group import ProcessGroupBackend, Transport, take_rank_zeros
-from framework.errors import ConfigError
+from framework.distributed.backends.flat_gradients import has_sparse_gradients
+from framework.distributed.backends.process_group import ProcessGroupBackend, Transport
 
 
 class DDP(ProcessGroupBackend):
@@ -27,8 +24,6 @@ class DDP(ProcessGroupBackend):
 
     _wrapped: DistributedDataParallel | None = None
     _passes_are_local = False
-    _outside_buckets: Sequence[Tensor] = ()
-    _flat: FlatGradients | None = None
 
     def __init__(self, transport: Transport = "auto", bucket_mb: PositiveFloat = 25) -> None:
         super().__init__(transport)
@@ -41,41 +36,22 @@ class DDP(ProcessGroupBackend):
     def wrap(self, learner: nn.Module, materialise: Materialise) -> nn.Module:
         super().wrap(learner, materialise)
         parameters = list(learner.parameters())
-        if any(map(is_lazy, parameters)):
-            raise ConfigError("model: has lazy layers, whose size ranks cannot agree on. Give their sizes.")
         is_small = (
             sum(parameter.nbytes for parameter in parameters if parameter.requires_grad) <= self._bucket_mb * 2**20
         )
         if self._passes_are_local or (is_small and not has_sparse_gradients(learner)):
-            self._outside_buckets = parameters
-            self._start_alike(parameters)
             return learner
         # DDP's buckets hold only what is trainable at the start, and a callback may unfreeze more.
-        self._outside_buckets = [parameter for parameter in parameters if not parameter.requires_grad]
+        self._summed_at_once = [parameter for parameter in parameters if not parameter.requires_grad]
         self._wrapped = self._with_buckets(learner)
         return self._wrapped
 
     def accumulating(self) -> AbstractContextManager[Any]:
         return self._wrapped.no_sync() if self._wrapped else nullcontext()
 
-    def finish_backward(self) -> None:
-        trainable = [parameter for parameter in self._outside_buckets if parameter.requires_grad]
-        if self._flat is None or list(map(id, trainable)) != list(map(id, self._flat.parameters)):
-            self._flat = FlatGradients(trainable)
-        self._flat.sum(self.all_reduce)
-        super().finish_backward()
-
     def teardown(self, failed: bool) -> None:
-        self._wrapped, self._outside_buckets, self._flat = None, (), None
+        self._wrapped = None
         super().teardown(failed)
-
-    def _start_alike(self, parameters: list[nn.Parameter]) -> None:
-        shapes = self.world.coordinator.gather("parameters", repr([tuple(item.shape) for item in parameters]))
-        if odd := [rank for rank, theirs in enumerate(shapes) if theirs != shapes[0]]:
-            raise ConfigError(f"model: its parameters have other shapes on rank {odd[0]} than on rank 0.")
-        for parameter in parameters:
-            take_rank_zeros([parameter])
-        self._share_buffers()
 
     def _with_buckets(self, learner: nn.Module) -> DistributedDataParallel:
         # Buffers are sent once an update, in `finish_backward`. Newer torch has another name for the switch.

@@ -13,7 +13,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.utils.checkpoint import checkpoint
 
 from framework.distributed.backends.base import Materialise, World
-from framework.distributed.backends.fsdp_guards import CallOrder, UsedParameters
+from framework.distributed.backends.guards import CallOrder, UsedParameters
 from framework.distributed.backends.process_group import NO_TIMEOUT, ProcessGroupBackend, Transport
 from framework.distributed.process_state import RandomState, restoring_randomness, scratch_buffers
 from framework.errors import ConfigError, suggest
@@ -37,6 +37,9 @@ class FSDP(ProcessGroupBackend):
     def setup(self, world: World) -> None:
         super().setup(world)
         self.saving_group = dist.new_group(backend="gloo", timeout=NO_TIMEOUT)
+
+    def keep_passes_local(self) -> bool:
+        return False
 
     def wrap(self, learner: nn.Module, materialise: Materialise) -> nn.Module:
         self._learner = learner
@@ -63,7 +66,7 @@ class FSDP(ProcessGroupBackend):
         shard(learner)
         if hasattr(learner, "set_reduce_scatter_unused_params"):  # Not in torch 2.9.
             learner.set_reduce_scatter_unused_params(True)  # type: ignore[operator]
-        CallOrder(self.world.coordinator).watch(learner, units)
+        CallOrder(self.world.coordinator, "drop from backend.shard_modules what some pieces skip").watch(learner, units)
         self._used = UsedParameters(learner, units)
         return learner
 

@@ -2,7 +2,6 @@
 
 import os
 import threading
-from collections.abc import Iterable
 from datetime import timedelta
 from typing import Any, Literal
 
@@ -25,7 +24,6 @@ class ProcessGroupBackend(Backend):
     def __init__(self, transport: Transport = "auto") -> None:
         self._transport = transport
         self._uses_nccl = self._owns_group = False
-        self._saved_buffers: set[str] | None = None
         self._aborting: threading.Thread | None = None
 
     def setup(self, world: World) -> None:
@@ -51,11 +49,11 @@ class ProcessGroupBackend(Backend):
         )
         self._owns_group = True
 
-    def finish_backward(self) -> None:
-        self._share_buffers()
-
     def all_reduce(self, tensor: Tensor) -> None:
         dist.all_reduce(tensor)
+
+    def broadcast(self, data: Tensor, source: int) -> None:
+        dist.broadcast(data, source)
 
     def on_any_rank(self, flags: list[bool]) -> list[bool]:
         """For each flag, whether any rank has it set. A rank that has them all set does not wait for the device."""
@@ -93,14 +91,6 @@ class ProcessGroupBackend(Backend):
                 self._owns_group = False
                 dist.destroy_process_group()
 
-    def _share_buffers(self) -> None:
-        """Rank 0's buffers, such as BatchNorm's running statistics, become everyone's."""
-        assert self._learner is not None
-        if self._saved_buffers is None:  # The rest are constants or caches, whose size may differ among ranks.
-            self._saved_buffers = self._learner.state_dict().keys() & dict(self._learner.named_buffers())
-        if self._saved_buffers:
-            take_rank_zeros(buffer for name, buffer in self._learner.named_buffers() if name in self._saved_buffers)
-
     def _open_store(self) -> dist.Store:
         coordinator = self.world.coordinator
         if coordinator.meeting is None:
@@ -123,16 +113,3 @@ class ProcessGroupBackend(Backend):
                 f"{len(gpus)} workers have only {len(set(gpus))} GPUs, and NCCL needs one each.\n"
                 "Start fewer workers, or let them share with backend=ddp backend.transport=gloo."
             )
-
-
-@torch.no_grad()
-def take_rank_zeros(tensors: Iterable[Tensor]) -> None:
-    """Give these tensors rank 0's values, with one broadcast for each type."""
-    by_type: dict[torch.dtype, list[Tensor]] = {}
-    for tensor in tensors:
-        by_type.setdefault(tensor.dtype, []).append(tensor)
-    for members in by_type.values():
-        flat = torch.cat([tensor.flatten() for tensor in members])
-        dist.broadcast(flat.view(torch.uint8), 0)
-        for tensor, part in zip(members, flat.split([tensor.numel() for tensor in members]), strict=True):
-            tensor.copy_(part.view_as(tensor))

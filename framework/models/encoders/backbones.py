@@ -96,7 +96,7 @@ class TimmEncoder(_Backbone):
     ) -> None:
         super().__init__()
         self.check_arguments(name, options)
-        timm, options, self._grid = optional("timm", "timm"), dict(options or {}), grid
+        timm, options, self._grid = optional("timm"), dict(options or {}), grid
         known = timm.get_pretrained_cfg(name)
         if known and known.fixed_input_size and list(known.input_size) != list(image_shape):
             options.setdefault("img_size", list(image_shape[1:]))
@@ -106,7 +106,7 @@ class TimmEncoder(_Backbone):
 
     @staticmethod
     def check_arguments(name: str, options: dict[str, Any] | None = None) -> None:
-        timm = optional("timm", "timm")
+        timm = optional("timm")
         names = {*timm.list_models(), *timm.list_pretrained()}
         if name not in names:
             raise ValueError(f"timm has no model '{name}'. {suggest(name, names)}")
@@ -117,7 +117,7 @@ class TimmEncoder(_Backbone):
 
     @staticmethod
     def data_needs(name: str) -> Needs:
-        known = optional("timm", "timm").get_pretrained_cfg(name)
+        known = optional("timm").get_pretrained_cfg(name)
         return {"image": {"size": known.input_size[1], "mean": [*known.mean], "std": [*known.std]} if known else {}}
 
     def forward(self, batch: Batch) -> Encoded:

@@ -3,6 +3,7 @@
 LAB_EVENTS names a folder. LAB_FAULT is ACTION:RANK:PHASE[:UPDATE], or several joined by commas; RANK may be *.
 """
 
+import hashlib
 import json
 import os
 import signal
@@ -71,3 +72,52 @@ class Witness:
 
     def load_state_dict(self, state):
         pass
+
+
+class Latecomer:
+    """The last rank comes late to a barrier."""
+
+    may_stop = False
+
+    def on_start(self, run):
+        time.sleep(0.3 * (run.rank == run.world_size - 1))
+        record("before barrier")
+        run.barrier("lab")
+        record("after barrier")
+
+
+class Moments:
+    """Records a digest of this rank's optimizer state, and what the backend has done to the process."""
+
+    may_stop = False
+
+    def on_end(self, run):
+        tensors = [value for state in run.optimizer.state.values() for value in state.values()]
+        tensors = [tensor for tensor in tensors if not hasattr(tensor, "placements")]
+        digest = hashlib.sha256(b"".join(tensor.cpu().numpy().tobytes() for tensor in tensors)).hexdigest()
+        record(
+            "moments", digest=digest, count=len(tensors), debug=os.environ.get("PT_XLA_DEBUG"), device=run.device.type
+        )
+
+
+class Shrink:
+    """Changes the weights behind the optimizer's back."""
+
+    may_stop = False
+
+    def after_update(self, run):
+        run.model.head.weight.data.mul_(0.99)
+
+
+class Sharding:
+    """Records how XLA has laid out a pass's inputs."""
+
+    may_stop = False
+
+    def on_start(self, run):
+        import torch_xla
+
+        def note(module, arguments):
+            record("sharding", layout=torch_xla._XLAC._get_xla_sharding_spec(arguments[0]["x"]))
+
+        run.model.register_forward_pre_hook(note)

@@ -1,9 +1,9 @@
-"""What keeps FSDP exact when pieces take different paths through a model."""
+"""What keeps sharded training exact when pieces take different paths through a model."""
 
 from collections.abc import Callable
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from framework.distributed.coordinator import Coordinator
 
@@ -15,8 +15,8 @@ class CallOrder:
     that order goes to a barrier first: either all ranks do and agree on the new order, or the job stops there.
     """
 
-    def __init__(self, coordinator: Coordinator) -> None:
-        self._coordinator = coordinator
+    def __init__(self, coordinator: Coordinator, remedy: str) -> None:
+        self._coordinator, self._remedy = coordinator, remedy
         self._order: list[str] = []
         self._position: int | None = None  # None outside a forward pass, as when activations are recomputed.
 
@@ -38,10 +38,8 @@ class CallOrder:
             return
         expected = self._order[self._position : self._position + 1]
         if expected != [place]:
-            instead = (
-                f" in place of {expected[0]}; drop from backend.shard_modules what some pieces skip" if expected else ""
-            )
-            self._coordinator.barrier(f"fsdp: reached {place}{instead}")
+            instead = f" in place of {expected[0]}; {self._remedy}" if expected else ""
+            self._coordinator.barrier(f"reached {place}{instead}")
             self._order[self._position :] = [place]
         self._position += 1
 
@@ -73,3 +71,13 @@ class UsedParameters:
         for parameter, is_used in zip(self._sharded.values(), on_any_rank(used_here), strict=True):
             if not is_used:
                 parameter.grad = None
+
+
+def parameters_behind(loss: Tensor) -> set[Tensor]:
+    """Those that a backward pass from `loss` will give a gradient."""
+    seen, waiting = set(), [loss.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return {leaf for node in seen if isinstance(leaf := getattr(node, "variable", None), nn.Parameter)}

@@ -1,0 +1,2 @@
+# A whole model on each rank, with Horovod's collectives
+_target_: framework.distributed.Horovod

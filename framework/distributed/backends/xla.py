@@ -1,0 +1,81 @@
+"""One process that drives XLA's devices, such as a TPU host's."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from framework.config.schema import Training
+from framework.distributed.backends.base import Materialise, Refusals, World
+from framework.distributed.backends.single import Single
+from framework.errors import ConfigError
+from framework.imports import optional, require
+
+
+class XLA(Single):
+    """Trains on one device or, with `spmd`, splits each piece's samples over all. `debug` explains each compilation."""
+
+    _mesh: Any = None
+
+    def __init__(self, spmd: bool = False, debug: bool = False) -> None:
+        self._spmd, self._debug = spmd, debug
+
+    @staticmethod
+    def check_arguments() -> None:
+        require("torch_xla")
+
+    def refusals(self, training: Training, targets: Mapping[str, Any]) -> Refusals:
+        if training.precision == "fp16":
+            yield "training.precision", "backend=xla has no loss scaling. Use bf16."
+        if training.compile:
+            yield "training.compile", "backend=xla compiles every update itself. Turn this off."
+        if training.device == "cuda":
+            yield "training.device", "backend=xla takes the device that PJRT_DEVICE names. Use auto."
+
+    def setup(self, world: World) -> None:
+        if self._debug:
+            self._set_variables(PT_XLA_DEBUG=1)
+        self._xla, runtime = optional("torch_xla"), optional("torch_xla.runtime")
+        if self._spmd:
+            runtime.use_spmd()
+            count = runtime.global_runtime_device_count()
+            self._mesh = optional("torch_xla.distributed.spmd").Mesh(np.arange(count), (count,), ("data",))
+        elif runtime.is_spmd():
+            raise ConfigError("backend.spmd: this process has used SPMD, which XLA cannot undo. Start a new one.")
+        super().setup(replace(world, device=self._xla.device()))
+        self._undoing.callback(self._xla.sync, wait=True)
+
+    def keep_passes_local(self) -> bool:
+        return False
+
+    def wrap(self, learner: nn.Module, materialise: Materialise) -> nn.Module:
+        for module in learner.modules():
+            materialise(module)
+        # Moving to XLA makes a new parameter for each name, which would untie those that share one.
+        first_names = {parameter: name for name, parameter in learner.named_parameters()}
+        ties = [(name, first_names[item]) for name, item in learner.named_parameters(remove_duplicate=False)]
+        self._place(learner, lambda _: None)
+        for name, first in ties:
+            owner, _, attribute = name.rpartition(".")
+            setattr(learner.get_submodule(owner), attribute, learner.get_parameter(first))
+        learner.register_forward_pre_hook(self._before_pass)
+        return learner
+
+    def step(self, clip_and_step: Callable[[], None]) -> None:
+        clip_and_step()
+        self._xla.sync()
+
+    def backward(self, loss: Tensor) -> None:
+        loss.backward()
+        self._xla.sync()  # One graph a piece, however many there are.
+
+    def _before_pass(self, learner: nn.Module, arguments: tuple[Any, ...]) -> None:
+        if self._mesh is None:
+            return
+        for value in arguments[0].values():
+            if torch.is_tensor(value) and value.dim():
+                spec = ("data", *[None] * (value.dim() - 1))
+                optional("torch_xla.distributed.spmd").mark_sharding(value, self._mesh, spec)

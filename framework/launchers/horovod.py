@@ -1,0 +1,103 @@
+"""Workers that horovodrun starts: on this machine, or over ssh."""
+
+import os
+import shlex
+import signal
+import subprocess
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+
+import psutil
+from pydantic import PositiveInt
+
+from framework.config.resolved import Config
+from framework.distributed.signals import handling_stop_signals, signal_when_orphaned
+from framework.distributed.topology import read_topology
+from framework.imports import import_path, require
+from framework.launchers.nodes import check_world, refuse_unimportable, workers_for
+from framework.launchers.remote import RemoteWorkers
+from framework.launchers.restarts import check_elastic
+from framework.launchers.spares import Spare
+from framework.parts import Parts
+from framework.records import admission
+from framework.records.result import Result
+from framework.run.training import show_finished
+
+
+class Horovod:
+    """Runs horovodrun. With `min_workers` or `discovery_script` the job is elastic; `arguments` go to horovodrun."""
+
+    def __init__(
+        self,
+        workers: PositiveInt | None = None,
+        hosts: dict[str, PositiveInt] | None = None,
+        min_workers: PositiveInt | None = None,
+        discovery_script: str | None = None,
+        arguments: Sequence[str] = (),
+    ) -> None:
+        if hosts and discovery_script:
+            raise ValueError("set hosts or discovery_script, not both.")
+        if min_workers and not discovery_script and len(hosts or ()) < 2:
+            raise ValueError("min_workers makes the job elastic, which needs two hosts or a discovery_script.")
+        self._workers, self._hosts = workers or sum((hosts or {}).values()), hosts or {}
+        self._min_workers, self._script, self._arguments = min_workers, discovery_script, arguments
+
+    @staticmethod
+    def check_arguments() -> None:
+        require("horovod")
+
+    def launch(self, config: Config, parts: Parts, spares: list[Spare]) -> Result:
+        if (outer := read_topology()).world_size > 1:
+            raise config.error("launcher", f"horovod starts the workers, but {outer.source} already has. Use local.")
+        workers = self._workers or self._min_workers or workers_for(None, config, parts)
+        check_world(workers, config, parts)
+        refuse_unimportable(config)
+        trains = config.settings.run_type == "train"
+        if self._min_workers or self._script:
+            if not trains:
+                raise config.error("launcher", "an elastic job is for training. Evaluate with launcher.hosts.")
+            check_elastic(config)
+        if trains and admission.admit(config, outer.restarted).finished:
+            return show_finished(config)
+        with RemoteWorkers(config) as remote, handling_stop_signals(remote.pass_on):
+            output = self._run(workers, remote)
+            return remote.conclude(0, f"horovodrun ended before any worker had a result. It said:\n{output}")
+
+    def _run(self, workers: int, remote: RemoteWorkers) -> str:
+        worker = [sys.executable, "-P", "-m", "framework.launchers.remote_main", str(remote.mailbox.folder)]
+        command = [sys.executable, "-m", "horovod.runner.launch", "--gloo", *self._options(workers), *worker]
+        log = remote.mailbox.folder / "horovodrun.log"
+        with log.open("wb") as output:
+            # In a session of its own: at a Ctrl-C it would kill the workers before they had saved.
+            process = psutil.Popen(
+                command,
+                env=os.environ | {"PYTHONPATH": import_path()},
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+                preexec_fn=lambda: signal_when_orphaned(signal.SIGKILL),
+            )
+        try:
+            remote.wait(lambda: process.poll() is not None)
+        finally:
+            _kill_tree(process)
+        return "\n".join(log.read_text(errors="replace").strip().splitlines()[-8:])
+
+    def _options(self, workers: int) -> list[str]:
+        options = {
+            "--num-proc": workers,
+            "--hosts": ",".join(f"{host}:{slots}" for host, slots in self._hosts.items()),
+            "--min-num-proc": self._min_workers,
+            "--host-discovery-script": self._script and shlex.quote(os.path.abspath(self._script)),  # A shell runs it.
+        }
+        return [*(f"{name}={value}" for name, value in options.items() if value), *self._arguments]
+
+
+def _kill_tree(process: psutil.Popen) -> None:
+    with suppress(psutil.NoSuchProcess):
+        for member in [*process.children(recursive=True), process]:
+            with suppress(psutil.NoSuchProcess):
+                member.kill()
+    process.wait()

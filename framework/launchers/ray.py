@@ -1,0 +1,189 @@
+"""Workers as the actors of a Ray cluster."""
+
+import itertools
+import os
+import tempfile
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import NonNegativeInt, PositiveInt
+
+from framework.config.resolved import Config
+from framework.config.snapshot import take_snapshot
+from framework.console import log
+from framework.distributed.hub import DIED
+from framework.distributed.placement import usable_cpus
+from framework.distributed.signals import handling_stop_signals
+from framework.distributed.topology import Topology, read_topology
+from framework.errors import ConfigError, Interrupted, LockstepError, RunFailed
+from framework.imports import optional, require
+from framework.launchers.nodes import check_world, refuse_unimportable
+from framework.launchers.remote import RemoteWorkers
+from framework.launchers.restarts import RestartPolicy
+from framework.launchers.spares import Spare
+from framework.parts import Parts
+from framework.records import admission
+from framework.records.result import Result
+from framework.run.training import show_finished
+
+
+class Ray:
+    """One actor a worker, in one placement group. Without `address` or RAY_ADDRESS, on a cluster of its own."""
+
+    def __init__(
+        self,
+        workers: PositiveInt | None = None,
+        address: str | None = None,
+        cpus_per_worker: PositiveInt = 1,
+        strategy: Literal["PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD"] = "PACK",
+        max_restarts: NonNegativeInt = 3,
+    ) -> None:
+        self._workers, self._address, self._cpus = workers, address, cpus_per_worker
+        self._strategy, self._max_restarts = strategy, max_restarts
+
+    @staticmethod
+    def check_arguments() -> None:
+        require("ray")
+
+    def launch(self, config: Config, parts: Parts, spares: list[Spare]) -> Result:
+        if (outer := read_topology()).world_size > 1:
+            raise config.error("launcher", f"ray starts the workers, but {outer.source} already has. Use local.")
+        check_world(self._workers or 1, config, parts)
+        refuse_unimportable(config)
+        if config.settings.run_type == "train" and admission.admit(config, outer.restarted).finished:
+            return show_finished(config)
+        policy, restarted, job = RestartPolicy(self._max_restarts), outer.restarted, f"ray-{uuid.uuid4().hex}"
+        with handling_stop_signals(_stop_at_once), self._connected() as ray, _shipped(config) as (config, library):
+            while True:
+                try:
+                    return self._attempt(ray, config, parts, library, job, restarted)
+                except RunFailed as error:
+                    if error.failure.kind != "lost":
+                        raise
+                    if reason := policy.refusal(error.failure):
+                        log.warning(reason)
+                        raise
+                    log.warning(f"{error}\nGoing on from the last checkpoint, with new actors.")
+                    restarted = restarted or error.failure.update is not None
+
+    @contextmanager
+    def _connected(self) -> Iterator[Any]:
+        os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+        ray, address = optional("ray"), self._address or os.environ.get("RAY_ADDRESS")
+        with ExitStack() as stack:
+            if not ray.is_initialized():  # A connection that the calling program made stays its own.
+                options: dict[str, Any] = {}
+                if not address:
+                    options = {"num_cpus": max(len(usable_cpus()), (self._workers or 1) * self._cpus)}
+                    options["_temp_dir"] = stack.enter_context(tempfile.TemporaryDirectory(None, "ray-", None, True))
+                    options |= {"include_dashboard": False, "resources": {"TPU": 0}}  # Or it asks a cloud for TPUs.
+                stack.callback(ray.shutdown)
+                try:
+                    with handling_stop_signals(_stop_at_once):  # Puts our handlers back in place of Ray's.
+                        ray.init(address or "local", log_to_driver=False, logging_level="error", **options)
+                except (ConnectionError, ValueError) as error:
+                    raise ConfigError(f"launcher.address: Ray cannot reach {address or 'its own'}: {error}") from None
+            yield ray
+
+    def _attempt(self, ray: Any, config: Config, parts: Parts, library: str, job: str, restarted: bool) -> Result:
+        gpus = 0 if config.settings.training.device == "cpu" else int(ray.cluster_resources().get("GPU", 0))
+        workers = self._workers or gpus or 1
+        check_world(workers, config, parts)
+        with RemoteWorkers(config) as remote, self._actors(ray, workers, min(gpus, 1), config) as (actors, nodes):
+            with handling_stop_signals(remote.pass_on):
+                calls = [
+                    actor.work.remote(library, str(remote.mailbox.folder), asdict(topology))
+                    for actor, topology in zip(actors, topologies(nodes, job, restarted), strict=True)
+                ]
+
+                def ended() -> list[Any]:
+                    return list(ray.wait(calls, num_returns=workers, timeout=0)[0])
+
+                remote.wait(lambda: len(ended()) == workers, is_doomed=lambda: bool(ended()))
+            try:
+                return remote.conclude(calls.index(ended()[0]), DIED)
+            except RunFailed as error:
+                if remote.signal:  # No restart.
+                    raise Interrupted(remote.signal, str(error)) from None
+                raise
+
+    @contextmanager
+    def _actors(self, ray: Any, workers: int, gpus: int, config: Config) -> Iterator[tuple[list[Any], list[str]]]:
+        """And each one's node. Those of a node come together."""
+        bundle = {"CPU": self._cpus} | ({"GPU": gpus} if gpus else {})
+        with ExitStack() as release:
+            group = ray.util.placement_group([bundle] * workers, self._strategy)
+            release.callback(ray.util.remove_placement_group, group)
+            _await_room(group, f"{workers} x {bundle}", config.settings.distributed.timeout)
+            nodes = ray.util.placement_group_table(group)["bundles_to_node_id"]
+            order = sorted(range(workers), key=nodes.get)
+            kind, actors = ray.remote(num_cpus=self._cpus, num_gpus=gpus)(_actor_class()), []
+            for index in order:
+                place = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(group, index)
+                actors.append(kind.options(scheduling_strategy=place).remote())
+                release.callback(ray.kill, actors[-1])
+            yield actors, [nodes[index] for index in order]
+
+
+def topologies(nodes: list[str], job: str, restarted: bool) -> list[Topology]:
+    names = list(dict.fromkeys(nodes))
+    return [
+        Topology(
+            rank=rank,
+            world_size=len(nodes),
+            local_rank=nodes[:rank].count(node),
+            local_size=nodes.count(node),
+            node=names.index(node),
+            source="lockstep",
+            job=job,
+            one_machine=len(names) == 1,
+            restarted=restarted,
+        )
+        for rank, node in enumerate(nodes)
+    ]
+
+
+def _actor_class() -> type:
+    class LockstepWorker:
+        """Ray sends a local class by value, so it runs before Lockstep's copy is on the import path."""
+
+        def work(self, library: str, mailbox: str, topology: dict[str, Any]) -> None:
+            import sys
+
+            sys.path.insert(0, library)
+            from framework.distributed.topology import Topology
+            from framework.launchers.remote_main import work
+
+            work(mailbox, Topology(**topology))
+
+    return LockstepWorker
+
+
+@contextmanager
+def _shipped(config: Config) -> Iterator[tuple[Config, str]]:
+    """Copy the user's projects and Lockstep itself into the run folder, which every node can read."""
+    config.folder.live.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(None, "code-", config.folder.live, True) as folder:
+        snapshot = take_snapshot(Path(folder), config.user_projects)
+        copies = [str(snapshot.copy_of(project)) for project in config.user_projects]
+        yield config.model_copy(update={"project_copies": copies}), str(snapshot.library)
+
+
+def _await_room(group: Any, wanted: str, timeout: float) -> None:
+    began = time.monotonic()
+    for turn in itertools.count():
+        if group.wait(1):
+            return
+        if (waited := time.monotonic() - began) > timeout:
+            raise LockstepError(f"the Ray cluster had no room for {wanted} in {timeout:.0f} s (distributed.timeout).")
+        if turn % 60 == 5:
+            log.warning(f"Waiting for the Ray cluster to have room for {wanted}; {waited:.0f} s of {timeout:.0f} s.")
+
+
+def _stop_at_once(number: int) -> None:
+    raise Interrupted(number)

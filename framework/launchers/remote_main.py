@@ -1,0 +1,68 @@
+"""What a Ray actor runs, and the process that `launcher=horovod` has horovodrun start."""
+
+import faulthandler
+import functools
+import os
+import signal
+import sys
+import threading
+import time
+import uuid
+from pathlib import Path
+
+from framework.console import screen_output
+from framework.distributed.meeting import Meeting
+from framework.distributed.signals import STOP_SIGNALS
+from framework.distributed.topology import Topology, read_topology
+from framework.errors import Failure
+from framework.imports import heavy_imports, import_training_libraries
+from framework.launchers.mailbox import Mailbox
+from framework.launchers.spares import forked_spares
+
+
+def work(folder: str, topology: Topology) -> int:
+    mailbox, name = Mailbox(Path(folder)), uuid.uuid4().hex[:12]
+    _send_output_to(mailbox.folder / name)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)  # Ray blocks Ctrl-C in all that it starts.
+    faulthandler.enable()
+    try:
+        with heavy_imports():
+            from framework.launchers.horovod_elastic import follow_horovodrun
+            from framework.parts import Parts, experiment_scope
+            from framework.run.worker import run_worker
+
+            import_training_libraries()
+        config = mailbox.read_config()
+        speaks = topology.rank == 0 and not config.quiet
+        with forked_spares(config) as spares, experiment_scope(config), screen_output(speaks):
+            os.environ.update(topology.variables())
+            threading.Thread(target=_await_signal, args=[mailbox], name="lockstep-signal", daemon=True).start()
+            if topology.is_elastic:
+                result = follow_horovodrun(config, Parts(config), topology, spares)
+            else:
+                meeting = Meeting(None, str(mailbox.folder / "address.json"), topology.one_machine, topology.job)
+                last_words = functools.partial(mailbox.write_outcome, name)
+                result = run_worker(config, Parts(config), topology, meeting, last_words)
+    except BaseException as error:
+        failure = Failure.of(error, topology.rank, None)
+        mailbox.write_outcome(name, failure)
+        return failure.exit_code
+    mailbox.write_outcome(name, result)
+    return 0
+
+
+def _send_output_to(stem: Path) -> None:
+    for descriptor, suffix in ((1, ".out"), (2, ".err")):
+        with stem.with_suffix(suffix).open("ab") as file:
+            os.dup2(file.fileno(), descriptor)
+    sys.stdout, sys.stderr = (open(number, "w", 1, "utf-8", "replace", closefd=False) for number in (1, 2))  # noqa: SIM115
+
+
+def _await_signal(mailbox: Mailbox) -> None:
+    while not (wanted := mailbox.read_all("signal")):
+        time.sleep(0.2)
+    os.kill(os.getpid(), wanted[0]["number"])
+
+
+if __name__ == "__main__":
+    sys.exit(work(sys.argv[1], read_topology()))

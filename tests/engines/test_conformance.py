@@ -1,0 +1,178 @@
+"""The conformance suite, and what is particular to each backend, behind as few launches as there can be."""
+
+import functools
+import re
+
+import pytest
+
+from tests.engines.conformance import CHECKS, EXPERIMENT, SUBJECTS, Evidence, Subject
+from tests.support import runs
+from tests.support.processes import ROOT
+from tests.support.ranks import assert_finished, run_jobs
+
+pytestmark = [pytest.mark.engine, pytest.mark.timeout(900)]
+
+NORM = ["model.norm=true", "training.sync_batchnorm=true", "training.micro_batch_size=null", "model.dropout=0"]
+EARLY = ["training.early_stop.patience=9", "training.evaluation_interval=5", "training.early_stop.metric=loss"]
+# Variations that must give the weights of `single`, each with the subjects that run it.
+ZERO = [f"deepspeed, stage {stage}" for stage in (1, 2, 3)]
+VARIATIONS = {
+    "sync-batchnorm": (
+        [*NORM, "training.batch_size=24", "dataset.size=96"],
+        ["horovod", ZERO[1], ZERO[2], "a project's own"],
+    ),
+    "branching": (["model._target_=lab.parts.Branching"], ["horovod", "a project's own", "xla"]),
+    "tied": (["model._target_=lab.parts.Tied"], [*ZERO, "xla", "xla, SPMD"]),
+    "frozen": (["model._target_=lab.parts.Awkward", "parameter_groups.lr.body=0.5"], ZERO),
+    "tokens": (["dataset._target_=lab.parts.Tokens", "model.dropout=0"], ["horovod", ZERO[1], "xla, SPMD"]),
+    "best-weights": ([*EARLY, "training.early_stop.mode=max"], [ZERO[2]]),
+    "average": (["callbacks.ema._target_=framework.training.EMA", "callbacks.ema.decay=0.9"], [ZERO[0], "xla"]),
+    "meddling": (["callbacks.shrink._target_=lab.faults.Shrink"], [ZERO[1]]),
+}
+SGD = ["optimizer=sgd", "optimizer.lr=0.1", "optimizer.momentum=0.9", "training.max_updates=12"]
+OTHER_JOBS = {
+    "horovod": {"bf16": ["training.precision=bf16", "training.max_updates=3"]},
+    ZERO[0]: {"bf16": ["training.precision=bf16", "training.max_updates=3"]},
+    ZERO[1]: {
+        "branching": ["model._target_=lab.parts.Branching"],
+        "poison": ["dataset.flaw=poison"],
+    },
+    ZERO[2]: {"unbroken#test": ["run_type=test"]},
+    "xla": {
+        "bf16": ["training.precision=bf16", "training.max_updates=3"],
+        "dropout": ["model.dropout=0.25", "training.max_updates=6"],
+        "dropout-resumed#stops": ["model.dropout=0.25", "training.max_updates=3"],
+        "dropout-resumed#ends": ["model.dropout=0.25", "training.max_updates=6"],
+    },
+    "xla, SPMD": {"sharded": ["callbacks.look._target_=lab.faults.Sharding", "training.max_updates=1"]},
+}
+
+
+def slug(name):
+    return re.sub(r"\W+", "-", name)
+
+
+def varied(subject, variation, words=None):
+    extra = VARIATIONS[variation][0]
+    own_model = any(word.startswith("model._target_") for word in extra)
+    return [*EXPERIMENT, *subject.model * (not own_model), *(words or subject.words).split(), *SGD, *extra]
+
+
+def jobs_of(name):
+    subject = SUBJECTS[name]
+    more = {variation: varied(subject, variation) for variation, (_, names) in VARIATIONS.items() if name in names}
+    for job, words in OTHER_JOBS.get(name, {}).items():
+        more[job] = subject.experiment(*words)
+    return subject.jobs(slug(name)) | {f"{slug(name)}/{job}": words for job, words in more.items()}
+
+
+@pytest.fixture(scope="module")
+def evidence_of(isolated, tmp_path_factory):
+    """Subjects that can share their processes do. XLA cannot leave SPMD, so that subject comes last in its launch."""
+
+    @functools.cache
+    def launch(ranks, python, has_launcher):
+        names = [
+            name
+            for name, item in SUBJECTS.items()
+            if (item.ranks, item.python, bool(item.workers)) == (ranks, python, has_launcher)
+        ]
+        folder, jobs = (
+            tmp_path_factory.mktemp("launch"),
+            {job: words for name in names for job, words in jobs_of(name).items()},
+        )
+        try:
+            return folder, run_jobs(folder, ranks, jobs, deadline=800, python=[*isolated, python])
+        except AssertionError as error:
+            return folder, error  # So that it is not tried again for each check.
+
+    @functools.cache
+    def reference(model):
+        folder = tmp_path_factory.mktemp("reference") / "run"
+        runs.train(folder, *Subject("backend=single", model=model).experiment())
+        return folder
+
+    def find(name):
+        subject = SUBJECTS[name]
+        folder, outcomes = launch(subject.ranks, subject.python, bool(subject.workers))
+        if isinstance(outcomes, Exception):
+            raise outcomes
+        own = {job.partition("/")[2]: ranks for job, ranks in outcomes.items() if job.startswith(f"{slug(name)}/")}
+        return Evidence(subject, folder / slug(name), own, reference(subject.model))
+
+    return find
+
+
+def documented():
+    """The support table: subject -> check -> cell."""
+    lines = (ROOT / "docs" / "engines.md").read_text().partition("\n| Tested")[2].partition("\n\n")[0].splitlines()
+    heading, _, *rows = ([cell.strip() for cell in line.strip(" |").split("|")] for line in lines)
+    return {row[0].replace("`", ""): dict(zip(heading[-len(CHECKS) :], row[1:], strict=True)) for row in rows}
+
+
+@pytest.mark.parametrize("check", CHECKS)
+@pytest.mark.parametrize("name", SUBJECTS)
+def test_conformance(evidence_of, name, check):
+    CHECKS[check](evidence_of(name))
+    assert documented()[name][check] == "yes"
+
+
+def test_the_table_claims_only_what_is_tested():
+    assert {name: list(row) for name, row in documented().items()} == {name: list(CHECKS) for name in SUBJECTS}
+
+
+@pytest.mark.parametrize(
+    ("variation", "name"), [(key, name) for key, (_, names) in VARIATIONS.items() for name in names]
+)
+def test_a_variation_gives_the_weights_and_metrics_of_single(evidence_of, tmp_path, variation, name):
+    evidence = evidence_of(name)
+    assert_finished(evidence.outcomes[variation])
+    expected = runs.train(tmp_path / "run", *varied(evidence.subject, variation, "backend=single"))
+    assert runs.gap(evidence.folder / variation, tmp_path / "run") <= 1e-5
+    assert runs.result(evidence.folder / variation)["test"] == pytest.approx(expected["test"], abs=1e-5)
+
+
+@pytest.mark.parametrize("name", ["horovod", ZERO[0], "xla"])
+def test_bf16_is_near_that_of_single(evidence_of, tmp_path, name):
+    evidence = evidence_of(name)
+    assert_finished(evidence.outcomes["bf16"])
+    expected = runs.train(tmp_path / "run", *EXPERIMENT, *evidence.subject.model, *OTHER_JOBS[name]["bf16"])
+    assert runs.result(evidence.folder / "bf16")["test"]["loss"] == pytest.approx(expected["test"]["loss"], abs=0.01)
+
+
+def test_horovod_keeps_adams_moments_alike_on_every_rank_through_a_resume(evidence_of):
+    evidence = evidence_of("horovod")
+    seen = [*evidence.events("unbroken", "moments"), *evidence.events("resumed#ends", "moments")]
+    assert len(seen) == 6
+    assert {(event["digest"], event["count"]) for event in seen} == {(seen[0]["digest"], 12)}
+
+
+def test_deepspeed_refuses_what_it_would_get_wrong(evidence_of):
+    outcomes = evidence_of(ZERO[1]).outcomes
+    for outcome in outcomes["branching"]:
+        assert outcome["code"] == 2
+        assert "needs every pass to train the same parameters, unlike model.never.bias" in outcome["error"]
+    assert [outcome["code"] for outcome in outcomes["poison"] if "not finite" in outcome["error"]] == [1] * 3
+
+
+def test_deepspeed_evaluates_a_finished_run(evidence_of):
+    outcomes = evidence_of(ZERO[2]).outcomes
+    assert outcomes["unbroken#test"][0]["result"]["test"] == outcomes["unbroken"][0]["result"]["test"]
+
+
+def test_xla_runs_on_its_device_and_keys_its_dropout(evidence_of):
+    evidence = evidence_of("xla")
+    assert [(event["device"], event["debug"]) for event in evidence.events("unbroken", "moments")] == [("xla", "1")]
+    assert runs.gap(evidence.folder / "dropout", evidence.folder / "dropout-resumed") == 0
+
+
+def test_spmd_splits_the_samples_over_the_devices(evidence_of):
+    assert {event["layout"] for event in evidence_of("xla, SPMD").events("sharded", "sharding")} == {
+        "{devices=[2,1]0,1}"
+    }
+
+
+def test_a_projects_backend_is_torn_down_after_failure_and_success(evidence_of):
+    evidence = evidence_of("a project's own")
+    ends = [[event["failed"] for event in evidence.events(f"chain#{job}", "own teardown")] for job in ("fails", "ends")]
+    assert ends == [[True] * 3, [False] * 3]
