@@ -3,13 +3,13 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 
-.PHONY: train test test-slow test-cluster test-install lint install
+.PHONY: train test test-slow test-cluster test-engines test-install lint install engines
 
 train: $(READY)
 	$(BIN)/train config=digits $(ARGS)
 
 test: $(READY)
-	$(BIN)/pytest -n 2 -m "not ranks and not cluster and not install and not compiler and not slow and not hub" $(ARGS)
+	$(BIN)/pytest -n 2 -m "not ranks and not cluster and not engine and not install and not compiler and not slow and not hub" $(ARGS)
 	$(BIN)/pytest -m ranks $(ARGS)
 
 test-slow: $(READY)
@@ -18,6 +18,9 @@ test-slow: $(READY)
 test-cluster: $(READY)
 	$(BIN)/python -m pip install --quiet -r tools/benchmarks/requirements.txt
 	$(BIN)/pytest -n 2 --maxschedchunk 1 -m cluster $(ARGS)
+
+test-engines: engines
+	$(BIN)/pytest -m engine $(ARGS)
 
 test-install: $(READY)
 	$(BIN)/pytest -n 2 -m install $(ARGS)
@@ -29,6 +32,12 @@ lint: $(READY)
 	$(BIN)/lint-imports
 
 install: $(READY)
+
+engines: $(VENV)/.engines
+
+$(VENV)/.engines: tools/install-engines tools/install-horovod | $(READY)
+	tools/install-engines $(BIN)/python
+	touch $@
 
 $(READY): pyproject.toml
 	@echo "Installing into $(VENV). With torch, this takes a few minutes."

@@ -7,7 +7,6 @@ import tempfile
 from pathlib import Path
 
 os.environ["OMP_NUM_THREADS"] = "1"
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from tests.support import host_kills, runs
 from tests.support.isolation import isolation

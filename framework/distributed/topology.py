@@ -55,6 +55,11 @@ def read_topology(environment: Mapping[str, str] = os.environ) -> Topology:
     return topology
 
 
+def without_ranks(environment: Mapping[str, str]) -> dict[str, str]:
+    """For a launcher whose workers would otherwise take an outer job's rank for their own."""
+    return {name: value for name, value in environment.items() if name not in Topology().variables()}
+
+
 def unused_slurm_nodes(environment: Mapping[str, str] = os.environ) -> int:
     """In a batch script or allocation, outside any step: how many nodes a plain command leaves idle."""
     env = _Variables(environment)

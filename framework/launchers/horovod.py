@@ -13,7 +13,7 @@ from pydantic import PositiveInt
 
 from framework.config.resolved import Config
 from framework.distributed.signals import handling_stop_signals, signal_when_orphaned
-from framework.distributed.topology import read_topology
+from framework.distributed.topology import read_topology, without_ranks
 from framework.imports import import_path, require
 from framework.launchers.nodes import check_world, refuse_unimportable, workers_for
 from framework.launchers.remote import RemoteWorkers
@@ -72,7 +72,7 @@ class Horovod:
             # In a session of its own: at a Ctrl-C it would kill the workers before they had saved.
             process = psutil.Popen(
                 command,
-                env=os.environ | {"PYTHONPATH": import_path()},
+                env=without_ranks(os.environ) | {"PYTHONPATH": import_path()},
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,

@@ -1,9 +1,6 @@
 """Workers as the actors of a Ray cluster."""
 
-import itertools
-import os
 import tempfile
-import time
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -17,12 +14,12 @@ from framework.config.resolved import Config
 from framework.config.snapshot import take_snapshot
 from framework.console import log
 from framework.distributed.hub import DIED
-from framework.distributed.placement import usable_cpus
 from framework.distributed.signals import handling_stop_signals
 from framework.distributed.topology import Topology, read_topology
-from framework.errors import ConfigError, Interrupted, LockstepError, RunFailed
-from framework.imports import optional, require
+from framework.errors import Interrupted, RunFailed
+from framework.imports import require
 from framework.launchers.nodes import check_world, refuse_unimportable
+from framework.launchers.ray_cluster import await_room, connected
 from framework.launchers.remote import RemoteWorkers
 from framework.launchers.restarts import RestartPolicy
 from framework.launchers.spares import Spare
@@ -58,7 +55,7 @@ class Ray:
         if config.settings.run_type == "train" and admission.admit(config, outer.restarted).finished:
             return show_finished(config)
         policy, restarted, job = RestartPolicy(self._max_restarts), outer.restarted, f"ray-{uuid.uuid4().hex}"
-        with handling_stop_signals(_stop_at_once), self._connected() as ray, _shipped(config) as (config, library):
+        with connected(self._address, (self._workers or 1) * self._cpus) as ray, _shipped(config) as (config, library):
             while True:
                 try:
                     return self._attempt(ray, config, parts, library, job, restarted)
@@ -70,25 +67,6 @@ class Ray:
                         raise
                     log.warning(f"{error}\nGoing on from the last checkpoint, with new actors.")
                     restarted = restarted or error.failure.update is not None
-
-    @contextmanager
-    def _connected(self) -> Iterator[Any]:
-        os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-        ray, address = optional("ray"), self._address or os.environ.get("RAY_ADDRESS")
-        with ExitStack() as stack:
-            if not ray.is_initialized():  # A connection that the calling program made stays its own.
-                options: dict[str, Any] = {}
-                if not address:
-                    options = {"num_cpus": max(len(usable_cpus()), (self._workers or 1) * self._cpus)}
-                    options["_temp_dir"] = stack.enter_context(tempfile.TemporaryDirectory(None, "ray-", None, True))
-                    options |= {"include_dashboard": False, "resources": {"TPU": 0}}  # Or it asks a cloud for TPUs.
-                stack.callback(ray.shutdown)
-                try:
-                    with handling_stop_signals(_stop_at_once):  # Puts our handlers back in place of Ray's.
-                        ray.init(address or "local", log_to_driver=False, logging_level="error", **options)
-                except (ConnectionError, ValueError) as error:
-                    raise ConfigError(f"launcher.address: Ray cannot reach {address or 'its own'}: {error}") from None
-            yield ray
 
     def _attempt(self, ray: Any, config: Config, parts: Parts, library: str, job: str, restarted: bool) -> Result:
         gpus = 0 if config.settings.training.device == "cpu" else int(ray.cluster_resources().get("GPU", 0))
@@ -119,7 +97,7 @@ class Ray:
         with ExitStack() as release:
             group = ray.util.placement_group([bundle] * workers, self._strategy)
             release.callback(ray.util.remove_placement_group, group)
-            _await_room(group, f"{workers} x {bundle}", config.settings.distributed.timeout)
+            await_room(group, f"{workers} x {bundle}", config.settings.distributed.timeout)
             nodes = ray.util.placement_group_table(group)["bundles_to_node_id"]
             order = sorted(range(workers), key=nodes.get)
             kind, actors = ray.remote(num_cpus=self._cpus, num_gpus=gpus)(_actor_class()), []
@@ -168,22 +146,7 @@ def _actor_class() -> type:
 def _shipped(config: Config) -> Iterator[tuple[Config, str]]:
     """Copy the user's projects and Lockstep itself into the run folder, which every node can read."""
     config.folder.live.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(None, "code-", config.folder.live, True) as folder:
+    with tempfile.TemporaryDirectory(prefix="code-", dir=config.folder.live, ignore_cleanup_errors=True) as folder:
         snapshot = take_snapshot(Path(folder), config.user_projects)
         copies = [str(snapshot.copy_of(project)) for project in config.user_projects]
         yield config.model_copy(update={"project_copies": copies}), str(snapshot.library)
-
-
-def _await_room(group: Any, wanted: str, timeout: float) -> None:
-    began = time.monotonic()
-    for turn in itertools.count():
-        if group.wait(1):
-            return
-        if (waited := time.monotonic() - began) > timeout:
-            raise LockstepError(f"the Ray cluster had no room for {wanted} in {timeout:.0f} s (distributed.timeout).")
-        if turn % 60 == 5:
-            log.warning(f"Waiting for the Ray cluster to have room for {wanted}; {waited:.0f} s of {timeout:.0f} s.")
-
-
-def _stop_at_once(number: int) -> None:
-    raise Interrupted(number)

@@ -33,11 +33,16 @@ class Subject:
     def world_size(self):
         return self.workers or self.ranks
 
+    @property
+    def launch(self):
+        """Subjects with the same one share their processes. XLA can neither enter SPMD late, nor leave it."""
+        return self.ranks, self.python, bool(self.workers), "spmd" in self.words
+
     def experiment(self, *more):
         return [*EXPERIMENT, *self.model, *self.words.split(), *more]
 
     def jobs(self, name):
-        """One run fails on this subject, goes on under ddp, and comes back to finish. A launch is dear; a job is not."""
+        """One run fails on this subject, goes on under ddp, and comes back to finish. Launches are dear."""
         fault = f"fault=raise:{self.world_size - 1}:train:13"
         jobs = {
             f"{name}/chain#fails": self.experiment(fault, "training.max_updates=15"),
@@ -59,7 +64,7 @@ BACKENDS = {
     "fsdp": Subject("backend=fsdp backend.shard_modules=[Linear]", 3),
     "horovod": Subject("backend=horovod", 3),
     **{f"deepspeed, stage {stage}": Subject(f"backend=deepspeed backend.stage={stage}", 3) for stage in (1, 2, 3)},
-    "xla": Subject("backend=xla backend.debug=true", **_XLA),
+    "xla": Subject("backend=xla", **_XLA),
     "xla, SPMD": Subject("backend=xla backend.spmd=true", **_XLA),
     "a project's own": Subject("backend._target_=lab.backends.OverBarriers", 3),
 }

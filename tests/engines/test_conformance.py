@@ -43,6 +43,8 @@ OTHER_JOBS = {
         "dropout": ["model.dropout=0.25", "training.max_updates=6"],
         "dropout-resumed#stops": ["model.dropout=0.25", "training.max_updates=3"],
         "dropout-resumed#ends": ["model.dropout=0.25", "training.max_updates=6"],
+        "late-spmd": ["backend.spmd=true"],
+        "debug": ["backend.debug=true", "training.max_updates=1"],
     },
     "xla, SPMD": {"sharded": ["callbacks.look._target_=lab.faults.Sharding", "training.max_updates=1"]},
 }
@@ -68,19 +70,13 @@ def jobs_of(name):
 
 @pytest.fixture(scope="module")
 def evidence_of(isolated, tmp_path_factory):
-    """Subjects that can share their processes do. XLA cannot leave SPMD, so that subject comes last in its launch."""
-
     @functools.cache
-    def launch(ranks, python, has_launcher):
-        names = [
-            name
-            for name, item in SUBJECTS.items()
-            if (item.ranks, item.python, bool(item.workers)) == (ranks, python, has_launcher)
-        ]
-        folder, jobs = (
-            tmp_path_factory.mktemp("launch"),
-            {job: words for name in names for job, words in jobs_of(name).items()},
-        )
+    def launch(kind):
+        ranks, python, *_ = kind
+        folder = tmp_path_factory.mktemp("launch")
+        jobs = {
+            job: words for name in SUBJECTS if SUBJECTS[name].launch == kind for job, words in jobs_of(name).items()
+        }
         try:
             return folder, run_jobs(folder, ranks, jobs, deadline=800, python=[*isolated, python])
         except AssertionError as error:
@@ -94,7 +90,7 @@ def evidence_of(isolated, tmp_path_factory):
 
     def find(name):
         subject = SUBJECTS[name]
-        folder, outcomes = launch(subject.ranks, subject.python, bool(subject.workers))
+        folder, outcomes = launch(subject.launch)
         if isinstance(outcomes, Exception):
             raise outcomes
         own = {job.partition("/")[2]: ranks for job, ranks in outcomes.items() if job.startswith(f"{slug(name)}/")}
@@ -162,11 +158,12 @@ def test_deepspeed_evaluates_a_finished_run(evidence_of):
 
 def test_xla_runs_on_its_device_and_keys_its_dropout(evidence_of):
     evidence = evidence_of("xla")
-    assert [(event["device"], event["debug"]) for event in evidence.events("unbroken", "moments")] == [("xla", "1")]
+    assert [(event["device"], event["debug"]) for event in evidence.events("debug", "moments")] == [("xla", "1")]
     assert runs.gap(evidence.folder / "dropout", evidence.folder / "dropout-resumed") == 0
 
 
 def test_spmd_splits_the_samples_over_the_devices(evidence_of):
+    assert "Start a new one" in evidence_of("xla").outcomes["late-spmd"][0]["error"]
     assert {event["layout"] for event in evidence_of("xla, SPMD").events("sharded", "sharding")} == {
         "{devices=[2,1]0,1}"
     }

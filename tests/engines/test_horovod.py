@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from tests.support import host_kills, runs
+from tests.support import runs
 from tests.support.isolation import HOSTS
 from tests.support.launches import assert_prepared_once, await_update, lab_command
 from tests.support.processes import BIN, TRAIN
@@ -22,10 +22,6 @@ def test_horovodrun_with_hosts_of_unequal_size(isolated, start, tmp_path, one_pr
     command.assert_leaves_nothing()
     assert_prepared_once(run, 3)
     assert runs.gap(run, one_process) <= 1e-5
-
-
-def test_the_survivors_of_a_killed_host_go_on(isolated, tmp_path, one_process):
-    assert "went on from update" in host_kills.trial(isolated, tmp_path, one_process, seed=1, moment="an update")
 
 
 def test_the_launcher_takes_in_a_new_host_and_saves_at_a_signal(isolated, start, tmp_path, one_process):

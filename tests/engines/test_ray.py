@@ -12,11 +12,20 @@ import pytest
 
 from tests.support import runs
 from tests.support.launches import await_update
-from tests.support.processes import BIN, TRAIN, wait_until
+from tests.support.processes import TRAIN, wait_until
 
 pytestmark = pytest.mark.engine
 
 ADDRESS = "127.0.0.1:6400"
+TWO_NODES = """
+import time
+from ray.cluster_utils import Cluster
+node = {"num_cpus": 1, "resources": {"TPU": 0}}
+head = node | {"gcs_server_port": 6400, "include_dashboard": False}
+Cluster(initialize_head=True, head_node_args=head).add_node(**node)
+print("started", flush=True)
+time.sleep(600)
+"""
 FREE_CPUS = f"import ray; ray.init('{ADDRESS}'); print('free:', ray.available_resources().get('CPU'))"
 
 
@@ -26,18 +35,11 @@ def project(isolated, start, tmp_path):
     shutil.copytree(runs.LAB, project := tmp_path / "laptop" / "lab")
     hidden = ["unshare", "--mount", "sh", "-c", f'mount -t tmpfs none {project.parent} && exec "$@"', "-"]
     env = {"LAB_EVENTS": runs.events_folder(tmp_path / "run"), "LAB_PACE": 0.1}
-    node = [*isolated, *hidden, BIN / "ray", "start", "--block", "--num-cpus=1", '--resources={"TPU": 0}']
-    with tempfile.TemporaryDirectory(prefix="ray-") as folder:
-        nodes = []
-        for role in (
-            ["--head", "--port=6400", "--include-dashboard=false", f"--temp-dir={folder}"],
-            [f"--address={ADDRESS}"],
-        ):
-            nodes.append(start(*node, *role, env=env | {"PYTHONUNBUFFERED": 1}))
-            wait_until(lambda: "runtime started" in nodes[-1].output, 60, lambda: nodes[-1].output)
+    with tempfile.TemporaryDirectory(prefix="ray-") as folder:  # Socket names allow only a short path.
+        cluster = start(*isolated, *hidden, sys.executable, "-c", TWO_NODES, env=env | {"RAY_TMPDIR": folder})
+        wait_until(lambda: "started" in cluster.output, 60, lambda: cluster.output)
         yield project
-        for started in nodes:
-            started.kill()
+        cluster.kill()
 
 
 def test_a_shipped_project_outlives_a_lost_actor_and_saves_at_a_signal(isolated, project, start, tmp_path, one_process):
@@ -63,8 +65,11 @@ def test_a_shipped_project_outlives_a_lost_actor_and_saves_at_a_signal(isolated,
     assert command.process.pid not in pids
     wait_until(lambda: not any(map(psutil.pid_exists, pids)), 10)
     assert "free: 2.0" in start(*isolated, sys.executable, "-c", FREE_CPUS).expect(0)
-    assert (
-        f"- {project}\n" in (run / "config.yaml").read_text() or f": {project}\n" in (run / "config.yaml").read_text()
-    )
+    assert str(project) in (run / "config.yaml").read_text().partition("user_dir")[2].partition("work_dir")[0]
     start(TRAIN, *words, folder=project).expect(0)
     assert runs.gap(run, one_process) <= 1e-5
+
+
+def test_an_address_where_no_cluster_is_fails_at_once(isolated, start):
+    command = start(*isolated, TRAIN, "config=digits", "launcher=ray", "launcher.address=127.0.0.1:6399")
+    assert "launcher.address: no Ray cluster answers at 127.0.0.1:6399" in command.expect(2, deadline=60)

@@ -27,6 +27,8 @@ def runner_of(line, page):
         return "install"
     if program == "make":
         return "ci"
+    if page.name == "engines.md" or "engines.py" in line or "horovod" in line:
+        return "engine"
     if page.name == "clusters.md" or line.startswith(("python tools/", "lockstep verify")) or "--wait" in line:
         return "cluster"
     return "in process"

@@ -31,11 +31,11 @@ def kill_host(command, host):
     return bool(victims)
 
 
-def trial(isolated, folder, reference, seed, moment=None):
+def trial(isolated, folder, reference, seed):
     """Return what was done. Raise AssertionError if the job does not end with the right weights."""
     draw, run = random.Random(seed), folder / f"run-{seed}"
     host, update = draw.choice(HOSTS), draw.randint(1, 49)
-    moment = moment or draw.choice([*MOMENTS, "an update", "an update"])
+    moment = draw.choice([*MOMENTS, "an update", "an update"])
     has_come = {
         "the start": lambda: on_host(command, host),
         "the preparation": lambda: runs.events(run, "prepare ended"),

@@ -69,7 +69,9 @@ class DeepSpeed(ProcessGroupBackend):
         return learner
 
     def begin_training(self, wrapped: nn.Module, optimizer: Optimizer, training: Training) -> nn.Module:
-        self._trainable = {item: name for name, item in wrapped.named_parameters() if item.requires_grad}
+        self._trainable: dict[Tensor, str] = {
+            item: name for name, item in wrapped.named_parameters() if item.requires_grad
+        }
         self._state = state = ZeroState(optimizer, self._library)
         self._library.init_distributed(torch.distributed.get_backend(), dist_init_required=False)
         self._undoing.callback(self._forget_process_group)

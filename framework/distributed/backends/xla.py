@@ -38,13 +38,14 @@ class XLA(Single):
     def setup(self, world: World) -> None:
         if self._debug:
             self._set_variables(PT_XLA_DEBUG=1)
+        self._default_variables(TF_CPP_MIN_LOG_LEVEL=2)  # Or SPMD warns of its own future at each compilation.
         self._xla, runtime = optional("torch_xla"), optional("torch_xla.runtime")
+        if self._spmd != runtime.is_spmd() and optional("torch_xla.debug.metrics").counter_names():
+            raise ConfigError("backend.spmd: XLA cannot change this in a process that has used it. Start a new one.")
         if self._spmd:
             runtime.use_spmd()
             count = runtime.global_runtime_device_count()
             self._mesh = optional("torch_xla.distributed.spmd").Mesh(np.arange(count), (count,), ("data",))
-        elif runtime.is_spmd():
-            raise ConfigError("backend.spmd: this process has used SPMD, which XLA cannot undo. Start a new one.")
         super().setup(replace(world, device=self._xla.device()))
         self._undoing.callback(self._xla.sync, wait=True)
 
@@ -62,6 +63,7 @@ class XLA(Single):
             owner, _, attribute = name.rpartition(".")
             setattr(learner.get_submodule(owner), attribute, learner.get_parameter(first))
         learner.register_forward_pre_hook(self._before_pass)
+        learner.register_forward_hook(self._after_pass)
         return learner
 
     def step(self, clip_and_step: Callable[[], None]) -> None:
@@ -79,3 +81,7 @@ class XLA(Single):
             if torch.is_tensor(value) and value.dim():
                 spec = ("data", *[None] * (value.dim() - 1))
                 optional("torch_xla.distributed.spmd").mark_sharding(value, self._mesh, spec)
+
+    def _after_pass(self, learner: nn.Module, *_: Any) -> None:
+        if not learner.training:  # Or each value that is read would run the pass again.
+            self._xla.sync()

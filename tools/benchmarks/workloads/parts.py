@@ -42,3 +42,19 @@ def note_update(rank: int, world_size: int) -> None:
         with Path(os.environ["UPDATE_LOG"]).open("a") as file:
             file.write(f"{time.time()} {world_size}\n")
     time.sleep(0.2)  # Stands for a GPU's work, which leaves the cores free.
+
+
+class MeanUpdate:
+    """Over the last 70% of the updates: the first ones compile, on some engines."""
+
+    may_stop = False
+
+    def after_update(self, run: framework.RunState) -> None:
+        first = 3 * (run.total_updates or 0) // 10
+        if run.update in (first, run.total_updates):
+            next(run.model.parameters()).cpu()  # Waits for a device that lags behind.
+            now = time.perf_counter()
+            if run.update == first:
+                self._began = now
+            elif run.rank == 0:
+                (run.save_dir / "ms").write_text(str(1000 * (now - self._began) / (run.update - first)))
