@@ -100,7 +100,7 @@ def distribute(learner: Learner, backend: Backend, config: Config) -> nn.Module:
     def materialise(module: nn.Module) -> None:
         fill(module)
         if channels_last and isinstance(module, nn.Conv2d):
-            use_channels_last(module, weight_too=not backend.shards_state)  # Shards have to be contiguous.
+            use_channels_last(module, weight_too=backend.keeps_strides)
 
     if settings.compile:
         learner.compile_training("max-autotune-no-cudagraphs" if settings.compile == "max-autotune" else None)

@@ -70,7 +70,7 @@ class Snapshot:
             return value.detach().cpu().clone()
         key = self._keys_by_identity.setdefault(id(value), "/".join(keys))
         if self._rank == 0 or is_sharded(value):
-            self._tensors[key] = value.detach()
+            self._tensors[key] = value.detach().cpu() if value.is_xla else value.detach()  # It has no storage.
         return (_REFERENCE, key, tuple(value.shape), value.dtype)
 
 

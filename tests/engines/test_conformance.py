@@ -25,6 +25,10 @@ VARIATIONS = {
     "tied": (["model._target_=lab.parts.Tied"], [*ZERO, "xla", "xla, SPMD"]),
     "frozen": (["model._target_=lab.parts.Awkward", "parameter_groups.lr.body=0.5"], ZERO),
     "tokens": (["dataset._target_=lab.parts.Tokens", "model.dropout=0"], ["horovod", ZERO[1], "xla, SPMD"]),
+    "convnet": (
+        ["dataset=digits", "model._target_=framework.models.ConvNet", "model.dropout=0"],
+        [ZERO[0], ZERO[2], "xla"],
+    ),
     "best-weights": ([*EARLY, "training.early_stop.mode=max"], [ZERO[2]]),
     "average": (["callbacks.ema._target_=framework.training.EMA", "callbacks.ema.decay=0.9"], [ZERO[0], "xla"]),
     "meddling": (["callbacks.shrink._target_=lab.faults.Shrink"], [ZERO[1]]),

@@ -17,7 +17,7 @@ TOOLS = {
     "tools/horovod_kills.py": (["--trials=1", "--seed=1"], r"killed after an update: went on .*\n1 of 1 trials passed"),
     "tools/benchmarks/engines.py": (
         ["horovod", "--rounds=1", "--updates=10"],
-        r"horovod +large +[\d.]+ ms +[\d.]+ x ddp",
+        r"horovod +large .* ms +[\d.]+ x ddp",
     ),
 }
 

@@ -11,7 +11,7 @@ Item = Mapping[str, Any]
 class Processor(Protocol):
     """It may also have `collate(items)`, which joins its own entries, and `export_arguments()`."""
 
-    def __call__(self, value: Any) -> Item: ...
+    def __call__(self, value: Any, /) -> Item: ...
 
 
 def collate(items: Sequence[Item], processors: Iterable[Processor]) -> dict[str, Any]:

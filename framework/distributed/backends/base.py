@@ -51,6 +51,7 @@ class Backend:
 
     max_world_size: int | None = None
     shards_state = False  # Whether each rank holds, and must save, a part of the state.
+    keeps_strides = True  # Whether parameters may be channels-last. Shards have to be contiguous.
     saving_group: Any = None  # If so, a process group for the saves alone, since they run beside training.
 
     _learner: nn.Module | None = None

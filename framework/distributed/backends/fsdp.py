@@ -23,6 +23,7 @@ class FSDP(ProcessGroupBackend):
     """Trains with `fully_shard`. Each of `shard_modules` is gathered only while it runs; the rest, for a whole pass."""
 
     shards_state = True
+    keeps_strides = False
     _used: UsedParameters | None = None
     _mesh: DeviceMesh | None = None
 

@@ -18,6 +18,7 @@ from framework.imports import optional, require
 class XLA(Single):
     """Trains on one device or, with `spmd`, splits each piece's samples over all. `debug` explains each compilation."""
 
+    keeps_strides = False
     _mesh: Any = None
 
     def __init__(self, spmd: bool = False, debug: bool = False) -> None:
@@ -40,7 +41,7 @@ class XLA(Single):
             self._set_variables(PT_XLA_DEBUG=1)
         self._default_variables(TF_CPP_MIN_LOG_LEVEL=2)  # Or SPMD warns of its own future at each compilation.
         self._xla, runtime = optional("torch_xla"), optional("torch_xla.runtime")
-        if self._spmd != runtime.is_spmd() and optional("torch_xla.debug.metrics").counter_names():
+        if "CompileTime" in optional("torch_xla.debug.metrics").metric_names() and self._spmd != runtime.is_spmd():
             raise ConfigError("backend.spmd: XLA cannot change this in a process that has used it. Start a new one.")
         if self._spmd:
             runtime.use_spmd()
