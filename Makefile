@@ -33,10 +33,10 @@ lint: $(READY)
 
 install: $(READY)
 
-engines: $(VENV)/.engines
+engines: $(addprefix $(VENV)/.engine-,ray deepspeed horovod xla)
 
-$(VENV)/.engines: tools/install-engines tools/install-horovod | $(READY)
-	tools/install-engines $(BIN)/python
+$(VENV)/.engine-%: | $(READY)
+	tools/install-engine $(BIN)/python $*
 	touch $@
 
 $(READY): pyproject.toml

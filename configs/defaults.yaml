@@ -3,8 +3,8 @@
 
 defaults:
   - optimizer: adamw
-  - backend: auto      # auto, single, ddp, fsdp
-  - launcher: local    # local, static, elastic
+  - backend: auto      # auto, single, ddp, fsdp, horovod, deepspeed, xla
+  - launcher: local    # local, static, elastic, horovod, ray
 
 run_type: train        # train, val, test or predict
 
@@ -40,7 +40,7 @@ training:
   deterministic: false        # Use deterministic kernels only: on a GPU, needed for equal bits.
   compile: false              # true or max-autotune: torch.compile the model and its losses, for training.
   cuda_graph: false           # auto replays updates of a model that says graph_safe; true, of any. Never run on a GPU.
-  channels_last: auto         # For convolutions. auto: if the model says channels_last, as shipped ones do.
+  channels_last: auto         # For convolutions. auto: if the model says channels_last, as most shipped ones do.
   clip_norm: null             # Clip the gradient's global norm to this.
   sync_batchnorm: false       # BatchNorm over the whole batch. Needs one piece a rank.
   meta_init: false            # Build the model with no memory, then fill it module by module: for fsdp.

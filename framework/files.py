@@ -109,7 +109,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def check_format(path: Path, version: object) -> None:
-    if version != FORMAT_VERSION:
+    if type(version) is not int or version > FORMAT_VERSION:
         raise DataError(
             f"{path} has format version {version}, and this Lockstep reads up to {FORMAT_VERSION}. Upgrade Lockstep."
         )

@@ -16,7 +16,7 @@ from framework.cli import lockstep
 from framework.training.export import save_tensors
 from framework.training.extra_state import extras_of, pack, read_extras
 from tests.support import runs
-from tests.support.multimodal import TINY, shop, write_csv, write_shop
+from tests.support.multimodal import TINY, shop, write_csv, write_shop, write_vqa
 
 
 @pytest.fixture(scope="module")
@@ -63,7 +63,7 @@ def test_a_copied_folder_answers_with_its_own_vocabularies_and_unpickles_nothing
     assert (row["label"], row["confidence"]) == ("large red", pytest.approx(answer["confidence"], abs=1e-6))
 
 
-def test_any_kind_of_image_is_the_same_in_a_run_and_in_inference(trained, infer):
+def odd_images():
     upright = Image.new("RGB", (16, 32), "red")
     upright.paste("blue", (0, 0, 16, 12))
     exif = Image.Exif()
@@ -71,7 +71,39 @@ def test_any_kind_of_image_is_the_same_in_a_run_and_in_inference(trained, infer)
     upright.rotate(90, expand=True).save("phone.png", exif=exif)
     for mode, name in (("RGB", "plain.png"), ("L", "grey.jpg"), ("CMYK", "cmyk.jpg")):
         upright.convert(mode).save(name)
-    names = ["plain.png", "phone.png", "grey.jpg", "cmyk.jpg"]
+    return ["plain.png", "phone.png", "grey.jpg", "cmyk.jpg"]
+
+
+def test_a_folder_of_odd_images_is_the_same_in_training_and_in_inference(infer):
+    for split in ("train", "test"):
+        for number, name in enumerate(odd_images()):
+            (folder := Path("photos", split, "ab"[number % 2])).mkdir(parents=True, exist_ok=True)
+            shutil.copy(name, folder)
+    words = ["dataset=image_folder", "dataset.root=photos", "dataset.image_processor.size=16", "model=mlp"]
+    run = framework.train(None, [*words, "dataset.val_fraction=0", "training.max_updates=2"]).save_dir
+    framework.train(run, ["run_type=predict"])
+    rows = runs.json_lines(run / "predictions" / "test.jsonl")
+    assert len(rows) == 4
+    for row in rows:
+        answer = infer(run, "--image", Path(row["id"]).name)
+        assert answer["confidence"] == pytest.approx(row["confidence"], abs=1e-5)
+
+
+def test_a_vqa_model_answers_in_its_own_words_without_its_annotations(infer):
+    write_vqa("vqa")
+    words = ["dataset=vqa2", "dataset.root=vqa", "dataset.image_processor.size=16", "objective=vqa", *TINY["cnn_lstm"]]
+    run = framework.train(
+        None, [*words, "optimizer.lr=1e-2", "training.max_updates=40", "training.evaluation_interval=99"]
+    )
+    for file in Path("vqa").glob("*.json"):
+        file.write_text(file.read_text().replace("blue", "azure").replace("What", "Which"))
+    for number, colour in ((300, "blue"), (301, "red")):
+        image = f"vqa/test2015/COCO_test2015_{number:012}.jpg"
+        assert infer(run.save_dir / "model", "--image", image, "--text", "What colour is it?")["label"] == colour
+
+
+def test_any_kind_of_image_is_the_same_in_a_run_and_in_inference(trained, infer):
+    names = odd_images()
     write_csv("odd.csv", [{"photo": Path(name).resolve(), "title": "small"} for name in names])
     predicted = framework.train(trained, ["run_type=predict", f"dataset.test={Path('odd.csv').resolve()}"])
     rows, model = runs.json_lines(predicted.save_dir / "predictions" / "test.jsonl"), framework.load_model(trained)

@@ -14,14 +14,14 @@ def run(options: argparse.Namespace) -> None:
         import torch
 
         from framework.inference import load_model
-        from framework.training.decoding import class_names, info_of, probabilities
+        from framework.training.decoding import info_of, names_or_numbers, probabilities
 
     model = load_model(options.run, device=options.device, trust=options.trust, user_dir=options.user_dir)
     inputs = {name: value for name in ("image", "text", "features") if (value := getattr(options, name)) is not None}
     row: dict[str, Any] = model.predict(options.task, **inputs)
     if "prediction" in row:  # Thousands of scores would bury the answer.
         info, scores = info_of(model.info, options.task), torch.tensor(row.pop("scores"))
-        names = class_names(info, len(scores)) or range(len(scores))
+        names = names_or_numbers(info, len(scores))
         chances, best = probabilities(scores, info).topk(min(_TOP, len(scores)))
         row["top"] = {
             names[number]: round(chance, 4) for number, chance in zip(best.tolist(), chances.tolist(), strict=True)

@@ -27,6 +27,15 @@ class Snapshot:
         """Holds what is imported as an installed package."""
         return self.root / "library"
 
+    def speaks_like(self, other: "Snapshot") -> bool:
+        """Whether the two copies of Lockstep know the same config keys, so that one can run what the other composed."""
+
+        def dialect(package: Path) -> list[bytes]:
+            files = [*package.glob("config/*.py"), *package.glob("configs/**/*.yaml"), *package.glob("*/orders.py")]
+            return [path.read_bytes() for path in sorted(files)]
+
+        return self == other or dialect(self.library / "framework") == dialect(other.library / "framework")
+
     def copy_of(self, project: Path) -> Path:
         return self.root / _place_of(project)
 

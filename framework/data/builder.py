@@ -39,3 +39,13 @@ class DatasetBuilder:
         """Join items into a batch. A key that is None in every item, like a missing label, is left out."""
         keys = [key for key in items[0] if any(item[key] is not None for item in items)]
         return {key: default_collate([item[key] for item in items]) for key in keys}
+
+
+def check_fractions(val_fraction: float, test_fraction: float) -> None:
+    if val_fraction + test_fraction >= 1:
+        raise ValueError("val_fraction and test_fraction leave nothing to train on.")
+
+
+def held_out_count(fraction: float, total: int, left: int) -> int:
+    """At least one where any is asked for, but never the last."""
+    return min(max(round(total * fraction), fraction > 0), left - 1)

@@ -23,6 +23,12 @@ class _Official(TableBuilder):
     images: str | None = None
     features: str | None = None
 
+    def sources(self) -> dict[str, Source]:
+        return {split: self._subset(name) for split in SPLITS if (name := getattr(self, split))}
+
+    def _subset(self, name: str) -> Source:
+        raise NotImplementedError
+
     def _file(self, name: str) -> Path:
         """Unpacking a download may or may not make a folder."""
         root = Path(self.root).expanduser()
@@ -52,9 +58,6 @@ class COCOCaptions(_Official):
     val: str | None = None
     test: str | None = "val2017"
 
-    def sources(self) -> dict[str, Source]:
-        return {split: self._subset(name) for split in SPLITS if (name := getattr(self, split))}
-
     def _subset(self, name: str) -> Source:
         path = self._file(f"captions_{name}.json")
 
@@ -74,9 +77,6 @@ class VQA2(_Official):
     train: str = "train2014"
     val: str | None = "val2014"
     test: str | None = "test2015"
-
-    def sources(self) -> dict[str, Source]:
-        return {split: self._subset(name) for split in SPLITS if (name := getattr(self, split))}
 
     def _subset(self, name: str) -> Source:
         files = [self._file(f"v2_OpenEnded_mscoco_{name}_questions.json")]

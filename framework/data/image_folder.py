@@ -12,7 +12,7 @@ from typing import Any
 from torch.utils.data import Dataset
 
 from framework.console import log
-from framework.data.builder import SPLIT_NAMES, DatasetBuilder, Fraction
+from framework.data.builder import SPLIT_NAMES, DatasetBuilder, Fraction, check_fractions, held_out_count
 from framework.data.images import SUFFIXES, read_image
 from framework.data.processors.image import ImageProcessor
 from framework.data.randomness import key
@@ -36,8 +36,7 @@ class ImageFolder(DatasetBuilder):
         classes: list[str] | None = None,
         model_needs: dict[str, dict[str, Any]] | None = None,
     ) -> None:
-        if val_fraction + test_fraction >= 1:
-            raise ValueError("val_fraction and test_fraction leave nothing to train on.")
+        check_fractions(val_fraction, test_fraction)
         self._root, self._given_classes = Path(root).expanduser(), classes
         self._fractions = {"val": val_fraction, "test": test_fraction}
         self._processor = image_processor or ImageProcessor()
@@ -138,7 +137,7 @@ def _hold_out(
     for files in by_class.values():
         total = len(files)
         for split, fraction in fractions.items():
-            count = min(max(round(total * fraction), fraction > 0), len(files) - 1)
+            count = held_out_count(fraction, total, len(files))
             splits.setdefault(split, []).extend(files.pop() for _ in range(count))
         splits.setdefault("train", []).extend(files)
     return {split: sorted(files) for split, files in splits.items()}

@@ -1,11 +1,12 @@
 """The signals that ask a run to save and stop."""
 
 import ctypes
+import os
 import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 _PR_SET_PDEATHSIG = 1
@@ -25,6 +26,13 @@ def handling_stop_signals(handler: Callable[[int], None]) -> Iterator[None]:
     finally:
         for number, previous in before.items():
             signal.signal(number, signal.SIG_DFL if previous is None else previous)
+
+
+def acknowledge(number: int, plan: str) -> None:
+    """From a signal handler, so not through logging, which it may have interrupted."""
+    again = " Press Ctrl-C again to stop at once." if number == signal.SIGINT else ""
+    with suppress(OSError):
+        os.write(2, f"\nGot {signal.Signals(number).name}: {plan}.{again}\n".encode())
 
 
 def signal_when_orphaned(number: int) -> None:

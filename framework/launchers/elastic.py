@@ -5,12 +5,11 @@ from contextlib import closing
 from pydantic import NonNegativeInt, PositiveInt
 
 from framework.config.resolved import Config
-from framework.launchers.nodes import check_world, workers_for
+from framework.launchers.nodes import check_world, has_finished, workers_for
 from framework.launchers.rendezvous import Rendezvous
 from framework.launchers.restarts import check_elastic, take_part
 from framework.launchers.spares import Spare
 from framework.parts import Parts
-from framework.records import admission
 from framework.records.result import Result
 from framework.run.training import show_finished
 
@@ -36,7 +35,7 @@ class Elastic:
         check_elastic(config)
         workers = workers_for(self._requested, config, parts)
         check_world(self._max_nodes * workers, config, parts)
-        if admission.admit(config, restarted=False).finished:
+        if has_finished(config, restarted=False):
             return show_finished(config)
         with closing(Rendezvous(config.folder.live, self._min_nodes, self._max_nodes, workers)) as rendezvous:
             return take_part(config, rendezvous, workers, self._max_restarts, spares)

@@ -13,14 +13,13 @@ from pydantic import PositiveInt
 
 from framework.config.resolved import Config
 from framework.distributed.signals import handling_stop_signals, signal_when_orphaned
-from framework.distributed.topology import read_topology, without_ranks
+from framework.distributed.topology import without_ranks
 from framework.imports import import_path, require
-from framework.launchers.nodes import check_world, refuse_unimportable, workers_for
+from framework.launchers.nodes import check_world, has_finished, refuse_outer_ranks, workers_for
 from framework.launchers.remote import RemoteWorkers
 from framework.launchers.restarts import check_elastic
 from framework.launchers.spares import Spare
 from framework.parts import Parts
-from framework.records import admission
 from framework.records.result import Result
 from framework.run.training import show_finished
 
@@ -48,17 +47,14 @@ class Horovod:
         require("horovod")
 
     def launch(self, config: Config, parts: Parts, spares: list[Spare]) -> Result:
-        if (outer := read_topology()).world_size > 1:
-            raise config.error("launcher", f"horovod starts the workers, but {outer.source} already has. Use local.")
+        outer = refuse_outer_ranks(config)
         workers = self._workers or self._min_workers or workers_for(None, config, parts)
         check_world(workers, config, parts)
-        refuse_unimportable(config)
-        trains = config.settings.run_type == "train"
         if self._min_workers or self._script:
-            if not trains:
+            if config.settings.run_type != "train":
                 raise config.error("launcher", "an elastic job is for training. Evaluate with launcher.hosts.")
             check_elastic(config)
-        if trains and admission.admit(config, outer.restarted).finished:
+        if has_finished(config, outer.restarted):
             return show_finished(config)
         with RemoteWorkers(config) as remote, handling_stop_signals(remote.pass_on):
             output = self._run(workers, remote)

@@ -11,10 +11,9 @@ from framework.distributed.meeting import Meeting, address_file
 from framework.distributed.topology import Topology, read_topology, slurm_gpus_on_node, unused_slurm_nodes
 from framework.errors import ConfigError
 from framework.launchers.horovod_elastic import follow_horovodrun
-from framework.launchers.nodes import Node, check_world, refuse_clock, run_node, workers_for
+from framework.launchers.nodes import Node, check_world, has_finished, refuse_clock, run_node, workers_for
 from framework.launchers.spares import Spare, dismiss
 from framework.parts import Parts
-from framework.records import admission
 from framework.records.result import Result
 from framework.run.training import show_finished
 from framework.run.worker import run_worker
@@ -70,7 +69,7 @@ class Local:
         if workers == 1:
             return run_worker(config, parts, Topology(restarted=outer.restarted), None)
         _match_workers_and_gpus(config, workers)
-        if config.settings.run_type == "train" and admission.admit(config, outer.restarted).finished:
+        if has_finished(config, outer.restarted):
             return show_finished(config)
         return run_node(config, parts, Node(0, 1, workers, outer.restarted), None, spares)
 

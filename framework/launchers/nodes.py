@@ -10,11 +10,12 @@ from framework.config.schema import components_of
 from framework.distributed.meeting import Meeting
 from framework.distributed.placement import choose_device
 from framework.distributed.signals import handling_stop_signals
-from framework.distributed.topology import Topology
+from framework.distributed.topology import Topology, read_topology
 from framework.errors import ConfigError
 from framework.launchers.spares import Spare
 from framework.launchers.workers import WorkerGroup
 from framework.parts import Parts
+from framework.records import admission
 from framework.records.result import Result
 
 
@@ -67,6 +68,19 @@ def refuse_unimportable(config: Config) -> None:
         if "'__main__." in repr(spec):
             message = "is defined in the running script or notebook, which workers cannot import."
             raise config.error(f"{key}._target_", f"{message} Move it into a project.")
+
+
+def refuse_outer_ranks(config: Config) -> Topology:
+    """For a launcher that starts every worker of the job."""
+    if (outer := read_topology()).world_size > 1:
+        raise config.error("launcher", f"would start the workers, but {outer.source} already has. Use launcher=local.")
+    refuse_unimportable(config)
+    return outer
+
+
+def has_finished(config: Config, restarted: bool) -> bool:
+    """No worker need then start."""
+    return config.settings.run_type == "train" and admission.admit(config, restarted).finished
 
 
 def run_node(config: Config, parts: Parts, node: Node, meeting: Meeting | None, spares: list[Spare]) -> Result:

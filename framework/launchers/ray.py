@@ -15,16 +15,15 @@ from framework.config.snapshot import take_snapshot
 from framework.console import log
 from framework.distributed.hub import DIED
 from framework.distributed.signals import handling_stop_signals
-from framework.distributed.topology import Topology, read_topology
+from framework.distributed.topology import Topology
 from framework.errors import Interrupted, RunFailed
 from framework.imports import require
-from framework.launchers.nodes import check_world, refuse_unimportable
+from framework.launchers.nodes import check_world, has_finished, refuse_outer_ranks
 from framework.launchers.ray_cluster import await_room, connected
 from framework.launchers.remote import RemoteWorkers
 from framework.launchers.restarts import RestartPolicy
 from framework.launchers.spares import Spare
 from framework.parts import Parts
-from framework.records import admission
 from framework.records.result import Result
 from framework.run.training import show_finished
 
@@ -48,11 +47,9 @@ class Ray:
         require("ray")
 
     def launch(self, config: Config, parts: Parts, spares: list[Spare]) -> Result:
-        if (outer := read_topology()).world_size > 1:
-            raise config.error("launcher", f"ray starts the workers, but {outer.source} already has. Use local.")
+        outer = refuse_outer_ranks(config)
         check_world(self._workers or 1, config, parts)
-        refuse_unimportable(config)
-        if config.settings.run_type == "train" and admission.admit(config, outer.restarted).finished:
+        if has_finished(config, outer.restarted):
             return show_finished(config)
         policy, restarted, job = RestartPolicy(self._max_restarts), outer.restarted, f"ray-{uuid.uuid4().hex}"
         with connected(self._address, (self._workers or 1) * self._cpus) as ray, _shipped(config) as (config, library):

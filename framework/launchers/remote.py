@@ -15,9 +15,9 @@ from typing import Self
 
 from framework.config.resolved import Config
 from framework.errors import Failure, Interrupted
-from framework.files import read_json
 from framework.launchers.mailbox import Mailbox
 from framework.records.result import Result
+from framework.records.status import last_known_update
 from framework.run.worker import TEARDOWN_SECONDS
 
 _POLL_SECONDS = 0.1
@@ -69,7 +69,7 @@ class RemoteWorkers:
             raise Failure(**outcomes[-1]["failure"]).as_error()
         if self.signal:
             raise Interrupted(self.signal)
-        update = read_json(self._config.folder.status).get("update") or None
+        update = last_known_update(self._config.folder)
         raise Failure("lost", silent_rank, socket.gethostname(), update, silence).as_error()
 
     def _show_output(self) -> None:

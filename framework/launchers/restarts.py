@@ -14,10 +14,9 @@ from framework.distributed.meeting import Meeting
 from framework.distributed.signals import handling_stop_signals
 from framework.distributed.topology import Topology
 from framework.errors import Failure, Interrupted, LockstepError, RunFailed
-from framework.launchers.nodes import refuse_clock, refuse_unimportable
+from framework.launchers.nodes import has_finished, refuse_clock, refuse_unimportable
 from framework.launchers.spares import Spare
 from framework.launchers.workers import WorkerGroup
-from framework.records import admission
 from framework.records.result import Result
 from framework.records.status import read_status
 from framework.run.training import show_finished
@@ -124,7 +123,7 @@ class _Member:
                 raise LockstepError(f"too few nodes came to go on with in {timeout:.0f} s (distributed.timeout).")
             if waited > 10:
                 log.info(f"Waiting for more nodes; {waited:.0f} s of {timeout:.0f} s.")
-            return not admission.admit(self._config, restarted=True).finished
+            return not has_finished(self._config, restarted=True)
 
         return self._membership.next_round(keep_waiting)
 

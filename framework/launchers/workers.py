@@ -22,11 +22,11 @@ from framework.distributed.meeting import Meeting
 from framework.distributed.signals import STOP_SIGNALS
 from framework.distributed.topology import Topology
 from framework.errors import Failure, Interrupted
-from framework.files import read_json
 from framework.imports import import_path
 from framework.launchers.mailbox import Mailbox
 from framework.launchers.spares import Spare
 from framework.records.result import Result
+from framework.records.status import last_known_update
 from framework.run.worker import TEARDOWN_SECONDS
 
 _POLL_SECONDS = 0.05
@@ -121,14 +121,11 @@ class WorkerGroup:
             return Interrupted(stops[0])  # It came before the worker could handle it.
         if not reported:
             rank = next(iter(wordless), self._topologies[0].rank)
-            reported = [Failure("lost", rank, socket.gethostname(), self._last_known_update(), DIED)]
+            reported = [Failure("lost", rank, socket.gethostname(), last_known_update(self._config.folder), DIED)]
         failure = reported[0]
         if failure.message == DIED and failure.rank in wordless:
             failure = replace(failure, message=_describe_exit(wordless[failure.rank]))
         return failure.as_error()
-
-    def _last_known_update(self) -> int | None:
-        return read_json(self._config.folder.status).get("update") or None
 
     def _spawn(self, local_rank: int) -> Popen[Any] | Spare:
         if self._spares:

@@ -3,15 +3,14 @@
 import math
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
-from typing import Annotated, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from pydantic import Field, PositiveInt
+from pydantic import PositiveInt
 from torch import Tensor, nn
 
+from framework.data.builder import Fraction
 from framework.errors import ConfigError, abridge
 from framework.models.encoders.base import Batch, Needs
-
-Rate = Annotated[float, Field(ge=0, lt=1)]
 
 
 class States(NamedTuple):
@@ -36,7 +35,7 @@ class ClassificationHead(Head):
         num_classes: int | None = None,
         tasks: dict[str, dict[str, Any]] | None = None,
         hidden: Sequence[PositiveInt] = (),
-        dropout: Rate = 0.0,
+        dropout: Fraction = 0.0,
     ) -> None:
         super().__init__()
         self._hidden, self._dropout, self._num_classes = hidden, dropout, num_classes

@@ -6,9 +6,10 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
+from framework.data.builder import Fraction
 from framework.models.base import Composed, encode, size_of
 from framework.models.encoders.base import Batch, Encoded
-from framework.models.heads import HeadMap, Heads, Rate, States
+from framework.models.heads import HeadMap, Heads, States
 
 
 class TopDown(Composed):
@@ -25,7 +26,7 @@ class TopDown(Composed):
         size: PositiveInt = 1024,
         attention: Literal["concat", "product"] = "concat",
         text_glimpses: PositiveInt | None = None,
-        dropout: Rate = 0.2,
+        dropout: Fraction = 0.2,
     ) -> None:
         super().__init__()
         self.image_encoder, self.text_encoder, self._multiplies = image_encoder, text_encoder, attention == "product"

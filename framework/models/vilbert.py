@@ -4,9 +4,10 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
+from framework.data.builder import Fraction
 from framework.models.base import Composed, encode, size_of, words_of
 from framework.models.encoders.base import Batch
-from framework.models.heads import HeadMap, Heads, Rate, States
+from framework.models.heads import HeadMap, Heads, States
 
 
 class ViLBERT(Composed):
@@ -23,7 +24,7 @@ class ViLBERT(Composed):
         size: PositiveInt = 768,
         layers: PositiveInt = 6,
         attention_heads: PositiveInt = 8,
-        dropout: Rate = 0.1,
+        dropout: Fraction = 0.1,
     ) -> None:
         super().__init__()
         if size % attention_heads:

@@ -7,10 +7,10 @@ from typing import Any
 from framework.config import identity, projects
 from framework.config.resolved import Config
 from framework.console import log
-from framework.errors import ConfigError, abridge
+from framework.errors import ConfigError, DataError, abridge
 from framework.files import RunFolder, read_json
 from framework.records.admission import data_paths
-from framework.records.shelf import MANIFEST, Shelf, update_of
+from framework.records.shelf import MANIFEST, Shelf, damage, update_of
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,8 @@ def find_weights(source: Path) -> Path:
         if candidate.suffix == ".safetensors" and candidate.is_file():
             return candidate
     if (source / MANIFEST).is_file():
+        if problem := damage(source):
+            raise DataError(f"The checkpoint {source} is damaged: {problem}. Copy it again, or name another.")
         return source
     if run.record.exists():
         raise ConfigError(f"{run.root} has no checkpoint yet. Train it first.")

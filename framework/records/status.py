@@ -24,6 +24,10 @@ def read_status(folder: RunFolder) -> dict[str, Any]:
     return status
 
 
+def last_known_update(folder: RunFolder) -> int | None:
+    return read_json(folder.status).get("update") or None
+
+
 def failure_fields(failure: Failure) -> dict[str, Any]:
     if failure.kind == "interrupted":
         return {"state": "interrupted", "seconds_left": None}

@@ -4,7 +4,7 @@ import os
 import signal
 import threading
 from collections.abc import Callable
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 
 from framework.build.learners import refuse_foreign_process_group
 from framework.config import identity
@@ -13,7 +13,7 @@ from framework.console import screen_output, show_error
 from framework.distributed.coordinator import Coordinator
 from framework.distributed.hub import Limits
 from framework.distributed.meeting import Meeting
-from framework.distributed.signals import handling_stop_signals
+from framework.distributed.signals import acknowledge, handling_stop_signals
 from framework.distributed.topology import Topology
 from framework.errors import ConfigError, DataError, Failure, Interrupted, LockstepError
 from framework.parts import Parts
@@ -92,9 +92,7 @@ class _SignalHandler:
             raise Interrupted(number, "Stopped at once, without saving." if insists else "")
         coordinator.request_pause(number)
         if coordinator.rank == 0:
-            again = " Press Ctrl-C again to stop at once." if number == signal.SIGINT else ""
-            with suppress(OSError):  # Not through logging, which this handler may have interrupted.
-                os.write(2, f"\nGot {signal.Signals(number).name}: saving, then stopping.{again}\n".encode())
+            acknowledge(number, "saving, then stopping")
 
 
 class _Deadline:

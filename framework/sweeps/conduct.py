@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from framework.config import identity, projects
 from framework.config.compose import Experiment
@@ -113,7 +114,9 @@ class Conductor:
                 earlier.copy_of(p).exists() for p in planned.config.user_projects
             )
             snapshot = earlier if keeps_code else current
-            self._write_order(trial, planned, snapshot)
+            # After an upgrade, the trial keeps its project, and today's Lockstep goes on from its run folder.
+            library = snapshot.library if snapshot.speaks_like(current) else current.library
+            self._write_order(trial, planned, snapshot, library)
             begin_output(self._folder.output(trial), "submitted").close()
             trial.code, trial.submitted_at = snapshot.root.name, now()
             trial.slurm_job = trial.runner = trial.cause = None
@@ -122,7 +125,7 @@ class Conductor:
             log.warning(f"The code has changed: this sweep's trials now come from {len(versions)} versions of it.")
         return current
 
-    def _write_order(self, trial: Trial, planned: Planned, snapshot: Snapshot) -> None:
+    def _write_order(self, trial: Trial, planned: Planned, snapshot: Snapshot, library: Path) -> None:
         config, originals = planned.config.model_dump(), planned.config.user_projects
         settings = config["settings"]
         settings["env"]["save_dir"] = str(self._folder.run(trial).root)
@@ -132,7 +135,7 @@ class Conductor:
             settings["launcher"]["nproc_per_node"] = self._workers(planned)
         if projects.changed_code(read_json(self._folder.run(trial).record).get("code", {}), copies):
             settings["checkpoint"]["resume"] = "force"
-        write_order(self._folder.order(trial), config, snapshot.import_path(originals))
+        write_order(self._folder.order(trial), config, [str(library), *snapshot.import_path(originals)])
 
     def _workers(self, planned: Planned) -> int:
         return self._request.slurm.workers_of(planned) if self._request.slurm else planned.workers or 1

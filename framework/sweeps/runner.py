@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 
 from framework.console import log
-from framework.distributed.signals import handling_stop_signals, signal_when_orphaned
+from framework.distributed.signals import acknowledge, handling_stop_signals, signal_when_orphaned
 from framework.errors import Interrupted
 from framework.records.hold import Hold
 from framework.sweeps import states
@@ -94,11 +94,7 @@ class Runner:
     def _on_signal(self, number: int) -> None:
         insists = self._signal == number == signal.SIGINT
         if not self._signal:
-            again = " Press Ctrl-C again to stop at once." * (number == signal.SIGINT)
-            with suppress(OSError):  # Not through logging, which this handler may have interrupted.
-                os.write(
-                    2, f"\nGot {signal.Signals(number).name}: the running trials save, then stop.{again}\n".encode()
-                )
+            acknowledge(number, "the running trials save, then stop")
         self._signal = number
         for process, (_, slot) in list(self._running.items()):
             process.send_signal((signal.SIGTERM if slot.nodes else signal.SIGKILL) if insists else slot.stop_signal)

@@ -1,11 +1,11 @@
 """An exponential moving average of the weights."""
 
-from typing import Annotated, Any
+from typing import Any
 
 import torch
-from pydantic import Field
 from torch import Tensor
 
+from framework.data.builder import Fraction
 from framework.training.callbacks import RunState
 
 
@@ -14,7 +14,7 @@ class EMA:
 
     may_stop = False
 
-    def __init__(self, decay: Annotated[float, Field(ge=0, lt=1)] = 0.999) -> None:
+    def __init__(self, decay: Fraction = 0.999) -> None:
         self._decay = decay
         self._averages: dict[str, Tensor] = {}
 

@@ -33,6 +33,10 @@ def class_names(info: Mapping[str, Any], count: int) -> list[Any] | None:
     return list(classes) if classes and len(classes) == count else None
 
 
+def names_or_numbers(info: Mapping[str, Any], count: int) -> list[Any]:
+    return class_names(info, count) or list(range(count))
+
+
 def choices(scores: Any, info: Mapping[str, Any]) -> dict[str, list[Any]]:
     """Columns: the chosen classes by number and, where the dataset names them, by name; and their probabilities."""
     if not isinstance(scores, Tensor) or scores.dim() != 2 or (scores.shape[1] < 2 and not info.get("multi_label")):

@@ -8,7 +8,7 @@ import torch
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 from torch import Tensor
 
-from framework.training.decoding import choices, class_names
+from framework.training.decoding import choices, names_or_numbers
 from framework.training.review import Example, Review, TaskReview
 
 _MOST_CLASSES = 30
@@ -73,7 +73,7 @@ def _samples(review: TaskReview, font: Any) -> Image.Image:
 
 def _caption(example: Example, review: TaskReview) -> list[tuple[str, str]]:
     chosen = choices(example.scores[None], review.info)
-    names = class_names(review.info, len(example.scores)) or range(len(example.scores))
+    names = names_or_numbers(review.info, len(example.scores))
     targets, predicted = (
         torch.as_tensor(example.targets).cpu(),
         torch.tensor(chosen["prediction"][0]).flatten().tolist(),

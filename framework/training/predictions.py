@@ -9,7 +9,7 @@ from typing import Any, TextIO
 
 from framework.errors import ConfigError
 from framework.files import replacing, spreadsheet_text, to_json
-from framework.training.decoding import choices, class_names, info_of, probabilities, rows_of
+from framework.training.decoding import choices, info_of, names_or_numbers, probabilities, rows_of
 
 SUFFIXES = {"jsonl": ".jsonl", "csv": ".csv", "vqa": ".vqa.json"}
 _MOST_CLASS_COLUMNS = 100
@@ -48,7 +48,7 @@ class PredictionWriter:
         """Not in a mixture, whose tasks would each need other columns."""
         if scores.shape[1] > _MOST_CLASS_COLUMNS or "tasks" in self._info:
             return {}
-        names = class_names(self._info, scores.shape[1]) or range(scores.shape[1])
+        names = names_or_numbers(self._info, scores.shape[1])
         return {f"p({name})": column for name, column in zip(names, probabilities(scores, self._info).T, strict=True)}
 
     def _write_json_line(self, row: dict[str, Any]) -> None:

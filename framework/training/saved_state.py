@@ -69,8 +69,9 @@ class Snapshot:
         if not is_sharded(value) and (value.dim() == 0 or value.numel() == 0 or value.is_sparse):
             return value.detach().cpu().clone()
         key = self._keys_by_identity.setdefault(id(value), "/".join(keys))
+        is_lazy = value.device.type == "xla"  # It has no storage that could be written.
         if self._rank == 0 or is_sharded(value):
-            self._tensors[key] = value.detach().cpu() if value.is_xla else value.detach()  # It has no storage.
+            self._tensors[key] = value.detach().cpu() if is_lazy else value.detach()
         return (_REFERENCE, key, tuple(value.shape), value.dtype)
 
 

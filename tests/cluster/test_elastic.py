@@ -65,7 +65,7 @@ def test_a_second_node_dies_during_recovery(cluster, start, tmp_path, one_proces
 
 def test_a_node_that_is_told_to_leave_loses_no_update_and_joins_again(cluster, start, tmp_path, one_process):
     """The newcomer has seen no restart, and the survivors have: the new attempt starts clean all the same."""
-    job = Job(cluster, start, tmp_path / "run")
+    job = Job(cluster, start, tmp_path / "run", fault="sleep1:0:prepare")
     job.await_world(3, update=2)
     leaving = job.nodes.pop("login")
     leaving.process.send_signal(signal.SIGTERM)

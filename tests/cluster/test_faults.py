@@ -114,13 +114,16 @@ def test_a_node_that_never_starts_is_named_meanwhile_and_ends_the_job(cluster, s
 
 
 def test_a_save_may_take_45_seconds_after_any_warning_signal(cluster, start, tmp_path):
-    """The three jobs run side by side."""
+    """The three jobs run side by side, each under another launcher."""
     numbers = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
     words = [ENDLESS, "launcher.nproc_per_node=2", "training.checkpoint_interval=null"]
     words += ["callbacks.pace={_target_:lab.parts.Pace,seconds:0.2}"]
     program = [*cluster.on("node1"), TRAIN]
+    static = ["launcher.nnodes=1", "launcher.node_rank=0", "launcher.master_addr=node1", "launcher.master_port=29501"]
+    launchers = [[], ["launcher=static", *static], ["launcher=elastic", "launcher.max_nodes=1"]]
     commands = {
-        n: lab_command(start, tmp_path / n.name, *words, program=program, fault="sleep45:0:save") for n in numbers
+        number: lab_command(start, tmp_path / number.name, *launcher, *words, program=program, fault="sleep45:0:save")
+        for number, launcher in zip(numbers, launchers, strict=True)
     }
     for number, command in commands.items():
         await_update(tmp_path / number.name, 3, command)

@@ -1,7 +1,7 @@
 import pytest
 
 from framework.distributed.placement import choose_device, place
-from framework.distributed.topology import read_topology, unused_slurm_nodes
+from framework.distributed.topology import read_topology, slurm_gpus_on_node, unused_slurm_nodes
 from framework.errors import ConfigError
 from tests.support import runs
 
@@ -92,3 +92,8 @@ def test_hosts_number_the_nodes_and_ranks_get_their_share_of_cores_and_the_right
 
 def test_a_containers_quota_limits_the_cores():
     assert place(0, [member("a", range(64), quota=6.0)] * 2).cores == 3
+
+
+def test_gpus_that_are_bound_to_tasks_are_not_taken_for_the_nodes():
+    assert slurm_gpus_on_node(STEP | {"SLURM_GPUS_ON_NODE": "4"}) == 4
+    assert slurm_gpus_on_node(STEP | {"SLURM_GPUS_ON_NODE": "1", "SLURM_GPUS_PER_TASK": "1"}) is None

@@ -232,3 +232,12 @@ def test_only_a_raised_or_exchanged_limit_extends(run, capsys):
         framework.train(run, ["training.max_epochs=9"])
     framework.train(run, ["training.max_epochs=2", "training.max_updates=null"])
     assert runs.status(run)["update"] == 16
+
+
+def test_a_checkpoint_that_is_named_directly_is_checked(tmp_path):
+    runs.train(tmp_path / "first", "training.max_updates=1")
+    (checkpoint,) = (tmp_path / "first" / "checkpoints").iterdir()
+    manifest = checkpoint / "manifest.json"
+    manifest.write_text(manifest.read_text().replace('"format_version": 1', '"format_version": 99'))
+    with pytest.raises(framework.DataError, match="Upgrade Lockstep"):
+        runs.train(tmp_path / "second", f"checkpoint.init_from={checkpoint}")

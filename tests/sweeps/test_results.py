@@ -147,3 +147,10 @@ def test_a_snapshot_copies_code_and_links_data(tmp_path):
     assert not (copy / ".git").exists()
     assert (first.library / "framework" / "configs" / "defaults.yaml").is_file()
     assert take_snapshot(first.root.parent, [project]) != first
+
+
+def test_a_snapshot_of_another_release_is_not_asked_to_read_todays_configs(tmp_path):
+    today, same, older = (take_snapshot(tmp_path / name, []) for name in ("a", "b", "c"))
+    schema = older.library / "framework" / "config" / "schema.py"
+    schema.write_text(schema.read_text().replace("    meta_init: bool\n", ""))
+    assert (same.speaks_like(today), older.speaks_like(today)) == (True, False)

@@ -38,7 +38,9 @@ TOKENS += ["training.max_updates=6", "training.log_interval=1"]
 BRANCHING = ["model={_target_:lab.parts.Branching}", "losses.own={_target_:framework.losses.ModelLoss,weight:0.01}"]
 STREAM = ["dataset={_target_:lab.parts.Streams}", "training.max_updates=null", "training.max_epochs=2"]
 SHARDED = [*STREAM, "dataset.kind=sharded"]
-FP16 = ["training.precision=fp16", SHORT]
+# The weight makes the first gradients overflow, so that the scale leaves its first value.
+FP16 = ["training.precision=fp16", SHORT, "losses.cross_entropy.weight=8", "optimizer.lr=0.01"]
+FP16 += ["training.checkpoint_interval=1", "checkpoint.max_to_keep=null"]
 
 # Each runs on one process, and on three ranks under both backends.
 RAGGED = {
@@ -254,7 +256,10 @@ def test_fp16_under_fsdp_resumes_its_loss_scale(folder):
     def scaler(run, update):
         return SavedState(folder / run / "checkpoints" / f"update-{update:08}").skeleton["optimization"]["scaler"]
 
-    assert 0 < scaler("fp16-resumed", 5)["_growth_tracker"] < scaler("fp16", 12)["_growth_tracker"]
+    saved = scaler("fp16-resumed", 5)
+    assert saved["scale"] < 2**16
+    assert saved["_growth_tracker"] > 0
+    assert scaler("fp16-resumed", 6) == saved | {"_growth_tracker": saved["_growth_tracker"] + 1}
     assert scaler("fp16-resumed", 12) == scaler("fp16", 12)
     assert gap(folder / "fp16-resumed", folder / "fp16") == 0
 

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from pydantic import Field, PositiveInt
 
 from framework.config.identity import digest
-from framework.data.builder import ANYTHING, DatasetBuilder, Fraction
+from framework.data.builder import ANYTHING, DatasetBuilder, Fraction, check_fractions
 from framework.data.processors.base import Item, Processor, collate
 from framework.data.processors.image import ImageProcessor
 from framework.data.processors.regions import RegionProcessor
@@ -44,8 +44,7 @@ class TableBuilder(DatasetBuilder):
     mismatch: Annotated[float, Field(ge=0, le=1)] = 0.0
 
     def __post_init__(self) -> None:
-        if self.val_fraction + self.test_fraction >= 1:
-            raise ValueError("val_fraction and test_fraction leave nothing to train on.")
+        check_fractions(self.val_fraction, self.test_fraction)
         if self.classes and len(set(map(str, self.classes))) < len(self.classes):
             raise ValueError("classes names a class twice.")
         self.image_processor.suit(self.model_needs.get("image", {}))

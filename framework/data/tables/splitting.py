@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 import pyarrow.compute as pc
 
-from framework.data.builder import SPLITS
+from framework.data.builder import SPLITS, held_out_count
 from framework.data.tables.table import Split, Table
 
 
@@ -22,7 +22,7 @@ def divide(table: Table, fractions: Mapping[str, float]) -> dict[str, Split]:
     images = np.unique(table.image_ids[chosen["train"]])
     total = len(images)
     for name, fraction in fractions.items():
-        if (count := min(max(round(total * fraction), fraction > 0), len(images) - 1)) > 0:
+        if (count := held_out_count(fraction, total, len(images))) > 0:
             chosen[name] = chosen["train"] & (table.image_ids >= images[-count])
             chosen["train"], images = chosen["train"] & ~chosen[name], images[:-count]
     return {name: Split(table, mask) for name, mask in chosen.items()}

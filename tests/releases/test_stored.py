@@ -1,0 +1,49 @@
+"""What users stored with a release opens, whole, in every later one."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import framework
+from framework.cli import lockstep, train
+from framework.files import FORMAT_VERSION
+from tests.releases import stored
+from tests.support import runs
+
+
+@pytest.fixture(params=range(1, FORMAT_VERSION + 1))
+def expected(request, tmp_path):
+    shutil.copytree(stored.HERE / f"format-{request.param}", tmp_path, dirs_exist_ok=True)
+    return json.loads(Path("expected.json").read_text())
+
+
+def test_a_run_is_shown_evaluated_and_extended(expected, capsys):
+    result, history = runs.result("run"), runs.history("run")
+    assert lockstep.main(["status", "run"]) == 0
+    assert framework.train("run/config.yaml", ["env.work_dir=."]) == result
+    assert "This run has finished" in capsys.readouterr().out
+    assert framework.train("run", ["env.work_dir=.", "run_type=test"])["test"] == pytest.approx(
+        result["test"], abs=1e-5
+    )
+    extended = framework.train("run", ["env.work_dir=.", "training.max_updates=8", "backend=single"])
+    assert "Continuing from update 4" in capsys.readouterr().out
+    assert extended == {split: pytest.approx(values, abs=1e-5) for split, values in expected["extended"].items()}
+    assert runs.history("run")[0] == history[0]
+
+
+def test_a_model_gives_the_same_answer(expected):
+    answer = framework.load_model("model").predict(**stored.QUESTION)
+    assert answer["label"] == expected["answer"]["label"]
+    assert answer["scores"] == pytest.approx(expected["answer"]["scores"], abs=1e-5)
+
+
+def test_a_sweep_knows_its_trials(expected, capsys):
+    table = Path("sweep/results.csv").read_text()
+    assert lockstep.main(["status", "sweep"]) == 0
+    assert train.main(stored.SWEEP) == 0
+    output = capsys.readouterr().out
+    assert output.count("2 finished") == 2
+    assert "started" not in output
+    assert Path("sweep/results.csv").read_text() == table
