@@ -44,6 +44,9 @@ class TrainedModel:
         if not samples:
             return []
         processors = self._processors_of(task)
+        for number, sample in enumerate(samples):
+            if sample.keys() != samples[0].keys():
+                raise ConfigError(f"Sample {number} has {abridge(sample)}, and sample 0 has {abridge(samples[0])}.")
         batch = collate([self._item(sample, processors) for sample in samples], processors.values())
         try:
             with torch.no_grad():

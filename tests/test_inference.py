@@ -225,3 +225,24 @@ def test_state_that_is_no_tensor_comes_back_without_pickle(caplog):
     assert again["plain"].pop("tensor")[0].tolist() == state["plain"].pop("tensor")[0].tolist()
     assert again == state
     assert "model/ lacks odd" in caplog.text
+
+
+def test_prediction_minds_no_labels_and_augments_nothing(trained, photos):
+    rows = [{"photo": photos / "1.png", "title": "large", "category": label} for label in ("large red", "", "unknown")]
+    write_csv("partly.csv", rows)
+    words = ["run_type=predict", "prediction.split=train", f"dataset.train={Path('partly.csv').resolve()}"]
+    words += ["dataset.val_fraction=0", "dataset.test_fraction=0", "dataset.image_processor.train=[RandomInvert]"]
+    written = runs.json_lines(framework.train(trained, words).save_dir / "predictions" / "train.jsonl")
+    expected = framework.load_model(trained).predict(image=photos / "1.png", text="large")["scores"]
+    assert [row["scores"] for row in written] == [pytest.approx(expected, abs=1e-4)] * 3
+
+
+def test_inputs_of_the_wrong_kind_are_named(trained, photos):
+    model, good = framework.load_model(trained), {"image": photos / "1.png", "text": "large"}
+    for samples, message in [
+        ([good | {"text": float("nan")}], "A text must be a string, not nan"),
+        ([good | {"image": np.zeros((4, 4, 3))}], "a path or a Pillow image, not ndarray"),
+        ([good, {"image": good["image"]}], "Sample 1 has image, and sample 0 has image, text"),
+    ]:
+        with pytest.raises(framework.LockstepError, match=message):
+            model.predict_batch(samples)

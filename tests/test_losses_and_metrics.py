@@ -131,3 +131,22 @@ def test_embeddings_that_have_collapsed_recall_nothing(value):
     metric = framework.metrics.RecallAtK(k=[1])
     metric.update((torch.full((4, 2), value),) * 2, torch.arange(4))
     assert metric.compute()["mean"] == 0
+
+
+@pytest.mark.parametrize(
+    ("metric", "several"),
+    [
+        (torchmetrics.AUROC("multiclass", num_classes=4), False),
+        (torchmetrics.AveragePrecision("multiclass", num_classes=4), False),
+        (torchmetrics.F1Score("multilabel", num_labels=4, average="macro"), True),
+        (torchmetrics.AUROC("multilabel", num_labels=4), True),
+    ],
+)
+def test_a_class_that_the_split_lacks_does_not_lower_a_perfect_score(metric, several):
+    adapter, classes = MetricAdapter(metric), torch.tensor([0, 1, 3, 3, 1, 0])
+    marks = functional.one_hot(classes, 4)
+    for _ in range(2):
+        adapter.reset()
+        for rows in (slice(0, 2), slice(2, 6)):
+            adapter.update(4.0 * marks[rows] - 2, marks[rows] if several else classes[rows])
+        assert adapter.compute("score") == {"score": 1}

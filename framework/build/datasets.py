@@ -84,7 +84,7 @@ def load_data(
         needs = {"model_needs": _needs_of(parts["model"])} if component.takes("model_needs") else {}
         seed_all(key(settings.training.seed, "dataset"))
         builder = component.build(offered | needs, recipes, by_task)
-        builder.needed_splits = splits
+        builder.needed_splits, builder.run_type = splits, settings.run_type
         return builder
 
     def prepare() -> None:

@@ -19,6 +19,11 @@ class DatasetBuilder:
     """Prepares a dataset's files once, and loads its splits on every rank."""
 
     needed_splits: Sequence[str] = SPLITS  # Set before `prepare_data`. An evaluation loads only one.
+    run_type: str = "train"  # Likewise.
+
+    def augments(self, split: str) -> bool:
+        """Not when the training split is predicted."""
+        return split == "train" and self.run_type == "train"
 
     def prepare_data(self) -> None:
         """Download or write files. Runs on one rank, in an instance of its own: keep nothing on `self`."""

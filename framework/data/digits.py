@@ -25,7 +25,7 @@ class Digits(DatasetBuilder):
         rows = np.loadtxt(Path(__file__).with_name("digits.csv.gz"), delimiter=",", dtype=np.uint8)
         ids = np.flatnonzero(np.isin(np.arange(len(rows)) % 10, _SPLITS[split]))
         chosen = torch.from_numpy(rows[ids])
-        shift = self._shift if split == "train" else 0
+        shift = self._shift if self.augments(split) else 0
         return small_images(
             chosen[:, :64].reshape(-1, 8, 8), chosen[:, 64], torch.from_numpy(ids), 16, shift, flip=False
         )

@@ -57,7 +57,7 @@ class FashionMNIST(DatasetBuilder):
         ids = torch.arange(len(labels))[
             {"train": slice(boundary), "val": slice(boundary, None), "test": slice(None)}[split]
         ]
-        training = split == "train"
+        training = self.augments(split)
         return small_images(pixels[ids], labels[ids], ids, 255, self._shift * training, self._flip and training)
 
     def processors(self) -> dict[str, Any]:

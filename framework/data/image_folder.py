@@ -51,7 +51,7 @@ class ImageFolder(DatasetBuilder):
                     f"{self._root / path}: '{label}' is not a class of the training data. {suggest(label, numbers)}"
                 )
         targets = [None if label is None else numbers[label] for _, label in files]
-        return _Images(self._root, [path for path, _ in files], targets, self._processor, split == "train")
+        return _Images(self._root, [path for path, _ in files], targets, self._processor, self.augments(split))
 
     def processors(self) -> dict[str, ImageProcessor]:
         return {"image": self._processor}

@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import PositiveFloat
 from torch.utils.data import Dataset
 
+from framework.console import log
 from framework.data.builder import DatasetBuilder
 from framework.data.mixture_plan import MixturePlan, Sampling
 from framework.data.streams import is_stream
@@ -37,8 +38,10 @@ class Mixture(DatasetBuilder):
 
     def prepare_data(self) -> None:
         for member in self._members.values():
-            member.needed_splits = self.needed_splits
+            member.needed_splits, member.run_type = self.needed_splits, self.run_type
             member.prepare_data()
+        if self.run_type == "train":
+            self._warn_of_leaks()
 
     def load(self, split: str) -> Dataset[dict[str, Any]]:
         self._get_ready()
@@ -70,13 +73,26 @@ class Mixture(DatasetBuilder):
         shared = {name: value for name, value in alike.items() if len(values[name]) == len(tasks) or name != "classes"}
         return shared | {"tasks": tasks}
 
+    def _warn_of_leaks(self) -> None:
+        """Each task holds out images by itself."""
+        tables: dict[str, Any] = {name: item for name, item in self._members.items() if hasattr(item, "image_files")}
+        trained = {name: table.image_files("train") for name, table in tables.items()}
+        for name, table in tables.items():
+            held_out = table.image_files("val") | table.image_files("test")
+            for other in tables:
+                if other != name and (shared := held_out & trained[other]):
+                    log.warning(
+                        f"The task '{other}' trains on {len(shared)} of the {len(held_out)} images that '{name}' holds "
+                        "out, which flatters its scores. Give both the same splits, in a split column or in files."
+                    )
+
     def _get_ready(self) -> None:
         """Those that make a vocabulary from their texts get one from the texts of all."""
         if self._is_ready:
             return
         self._is_ready = True
         for member in self._members.values():
-            member.needed_splits = self.needed_splits
+            member.needed_splits, member.run_type = self.needed_splits, self.run_type
         learners: list[Any] = [member for member in self._members.values() if getattr(member, "lacks_words", False)]
         counts = sum((Counter(member.word_counts()) for member in learners), Counter[str]())
         for member in learners:

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from framework.metrics import absent_classes
+
 
 @dataclass
 class MetricAdapter:
@@ -21,6 +23,7 @@ class MetricAdapter:
     def __post_init__(self) -> None:
         self.output_key = self.output_key or getattr(self.metric, "output_key", "scores")
         self.target_key = self.target_key or getattr(self.metric, "target_key", "targets")
+        self._present: set[int] = set()
         for part in self._parts():
             if hasattr(part, "distributed_available_fn"):
                 part.distributed_available_fn = _never  # Only rank 0 computes: a merge would wait for ever.
@@ -33,13 +36,19 @@ class MetricAdapter:
         values = tuple(outputs[key] for key in self.output_keys)
         return values if isinstance(self.output_key, tuple) else values[0]
 
+    def reset(self) -> None:
+        self.metric.reset()
+        self._present.clear()
+
     def update(self, scores: Any, targets: Any) -> None:
         if isinstance(scores, Tensor) and scores.is_floating_point():
             scores = self._as_probabilities(scores.float() if scores.element_size() < 4 else scores, targets)
         self.metric.update(scores, targets)
+        if absent_classes.is_affected(self.metric):
+            self._present |= absent_classes.classes_in(targets, scores)
 
     def compute(self, name: str) -> dict[str, Any]:
-        value = self.metric.compute()
+        value = absent_classes.mean_over(self._present, self.metric) if self._present else self.metric.compute()
         values = (
             {f"{name}/{part}": item for part, item in value.items()} if isinstance(value, Mapping) else {name: value}
         )

@@ -54,7 +54,7 @@ class Evaluator:
         """The loss, each metric and `num_samples`, on every rank."""
         totals, samples, fed, self.review = LossTotals(), 0, set[str](), Review(self.info)
         for adapter in self.metrics.values():
-            adapter.metric.reset()
+            adapter.reset()
         with closing(self._pieces(split, safe_point, self._score_piece, scored=True)) as pieces:
             for piece in pieces:
                 samples += piece.samples

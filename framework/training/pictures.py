@@ -16,8 +16,15 @@ _CELL, _TILE, _LINE, _GAP, _COLUMNS = 38, 200, 15, 8, 4
 _RIGHT, _WRONG, _BLUE = "#1a7f37", "#cf222e", (9, 105, 218)
 
 
+def _font() -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
+    try:
+        return ImageFont.truetype("DejaVuSans.ttf", 11)
+    except OSError:
+        return ImageFont.load_default(12)  # It has ASCII only.
+
+
 def draw(review: Review) -> dict[str, Image.Image]:
-    pictures, font = {}, ImageFont.load_default(12)
+    pictures, font = {}, _font()
     for task, own in review.tasks.items():
         ending = "" if task is None else f"/{task}"
         if own.confusion:

@@ -7,7 +7,7 @@ from hypothesis import given, strategies
 import framework
 from framework.data.mixture_plan import MixturePlan
 from tests.support import runs
-from tests.support.multimodal import write_csv
+from tests.support.multimodal import write_csv, write_shop
 
 SIZES = strategies.dictionaries(strategies.sampled_from("abc"), strategies.integers(1, 40), min_size=1)
 
@@ -120,3 +120,19 @@ def test_a_metric_for_no_one_task_is_given_for_each_and_as_their_mean(experiment
 def test_mistakes_in_a_mixture(experiment, override, words):
     with pytest.raises(framework.ConfigError, match=words):
         framework.train(experiment, [override])
+
+
+def test_a_task_that_trains_on_anothers_held_out_images_is_named(caplog):
+    rows, columns = write_shop("shop", 40), {"image": "photo", "label": "category"}
+    write_csv("shop/again.csv", [row | {"photo": f"photos/{row['photo']}"} for row in rows])
+
+    def prepare(second, images):
+        places = {"a": ("items.csv", "photos"), "b": (second, images)}
+        options = {"root": "shop", "columns": columns, "data_dir": "data"}
+        tasks = {name: framework.data.Annotations(train=a, images=b, **options) for name, (a, b) in places.items()}
+        framework.data.Mixture(tasks).prepare_data()
+
+    prepare("items.csv", "photos")
+    assert "trains on" not in caplog.text
+    prepare("again.csv", ".")
+    assert "of the 8 images that 'a' holds out" in caplog.text

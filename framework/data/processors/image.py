@@ -14,7 +14,7 @@ from torch import Tensor
 
 from framework.config.targets import Signature
 from framework.data.images import read_image, upright_rgb
-from framework.errors import suggest
+from framework.errors import DataError, suggest
 
 Steps = list[Any]  # Each is a name, {name: arguments}, or a callable.
 
@@ -52,6 +52,8 @@ class ImageProcessor:
 
     def __call__(self, image: Any, training: bool = False) -> dict[str, Tensor]:
         """`image` is a path or a Pillow image."""
+        if not isinstance(image, str | os.PathLike | Image.Image):
+            raise DataError(f"An image must be a path or a Pillow image, not {type(image).__name__}.")
         image = read_image(Path(image)) if isinstance(image, str | os.PathLike) else upright_rgb(image)
         pixels = torch.from_numpy(np.array(image)).permute(2, 0, 1)
         for step in self._pipelines[training]:

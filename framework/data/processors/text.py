@@ -10,6 +10,7 @@ from torch import Tensor
 
 from framework.data.processors.base import Item
 from framework.data.processors.tokenizers import Pretrained, Words, choose_words
+from framework.errors import DataError
 
 IGNORED = -100
 
@@ -55,6 +56,8 @@ class TextProcessor:
             _ = self._tokenizer
 
     def __call__(self, text: str) -> dict[str, Any]:
+        if not isinstance(text, str):
+            raise DataError(f"A text must be a string, not {text!r:.40}. For none, give an empty one.")
         numbers = torch.tensor(self._tokenizer.encode(text, self._max_length))
         return {"text": text} | (self._masked(numbers) if self._mask_probability else {"input_ids": numbers})
 

@@ -1,5 +1,6 @@
 """What all datasets of images, texts and labels share. A subclass says only where its rows come from."""
 
+import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -19,7 +20,7 @@ from framework.data.tables import checks
 from framework.data.tables.cache import Cache
 from framework.data.tables.columns import MISSING_COLUMN
 from framework.data.tables.problems import Problems
-from framework.data.tables.rows import Source
+from framework.data.tables.rows import LABEL_ROLES, Source
 from framework.data.tables.samples import MATCH_CLASSES, Samples
 from framework.data.tables.splitting import divide
 from framework.data.tables.table import Split, Table
@@ -66,7 +67,7 @@ class TableBuilder(DatasetBuilder):
     def prepare_data(self) -> None:
         problems = Problems()
         self._tables = {name: self._cache.prepare(self._sources[name], problems) for name in self._homes}
-        if not self.mismatch and all(len(table) for table in self._tables.values()):
+        if not self.mismatch and self.run_type != "predict" and all(len(table) for table in self._tables.values()):
             self._check_labels(problems)
         problems.raise_if_any(self._cache.folder / f"problems-{digest(self._sources['train'].name)}.txt")
         if "text" in self.processors():  # This counts the words, for the other ranks to find.
@@ -75,8 +76,11 @@ class TableBuilder(DatasetBuilder):
     def load(self, split: str) -> Samples | None:
         if (rows := self._split(split)) is None:
             return None
-        source, encode = self._sources[self._home_of(split)], self._targets if rows.is_labelled else None
-        return Samples(rows, source.images, source.features, self.processors(), encode, self.mismatch, split == "train")
+        source = self._sources[self._home_of(split)]
+        encode = self._targets if rows.is_labelled and self.run_type != "predict" else None
+        return Samples(
+            rows, source.images, source.features, self.processors(), encode, self.mismatch, self.augments(split)
+        )
 
     def processors(self) -> dict[str, Processor]:
         if self.lacks_words:
@@ -126,6 +130,13 @@ class TableBuilder(DatasetBuilder):
             return counts
 
         return dict(self._cache.remembered(train.table, self._fractions, count))
+
+    def image_files(self, split: str) -> set[str]:
+        if (rows := self._split(split)) is None:
+            return set()
+        folder = os.path.realpath(self._sources[self._home_of(split)].images)
+        names = rows.column("image").unique().drop_null().to_pylist()
+        return {os.path.normpath(os.path.join(folder, name)) for name in names}
 
     @cached_property
     def _sources(self) -> dict[str, Source]:
@@ -182,7 +193,13 @@ class TableBuilder(DatasetBuilder):
         targets, splits = self._targets, {name: self._split(name) for name in self.needed_splits}
         if (train := splits.get("train")) is not None:
             if "label" in self.model_needs and not train.is_labelled:
-                problems.add(MISSING_COLUMN, self._sources["train"].name, "no 'label', 'labels' or 'answers' to learn")
+                named = [
+                    name
+                    for role, name in (getattr(self, "columns", None) or {}).items()
+                    if name and role in LABEL_ROLES
+                ]
+                sought = repr(named[0]) if named else "'label', 'labels' or 'answers'"
+                problems.add(MISSING_COLUMN, self._sources["train"].name, f"no {sought} to learn")
                 return
             if targets and targets.role != "answers" and not self.classes and not train.table.layout.classes:
                 checks.check_spelling(divide(train.table, {})["train"], problems)

@@ -19,6 +19,7 @@ HeaderScore = Callable[[list[str]], int]  # How many of these cells name a colum
 
 UNREADABLE = Kind("Unreadable files", "Check the path, and save text as UTF-8 (in a spreadsheet: 'CSV UTF-8').")
 MALFORMED = Kind("Malformed rows", "In CSV and TSV, quote a cell that holds the separator, and double its own quotes.")
+NOT_JSON = Kind("Malformed JSON", "A .jsonl file holds one object a line, and a .json file one list of objects.")
 _SEPARATORS = ",;\t|"
 _HEADER_WITHIN = 50  # Lines. A title or notes may stand above the header.
 
@@ -109,7 +110,7 @@ def _json_lines(lines: Iterable[str], origin: Origin, problems: Problems) -> Rec
             try:
                 yield from _objects([(number, _DECODER.decode(line))], origin, problems)
             except (ValueError, RecursionError) as error:
-                problems.add(MALFORMED, origin.at(number), f"it is not JSON: {getattr(error, 'msg', error)}")
+                problems.add(NOT_JSON, origin.at(number), f"it is not JSON: {getattr(error, 'msg', error)}")
 
 
 def _json(file: TextIO, layout: Layout, problems: Problems) -> Records:
@@ -122,11 +123,11 @@ def _json(file: TextIO, layout: Layout, problems: Problems) -> Records:
             yield from _json_lines(text.split("\n"), layout.origin, problems)
         else:
             place = layout.origin.at(getattr(error, "lineno", None))
-            problems.add(MALFORMED, place, f"it is not JSON: {getattr(error, 'msg', error)}")
+            problems.add(NOT_JSON, place, f"it is not JSON: {getattr(error, 'msg', error)}")
         return
     lists = [value for value in content.values() if isinstance(value, list)] if isinstance(content, dict) else [content]
     if len(lists) != 1 or not isinstance(lists[0], list):
-        problems.add(MALFORMED, layout.origin.name, "it must hold one list, with an object for each sample")
+        problems.add(NOT_JSON, layout.origin.name, "it must hold one list, with an object for each sample")
         return
     layout.origin = Origin(layout.origin.name, "record")
     yield from _objects(enumerate(lists[0], 1), layout.origin, problems)
@@ -137,7 +138,7 @@ def _objects(values: Iterable[tuple[int, Any]], origin: Origin, problems: Proble
         if isinstance(value, dict):
             yield number, value
         else:
-            problems.add(MALFORMED, origin.at(number), f"it is not an object: {value!r:.60}")
+            problems.add(NOT_JSON, origin.at(number), f"it is not an object: {value!r:.60}")
 
 
 def _parquet(path: Path, layout: Layout) -> Records:
