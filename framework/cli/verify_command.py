@@ -17,6 +17,8 @@ def run(options: argparse.Namespace) -> int:
 
     from framework.verify.checks import Verification
 
+    if (backend := (config.settings.backend or {}).get("_target_", "")).endswith((".XLA", ".DeepSpeed")):
+        print(f"The trials use backend=auto in place of {backend}: they check the experiment, and not the engine.")
     print(f"Comparing {options.updates} updates. Differences: gradients relative to their norm, weights absolute.\n")
     print(f"{'check':28}{'gradients':>10}{'weights':>10}  verdict", flush=True)
     findings = []

@@ -16,7 +16,7 @@ from framework.distributed.signals import handling_stop_signals, signal_when_orp
 from framework.distributed.topology import without_ranks
 from framework.imports import import_path, require
 from framework.launchers.nodes import check_world, has_finished, refuse_outer_ranks, workers_for
-from framework.launchers.remote import RemoteWorkers
+from framework.launchers.remote import RemoteWorkers, remote_workers
 from framework.launchers.restarts import check_elastic
 from framework.launchers.spares import Spare
 from framework.parts import Parts
@@ -50,15 +50,17 @@ class Horovod:
         outer = refuse_outer_ranks(config)
         workers = self._workers or self._min_workers or workers_for(None, config, parts)
         check_world(workers, config, parts)
-        if self._min_workers or self._script:
+        if is_elastic := bool(self._min_workers or self._script):
             if config.settings.run_type != "train":
                 raise config.error("launcher", "an elastic job is for training. Evaluate with launcher.hosts.")
             check_elastic(config)
         if has_finished(config, outer.restarted):
             return show_finished(config)
-        with RemoteWorkers(config) as remote, handling_stop_signals(remote.pass_on):
+        with remote_workers(config) as remote, handling_stop_signals(remote.pass_on):
             output = self._run(workers, remote)
-            return remote.conclude(0, f"horovodrun ended before any worker had a result. It said:\n{output}")
+            return remote.conclude(
+                0, f"horovodrun ended before any worker had a result. It said:\n{output}", is_elastic
+            )
 
     def _run(self, workers: int, remote: RemoteWorkers) -> str:
         worker = [sys.executable, "-P", "-m", "framework.launchers.remote_main", str(remote.mailbox.folder)]

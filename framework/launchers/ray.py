@@ -1,11 +1,9 @@
 """Workers as the actors of a Ray cluster."""
 
-import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import NonNegativeInt, PositiveInt
@@ -20,7 +18,7 @@ from framework.errors import Interrupted, RunFailed
 from framework.imports import require
 from framework.launchers.nodes import check_world, has_finished, refuse_outer_ranks
 from framework.launchers.ray_cluster import await_room, connected
-from framework.launchers.remote import RemoteWorkers
+from framework.launchers.remote import remote_workers, shared_folder
 from framework.launchers.restarts import RestartPolicy
 from framework.launchers.spares import Spare
 from framework.parts import Parts
@@ -69,7 +67,7 @@ class Ray:
         gpus = 0 if config.settings.training.device == "cpu" else int(ray.cluster_resources().get("GPU", 0))
         workers = self._workers or gpus or 1
         check_world(workers, config, parts)
-        with RemoteWorkers(config) as remote, self._actors(ray, workers, min(gpus, 1), config) as (actors, nodes):
+        with remote_workers(config) as remote, self._actors(ray, workers, min(gpus, 1), config) as (actors, nodes):
             with handling_stop_signals(remote.pass_on):
                 calls = [
                     actor.work.remote(library, str(remote.mailbox.folder), asdict(topology))
@@ -79,7 +77,7 @@ class Ray:
                 def ended() -> list[Any]:
                     return list(ray.wait(calls, num_returns=workers, timeout=0)[0])
 
-                remote.wait(lambda: len(ended()) == workers, is_doomed=lambda: bool(ended()))
+                remote.wait(lambda: len(ended()) == workers, is_doomed=lambda: len(ended()) > len(remote.results()))
             try:
                 return remote.conclude(calls.index(ended()[0]), DIED)
             except RunFailed as error:
@@ -142,8 +140,7 @@ def _actor_class() -> type:
 @contextmanager
 def _shipped(config: Config) -> Iterator[tuple[Config, str]]:
     """Copy the user's projects and Lockstep itself into the run folder, which every node can read."""
-    config.folder.live.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix="code-", dir=config.folder.live, ignore_cleanup_errors=True) as folder:
-        snapshot = take_snapshot(Path(folder), config.user_projects)
+    with shared_folder(config) as folder:
+        snapshot = take_snapshot(folder, config.user_projects)
         copies = [str(snapshot.copy_of(project)) for project in config.user_projects]
         yield config.model_copy(update={"project_copies": copies}), str(snapshot.library)

@@ -1,19 +1,22 @@
 """Workers that an engine starts, maybe on other machines. They and their launcher talk through the run folder."""
 
 import math
+import os
 import shutil
 import signal
 import socket
 import sys
+import tempfile
 import time
-import uuid
 from collections import Counter
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Self
+
+import psutil
 
 from framework.config.resolved import Config
+from framework.console import log
 from framework.errors import Failure, Interrupted
 from framework.launchers.mailbox import Mailbox
 from framework.records.result import Result
@@ -23,26 +26,40 @@ from framework.run.worker import TEARDOWN_SECONDS
 _POLL_SECONDS = 0.1
 
 
+@contextmanager
+def shared_folder(config: Config) -> Iterator[Path]:
+    """A temporary one in the run folder. Its name lets a later launcher on this host remove a killed one's."""
+    live, prefix = config.folder.live, f"launcher@{socket.gethostname()}@"
+    try:
+        live.mkdir(parents=True, exist_ok=True)
+        folder = tempfile.TemporaryDirectory(prefix=f"{prefix}{os.getpid()}@", dir=live, ignore_cleanup_errors=True)
+    except OSError as error:
+        raise config.error("env.save_dir", f"cannot write to {config.folder.root}: {error.strerror}.") from None
+    for other in live.glob(f"{prefix}*"):
+        if not psutil.pid_exists(int(other.name.split("@")[2])):
+            shutil.rmtree(other, ignore_errors=True)
+    with folder as name:
+        yield Path(name)
+
+
+@contextmanager
+def remote_workers(config: Config) -> Iterator["RemoteWorkers"]:
+    with shared_folder(config) as folder:
+        workers = RemoteWorkers(config, Mailbox(folder))
+        try:
+            yield workers
+        finally:
+            workers.show_output()
+
+
 class RemoteWorkers:
     """The launcher's side; `remote_main` is the workers'. Their output is shown here as if they were local."""
 
-    def __init__(self, config: Config) -> None:
-        self._config = config
-        self.mailbox = Mailbox(config.folder.live / f"workers-{uuid.uuid4().hex[:12]}")
+    def __init__(self, config: Config, mailbox: Mailbox) -> None:
+        self._config, self.mailbox = config, mailbox
         self.signal: int | None = None
         self._shown: Counter[Path] = Counter()
-
-    def __enter__(self) -> Self:
-        try:
-            self.mailbox.write_config(self._config)
-        except OSError as error:
-            message = f"cannot write to {self._config.folder.root}: {error.strerror}."
-            raise self._config.error("env.save_dir", message) from None
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._show_output()
-        shutil.rmtree(self.mailbox.folder, ignore_errors=True)
+        mailbox.write_config(config)
 
     def pass_on(self, number: int) -> None:
         """Hand a stop signal to the workers, which may then take as long to save as they need."""
@@ -57,22 +74,28 @@ class RemoteWorkers:
         while not has_ended() and time.monotonic() < deadline:
             if is_doomed():
                 deadline = min(deadline, time.monotonic() + TEARDOWN_SECONDS + 2)
-            self._show_output()
+            self.show_output()
             time.sleep(_POLL_SECONDS)
 
-    def conclude(self, silent_rank: int, silence: str) -> Result:
-        """Return the result or raise the failure. `silence` describes an end of which no worker has said anything."""
+    def results(self) -> list[Result]:
         outcomes = self.mailbox.read_all("outcome")
-        if finished := [outcome for outcome in outcomes if "result" in outcome]:
-            return Result(finished[0]["result"], Path(finished[0]["save_dir"]))
-        if outcomes:  # The ranks of a round agree on the cause. In an elastic job, earlier ones left earlier rounds.
-            raise Failure(**outcomes[-1]["failure"]).as_error()
+        return [Result(outcome["result"], Path(outcome["save_dir"])) for outcome in outcomes if "result" in outcome]
+
+    def conclude(self, silent_rank: int, silence: str, is_elastic: bool = False) -> Result:
+        """Return the result or raise the failure. `silence` describes an end of which no worker has said anything."""
+        failures = [Failure(**item["failure"]) for item in self.mailbox.read_all("outcome") if "failure" in item]
+        if (results := self.results()) and (is_elastic or not failures):
+            for failure in failures:
+                log.warning(f"A worker left the job: {failure}")
+            return results[0]
+        if failures:  # The ranks of a round agree on the cause. In an elastic job, earlier ones left earlier rounds.
+            raise failures[-1].as_error()
         if self.signal:
             raise Interrupted(self.signal)
         update = last_known_update(self._config.folder)
         raise Failure("lost", silent_rank, socket.gethostname(), update, silence).as_error()
 
-    def _show_output(self) -> None:
+    def show_output(self) -> None:
         for suffix, stream in (("out", sys.stdout), ("err", sys.stderr)):
             for path in sorted(self.mailbox.folder.glob(f"*.{suffix}")):
                 with suppress(OSError), path.open("rb") as file:  # Opened anew, so that a network disk looks again.

@@ -20,6 +20,8 @@ from framework.training.saved_state import SavedState
 
 Trace = dict[int, list[dict[str, Any]]]  # Update -> each rank's record.
 _NEVER = 10**12
+# They have one worker, or keep the gradients from the probe.
+_REPLACED_BACKENDS = {f"framework.distributed.{name}" for name in ("Single", "XLA", "DeepSpeed")}
 _HANG_SECONDS = 120
 
 
@@ -53,7 +55,7 @@ class Trials:
         values = self.config.settings.model_dump()
         values |= {"run_type": "train", "loggers": {}}
         values["launcher"] = {"_target_": "framework.launchers.Local", "nproc_per_node": workers}
-        if values["backend"]["_target_"] == "framework.distributed.Single":
+        if values["backend"]["_target_"] in _REPLACED_BACKENDS:
             values["backend"] = {"_target_": "framework.distributed.auto"}
         values["callbacks"]["verify"] = probe
         values["env"]["save_dir"] = str(self.folder / name / "run")

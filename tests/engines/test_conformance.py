@@ -34,6 +34,7 @@ VARIATIONS = {
     "meddling": (["callbacks.shrink._target_=lab.faults.Shrink"], [ZERO[1]]),
 }
 SGD = ["optimizer=sgd", "optimizer.lr=0.1", "optimizer.momentum=0.9", "training.max_updates=12"]
+CLOSER = ["callbacks.closer._target_=lab.faults.Closer", "training.max_updates=1"]
 OTHER_JOBS = {
     "horovod": {"bf16": ["training.precision=bf16", "training.max_updates=3"]},
     ZERO[0]: {"bf16": ["training.precision=bf16", "training.max_updates=3"]},
@@ -50,6 +51,7 @@ OTHER_JOBS = {
         "late-spmd": ["backend.spmd=true"],
         "debug": ["backend.debug=true", "training.max_updates=1"],
     },
+    "ray, with ddp": {"slow-end": [*CLOSER, "fault=sleep10:0:close,raise:0:close"]},
     "xla, SPMD": {"sharded": ["callbacks.look._target_=lab.faults.Sharding", "training.max_updates=1"]},
 }
 
@@ -177,3 +179,8 @@ def test_a_projects_backend_is_torn_down_after_failure_and_success(evidence_of):
     evidence = evidence_of("a project's own")
     ends = [[event["failed"] for event in evidence.events(f"chain#{job}", "own teardown")] for job in ("fails", "ends")]
     assert ends == [[True] * 3, [False] * 3]
+
+
+def test_a_remote_launcher_waits_for_a_slow_teardown_and_reports_its_error(evidence_of):
+    (outcome,) = evidence_of("ray, with ddp").outcomes["slow-end"]
+    assert (outcome["code"], outcome["error"][-17:]) == (1, "the planted fault")

@@ -1,6 +1,7 @@
 """What needs no engine: refusals, the way to install one, and collectives that are made of sums."""
 
 import importlib.util
+import os
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -8,14 +9,17 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import framework
 from framework.config.compose import compose
 from framework.distributed.backends import from_sums
 from framework.distributed.backends.deepspeed import DeepSpeed
+from framework.distributed.backends.guards import parameters_behind
 from framework.distributed.backends.xla import XLA
 from framework.distributed.topology import read_topology, without_ranks
 from framework.launchers.ray import topologies
+from framework.launchers.remote import shared_folder
 from framework.training.averaging import EMA
 from tests.support import runs
 from tests.support.processes import Command
@@ -109,3 +113,19 @@ def test_horovodruns_workers_do_not_inherit_an_outer_rank():
     outer = without_ranks({"RANK": "0", "WORLD_SIZE": "1", "PATH": "/bin"})
     assert outer == {"PATH": "/bin"}
     assert read_topology(outer | {"HOROVOD_RANK": "1", "HOROVOD_SIZE": "2", "HOROVOD_ELASTIC": "1"}).is_elastic
+
+
+def test_a_killed_launchers_folder_goes_with_the_next(tmp_path):
+    config = compose(runs.NOISY, [f"env.save_dir={tmp_path}"])
+    with shared_folder(config) as living:
+        (stale := living.with_name(living.name.replace(f"@{os.getpid()}@", "@99999999@"))).mkdir()
+        with shared_folder(config):
+            assert (living.exists(), stale.exists()) == (True, False)
+    assert list(config.folder.live.iterdir()) == []
+
+
+def test_parameters_behind_a_loss_are_found_or_said_to_be_hidden():
+    used, inputs = torch.nn.Linear(2, 2), torch.ones(2, requires_grad=True)
+    assert parameters_behind(checkpoint(used, inputs, use_reentrant=False).sum()) == {*used.parameters()}
+    with pytest.raises(framework.ConfigError, match="use_reentrant=False"):
+        parameters_behind(checkpoint(used, inputs, use_reentrant=True).sum())

@@ -59,6 +59,8 @@ class DeepSpeed(ProcessGroupBackend):
         library.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         self._undoing.enter_context(warnings.catch_warnings())  # These would come at each collective.
         warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
+        self._undoing.callback(library.utils.logger.setLevel, library.utils.logger.level)
+        library.utils.logger.setLevel("ERROR")  # It would call every optimizer but Adam untested.
         super().setup(world)  # After the import, which would bind the group as a default argument, and keep it.
 
     def keep_passes_local(self) -> bool:

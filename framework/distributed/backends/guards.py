@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from framework.distributed.coordinator import Coordinator
+from framework.errors import ConfigError
 
 
 class CallOrder:
@@ -80,4 +81,6 @@ def parameters_behind(loss: Tensor) -> set[Tensor]:
         if (node := waiting.pop()) is not None and node not in seen:
             seen.add(node)
             waiting += [earlier for earlier, _ in node.next_functions]
+    if any(node.name() == "CheckpointFunctionBackward" for node in seen):
+        raise ConfigError("model: its activation checkpoints hide their parameters. Give them use_reentrant=False.")
     return {leaf for node in seen if isinstance(leaf := getattr(node, "variable", None), nn.Parameter)}

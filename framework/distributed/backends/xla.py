@@ -48,6 +48,11 @@ class XLA(Single):
             count = runtime.global_runtime_device_count()
             self._mesh = optional("torch_xla.distributed.spmd").Mesh(np.arange(count), (count,), ("data",))
         super().setup(replace(world, device=self._xla.device()))
+        try:
+            torch.ones(1, device=self.world.device, requires_grad=True).sum().backward()
+        except RuntimeError as error:  # Autograd counts its devices once, at a process's first backward pass.
+            advice = "If this process has trained before, import torch_xla before it does, or start a new one."
+            raise ConfigError(f"backend=xla cannot run a backward pass ({error!s:.100}).\n{advice}") from None
         self._undoing.callback(self._xla.sync, wait=True)
 
     def keep_passes_local(self) -> bool:

@@ -121,3 +121,11 @@ class Sharding:
             record("sharding", layout=torch_xla._XLAC._get_xla_sharding_spec(arguments[0]["x"]))
 
         run.model.register_forward_pre_hook(note)
+
+
+class Closer:
+    def on_start(self, run):
+        pass
+
+    def close(self):
+        strike("close")
