@@ -13,14 +13,14 @@ test: $(READY)
 	$(BIN)/pytest -m ranks $(ARGS)
 
 test-slow: $(READY)
-	$(BIN)/pytest -n 2 --maxschedchunk 1 -m "slow or compiler or hub" $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadgroup -m "slow or compiler or hub" $(ARGS)
 
 test-cluster: $(READY)
 	$(BIN)/python -m pip install --quiet -r tools/benchmarks/requirements.txt
 	$(BIN)/pytest -n 2 --maxschedchunk 1 -m cluster $(ARGS)
 
 test-engines: engines
-	$(BIN)/pytest -m engine $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadgroup -m engine $(ARGS)
 
 test-install: $(READY)
 	$(BIN)/pytest -n 2 -m install $(ARGS)
@@ -33,7 +33,11 @@ lint: $(READY)
 
 install: $(READY)
 
-engines: $(addprefix $(VENV)/.engine-,ray deepspeed horovod xla)
+engines: $(addprefix $(VENV)/.engine-,ray deepspeed horovod) .venv-xla/.installed
+
+.venv-xla/.installed: pyproject.toml
+	tools/install-engine $(PYTHON) xla
+	touch $@
 
 $(VENV)/.engine-%: | $(READY)
 	tools/install-engine $(BIN)/python $*

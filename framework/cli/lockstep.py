@@ -10,12 +10,13 @@ from framework.sweeps.options import EXAMPLES, add_sweep_flags
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    return exit_code_of(lambda: _run(sys.argv[1:] if arguments is None else arguments))
+    return exit_code_of(lambda: _run(sys.argv[1:] if arguments is None else arguments, arguments is None))
 
 
-def _run(arguments: Sequence[str]) -> int | None:
+def _run(arguments: Sequence[str], owns_process: bool) -> int | None:
     parser = _parser()
     options, rest = parser.parse_known_args(arguments)
+    options.owns_process = owns_process
     # With subcommands, argparse cannot take settings on both sides of a flag.
     if rest and (not hasattr(options, "overrides") or any(word.startswith("-") for word in rest)):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")

@@ -8,6 +8,7 @@ from pathlib import Path
 from framework.cli.train import split_experiment
 from framework.config.compose import compose
 from framework.errors import ConfigError
+from framework.imports import heavy_imports
 
 
 def run(options: argparse.Namespace) -> int:
@@ -15,15 +16,22 @@ def run(options: argparse.Namespace) -> int:
         raise ConfigError("--updates and --workers must each be at least 2.")
     config = compose(*split_experiment(options.overrides))
 
-    from framework.verify.checks import Verification
+    with heavy_imports():
+        from framework.launchers.spares import forked_spares
+        from framework.verify.checks import Verification
+        from framework.verify.trials import one_thread
 
     if (backend := (config.settings.backend or {}).get("_target_", "")).endswith((".XLA", ".DeepSpeed")):
         print(f"The trials use backend=auto in place of {backend}: they check the experiment, and not the engine.")
     print(f"Comparing {options.updates} updates. Differences: gradients relative to their norm, weights absolute.\n")
     print(f"{'check':28}{'gradients':>10}{'weights':>10}  verdict", flush=True)
     findings = []
-    with tempfile.TemporaryDirectory(prefix="lockstep-verify-") as folder:
-        for finding in Verification(config, Path(folder), options.updates, options.workers).findings():
+    with (
+        one_thread(),
+        forked_spares(3 * options.workers * options.owns_process) as spares,  # For each start of several workers.
+        tempfile.TemporaryDirectory(prefix="lockstep-verify-") as folder,
+    ):
+        for finding in Verification(config, Path(folder), options.updates, options.workers, spares).findings():
             findings.append(finding)
             numbers = (finding.difference.gradients, finding.difference.weights) if finding.difference else ()
             figures = "".join(f"{number:>10.1e}" if number else f"{0:>10}" for number in numbers)

@@ -1,6 +1,7 @@
 """Projects: folders with `configs/` and Python modules beside it."""
 
 import ast
+import functools
 import hashlib
 import importlib
 import importlib.metadata
@@ -146,6 +147,11 @@ def changed_code(recorded: dict[str, str], projects: Sequence[Path]) -> list[str
 def _digest(path: Path) -> str:
     """Of the parsed code, so that comments, layout and line endings do not count as a change."""
     try:
-        return hashlib.sha256(ast.unparse(ast.parse(path.read_bytes())).encode()).hexdigest()[:16]
+        return _digest_of_code(path.read_bytes())
     except (OSError, SyntaxError):
         return "unreadable"
+
+
+@functools.lru_cache(maxsize=256)
+def _digest_of_code(source: bytes) -> str:
+    return hashlib.sha256(ast.unparse(ast.parse(source)).encode()).hexdigest()[:16]

@@ -1,5 +1,7 @@
 """Reading one YAML file, with the line of every key."""
 
+import copy
+import functools
 import io
 import re
 from dataclasses import dataclass
@@ -36,6 +38,11 @@ def read_yaml(path: Path) -> YamlFile:
         raise ConfigError(f"{path}: cannot be read: {error.strerror}.") from None
     if len(raw) > MAX_BYTES:
         raise ConfigError(f"{path}: a config may hold {MAX_BYTES:,} bytes at most. Keep data in a file of its own.")
+    return copy.deepcopy(_parse(path, raw))
+
+
+@functools.lru_cache(maxsize=256)  # A quarter of a short run's time, for a program that makes many.
+def _parse(path: Path, raw: bytes) -> YamlFile:
     try:
         _check_size(path, raw)
         root = yaml.compose(raw, yaml.SafeLoader)

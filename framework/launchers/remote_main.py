@@ -17,7 +17,7 @@ from framework.distributed.topology import Topology, read_topology
 from framework.errors import Failure
 from framework.imports import heavy_imports, import_training_libraries
 from framework.launchers.mailbox import Mailbox
-from framework.launchers.spares import forked_spares
+from framework.launchers.spares import forked_spares, spares_for
 
 
 def work(folder: str, topology: Topology) -> int:
@@ -34,7 +34,7 @@ def work(folder: str, topology: Topology) -> int:
             import_training_libraries()
         config = mailbox.read_config()
         speaks = topology.rank == 0 and not config.quiet
-        with forked_spares(config) as spares, experiment_scope(config), screen_output(speaks):
+        with forked_spares(spares_for(config)) as spares, experiment_scope(config), screen_output(speaks):
             os.environ.update(topology.variables())
             threading.Thread(target=_await_signal, args=[mailbox], name="lockstep-signal", daemon=True).start()
             if topology.is_elastic:

@@ -19,6 +19,8 @@ from framework.distributed.topology import read_topology
 from framework.imports import heavy_imports, import_training_libraries
 from framework.launchers.worker_main import work
 
+_MOST_SPARES = 192
+
 
 class Spare:
     """A process that waits to be made a worker. It has what `WorkerGroup` uses of a `Popen`."""
@@ -52,10 +54,12 @@ class Spare:
 
 
 @contextmanager
-def forked_spares(config: Config) -> Iterator[list[Spare]]:
+def forked_spares(count: int) -> Iterator[list[Spare]]:
     """A launcher takes what it needs from the list. Where there are too few, it starts new interpreters."""
     spares: list[Spare] = []
-    if count := _count(config):
+    if sys.platform != "linux" or threading.active_count() > 1 or count > _MOST_SPARES:
+        count = 0
+    if count:
         with heavy_imports():
             import_training_libraries()
         sys.stdout.flush()
@@ -79,13 +83,13 @@ def dismiss(spares: list[Spare]) -> None:
         spares.pop().dismiss()
 
 
-def _count(config: Config) -> int:
+def spares_for(config: Config) -> int:
     """Only where the config gives the number: counting GPUs can start CUDA."""
     launcher = config.settings.launcher or {}
     kind, under_horovodrun = launcher["_target_"].removeprefix("framework.launchers."), read_topology().is_elastic
     count = launcher.get("nproc_per_node") or (1 if config.settings.training.device == "cpu" else None)
     count = 1 if under_horovodrun else count
-    if sys.platform != "linux" or threading.active_count() > 1 or type(count) is not int or not 0 < count <= 64:
+    if type(count) is not int or count < 1:
         return 0
     if kind == "Elastic" or under_horovodrun:
         return 3 * count  # And for two restarts. A spare shares its memory with the launcher.

@@ -4,7 +4,7 @@ from framework.config.compose import Experiment, compose
 from framework.config.overrides import Overrides
 from framework.config.resolved import Config
 from framework.console import screen_output
-from framework.launchers.spares import Spare, forked_spares
+from framework.launchers.spares import Spare, forked_spares, spares_for
 from framework.parts import Parts, experiment_scope
 from framework.records.result import Result
 
@@ -20,11 +20,11 @@ def train(config: Experiment, overrides: Overrides = ()) -> Result:
 def start(config: Config, spares: list[Spare] | None = None) -> Result:
     with experiment_scope(config), screen_output(speaks=not config.quiet):
         parts = Parts(config)
-        result: Result = parts["launcher"].build().launch(config, parts, spares or [])
+        result: Result = parts["launcher"].build().launch(config, parts, [] if spares is None else spares)
         return result
 
 
 def start_as_command(config: Config) -> Result:
     """In a process that is ours and has imported none of the user's code, so that workers can be forked from it."""
-    with forked_spares(config) as spares:
+    with forked_spares(spares_for(config)) as spares:
         return start(config, spares)

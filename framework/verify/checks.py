@@ -12,6 +12,7 @@ from framework.config.resolved import Config
 from framework.data.plan import Dealer
 from framework.distributed.across_ranks import AcrossRanks
 from framework.errors import LockstepError
+from framework.launchers.spares import Spare
 from framework.parts import Parts, experiment_scope
 from framework.verify.trials import Difference, Trace, Trials, compare
 
@@ -50,8 +51,8 @@ class Finding:
 
 
 class Verification:
-    def __init__(self, config: Config, folder: Path, updates: int, workers: int) -> None:
-        self._trials, self._updates, self._workers = Trials(config, folder, workers), updates, workers
+    def __init__(self, config: Config, folder: Path, updates: int, workers: int, spares: list[Spare]) -> None:
+        self._trials, self._updates, self._workers = Trials(config, folder, workers, spares), updates, workers
         settings = self._settings = config.settings.training
         # Fixed pieces for all trials, so that what they leave of a difference is a fault and not a known limit.
         pinned = settings.micro_batch_size or -(-settings.batch_size // workers)

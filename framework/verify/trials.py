@@ -14,6 +14,7 @@ from framework.config.resolved import Config
 from framework.config.schema import Settings
 from framework.distributed.process_state import restoring_process_state
 from framework.errors import Interrupted
+from framework.launchers.spares import Spare
 from framework.launchers.start import start
 from framework.records.shelf import Shelf
 from framework.training.saved_state import SavedState
@@ -30,6 +31,7 @@ class Trials:
     config: Config
     folder: Path
     workers: int
+    spares: list[Spare]
 
     def run(self, name: str, workers: int, stops: list[int], micro: int | None, follow: str | None = None) -> Trace:
         """Train until each of `stops` in turn, saving there and starting afresh."""
@@ -37,8 +39,7 @@ class Trials:
             probe = {"_target_": "framework.verify.probe.Probe", "folder": str(self.folder / name), "stop_at": stop}
             probe |= {"keep_weights": name == "reference", "follow": follow and str(self.folder / follow)}
             try:
-                with _one_thread():
-                    start(self._variant(name, workers, micro, probe))
+                start(self._variant(name, workers, micro, probe), self.spares)
             except Interrupted:
                 if not (self.folder / name / f"{stop}-0.pt").exists():
                     raise  # The user's own Ctrl-C.
@@ -68,7 +69,7 @@ class Trials:
 
 
 @contextmanager
-def _one_thread() -> Iterator[None]:
+def one_thread() -> Iterator[None]:
     """The number of threads changes the order of sums."""
     with restoring_process_state():
         os.environ["OMP_NUM_THREADS"] = "1"

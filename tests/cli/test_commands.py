@@ -89,7 +89,7 @@ def test_without_a_terminal_progress_is_plain_lines(capsys):
 def test_a_new_project_trains_at_once_from_any_directory_and_is_listed(tmp_path, capsys, monkeypatch):
     assert lockstep.main(["new", "my work/shapes"]) == 0
     assert lockstep.main(["list", "my work/shapes"]) == 0
-    assert re.search(r"base +A small classifier.*\n  digits +A small convnet", capsys.readouterr().out)
+    assert re.search(r"base +A small classifier.*\n(.*\n)*  digits +A small convnet", capsys.readouterr().out)
     (tmp_path / "elsewhere").mkdir()
     monkeypatch.chdir(tmp_path / "elsewhere")
     assert framework.train("base", {"env.user_dir": tmp_path / "my work" / "shapes"})["test"]["accuracy"] > 0.95

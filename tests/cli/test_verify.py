@@ -4,6 +4,7 @@ import pytest
 
 from framework.cli import lockstep
 from framework.config import projects
+from tests.support.processes import BIN
 from tests.support.runs import NOISY
 from tests.support.stand_ins import offline, write_all
 
@@ -36,9 +37,11 @@ def verify(tmp_path, capsys, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", projects.group_options("", projects.search_path([])))
-def test_every_shipped_experiment_passes(verify, tmp_path, name):
+def test_every_shipped_experiment_passes(start, name):
     write_all()
-    output = verify(0, f"config={name}", *SHORTENED[name], *offline(name, SHORTENED[name]))
+    words = ["verify", "--updates=4", f"config={name}", *SHORTENED[name], *offline(name, SHORTENED[name])]
+    output = " ".join((command := start(BIN / "lockstep", *words)).expect(0).split())
+    command.assert_leaves_nothing()
     assert "2 processes, interrupted 0 0 ok" in output
     assert ("BatchNorm's running statistics" in output) == (name in ("fashion_mnist", "image_folder", "hateful_memes"))
 

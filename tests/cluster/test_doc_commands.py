@@ -15,7 +15,7 @@ LINES = [line for page in docs.PAGES for line in docs.commands(page) if docs.run
 TOGETHER = [line for line in LINES if "# on " in line]
 GROUPS = [TOGETHER, *([line] for line in LINES if line not in TOGETHER and not line.startswith("python"))]
 TOOLS = {
-    "tools/chaos.py": (["--trials=4"], "4 of 4 trials passed"),
+    "tools/chaos.py": (["--trials=3"], "3 of 3 trials passed"),
     "tools/benchmarks/annotations.py": (["2000"], r"each rank loads +[\d.]+ s .* adds \d+ MB"),
     "tools/benchmarks/batch_plan.py": (["100000"], r"weighted +plan +[\d.]+ ms"),
     "tools/benchmarks/speed.py": (

@@ -45,6 +45,7 @@ class Job:
 def test_survivors_go_on_whichever_node_dies(cluster, start, tmp_path, one_process, victim):
     job = Job(cluster, start, tmp_path / "run")
     job.await_world(3, update=6)
+    wait_until(lambda: any((job.run / "checkpoints").glob("update-*")))  # It is written in the background.
     job.kill(victim)
     assert job.await_world(2)["update"] > 4
     job.assert_finishes_like(one_process)

@@ -56,6 +56,11 @@ OTHER_JOBS = {
 }
 
 
+def beside(name):
+    """Tests that read one launch go to one of pytest's workers."""
+    return pytest.mark.xdist_group(f"launch {[item.launch for item in SUBJECTS.values()].index(SUBJECTS[name].launch)}")
+
+
 def slug(name):
     return re.sub(r"\W+", "-", name)
 
@@ -113,7 +118,7 @@ def documented():
 
 
 @pytest.mark.parametrize("check", CHECKS)
-@pytest.mark.parametrize("name", SUBJECTS)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=beside(name)) for name in SUBJECTS])
 def test_conformance(evidence_of, name, check):
     CHECKS[check](evidence_of(name))
     assert documented()[name][check] == "yes"
@@ -124,7 +129,8 @@ def test_the_table_claims_only_what_is_tested():
 
 
 @pytest.mark.parametrize(
-    ("variation", "name"), [(key, name) for key, (_, names) in VARIATIONS.items() for name in names]
+    ("variation", "name"),
+    [pytest.param(key, name, marks=beside(name)) for key, (_, names) in VARIATIONS.items() for name in names],
 )
 def test_a_variation_gives_the_weights_and_metrics_of_single(evidence_of, tmp_path, variation, name):
     evidence = evidence_of(name)
@@ -134,7 +140,7 @@ def test_a_variation_gives_the_weights_and_metrics_of_single(evidence_of, tmp_pa
     assert runs.result(evidence.folder / variation)["test"] == pytest.approx(expected["test"], abs=1e-5)
 
 
-@pytest.mark.parametrize("name", ["horovod", ZERO[0], "xla"])
+@pytest.mark.parametrize("name", [pytest.param(name, marks=beside(name)) for name in ("horovod", ZERO[0], "xla")])
 def test_bf16_is_near_that_of_single(evidence_of, tmp_path, name):
     evidence = evidence_of(name)
     assert_finished(evidence.outcomes["bf16"])
@@ -142,6 +148,7 @@ def test_bf16_is_near_that_of_single(evidence_of, tmp_path, name):
     assert runs.result(evidence.folder / "bf16")["test"]["loss"] == pytest.approx(expected["test"]["loss"], abs=0.01)
 
 
+@beside("horovod")
 def test_horovod_keeps_adams_moments_alike_on_every_rank_through_a_resume(evidence_of):
     evidence = evidence_of("horovod")
     seen = [*evidence.events("unbroken", "moments"), *evidence.events("resumed#ends", "moments")]
@@ -149,6 +156,7 @@ def test_horovod_keeps_adams_moments_alike_on_every_rank_through_a_resume(eviden
     assert {(event["digest"], event["count"]) for event in seen} == {(seen[0]["digest"], 12)}
 
 
+@beside(ZERO[1])
 def test_deepspeed_refuses_what_it_would_get_wrong(evidence_of):
     outcomes = evidence_of(ZERO[1]).outcomes
     for outcome in outcomes["branching"]:
@@ -157,30 +165,35 @@ def test_deepspeed_refuses_what_it_would_get_wrong(evidence_of):
     assert [outcome["code"] for outcome in outcomes["poison"] if "not finite" in outcome["error"]] == [1] * 3
 
 
+@beside(ZERO[2])
 def test_deepspeed_evaluates_a_finished_run(evidence_of):
     outcomes = evidence_of(ZERO[2]).outcomes
     assert outcomes["unbroken#test"][0]["result"]["test"] == outcomes["unbroken"][0]["result"]["test"]
 
 
+@beside("xla")
 def test_xla_runs_on_its_device_and_keys_its_dropout(evidence_of):
     evidence = evidence_of("xla")
     assert [(event["device"], event["debug"]) for event in evidence.events("debug", "moments")] == [("xla", "1")]
     assert runs.gap(evidence.folder / "dropout", evidence.folder / "dropout-resumed") == 0
+    assert "Start a new one" in evidence.outcomes["late-spmd"][0]["error"]
 
 
+@beside("xla, SPMD")
 def test_spmd_splits_the_samples_over_the_devices(evidence_of):
-    assert "Start a new one" in evidence_of("xla").outcomes["late-spmd"][0]["error"]
     assert {event["layout"] for event in evidence_of("xla, SPMD").events("sharded", "sharding")} == {
         "{devices=[2,1]0,1}"
     }
 
 
+@beside("a project's own")
 def test_a_projects_backend_is_torn_down_after_failure_and_success(evidence_of):
     evidence = evidence_of("a project's own")
     ends = [[event["failed"] for event in evidence.events(f"chain#{job}", "own teardown")] for job in ("fails", "ends")]
     assert ends == [[True] * 3, [False] * 3]
 
 
+@beside("ray, with ddp")
 def test_a_remote_launcher_waits_for_a_slow_teardown_and_reports_its_error(evidence_of):
     (outcome,) = evidence_of("ray, with ddp").outcomes["slow-end"]
     assert (outcome["code"], outcome["error"][-17:]) == (1, "the planted fault")

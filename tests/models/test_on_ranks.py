@@ -8,7 +8,7 @@ from tests.support import runs
 from tests.support.multimodal import CONV, TINY, WORDS, shop, write_coco, write_json_lines, write_shop
 from tests.support.ranks import assert_finished, run_jobs
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600), pytest.mark.xdist_group("models on ranks")]
 
 # Plain SGD, so that weights differ as gradients do.
 SGD = ["optimizer=sgd", "optimizer.momentum=0", "optimizer.lr=0.1", "training.max_updates=3", "loggers=null"]
@@ -56,7 +56,9 @@ def mixture(folder):
     members = {"shop": "annotations", "captions": "coco_captions"}
     words = ["dataset=mixture", *(f"dataset@dataset.datasets.{name}={kind}" for name, kind in members.items())]
     words += [word.replace("dataset.", "dataset.datasets.shop.") for word in shop(folder / "shop")[1:]]
-    words += [f"dataset.datasets.captions.{word}" for word in (f"root={folder / 'coco'}", "mismatch=0.5")]
+    words += [
+        f"dataset.datasets.captions.{word}" for word in (f"root={folder / 'coco'}", "mismatch=0.5", "val_fraction=0.2")
+    ]
     return [*words, *TINY["concat"], *PIECES, "dataset.sampling=round_robin", "training.max_updates=7"]
 
 

@@ -52,5 +52,5 @@ def test_mmbt_starts_as_its_sources_and_its_export_needs_no_hub(tmp_path, start)
 
 def test_a_missing_library_gives_its_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "timm", None)
-    with pytest.raises(framework.ConfigError, match=r"pip install 'lockstep-train\[timm\]'"):
+    with pytest.raises(framework.ConfigError, match="Run: pip install timm"):
         framework.train("digits", ["model=image_only"])

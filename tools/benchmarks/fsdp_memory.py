@@ -4,11 +4,10 @@ python tools/benchmarks/fsdp_memory.py [key=value ...]
 """
 
 import os
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
-
-import framework
 
 CONFIG = Path(__file__).parent / "workloads" / "configs" / "wide.yaml"
 RANKS = 4
@@ -18,7 +17,8 @@ CASES = {"ddp": ["backend=ddp"], "fsdp": FSDP, "fsdp, meta_init": [*FSDP, "train
 
 def peaks(*overrides: str) -> list[float]:
     with tempfile.TemporaryDirectory() as folder:
-        framework.train(CONFIG, [*overrides, f"launcher.nproc_per_node={RANKS}", f"env.save_dir={folder}"])
+        words = [f"config={CONFIG}", *overrides, f"launcher.nproc_per_node={RANKS}", f"env.save_dir={folder}"]
+        subprocess.run([sys.executable, "-m", "framework", *words], check=True)
         return [float(Path(folder, f"peak-{rank}").read_text()) for rank in range(RANKS)]
 
 
