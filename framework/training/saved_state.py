@@ -69,9 +69,8 @@ class Snapshot:
         if not is_sharded(value) and (value.dim() == 0 or value.numel() == 0 or value.is_sparse):
             return value.detach().cpu().clone()
         key = self._keys_by_identity.setdefault(id(value), "/".join(keys))
-        is_lazy = value.device.type == "xla"  # It has no storage that could be written.
         if self._rank == 0 or is_sharded(value):
-            self._tensors[key] = value.detach().cpu() if is_lazy else value.detach()
+            self._tensors[key] = value.detach()
         return (_REFERENCE, key, tuple(value.shape), value.dtype)
 
 
@@ -128,6 +127,7 @@ def _library() -> Any:
 
     # ... not in use, as no_dist asked. catch_warnings would not be safe in the thread that saves.
     warnings.filterwarnings("ignore", "torch.distributed is", module=r"(framework|torch\.distributed\.checkpoint)\b")
+    warnings.filterwarnings("ignore", "TypedStorage is deprecated")  # Torch 2.9's writer trips its own warning.
     return library
 
 

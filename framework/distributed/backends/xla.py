@@ -41,7 +41,8 @@ class XLA(Single):
             self._set_variables(PT_XLA_DEBUG=1)
         self._default_variables(TF_CPP_MIN_LOG_LEVEL=2)  # Or SPMD warns of its own future at each compilation.
         self._xla, runtime = optional("torch_xla"), optional("torch_xla.runtime")
-        if "CompileTime" in optional("torch_xla.debug.metrics").metric_names() and self._spmd != runtime.is_spmd():
+        # Its own is_spmd() reads a variable, which each run's teardown removes. The mode itself stays.
+        if vars(self._xla).setdefault("lockstep_spmd", self._spmd) != self._spmd:
             raise ConfigError("backend.spmd: XLA cannot change this in a process that has used it. Start a new one.")
         if self._spmd:
             runtime.use_spmd()
