@@ -56,9 +56,8 @@ def mixture(folder):
     members = {"shop": "annotations", "captions": "coco_captions"}
     words = ["dataset=mixture", *(f"dataset@dataset.datasets.{name}={kind}" for name, kind in members.items())]
     words += [word.replace("dataset.", "dataset.datasets.shop.") for word in shop(folder / "shop")[1:]]
-    words += [
-        f"dataset.datasets.captions.{word}" for word in (f"root={folder / 'coco'}", "mismatch=0.5", "val_fraction=0.2")
-    ]
+    captions = (f"root={folder / 'coco'}", "mismatch=0.5", "val_fraction=0.2", "image_processor.size=16")
+    words += [f"dataset.datasets.captions.{word}" for word in captions]
     return [*words, *TINY["concat"], *PIECES, "dataset.sampling=round_robin", "training.max_updates=7"]
 
 
