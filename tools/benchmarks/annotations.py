@@ -18,6 +18,8 @@ from typing import Any
 import psutil
 from PIL import Image
 
+from framework.imports import heavy_imports
+
 ROWS_AN_IMAGE = 50
 WORKER_READS = 0.1  # Of the rows, at random.
 
@@ -77,9 +79,12 @@ def read_some(rows: Any, report: Any) -> None:
 
 def measure(step: Callable[[Path], Any], file: Path) -> str:
     """In a process of its own, with the imports done: they are the same for any number of rows."""
-    import pyarrow.compute
-    import torch
-    import torchvision.transforms.v2  # noqa: F401
+    with heavy_imports():  # As `train` does them.
+        import pyarrow.compute
+        import torch
+        import torchvision.transforms.v2  # noqa: F401
+
+        import framework.data.annotations  # noqa: F401
 
     torch.set_num_threads(1)
     pyarrow.array([1]).to_numpy()
