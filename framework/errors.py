@@ -8,6 +8,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+OTHER_OBJECTIVE = "A model that gives embeddings needs objective=contrastive."
+
 
 class LockstepError(Exception):
     """An error whose message is enough: it is shown without a traceback."""
@@ -123,5 +125,5 @@ def entry(values: Mapping[str, Any], key: str, holder: Literal["batch", "output"
     setting = "target_key" if holder == "batch" else "output_key"
     raise ConfigError(
         f"The {'batch' if holder == 'batch' else 'output of the model'} has no '{key}'. {suggest(key, values)}\n"
-        f"Rename the entry, or set {setting} on the loss or metric that reads it."
+        f"Rename the entry, or set {setting} on the loss or metric that reads it. {OTHER_OBJECTIVE}"
     )

@@ -1,6 +1,7 @@
 """The model with its losses, on a backend; and the evaluator that scores it."""
 
 import os
+from collections.abc import Mapping
 from contextlib import nullcontext
 from typing import Any
 
@@ -18,7 +19,7 @@ from framework.data.randomness import key, seed_all
 from framework.distributed.across_ranks import AcrossRanks
 from framework.distributed.backends.base import Backend, World
 from framework.distributed.sync_batchnorm import BATCH_NORMS, synchronise_batch_norms
-from framework.errors import ConfigError, suggest
+from framework.errors import ConfigError, abridge, suggest
 from framework.losses.contrastive import Contrastive, Seats
 from framework.metrics.adapter import MetricAdapter
 from framework.parts import Parts
@@ -43,6 +44,7 @@ def build_learner(parts: Parts, data: Data, config: Config, world: World, recipe
     """One rank builds first, so that pretrained weights are downloaded once and the others find them cached."""
     settings = config.settings.training
     built: list[Learner] = []
+    _refuse_unlike_tasks(parts["model"], data, config)
 
     def build() -> None:
         seed_all(key(settings.seed, "model"), world.device)
@@ -64,6 +66,16 @@ def build_learner(parts: Parts, data: Data, config: Config, world: World, recipe
         if not built[0].losses_for(task) and config.settings.run_type == "train":
             raise config.error("losses", f"none is for the task '{task}'. Add one with for_task: {task}.")
     return built[0]
+
+
+def _refuse_unlike_tasks(model: Component, data: Data, config: Config) -> None:
+    """A mixture tells the model only what its tasks have alike."""
+    for part in model.with_nested():
+        for name in part.lacking(data.info):
+            if values := [f"{task} has {own[name]}" for task, own in data.info.get("tasks", {}).items() if name in own]:
+                key = f"{part.key}.{name}"
+                remedy = f"Process the tasks' inputs alike or, if the model can take them all, set {key}=..."
+                raise config.error(key, f"the tasks differ in it: {abridge(values)}.\n{remedy}")
 
 
 def _task_of(part: Component, data: Data, config: Config) -> str | None:
@@ -144,10 +156,23 @@ def build_metrics(parts: Parts, data: Data, config: Config) -> dict[str, MetricA
     for name, part in parts.group("metrics").items():
         named = _task_of(part, data, config)
         for task in [named] if named else data.info.get("tasks", [None]):
-            metric = part.build(info_of(data.info, task))
+            info = info_of(data.info, task)
+            _refuse_single_labels(part, info, config)
+            metric = part.build(info)
             options: dict[str, Any] = part.options | {"for_task": task}
             metrics[name if task == named else f"{name}/{task}"] = MetricAdapter(metric, **options)
     return metrics
+
+
+def _refuse_single_labels(metric: Component, info: Mapping[str, Any], config: Config) -> None:
+    """torchmetrics would only say that `num_labels` is no number."""
+    if metric.argument("task") == "multilabel" and metric.takes("num_labels") and "num_labels" not in info:
+        raise config.error(
+            metric.key,
+            "is for several labels a sample, and the dataset does not say that it has them.\n"
+            "If a column holds lists such as 'a;b', name it as in dataset.columns.labels=tags. With one label a "
+            "sample, drop objective=multi_label. A dataset of your own gives `num_labels` in its info().",
+        )
 
 
 def missing_labels(split: str, data: Data, learner: Learner, metrics: dict[str, MetricAdapter]) -> set[str]:

@@ -58,16 +58,23 @@ class Component:
         except ValueError as error:
             raise self._error(self.key, str(error)) from None
 
+    def argument(self, name: str) -> Any:
+        """What the config gives for it, or None."""
+        return self._arguments.get(name)
+
     def takes(self, name: str) -> bool:
         """Whether `build` would fill this parameter, here or in a nested component."""
         return any(part._is_open(name) for part in self.with_nested())
 
+    def lacking(self, offered: Collection[str]) -> list[str]:
+        """The arguments without a default that are neither in the config nor among those `offered`."""
+        required = [] if self._partial else self.signature.required
+        return [name for name in required if self._is_open(name) and name not in offered]
+
     def require(self, offered: Collection[str]) -> None:
-        """Fail if an argument without a default is neither in the config nor among those `offered`."""
-        for name in self.signature.required:
-            if self._is_open(name) and name not in offered and not self._partial:
-                key = f"{self.key}.{name}"
-                raise self._error(key, f"is missing: {self.path} needs it. Set {key}=... in the config.")
+        for name in self.lacking(offered):
+            key = f"{self.key}.{name}"
+            raise self._error(key, f"is missing: {self.path} needs it. Set {key}=... in the config.")
 
     def build(
         self,

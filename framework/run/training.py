@@ -16,7 +16,7 @@ from framework.config.resolved import Config
 from framework.console import log
 from framework.data.builder import SPLITS
 from framework.distributed.backends.base import Backend, World
-from framework.errors import ConfigError, DataError, LockstepError, abridge, suggest
+from framework.errors import OTHER_OBJECTIVE, ConfigError, DataError, LockstepError, abridge, suggest
 from framework.files import read_json, write_json
 from framework.metrics.adapter import MetricAdapter
 from framework.records import admission
@@ -168,7 +168,7 @@ class TrainingRun:
                 present = set().union(*data.keys["train"].values())
                 raise ConfigError(
                     f"The dataset's items have no '{name}'. {suggest(name, present)}\n"
-                    "Rename the entry, or set target_key on the losses and metrics that read it."
+                    f"Rename the entry, or set target_key on the losses and metrics that read it. {OTHER_OBJECTIVE}"
                 )
         others = [split for split in data.readers if split != "train"]
         for split in others:

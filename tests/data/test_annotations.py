@@ -217,3 +217,25 @@ def test_a_spawned_loader_worker_is_sent_no_rows():
     item, sent = dataset[19_000], pickle.dumps(dataset)
     assert len(sent) < 10_000
     assert pickle.loads(sent)[19_000]["id"] == item["id"]
+
+
+def test_spellings_of_one_label_are_reported_and_other_signs_tell_labels_apart():
+    usual = ["light blue"] * 2 + ["C", "C++", "C#", "1", "-1", "1.5", "15", ".", ",", "..."]
+    typed = ["light blue.", "light  blue", "Light\u00a0blue,", "\uff4cight blue"]
+    write_csv("typed.csv", [{"text": "x", "label": label} for label in usual + typed])
+    report = problems("typed.csv")
+    assert "the annotations have 4 problems" in report
+    for line, label in enumerate(typed, len(usual) + 2):
+        assert f"typed.csv:{line}: '{label}' is 'light blue' elsewhere" in report
+    every = sorted({*usual, *typed})
+    assert builder("typed.csv", classes=every).info()["classes"] == every
+
+
+def test_a_val_file_without_the_label_column_is_named_and_a_test_file_is_not(caplog):
+    write_csv("train.csv", [{"text": "x", "kind": "a"}])
+    write_csv("typo.csv", [{"text": "x", "knid": "a"}])
+    options = {"columns": {"label": "kind"}, "model_needs": {"text": {}, "label": {}}}
+    builder("train.csv", val="train.csv", test="typo.csv", **options)
+    assert "has no column" not in caplog.text
+    builder("train.csv", val="typo.csv", **options)
+    assert "typo.csv has no column 'kind', so the run is not validated" in caplog.text

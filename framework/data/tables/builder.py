@@ -10,6 +10,7 @@ from typing import Annotated, Any
 from pydantic import Field, PositiveInt
 
 from framework.config.identity import digest
+from framework.console import log
 from framework.data.builder import ANYTHING, DatasetBuilder, Fraction, check_fractions
 from framework.data.processors.base import Item, Processor, collate
 from framework.data.processors.image import ImageProcessor
@@ -189,18 +190,23 @@ class TableBuilder(DatasetBuilder):
             classes = table.layout.classes or choose_classes(role, checks.label_counts(pool), self.max_answers)
         return Targets(role, classes) if role and classes and not self.mismatch else None
 
+    @property
+    def _label_column(self) -> str:
+        columns = getattr(self, "columns", None) or {}
+        named = [repr(name) for role, name in columns.items() if name and role in LABEL_ROLES]
+        return named[0] if named else "'label', 'labels' or 'answers'"
+
     def _check_labels(self, problems: Problems) -> None:
         targets, splits = self._targets, {name: self._split(name) for name in self.needed_splits}
         if (train := splits.get("train")) is not None:
             if "label" in self.model_needs and not train.is_labelled:
-                named = [
-                    name
-                    for role, name in (getattr(self, "columns", None) or {}).items()
-                    if name and role in LABEL_ROLES
-                ]
-                sought = repr(named[0]) if named else "'label', 'labels' or 'answers'"
-                problems.add(MISSING_COLUMN, self._sources["train"].name, f"no {sought} to learn")
+                problems.add(MISSING_COLUMN, self._sources["train"].name, f"no {self._label_column} to learn")
                 return
+            if "label" in self.model_needs and "val" in self._tables and not self._tables["val"].layout.label_role:
+                log.warning(
+                    f"{self._sources['val'].name} has no column {self._label_column}, so the run is not validated. "
+                    "If it has labels, name their column as the training file does."
+                )
             if targets and targets.role != "answers" and not self.classes and not train.table.layout.classes:
                 checks.check_spelling(divide(train.table, {})["train"], problems)
         for split in splits.values():

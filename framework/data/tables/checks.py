@@ -22,7 +22,7 @@ BAD_FEATURES = Kind("Missing region features", "Check dataset.features, the fold
 NO_LABEL = Kind("Rows without a label", "Label all rows of a split or, in val and test, none.")
 OTHER_LABELS = Kind("Labels of another kind", "Use the same column in every file.")
 UNSEEN_LABEL = Kind("Labels unseen in training", "Correct them, or list every class in dataset.classes.")
-LABEL_CASE = Kind("Labels that differ only in case", "Spell them alike, or list every class in dataset.classes.")
+LABEL_SPELLING = Kind("One label in several spellings", "Spell them alike, or list every class in dataset.classes.")
 
 _THREADS, _FILES_A_TASK = 8, 256  # On a network file system, the time goes into waiting for each file.
 
@@ -127,9 +127,15 @@ def check_classes(split: Split, classes: Sequence[str], problems: Problems) -> N
 
 def check_spelling(split: Split, problems: Problems) -> None:
     counts = label_counts(split)
-    usual = {name.casefold(): name for name in sorted(counts, key=lambda name: (counts[name], name))}
+    usual = {_bare(name): name for name in sorted(counts, key=lambda name: (counts[name], name))}
     for place, name in _places_of(split, counts.keys() - usual.values()):
-        problems.add(LABEL_CASE, place, f"'{name}' is '{usual[name.casefold()]}' elsewhere")
+        problems.add(LABEL_SPELLING, place, f"'{name}' is '{usual[_bare(name)]}' elsewhere")
+
+
+def _bare(label: str) -> str:
+    """Without what typing varies. Other signs stay, since they tell C from C++, and 1 from -1."""
+    words = " ".join(unicodedata.normalize("NFKC", label).casefold().split())
+    return words.rstrip(" .,;") or words
 
 
 def _places_of(split: Split, names: Collection[str]) -> Iterator[tuple[str, str]]:
