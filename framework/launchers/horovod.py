@@ -3,6 +3,7 @@
 import os
 import shlex
 import signal
+import socket
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -58,9 +59,8 @@ class Horovod:
             return show_finished(config)
         with remote_workers(config) as remote, handling_stop_signals(remote.pass_on):
             output = self._run(workers, remote)
-            return remote.conclude(
-                0, f"horovodrun ended before any worker had a result. It said:\n{output}", is_elastic
-            )
+            silence = f"horovodrun ended before any worker had a result. It said:\n{output}"
+            return remote.conclude(0, socket.gethostname(), silence, is_elastic)
 
     def _run(self, workers: int, remote: RemoteWorkers) -> str:
         worker = [sys.executable, "-P", "-m", "framework.launchers.remote_main", str(remote.mailbox.folder)]

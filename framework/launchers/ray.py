@@ -68,6 +68,7 @@ class Ray:
         workers = self._workers or gpus or 1
         check_world(workers, config, parts)
         with remote_workers(config) as remote, self._actors(ray, workers, min(gpus, 1), config) as (actors, nodes):
+            hosts = {node["NodeID"]: node["NodeManagerHostname"] for node in ray.nodes()}
             with handling_stop_signals(remote.pass_on):
                 calls = [
                     actor.work.remote(library, str(remote.mailbox.folder), asdict(topology))
@@ -79,7 +80,8 @@ class Ray:
 
                 remote.wait(lambda: len(ended()) == workers, is_doomed=lambda: len(ended()) > len(remote.results()))
             try:
-                return remote.conclude(calls.index(ended()[0]), DIED)
+                silent = calls.index(ended()[0])
+                return remote.conclude(silent, hosts[nodes[silent]], DIED)
             except RunFailed as error:
                 if remote.signal:  # No restart.
                     raise Interrupted(remote.signal, str(error)) from None

@@ -81,7 +81,7 @@ class RemoteWorkers:
         outcomes = self.mailbox.read_all("outcome")
         return [Result(outcome["result"], Path(outcome["save_dir"])) for outcome in outcomes if "result" in outcome]
 
-    def conclude(self, silent_rank: int, silence: str, is_elastic: bool = False) -> Result:
+    def conclude(self, silent_rank: int, silent_host: str, silence: str, is_elastic: bool = False) -> Result:
         """Return the result or raise the failure. `silence` describes an end of which no worker has said anything."""
         failures = [Failure(**item["failure"]) for item in self.mailbox.read_all("outcome") if "failure" in item]
         if (results := self.results()) and (is_elastic or not failures):
@@ -93,7 +93,7 @@ class RemoteWorkers:
         if self.signal:
             raise Interrupted(self.signal)
         update = last_known_update(self._config.folder)
-        raise Failure("lost", silent_rank, socket.gethostname(), update, silence).as_error()
+        raise Failure("lost", silent_rank, silent_host, update, silence).as_error()
 
     def show_output(self) -> None:
         for suffix, stream in (("out", sys.stdout), ("err", sys.stderr)):
