@@ -120,6 +120,8 @@ def barriers(evidence):
     before, after = (evidence.events("chain#ends", f"{side} barrier") for side in ("before", "after"))
     assert len(before) == len(after) == evidence.subject.world_size
     assert before[-1]["time"] < after[0]["time"]
+    # An engine's own timer would overrule distributed.timeout, and name no rank.
+    assert all(seconds >= 7 * 24 * 3600 for event in after for seconds in event["timers"])
 
 
 def same_weights(evidence):

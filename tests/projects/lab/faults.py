@@ -11,6 +11,7 @@ import socket
 import time
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
 
 from framework.distributed.topology import read_topology
@@ -83,7 +84,13 @@ class Latecomer:
         time.sleep(0.3 * (run.rank == run.world_size - 1))
         record("before barrier")
         run.barrier("lab")
-        record("after barrier")
+        record("after barrier", timers=_collectives_timers())
+
+
+def _collectives_timers():
+    """The seconds after which each of torch's process groups gives up on a late rank."""
+    groups = dist.distributed_c10d._world.pg_map
+    return [group._get_backend(torch.device("cpu")).options._timeout.total_seconds() for group in groups]
 
 
 class Moments:
