@@ -4,6 +4,7 @@ from framework.config.compose import Experiment, compose
 from framework.config.overrides import Overrides
 from framework.config.resolved import Config
 from framework.console import screen_output
+from framework.imports import heavy_imports, import_training_libraries
 from framework.launchers.spares import Spare, forked_spares, spares_for
 from framework.parts import Parts, experiment_scope
 from framework.records.result import Result
@@ -17,9 +18,12 @@ def train(config: Experiment, overrides: Overrides = ()) -> Result:
     return start(compose(config, overrides))
 
 
-def start(config: Config, spares: list[Spare] | None = None) -> Result:
+def start(config: Config, spares: list[Spare] | None = None, owns_process: bool = False) -> Result:
     with experiment_scope(config), screen_output(speaks=not config.quiet):
         parts = Parts(config)
+        if owns_process and config.settings.run_type == "train" and parts["launcher"].path.endswith(".Local"):
+            with heavy_imports():  # This process may be a worker, and would else pay for them again when it exits.
+                import_training_libraries()
         result: Result = parts["launcher"].build().launch(config, parts, [] if spares is None else spares)
         return result
 
@@ -27,4 +31,4 @@ def start(config: Config, spares: list[Spare] | None = None) -> Result:
 def start_as_command(config: Config) -> Result:
     """In a process that is ours and has imported none of the user's code, so that workers can be forked from it."""
     with forked_spares(spares_for(config)) as spares:
-        return start(config, spares)
+        return start(config, spares, owns_process=True)
