@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
+# The tests start Python hundreds of times, and each start would compile its imports anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: train test test-slow test-cluster test-engines test-install lint install engines
 
@@ -17,7 +19,7 @@ test-slow: $(READY)
 
 test-cluster: $(READY)
 	$(BIN)/python -m pip install --quiet -r tools/benchmarks/requirements.txt
-	$(BIN)/pytest -n 2 --maxschedchunk 1 -m cluster $(ARGS)
+	$(BIN)/pytest -n 3 --maxschedchunk 1 -m cluster $(ARGS)
 
 test-engines: engines
 	$(BIN)/pytest -n 2 --dist loadgroup -m engine $(ARGS)

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import runs
 from tests.support.launches import await_update, lab_command
-from tests.support.processes import TRAIN, wait_until
+from tests.support.processes import wait_until
 
 pytestmark = pytest.mark.cluster
 
@@ -19,7 +19,7 @@ ELASTIC += ["callbacks.pace={_target_:lab.parts.Pace,seconds:0.4}"]
 class Job:
     def __init__(self, cluster, start, run, fault=""):
         self.run = run
-        self._start = lambda host: lab_command(start, run, *ELASTIC, program=[*cluster.on(host), TRAIN], fault=fault)
+        self._start = lambda host: lab_command(start, run, *ELASTIC, program=cluster.train_on(host), fault=fault)
         self.nodes = {host: self._start(host) for host in HOSTS}
 
     def await_world(self, size, update=0):

@@ -20,7 +20,7 @@ def static_node(cluster, start, run, node, workers, *overrides, fault=""):
     words = ["launcher=static", "launcher.nnodes=2", "launcher.master_addr=node1", "launcher.master_port=29500"]
     words += [f"launcher.node_rank={node}", f"launcher.nproc_per_node={workers}", f"env.data_dir=data{node}"]
     words += [f"distributed.heartbeat_timeout={HEARTBEAT}", "training.num_workers=1", *overrides]
-    return lab_command(start, run, *words, program=[*cluster.on(f"node{node + 1}"), TRAIN], fault=fault)
+    return lab_command(start, run, *words, program=cluster.train_on(f"node{node + 1}"), fault=fault)
 
 
 def both_nodes(cluster, start, run, workers, *overrides, fault=""):
@@ -118,7 +118,7 @@ def test_a_save_may_take_45_seconds_after_any_warning_signal(cluster, start, tmp
     numbers = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
     words = [ENDLESS, "launcher.nproc_per_node=2", "training.checkpoint_interval=null"]
     words += ["callbacks.pace={_target_:lab.parts.Pace,seconds:0.2}"]
-    program = [*cluster.on("node1"), TRAIN]
+    program = cluster.train_on("node1")
     static = ["launcher.nnodes=1", "launcher.node_rank=0", "launcher.master_addr=node1", "launcher.master_port=29501"]
     launchers = [[], ["launcher=static", *static], ["launcher=elastic", "launcher.max_nodes=1"]]
     commands = {

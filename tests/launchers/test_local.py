@@ -90,6 +90,7 @@ def test_a_script_without_a_main_guard_runs_a_user_dir_project_with_spawned_load
     assert runs.gap(tmp_path / "run", tmp_path / "plain") < 1e-6
 
 
+@pytest.mark.slow
 def test_one_run_through_signals_and_kills(start, tmp_path, capsys):
     """Each start continues the last. While it runs, it listens on loopback only and keeps other jobs out."""
     run = tmp_path / "run"

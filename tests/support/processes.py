@@ -16,7 +16,7 @@ ROOT = Path(__file__).resolve().parents[2]
 BIN = Path(sys.executable).parent
 TRAIN = str(BIN / "train")
 DEADLINE = 150
-_MARK = "LOCKSTEP_TEST_MARK"
+MARK = "LOCKSTEP_TEST_MARK"
 
 
 class Command:
@@ -25,11 +25,17 @@ class Command:
     def __init__(self, arguments, folder, env=None):
         self.mark = uuid.uuid4().hex
         self._log = Path(folder) / f".output-{self.mark}"
+        program, *words = arguments
+        words = [str(word) for word in words]
+        env = {**os.environ, **{name: str(value) for name, value in (env or {}).items()}, MARK: self.mark}
+        if callable(program):  # A WarmTrain.
+            self.process = program(words, folder, env, self._log)
+            return
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(
-                [str(argument) for argument in arguments],
+                [str(program), *words],
                 cwd=folder,
-                env={**os.environ, **{name: str(value) for name, value in (env or {}).items()}, _MARK: self.mark},
+                env=env,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=subprocess.STDOUT,
@@ -59,7 +65,7 @@ class Command:
         found = []
         for process in psutil.process_iter():
             with suppress(psutil.Error):
-                if process.environ().get(_MARK) == self.mark and process.status() != psutil.STATUS_ZOMBIE:
+                if process.environ().get(MARK) == self.mark and process.status() != psutil.STATUS_ZOMBIE:
                     found.append(process)
         return found
 

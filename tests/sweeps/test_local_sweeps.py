@@ -38,6 +38,7 @@ def test_each_rank_of_a_trial_has_its_value_and_no_worker_starts_a_sweep(start, 
     assert sorted(item[:2] for item in seen) == [(0.1, 0), (0.1, 1), (0.2, 0), (0.2, 1)]
 
 
+@pytest.mark.slow
 def test_a_script_survives_a_failed_trial_and_continues_with_what_is_new(start, tmp_path):
     shutil.copytree(runs.LAB, tmp_path / "lab")
     (tmp_path / "grid.py").write_text(SCRIPT)
