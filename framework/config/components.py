@@ -72,8 +72,8 @@ class Component:
         return [name for name in required if self._is_open(name) and name not in offered]
 
     def require(self, offered: Collection[str]) -> None:
-        for name in self.lacking(offered):
-            key = f"{self.key}.{name}"
+        if missing := self.lacking(offered):
+            key = f"{self.key}.{missing[0]}"
             raise self._error(key, f"is missing: {self.path} needs it. Set {key}=... in the config.")
 
     def build(

@@ -19,11 +19,16 @@ DEADLINE = 150
 MARK = "LOCKSTEP_TEST_MARK"
 
 
+def new_mark():
+    """All have one length, so one can be written over another."""
+    return uuid.uuid4().hex
+
+
 class Command:
     """A started command. Its descendants inherit a mark in their environment, which finds them even as orphans."""
 
     def __init__(self, arguments, folder, env=None):
-        self.mark = uuid.uuid4().hex
+        self.mark = new_mark()
         self._log = Path(folder) / f".output-{self.mark}"
         program, *words = arguments
         words = [str(word) for word in words]

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from framework.cli import train
 from framework.imports import heavy_imports, import_training_libraries
-from tests.support.processes import MARK, ROOT, TRAIN, wait_until
+from tests.support.processes import MARK, ROOT, TRAIN, new_mark, wait_until
 
 
 class WarmTrain:
@@ -23,7 +23,7 @@ class WarmTrain:
         self._server = subprocess.Popen(
             [*prefix, sys.executable, "-m", __name__],
             cwd=ROOT,
-            env=os.environ | {MARK: "0" * 32},
+            env=os.environ | {MARK: new_mark()},
             stdin=subprocess.PIPE,
             text=True,
             start_new_session=True,

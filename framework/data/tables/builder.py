@@ -199,10 +199,11 @@ class TableBuilder(DatasetBuilder):
     def _check_labels(self, problems: Problems) -> None:
         targets, splits = self._targets, {name: self._split(name) for name in self.needed_splits}
         if (train := splits.get("train")) is not None:
-            if "label" in self.model_needs and not train.is_labelled:
+            needs_labels = "label" in self.model_needs
+            if needs_labels and not train.is_labelled:
                 problems.add(MISSING_COLUMN, self._sources["train"].name, f"no {self._label_column} to learn")
                 return
-            if "label" in self.model_needs and "val" in self._tables and not self._tables["val"].layout.label_role:
+            if needs_labels and "val" in self._tables and not self._tables["val"].layout.label_role:
                 log.warning(
                     f"{self._sources['val'].name} has no column {self._label_column}, so the run is not validated. "
                     "If it has labels, name their column as the training file does."
