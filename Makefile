@@ -5,7 +5,7 @@ READY := $(VENV)/.installed
 # The tests start Python hundreds of times, and each start would compile its imports anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: train test test-slow test-cluster test-engines test-install lint install engines
+.PHONY: train test test-slow test-cluster test-engines test-install test-gpu gpu-wheels lint install engines
 
 train: $(READY)
 	$(BIN)/train config=digits $(ARGS)
@@ -26,6 +26,20 @@ test-engines: engines
 
 test-install: $(READY)
 	$(BIN)/pytest -n 2 -m install $(ARGS)
+
+# It installs nothing: a GPU machine may have no network, and a torch of its own.
+test-gpu:
+	$(if $(wildcard $(READY)),$(BIN)/python,$(PYTHON)) tools/gpu_report.py $(ARGS)
+
+# What a machine with torch may still lack, for its version of Python. antlr4 is published without a wheel.
+GPU_PYTHON ?= 3.12
+GPU_WHEELS = hydra-core omegaconf pydantic pydantic-core annotated-types typing-inspection typing-extensions pooch platformdirs submitit
+gpu-wheels: $(READY)
+	rm -rf .whl && mkdir .whl
+	$(BIN)/python -m pip freeze --exclude-editable > .whl/versions.txt
+	$(BIN)/python -m pip wheel --quiet --no-deps -c .whl/versions.txt -w .whl antlr4-python3-runtime
+	$(BIN)/python -m pip download --quiet --no-deps -c .whl/versions.txt -d .whl --only-binary=:all: \
+		--python-version $(GPU_PYTHON) --platform manylinux2014_x86_64 $(GPU_WHEELS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -22,7 +22,8 @@ def run_jobs(folder, world_size, jobs, deadline=420, python=(sys.executable,)):
     """
     listing = folder / f"jobs-{world_size}.json"
     listing.write_text(json.dumps(jobs))
-    env = {"WORLD_SIZE": world_size, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "PYTHONPATH": ROOT}
+    env = {"WORLD_SIZE": world_size, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     command = [*python, "-m", __name__, listing]
     ranks = [Command(command, folder, env | {"RANK": rank, "LOCAL_RANK": rank}) for rank in range(world_size)]
     try:
