@@ -58,8 +58,8 @@ def test_an_installed_package_trains_from_an_empty_folder(start, tmp_path, clone
     scripts = environment(tmp_path / "venv")
     what = {"wheel": wheel, "git URL": f"git+{clone.as_uri()}", "clone": "."}[source]
     start(scripts / "pip", "install", "--no-deps", "--ignore-installed", what, folder=clone).expect(0)
-    start(scripts / "train", "config=digits").expect(0)
-    assert accuracy(tmp_path) >= 0.97
+    start(scripts / "train", "config=digits", "training.max_updates=2").expect(0)  # `make train` trains to the end.
+    assert 0 < accuracy(tmp_path) < 1
     start(scripts / "lockstep", "new", "shapes").expect(0)
     assert "shapes.parts.Net" in start(scripts / "train", "config=shapes/configs/base.yaml", "--cfg=job").expect(0)
     assert str(tmp_path) in start(scripts / "python", "-c", "import framework; print(framework.__file__)").expect(0)

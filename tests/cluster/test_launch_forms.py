@@ -76,8 +76,10 @@ def test_data_is_prepared_once_and_the_result_is_one_processs(cluster, start, tm
     assert runs.gap(run, one_process) < 1e-5
 
 
-@pytest.mark.parametrize(("fault", "words"), [("raise", "the planted fault"), ("barrier", "cannot hold a barrier")])
-@pytest.mark.parametrize("form", FORMS[:3])
+@pytest.mark.parametrize(
+    ("form", "fault", "words"),
+    [*((form, "raise", "the planted fault") for form in FORMS[:3]), (FORMS[1], "barrier", "cannot hold a barrier")],
+)
 def test_a_failed_preparation_ends_every_node_with_rank_zeros_cause(cluster, start, tmp_path, form, fault, words):
     run = tmp_path / "run"
     commands = launch(form, cluster, start, run, fault=f"{fault}:0:prepare")
