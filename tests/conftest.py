@@ -13,7 +13,7 @@ os.environ["HF_DATASETS_CACHE"] = f"{_data_dir.name}/datasets"
 import pytest  # noqa: E402
 from hypothesis import settings  # noqa: E402
 
-from framework.imports import heavy_imports, import_training_libraries  # noqa: E402
+from framework.utils.imports import heavy_imports, import_training_libraries  # noqa: E402
 from tests.support.processes import Command  # noqa: E402
 from tests.support.server import FileServer  # noqa: E402
 

@@ -17,6 +17,7 @@ from PIL import Image
 
 import framework
 from framework.cli import lockstep, train
+from framework.cli.arguments import split_experiment
 from framework.config import projects
 from framework.data.tables.builder import TableBuilder
 from framework.public import PUBLIC
@@ -51,7 +52,7 @@ def stand_ins(generated, tmp_path, server):
         if "=fashion_mnist" in " ".join(words):
             return fashion
         is_a_run = "training.max_updates=2" in words and not any(word.startswith("-") for word in words)
-        return offline(*train.split_experiment(words)) if is_a_run and "=" in words[0] else []
+        return offline(*split_experiment(words)) if is_a_run and "=" in words[0] else []
 
     return overrides
 

@@ -3,8 +3,8 @@
 import argparse
 from typing import Any
 
-from framework.files import to_json
-from framework.imports import heavy_imports
+from framework.utils.files import to_json
+from framework.utils.imports import heavy_imports
 
 _TOP = 5
 
@@ -13,8 +13,8 @@ def run(options: argparse.Namespace) -> None:
     with heavy_imports():
         import torch
 
-        from framework.inference import load_model
-        from framework.training.decoding import info_of, names_or_numbers, probabilities
+        from framework.inference.model import load_model
+        from framework.targets.decoding import info_of, names_or_numbers, probabilities
 
     model = load_model(options.run, device=options.device, trust=options.trust, user_dir=options.user_dir)
     inputs = {name: value for name in ("image", "text", "features") if (value := getattr(options, name)) is not None}

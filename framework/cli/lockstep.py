@@ -5,8 +5,8 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from framework.commands import Parser, exit_code_of
-from framework.sweeps.options import EXAMPLES, add_sweep_flags
+from framework.sweeps.flags import EXAMPLES, add_sweep_flags
+from framework.utils.commands import Parser, exit_code_of
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -4,21 +4,21 @@ import argparse
 import sys
 from pathlib import Path
 
-from framework.console import duration
+from framework.checkpoint.store import Shelf, update_of
 from framework.errors import ConfigError
-from framework.files import RunFolder, read_json
 from framework.records.history import read_history
 from framework.records.result import describe
-from framework.records.shelf import Shelf, update_of
 from framework.records.status import read_status
 from framework.sweeps.ledger import SweepFolder
+from framework.utils.console import duration
+from framework.utils.files import RunFolder, read_json
 
 
 def run(options: argparse.Namespace) -> None:
     path = Path(options.run).expanduser()
     folder = RunFolder(path.parent if path.is_file() else path)
     if (sweep := SweepFolder(folder.root)).ledger.exists():
-        from framework.sweeps.watching import show
+        from framework.sweeps.results.watching import show
 
         show(sweep, until_done=sys.stdout.isatty() and not options.once)
         return

@@ -2,8 +2,8 @@
 
 import argparse
 
-from framework.cli.train import split_experiment
-from framework.sweeps.entry import Script, name_of, run_sweep
+from framework.cli.arguments import split_experiment
+from framework.sweeps.api import Script, name_of, run_sweep
 
 
 def run(options: argparse.Namespace) -> int:

@@ -4,10 +4,11 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from framework.commands import Parser, exit_code_of
+from framework.cli.arguments import split_experiment
 from framework.errors import ConfigError
-from framework.imports import heavy_imports
-from framework.sweeps.options import add_sweep_flags
+from framework.sweeps.flags import add_sweep_flags
+from framework.utils.commands import Parser, exit_code_of
+from framework.utils.imports import heavy_imports
 
 EXAMPLES = """\
 examples:
@@ -28,17 +29,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return exit_code_of(lambda: _train(sys.argv[1:] if arguments is None else arguments, arguments is None))
 
 
-def split_experiment(words: Sequence[str]) -> tuple[str | None, list[str]]:
-    """The value of `config=`, and the overrides."""
-    named = [word.removeprefix("config=") for word in words if word.startswith("config=")]
-    if len(named) > 1:
-        raise ConfigError("config= is given twice. To combine files, name one in the other's defaults list.")
-    if not named and not any(word.startswith(("model", "dataset")) for word in words):
-        meant = next((f" Did you mean config={word}?" for word in words if "=" not in word), "")
-        raise ConfigError(f"Name an experiment, as in config=digits; `lockstep list` shows them.{meant}")
-    return named[0] if named else None, [word for word in words if not word.startswith("config=")]
-
-
 def _train(arguments: Sequence[str], owns_process: bool) -> int | None:
     parser = Parser(
         prog="train",
@@ -57,7 +47,7 @@ def _train(arguments: Sequence[str], owns_process: bool) -> int | None:
     experiment, overrides = split_experiment(options.overrides)
 
     # Each import waits until it is needed: --help takes neither, and a mistake in the config needs no torch.
-    from framework.config.compose import compose
+    from framework.config.composition.compose import compose
 
     config = compose(experiment, overrides)
     if options.cfg:
@@ -73,7 +63,7 @@ def _train(arguments: Sequence[str], owns_process: bool) -> int | None:
 
 def _sweep(options: argparse.Namespace) -> int:
     from framework.cli import sweep_command
-    from framework.config.overrides import parse_overrides
+    from framework.config.composition.overrides import parse_overrides
 
     if options.cfg:
         raise ConfigError("--cfg shows one run's config. For a sweep or a job, use --dry-run.")

@@ -5,10 +5,10 @@ import tempfile
 import textwrap
 from pathlib import Path
 
-from framework.cli.train import split_experiment
-from framework.config.compose import compose
+from framework.cli.arguments import split_experiment
+from framework.config.composition.compose import compose
 from framework.errors import ConfigError
-from framework.imports import heavy_imports
+from framework.utils.imports import heavy_imports
 
 
 def run(options: argparse.Namespace) -> int:
@@ -17,7 +17,7 @@ def run(options: argparse.Namespace) -> int:
     config = compose(*split_experiment(options.overrides))
 
     with heavy_imports():
-        from framework.launchers.spares import forked_spares
+        from framework.launchers.processes.prefork import forked_spares
         from framework.verify.checks import Verification
         from framework.verify.trials import one_thread
 

@@ -7,11 +7,10 @@ from typing import Any
 from omegaconf import OmegaConf
 from pydantic import BaseModel, ConfigDict
 
-from framework.config.layers import as_list
 from framework.config.schema import Settings
-from framework.config.tree import error_at
+from framework.config.tree import as_list, error_at
 from framework.errors import ConfigError
-from framework.files import FORMAT_VERSION, RunFolder
+from framework.utils.files import FORMAT_VERSION, RunFolder
 
 
 class Config(BaseModel):

@@ -31,7 +31,8 @@ class Snapshot:
         """Whether the two copies of Lockstep know the same config keys, so that one can run what the other composed."""
 
         def dialect(package: Path) -> list[bytes]:
-            files = [*package.glob("config/*.py"), *package.glob("configs/**/*.yaml"), *package.glob("*/orders.py")]
+            patterns = ("config/**/*.py", "configs/**/*.yaml", "sweeps/executors/trial_main.py")
+            files = [path for pattern in patterns for path in package.glob(pattern)]
             return [path.read_bytes() for path in sorted(files)]
 
         return self == other or dialect(self.library / "framework") == dialect(other.library / "framework")

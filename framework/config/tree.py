@@ -16,6 +16,12 @@ def is_component(value: object) -> bool:
     return isinstance(value, Mapping) and "_target_" in value
 
 
+def as_list(value: Any) -> list[Any]:
+    if value is None:
+        return []
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
 def dotted(path: KeyPath) -> str:
     return ".".join(map(str, path))
 

@@ -11,6 +11,8 @@ SPLITS = ("train", "val", "test")
 SPLIT_NAMES = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 SPLIT_NAMES |= dict.fromkeys(("val", "valid", "validation", "dev"), "val")
 
+# What a model reads: input -> how the dataset should process it, unless the config says otherwise.
+Needs = dict[str, dict[str, Any]]
 ANYTHING = "*"  # Among a model's needs: a part of it does not say what it reads.
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 

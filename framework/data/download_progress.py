@@ -6,7 +6,7 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn, TransferSpeedColumn
 
-from framework.console import EVERY_RANK, log
+from framework.utils.console import EVERY_RANK, log
 
 _SECONDS_BETWEEN_LINES = 30
 

@@ -16,7 +16,7 @@ from filelock import FileLock
 
 from framework.data.download_progress import DownloadProgress
 from framework.errors import DataError
-from framework.files import write_text
+from framework.utils.files import write_text
 
 RETRIES = 2
 TIMEOUT = 30  # Seconds without a byte.

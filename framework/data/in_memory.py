@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from framework.data.randomness import Draws, send
 from framework.errors import DataError
+from framework.utils.seeding import Draws, send
 
 Transform = Callable[[dict[str, Any], Draws], dict[str, Any]]
 _CPU = torch.device("cpu")

@@ -9,8 +9,8 @@ from ipaddress import ip_address
 from pathlib import Path
 from typing import Any
 
-from framework.distributed.coordinator import Coordinator
-from framework.distributed.meeting import LOOPBACK
+from framework.distributed.control.address import LOOPBACK
+from framework.distributed.control.coordinator import Coordinator
 from framework.errors import ConfigError
 
 

@@ -5,11 +5,11 @@ from contextlib import closing
 from pydantic import NonNegativeInt, PositiveInt
 
 from framework.config.resolved import Config
+from framework.factory.components import Parts
+from framework.launchers.membership.rendezvous import Rendezvous
+from framework.launchers.membership.restarts import check_elastic, take_part
 from framework.launchers.nodes import check_world, has_finished, workers_for
-from framework.launchers.rendezvous import Rendezvous
-from framework.launchers.restarts import check_elastic, take_part
-from framework.launchers.spares import Spare
-from framework.parts import Parts
+from framework.launchers.processes.prefork import Spare
 from framework.records.result import Result
 from framework.run.training import show_finished
 

@@ -15,14 +15,14 @@ from pydantic import PositiveInt
 from framework.config.resolved import Config
 from framework.distributed.signals import handling_stop_signals, signal_when_orphaned
 from framework.distributed.topology import without_ranks
-from framework.imports import import_path, require
+from framework.factory.components import Parts
+from framework.launchers.membership.restarts import check_elastic
 from framework.launchers.nodes import check_world, has_finished, refuse_outer_ranks, workers_for
-from framework.launchers.remote import RemoteWorkers, remote_workers
-from framework.launchers.restarts import check_elastic
-from framework.launchers.spares import Spare
-from framework.parts import Parts
+from framework.launchers.processes.prefork import Spare
+from framework.launchers.processes.remote import RemoteWorkers, remote_workers
 from framework.records.result import Result
 from framework.run.training import show_finished
+from framework.utils.imports import import_path, require
 
 
 class Horovod:

@@ -6,17 +6,17 @@ import torch
 from pydantic import PositiveInt
 
 from framework.config.resolved import Config
-from framework.console import log
-from framework.distributed.meeting import Meeting, address_file
+from framework.distributed.control.address import Meeting, address_file
 from framework.distributed.topology import Topology, read_topology, slurm_gpus_on_node, unused_slurm_nodes
 from framework.errors import ConfigError
-from framework.launchers.horovod_elastic import follow_horovodrun
+from framework.factory.components import Parts
+from framework.launchers.membership.horovod_elastic import follow_horovodrun
 from framework.launchers.nodes import Node, check_world, has_finished, refuse_clock, run_node, workers_for
-from framework.launchers.spares import Spare, dismiss
-from framework.parts import Parts
+from framework.launchers.processes.prefork import Spare, dismiss
 from framework.records.result import Result
 from framework.run.training import show_finished
 from framework.run.worker import run_worker
+from framework.utils.console import log
 
 
 class Local:

@@ -7,15 +7,15 @@ import torch
 
 from framework.config.resolved import Config
 from framework.config.schema import components_of
-from framework.distributed.meeting import Meeting
+from framework.distributed.control.address import Meeting
 from framework.distributed.placement import choose_device
 from framework.distributed.signals import handling_stop_signals
 from framework.distributed.topology import Topology, read_topology
 from framework.errors import ConfigError
-from framework.launchers.spares import Spare
-from framework.launchers.workers import WorkerGroup
-from framework.parts import Parts
-from framework.records import admission
+from framework.factory.components import Parts
+from framework.launchers.processes.group import WorkerGroup
+from framework.launchers.processes.prefork import Spare
+from framework.records import resume
 from framework.records.result import Result
 
 
@@ -80,7 +80,7 @@ def refuse_outer_ranks(config: Config) -> Topology:
 
 def has_finished(config: Config, restarted: bool) -> bool:
     """No worker need then start."""
-    return config.settings.run_type == "train" and admission.admit(config, restarted).finished
+    return config.settings.run_type == "train" and resume.admit(config, restarted).finished
 
 
 def run_node(config: Config, parts: Parts, node: Node, meeting: Meeting | None, spares: list[Spare]) -> Result:

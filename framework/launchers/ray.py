@@ -10,20 +10,20 @@ from pydantic import NonNegativeInt, PositiveInt
 
 from framework.config.resolved import Config
 from framework.config.snapshot import take_snapshot
-from framework.console import log
-from framework.distributed.hub import DIED
+from framework.distributed.control.state import DIED
 from framework.distributed.signals import handling_stop_signals
 from framework.distributed.topology import Topology
 from framework.errors import Interrupted, RunFailed
-from framework.imports import require
+from framework.factory.components import Parts
+from framework.launchers.membership.restarts import RestartPolicy
 from framework.launchers.nodes import check_world, has_finished, refuse_outer_ranks
+from framework.launchers.processes.prefork import Spare
+from framework.launchers.processes.remote import remote_workers, shared_folder
 from framework.launchers.ray_cluster import await_room, connected
-from framework.launchers.remote import remote_workers, shared_folder
-from framework.launchers.restarts import RestartPolicy
-from framework.launchers.spares import Spare
-from framework.parts import Parts
 from framework.records.result import Result
 from framework.run.training import show_finished
+from framework.utils.console import log
+from framework.utils.imports import require
 
 
 class Ray:

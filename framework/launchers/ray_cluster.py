@@ -10,11 +10,11 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from framework.console import log
 from framework.distributed.placement import usable_cpus
 from framework.distributed.signals import handling_stop_signals
 from framework.errors import ConfigError, Interrupted, LockstepError
-from framework.imports import optional
+from framework.utils.console import log
+from framework.utils.imports import optional
 
 
 @contextmanager

@@ -10,14 +10,14 @@ import time
 import uuid
 from pathlib import Path
 
-from framework.console import screen_output
-from framework.distributed.meeting import Meeting
+from framework.distributed.control.address import Meeting
 from framework.distributed.signals import STOP_SIGNALS
 from framework.distributed.topology import Topology, read_topology
 from framework.errors import Failure
-from framework.imports import heavy_imports, import_training_libraries
-from framework.launchers.mailbox import Mailbox
-from framework.launchers.spares import forked_spares, spares_for
+from framework.launchers.processes.mailbox import Mailbox
+from framework.launchers.processes.prefork import forked_spares, spares_for
+from framework.utils.console import screen_output
+from framework.utils.imports import heavy_imports, import_training_libraries
 
 
 def work(folder: str, topology: Topology) -> int:
@@ -27,8 +27,8 @@ def work(folder: str, topology: Topology) -> int:
     faulthandler.enable()
     try:
         with heavy_imports():
-            from framework.launchers.horovod_elastic import follow_horovodrun
-            from framework.parts import Parts, experiment_scope
+            from framework.factory.components import Parts, experiment_scope
+            from framework.launchers.membership.horovod_elastic import follow_horovodrun
             from framework.run.worker import run_worker
 
             import_training_libraries()

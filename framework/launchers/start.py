@@ -1,13 +1,13 @@
 """Starting a run, from the command line or from Python."""
 
-from framework.config.compose import Experiment, compose
-from framework.config.overrides import Overrides
+from framework.config.composition.compose import Experiment, compose
+from framework.config.composition.overrides import Overrides
 from framework.config.resolved import Config
-from framework.console import screen_output
-from framework.imports import heavy_imports, import_training_libraries
-from framework.launchers.spares import Spare, forked_spares, spares_for
-from framework.parts import Parts, experiment_scope
+from framework.factory.components import Parts, experiment_scope
+from framework.launchers.processes.prefork import Spare, forked_spares, spares_for
 from framework.records.result import Result
+from framework.utils.console import screen_output
+from framework.utils.imports import heavy_imports, import_training_libraries
 
 
 def train(config: Experiment, overrides: Overrides = ()) -> Result:

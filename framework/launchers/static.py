@@ -5,11 +5,11 @@ from typing import Annotated
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from framework.config.resolved import Config
-from framework.distributed.meeting import Meeting
+from framework.distributed.control.address import Meeting
 from framework.distributed.topology import read_topology
+from framework.factory.components import Parts
 from framework.launchers.nodes import Node, refuse_clock, run_node, workers_for
-from framework.launchers.spares import Spare
-from framework.parts import Parts
+from framework.launchers.processes.prefork import Spare
 from framework.records.result import Result
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from framework.metrics import absent_classes
+from framework.utils.files import plain
 
 
 @dataclass
@@ -81,15 +82,6 @@ class MetricAdapter:
 
     def _is_unbinned(self) -> bool:
         return all(getattr(part, "thresholds", None) is None for part in self._parts())
-
-
-def plain(value: Any) -> Any:
-    """Numbers and lists, for JSON."""
-    if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
-    if isinstance(value, Mapping):
-        return {str(key): plain(item) for key, item in value.items()}
-    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def _classifies(kind: type) -> bool:

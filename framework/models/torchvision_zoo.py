@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from framework.data.builder import Needs
 from framework.errors import suggest
-from framework.models.encoders.base import Needs
-from framework.pretrained import explaining_downloads
+from framework.utils.pretrained import explaining_downloads
 
 # These two return extra outputs in training unless told otherwise, and their pretrained weights want other inputs.
 _INCEPTIONS = ("googlenet", "inception_v3")

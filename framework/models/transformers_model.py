@@ -5,10 +5,11 @@ from typing import Any
 
 from torch import nn
 
+from framework.data.builder import Needs
 from framework.errors import ConfigError, abridge
 from framework.models import transformers_zoo
-from framework.models.encoders.base import Batch, Needs
-from framework.pretrained import fetching
+from framework.models.encoders.base import Batch
+from framework.utils.pretrained import fetching
 
 _INPUTS = {"text_mask": "attention_mask", "image": "pixel_values"}
 _INPUTS |= {"features": "visual_embeds", "region_mask": "visual_attention_mask"}

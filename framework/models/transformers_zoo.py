@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from framework.console import log
+from framework.data.builder import Needs
 from framework.errors import abridge, suggest
-from framework.imports import optional
-from framework.models.encoders.base import Needs
-from framework.pretrained import fetching
+from framework.utils.console import log
+from framework.utils.imports import optional
+from framework.utils.pretrained import fetching
 
 # Keys that can name code to download and run. A saved model's config is not trusted with them.
 _NAMING_CODE = ("auto_map", "attn_implementation", "experts_implementation", "quantization_config", "use_kernels")

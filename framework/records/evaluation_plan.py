@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from framework.config import identity, projects
+from framework.checkpoint.store import MANIFEST, Shelf, damage, update_of
+from framework.config import projects, run_hash
 from framework.config.resolved import Config
-from framework.console import log
 from framework.errors import ConfigError, DataError, abridge
-from framework.files import RunFolder, read_json
-from framework.records.admission import data_paths
-from framework.records.shelf import MANIFEST, Shelf, damage, update_of
+from framework.records.resume import data_paths
+from framework.utils.console import log
+from framework.utils.files import RunFolder, read_json
 
 
 @dataclass(frozen=True)
@@ -22,8 +22,8 @@ class EvaluationPlan:
 
 def plan_evaluation(config: Config) -> EvaluationPlan:
     folder, settings = config.folder, config.settings
-    record, deciding = read_json(folder.record), identity.deciding(settings)
-    changed = identity.differences(record.get("settings", {}), deciding)
+    record, deciding = read_json(folder.record), run_hash.deciding(settings)
+    changed = run_hash.differences(record.get("settings", {}), deciding)
     other_weights = settings.checkpoint.init_from if "checkpoint.init_from" in changed else None
     if not other_weights and not record:
         raise ConfigError(
@@ -41,7 +41,7 @@ def plan_evaluation(config: Config) -> EvaluationPlan:
         code = projects.code_in_use(config.user_projects) if changed_files else {}
         output = (
             folder.evaluations
-            / f"{settings.run_type}-{identity.digest([deciding, weights.name, code, data_paths(config)])}"
+            / f"{settings.run_type}-{run_hash.digest([deciding, weights.name, code, data_paths(config)])}"
         )
     return EvaluationPlan(str(source), str(output), record.get("info"))
 

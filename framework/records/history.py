@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from framework.files import to_json, write_text
+from framework.utils.files import to_json, write_text
 
 
 def read_history(path: Path) -> list[dict[str, Any]]:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from framework.config.layers import as_list
+from framework.config.composition.layers import as_list
 from framework.config.resolved import Config
 from framework.records.status import now
 

@@ -7,8 +7,8 @@ from datetime import UTC, datetime
 from typing import Any
 
 from framework.errors import Failure, LockstepError
-from framework.files import FORMAT_VERSION, RunFolder, read_json, write_json
-from framework.records.hold import Hold, holder_of
+from framework.records.lock import Hold, holder_of
+from framework.utils.files import FORMAT_VERSION, RunFolder, read_json, write_json
 
 
 def now() -> str:

@@ -4,18 +4,18 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from framework.build import learners
-from framework.build.datasets import load_data
-from framework.console import log
+from framework.checkpoint.weights import load_for_evaluation
 from framework.data.builder import SPLITS
 from framework.errors import ConfigError, Interrupted, abridge
-from framework.files import RunFolder, read_json, write_json, write_text
+from framework.evaluation.predictions import SUFFIXES, PredictionWriter
+from framework.factory import model
+from framework.factory.datasets import load_data
 from framework.records.evaluation_plan import EvaluationPlan, find_weights, plan_evaluation
 from framework.records.result import Result
 from framework.run.job import Job, announce
-from framework.training.learner import Learner
-from framework.training.predictions import SUFFIXES, PredictionWriter
-from framework.training.weights import load_for_evaluation
+from framework.step.train_module import Learner
+from framework.utils.console import log
+from framework.utils.files import RunFolder, read_json, write_json, write_text
 
 _LOAD_ATTEMPTS = 5
 
@@ -31,18 +31,18 @@ def evaluate(job: Job) -> Result:
     data = load_data(job.parts, SPLITS if plan.info is None else [split], config, world, plan.info)
     if split not in data.readers:
         raise ConfigError(f"run_type={settings.run_type}: the dataset has no samples in its '{split}' split.")
-    learner = learners.build_learner(job.parts, data, config, world)
-    metrics = {} if predicting else learners.build_metrics(job.parts, data, config)
-    if not predicting and (missing := learners.missing_labels(split, data, learner, metrics)):
+    learner = model.build_learner(job.parts, data, config, world)
+    metrics = {} if predicting else model.build_metrics(job.parts, data, config)
+    if not predicting and (missing := model.missing_labels(split, data, learner, metrics)):
         raise ConfigError(
             f"run_type={split}: the {split} split has no {abridge(missing)}, so there is nothing to score.\n"
             f"Write its predictions with run_type=predict prediction.split={split}."
         )
     job.log_to(output)
     backend = job.start_backend(world)
-    learners.distribute(learner, backend, config)
+    model.distribute(learner, backend, config)
     _load(job, learner, Path(plan.source))
-    evaluator = learners.build_evaluator([split], data, learner, metrics, backend, config)
+    evaluator = model.build_evaluator([split], data, learner, metrics, backend, config)
     job.teardown.callback(evaluator.close)
 
     def safe_point() -> None:
@@ -73,7 +73,7 @@ def _load(job: Job, learner: Learner, source: Path) -> None:
         with job.coordinator.patient():
             weights = Path(job.coordinator.on_rank_zero("find weights", lambda: str(find_weights(source))))
         try:
-            load_for_evaluation(learner, weights)
+            load_for_evaluation(learner.model, learner.losses, weights)
             loaded = True
         except Exception:
             if weights.exists() or not attempts_left:

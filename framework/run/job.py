@@ -7,15 +7,15 @@ from typing import Any
 
 import torch
 
-from framework.build.learners import configure_torch
 from framework.config.resolved import Config
-from framework.console import file_output, log
 from framework.distributed.backends.base import Backend, World
-from framework.distributed.coordinator import Coordinator
+from framework.distributed.control.coordinator import Coordinator
 from framework.distributed.placement import choose_device, find_placement
-from framework.files import RunFolder
-from framework.parts import Parts
+from framework.factory.components import Parts
+from framework.factory.model import configure_torch
 from framework.records.result import Result, describe
+from framework.utils.console import file_output, log
+from framework.utils.files import RunFolder
 
 
 @dataclass

@@ -7,37 +7,37 @@ from typing import Any
 
 import torch
 
-from framework.build import learners, trainers
-from framework.build.datasets import Data, build_feed, keep_on_device, load_data, slow_data_remedy
-from framework.build.speed import choose_recorder
-from framework.config import identity
-from framework.config.recipes import Recipes
+from framework.checkpoint.manager import Checkpointer
+from framework.checkpoint.store import Shelf
+from framework.checkpoint.weights import load_weights
+from framework.config import run_hash
 from framework.config.resolved import Config
-from framework.console import log
+from framework.config.specs import Recipes
 from framework.data.builder import SPLITS
 from framework.distributed.backends.base import Backend, World
 from framework.errors import OTHER_OBJECTIVE, ConfigError, DataError, LockstepError, abridge, suggest
-from framework.files import read_json, write_json
+from framework.factory import model, trainers
+from framework.factory.datasets import Data, build_feed, keep_on_device, load_data, slow_data_remedy
+from framework.factory.speed import choose_recorder
 from framework.metrics.adapter import MetricAdapter
-from framework.records import admission
+from framework.records import resume
 from framework.records.evaluation_plan import find_weights
 from framework.records.history import History
-from framework.records.hold import Hold
-from framework.records.inheritance import warn_of_other_classes
+from framework.records.init_from import warn_of_other_classes
+from framework.records.lock import Hold
 from framework.records.result import Result
-from framework.records.shelf import Shelf
 from framework.records.status import StatusWriter, report_for_rank_zero
 from framework.run.job import Job, announce
-from framework.training.checkpoints import Checkpointer
-from framework.training.conclusion import conclude
+from framework.step.cuda_graphs.runner import GraphedStep
+from framework.step.runner import UpdateStep
+from framework.step.train_module import Learner
 from framework.training.data_wait import DataWait
-from framework.training.graphs.step import GraphedStep
-from framework.training.learner import Learner
-from framework.training.loop import Loop
+from framework.training.finalize import conclude
 from framework.training.reporting import RankZeroReporter, Reporter
 from framework.training.state import TrainingState
-from framework.training.step import UpdateStep
-from framework.training.weights import load_weights
+from framework.training.trainer import Loop
+from framework.utils.console import log
+from framework.utils.files import read_json, write_json
 
 
 def show_finished(config: Config) -> Result:
@@ -67,7 +67,7 @@ class TrainingRun:
                 f"{job.parts['dataset'].path} gave no samples for the split 'train'. Check its path and load()."
             )
         recipes = Recipes()
-        learner = learners.build_learner(job.parts, data, self._config, world, recipes)
+        learner = model.build_learner(job.parts, data, self._config, world, recipes)
         description = {"model": recipes.describe(learner.model), "processors": data.processors}
         description |= {"info": data.savable_info, "user_dir": self._config.settings.env.user_dir}
         loop = self._build_loop(learner, data, world)
@@ -99,7 +99,7 @@ class TrainingRun:
         """Return the token of the hold, or None if the run has finished."""
         config, coordinator, teardown = self._config, self._coordinator, self._job.teardown
         restarted, timeout = coordinator.topology.restarted, config.settings.distributed.heartbeat_timeout
-        if admission.admit(config, restarted).finished:
+        if resume.admit(config, restarted).finished:
             return None
         hold = Hold(self._folder, timeout, coordinator.meeting.job if coordinator.meeting else None)
         try:
@@ -107,26 +107,26 @@ class TrainingRun:
         except OSError as error:
             raise config.error("env.save_dir", f"cannot write to {self._folder.root}: {error.strerror}.") from None
         teardown.callback(hold.release)
-        verdict = admission.admit(config, restarted)  # The job that held the folder may have changed it.
+        verdict = resume.admit(config, restarted)  # The job that held the folder may have changed it.
         if verdict.finished:
             return None
         if verdict.start_over:
-            admission.move_aside(self._folder)
-        admission.mark_as_run(self._folder)
+            resume.move_aside(self._folder)
+        resume.mark_as_run(self._folder)
         self._status = StatusWriter(self._folder, hold, coordinator.world_size, period=min(2.0, timeout / 5))
         teardown.callback(self._status.close)
         coordinator.on_failure(self._status.fail)
-        admission.record_start(config, self._job.parts.code, coordinator.world_size)
+        resume.record_start(config, self._job.parts.code, coordinator.world_size)
         return hold.token
 
     def _build_loop(self, learner: Learner, data: Data, world: World) -> Loop:
         job, config = self._job, self._config
         settings = config.settings
-        metrics = learners.build_metrics(job.parts, data, config)
+        metrics = model.build_metrics(job.parts, data, config)
         scored = self._labelled_splits(data, learner, metrics)
         backend = job.start_backend(world)
         recorder = choose_recorder(learner, backend, config)
-        wrapped = learners.distribute(learner, backend, config)
+        wrapped = model.distribute(learner, backend, config)
         keep_on_device(data, config, world, job.teardown)
         feed = build_feed(data.readers["train"], config, backend, training=True)
         state = trainers.build_training_state(job.parts, data, learner, metrics, feed, backend, config)
@@ -141,12 +141,12 @@ class TrainingRun:
         self._describe(data, learner, backend)
         self._restore(state, checkpointer.find(), feed.updates_per_epoch)
         if self._status:
-            admission.adopt_settings(config, job.parts.code, data.savable_info)
+            resume.adopt_settings(config, job.parts.code, data.savable_info)
         wrapped = backend.begin_training(wrapped, state.optimization.optimizer, settings.training)
         arguments = learner, wrapped, state.optimization, backend, settings.training
         step = GraphedStep(recorder, *arguments) if recorder else UpdateStep(*arguments)
         job.teardown.callback(step.close)
-        evaluator = learners.build_evaluator(scored, data, learner, metrics, backend, config)
+        evaluator = model.build_evaluator(scored, data, learner, metrics, backend, config)
         job.teardown.callback(evaluator.close)
         return Loop(
             settings=settings.training,
@@ -162,7 +162,7 @@ class TrainingRun:
         )
 
     def _labelled_splits(self, data: Data, learner: Learner, metrics: dict[str, MetricAdapter]) -> list[str]:
-        missing = {split: learners.missing_labels(split, data, learner, metrics) for split in data.readers}
+        missing = {split: model.missing_labels(split, data, learner, metrics) for split in data.readers}
         for name in missing["train"]:
             if all(name in lacking for lacking in missing.values()):
                 present = set().union(*data.keys["train"].values())
@@ -192,7 +192,7 @@ class TrainingRun:
         elif settings.init_from:
             source = settings.init_from
             weights = self._coordinator.on_rank_zero("find weights", lambda: str(find_weights(Path(source))))
-            mapping = {name: str(to or "") for name, to in identity.flatten(settings.init_mapping).items()}
+            mapping = {name: str(to or "") for name, to in run_hash.flatten(settings.init_mapping).items()}
             load_weights(state.learner.model, Path(weights), mapping)
             log.info(f"Starting from the weights in {weights}")
             warn_of_other_classes(self._config, state.data_facts)
@@ -219,7 +219,7 @@ class TrainingRun:
             f"Workers: {world_size}, nodes: {world.placement.nodes}, backend: {type(backend).__name__.lower()}, "
             f"device: {world.device.type}, threads a worker: {torch.get_num_threads()}."
         )
-        learners.warn_of_layout_dependence(learner, self._config, world_size)
+        model.warn_of_layout_dependence(learner, self._config, world_size)
 
     def _finish(self, results: dict[str, Any]) -> None:
         assert self._status

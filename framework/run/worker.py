@@ -6,21 +6,21 @@ import threading
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 
-from framework.build.learners import refuse_foreign_process_group
-from framework.config import identity
+from framework.config import run_hash
 from framework.config.resolved import Config
-from framework.console import screen_output, show_error
-from framework.distributed.coordinator import Coordinator
-from framework.distributed.hub import Limits
-from framework.distributed.meeting import Meeting
+from framework.distributed.control.address import Meeting
+from framework.distributed.control.coordinator import Coordinator
+from framework.distributed.control.state import Limits
 from framework.distributed.signals import acknowledge, handling_stop_signals
 from framework.distributed.topology import Topology
 from framework.errors import ConfigError, DataError, Failure, Interrupted, LockstepError
-from framework.parts import Parts
+from framework.factory.components import Parts
+from framework.factory.model import refuse_foreign_process_group
 from framework.records.result import Result
 from framework.run.evaluating import evaluate
 from framework.run.job import Job
 from framework.run.training import TrainingRun
+from framework.utils.console import screen_output, show_error
 
 TEARDOWN_SECONDS = 6  # After a failure. The main thread may be in a collective or a download that never returns.
 FINISHED_TEARDOWN_SECONDS = 120
@@ -69,7 +69,7 @@ def run_worker(
 
 def _shared_settings(config: Config) -> dict[str, object]:
     """What all ranks must agree on. Any of these can change which barriers and collectives a rank enters."""
-    values = identity.flatten(config.settings.model_dump(exclude={"launcher", "env", "loggers"}))
+    values = run_hash.flatten(config.settings.model_dump(exclude={"launcher", "env", "loggers"}))
     local = ("training.num_workers", "training.worker_start_method")
     shared: dict[str, object] = {key: repr(value) for key, value in values.items() if key not in local}
     shared["env.save_dir"] = config.settings.env.save_dir

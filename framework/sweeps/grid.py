@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from framework.config.overrides import plain
+from framework.config.composition.overrides import plain
 from framework.errors import ConfigError
 
 MAX_TRIALS = 10_000

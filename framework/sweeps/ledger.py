@@ -11,7 +11,7 @@ from filelock import FileLock
 from pydantic import BaseModel, Field, ValidationError
 
 from framework.errors import ConfigError, DataError, abridge
-from framework.files import FORMAT_VERSION, RunFolder, read_json, write_text
+from framework.utils.files import FORMAT_VERSION, RunFolder, read_json, write_text
 
 State = Literal["new", "queued", "running", "finished", "failed", "interrupted", "cancelled"]
 

@@ -6,16 +6,16 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from framework.config import identity
-from framework.config.compose import Experiment, compose
-from framework.config.overrides import Override, parse_overrides
+from framework.config import run_hash
+from framework.config.composition.compose import Experiment, compose
+from framework.config.composition.overrides import Override, parse_overrides
+from framework.config.composition.sources import Sources
 from framework.config.resolved import Config
 from framework.config.schema import components_of
-from framework.config.sources import Sources
 from framework.errors import ConfigError, suggest
-from framework.imports import heavy_imports
 from framework.sweeps.grid import Values
 from framework.sweeps.ledger import Ranking, label
+from framework.utils.imports import heavy_imports
 
 
 @dataclass(frozen=True)
@@ -39,18 +39,18 @@ def plan(experiment: Experiment, fixed: Sequence[Override], grid: list[Values]) 
         with blaming(values):
             config = compose(experiment, [*fixed, *parse_overrides(values)], sources)
             _check_settings(config)
-        settings = identity.deciding(config.settings)
+        settings = run_hash.deciding(config.settings)
         # A sweep may compare what leaves the result alone, such as backends.
-        settings |= {key: value for key, value in values.items() if identity.is_circumstance(key)}
-        planned.setdefault(identity.full_digest(settings), Planned(values, config, settings))
+        settings |= {key: value for key, value in values.items() if run_hash.is_circumstance(key)}
+        planned.setdefault(run_hash.full_digest(settings), Planned(values, config, settings))
     return list(planned.values())
 
 
 def check_components(planned: list[Planned], nodes: int, default_workers: int, metric: str | None) -> Ranking:
     """Import what the trials name, and check its arguments. Return what ranks them."""
     with heavy_imports():
+        from framework.factory.components import Parts, experiment_scope
         from framework.launchers.nodes import check_world, refuse_unimportable
-        from framework.parts import Parts, experiment_scope
 
     ranking = None
     for _, group in itertools.groupby(planned, lambda trial: repr(trial.config.settings.env.user_dir)):

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from framework.errors import DataError
-from framework.records.hold import holder_of
+from framework.records.lock import holder_of
 from framework.records.status import read_status
 from framework.sweeps import slurm_queue
 from framework.sweeps.ledger import Ledger, State, SweepFolder, Trial

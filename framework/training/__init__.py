@@ -1,4 +1,4 @@
-"""The loop, the update step, evaluation, checkpoints, callbacks and loggers."""
+"""The training loop, its state, callbacks and reporting."""
 
 from framework.public import lazy_exports
 

@@ -3,9 +3,9 @@
 import time
 from collections.abc import Iterator
 
-from framework.console import log
-from framework.data.shares import Share
-from framework.distributed.coordinator import Coordinator
+from framework.data.loading.batches import Share
+from framework.distributed.control.coordinator import Coordinator
+from framework.utils.console import log
 
 HINT_SHARE = 0.3
 HINT_SECONDS = 10.0  # Of waiting in all. Less is not worth a word.

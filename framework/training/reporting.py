@@ -8,12 +8,12 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from framework.console import FILE_ONLY, duration, log
+from framework.evaluation import plots
+from framework.evaluation.diagnostics import Review
 from framework.records.history import History
 from framework.records.result import describe
 from framework.records.status import StatusWriter
-from framework.training import pictures
-from framework.training.review import Review
+from framework.utils.console import FILE_ONLY, duration, log
 
 
 class Reporter:
@@ -90,7 +90,7 @@ class RankZeroReporter(Reporter):
 
     def show(self, update: int, split: str, review: Review) -> None:
         if loggers := [logger for logger in self._loggers if hasattr(logger, "log_pictures")]:
-            drawn = pictures.draw(review)
+            drawn = plots.draw(review)
             for logger in loggers:
                 logger.log_pictures(update, split, drawn)
 

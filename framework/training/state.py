@@ -7,16 +7,16 @@ from typing import Any
 
 from torch import Tensor
 
+from framework.checkpoint.format import Keys, SavedState
+from framework.checkpoint.weights import load_into
 from framework.config.schema import Training
-from framework.data.feeds import Position
+from framework.data.loading.loaders import Position
 from framework.errors import ConfigError, abridge
-from framework.training.callbacks import Callbacks
+from framework.optim.optimizers import Optimization
+from framework.step.loss_log import LossLog, LossTotals
+from framework.step.train_module import Learner
+from framework.training.callbacks.base import Callbacks
 from framework.training.early_stop import Best, EarlyStopping
-from framework.training.learner import Learner
-from framework.training.loss_log import LossLog, LossTotals
-from framework.training.optimization import Optimization
-from framework.training.saved_state import Keys, SavedState
-from framework.training.weights import load_into
 
 
 @dataclass

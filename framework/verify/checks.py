@@ -9,11 +9,11 @@ from typing import Literal
 import torch
 
 from framework.config.resolved import Config
-from framework.data.plan import Dealer
+from framework.data.loading.sampler import Dealer
 from framework.distributed.across_ranks import AcrossRanks
 from framework.errors import LockstepError
-from framework.launchers.spares import Spare
-from framework.parts import Parts, experiment_scope
+from framework.factory.components import Parts, experiment_scope
+from framework.launchers.processes.prefork import Spare
 from framework.verify.trials import Difference, Trace, Trials, compare
 
 Verdict = Literal["ok", "warning", "FAULT"]

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from framework.build.learners import has_batch_norm, has_dropout
-from framework.training.callbacks import RunState
-from framework.training.export import save_tensors
-from framework.training.saved_state import is_sharded
-from framework.training.weights import load_what_is_there
+from framework.checkpoint.export import save_tensors
+from framework.checkpoint.format import is_sharded
+from framework.checkpoint.weights import load_what_is_there
+from framework.factory.model import has_batch_norm, has_dropout
+from framework.training.callbacks.base import RunState
 
 _SKETCH = 2048  # Values kept of each tensor.
 

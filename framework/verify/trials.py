@@ -10,14 +10,14 @@ from typing import Any
 
 import torch
 
+from framework.checkpoint.format import SavedState
+from framework.checkpoint.store import Shelf
 from framework.config.resolved import Config
 from framework.config.schema import Settings
-from framework.distributed.process_state import restoring_process_state
 from framework.errors import Interrupted
-from framework.launchers.spares import Spare
+from framework.launchers.processes.prefork import Spare
 from framework.launchers.start import start
-from framework.records.shelf import Shelf
-from framework.training.saved_state import SavedState
+from framework.utils.process_state import restoring_process_state
 
 Trace = dict[int, list[dict[str, Any]]]  # Update -> each rank's record.
 _NEVER = 10**12

@@ -4,10 +4,10 @@ import sys
 import pytest
 
 import framework
-from framework.config import identity
-from framework.config.compose import compose
+from framework.config import run_hash
+from framework.config.composition.compose import compose
 from framework.errors import ConfigError
-from framework.parts import Parts, experiment_scope
+from framework.factory.components import Parts, experiment_scope
 
 BASE = """\
 dataset: {_target_: framework.data.Digits}
@@ -136,7 +136,7 @@ def test_only_what_decides_the_result_names_the_folder():
 
 
 def test_the_hash_is_the_same_in_every_release():
-    assert identity.digest(identity.deciding(compose("digits").settings)) == "66c7678d"
+    assert run_hash.digest(run_hash.deciding(compose("digits").settings)) == "66c7678d"
 
 
 def test_a_saved_config_reads_back_unchanged(write):

@@ -205,7 +205,7 @@ def test_a_file_is_checked_once_and_again_when_it_changes(monkeypatch):
     write_csv("train.csv", ROWS)
     builder("train.csv")
     with monkeypatch.context() as patch:
-        patch.setattr("framework.data.annotations.read_records", None)
+        patch.setattr("framework.data.datasets.annotations.read_records", None)
         assert len(builder("train.csv").load("train")) == 3
     write_csv("train.csv", ROWS[:2])
     assert len(builder("train.csv").load("train")) == 2

@@ -6,7 +6,7 @@ import torch
 from PIL import Image
 
 import framework
-from framework.data.images import read_image
+from framework.data.processors.image_io import read_image
 from framework.errors import DataError
 from tests.support import runs
 from tests.support.generated import write_photos

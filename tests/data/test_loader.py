@@ -2,7 +2,7 @@ import sys
 
 SCRIPT = """
 import os, time
-from framework.data.loader import Loader
+from framework.data.loading.workers import Loader
 
 forks = []
 os.register_at_fork(before=lambda: forks.append(1), after_in_child=lambda: len(forks) == 2 and time.sleep(100))

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, strategies
 
 import framework
-from framework.data.mixture_plan import MixturePlan
+from framework.data.loading.mixture_sampler import MixturePlan
 from tests.support import runs
 from tests.support.multimodal import write_csv, write_shop
 

@@ -7,8 +7,8 @@ from hypothesis import given, strategies
 from PIL import Image
 
 import framework
-from framework.data.processors.answers import SoftTargets, choose_answers, normalise
 from framework.data.processors.tokenizers import split_words
+from framework.targets.answers import SoftTargets, choose_answers, normalise
 
 
 @pytest.mark.parametrize(

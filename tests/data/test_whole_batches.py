@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from torch.utils.data import Subset
 
 import framework
-from framework.data.randomness import Draws, key, sample_keys, seed_all
-from framework.data.shares import SampleReader
-from framework.data.small_images import small_images
+from framework.data.datasets.small_images import small_images
+from framework.data.loading.batches import SampleReader
+from framework.utils.seeding import Draws, key, sample_keys, seed_all
 from tests.support import runs
 
 CPU = torch.device("cpu")

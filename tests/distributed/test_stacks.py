@@ -2,7 +2,7 @@ import threading
 
 import torch
 
-from framework.distributed.stacks import whereabouts
+from framework.distributed.control.stacks import whereabouts
 
 
 def test_a_heartbeat_asks_for_patience_while_torch_compiles_and_only_then():

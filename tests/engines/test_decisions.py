@@ -12,15 +12,15 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import framework
-from framework.config.compose import compose
-from framework.distributed.backends import from_sums
+from framework.config.composition.compose import compose
 from framework.distributed.backends.deepspeed import DeepSpeed
-from framework.distributed.backends.guards import parameters_behind
+from framework.distributed.backends.support import from_sums
+from framework.distributed.backends.support.guards import parameters_behind
 from framework.distributed.backends.xla import XLA
 from framework.distributed.topology import read_topology, without_ranks
+from framework.launchers.processes.remote import shared_folder
 from framework.launchers.ray import topologies
-from framework.launchers.remote import shared_folder
-from framework.training.averaging import EMA
+from framework.training.callbacks.ema import EMA
 from tests.support import runs
 from tests.support.processes import Command
 

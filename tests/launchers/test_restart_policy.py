@@ -1,5 +1,5 @@
 from framework.errors import Failure
-from framework.launchers.restarts import RestartPolicy
+from framework.launchers.membership.restarts import RestartPolicy
 
 
 def restarts(policy, *failures):

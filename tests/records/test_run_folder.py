@@ -15,9 +15,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import framework
 from framework.errors import ConfigError, DataError, LockstepError
-from framework.files import RunFolder, write_json
-from framework.records.hold import Hold, Holder
+from framework.records.lock import Hold, Holder
 from framework.records.status import read_status
+from framework.utils.files import RunFolder, write_json
 from tests.support import runs
 
 SHORT = "training.max_updates=10"

@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 
 import framework
 from framework.config import projects
-from framework.config.compose import compose
+from framework.config.composition.compose import compose
 from framework.public import PUBLIC
 from framework.sweeps.grid import expand
 from tests.support.generated import write_photos

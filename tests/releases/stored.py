@@ -12,7 +12,7 @@ import tempfile
 from pathlib import Path
 
 import framework
-from framework.files import FORMAT_VERSION
+from framework.utils.files import FORMAT_VERSION
 from tests.support import multimodal, runs
 
 HERE = Path(__file__).parent

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from framework.config.compose import compose
-from framework.config.sources import Sources
+from framework.config.composition.compose import compose
+from framework.config.composition.sources import Sources
 from tests.releases import pins
 from tests.support import runs
 

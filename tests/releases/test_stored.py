@@ -8,7 +8,7 @@ import pytest
 
 import framework
 from framework.cli import lockstep, train
-from framework.files import FORMAT_VERSION
+from framework.utils.files import FORMAT_VERSION
 from tests.releases import stored
 from tests.support import runs
 

@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 import framework
-from framework.imports import heavy_imports, import_training_libraries
+from framework.utils.imports import heavy_imports, import_training_libraries
 from tests.support.processes import ROOT, Command, free_port
 
 

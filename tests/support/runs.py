@@ -10,8 +10,8 @@ import torch
 from safetensors.torch import load_file
 
 import framework
-from framework.training.graphs import recorder
-from framework.training.graphs.recorder import recorder_for
+from framework.step.cuda_graphs import recorder
+from framework.step.cuda_graphs.recorder import recorder_for
 from tests.support.processes import ROOT
 from tests.support.tape import TapeRecorder
 

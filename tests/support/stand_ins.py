@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from framework.config.compose import compose
+from framework.config.composition.compose import compose
 from tests.support import multimodal
 from tests.support.generated import write_fashion, write_photos
 

@@ -12,7 +12,7 @@ import sys
 from pathlib import Path
 
 from framework.cli import train
-from framework.imports import heavy_imports, import_training_libraries
+from framework.utils.imports import heavy_imports, import_training_libraries
 from tests.support.processes import MARK, ROOT, TRAIN, new_mark, wait_until
 
 

@@ -6,10 +6,10 @@ import pytest
 
 import framework
 from framework.cli import lockstep, train
+from framework.sweeps.executors.slots import machine_slots
+from framework.sweeps.executors.slurm_options import seconds_of
 from framework.sweeps.grid import expand
-from framework.sweeps.slots import machine_slots
-from framework.sweeps.slurm_options import seconds_of
-from framework.sweeps.words import read_words
+from framework.sweeps.grid_parser import read_words
 from tests.support.runs import NOISY
 
 

@@ -13,8 +13,8 @@ from tensorboard.plugins.hparams import api_pb2, backend_context, list_session_g
 import framework
 from framework.cli import lockstep
 from framework.config.snapshot import take_snapshot
-from framework.files import write_json, write_text
 from framework.sweeps.ledger import Ranking, SweepFolder, Trial
+from framework.utils.files import write_json, write_text
 from tests.support.runs import NOISY
 
 # Rate, seed, accuracy on val. The test split ranks them the other way round.

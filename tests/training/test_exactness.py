@@ -9,7 +9,7 @@ import torch
 from sklearn.metrics import accuracy_score, f1_score, roc_auc_score
 
 import framework
-from framework.training.saved_state import SavedState
+from framework.checkpoint.format import SavedState
 from tests.support import runs
 from tests.support.ranks import assert_finished, run_jobs
 from tests.support.runs import gap

@@ -8,8 +8,9 @@ import pytest
 import torch
 
 import framework
-from framework.training import checkpoints, data_wait
-from framework.training.saved_state import SavedState
+from framework.checkpoint import manager
+from framework.checkpoint.format import SavedState
+from framework.training import data_wait
 from tests.support import runs
 from tests.support.leftovers import snapshot
 
@@ -46,7 +47,7 @@ def test_training_goes_on_during_a_save_and_does_not_change_it(tmp_path, monkeyp
     runs.train(tmp_path / "foreground", *words, "checkpoint.background=false")
     ReleasesTheDisk.gate.clear()
     released = []
-    monkeypatch.setattr(checkpoints, "refresh", lambda _: released.append(ReleasesTheDisk.gate.wait(20)))
+    monkeypatch.setattr(manager, "refresh", lambda _: released.append(ReleasesTheDisk.gate.wait(20)))
     before = snapshot()
     runs.train(tmp_path / "background", *words, f"callbacks.gate={{_target_:{__name__}.ReleasesTheDisk}}")
     assert snapshot() == before
@@ -65,7 +66,7 @@ def test_a_failed_write_stops_the_run_and_a_failed_run_finishes_its_write(tmp_pa
     def refuse(_):
         raise OSError(122, "Disk quota exceeded")
 
-    monkeypatch.setattr(checkpoints, "checksum", refuse)
+    monkeypatch.setattr(manager, "checksum", refuse)
     with pytest.raises(framework.RunFailed, match=r"Disk quota exceeded\. The last good one is intact"):
         runs.train(tmp_path / "run", *words)
     assert runs.checkpoints(tmp_path / "run") == ["update-00000004"]

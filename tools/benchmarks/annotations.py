@@ -18,7 +18,7 @@ from typing import Any
 import psutil
 from PIL import Image
 
-from framework.imports import heavy_imports
+from framework.utils.imports import heavy_imports
 
 ROWS_AN_IMAGE = 50
 WORKER_READS = 0.1  # Of the rows, at random.
@@ -84,7 +84,7 @@ def measure(step: Callable[[Path], Any], file: Path) -> str:
         import torch
         import torchvision.transforms.v2  # noqa: F401
 
-        import framework.data.annotations  # noqa: F401
+        import framework.data.datasets.annotations  # noqa: F401
 
     torch.set_num_threads(1)
     pyarrow.array([1]).to_numpy()

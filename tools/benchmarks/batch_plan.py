@@ -13,7 +13,7 @@ from itertools import islice
 import numpy as np
 from torch.utils.data import BatchSampler, RandomSampler, WeightedRandomSampler
 
-from framework.data.plan import BatchPlan
+from framework.data.loading.sampler import BatchPlan
 
 BATCH = 256
 

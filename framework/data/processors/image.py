@@ -12,8 +12,8 @@ from PIL import Image
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
 
-from framework.config.targets import Signature
-from framework.data.images import read_image, upright_rgb
+from framework.config.signatures import Signature
+from framework.data.processors.image_io import read_image, upright_rgb
 from framework.errors import DataError, suggest
 
 Steps = list[Any]  # Each is a name, {name: arguments}, or a callable.

@@ -5,8 +5,8 @@ import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from framework.imports import optional
-from framework.pretrained import fetching
+from framework.utils.imports import optional
+from framework.utils.pretrained import fetching
 
 # Chinese and Japanese put no spaces between words, so each of their characters counts as one.
 _UNSPACED = "\u3040-\u30ff\u3400-\u9fff"

@@ -9,8 +9,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, PositiveInt
 
-from framework.config.identity import digest
-from framework.console import log
+from framework.config.run_hash import digest
 from framework.data.builder import ANYTHING, DatasetBuilder, Fraction, check_fractions
 from framework.data.processors.base import Item, Processor, collate
 from framework.data.processors.image import ImageProcessor
@@ -25,7 +24,8 @@ from framework.data.tables.rows import LABEL_ROLES, Source
 from framework.data.tables.samples import MATCH_CLASSES, Samples
 from framework.data.tables.splitting import divide
 from framework.data.tables.table import Split, Table
-from framework.data.tables.targets import Targets, choose_classes
+from framework.targets.classes import Targets, choose_classes
+from framework.utils.console import log
 
 _COLUMNS = {"image": ("image", "image_bytes"), "features": ("features",), "text": ("text",)}  # Of each input.
 _TEXTS_AT_ONCE = 10_000

@@ -6,14 +6,14 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
-from framework.config.identity import full_digest
-from framework.console import log
+from framework.config.run_hash import full_digest
 from framework.data.tables.checks import check_table
 from framework.data.tables.problems import Kind, Origin, Problems
 from framework.data.tables.rows import Layout, Source
 from framework.data.tables.table import VERSION, Table, write_table
 from framework.errors import DataError
-from framework.files import replacing, write_text
+from framework.utils.console import log
+from framework.utils.files import replacing, write_text
 
 EMPTY = Kind("Files without rows", "Name another file, or none.")
 

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from framework.data.images import header_problem
+from framework.data.processors.image_io import header_problem
 from framework.data.tables.problems import Kind, Problems
 from framework.data.tables.rows import Source
 from framework.data.tables.table import Split, Table

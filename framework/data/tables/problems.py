@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from framework.errors import DataError
-from framework.files import write_text
+from framework.utils.files import write_text
 
 _SHOWN = 5  # Of each kind.
 _KEPT = 100_000

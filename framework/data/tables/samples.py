@@ -11,13 +11,13 @@ import pyarrow.compute as pc
 import torch
 from torch.utils.data import Dataset
 
-from framework.data.images import read_image
 from framework.data.processors.base import Processor
 from framework.data.processors.image import ImageProcessor
+from framework.data.processors.image_io import read_image
 from framework.data.tables.checks import features_column, find_features, find_file
 from framework.data.tables.table import Split
-from framework.data.tables.targets import Targets
 from framework.errors import DataError
+from framework.targets.classes import Targets
 
 MATCH_CLASSES = ["mismatch", "match"]
 

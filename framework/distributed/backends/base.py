@@ -13,9 +13,9 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from framework.config.schema import Training
-from framework.distributed.backends import from_sums
-from framework.distributed.backends.flat_gradients import FlatGradients
-from framework.distributed.coordinator import Coordinator
+from framework.distributed.backends.support import from_sums
+from framework.distributed.backends.support.flat_gradients import FlatGradients
+from framework.distributed.control.coordinator import Coordinator
 from framework.distributed.placement import Placement
 from framework.errors import ConfigError
 

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from framework.distributed.backends.base import Materialise
-from framework.distributed.backends.flat_gradients import has_sparse_gradients
 from framework.distributed.backends.process_group import ProcessGroupBackend, Transport
+from framework.distributed.backends.support.flat_gradients import has_sparse_gradients
 
 
 class DDP(ProcessGroupBackend):

@@ -10,13 +10,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from framework.config.schema import Training
-from framework.console import log
 from framework.distributed.backends.base import Materialise, Refusals, World
-from framework.distributed.backends.guards import CallOrder, parameters_behind
 from framework.distributed.backends.process_group import ProcessGroupBackend, Transport
-from framework.distributed.backends.zero_state import ZeroState
+from framework.distributed.backends.support.guards import CallOrder, parameters_behind
+from framework.distributed.backends.support.zero_state import ZeroState
 from framework.errors import ConfigError, LockstepError, abridge
-from framework.imports import optional, require
+from framework.utils.console import log
+from framework.utils.imports import optional, require
 
 # ZeRO steps slices of one flat tensor, which gives the same result only if each element is treated alone.
 _ELEMENTWISE = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW, torch.optim.Adamax, torch.optim.RMSprop)

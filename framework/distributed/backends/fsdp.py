@@ -13,10 +13,10 @@ from torch.distributed.fsdp import fully_shard
 from torch.utils.checkpoint import checkpoint
 
 from framework.distributed.backends.base import Materialise, World
-from framework.distributed.backends.guards import CallOrder, UsedParameters
 from framework.distributed.backends.process_group import NO_TIMEOUT, ProcessGroupBackend, Transport
-from framework.distributed.process_state import RandomState, restoring_randomness, scratch_buffers
+from framework.distributed.backends.support.guards import CallOrder, UsedParameters
 from framework.errors import ConfigError, suggest
+from framework.utils.process_state import RandomState, restoring_randomness, scratch_buffers
 
 
 class FSDP(ProcessGroupBackend):

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from framework.distributed.backends.base import Backend, World
-from framework.distributed.meeting import LOOPBACK, interface_of
-from framework.imports import optional, require
+from framework.distributed.control.address import LOOPBACK, interface_of
+from framework.utils.imports import optional, require
 
 _NO_TIMEOUT_SECONDS = 7 * 24 * 3600  # The coordinator decides when a wait is a hang, and says why.
 _POLL_SECONDS = 0.0001

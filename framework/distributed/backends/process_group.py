@@ -11,7 +11,7 @@ import torch.distributed.nn  # Imported later, it would bind our group as a defa
 from torch import Tensor
 
 from framework.distributed.backends.base import Backend, World
-from framework.distributed.meeting import interface_of
+from framework.distributed.control.address import interface_of
 from framework.errors import ConfigError
 
 Transport = Literal["auto", "gloo", "nccl"]

@@ -12,7 +12,7 @@ from framework.config.schema import Training
 from framework.distributed.backends.base import Materialise, Refusals, World
 from framework.distributed.backends.single import Single
 from framework.errors import ConfigError
-from framework.imports import optional, require
+from framework.utils.imports import optional, require
 
 
 class XLA(Single):

@@ -10,12 +10,13 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
+from framework.data.builder import Needs
 from framework.errors import suggest
-from framework.imports import optional
 from framework.models import torchvision_zoo
-from framework.models.encoders.base import Batch, Encoded, Encoder, Needs, read
+from framework.models.encoders.base import Batch, Encoded, Encoder, read
 from framework.models.encoders.image import from_map, from_tokens
-from framework.pretrained import explaining_downloads
+from framework.utils.imports import optional
+from framework.utils.pretrained import explaining_downloads
 
 _AFTER_THE_FEATURES = ("avgpool", "classifier", "fc", "head", "heads")
 

@@ -8,8 +8,6 @@ from torch import Tensor, nn
 from framework.errors import ConfigError, abridge
 
 Batch = Mapping[str, Any]
-# Input -> how the dataset should process it, unless the config says otherwise.
-Needs = dict[str, dict[str, Any]]
 
 
 class Encoded(NamedTuple):

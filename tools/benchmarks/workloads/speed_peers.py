@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from workloads.speed import WORKLOADS, Clock, Workload, build_model, pair
 
-from framework.data.plan import BatchPlan
+from framework.data.loading.sampler import BatchPlan
 
 
 def loader(workload: Workload, updates: int, rank: int) -> DataLoader[Any]:

@@ -1,0 +1,40 @@
+"""Writing a run's `model/`."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from framework.checkpoint.extra_state import extras_of, pack
+from framework.checkpoint.format import SavedState
+from framework.checkpoint.weights import LOSS_WEIGHTS, below
+from framework.utils.files import FORMAT_VERSION, MODEL_FILE, RunFolder, replacing, write_text
+
+
+def export_model(checkpoint: Path, folder: RunFolder, description: Mapping[str, Any]) -> None:
+    """Write `model/` from a checkpoint. One rank does it alone, so no backend has to gather anything."""
+    saved = SavedState(checkpoint)
+    state = saved.read(saved.skeleton["evaluated"], lambda _: None)
+    for part, path in (("losses", folder.model / LOSS_WEIGHTS), ("model", folder.weights)):
+        entries = below(state, part)
+        tensors = {name: value for name, value in entries.items() if torch.is_tensor(value)}
+        if extras := {name: value for name, value in entries.items() if name not in tensors}:
+            inner, metadata = pack(extras)
+            save_tensors(inner, extras_of(path), metadata)
+        if tensors or part == "model":
+            save_tensors(tensors, path)
+    update = saved.skeleton["progress"]["update"]
+    content = {"format_version": FORMAT_VERSION, "update": update, **description}
+    write_text(folder.model / MODEL_FILE, json.dumps(content, indent=2) + "\n")  # An argument may be infinite.
+
+
+def save_tensors(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str] | None = None) -> None:
+    with replacing(path) as partial:
+        partial.touch()
+        mode = partial.stat().st_mode
+        safetensors.torch.save_file(tensors, partial, metadata={"format": "pt", **(metadata or {})})
+        partial.chmod(mode)  # safetensors would make it private, whatever the umask.

@@ -1,0 +1,141 @@
+"""The checkpoint format: tensors in a torch.distributed.checkpoint, and all else in a skeleton beside it.
+
+The skeleton says what was saved, so any layout can load it, into an optimizer that has made no step.
+"""
+
+import io
+import warnings
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from framework.utils.files import flush_to_disk
+
+SKELETON = "state.pt"
+_REFERENCE = "lockstep.tensor"
+
+Keys = tuple[str, ...]
+# The tensor whose device and sharding a saved one should take, if any.
+Template = Callable[[Keys], Tensor | None]
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    return hasattr(tensor, "placements")
+
+
+def local_part(tensor: Any) -> Tensor:
+    return tensor.to_local() if is_sharded(tensor) else tensor
+
+
+class Snapshot:
+    """A state, ready to be written. Rank 0 has all that is not sharded."""
+
+    def __init__(self, state: Mapping[str, Any], rank: int) -> None:
+        self._rank = rank
+        self._tensors: dict[str, Tensor] = {}
+        self._keys_by_identity: dict[int, str] = {}
+        skeleton, self._skeleton = _map_leaves(state, self._detach), io.BytesIO()
+        if rank == 0:
+            torch.save(skeleton, self._skeleton)
+        _library()  # An import in another thread could be under way when loader workers are forked.
+
+    @property
+    def nbytes(self) -> int:
+        return sum(local_part(tensor).nbytes for tensor in self._tensors.values())
+
+    def copy_to_host(self) -> None:
+        """After this, training may change the originals."""
+        self._tensors = {key: tensor.to("cpu", copy=True) for key, tensor in self._tensors.items()}
+
+    def write_tensors(self, folder: Path, group: Any) -> None:
+        """With a process `group`, every rank must call this."""
+        with _plain_errors():
+            # Copying ahead would use CUDA, and in a new thread that means GPU 0, whichever the rank has.
+            writer = _library().FileSystemWriter(folder, per_thread_copy_ahead=0)
+            _library().save(self._tensors, storage_writer=writer, process_group=group, no_dist=group is None)
+
+    def write_skeleton(self, folder: Path) -> None:
+        (folder / SKELETON).write_bytes(self._skeleton.getbuffer())
+        flush_to_disk(folder / SKELETON)
+
+    def _detach(self, keys: Keys, value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        if not is_sharded(value) and (value.dim() == 0 or value.numel() == 0 or value.is_sparse):
+            return value.detach().cpu().clone()
+        key = self._keys_by_identity.setdefault(id(value), "/".join(keys))
+        if self._rank == 0 or is_sharded(value):
+            self._tensors[key] = value.detach()
+        return (_REFERENCE, key, tuple(value.shape), value.dtype)
+
+
+class SavedState:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self.skeleton: dict[str, Any] = torch.load(folder / SKELETON, map_location="cpu", weights_only=False)
+
+    def read(self, part: Any, template: Template) -> Any:
+        """A part of the skeleton with its tensors. Each rank reads what it needs, with no collective."""
+        tensors: dict[str, Tensor] = {}
+
+        def allocate(keys: Keys, value: Any) -> Any:
+            if not is_reference(value):
+                return value
+            _, key, shape, dtype = value
+            if key not in tensors:
+                like = template(keys)
+                fits = like is not None and like.shape == shape
+                tensors[key] = (
+                    torch.empty_like(like, dtype=dtype)
+                    if fits and like is not None
+                    else torch.empty(shape, dtype=dtype)
+                )
+            return tensors[key]
+
+        filled = _map_leaves(part, allocate)
+        if tensors:
+            with _plain_errors():
+                _library().load(tensors, checkpoint_id=self._folder, no_dist=True)
+        return filled
+
+
+def is_reference(value: Any) -> bool:
+    return type(value) is tuple and len(value) == 4 and isinstance(value[0], str) and value[0] == _REFERENCE
+
+
+def shape_of(value: Any) -> tuple[int, ...] | None:
+    """Of a leaf of the skeleton."""
+    return value[2] if is_reference(value) else tuple(value.shape) if isinstance(value, Tensor) else None
+
+
+def _map_leaves(value: Any, function: Callable[[Keys, Any], Any], keys: Keys = ()) -> Any:
+    if type(value) in (dict, OrderedDict):
+        return {key: _map_leaves(item, function, (*keys, str(key))) for key, item in value.items()}
+    if type(value) in (list, tuple) and not is_reference(value):
+        return type(value)(_map_leaves(item, function, (*keys, str(index))) for index, item in enumerate(value))
+    return function(keys, value)
+
+
+def _library() -> Any:
+    """Imported late, for its cost."""
+    import torch.distributed.checkpoint as library
+
+    # ... not in use, as no_dist asked. catch_warnings would not be safe in the thread that saves.
+    warnings.filterwarnings("ignore", "torch.distributed is", module=r"(framework|torch\.distributed\.checkpoint)\b")
+    warnings.filterwarnings("ignore", "TypedStorage is deprecated")  # Torch 2.9's writer trips its own warning.
+    return library
+
+
+@contextmanager
+def _plain_errors() -> Iterator[None]:
+    """The library's exception is no `Exception`, and buries the cause in every rank's traceback."""
+    try:
+        yield
+    except _library().CheckpointException as failure:
+        cause, _ = next(iter(failure.failures.values()))
+        raise cause from None

@@ -1,0 +1,128 @@
+"""Loading weights alone into a model, under any backend."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors
+from torch import Tensor, nn
+
+from framework.checkpoint.extra_state import read_extras
+from framework.checkpoint.format import SavedState, is_sharded, shape_of
+from framework.errors import ConfigError, DataError, abridge, suggest
+
+LOSS_WEIGHTS = "losses.safetensors"
+
+
+class _CheckpointWeights:
+    def __init__(self, path: Path, part: str) -> None:
+        self._saved = SavedState(path)
+        self._entries = below(self._saved.skeleton["evaluated"], part)
+        self.shapes = {name: shape_of(value) for name, value in self._entries.items()}
+
+    def read(self, sources: Mapping[str, str], like: Mapping[str, Any]) -> dict[str, Any]:
+        wanted = {name: self._entries[source] for name, source in sources.items()}
+        return dict(self._saved.read(wanted, lambda keys: like.get(keys[0]) if len(keys) == 1 else None))
+
+
+class _FileWeights:
+    def __init__(self, path: Path) -> None:
+        try:
+            self._file = safetensors.safe_open(path, "pt")
+        except (safetensors.SafetensorError, FileNotFoundError) as error:
+            raise DataError(f"{path} is not a whole safetensors file ({error}). Copy it again.") from None
+        names = self._file.keys()
+        self.shapes: dict[str, Any] = {name: tuple(self._file.get_slice(name).get_shape()) for name in names}
+        self._extras = read_extras(path)
+        self.shapes |= dict.fromkeys(self._extras)
+
+    def read(self, sources: Mapping[str, str], like: Mapping[str, Any]) -> dict[str, Any]:
+        return {
+            name: self._extras[source]
+            if source in self._extras
+            else _shard_like(self._file.get_tensor(source), like[name])
+            for name, source in sources.items()
+        }
+
+
+def _shard_like(whole: Tensor, like: Any) -> Tensor:
+    if not is_sharded(like):
+        return whole
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None).clone()
+
+
+def load_for_evaluation(model: nn.Module, losses: nn.Module, path: Path) -> None:
+    """The model's weights and, where its losses learn any, theirs."""
+    load_weights(model, path, {})
+    source = path if path.is_dir() else path.with_name(LOSS_WEIGHTS)
+    if losses.state_dict() and source.exists():
+        load_what_is_there(losses, source, "losses")
+
+
+def load_weights(model: nn.Module, path: Path, mapping: Mapping[str, str]) -> None:
+    """Load a checkpoint or a .safetensors file: all of it, or the submodules in `mapping` (name there -> name here)."""
+    source = _open(path, "model")
+    own = model.state_dict()
+    sources: dict[str, str] = {}
+    for there, here in mapping.items() or [("", "")]:
+        found = below({name: name for name in source.shapes}, there)
+        if not found:
+            raise ConfigError(
+                f"checkpoint.init_mapping: {path} has no '{there}'. {suggest(there, _prefixes(source.shapes))}"
+            )
+        if not below(own, here):
+            raise ConfigError(f"checkpoint.init_mapping: the model has no '{here}'. {suggest(here, _prefixes(own))}")
+        sources |= {".".join(filter(None, (here, rest))): name for rest, name in found.items()}
+    wanted = [name for name in own if any(below({name: None}, here) for here in mapping.values() or [""])]
+    problems = [f"{name} is not in the model" for name in sources if name not in own]
+    problems += [f"{name} is not there" for name in _unfilled(model, wanted, sources)]
+    problems += [
+        f"{name} has shape {list(source.shapes[theirs] or ())} there and {list(own[name].shape)} here"
+        for name, theirs in sources.items()
+        if isinstance(own.get(name), Tensor) and source.shapes[theirs] != tuple(own[name].shape)
+    ]
+    if problems:
+        raise ConfigError(
+            f"The weights in {path} do not fit the model: {abridge(problems, 4)}.\n"
+            "To start from a part of them, name it in checkpoint.init_mapping, such as {features: features}."
+        )
+    load_into(model, source.read(sources, own), strict=False)
+
+
+def load_what_is_there(module: nn.Module, path: Path, part: str = "model") -> None:
+    """Load the entries that both have, and leave the rest."""
+    source, own = _open(path, part), module.state_dict()
+    load_into(module, source.read({name: name for name in own if name in source.shapes}, own), strict=False)
+
+
+def _open(path: Path, part: str) -> _CheckpointWeights | _FileWeights:
+    return _CheckpointWeights(path, part) if path.is_dir() else _FileWeights(path)
+
+
+def load_into(module: nn.Module, state: Mapping[str, Any], strict: bool = True) -> None:
+    """Through the module's own state dict, which also carries the version numbers that some layers insist on."""
+    versioned = module.state_dict()
+    versioned.clear()
+    versioned.update(state)
+    module.load_state_dict(versioned, strict=strict)
+
+
+def _unfilled(model: nn.Module, wanted: list[str], sources: Mapping[str, str]) -> list[str]:
+    """A tied parameter needs only one of its names."""
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    filled = {id(parameters[name]) for name in sources if name in parameters}
+    missing = [name for name in wanted if name not in sources]
+    return [name for name in missing if id(parameters.get(name)) not in filled]
+
+
+def below(entries: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    """The entries at or under a dotted prefix, without it."""
+    if not prefix:
+        return dict(entries)
+    return {name[len(prefix) + 1 :]: value for name, value in entries.items() if f"{name}.".startswith(f"{prefix}.")}
+
+
+def _prefixes(entries: Mapping[str, Any]) -> set[str]:
+    return {".".join(name.split(".")[:depth]) for name in entries for depth in (1, 2, 3)}

@@ -1,0 +1,98 @@
+"""Several datasets as one, with each batch from a single task."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pydantic import PositiveFloat
+from torch.utils.data import Dataset
+
+from framework.data.builder import DatasetBuilder
+from framework.data.loading.mixture_sampler import Sampling
+from framework.data.loading.streams import is_stream
+from framework.data.loading.tasks import Tasks
+from framework.errors import ConfigError
+from framework.utils.console import log
+
+_ONE_FOR_ALL = ("words", "vocab_size", "pad_id")  # The tasks share a text encoder.
+
+
+class Mixture(DatasetBuilder):
+    """A batch's `task` is its dataset's name. `info()` has each task's own under `tasks`, and what all have alike."""
+
+    def __init__(
+        self,
+        datasets: dict[str, DatasetBuilder],
+        sampling: Sampling = "proportional",
+        weights: dict[str, PositiveFloat] | None = None,
+    ) -> None:
+        if not datasets or not all(isinstance(item, DatasetBuilder) for item in datasets.values()):
+            raise ValueError("datasets must give each task's name a dataset with a _target_.")
+        if any(isinstance(item, Mixture) for item in datasets.values()):
+            raise ValueError("a mixture cannot hold another. List all its datasets in one.")
+        if (weights or {}).keys() != (datasets.keys() if sampling == "weighted" else set()):
+            raise ValueError(f"weights go with sampling=weighted, which needs one for each of {', '.join(datasets)}.")
+        self._members, self._sampling, self._weights = datasets, sampling, weights
+        self._is_ready = False
+
+    def prepare_data(self) -> None:
+        for member in self._members.values():
+            member.needed_splits, member.run_type = self.needed_splits, self.run_type
+            member.prepare_data()
+        if self.run_type == "train":
+            self._warn_of_leaks()
+
+    def load(self, split: str) -> Dataset[dict[str, Any]]:
+        self._get_ready()
+        parts: dict[str, Any] = {name: member.load(split) for name, member in self._members.items()}
+        for name, part in parts.items():
+            if part is not None and is_stream(part):
+                raise ConfigError(f"dataset.datasets.{name}: is a stream, and a mixture needs datasets with indices.")
+        present = {name: part for name, part in parts.items() if part is not None and len(part)}
+        return Tasks(present, self._sampling, self._weights)
+
+    def collate(self, items: Sequence[Mapping[str, Any]]) -> Mapping[str, Any]:
+        task = items[0]["task"]
+        return {**self._members[task].collate(items), "task": task}
+
+    def processors(self) -> dict[str, Any]:
+        return {name: member.processors() for name, member in self._members.items()}
+
+    def info(self) -> dict[str, Any]:
+        tasks = {name: dict(member.info()) for name, member in self._members.items()}
+        values: dict[str, list[Any]] = {}
+        for info in tasks.values():
+            for name, value in info.items():
+                values.setdefault(name, []).append(value)
+            info.pop("words", None)
+        alike = {name: found[0] for name, found in values.items() if all(value == found[0] for value in found)}
+        if any(name in values and name not in alike for name in _ONE_FOR_ALL):
+            raise ConfigError("dataset.datasets: they split text in different ways. Give them one text_processor.")
+        # Classes that only some tasks have must not be offered to the others.
+        shared = {name: value for name, value in alike.items() if len(values[name]) == len(tasks) or name != "classes"}
+        return shared | {"tasks": tasks}
+
+    def _warn_of_leaks(self) -> None:
+        """Each task holds out images by itself."""
+        tables: dict[str, Any] = {name: item for name, item in self._members.items() if hasattr(item, "image_files")}
+        trained = {name: table.image_files("train") for name, table in tables.items()}
+        for name, table in tables.items():
+            held_out = table.image_files("val") | table.image_files("test")
+            for other in tables:
+                if other != name and (shared := held_out & trained[other]):
+                    log.warning(
+                        f"The task '{other}' trains on {len(shared)} of the {len(held_out)} images that '{name}' holds "
+                        "out, which flatters its scores. Give both the same splits, in a split column or in files."
+                    )
+
+    def _get_ready(self) -> None:
+        """Those that make a vocabulary from their texts get one from the texts of all."""
+        if self._is_ready:
+            return
+        self._is_ready = True
+        for member in self._members.values():
+            member.needed_splits, member.run_type = self.needed_splits, self.run_type
+        learners: list[Any] = [member for member in self._members.values() if getattr(member, "lacks_words", False)]
+        counts = sum((Counter(member.word_counts()) for member in learners), Counter[str]())
+        for member in learners:
+            member.text_processor.learn(counts)

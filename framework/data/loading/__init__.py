@@ -1,0 +1,1 @@
+"""From a split to each rank's micro-batches."""

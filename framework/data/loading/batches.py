@@ -1,0 +1,119 @@
+"""A rank's share of one batch, and the keyed reading of the samples in it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from framework.data.in_memory import InMemory
+from framework.errors import DataError, abridge
+from framework.utils.seeding import Draws, SparingSeeder, key, sample_keys, seed_all
+
+Batch = Mapping[str, Any]
+_CPU = torch.device("cpu")
+
+
+class Piece(NamedTuple):
+    number: int  # Its place in the whole batch, whichever rank has it.
+    batch: Batch
+    indices: Sequence[int]  # In the dataset, or in the stream.
+    filler: bool = False  # A copy of a real piece, run only so that this rank joins the others' collectives.
+
+    @property
+    def task(self) -> str | None:
+        return task_of(self.batch)
+
+    @property
+    def unread_ids(self) -> Any:
+        """A list, or a tensor on a GPU, which the host would have to wait for."""
+        ids = self.batch.get("id", self.indices)
+        return ids if isinstance(ids, torch.Tensor) and not ids.is_cpu else as_list(ids)
+
+
+def task_of(batch: Batch) -> str | None:
+    """In a mixture, the name of the dataset that the batch is from."""
+    task = batch.get("task")
+    return task if isinstance(task, str) else None
+
+
+def as_list(ids: Any) -> list[Any]:
+    return list(ids.tolist() if hasattr(ids, "tolist") else ids)
+
+
+class Share(NamedTuple):
+    pieces: list[Piece]  # As many on every rank.
+    size: int  # Samples over all ranks.
+    ends_epoch: bool
+
+
+def with_fillers(pieces: list[Piece], spare: Piece, rounds: int) -> list[Piece]:
+    """A filler repeats a piece of the same batch, so it uses no parameter that the batch leaves unused."""
+    return pieces + [spare._replace(filler=True)] * (rounds - len(pieces))
+
+
+@dataclass(frozen=True)
+class SampleReader:
+    dataset: Any
+    split: str
+    seed: int
+    collate: Callable[[Sequence[Batch]], Batch]
+    whole_batches: bool = False  # The dataset's get_batch takes the place of its items and of `collate`.
+    _seeder: SparingSeeder = field(default_factory=SparingSeeder)
+
+    def seed_for(self, *place: int | str) -> None:
+        seed_all(key(self.seed, self.split, *place))
+
+    def read(self, index: int, epoch: int, draw: int) -> Batch:
+        """`draw` keys the augmentation: the index itself, unless an epoch can hold a sample twice."""
+        return self._seeder.watching(lambda: self._items([index], epoch, [draw]))[0]
+
+    def read_batch(self, indices: Sequence[int], epoch: int, draws: Sequence[int]) -> Batch:
+        if not self.whole_batches:
+            return self._seeder.watching(lambda: self.collate(self._items(indices, epoch, draws)))
+        device = self.dataset.device if isinstance(self.dataset, InMemory) else _CPU
+        seed_all(key(self.seed, self.split, epoch, draws[0], "batch"), device)
+        try:
+            return self.checked(
+                self.dataset.get_batch(indices, Draws(key(self.seed, self.split, epoch), draws, device))
+            )
+        except Exception as error:
+            error.add_note(f"These were samples {abridge(indices)} of the {self.split} split.")
+            raise
+
+    def _items(self, indices: Sequence[int], epoch: int, draws: Sequence[int]) -> list[Batch]:
+        items, dataset, seed = [], self.dataset, self._seeder.seed
+        for index, own in zip(indices, sample_keys(key(self.seed, self.split, epoch), draws).tolist(), strict=True):
+            seed(own)
+            try:
+                item = dataset[index]
+            except Exception as error:
+                error.add_note(f"This was sample {index} of the {self.split} split.")
+                raise
+            items.append(item if type(item) is dict else self.checked(item))
+        return items
+
+    def checked(self, item: Any) -> Batch:
+        if not isinstance(item, Mapping):
+            raise DataError(
+                f"the items of the {self.split} split are of type {type(item).__name__}, and must be dicts, "
+                "such as {'image': image, 'targets': label}."
+            )
+        return item
+
+
+def summarise(item: Any) -> str:
+    """Enough of an item to tell it from another, in a form that does not hang on the last bits of a float."""
+    if isinstance(item, Mapping):
+        if "id" in item:
+            return f"id {summarise(item['id'])}"
+        return "{" + ", ".join(f"{name}: {summarise(value)}" for name, value in item.items()) + "}"
+    if isinstance(item, torch.Tensor) or (isinstance(item, np.ndarray) and item.dtype.kind in "biuf"):
+        values = torch.tensor(item) if isinstance(item, np.ndarray) else item
+        if values.numel() == 1:
+            return str(values.item())
+        return f"{list(values.shape)} of norm {values.abs().double().norm():.4g}"
+    if isinstance(item, list | tuple):
+        return "[" + ", ".join(summarise(part) for part in item[:8]) + "]"
+    return str(item)[:80] if isinstance(item, str | int | float | np.generic) else type(item).__name__

@@ -1,0 +1,59 @@
+"""A look at a few samples of each split before the first update."""
+
+from itertools import islice
+from typing import Any
+
+from framework.data.loading.batches import SampleReader, summarise
+from framework.data.loading.streams import SELF_SHARDING, is_stream, stream_items
+from framework.data.loading.tasks import Tasks
+from framework.distributed.control.coordinator import Coordinator
+from framework.errors import DataError
+
+_PROBES = 8
+_SAME_ORDER = "load() must give the same samples in the same order everywhere: sort listings, and compare the copies."
+
+
+def batch_keys(reader: SampleReader) -> dict[str | None, set[str]]:
+    """Of a batch of the first sample alone: for each task of a mixture, or under None. Empty for an empty split."""
+    dataset = reader.dataset
+    if isinstance(dataset, Tasks):
+        return {task: set(reader.read_batch([start], 0, [start])) for task, start in dataset.starts.items()}
+    if not is_stream(dataset):
+        return {None: set(reader.read_batch([0], 0, [0]))} if len(dataset) else {}
+    for item in stream_items(reader, dataset, 0, 0):
+        processed = dataset.process(item) if hasattr(dataset, "process") else item
+        return {None: set(reader.collate([reader.checked(processed)]))}
+    return {}
+
+
+def compare_across_ranks(readers: dict[str, SampleReader], coordinator: Coordinator) -> None:
+    """Stop if index 5 is one sample here and another there, as unsorted listings of node-local copies make it."""
+    if coordinator.world_size == 1:
+        return
+    own = {name: value for reader in readers.values() for name, value in _facts(reader).items()}
+    reference = coordinator.on_rank_zero("data of rank 0", lambda: own)
+    for name in {**reference, **own}:
+        ours, theirs = own.get(name, "absent"), reference.get(name, "absent")
+        if ours != theirs and None not in (ours, theirs):
+            raise DataError(
+                f"the ranks' data differ: {name} is {ours} here, and {theirs} on rank 0.\n"
+                + (SELF_SHARDING if "stream" in name else _SAME_ORDER)
+            )
+    coordinator.barrier("data compared")
+
+
+def _facts(reader: SampleReader) -> dict[str, Any]:
+    """A sample that differs between two readings, by randomness that is not seeded, proves nothing: it is None."""
+    first, second = _probe(reader), _probe(reader)
+    return {name: value if second.get(name) == value else None for name, value in first.items()}
+
+
+def _probe(reader: SampleReader) -> dict[str, Any]:
+    dataset, split = reader.dataset, reader.split
+    if is_stream(dataset):
+        items = islice(stream_items(reader, dataset, 0, 0), _PROBES)
+        return {f"item {position} of the {split} stream": summarise(item) for position, item in enumerate(items)}
+    size = len(dataset)
+    indices = sorted({(size - 1) * step // (_PROBES - 1) for step in range(_PROBES)})
+    samples = {f"sample {index} of the {split} split": summarise(reader.read(index, 0, index)) for index in indices}
+    return {f"the length of the {split} split": size, **samples}

@@ -1,0 +1,159 @@
+"""Iterable datasets, whose length is known only once they end."""
+
+import functools
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, nullcontext
+from dataclasses import dataclass
+from itertools import count, islice
+from typing import Any
+
+from torch.utils.data import IterableDataset
+
+from framework.data.loading.batches import Batch, Piece, SampleReader, Share, summarise, with_fillers
+from framework.data.loading.loaders import Position
+from framework.data.loading.sampler import Dealer
+from framework.data.loading.workers import Loader
+from framework.distributed.backends.base import Backend
+from framework.errors import DataError
+
+Produced = tuple[str, list[Piece]] | None  # How the worker's stream began, and the rank's pieces of one batch.
+
+SELF_SHARDING = (
+    "Lockstep deals a stream's items to ranks and loader workers itself, so __iter__ must give the same items "
+    "everywhere. Remove any use of get_worker_info or the rank. To split files among ranks, "
+    "define shard(num_shards, index)."
+)
+
+
+def is_stream(dataset: Any) -> bool:
+    return isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__")
+
+
+def stream_items(reader: SampleReader, stream: Any, epoch: int, shard: int) -> Iterator[Any]:
+    if hasattr(stream, "set_epoch"):
+        stream.set_epoch(epoch)
+    reader.seed_for(epoch, shard, "open")
+    items = iter(stream)
+    for position in count():
+        reader.seed_for(epoch, shard, position)
+        try:
+            yield next(items)
+        except StopIteration:
+            return
+
+
+@dataclass(frozen=True)
+class StreamReader:
+    """Every loader worker of a rank walks the rank's stream, and finishes only the items of its own batches."""
+
+    reader: SampleReader
+    batch_size: int
+    dealer: Dealer
+    sharded: bool  # Each rank has a stream of its own, rather than its part of every batch of one stream.
+
+    def produce(
+        self, start: Position, epochs: int | None, again: bool, worker: int, workers: int
+    ) -> Iterator[Produced]:
+        """Each batch, and None after each epoch. With `again`, every epoch is the first."""
+        turns = count()
+        while epochs is None or start.epoch < epochs:
+            for finish in self._batches(start):
+                if next(turns) % workers == worker:
+                    yield finish()
+            if next(turns) % workers == worker:
+                yield None
+            start = Position(start.epoch + (not again))
+
+    def _batches(self, start: Position) -> Iterator[Callable[[], Produced]]:
+        """For each batch that is left in the epoch, the work that makes it."""
+        spans = self.dealer.cut(self.batch_size)
+        own, stream, shard, stride = self.dealer.own(spans), self.reader.dataset, 0, self.batch_size
+        if self.sharded:
+            if not own:
+                return
+            # Only ranks that get pieces get shards, or some shards would never be read.
+            shard = self.dealer.rank
+            stream, stride = stream.shard(min(len(spans), self.dealer.world_size), shard), 0
+            for number, span in own.items():
+                own[number] = range(stride, stride := stride + len(span))
+        items, opening = stream_items(self.reader, stream, start.epoch, shard), ""
+
+        def finish(chunk: list[Any], offset: int) -> Produced:
+            parts = {number: span for number, span in own.items() if span.start < len(chunk)}
+            return opening, [
+                self._piece(number, chunk, span, offset, start.epoch, shard) for number, span in parts.items()
+            ]
+
+        for batch in count():
+            if not (chunk := list(islice(items, stride))):
+                return
+            opening = opening or summarise(chunk[0])
+            if batch >= start.batch:
+                yield functools.partial(finish, chunk, batch * stride)
+
+    def _piece(self, number: int, chunk: list[Any], span: range, offset: int, epoch: int, shard: int) -> Piece:
+        positions = range(offset + span.start, offset + min(span.stop, len(chunk)))
+        items = [self._finish(chunk[position - offset], epoch, shard, position) for position in positions]
+        return Piece(number, self.reader.collate(items), list(positions))
+
+    def _finish(self, item: Any, epoch: int, shard: int, position: int) -> Batch:
+        self.reader.seed_for(epoch, shard, position, "process")
+        process = getattr(self.reader.dataset, "process", None)
+        return self.reader.checked(process(item) if process else item)
+
+
+class StreamFeed:
+    """Ranks compare what they have read before each batch, so that an epoch ends for all at once."""
+
+    updates_per_epoch = None
+
+    def __init__(self, reader: StreamReader, loader: Loader, backend: Backend) -> None:
+        self._reader, self._loader, self._backend = reader, loader, backend
+
+    def shares(self, start: Position, epochs: int | None) -> Generator[Share, None, None]:
+        return self._shares(start, epochs, again=False)
+
+    def first_epoch_forever(self) -> Generator[Share, None, None]:
+        return self._shares(Position(), None, again=True)
+
+    def _shares(self, start: Position, epochs: int | None, again: bool) -> Generator[Share, None, None]:
+        with closing(self._loader.values(functools.partial(self._reader.produce, start, epochs, again))) as produced:
+            while epochs is None or start.epoch < epochs:
+                yield from self._epoch(self._own_pieces(produced), start)
+                start = Position(start.epoch + (not again))
+
+    def _epoch(self, own: Iterator[list[Piece]], start: Position) -> Iterator[Share]:
+        # A resume first reads past the finished part of the epoch.
+        with self._loader.coordinator.patient() if start.batch else nullcontext():
+            first = next(own, [])
+        share = self._agree(first)
+        if share is None:
+            raise DataError(
+                f"the {self._reader.reader.split} stream has no batch {start.batch + 1} in epoch "
+                f"{start.epoch + 1}. Its __iter__ must start afresh each time, with the same items."
+            )
+        while share:
+            following = self._agree(next(own, []))
+            yield share._replace(ends_epoch=following is None)
+            share = following
+
+    def _own_pieces(self, produced: Iterator[Produced]) -> Iterator[list[Piece]]:
+        """Up to the end of this rank's epoch."""
+        first_opening = None
+        while batch := next(produced):
+            opening, pieces = batch
+            first_opening = first_opening or opening
+            if opening != first_opening:
+                raise DataError(f"loader workers see different streams: {first_opening} and {opening}. {SELF_SHARDING}")
+            yield pieces
+
+    def _agree(self, pieces: list[Piece]) -> Share | None:
+        sizes = self._loader.coordinator.gather("next batch of the stream", [len(piece.indices) for piece in pieces])
+        if not any(sizes):
+            return None
+        spare = pieces[0] if pieces else None
+        if not all(sizes):
+            source = next(rank for rank, own in enumerate(sizes) if own)
+            spare = self._backend.share(spare, source)
+        assert spare
+        return Share(with_fillers(pieces, spare, max(map(len, sizes))), sum(map(sum, sizes)), False)

@@ -1,0 +1,32 @@
+"""One split of a mixture."""
+
+from bisect import bisect_right
+from collections.abc import Mapping
+from itertools import accumulate
+from typing import Any
+
+from torch.utils.data import Dataset
+
+from framework.data.loading.mixture_sampler import MixturePlan, Sampling
+
+
+class Tasks(Dataset[dict[str, Any]]):
+    """The tasks' samples, one task after another."""
+
+    def __init__(self, parts: dict[str, Any], sampling: Sampling, weights: Mapping[str, float] | None) -> None:
+        self._parts, self._sampling, self._weights = parts, sampling, weights
+        self._names = list(parts)
+        self._bounds = [0, *accumulate(map(len, parts.values()))]
+        self.starts = dict(zip(parts, self._bounds, strict=False))
+
+    def __len__(self) -> int:
+        return self._bounds[-1]
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        name = self._names[bisect_right(self._bounds, index) - 1]
+        own = index - self.starts[name]
+        return {"id": own, **self._parts[name][own], "task": name}
+
+    def plan(self, batch_size: int, seed: int | None, training: bool) -> MixturePlan:
+        sizes = {name: len(part) for name, part in self._parts.items()}
+        return MixturePlan(sizes, batch_size, seed, self._sampling if training else "proportional", self._weights)

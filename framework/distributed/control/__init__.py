@@ -1,0 +1,1 @@
+"""Barriers, heartbeats and failures, over plain sockets. Imports no torch."""

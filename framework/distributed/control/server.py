@@ -1,0 +1,110 @@
+"""The hub's end of the connections: one JSON object a line, each way."""
+
+import asyncio
+import json
+import socket
+from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
+
+from framework.distributed.control.state import Hub, Limits, Message
+from framework.distributed.topology import Topology
+from framework.errors import Failure
+
+MAX_LINE = 1 << 26
+PROTOCOL = "lockstep-1"
+
+
+def encode(message: Message) -> bytes:
+    return json.dumps(message).encode() + b"\n"
+
+
+async def messages(reader: asyncio.StreamReader) -> AsyncIterator[Message]:
+    """Until the connection ends, however it does."""
+    with suppress(OSError, ValueError):
+        while line := await reader.readline():
+            yield json.loads(line)
+
+
+async def ticks(period: float) -> AsyncIterator[float]:
+    """The time that passes, leaving out any for which the whole job was suspended."""
+    clock = asyncio.get_running_loop().time
+    while True:
+        before = clock()
+        await asyncio.sleep(period)
+        yield min(clock() - before, 2 * period)
+
+
+class HubServer:
+    def __init__(
+        self, topology: Topology, limits: Limits, own_hello: Message, update: Callable[[], int | None]
+    ) -> None:
+        self._limits, self._own_hello = limits, own_hello
+        self._hub = Hub(topology.world_size, topology.local_size, limits, self._broadcast, update)
+        self._writers: dict[int, asyncio.StreamWriter] = {}
+        self._processes: dict[int, str] = {}
+
+    async def serve(self, listener: socket.socket) -> None:
+        server = await asyncio.start_server(self._attend, sock=listener, limit=MAX_LINE, backlog=socket.SOMAXCONN)
+        try:
+            async for seconds in ticks(self._limits.beat):
+                self._hub.tick(seconds)
+        finally:
+            server.close()
+
+    async def outlast_members(self) -> None:
+        """The hub leaves last, so that its last message is read before the connection is reset."""
+        for _ in range(100):
+            if not self._writers:
+                return
+            await asyncio.sleep(0.02)
+
+    async def _attend(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        rank = None
+        try:
+            async for message in messages(reader):
+                if rank is not None:
+                    self._hub.receive(rank, message)
+                elif (rank := self._admit(message, writer)) is None:
+                    break
+        except asyncio.CancelledError:
+            return  # The hub is closing. asyncio would log a handler that ends cancelled.
+        finally:
+            writer.close()
+        if rank is not None:
+            del self._writers[rank]
+            self._hub.disconnected(rank)
+
+    def _admit(self, hello: Message, writer: asyncio.StreamWriter) -> int | None:
+        ours = self._own_hello
+        if not isinstance(hello, dict) or (hello.get("protocol"), hello.get("token")) != (PROTOCOL, ours["token"]):
+            return None  # Not of this job: a port scan, or a rank that read an old address.
+        rank = hello["rank"]
+        if rank in self._processes and (ours["token"] or self._processes[rank] == hello["process"]):
+            return None  # It has gone on to its next run, whose hub is not up yet.
+        if problem := self._mismatch(hello):
+            self._hub.fail(Failure("config", rank, hello["host"], None, problem, exit_code=2))
+        writer.write(encode({"type": "welcome", "host": ours["host"], "token": ours["token"]}))
+        if self._hub.failure:
+            writer.write(encode({"type": "failed", "failure": vars(self._hub.failure)}))
+            return None
+        self._processes[rank], self._writers[rank] = hello["process"], writer
+        self._hub.join(rank, hello["host"])
+        return int(rank)
+
+    def _mismatch(self, hello: Message) -> str | None:
+        ours, who = self._own_hello, f"rank {hello['rank']} on {hello['host']}"
+        if hello["rank"] in self._processes:
+            return f"{who} is the second process with that rank. Give each node its own launcher.node_rank."
+        for key in {**ours["shared"], **hello["shared"]}:
+            theirs, mine = hello["shared"].get(key), ours["shared"].get(key)
+            if theirs != mine:
+                return (
+                    f"{key} is {theirs!r} for {who}, but {mine!r} for rank 0. Start every node with the same settings."
+                )
+        return None
+
+    def _broadcast(self, message: Message) -> None:
+        line = encode(message)
+        for writer in self._writers.values():
+            if not writer.is_closing():
+                writer.write(line)

@@ -1,0 +1,115 @@
+"""Every component of a config, imported and checked before any worker starts or any byte is downloaded."""
+
+import inspect
+import os
+from collections.abc import Iterator
+from contextlib import chdir, contextmanager
+from typing import Any
+
+from framework.config import projects, run_hash
+from framework.config.instantiate import Component
+from framework.config.resolved import Config
+from framework.config.schema import components_of
+from framework.data.builder import DatasetBuilder
+from framework.distributed.backends.base import Backend
+from framework.errors import suggest
+from framework.training.callbacks.base import HOOKS
+from framework.utils.process_state import restoring_process_state
+
+# The names under which torch's schedulers, and ours, ask for the length of the run.
+RUN_LENGTH = ("total_updates", "total_steps", "T_max")
+# What the framework fills in. The model, losses, metrics and callbacks wait for the dataset's info().
+_OFFERED = {
+    "dataset": ("data_dir",),
+    "optimizer": ("params",),
+    "scheduler": ("optimizer", *RUN_LENGTH),
+    "backend": ("world_size",),
+    "launcher": (),
+    "loggers": ("save_dir", "first_update"),
+}
+_METHODS: dict[str, tuple[str, ...]] = {
+    "dataset": ("load",),
+    "model": ("forward",),
+    "losses": ("forward",),
+    "optimizer": ("step",),
+}
+_METHODS |= {"scheduler": ("step",), "loggers": ("log", "close"), "launcher": ("launch",)}
+
+
+class Parts:
+    def __init__(self, config: Config, known: dict[str, Component] | None = None) -> None:
+        """A sweep's trials share `known`, the components that have been checked. Such parts are not for a run."""
+        self._config, self._components = config, {}
+        checked = {} if known is None else known
+        for key, spec in components_of(config.settings).items():
+            if (text := repr((key, spec))) not in checked:
+                checked[text] = Component(key, spec, config.error)
+            self._components[key] = checked[text]
+        for key, component in self._components.items():
+            group = key.partition(".")[0]
+            if inspect.isclass(component.target):
+                self._check_contract(group, component)
+            if group in _OFFERED:
+                component.require(_OFFERED[group])
+        self._ask_backend()
+        self.rates = self._numbers("parameter_groups.lr", config.settings.parameter_groups.lr)
+        self.code = projects.code_in_use(config.user_projects) if known is None else {}
+
+    def __getitem__(self, key: str) -> Component:
+        return self._components[key]
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._components
+
+    def group(self, name: str) -> dict[str, Component]:
+        """The entries of `losses`, `metrics`, `callbacks` or `loggers`."""
+        return {key[len(name) + 1 :]: item for key, item in self._components.items() if key.startswith(f"{name}.")}
+
+    def _check_contract(self, group: str, component: Component) -> None:
+        target: Any = component.target
+        problem = None
+        if missing := [name for name in _METHODS.get(group, ()) if not hasattr(target, name)]:
+            problem = f"has no {missing[0]}(), so it cannot serve under '{group}'."
+        elif group == "dataset" and not issubclass(target, DatasetBuilder):
+            problem = "must be a subclass of framework.DatasetBuilder."
+        elif group == "losses" and target.__module__.startswith("torch.nn"):
+            problem = "takes tensors. A loss is a forward(output, batch) that gives a sum; see framework.losses."
+        elif group == "callbacks":
+            problem = _callback_problem(target)
+        if problem:
+            raise self._config.error(f"{component.key}._target_", f"{component.path} {problem}")
+
+    def _ask_backend(self) -> None:
+        backend = self["backend"].build({"world_size": 1})
+        if not isinstance(backend, Backend):
+            problem = f"{self['backend'].path} must give a subclass of framework.distributed.Backend."
+            raise self._config.error("backend._target_", problem)
+        if self._config.settings.run_type == "train":
+            targets = {key: component.target for key, component in self._components.items()}
+            for key, message in backend.refusals(self._config.settings.training, targets):
+                raise self._config.error(key, message)
+
+    def _numbers(self, key: str, values: dict[str, Any]) -> dict[str, float]:
+        flat = run_hash.flatten(values)
+        for name, value in flat.items():
+            if type(value) not in (int, float) or value < 0:
+                raise self._config.error(f"{key}.{name}", f"should be a number that is not negative, not {value!r}.")
+        return flat
+
+
+def _callback_problem(target: type) -> str | None:
+    if hasattr(target, "state_dict") != hasattr(target, "load_state_dict"):
+        return "needs both state_dict() and load_state_dict(state), or it would not resume."
+    if not any(hasattr(target, hook) for hook in HOOKS):
+        own = [name for name in vars(target) if not name.startswith("_")]
+        return f"has no hook, so it would never be called. {suggest(own[0] if own else '', HOOKS)}"
+    return None
+
+
+@contextmanager
+def experiment_scope(config: Config) -> Iterator[None]:
+    """Where the config's relative paths and project modules mean what they should. Leaving it undoes that."""
+    work_dir = str(config.settings.env.work_dir)
+    is_far_away = config.project_copies is not None and not os.path.isdir(work_dir)
+    with chdir("." if is_far_away else work_dir), projects.importable(config.user_projects), restoring_process_state():
+        yield

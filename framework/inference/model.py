@@ -1,0 +1,145 @@
+"""A trained model, loaded for prediction from its `model/` folder alone."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from framework.checkpoint.weights import load_weights
+from framework.config import projects
+from framework.config.instantiate import Component
+from framework.config.tree import as_list, is_component
+from framework.data.processors.base import collate
+from framework.errors import ConfigError, DataError, abridge, suggest
+from framework.public import PUBLIC
+from framework.step.transfer import to_device
+from framework.targets.decoding import choices, info_of, per_sample_outputs, rows_of
+from framework.utils.files import MODEL_FILE, RunFolder, read_json
+from framework.utils.process_state import restoring_randomness
+
+# Not every public name: a saved model has no business starting a run or a download.
+_SAFE = {f"framework.models.{name}" for name in PUBLIC["framework.models"]}
+_SAFE |= {f"framework.data.{name}" for name in PUBLIC["framework.data"] if name.endswith("Processor")}
+
+
+@dataclass(frozen=True, repr=False)
+class TrainedModel:
+    module: nn.Module  # In evaluation mode. It takes a batch.
+    info: Mapping[str, Any]  # The dataset's, at training.
+    _processors: Mapping[str, Any]
+    _device: torch.device
+
+    def predict(self, task: str | None = None, **inputs: Any) -> dict[str, Any]:
+        """One sample's row, as in a prediction file: `predict(image=PATH, text="...")`."""
+        return self.predict_batch([inputs], task)[0]
+
+    def predict_batch(self, samples: Sequence[Mapping[str, Any]], task: str | None = None) -> list[dict[str, Any]]:
+        """A row for each sample's inputs, from one forward pass."""
+        if not samples:
+            return []
+        processors = self._processors_of(task)
+        for number, sample in enumerate(samples):
+            if sample.keys() != samples[0].keys():
+                raise ConfigError(f"Sample {number} has {abridge(sample)}, and sample 0 has {abridge(samples[0])}.")
+        batch = collate([self._item(sample, processors) for sample in samples], processors.values())
+        try:
+            with torch.no_grad():
+                output = self.module(to_device(batch | ({"task": task} if task else {}), self._device))
+        except (ConfigError, KeyError):
+            if missing := processors.keys() - samples[0].keys():
+                raise ConfigError(f"The model needs {' and '.join(sorted(missing))} as well.") from None
+            raise
+        outputs = to_device(per_sample_outputs(output, len(samples)), torch.device("cpu"))
+        return rows_of(choices(outputs.get("scores"), info_of(self.info, task)) | outputs)
+
+    def _processors_of(self, task: str | None) -> Mapping[str, Any]:
+        tasks = self.info.get("tasks", {})
+        if task not in (tasks or [None]):
+            problem = f"has the tasks {abridge(tasks)}. Name one of them." if tasks else "has no tasks. Name none."
+            raise ConfigError(f"The model {problem}")
+        own: Mapping[str, Any] = self._processors.get(task, {}) if task else self._processors
+        return own
+
+    def _item(self, sample: Mapping[str, Any], processors: Mapping[str, Any]) -> dict[str, Any]:
+        if not processors:
+            raise ConfigError("The model's dataset saved no processors(). Call its `module` with a batch instead.")
+        if not sample:
+            raise ConfigError(f"Give the model its input: {' and '.join(processors)}.")
+        for name in sample.keys() - processors.keys():
+            raise ConfigError(f"The model takes no {name}. {suggest(name, processors)}")
+        return {key: entry for name, value in sample.items() for key, entry in processors[name](value).items()}
+
+
+def load_model(
+    path: str | os.PathLike[str],
+    *,
+    device: str | torch.device = "cpu",
+    trust: bool = False,
+    user_dir: str | os.PathLike[str] | None = None,
+) -> TrainedModel:
+    """Load a finished run, or a copy of its `model/`.
+
+    With `trust`, it may name any code, such as a project's. That is sought in `user_dir`, or where it was at training.
+    """
+    file = _find_description(Path(path).expanduser())
+    saved = read_json(file)
+    specs = {key: saved.get(key) for key in ("model", "processors")}
+    if not is_component(specs["model"]) or not isinstance(specs["processors"], dict):
+        raise DataError(f"{file} does not describe a model. Copy it again.")
+    if not trust:
+        _refuse_foreign_code(specs, file)
+    folders = [Path(folder).expanduser().resolve() for folder in as_list(user_dir or saved.get("user_dir"))]
+    info = saved.get("info") or {}
+
+    def error(key: str, message: str) -> ConfigError:
+        return ConfigError(f"{file}: {key}: {message.replace('set env.user_dir', 'set user_dir (--user-dir)')}")
+
+    def build(key: str, spec: Any, offered: Mapping[str, Any]) -> Any:
+        if is_component(spec):
+            return Component(key, spec, error).build(offered)
+        return {name: build(f"{key}.{name}", item, offered) for name, item in spec.items()}
+
+    in_reach = projects.importable([folder for folder in folders if folder.is_dir()]) if trust else nullcontext()
+    with in_reach, restoring_randomness():
+        module, processors = build("model", specs["model"], info), build("processors", specs["processors"], {})
+    load_weights(module, file.with_name(RunFolder(".").weights.name), {})
+    return TrainedModel(module.eval().to(device), info, processors, torch.device(device))
+
+
+def _find_description(path: Path) -> Path:
+    folder = path.parent if path.is_file() else path
+    for file in (folder / MODEL_FILE, RunFolder(folder).model / MODEL_FILE):
+        if file.is_file():
+            return file
+    if RunFolder(folder).record.exists():
+        raise ConfigError(f"{folder} has no model/ yet. A run writes it when it finishes.")
+    raise ConfigError(f"{path} is neither a run folder nor its model/: it has no {MODEL_FILE}.")
+
+
+def _refuse_foreign_code(specs: dict[str, Any], file: Path) -> None:
+    try:
+        components = list(_components_in(specs))
+    except RecursionError:
+        raise DataError(f"{file} is nested too deeply to be a model.") from None
+    if foreign := sorted({str(spec["_target_"]) for spec in components} - _SAFE):
+        raise ConfigError(
+            f"{file} names code that is not Lockstep's: {abridge(foreign)}.\n"
+            "Loading it would run that code. If you trust the folder, pass trust=True, or --trust."
+        )
+    # An export names no weights to fetch, and the libraries would unpickle some that they are pointed to.
+    for spec in components:
+        fetches = spec.get("weights") or (spec.get("name") and spec.get("pretrained", "weights" not in spec))
+        if fetches or "_args_" in spec or isinstance(spec.get("tokenizer"), str):
+            raise ConfigError(f"{file} asks {spec['_target_']} for other files. If you trust it, pass trust=True.")
+
+
+def _components_in(value: Any) -> Iterator[Mapping[str, Any]]:
+    if is_component(value):
+        yield value
+    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        yield from _components_in(item)

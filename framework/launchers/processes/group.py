@@ -1,0 +1,159 @@
+"""The worker processes of one node. They and their launcher talk through files in a private folder."""
+
+import os
+import shutil
+import signal
+import socket
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict, replace
+from pathlib import Path
+from subprocess import Popen, TimeoutExpired
+from typing import Any, Self
+
+from torch.distributed.elastic.multiprocessing.subprocess_handler import get_subprocess_handler
+
+from framework.config.resolved import Config
+from framework.distributed.control.address import Meeting
+from framework.distributed.control.state import DIED
+from framework.distributed.signals import STOP_SIGNALS
+from framework.distributed.topology import Topology
+from framework.errors import Failure, Interrupted
+from framework.launchers.processes.mailbox import Mailbox
+from framework.launchers.processes.prefork import Spare
+from framework.records.result import Result
+from framework.records.status import last_known_update
+from framework.run.worker import TEARDOWN_SECONDS
+from framework.utils.imports import import_path
+
+_POLL_SECONDS = 0.05
+_FAILED_EXIT_SECONDS = 3
+_EXIT_SECONDS = 60  # After success: room for exit handlers, such as an experiment tracker's upload.
+
+
+class WorkerGroup:
+    """Workers start at once and import what they need; they begin when they are assigned their ranks.
+
+    This uses torchelastic's process handler but not its agent, which kills workers 30 s after a signal, mid-save.
+    """
+
+    def __init__(self, config: Config, size: int, spares: list[Spare]) -> None:
+        self._config, self._size, self._spares = config, size, spares
+        self._processes: list[Popen[Any] | Spare] = []
+        self._topologies: list[Topology] = []
+        self._signal: int | None = None
+        self._cut_short = False
+
+    def __enter__(self) -> Self:
+        self._mailbox = Mailbox(Path(tempfile.mkdtemp(prefix="lockstep-")))
+        self.private_meeting = Meeting(file=str(self._mailbox.folder / "address.json"), one_machine=True)
+        try:
+            self._mailbox.write_config(self._config)
+            for local_rank in range(self._size):
+                self._processes.append(self._spawn(local_rank))
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._kill()
+        for process in self._processes:
+            with suppress(TimeoutExpired):  # Stuck in a driver, where not even SIGKILL reaches.
+                process.wait(5)
+        shutil.rmtree(self._mailbox.folder, ignore_errors=True)
+
+    def await_ready(self) -> None:
+        """Until every worker has done its imports, or one has ended; `wait` will then say why."""
+        while not all(self._mailbox.read("ready", local_rank) for local_rank in range(self._size)):
+            if any(process.poll() is not None for process in self._processes):
+                return
+            time.sleep(_POLL_SECONDS)
+
+    def assign(self, topologies: list[Topology], meeting: Meeting) -> None:
+        self._topologies = topologies
+        for slot, topology in enumerate(topologies):
+            self._mailbox.write("assignment", slot, {"topology": asdict(topology), "meeting": asdict(meeting)})
+
+    def pass_on(self, number: int) -> None:
+        """Hand a stop signal to the workers, which may then take as long to save as they need."""
+        if self._signal == number == signal.SIGINT:
+            self._cut_short = True
+            self._kill()
+        self._signal = number
+        for process in self._processes:
+            process.send_signal(number)
+
+    def wait(self, meanwhile: Callable[[], None] = lambda: None) -> Result:
+        """Until every worker has ended. Return the result, or raise the first failure."""
+        deadline = float("inf")
+        while None in (codes := [process.poll() for process in self._processes]) and time.monotonic() < deadline:
+            outcomes = self._outcomes()
+            if all("failure" in outcome for outcome in outcomes):
+                deadline = min(deadline, time.monotonic() + _FAILED_EXIT_SECONDS)
+            elif any(codes) or any(code == 0 and not outcome for code, outcome in zip(codes, outcomes, strict=True)):
+                deadline = min(deadline, time.monotonic() + TEARDOWN_SECONDS + 2)
+            elif all(outcomes):
+                deadline = min(deadline, time.monotonic() + _EXIT_SECONDS)
+            meanwhile()
+            time.sleep(_POLL_SECONDS)
+        outcomes = self._outcomes()
+        if all("result" in outcome for outcome in outcomes):
+            return Result(outcomes[0]["result"], Path(outcomes[0]["save_dir"]))
+        raise self._cause(outcomes, codes)
+
+    def _outcomes(self) -> list[dict[str, Any]]:
+        return [self._mailbox.read("outcome", local_rank) for local_rank in range(self._size)]
+
+    def _cause(self, outcomes: list[dict[str, Any]], codes: list[int | None]) -> BaseException:
+        if self._cut_short:
+            return Interrupted(signal.SIGINT, "Stopped at once, without saving.")
+        reported = [Failure(**outcome["failure"]) for outcome in outcomes if "failure" in outcome]
+        wordless = {
+            topology.rank: code
+            for topology, code, outcome in zip(self._topologies, codes, outcomes, strict=True)
+            if code is not None and not outcome
+        }
+        if stops := [-code for code in wordless.values() if -code in STOP_SIGNALS]:
+            return Interrupted(stops[0])  # It came before the worker could handle it.
+        if not reported:
+            rank = next(iter(wordless), self._topologies[0].rank)
+            reported = [Failure("lost", rank, socket.gethostname(), last_known_update(self._config.folder), DIED)]
+        failure = reported[0]
+        if failure.message == DIED and failure.rank in wordless:
+            failure = replace(failure, message=_describe_exit(wordless[failure.rank]))
+        return failure.as_error()
+
+    def _spawn(self, local_rank: int) -> Popen[Any] | Spare:
+        if self._spares:
+            spare = self._spares.pop(0)
+            spare.begin(self._mailbox.folder, local_rank, os.getpid())
+            return spare
+        # -P and PYTHONPATH give workers the launcher's import path, whichever way that was started.
+        arguments = (
+            "-P",
+            "-m",
+            "framework.launchers.processes.worker_main",
+            self._mailbox.folder,
+            local_rank,
+            os.getpid(),
+        )
+        environment = {"PYTHONPATH": import_path(), "PYTHONUNBUFFERED": "1"}
+        handler = get_subprocess_handler(sys.executable, arguments, environment, "", "", local_rank)
+        return handler.proc
+
+    def _kill(self) -> None:
+        """Each worker leads a process group, which holds whatever it started."""
+        for process in self._processes:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+def _describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"it exited with code {code}, without a word. Its own output above may say why."
+    cause = " If nobody sent that, it ran out of memory." if -code == signal.SIGKILL else ""
+    return f"it was killed by {signal.Signals(-code).name}.{cause}"

@@ -1,0 +1,107 @@
+"""Workers that are forked from the `train` command, so that a node imports torch once and not once a worker.
+
+They are forked before the user's code is imported. That code may start CUDA or threads, which a fork cannot copy.
+"""
+
+import json
+import os
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import NoReturn
+
+import psutil
+
+from framework.config.resolved import Config
+from framework.distributed.topology import read_topology
+from framework.launchers.processes.worker_main import work
+from framework.utils.imports import heavy_imports, import_training_libraries
+
+_MOST_SPARES = 192
+
+
+class Spare:
+    """A process that waits to be made a worker. It has what `WorkerGroup` uses of a `Popen`."""
+
+    def __init__(self, pid: int, pipe: int) -> None:
+        self.pid, self.pipe = pid, pipe
+        self._process = psutil.Process(pid)
+        self._code: int | None = None
+
+    def begin(self, *arguments: object) -> None:
+        with suppress(BrokenPipeError), open(self.pipe, "w") as pipe:  # If it has been killed, `poll` will say so.
+            json.dump([str(argument) for argument in arguments], pipe)
+
+    def dismiss(self) -> None:
+        os.close(self.pipe)
+        self.send_signal(signal.SIGKILL)
+        self.wait(5)
+
+    def poll(self) -> int | None:
+        return self.wait(0)
+
+    def wait(self, timeout: float) -> int | None:
+        if self._code is None:
+            with suppress(psutil.TimeoutExpired):
+                self._code = int(self._process.wait(timeout) or 0)
+        return self._code
+
+    def send_signal(self, number: int) -> None:
+        if self.poll() is None:
+            os.kill(self.pid, number)
+
+
+@contextmanager
+def forked_spares(count: int) -> Iterator[list[Spare]]:
+    """A launcher takes what it needs from the list. Where there are too few, it starts new interpreters."""
+    spares: list[Spare] = []
+    if sys.platform != "linux" or threading.active_count() > 1 or count > _MOST_SPARES:
+        count = 0
+    if count:
+        with heavy_imports():
+            import_training_libraries()
+        sys.stdout.flush()
+        sys.stderr.flush()
+    for _ in range(count):
+        reading, writing = os.pipe()
+        if (pid := os.fork()) == 0:
+            for pipe in (writing, *(spare.pipe for spare in spares)):
+                os.close(pipe)
+            _await_work(reading)
+        os.close(reading)
+        spares.append(Spare(pid, writing))
+    try:
+        yield spares
+    finally:
+        dismiss(spares)
+
+
+def dismiss(spares: list[Spare]) -> None:
+    while spares:
+        spares.pop().dismiss()
+
+
+def spares_for(config: Config) -> int:
+    """Only where the config gives the number: counting GPUs can start CUDA."""
+    launcher = config.settings.launcher or {}
+    kind, under_horovodrun = launcher["_target_"].removeprefix("framework.launchers."), read_topology().is_elastic
+    count = launcher.get("nproc_per_node") or (1 if config.settings.training.device == "cpu" else None)
+    count = 1 if under_horovodrun else count
+    if type(count) is not int or count < 1:
+        return 0
+    if kind == "Elastic" or under_horovodrun:
+        return 3 * count  # And for two restarts. A spare shares its memory with the launcher.
+    return count if kind == "Static" or (kind == "Local" and count > 1) else 0
+
+
+def _await_work(reading: int) -> NoReturn:
+    os.setsid()  # As a started worker has a session of its own: the launcher decides which signals reach it.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    with open(reading) as pipe:
+        message = pipe.read()
+    if not message:
+        os._exit(0)
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    sys.exit(work(*json.loads(message)))

@@ -1,0 +1,1 @@
+"""Models that join image and text encoders."""

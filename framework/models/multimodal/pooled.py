@@ -1,0 +1,108 @@
+"""Models that see one vector for each modality."""
+
+import copy
+
+from pydantic import PositiveInt
+from torch import Tensor, nn
+
+from framework.models.base import Composed, encode, size_of, words_of
+from framework.models.encoders.base import Batch
+from framework.models.heads import HeadMap, Heads, States
+from framework.models.multimodal.fusions import FUSIONS, FusionName
+
+
+class Unimodal(Composed):
+    """One encoder and heads: the baseline that shows how much the other modality adds."""
+
+    def __init__(
+        self, heads: HeadMap, image_encoder: nn.Module | None = None, text_encoder: nn.Module | None = None
+    ) -> None:
+        super().__init__()
+        if (image_encoder is None) == (text_encoder is None):
+            raise ValueError("it takes an image_encoder or a text_encoder, and not both.")
+        self.image_encoder, self.text_encoder = image_encoder, text_encoder
+        self.heads = Heads(heads, size_of(self._encoder), words_of(text_encoder) if text_encoder else None)
+        self._declare()
+
+    @property
+    def _encoder(self) -> nn.Module:
+        encoder = self.text_encoder if self.image_encoder is None else self.image_encoder
+        assert encoder is not None
+        return encoder
+
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        encoded = encode(self._encoder, batch)
+        return self.heads(States(encoded.pooled, encoded.tokens), batch)
+
+
+class Fused(Composed):
+    """Joins the two encoders' pooled vectors with a `fusion`."""
+
+    def __init__(
+        self,
+        image_encoder: nn.Module,
+        text_encoder: nn.Module,
+        heads: HeadMap,
+        fusion: FusionName = "concat",
+        size: PositiveInt = 512,
+    ) -> None:
+        super().__init__()
+        self.image_encoder, self.text_encoder = image_encoder, text_encoder
+        # Encoders differ widely in the scale of their outputs, and the larger would drown the other.
+        self.image_norm, self.text_norm = nn.LayerNorm(size_of(image_encoder)), nn.LayerNorm(size_of(text_encoder))
+        self.fusion = FUSIONS[fusion](size_of(image_encoder), size_of(text_encoder), size)
+        self.heads = Heads(heads, size)
+        self._declare()
+
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        image, text = encode(self.image_encoder, batch).pooled, encode(self.text_encoder, batch).pooled
+        return self.heads(States(self.fusion(self.image_norm(image), self.text_norm(text))), batch)
+
+
+class LateFusion(Composed):
+    """Each modality has heads of its own, and their scores are averaged: neither can change what the other means."""
+
+    def __init__(self, image_encoder: nn.Module, text_encoder: nn.Module, heads: HeadMap) -> None:
+        super().__init__()
+        self.image_encoder, self.text_encoder = image_encoder, text_encoder
+        self.text_heads = Heads(copy.deepcopy(dict(heads)), size_of(text_encoder))
+        self.heads = Heads(heads, size_of(image_encoder))
+        self._declare()
+
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        image = self.heads(States(encode(self.image_encoder, batch).pooled), batch)
+        text = self.text_heads(States(encode(self.text_encoder, batch).pooled), batch)
+        return {name: (image[name] + text[name]) / 2 for name in image}
+
+
+class DualEncoder(Composed):
+    """In the way of CLIP (Radford et al., 2021): `image_embeds` and `text_embeds` of length 1, in one space.
+
+    Either input may be left out. With both, it gives their `similarity`, and any heads see their product.
+    """
+
+    def __init__(
+        self, image_encoder: nn.Module, text_encoder: nn.Module, heads: HeadMap | None = None, size: PositiveInt = 256
+    ) -> None:
+        super().__init__()
+        self.image_encoder, self.text_encoder = image_encoder, text_encoder
+        self.image_projection = nn.Linear(size_of(image_encoder), size)
+        self.text_projection = nn.Linear(size_of(text_encoder), size)
+        self.heads = Heads(heads or {}, size)
+        self._declare()
+
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        has_text, has_image = "input_ids" in batch, "image" in batch or "features" in batch
+        output = {}
+        if has_image or not has_text:
+            output["image_embeds"] = _unit(self.image_projection(encode(self.image_encoder, batch).pooled))
+        if has_text:
+            output["text_embeds"] = _unit(self.text_projection(encode(self.text_encoder, batch).pooled))
+        if has_image and has_text:
+            product = output["image_embeds"] * output["text_embeds"]
+            output |= {"similarity": product.sum(1), **self.heads(States(product * product.shape[1]), batch)}
+        return output
+
+
+def _unit(vectors: Tensor) -> Tensor:
+    return nn.functional.normalize(vectors.float(), dim=1)

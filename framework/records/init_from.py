@@ -1,0 +1,31 @@
+"""What a run takes over from the run whose weights it starts from, since those weights mean nothing without it."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from framework.config.resolved import Config
+from framework.utils.console import log
+from framework.utils.files import MODEL_FILE, RunFolder, read_json
+
+
+def inherited_words(config: Config) -> dict[str, Any]:
+    """Once the run has begun it has them itself, and the other run may be gone."""
+    if not config.settings.checkpoint.init_from:
+        return {}
+    info = _source_info(config) or read_json(config.folder.record).get("info") or {}
+    return {"words": info["words"]} if "words" in info else {}
+
+
+def warn_of_other_classes(config: Config, info: Mapping[str, Any]) -> None:
+    """With another number of classes, the weights would not have fitted."""
+    theirs, ours = _source_info(config).get("classes"), info.get("classes")
+    if theirs and ours and theirs != ours and not config.settings.checkpoint.init_mapping:
+        log.warning("checkpoint.init_from was trained on other classes, and its last layer still stands for those.")
+
+
+def _source_info(config: Config) -> dict[str, Any]:
+    source = Path(str(config.settings.checkpoint.init_from))
+    nearby = [source, *source.parents[: 2 if source.parent.name == "checkpoints" else int(source.is_file())]]
+    files = (file for folder in nearby for file in (folder / MODEL_FILE, RunFolder(folder).record))
+    return next((read_json(file).get("info") or {} for file in files if file.is_file()), {})

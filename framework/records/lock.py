@@ -1,0 +1,98 @@
+"""One job at a time trains in a folder. Its hold is a file that it keeps touching, so a dead job's hold expires."""
+
+import os
+import socket
+import time
+import uuid
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+import psutil
+from filelock import FileLock
+
+from framework.errors import ConfigError, LockstepError
+from framework.utils.console import log
+from framework.utils.files import RunFolder, read_json, write_json
+
+
+@dataclass(frozen=True)
+class Holder:
+    token: str
+    job: str | None  # Attempts of one elastic job share it, and take over from one another at once.
+    host: str
+    pid: int
+    started: float  # Tells this process from a later one with its pid.
+    timeout: float
+    touched: float = 0.0
+
+    def is_alive(self) -> bool:
+        if time.time() - self.touched > self.timeout:
+            return False
+        if self.host != socket.gethostname():
+            return True
+        try:
+            process = psutil.Process(self.pid)
+            return abs(process.create_time() - self.started) < 5 and process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+
+def holder_of(folder: RunFolder) -> Holder | None:
+    try:
+        content = read_json(_path(folder))
+        return replace(Holder(**content), touched=_path(folder).stat().st_mtime) if content else None
+    except FileNotFoundError:
+        return None
+
+
+def _path(folder: RunFolder) -> Path:
+    return folder.live / "hold.json"
+
+
+class Hold:
+    def __init__(self, folder: RunFolder, timeout: float, job: str | None) -> None:
+        self._folder = folder
+        self.token = uuid.uuid4().hex
+        self._mine = Holder(self.token, job, socket.gethostname(), os.getpid(), psutil.Process().create_time(), timeout)
+
+    def take(self) -> None:
+        """Refuse if another job shows a sign of life. If it shows none, wait for its hold to expire."""
+        first = self._try_to_take()
+        if first and first.host != self._mine.host:
+            log.info(
+                f"A job on {first.host} holds the run folder. Waiting up to {first.timeout:.0f} s to see if it lives."
+            )
+        holder = first
+        while holder:
+            if holder != first:
+                raise ConfigError(
+                    f"{self._folder.root} is in use by a running job (pid {holder.pid} on {holder.host}).\n"
+                    "Wait for it or stop it, or set env.save_dir to train elsewhere."
+                )
+            time.sleep(0.2)
+            holder = self._try_to_take()
+
+    def renew(self) -> None:
+        """Show life. Fails if the hold expired and went to another job, whose files must not be touched."""
+        holder = holder_of(self._folder)
+        if holder is None or holder.token != self.token:
+            raise LockstepError(
+                f"this job no longer holds {self._folder.root}: it was removed, or another job took it."
+            )
+        os.utime(_path(self._folder))
+
+    def release(self) -> None:
+        with suppress(OSError, LockstepError):
+            self.renew()
+            _path(self._folder).unlink()
+
+    def _try_to_take(self) -> Holder | None:
+        """Return the live holder that is in the way, if there is one."""
+        self._folder.live.mkdir(parents=True, exist_ok=True)
+        with FileLock(self._folder.live / "hold.lock"):
+            holder = holder_of(self._folder)
+            if holder and holder.is_alive() and not (holder.job and holder.job == self._mine.job):
+                return holder
+            write_json(_path(self._folder), asdict(self._mine))
+        return None

@@ -1,0 +1,112 @@
+"""Whether a training command may use a run folder: to start, to continue, or only to show its result."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from framework.checkpoint.store import Shelf, unused_name
+from framework.config import projects, run_hash
+from framework.config.resolved import Config
+from framework.errors import ConfigError, abridge
+from framework.records.provenance import describe_start
+from framework.utils.console import log
+from framework.utils.files import FORMAT_VERSION, RunFolder, read_json, write_json, write_text
+
+
+@dataclass(frozen=True)
+class Admission:
+    finished: bool = False  # Nothing is left to do.
+    start_over: bool = False  # What the folder holds is to be moved aside.
+
+
+def admit(config: Config, restarted: bool) -> Admission:
+    """Decide from what the folder holds, and change nothing. A `restarted` job continues what it began."""
+    folder, resume = config.folder, config.settings.checkpoint.resume
+    record = read_json(folder.record)
+    if not record:
+        _refuse_foreign_files(config)
+        return Admission()
+    if resume is False and not restarted:
+        return Admission(start_over=True)
+    changed = run_hash.differences(record["settings"], run_hash.deciding(config.settings))
+    has_checkpoint = bool(Shelf(folder.checkpoints).newest_first())
+    if not has_checkpoint and not folder.weights.exists():
+        return Admission(start_over=bool(changed) and folder.metrics.exists())
+    changed_files = projects.changed_code(record["code"], config.user_projects)
+    if not changed and not changed_files and read_json(folder.status).get("state") == "finished":
+        return Admission(finished=True)
+    if not has_checkpoint:
+        raise ConfigError(
+            f"{folder.root} has a model but no checkpoint to continue from.\n"
+            "Start from its weights in another env.save_dir with checkpoint.init_from, or set checkpoint.resume=false."
+        )
+    conflicts = {key: pair for key, pair in changed.items() if not _extends(key, changed)}
+    if (conflicts or changed_files) and resume != "force":
+        raise ConfigError(_refusal(folder, conflicts, changed_files))
+    return Admission()
+
+
+def move_aside(folder: RunFolder) -> None:
+    aside = unused_name(folder.root.with_name(f"{folder.root.name}.old"))
+    aside.mkdir()
+    for path in folder.contents():
+        path.rename(aside / path.name)
+    log.info(f"Starting over. The earlier run is now in {aside}.")
+
+
+def mark_as_run(folder: RunFolder) -> None:
+    """Written before anything else, so that a start cut short is not mistaken for the user's own files."""
+    if not folder.record.exists():
+        write_json(folder.record, {"format_version": FORMAT_VERSION, "settings": {}, "code": {}, "starts": []})
+
+
+def record_start(config: Config, code: dict[str, str], world_size: int) -> None:
+    folder, record = config.folder, read_json(config.folder.record)
+    write_json(folder.record, record | {"starts": [*record["starts"], describe_start(config, world_size)]})
+    if not Shelf(folder.checkpoints).newest_first():
+        adopt_settings(config, code, None)
+
+
+def adopt_settings(config: Config, code: dict[str, str], info: dict[str, Any] | None) -> None:
+    """Make these the run's settings. With a checkpoint, only once it has loaded: a failed try must lose nothing."""
+    write_text(config.folder.config, config.to_saved_yaml())
+    fields = {"settings": run_hash.deciding(config.settings), "code": code, "info": info, "paths": data_paths(config)}
+    write_json(config.folder.record, read_json(config.folder.record) | fields)
+
+
+def data_paths(config: Config) -> list[str | None]:
+    """They do not name the run's folder, but other paths may mean other data."""
+    return [config.settings.env.data_dir, config.settings.env.work_dir]
+
+
+def _extends(key: str, changed: dict[str, tuple[Any, Any]]) -> bool:
+    """A limit that is raised or lifted, or that takes the place of the other one."""
+    if key not in run_hash.LENGTHS:
+        return False
+    before, now = changed[key]
+    if before is None:
+        return any(changed[other][1] is None for other in run_hash.LENGTHS if other in changed)
+    return bool(now is None or now > before)
+
+
+def _refuse_foreign_files(config: Config) -> None:
+    folder = config.folder
+    if folder.root.exists() and not folder.root.is_dir():
+        raise config.error("env.save_dir", f"{folder.root} is a file. Name a folder.")
+    # A batch job's own output often goes to logs/, and ours have other names.
+    if taken := [path.name for path in folder.contents() if path != folder.logs]:
+        message = f"{folder.root} is not a run folder, and a run would overwrite its {abridge(taken)}. Name another."
+        raise config.error("env.save_dir", message)
+
+
+def _refusal(folder: RunFolder, conflicts: dict[str, tuple[Any, Any]], changed_files: list[str]) -> str:
+    lines = [f"  {key}: was {before!r:.60}, is {now!r:.60}" for key, (before, now) in conflicts.items()]
+    lines += [f"  {name}: the code has changed" for name in changed_files]
+    if len(lines) > 5:
+        lines[4:] = [f"  and {len(lines) - 4} more; see {folder.config}"]
+    return "\n".join(
+        [
+            f"{folder.root} holds a run that was made with other settings or code:",
+            *lines,
+            "checkpoint.resume=force goes on regardless; checkpoint.resume=false moves it aside and starts over.",
+        ]
+    )

@@ -1,0 +1,152 @@
+"""`framework.sweep`, and the same from a command line."""
+
+import argparse
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from framework.config.composition.compose import Experiment
+from framework.config.composition.overrides import Overrides, parse_overrides
+from framework.distributed.topology import read_topology, unused_slurm_nodes
+from framework.errors import ConfigError
+from framework.sweeps import states
+from framework.sweeps.controller import Conductor, Request
+from framework.sweeps.executors.slurm_options import SlurmOptions
+from framework.sweeps.flags import EXAMPLES, add_sweep_flags
+from framework.sweeps.grid import SEED, Choice, Grid, Uniform, Values, expand
+from framework.sweeps.grid_parser import Words, read_words
+from framework.sweeps.ledger import SweepFolder
+from framework.sweeps.results import watching
+from framework.utils.commands import Parser, exit_code_of
+from framework.utils.console import log, screen_output
+
+Rows = list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Script:
+    """What a call says. The command line lies over it."""
+
+    config: Experiment
+    name: str
+    grid: Grid = field(default_factory=dict)
+    overrides: Overrides = ()
+    seeds: int | Sequence[int] | None = None
+    draws: int | None = None
+    slurm: Mapping[str, Any] | None = None
+    at_once: int | None = None
+    metric: str | None = None
+    folder: str | os.PathLike[str] | None = None
+
+
+def sweep(
+    config: Experiment,
+    grid: Grid | None = None,
+    *,
+    overrides: Overrides = (),
+    seeds: int | Sequence[int] | None = None,
+    draws: int | None = None,
+    slurm: Mapping[str, Any] | None = None,
+    at_once: int | None = None,
+    metric: str | None = None,
+    folder: str | os.PathLike[str] | None = None,
+    argv: Sequence[str] | None = None,
+) -> Rows:
+    """Start or continue a sweep, and return the rows of its `results.json`.
+
+    Called from a script without `argv`, it reads the script's command line, and exits as `train -m` does if that fails.
+    """
+    caller = sys._getframe(1).f_globals
+    is_script = argv is None and caller.get("__name__") == "__main__" and "__file__" in caller
+    name = Path(caller["__file__"]).stem if is_script else name_of(config)
+    script = Script(config, name, grid or {}, overrides, seeds, draws, slurm, at_once, metric, folder)
+    rows: Rows = []
+
+    def run() -> int:
+        parser = Parser(
+            description=caller.get("__doc__"), epilog=EXAMPLES, formatter_class=argparse.RawTextHelpFormatter
+        )
+        parser.add_argument("words", nargs="*", metavar="key=value", help="more overrides, values and SLURM options")
+        add_sweep_flags(parser)
+        options = parser.parse_intermixed_args(sys.argv[1:] if is_script else argv or [])
+        rows[:], code = run_sweep(script, options.words, options)
+        return code
+
+    if not is_script:
+        run()
+    elif code := exit_code_of(run):
+        sys.exit(code)
+    return rows
+
+
+def name_of(config: Experiment) -> str:
+    return Path(config).stem if isinstance(config, str | os.PathLike) else "sweep"
+
+
+def run_sweep(script: Script, words: Sequence[str], options: argparse.Namespace) -> tuple[Rows, int]:
+    """Return the table and the exit code. A trial that is still queued, or no longer in the grid, is no failure."""
+    with screen_output(speaks=True):
+        request = _request(script, words, options)
+        if options.cancel:
+            watching.cancel(request.folder)
+            return [], 0
+        conductor = Conductor(request)
+        if options.dry_run:
+            conductor.rehearse()
+            return [], 0
+        conductor.start()
+        table = watching.show(request.folder, until_done=options.wait, records=True)
+        if any(outcome.trial.state in states.ACTIVE for outcome in table.outcomes):
+            log.info(f"Follow it with: lockstep status {request.folder.root}")
+        elif any(outcome.trial.state == "failed" for outcome in table.outcomes):
+            log.info("Each trial's output is under output/. --retry-failed starts the failed ones again.")
+        own = {outcome.trial.state for outcome in table.outcomes if outcome.trial.name in conductor.names}
+        return table.records(), int(bool(own - {"finished", *states.ACTIVE}))
+
+
+def _request(script: Script, words: Sequence[str], options: argparse.Namespace) -> Request:
+    if (world := read_topology()).world_size > 1:
+        raise ConfigError(
+            f"{world.source} has started this sweep {world.world_size} times. Start it once, without srun, mpirun or "
+            "torchrun: it starts its own workers."
+        )
+    if script.at_once is not None and (not isinstance(script.at_once, int) or script.at_once < 1):
+        raise ConfigError(f"at_once: should be a whole number above zero, not {script.at_once!r}.")
+    typed = read_words(words)
+    fixed = [*parse_overrides(script.overrides), *typed.fixed]
+    save_dirs = [override.value for override in fixed if override.path == ("env", "save_dir")]
+    slurm = {**(script.slurm or {}), **typed.slurm}
+    if "extra" in typed.slurm:
+        slurm["extra"] = {**(script.slurm or {}).get("extra", {}), **typed.slurm["extra"]}
+    asks_for_slurm = script.slurm is not None or bool(typed.slurm)
+    # On its own, this process would leave the allocation's other nodes idle.
+    in_allocation = options.here or (not asks_for_slurm and not options.local and unused_slurm_nodes() > 0)
+    return Request(
+        experiment=script.config,
+        fixed=fixed,
+        grid=_trials(script, typed, options),
+        folder=SweepFolder(str(options.folder or (save_dirs or [script.folder])[-1] or f"sweeps/{script.name}")),
+        slurm=SlurmOptions.read(slurm) if in_allocation or (asks_for_slurm and not options.local) else None,
+        in_allocation=in_allocation,
+        at_once=options.at_once or script.at_once,
+        metric=options.metric or script.metric,
+        retry_failed=options.retry_failed,
+    )
+
+
+def _trials(script: Script, typed: Words, options: argparse.Namespace) -> list[Values]:
+    """A key on the command line takes the place of the script's values for it."""
+    replaced = {".".join(override.path) for override in typed.fixed} | typed.grid.keys()
+    grid = {key: values for key, values in script.grid.items() if key not in replaced} | typed.grid
+    for tied in (key for key in grid if isinstance(key, tuple) and key not in typed.grid):
+        if clash := replaced & set(tied):
+            raise ConfigError(
+                f"command line: {clash.pop()}: the script varies {' and '.join(tied)} together. Edit it there."
+            )
+    is_random = any(isinstance(values, Uniform | Choice) for values in grid.values())
+    draws = options.draws or (script.draws if is_random or not replaced & script.grid.keys() else None)
+    seeds = options.seeds or (None if SEED in replaced else script.seeds)
+    return expand(grid, seeds, draws)

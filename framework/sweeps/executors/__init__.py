@@ -1,0 +1,1 @@
+"""Where a sweep's trials run: on this machine, or as SLURM jobs."""

@@ -1,0 +1,48 @@
+"""A trial as a job gets it: a file with the composed config, so that no value passes through a shell.
+
+Run as a module, this is the trial's process.
+"""
+
+import json
+import os
+import sys
+import time
+from pathlib import Path
+from typing import Any, TextIO
+
+from framework.records.status import now
+from framework.utils.commands import exit_code_of
+from framework.utils.files import read_json, write_text
+from framework.utils.imports import heavy_imports
+
+
+def write_order(path: Path, config: dict[str, Any], import_path: list[str]) -> None:
+    write_text(path, json.dumps({"config": config, "import_path": import_path}))
+
+
+def command_for(order: Path, more_path: str = "") -> tuple[list[str], dict[str, str]]:
+    """The command, and the variables that make it import from the trial's snapshot."""
+    path = os.pathsep.join(filter(None, [*read_json(order)["import_path"], more_path]))
+    return [sys.executable, "-P", "-m", __spec__.name, str(order)], {"PYTHONPATH": path, "PYTHONUNBUFFERED": "1"}
+
+
+def begin_output(path: Path, heading: str) -> TextIO:
+    """The heading parts this attempt's output from the last one's."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    output = path.open("a", encoding="utf-8", buffering=1)
+    output.write(f"=== {now()} {heading}\n")
+    return output
+
+
+def _run(order: Path) -> None:
+    from framework.config.resolved import Config
+
+    config = Config.model_validate(read_json(order)["config"] | {"started_at": time.time()})
+    with heavy_imports():
+        from framework.launchers.start import start_as_command
+
+    start_as_command(config)
+
+
+if __name__ == "__main__":
+    sys.exit(exit_code_of(lambda: _run(Path(sys.argv[1]))))

@@ -1,0 +1,1 @@
+"""A sweep's result table: built, shown, exported and watched."""

@@ -1,0 +1,67 @@
+"""A sweep's table as CSV and JSON, and its finished trials for TensorBoard's HParams view."""
+
+import csv
+import time
+from pathlib import Path
+from typing import Any
+
+from framework.config.run_hash import digest
+from framework.sweeps.ledger import SweepFolder, label, text_of
+from framework.sweeps.results.table import Outcome, Table
+from framework.utils.files import FORMAT_VERSION, replacing, spreadsheet_text, write_json
+
+
+def export(table: Table, folder: SweepFolder) -> None:
+    content = {"format_version": FORMAT_VERSION, "ranked_by": table.ranked_by, "rows": table.records()}
+    write_json(folder.root / "results.json", content)
+    _write_csv(table, folder.root / "results.csv")
+    for row in table.rows:
+        for outcome in row.outcomes:
+            if outcome.trial.state == "finished":
+                _write_hparams(row.values, outcome, folder.tensorboard / outcome.trial.name)
+
+
+def _write_csv(table: Table, path: Path) -> None:
+    names = table.score_names
+    with replacing(path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file)
+        scores = [f"{name} {part}" for name in names for part in ("mean", "std")]
+        writer.writerow(map(_cell, [*table.keys, *scores, "finished", "trials", "causes"]))
+        for row in table.rows:
+            trials = [outcome.trial for outcome in row.outcomes]
+            causes = "; ".join(f"{trial.name} {trial.state}: {trial.cause}" for trial in trials if trial.cause)
+            summaries = [part for name in names for part in row.summary(name)]
+            listed = " ".join(f"trials/{trial.name}" for trial in trials)
+            writer.writerow(map(_cell, [*row.values.values(), *summaries, row.states["finished"], listed, causes]))
+
+
+def _cell(value: Any) -> str:
+    text = "" if value is None else text_of(value)
+    return spreadsheet_text(text) if isinstance(value, str) else text
+
+
+def _write_hparams(values: dict[str, Any], outcome: Outcome, folder: Path) -> None:
+    """The seeds of one setting share a group, which the view averages. Not through torch, which is slow to import."""
+    from tensorboard.compat.proto.event_pb2 import Event
+    from tensorboard.compat.proto.summary_pb2 import Summary
+    from tensorboard.plugins.hparams import metadata, plugin_data_pb2
+    from tensorboard.summary.writer.record_writer import RecordWriter
+
+    path = folder / f"events.out.tfevents.{digest([values, outcome.scores])}"
+    if path.exists():
+        return
+    session = plugin_data_pb2.SessionStartInfo(group_name=label(values) or "all")
+    for key, value in values.items():
+        if isinstance(value, int | float) and not isinstance(value, bool):
+            session.hparams[key].number_value = value
+        else:
+            session.hparams[key].string_value = text_of(value)
+    about = metadata.create_summary_metadata(plugin_data_pb2.HParamsPluginData(session_start_info=session))
+    entries = [Summary.Value(tag=metadata.SESSION_START_INFO_TAG, metadata=about)]
+    entries += [Summary.Value(tag=name, simple_value=score) for name, score in outcome.scores.items()]
+    for outdated in folder.glob("events.out.tfevents.*"):
+        outdated.unlink(missing_ok=True)
+    with replacing(path) as partial, partial.open("wb") as file:
+        for event in (Event(file_version="brain.Event:2"), *(Event(summary=Summary(value=[item])) for item in entries)):
+            event.wall_time = time.time()
+            RecordWriter(file).write(event.SerializeToString())

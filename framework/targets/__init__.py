@@ -1,0 +1,1 @@
+"""Kinds of target: how labels become tensors, and scores become predictions."""

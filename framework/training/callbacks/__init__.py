@@ -1,0 +1,1 @@
+"""Hooks into the loop, and the shipped callbacks and loggers."""

@@ -1,0 +1,96 @@
+"""What callbacks see of a run, and how they are called."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from framework.data.loading.batches import Batch
+from framework.distributed.control.coordinator import Coordinator
+
+HOOKS = ("on_start", "before_step", "after_update", "after_evaluation", "on_end")
+
+
+@dataclass
+class RunState:
+    """The argument of every callback hook. Hooks run on every rank."""
+
+    model: nn.Module
+    optimizer: Optimizer
+    device: torch.device
+    save_dir: Path
+    rank: int
+    world_size: int
+    total_updates: int | None
+    _coordinator: Coordinator
+    update: int = 0  # From 1: the update being made, or the last one made.
+    epoch: int = 0  # From 0: the epoch of that update.
+    batches: list[Batch] = field(default_factory=list)  # This rank's pieces of that update, where the dataset has them.
+    _stop_requested: bool = False
+
+    def request_stop(self) -> None:
+        """End training after this update, on every rank. One rank's request is enough."""
+        self._stop_requested = True
+
+    def barrier(self, name: str) -> None:
+        """Wait until every rank has reached the barrier of this name."""
+        self._coordinator.barrier(name)
+
+
+class Callbacks:
+    def __init__(self, callbacks: Mapping[str, Any], state: RunState) -> None:
+        self._callbacks, self.state = callbacks, state
+        self._hooks = {
+            hook: [getattr(item, hook) for item in callbacks.values() if hasattr(item, hook)] for hook in HOOKS
+        }
+        self._may_stop = any(getattr(callback, "may_stop", True) for callback in callbacks.values())
+
+    def close(self) -> None:
+        """One callback's failure leaves no other open."""
+        with ExitStack() as closing:
+            for callback in self._callbacks.values():
+                if hasattr(callback, "close"):
+                    closing.callback(callback.close)
+
+    def has(self, hook: str) -> bool:
+        return bool(self._hooks[hook])
+
+    def call(self, hook: str, *arguments: Any) -> None:
+        for method in self._hooks[hook]:
+            method(self.state, *arguments)
+
+    def want_stop(self) -> bool:
+        """Ranks vote, so that the stop falls on the same update at any world size. It costs no wait for the device."""
+        if not self._may_stop:
+            return False
+        return any(self.state._coordinator.gather("callbacks' vote to stop", self.state._stop_requested))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: item.state_dict() for name, item in self._callbacks.items() if hasattr(item, "state_dict")}
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        for name in saved.keys() & self._callbacks.keys():
+            self._callbacks[name].load_state_dict(saved[name])
+
+    def evaluation_weights(self) -> dict[str, Tensor]:
+        """What stands in for the model's own tensors in evaluation and export, such as their average."""
+        providers = [item for item in self._callbacks.values() if hasattr(item, "evaluation_weights")]
+        return {name: tensor for item in providers for name, tensor in item.evaluation_weights().items()}
+
+    @contextmanager
+    def evaluation_weights_in_place(self) -> Iterator[None]:
+        replacements = self.evaluation_weights()
+        own = self.state.model.state_dict() if replacements else {}
+        originals = {name: own[name].clone() for name in replacements}
+        for name, tensor in replacements.items():
+            own[name].copy_(tensor)
+        try:
+            yield
+        finally:
+            for name, tensor in originals.items():
+                own[name].copy_(tensor)

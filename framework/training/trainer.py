@@ -1,0 +1,172 @@
+"""The training loop."""
+
+import signal
+import time
+from contextlib import closing
+from dataclasses import dataclass, field
+from typing import Any
+
+from framework.checkpoint.manager import Checkpointer, refuse_non_finite_weights
+from framework.config.schema import Training
+from framework.data.loading.batches import Share
+from framework.data.loading.loaders import Feed
+from framework.distributed.control.coordinator import SAVE_ONLY, Coordinator
+from framework.errors import Interrupted
+from framework.evaluation.evaluator import Evaluator
+from framework.step.runner import UpdateStep
+from framework.training.data_wait import DataWait
+from framework.training.early_stop import watched_value
+from framework.training.reporting import Reporter
+from framework.training.state import TrainingState
+from framework.utils.console import log
+from framework.utils.seeding import key, seed_all
+
+TIME_LIMIT = signal.SIGALRM  # Stands for training.max_minutes among the signals, and in the exit code.
+
+
+class AgreedStop(Interrupted):
+    """Raised on every rank at one safe point, so that they can still save together."""
+
+
+@dataclass
+class Loop:
+    settings: Training
+    state: TrainingState
+    feed: Feed
+    step: UpdateStep
+    evaluator: Evaluator
+    checkpointer: Checkpointer
+    reporter: Reporter
+    data_wait: DataWait
+    coordinator: Coordinator
+    started_at: float
+    validations: dict[int, dict[str, Any]] = field(default_factory=dict)  # The latest and the best, by update.
+    _unsaved: bool = False
+    _save_due: bool = False
+    _saved_at: float = field(default_factory=time.monotonic)
+
+    def run(self) -> None:
+        """Train to the end, and save. An agreed stop saves too, and raises `Interrupted`."""
+        try:
+            self._train()
+        except AgreedStop as stop:
+            self._save(last=True)
+            update = self.state.progress.update
+            saved = (
+                f"Saved at update {update}; the same command goes on from there." if update else "No update was made."
+            )
+            raise Interrupted(stop.exit_code - 128, f"{stop} {saved}") from None
+
+    def _train(self) -> None:
+        progress = self.state.progress
+        self.state.callbacks.state.update, self.state.callbacks.state.epoch = progress.update, progress.last_epoch
+        seed_all(key(self.settings.seed, "start"), self.state.callbacks.state.device)
+        self.state.callbacks.call("on_start")
+        self._validate_if_due()
+        with closing(self.feed.shares(progress.position, self.settings.max_epochs)) as shares:
+            while not self.state.limit_reached(self.settings):
+                self.safe_point()
+                if self._save_due:
+                    self._save()
+                self.coordinator.update = progress.update + 1
+                self._update(self.data_wait.next(shares))
+                self.data_wait.end_update()
+                if progress.update % self.settings.log_interval == 0:
+                    self._log_training(new_window=True)
+                self._validate_if_due()
+                if self.settings.checkpoint_interval and progress.update % self.settings.checkpoint_interval == 0:
+                    self._save_due = True
+        self._log_training(new_window=False)  # An extended run fills this window, as an uninterrupted one would.
+        self.state.learner.zero_grad()  # The export needs their room.
+        self._save(last=True)
+
+    def safe_point(self) -> None:
+        """Between two updates or two batches of an evaluation, where all ranks can stop together."""
+        self._watch_clock()
+        self.checkpointer.check()
+        pause = self.coordinator.safe_point()
+        if pause == SAVE_ONLY:
+            self._save_due = True
+        elif pause:
+            raise AgreedStop(pause, "Reached training.max_minutes." if pause == TIME_LIMIT else "")
+
+    def _update(self, share: Share) -> None:
+        state, progress, callbacks = self.state, self.state.progress, self.state.callbacks
+        run = callbacks.state
+        run.update, run.epoch = progress.update + 1, progress.epoch
+        run.batches = [piece.batch for piece in share.pieces if not piece.filler]
+        before_step = (lambda: callbacks.call("before_step")) if callbacks.has("before_step") else None
+        state.losses.add(self.step.run(run.update, share, before_step))
+        progress.advance(share.ends_epoch)
+        self._unsaved = True
+        callbacks.call("after_update")
+        progress.last_rate = state.optimization.rate
+        state.optimization.advance_schedule()
+        progress.stop_requested = callbacks.want_stop()
+        interval = self.settings.evaluation_interval
+        progress.evaluation_due = progress.update % interval == 0 if interval else share.ends_epoch
+        self.reporter.note_update(progress.update, share.size)
+
+    def _log_training(self, new_window: bool) -> None:
+        losses, progress = self.state.losses, self.state.progress
+        losses.settle()
+        self.reporter.note_data_wait(self.data_wait.take_share())
+        if losses.window.sums:
+            values = losses.window.means(self.state.learner.loss_weights) | {"lr": progress.last_rate}
+            self.reporter.log(progress.update, "train", values)
+        if new_window:
+            losses.start_window()
+
+    def _validate_if_due(self) -> None:
+        state, progress = self.state, self.state.progress
+        if not progress.evaluation_due or "val" not in self.evaluator.feeds:
+            return
+        state.losses.settle()
+        with state.callbacks.evaluation_weights_in_place():
+            values = self.evaluator.score("val", self.safe_point)
+        self.reporter.log(progress.update, "val", values)
+        self.reporter.show(progress.update, "val", self.evaluator.review)
+        state.early_stopping.observe(progress.update, values)
+        best = state.early_stopping.best.update
+        self.validations = {update: old for update, old in self.validations.items() if update == best}
+        self.validations[progress.update] = values
+        if state.optimization.watches_validation:
+            assert state.optimization.scheduler
+            state.optimization.scheduler.step(
+                watched_value(values, state.optimization.plateau_metric, "scheduler.metric")
+            )
+        seed_all(key(self.settings.seed, "evaluated", progress.update), state.callbacks.state.device)
+        state.callbacks.call("after_evaluation", "val", values)
+        progress.stop_requested = state.callbacks.want_stop() or progress.stop_requested
+        progress.evaluation_due, progress.evaluated_at, self._unsaved = False, progress.update, True
+        if best == progress.update:
+            self._save()
+        if state.early_stopping.exhausted:
+            log.info(f"Stopping early: {self.settings.early_stop.metric} was best at update {best}.")
+
+    def _save(self, last: bool = False) -> None:
+        self._save_due, state = False, self.state
+        if self._unsaved:
+            state.losses.settle()
+            # Rank 0 knows of a bad loss, which says more than the bad weights that follow from it.
+            self.coordinator.barrier("losses checked")
+            with self.checkpointer.backend.plain_state():
+                refuse_non_finite_weights(state.learner)
+                best = state.early_stopping.best.update
+                self.checkpointer.save(state.state_dict(), state.progress.update, best, last)
+        if last:
+            # Every rank must know that the save is whole before any reports a stop and leaves.
+            self.checkpointer.wait()
+            self.coordinator.barrier("checkpoint written")
+        self._unsaved, self._saved_at = False, time.monotonic()
+
+    def _watch_clock(self) -> None:
+        """Only rank 0's clock counts, since the ranks' clocks would name different updates."""
+        if self.coordinator.rank != 0:
+            return
+        now, limit, period = time.monotonic(), self.settings.max_minutes, self.settings.checkpoint_minutes
+        if limit and time.time() - self.started_at > 60 * limit:
+            self.coordinator.request_pause(TIME_LIMIT)
+        elif period and now - self._saved_at > 60 * period:
+            self._saved_at = now
+            self.coordinator.request_pause(SAVE_ONLY)

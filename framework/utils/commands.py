@@ -1,0 +1,30 @@
+"""What commands share: bad arguments and other errors become a message and an exit code."""
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Callable
+from typing import NoReturn
+
+from framework.errors import ConfigError, Interrupted, LockstepError
+from framework.utils.console import show_error
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ConfigError(f"{message}. Settings are written key=value; see `{self.prog} --help`.")
+
+
+def exit_code_of(command: Callable[[], int | None]) -> int:
+    try:
+        code = command() or 0
+        sys.stdout.flush()
+        return code
+    except BrokenPipeError:  # As in `lockstep list | head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except (LockstepError, KeyboardInterrupt) as caught:
+        error = caught if isinstance(caught, LockstepError | Interrupted) else Interrupted(signal.SIGINT)
+        show_error(error)
+        return error.exit_code

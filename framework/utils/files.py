@@ -1,0 +1,130 @@
+"""Atomic writes, and the paths of a run folder."""
+
+import json
+import math
+import os
+import re
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from framework.errors import DataError
+
+FORMAT_VERSION = 1  # Of the run folder: its JSON files, saved config, checkpoints and model.
+
+MODEL_FILE = "model.json"
+
+
+class RunFolder:
+    """Where each part of a run lives."""
+
+    def __init__(self, root: str | Path) -> None:
+        self.root = Path(root)
+        self.config = self.root / "config.yaml"
+        self.record = self.root / "run.json"
+        self.status = self.root / "status.json"
+        self.metrics = self.root / "metrics.jsonl"
+        self.result = self.root / "result.json"
+        self.checkpoints = self.root / "checkpoints"
+        self.model = self.root / "model"
+        self.weights = self.model / "model.safetensors"
+        self.predictions = self.root / "predictions"
+        self.logs = self.root / "logs"
+        self.tensorboard = self.root / "tensorboard"
+        self.evaluations = self.root / "eval"
+        self.live = self.root / ".live"  # Locks and addresses of the job that is running; no results.
+
+    def contents(self) -> list[Path]:
+        """The entries that a run owns and that exist. The record, which marks a folder as a run's, comes last."""
+        owned = (
+            *(self.status, self.checkpoints, self.model, self.result, self.metrics, self.predictions),
+            *(self.evaluations, self.tensorboard, self.logs, self.config, self.record),
+        )
+        return [path for path in owned if path.exists()]
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a path beside `path` to write to; it takes the place of `path` only once it is whole."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        yield partial
+        flush_to_disk(partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def flush_to_disk(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, to_json(value, indent=2) + "\n")
+
+
+def to_json(value: Any, indent: int | None = None) -> str:
+    """Strict JSON, which every reader accepts: NaN and infinity become null."""
+    return json.dumps(_finite(value), indent=indent, ensure_ascii=False)
+
+
+def plain(value: Any) -> Any:
+    """Numbers and lists, for JSON."""
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if isinstance(value, Mapping):
+        return {str(key): plain(item) for key, item in value.items()}
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def spreadsheet_text(text: str) -> str:
+    """A spreadsheet would run a cell that starts like a formula. A negative number is none."""
+    looks_like_formula = text.lstrip(" ").startswith(tuple("=+-@\t\r")) and not re.fullmatch(r"-[0-9.]+", text)
+    return f"'{text}" if looks_like_formula else text
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """One of our own JSON files, or an empty dict if it does not exist."""
+    try:
+        content: dict[str, Any] = json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    except (ValueError, RecursionError) as error:
+        raise DataError(f"{path} is damaged ({error}). Restore it from a copy, or remove it.") from None
+    if not isinstance(content, dict):
+        raise DataError(f"{path} is not one of Lockstep's files. Restore it from a copy, or remove it.")
+    check_format(path, content.get("format_version", FORMAT_VERSION))
+    return content
+
+
+def check_format(path: Path, version: object) -> None:
+    if type(version) is not int or version > FORMAT_VERSION:
+        raise DataError(
+            f"{path} has format version {version}, and this Lockstep reads up to {FORMAT_VERSION}. Upgrade Lockstep."
+        )
+
+
+def refresh(folder: Path) -> None:
+    """Make a network file system forget what it has cached about which files are in `folder`."""
+    with suppress(OSError):
+        os.listdir(folder)

@@ -1,0 +1,112 @@
+"""Randomness that is keyed, not carried: what is drawn depends on the key, and on nothing drawn before."""
+
+import hashlib
+import math
+import random
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from framework.utils.imports import optional
+
+T = TypeVar("T")
+
+# What each generator gives first after the seed 0.
+_PYTHON_FIRST, _NUMPY_FIRST = random.Random(0).random(), np.random.RandomState(0).random_sample()
+
+
+def key(*parts: int | str) -> int:
+    """A 63-bit hash that is the same in every process, on every machine."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1
+
+
+def mix(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """The output function of SplitMix64."""
+    values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return values ^ (values >> np.uint64(31))
+
+
+def sample_keys(seed: int, samples: Sequence[int]) -> NDArray[np.uint64]:
+    """A 63-bit key for each sample. Hashing them one by one would take longer than reading them."""
+    return mix(mix(np.asarray(samples, dtype=np.uint64)) + np.uint64(seed)) >> np.uint64(1)
+
+
+def seed_all(seed: int, device: torch.device | None = None) -> None:
+    """Seed torch, NumPy and `random`; with an accelerator as `device`, its generator too."""
+    # Not torch.manual_seed, which visits every kind of device and takes a hundred times as long.
+    torch.default_generator.manual_seed(seed)
+    np.random.seed(seed >> 31)
+    random.seed(seed)
+    if device is not None and device.type == "cuda":
+        torch.cuda.manual_seed(seed)
+    elif device is not None and device.type == "xla":
+        optional("torch_xla").manual_seed(seed)
+
+
+class SparingSeeder:
+    """Gives the results of `seed_all`, but seeds NumPy and `random` only once they have been drawn from.
+
+    Those two take longer to seed than a small sample takes to read.
+    """
+
+    def __init__(self) -> None:
+        self._numpy = self._python = False
+
+    def seed(self, seed: int) -> None:
+        torch.default_generator.manual_seed(seed)
+        if self._numpy:
+            np.random.seed(seed >> 31)
+        if self._python:
+            random.seed(seed)
+
+    def watching(self, read: Callable[[], T]) -> T:
+        """Call `read`, which calls `seed`; and call it again if it drew from a generator that was left out."""
+        while True:
+            before = self._numpy, self._python
+            if not self._numpy:
+                np.random.seed(0)
+            if not self._python:
+                random.seed(0)
+            result = read()
+            self._numpy = self._numpy or np.random.random_sample() != _NUMPY_FIRST
+            self._python = self._python or random.random() != _PYTHON_FIRST
+            if before == (self._numpy, self._python):
+                return result
+
+
+class Draws:
+    """Random numbers for a batch, a row for each sample. A row depends on its sample, and not on the rest of the batch.
+
+    They are made on the CPU, so they are the same on every device.
+    """
+
+    def __init__(self, seed: int, samples: Sequence[int], device: torch.device) -> None:
+        self._seed, self._samples, self._device = seed, samples, device
+        self._drawn = 0
+
+    def uniform(self, *shape: int) -> Tensor:
+        """From 0 up to 1, with the shape (samples, *shape)."""
+        return self._on_device((self._bits(shape) >> np.uint64(40)).astype(np.float32) / np.float32(2**24))
+
+    def integers(self, high: int, *shape: int) -> Tensor:
+        """From 0 up to `high`, which is left out, with the shape (samples, *shape)."""
+        return self._on_device((self._bits(shape) % np.uint64(high)).astype(np.int64))
+
+    def _bits(self, shape: tuple[int, ...]) -> NDArray[np.uint64]:
+        first, self._drawn = self._drawn, self._drawn + math.prod(shape)
+        streams = sample_keys(self._seed, self._samples)
+        steps = np.arange(first + 1, self._drawn + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+        return mix(streams[:, None] + steps).reshape(len(streams), *shape)
+
+    def _on_device(self, values: NDArray[np.generic]) -> Tensor:
+        return send(torch.from_numpy(values), self._device)
+
+
+def send(small: Tensor, device: torch.device) -> Tensor:
+    """Copy to the device without waiting for the work that is queued there."""
+    return small.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else small
