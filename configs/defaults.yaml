@@ -28,7 +28,7 @@ loggers:
 training:
   seed: 0
   batch_size: 32              # Samples in one update, over all ranks.
-  micro_batch_size: null      # Samples in one forward pass. null gives each rank one piece of the batch.
+  micro_batch_size: null      # Samples in one forward pass. null gives each rank one micro-batch of the batch.
   max_updates: null           # Set this or max_epochs. With both, the earlier one ends the run.
   max_epochs: null
   max_minutes: null           # Save and exit with code 142 after this long; the same command goes on.
@@ -42,7 +42,7 @@ training:
   cuda_graph: false           # auto replays updates of a model that says graph_safe; true, of any. Never run on a GPU.
   channels_last: auto         # For convolutions. auto: if the model says channels_last, as most shipped ones do.
   clip_norm: null             # Clip the gradient's global norm to this.
-  sync_batchnorm: false       # BatchNorm over the whole batch. Needs one piece a rank.
+  sync_batchnorm: false       # BatchNorm over the whole batch. Needs one micro-batch a rank.
   meta_init: false            # Build the model with no memory, then fill it module by module: for fsdp.
   log_interval: 50            # Intervals count updates.
   evaluation_interval: null   # null: after each epoch.

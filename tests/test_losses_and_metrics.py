@@ -12,13 +12,16 @@ def random(*shape):
     return torch.randn(*shape, generator=torch.Generator().manual_seed(sum(shape)))
 
 
-@pytest.mark.parametrize("piece", [1, 7, 64])
+@pytest.mark.parametrize("micro-batch", [1, 7, 64])
 @pytest.mark.parametrize("weights", [None, [1.0, 2.0, 30.0]])
-def test_cross_entropy_in_pieces_is_torchs_weighted_mean(piece, weights):
+def test_cross_entropy_in_micro_batches_is_torchs_weighted_mean(micro_batch, weights):
     scores = random(64, 3).requires_grad_()
     targets = torch.tensor([2] * 5 + [-100] * 9 + [0, 1] * 25)
     loss = framework.losses.CrossEntropy(class_weights=weights, label_smoothing=0.1)
-    parts = [({"scores": s}, {"targets": t}) for s, t in zip(scores.split(piece), targets.split(piece), strict=True)]
+    parts = [
+        ({"scores": s}, {"targets": t})
+        for s, t in zip(scores.split(micro_batch), targets.split(micro_batch), strict=True)
+    ]
     ours = sum(loss(*part) for part in parts) / sum(loss.count(batch) for _, batch in parts)
     theirs = functional.cross_entropy(scores, targets, weights and torch.tensor(weights), label_smoothing=0.1)
     torch.testing.assert_close(torch.autograd.grad(ours, scores), torch.autograd.grad(theirs, scores))
@@ -41,16 +44,16 @@ def test_byte_targets_count_by_their_class_weights():
     assert loss.count({"targets": torch.tensor([2, 2, 0], dtype=torch.uint8)}) == 11
 
 
-def measure(metric, scores, targets, piece):
+def measure(metric, scores, targets, micro_batch):
     adapter = MetricAdapter(metric)
-    for pair in zip(scores.split(piece), targets.split(piece), strict=True):
+    for pair in zip(scores.split(micro_batch), targets.split(micro_batch), strict=True):
         adapter.update(*pair)
     return adapter.compute("value")["value"]
 
 
-@pytest.mark.parametrize("piece", [1, 7, 64])
+@pytest.mark.parametrize("micro-batch", [1, 7, 64])
 @pytest.mark.parametrize("offset", [0, 100], ids=["some inside [0, 1]", "all near 100"])
-def test_ranking_metrics_of_raw_binary_scores_equal_scikit_learns(piece, offset):
+def test_ranking_metrics_of_raw_binary_scores_equal_scikit_learns(micro_batch, offset):
     scores = 2 * random(200)
     scores[:7] = torch.linspace(0.1, 0.9, 7)
     targets = (scores + 2 * random(200, 1)[:, 0] > 0).long()
@@ -59,27 +62,27 @@ def test_ranking_metrics_of_raw_binary_scores_equal_scikit_learns(piece, offset)
         (torchmetrics.AUROC, roc_auc_score),
         (torchmetrics.AveragePrecision, average_precision_score),
     ):
-        assert measure(metric(task="binary"), scores, targets, piece) == pytest.approx(
+        assert measure(metric(task="binary"), scores, targets, micro_batch) == pytest.approx(
             reference(targets, scores), abs=1e-6
         )
 
 
 @pytest.mark.parametrize("shape", [(3,), (3, 1), (3, 2)])
-def test_a_logit_between_zero_and_a_half_is_positive_in_any_piece(shape):
+def test_a_logit_between_zero_and_a_half_is_positive_in_any_micro_batch(shape):
     logits = torch.tensor([0.2, -0.3, 0.4])
     scores = torch.stack([torch.zeros(3), logits], 1) if shape == (3, 2) else logits.reshape(shape)
-    assert measure(torchmetrics.Accuracy(task="binary"), scores, torch.tensor([1, 0, 1]), piece=1) == 1
+    assert measure(torchmetrics.Accuracy(task="binary"), scores, torch.tensor([1, 0, 1]), micro_batch=1) == 1
 
 
 def test_regression_scores_pass_unchanged():
-    assert measure(torchmetrics.MeanAbsoluteError(), torch.tensor([3.0, -1.0]), torch.zeros(2), piece=1) == 2
+    assert measure(torchmetrics.MeanAbsoluteError(), torch.tensor([3.0, -1.0]), torch.zeros(2), micro_batch=1) == 2
 
 
 def test_accuracy_leaves_out_ignored_targets_and_refuses_what_is_no_classification():
     scores = torch.eye(3)[None]
-    assert measure(framework.metrics.Accuracy(), scores, torch.tensor([[0, -100, 1]]), piece=1) == 0.5
+    assert measure(framework.metrics.Accuracy(), scores, torch.tensor([[0, -100, 1]]), micro_batch=1) == 0.5
     with pytest.raises(ValueError, match=r"metrics\.accuracy=null"):
-        measure(framework.metrics.Accuracy(), torch.zeros(4, 1), torch.zeros(4), piece=4)
+        measure(framework.metrics.Accuracy(), torch.zeros(4, 1), torch.zeros(4), micro_batch=4)
 
 
 def test_balanced_weights_give_each_class_an_equal_share():

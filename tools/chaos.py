@@ -60,7 +60,7 @@ class Strike:
             with contextlib.suppress(psutil.Error):
                 if process.pid == command.process.pid:
                     found["launcher"].append(process)
-                elif "sentinel" not in str(process.cmdline()):
+                elif "watchdog" not in str(process.cmdline()):
                     found["worker" if process.ppid() == command.process.pid else "loader"].append(process)
         fallbacks = ["worker"] if self.number == signal.SIGSTOP else ["worker", "launcher"]
         target = next((name for name in (self.target, *fallbacks) if found[name]), None)

@@ -18,7 +18,7 @@ from framework.utils.files import FORMAT_VERSION, MODEL_FILE, RunFolder, replaci
 def export_model(checkpoint: Path, folder: RunFolder, description: Mapping[str, Any]) -> None:
     """Write `model/` from a checkpoint. One rank does it alone, so no backend has to gather anything."""
     saved = SavedState(checkpoint)
-    state = saved.read(saved.skeleton["evaluated"], lambda _: None)
+    state = saved.read(saved.metadata["evaluated"], lambda _: None)
     for part, path in (("losses", folder.model / LOSS_WEIGHTS), ("model", folder.weights)):
         entries = below(state, part)
         tensors = {name: value for name, value in entries.items() if torch.is_tensor(value)}
@@ -27,7 +27,7 @@ def export_model(checkpoint: Path, folder: RunFolder, description: Mapping[str, 
             save_tensors(inner, extras_of(path), metadata)
         if tensors or part == "model":
             save_tensors(tensors, path)
-    update = saved.skeleton["progress"]["update"]
+    update = saved.metadata["progress"]["update"]
     content = {"format_version": FORMAT_VERSION, "update": update, **description}
     write_text(folder.model / MODEL_FILE, json.dumps(content, indent=2) + "\n")  # An argument may be infinite.
 

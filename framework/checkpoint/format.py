@@ -1,6 +1,6 @@
-"""The checkpoint format: tensors in a torch.distributed.checkpoint, and all else in a skeleton beside it.
+"""The checkpoint format: tensors in a torch.distributed.checkpoint, and all else in a metadata beside it.
 
-The skeleton says what was saved, so any layout can load it, into an optimizer that has made no step.
+The metadata says what was saved, so any layout can load it, into an optimizer that has made no step.
 """
 
 import io
@@ -16,7 +16,7 @@ from torch import Tensor
 
 from framework.utils.files import flush_to_disk
 
-SKELETON = "state.pt"
+METADATA_FILE = "state.pt"
 _REFERENCE = "lockstep.tensor"
 
 Keys = tuple[str, ...]
@@ -39,9 +39,9 @@ class Snapshot:
         self._rank = rank
         self._tensors: dict[str, Tensor] = {}
         self._keys_by_identity: dict[int, str] = {}
-        skeleton, self._skeleton = _map_leaves(state, self._detach), io.BytesIO()
+        metadata, self._metadata = _map_leaves(state, self._detach), io.BytesIO()
         if rank == 0:
-            torch.save(skeleton, self._skeleton)
+            torch.save(metadata, self._metadata)
         _library()  # An import in another thread could be under way when loader workers are forked.
 
     @property
@@ -59,9 +59,9 @@ class Snapshot:
             writer = _library().FileSystemWriter(folder, per_thread_copy_ahead=0)
             _library().save(self._tensors, storage_writer=writer, process_group=group, no_dist=group is None)
 
-    def write_skeleton(self, folder: Path) -> None:
-        (folder / SKELETON).write_bytes(self._skeleton.getbuffer())
-        flush_to_disk(folder / SKELETON)
+    def write_metadata(self, folder: Path) -> None:
+        (folder / METADATA_FILE).write_bytes(self._metadata.getbuffer())
+        flush_to_disk(folder / METADATA_FILE)
 
     def _detach(self, keys: Keys, value: Any) -> Any:
         if not isinstance(value, Tensor):
@@ -77,10 +77,10 @@ class Snapshot:
 class SavedState:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self.skeleton: dict[str, Any] = torch.load(folder / SKELETON, map_location="cpu", weights_only=False)
+        self.metadata: dict[str, Any] = torch.load(folder / METADATA_FILE, map_location="cpu", weights_only=False)
 
     def read(self, part: Any, template: Template) -> Any:
-        """A part of the skeleton with its tensors. Each rank reads what it needs, with no collective."""
+        """A part of the metadata with its tensors. Each rank reads what it needs, with no collective."""
         tensors: dict[str, Tensor] = {}
 
         def allocate(keys: Keys, value: Any) -> Any:
@@ -109,7 +109,7 @@ def is_reference(value: Any) -> bool:
 
 
 def shape_of(value: Any) -> tuple[int, ...] | None:
-    """Of a leaf of the skeleton."""
+    """Of a leaf of the metadata."""
     return value[2] if is_reference(value) else tuple(value.shape) if isinstance(value, Tensor) else None
 
 

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import nn
 
 from framework.checkpoint.format import Snapshot, local_part
-from framework.checkpoint.store import Shelf, checksum
+from framework.checkpoint.store import CheckpointStore, checksum
 from framework.config.schema import Checkpoint
 from framework.distributed.backends.base import Backend
 from framework.errors import LockstepError
@@ -25,10 +25,10 @@ _SMALL_STATE = 64 * 2**20  # Bytes. On a CPU, the copy of a larger one would tak
 
 @dataclass
 class Checkpointer:
-    shelf: Shelf
+    store: CheckpointStore
     backend: Backend
     settings: Checkpoint
-    confirm_hold: Callable[[], None]
+    confirm_lock: Callable[[], None]
     _writing: tuple[threading.Thread, Future[None]] | None = None
 
     def save(self, state: Mapping[str, Any], update: int, best_update: int | None, last: bool) -> None:
@@ -66,13 +66,13 @@ class Checkpointer:
         """The newest whole checkpoint, by rank 0's choice."""
 
         def choose() -> str | None:
-            self.shelf.discard_unfinished()
-            if found := self.shelf.newest_whole():
-                self.shelf.set_aside_after(found)
+            self.store.discard_unfinished()
+            if found := self.store.newest_whole():
+                self.store.set_aside_after(found)
             return str(found) if found else None
 
         coordinator = self.backend.world.coordinator
-        with coordinator.patient():
+        with coordinator.no_timeout():
             chosen = coordinator.on_rank_zero("find checkpoint", choose)
         return Path(chosen) if chosen else None
 
@@ -86,8 +86,8 @@ class Checkpointer:
         return 2 * copies * snapshot.nbytes <= psutil.virtual_memory().available
 
     def _stage(self, update: int) -> str:
-        self.confirm_hold()
-        return str(self.shelf.stage(str(update)))
+        self.confirm_lock()
+        return str(self.store.stage(str(update)))
 
     def _write(self, snapshot: Snapshot, staged: Path, update: int, best_update: int | None) -> None:
         """It may run beside training, so it uses neither the coordinator nor the gradients' process group."""
@@ -97,11 +97,11 @@ class Checkpointer:
             snapshot.write_tensors(staged, self.backend.saving_group)
             files = self._checksums_of_shards(staged)
             if rank == 0:
-                snapshot.write_skeleton(staged)
+                snapshot.write_metadata(staged)
                 files |= {path.name: checksum(path) for path in staged.iterdir() if path.name not in files}
-                self.confirm_hold()
-                self.shelf.commit(staged, update, files, {"best_update": best_update})
-                self.shelf.prune(self.settings.max_to_keep)
+                self.confirm_lock()
+                self.store.commit(staged, update, files, {"best_update": best_update})
+                self.store.prune(self.settings.max_to_keep)
         except BaseException as error:
             if rank == 0:
                 shutil.rmtree(staged, ignore_errors=True)  # On a full disk, this makes room for the status.
@@ -138,9 +138,9 @@ def _in_thread(work: Callable[[], None]) -> tuple[threading.Thread, Future[None]
     return thread, outcome
 
 
-def refuse_non_finite_weights(learner: nn.Module) -> None:
+def refuse_non_finite_weights(train_module: nn.Module) -> None:
     """A gradient can overflow while the loss stays finite."""
-    for name, parameter in learner.named_parameters():
+    for name, parameter in train_module.named_parameters():
         if not torch.isfinite(local_part(parameter)).all():
             raise LockstepError(
                 f"the weights of {name} are not finite, so no checkpoint was written. "

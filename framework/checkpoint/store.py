@@ -50,7 +50,7 @@ def damage(checkpoint: Path) -> str | None:
     return None
 
 
-class Shelf:
+class CheckpointStore:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 

@@ -17,7 +17,7 @@ LOSS_WEIGHTS = "losses.safetensors"
 class _CheckpointWeights:
     def __init__(self, path: Path, part: str) -> None:
         self._saved = SavedState(path)
-        self._entries = below(self._saved.skeleton["evaluated"], part)
+        self._entries = below(self._saved.metadata["evaluated"], part)
         self.shapes = {name: shape_of(value) for name, value in self._entries.items()}
 
     def read(self, sources: Mapping[str, str], like: Mapping[str, Any]) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from framework.checkpoint.store import Shelf, update_of
+from framework.checkpoint.store import CheckpointStore, update_of
 from framework.errors import ConfigError
 from framework.records.history import read_history
 from framework.records.result import describe
@@ -26,7 +26,7 @@ def run(options: argparse.Namespace) -> None:
     if not status:
         raise ConfigError(f"{folder.root} is not a run folder or a sweep's: it has no status.json or sweep.json.")
     state, update, total = status["state"], status["update"], status["total_updates"]
-    checkpoints = Shelf(folder.checkpoints).newest_first()
+    checkpoints = CheckpointStore(folder.checkpoints).newest_first()
     latest = {row.pop("split"): row for row in read_history(folder.metrics)}
     rows = {
         "state": "lost: its heartbeat has stopped. The same command continues it." if state == "lost" else state,

@@ -17,7 +17,7 @@ def run(options: argparse.Namespace) -> int:
     config = compose(*split_experiment(options.overrides))
 
     with heavy_imports():
-        from framework.launchers.processes.prefork import forked_spares
+        from framework.launchers.processes.prefork import preforked_workers
         from framework.verify.checks import Verification
         from framework.verify.trials import one_thread
 
@@ -28,10 +28,12 @@ def run(options: argparse.Namespace) -> int:
     findings = []
     with (
         one_thread(),
-        forked_spares(3 * options.workers * options.owns_process) as spares,  # For each start of several workers.
+        preforked_workers(
+            3 * options.workers * options.owns_process
+        ) as preforked,  # For each start of several workers.
         tempfile.TemporaryDirectory(prefix="lockstep-verify-") as folder,
     ):
-        for finding in Verification(config, Path(folder), options.updates, options.workers, spares).findings():
+        for finding in Verification(config, Path(folder), options.updates, options.workers, preforked).findings():
             findings.append(finding)
             numbers = (finding.difference.gradients, finding.difference.weights) if finding.difference else ()
             figures = "".join(f"{number:>10.1e}" if number else f"{0:>10}" for number in numbers)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from framework.config.signatures import BadTarget, Signature, last_frame, locate
-from framework.config.specs import Recipes
+from framework.config.specs import Specs
 from framework.config.tree import COMPONENT_MAPS, is_component
 from framework.errors import suggest
 
@@ -66,37 +66,37 @@ class Component:
         """Whether `build` would fill this parameter, here or in a nested component."""
         return any(part._is_open(name) for part in self.with_nested())
 
-    def lacking(self, offered: Collection[str]) -> list[str]:
-        """The arguments without a default that are neither in the config nor among those `offered`."""
+    def lacking(self, injected: Collection[str]) -> list[str]:
+        """The arguments without a default that are neither in the config nor among those `injected`."""
         required = [] if self._partial else self.signature.required
-        return [name for name in required if self._is_open(name) and name not in offered]
+        return [name for name in required if self._is_open(name) and name not in injected]
 
-    def require(self, offered: Collection[str]) -> None:
-        if missing := self.lacking(offered):
+    def require(self, injected: Collection[str]) -> None:
+        if missing := self.lacking(injected):
             key = f"{self.key}.{missing[0]}"
             raise self._error(key, f"is missing: {self.path} needs it. Set {key}=... in the config.")
 
     def build(
         self,
-        offered: Mapping[str, Any] | None = None,
-        recipes: Recipes | None = None,
-        offered_at: Mapping[str, Mapping[str, Any]] | None = None,
+        injected: Mapping[str, Any] | None = None,
+        specs: Specs | None = None,
+        injected_at: Mapping[str, Mapping[str, Any]] | None = None,
     ) -> Any:
-        """Call the target. `offered` values fill the named parameters that the config omits.
+        """Call the target. `injected` values fill the named parameters that the config omits.
 
-        `offered_at` has more of them, for the component at a dotted key and those inside it.
+        `injected_at` has more of them, for the component at a dotted key and those inside it.
         """
-        values = {**(offered or {}), **(offered_at or {}).get(self.key, {})}
+        values = {**(injected or {}), **(injected_at or {}).get(self.key, {})}
         self.require(values)
         positional, arguments = _map_components(
-            [self._positional, self._arguments], lambda part: part.build(values, recipes, offered_at)
+            [self._positional, self._arguments], lambda part: part.build(values, specs, injected_at)
         )
         built = self._call(
             positional, {name: value for name, value in values.items() if self._is_open(name)} | arguments
         )
-        if recipes:
+        if specs:
             nested = {name: arguments[name] for name, value in self._arguments.items() if _components_in(value)}
-            recipes.note(built, {**self._spec, **nested, **({"_args_": positional} if positional else {})})
+            specs.note(built, {**self._spec, **nested, **({"_args_": positional} if positional else {})})
         return built
 
     def _call(self, positional: list[Any], arguments: dict[str, Any]) -> Any:

@@ -12,13 +12,13 @@ from framework.config.tree import COMPONENT_MAPS, COMPONENTS
 from framework.config.yaml_file import read_yaml
 
 # These only say how or where to run.
-CIRCUMSTANCES = (
+RUNTIME_SETTINGS = (
     *("launcher", "backend", "distributed", "env", "loggers", "run_type", "prediction"),
     *("checkpoint.resume", "checkpoint.max_to_keep", "checkpoint.background", "training.cuda_graph"),
     *("training.num_workers", "training.worker_start_method", "training.device", "training.max_minutes"),
     *("training.log_interval", "training.checkpoint_interval", "training.checkpoint_minutes"),
 )
-_CIRCUMSTANCE_PREFIXES = tuple(f"{name}." for name in CIRCUMSTANCES)
+_RUNTIME_PREFIXES = tuple(f"{name}." for name in RUNTIME_SETTINGS)
 LENGTHS = ("training.max_epochs", "training.max_updates")
 
 
@@ -32,7 +32,7 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def deciding(settings: Settings) -> dict[str, Any]:
+def hashed_settings(settings: Settings) -> dict[str, Any]:
     """The settings that decide the result, by dotted key.
 
     A plain key at its default is left out, so that a release that adds a key moves no run to another folder.
@@ -44,12 +44,12 @@ def deciding(settings: Settings) -> dict[str, Any]:
     return {
         key: _canonical(value)
         for key, value in sorted(flatten(values).items())
-        if not is_circumstance(key) and not (key in defaults and defaults[key] == value)
+        if not is_runtime_setting(key) and not (key in defaults and defaults[key] == value)
     }
 
 
-def is_circumstance(key: str) -> bool:
-    return f"{key}.".startswith(_CIRCUMSTANCE_PREFIXES)
+def is_runtime_setting(key: str) -> bool:
+    return f"{key}.".startswith(_RUNTIME_PREFIXES)
 
 
 def digest(value: Any) -> str:
@@ -62,7 +62,7 @@ def full_digest(value: Any) -> str:
 
 
 def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
-    """Of two results of `deciding`: key -> (value before, value now)."""
+    """Of two results of `hashed_settings`: key -> (value before, value now)."""
     defaults = _plain_defaults()
     pairs = {
         key: (before.get(key, defaults.get(key, "not set")), now.get(key, defaults.get(key, "not set")))

@@ -27,7 +27,7 @@ class Snapshot:
         """Holds what is imported as an installed package."""
         return self.root / "library"
 
-    def speaks_like(self, other: "Snapshot") -> bool:
+    def has_schema_of(self, other: "Snapshot") -> bool:
         """Whether the two copies of Lockstep know the same config keys, so that one can run what the other composed."""
 
         def dialect(package: Path) -> list[bytes]:

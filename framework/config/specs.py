@@ -6,7 +6,7 @@ from typing import Any
 from framework.public import PUBLIC
 
 
-class Recipes:
+class Specs:
     """An object may define `export_arguments()`: those that replace its config's, so that it needs no download."""
 
     def __init__(self) -> None:

@@ -1,4 +1,4 @@
-"""Dataset builders, downloads, the batch plan and loaders."""
+"""Dataset builders, downloads, the batch sampler and loaders."""
 
 from framework.public import lazy_exports
 

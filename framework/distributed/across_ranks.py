@@ -11,7 +11,7 @@ AllReduce = Callable[[Tensor], None]
 
 
 class AcrossRanks:
-    """A mixin. Such a module sees the whole batch only if no rank has more than one piece of it."""
+    """A mixin. Such a module sees the whole batch only if no rank has more than one micro-batch of it."""
 
     counts = True  # False during a filler, whose samples belong to no batch.
 
@@ -32,8 +32,8 @@ class SumOverRanks(torch.autograd.Function):
 
 
 @contextmanager
-def uncounted(model: nn.Module) -> Iterator[None]:
-    """Keep this rank's samples from the others."""
+def masked(model: nn.Module) -> Iterator[None]:
+    """Mask this rank's samples out of what spans the ranks."""
     parts = [module for module in model.modules() if isinstance(module, AcrossRanks)]
     for part in parts:
         part.counts = False

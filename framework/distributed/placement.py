@@ -33,7 +33,7 @@ def find_placement(coordinator: Coordinator) -> Placement:
         "quota": _cpu_quota(),
     }
     coordinator.barrier("start")  # Only then is the connection, and so its addresses, known.
-    return place(coordinator.rank, coordinator.gather("placement", own | {"addresses": coordinator.link.addresses}))
+    return place(coordinator.rank, coordinator.gather("placement", own | {"addresses": coordinator.client.addresses}))
 
 
 def place(rank: int, ranks: list[dict[str, Any]]) -> Placement:

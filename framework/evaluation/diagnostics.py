@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from framework.data.loading.batches import Piece, as_list
+from framework.data.loading.batches import MicroBatch, as_list
 from framework.targets.decoding import info_of
 from framework.utils.seeding import sample_keys
 
@@ -23,40 +23,40 @@ class Example(NamedTuple):
 
 
 @dataclass
-class TaskReview:
+class TaskDiagnostics:
     info: Mapping[str, Any]
     confusion: Counter[tuple[int, int]] = field(default_factory=Counter)  # By (target, prediction).
     examples: dict[int, Example] = field(default_factory=dict)  # By a hash of the index: the same ones each time.
 
 
 @dataclass
-class Review:
+class Diagnostics:
     info: Mapping[str, Any]
-    tasks: dict[str | None, TaskReview] = field(default_factory=dict)
+    tasks: dict[str | None, TaskDiagnostics] = field(default_factory=dict)
 
-    def of(self, task: str | None) -> TaskReview:
-        return self.tasks.setdefault(task, TaskReview(info_of(self.info, task)))
+    def of(self, task: str | None) -> TaskDiagnostics:
+        return self.tasks.setdefault(task, TaskDiagnostics(info_of(self.info, task)))
 
-    def consider(self, piece: Piece, output: Mapping[str, Any]) -> None:
-        """Only rank 0's own pieces are offered, so that no image has to travel."""
-        batch, scores = piece.batch, _class_scores(output, len(piece.indices))
+    def consider(self, micro_batch: MicroBatch, output: Mapping[str, Any]) -> None:
+        """Only rank 0's own micro-batches are offered, so that no image has to travel."""
+        batch, scores = micro_batch.batch, _class_scores(output, len(micro_batch.indices))
         images = batch.get("image")
         if scores is None or "targets" not in batch or not isinstance(images, Tensor) or images.dim() != 4:
             return
-        kept = self.of(piece.task).examples
-        for key, row in sorted((key, row) for row, key in enumerate(sample_keys(0, piece.indices).tolist())):
+        kept = self.of(micro_batch.task).examples
+        for key, row in sorted((key, row) for row, key in enumerate(sample_keys(0, micro_batch.indices).tolist())):
             if len(kept) == EXAMPLES:
                 if key > max(kept):
                     break
                 del kept[max(kept)]
             text = batch["text"][row] if isinstance(batch.get("text"), list) else None
             image, own = (values[row].detach().to("cpu", copy=True) for values in (images, scores))
-            kept[key] = Example(as_list(piece.unread_ids)[row], image, text, own, batch["targets"][row])
+            kept[key] = Example(as_list(micro_batch.unread_ids)[row], image, text, own, batch["targets"][row])
 
 
-def verdicts(output: Mapping[str, Any], piece: Piece) -> list[tuple[int, int]]:
+def verdicts(output: Mapping[str, Any], micro_batch: MicroBatch) -> list[tuple[int, int]]:
     """(target, prediction) for each sample, where a sample has one class."""
-    scores, targets = _class_scores(output, len(piece.indices)), piece.batch.get("targets")
+    scores, targets = _class_scores(output, len(micro_batch.indices)), micro_batch.batch.get("targets")
     if scores is None or not isinstance(targets, Tensor) or targets.dim() != 1 or targets.is_floating_point():
         return []
     pairs = zip(targets.long().tolist(), scores.argmax(1).tolist(), strict=False)

@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from framework.data.loading.batches import Piece, Share, as_list
-from framework.data.loading.loaders import Feed
-from framework.distributed.across_ranks import uncounted
+from framework.data.loading.batches import LocalBatch, MicroBatch, as_list
+from framework.data.loading.loaders import DataLoader
+from framework.distributed.across_ranks import masked
 from framework.distributed.backends.base import Backend
 from framework.errors import entry
-from framework.evaluation.diagnostics import Review, verdicts
+from framework.evaluation.diagnostics import Diagnostics, verdicts
 from framework.evaluation.predictions import PredictionWriter
 from framework.metrics.adapter import MetricAdapter
 from framework.step.loss_log import LossTotals, to_floats
-from framework.step.train_module import Learner
+from framework.step.train_module import TrainModule
 from framework.step.transfer import to_device
 from framework.targets.decoding import per_sample_outputs
 from framework.utils.process_state import scratch_buffers
@@ -37,14 +37,14 @@ class _Scored(NamedTuple):
 
 @dataclass
 class Evaluator:
-    learner: Learner
+    train_module: TrainModule
     backend: Backend
-    feeds: Mapping[str, Feed]
+    loaders: Mapping[str, DataLoader]
     metrics: Mapping[str, MetricAdapter]
     seed: int
     info: Mapping[str, Any]
-    review: Review = field(init=False)  # Of the latest `score`, on rank 0.
-    _open: dict[str, Generator[Share, None, None]] = field(default_factory=dict)
+    diagnostics: Diagnostics = field(init=False)  # Of the latest `score`, on rank 0.
+    _open: dict[str, Generator[LocalBatch, None, None]] = field(default_factory=dict)
 
     def close(self) -> None:
         while self._open:
@@ -52,82 +52,85 @@ class Evaluator:
 
     def score(self, split: str, safe_point: Callable[[], None]) -> dict[str, Any]:
         """The loss, each metric and `num_samples`, on every rank."""
-        totals, samples, fed, self.review = LossTotals(), 0, set[str](), Review(self.info)
+        totals, samples, fed, self.diagnostics = LossTotals(), 0, set[str](), Diagnostics(self.info)
         for adapter in self.metrics.values():
             adapter.reset()
-        with closing(self._pieces(split, safe_point, self._score_piece, scored=True)) as pieces:
-            for piece in pieces:
-                samples += piece.samples
-                totals.add(piece.sums, piece.counts)
-                self.review.of(piece.task).confusion.update(piece.verdicts)
-                fed |= piece.pairs.keys()
-                for name, pair in piece.pairs.items():
+        with closing(self._micro_batches(split, safe_point, self._score_micro_batch, scored=True)) as micro_batches:
+            for micro_batch in micro_batches:
+                samples += micro_batch.samples
+                totals.add(micro_batch.sums, micro_batch.counts)
+                self.diagnostics.of(micro_batch.task).confusion.update(micro_batch.verdicts)
+                fed |= micro_batch.pairs.keys()
+                for name, pair in micro_batch.pairs.items():
                     self.metrics[name].update(*pair)
 
         def compute() -> dict[str, Any]:
-            values: dict[str, Any] = totals.means(self.learner.loss_weights) if totals.sums else {}
+            values: dict[str, Any] = totals.means(self.train_module.loss_weights) if totals.sums else {}
             for name, adapter in self.metrics.items():
                 values |= adapter.compute(name) if name in fed else {}
             return values | _means_over_tasks(values, self.metrics) | {"num_samples": samples}
 
         coordinator = self.backend.world.coordinator
-        with coordinator.patient():
+        with coordinator.no_timeout():
             return coordinator.on_rank_zero(f"metrics of {split}", compute)
 
     def predict(self, split: str, writer: PredictionWriter, safe_point: Callable[[], None]) -> int:
         """Write one row a sample, in the dataset's order. Return their number."""
 
-        def keep(piece: Piece, batch: Any, output: Any, sums: Any) -> Any:
-            outputs = to_device(per_sample_outputs(output, len(piece.indices)), _CPU)
-            return as_list(piece.unread_ids), outputs, piece.task
+        def keep(micro_batch: MicroBatch, batch: Any, output: Any, sums: Any) -> Any:
+            outputs = to_device(per_sample_outputs(output, len(micro_batch.indices)), _CPU)
+            return as_list(micro_batch.unread_ids), outputs, micro_batch.task
 
         coordinator = self.backend.world.coordinator
-        with writer.open(coordinator.rank == 0), closing(self._pieces(split, safe_point, keep, scored=False)) as pieces:
-            for kept in pieces:
+        with (
+            writer.open(coordinator.rank == 0),
+            closing(self._micro_batches(split, safe_point, keep, scored=False)) as micro_batches,
+        ):
+            for kept in micro_batches:
                 writer.add(*kept)
         return coordinator.on_rank_zero(f"predictions of {split}", lambda: writer.rows)
 
-    def _score_piece(self, piece: Piece, batch: Any, output: Any, sums: dict[str, Any]) -> _Scored:
-        counts = self.learner.counts(batch, len(piece.indices))
+    def _score_micro_batch(self, micro_batch: MicroBatch, batch: Any, output: Any, sums: dict[str, Any]) -> _Scored:
+        counts = self.train_module.counts(batch, len(micro_batch.indices))
         to_floats([sums, counts])
-        adapters = {name: item for name, item in self.metrics.items() if item.for_task in (None, piece.task)}
+        adapters = {name: item for name, item in self.metrics.items() if item.for_task in (None, micro_batch.task)}
         keys = {key for item in adapters.values() for key in item.output_keys}
         outputs = to_device({key: entry(output, key, "output") for key in keys}, _CPU)
         keys = {item.target_key for item in adapters.values()}
-        targets = to_device({key: entry(piece.batch, key, "batch") for key in keys}, _CPU)
+        targets = to_device({key: entry(micro_batch.batch, key, "batch") for key in keys}, _CPU)
         pairs = {name: (item.read(outputs), targets[item.target_key]) for name, item in adapters.items()}
         if self.backend.world.coordinator.rank == 0:
-            self.review.consider(piece, output)
-        return _Scored(piece.task, len(piece.indices), sums, counts, pairs, verdicts(output, piece))
+            self.diagnostics.consider(micro_batch, output)
+        return _Scored(micro_batch.task, len(micro_batch.indices), sums, counts, pairs, verdicts(output, micro_batch))
 
-    def _pieces(
+    def _micro_batches(
         self, split: str, safe_point: Callable[[], None], keep: Callable[..., Any], scored: bool
     ) -> Generator[Any, None, None]:
-        """On rank 0, what `keep` takes from each piece of the split, in order. Other ranks get nothing."""
+        """On rank 0, what `keep` takes from each micro-batch of the split, in order. Other ranks get nothing."""
         device = self.backend.world.device
-        with _evaluating(self.learner), closing(self._one_pass(split)) as shares:
-            for step, share in enumerate(shares):
+        with _evaluating(self.train_module), closing(self._one_pass(split)) as local_batches:
+            for step, local_batch in enumerate(local_batches):
                 safe_point()
                 kept = {}
-                for piece in share.pieces:
-                    seed_all(key(self.seed, "evaluate", split, step, piece.number), device)
-                    batch = to_device(piece.batch, device)
-                    with uncounted(self.learner) if piece.filler else nullcontext():
-                        output, sums = self.learner(batch, device.type, scored=scored)
-                    if not piece.filler:
-                        kept[piece.number] = keep(piece, batch, output, sums)
+                for micro_batch in local_batch.micro_batches:
+                    seed_all(key(self.seed, "evaluate", split, step, micro_batch.number), device)
+                    batch = to_device(micro_batch.batch, device)
+                    with masked(self.train_module) if micro_batch.filler else nullcontext():
+                        output, sums = self.train_module(batch, device.type, scored=scored)
+                    if not micro_batch.filler:
+                        kept[micro_batch.number] = keep(micro_batch, batch, output, sums)
                 everyone = {number: value for own in self.backend.gather(kept) for number, value in own.items()}
                 yield from (everyone[number] for number in sorted(everyone))
 
-    def _one_pass(self, split: str) -> Generator[Share, None, None]:
-        """Only a feed that has reached the end of a pass is kept for the next."""
-        shares = self._open.pop(split) if split in self._open else self.feeds[split].first_epoch_forever()
+    def _one_pass(self, split: str) -> Generator[LocalBatch, None, None]:
+        """Only a loader that has reached the end of a pass is kept for the next."""
+        local_batches = self._open.pop(split) if split in self._open else self.loaders[split].first_epoch_forever()
         with ExitStack() as unfinished:
-            unfinished.callback(shares.close)
-            for share in shares:
-                yield share
-                if share.ends_epoch:
-                    self._open[split] = shares
+            unfinished.callback(local_batches.close)
+            for local_batch in local_batches:
+                yield local_batch
+                if local_batch.ends_epoch:
+                    self._open[split] = local_batches
                     unfinished.pop_all()
                     return
 
@@ -142,12 +145,12 @@ def _means_over_tasks(values: Mapping[str, Any], metrics: Mapping[str, MetricAda
 
 
 @contextmanager
-def _evaluating(learner: nn.Module) -> Iterator[None]:
+def _evaluating(train_module: nn.Module) -> Iterator[None]:
     """Evaluating leaves no trace: not in buffers, nor in the mode of a part that the user has frozen."""
-    modes = {module: module.training for module in learner.modules()}
-    learner.eval()
+    modes = {module: module.training for module in train_module.modules()}
+    train_module.eval()
     try:
-        with torch.no_grad(), scratch_buffers(learner):
+        with torch.no_grad(), scratch_buffers(train_module):
             yield
     finally:
         for module, mode in modes.items():

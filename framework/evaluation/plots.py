@@ -1,4 +1,4 @@
-"""Drawing a review: a confusion matrix, and a sheet of samples with their predictions."""
+"""Drawing diagnostics: a confusion matrix, and a sheet of samples with their predictions."""
 
 import textwrap
 from collections import Counter
@@ -8,7 +8,7 @@ import torch
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 from torch import Tensor
 
-from framework.evaluation.diagnostics import Example, Review, TaskReview
+from framework.evaluation.diagnostics import Diagnostics, Example, TaskDiagnostics
 from framework.targets.decoding import choices, names_or_numbers
 
 _MOST_CLASSES = 30
@@ -23,9 +23,9 @@ def _font() -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
         return ImageFont.load_default(12)  # It has ASCII only.
 
 
-def draw(review: Review) -> dict[str, Image.Image]:
+def draw(diagnostics: Diagnostics) -> dict[str, Image.Image]:
     pictures, font = {}, _font()
-    for task, own in review.tasks.items():
+    for task, own in diagnostics.tasks.items():
         ending = "" if task is None else f"/{task}"
         if own.confusion:
             pictures[f"confusion{ending}"] = _confusion(own, font)
@@ -34,12 +34,15 @@ def draw(review: Review) -> dict[str, Image.Image]:
     return pictures
 
 
-def _confusion(review: TaskReview, font: Any) -> Image.Image:
+def _confusion(diagnostics: TaskDiagnostics, font: Any) -> Image.Image:
     """A cell's colour is its share of its row."""
     totals: Counter[int] = Counter()
-    for (target, prediction), count in review.confusion.items():
+    for (target, prediction), count in diagnostics.confusion.items():
         totals.update({target: count} | ({prediction: 0} if prediction != target else {}))
-    shown, classes = sorted(number for number, _ in totals.most_common(_MOST_CLASSES)), review.info.get("classes") or []
+    shown, classes = (
+        sorted(number for number, _ in totals.most_common(_MOST_CLASSES)),
+        diagnostics.info.get("classes") or [],
+    )
     names = [_shortened(str(classes[number] if number < len(classes) else number), 20) for number in shown]
     title = "rows: target, columns: prediction" + f" ({len(shown)} commonest classes)" * (len(shown) < len(totals))
     margin, side = int(max(map(font.getlength, names))) + 2 * _GAP, _CELL * len(shown)
@@ -51,7 +54,7 @@ def _confusion(review: TaskReview, font: Any) -> Image.Image:
         top = margin + row * _CELL
         pen.text((margin - _GAP, top + _CELL // 2), names[row], "black", font, "rm")
         for column, prediction in enumerate(shown):
-            count, left = review.confusion[target, prediction], margin + column * _CELL
+            count, left = diagnostics.confusion[target, prediction], margin + column * _CELL
             share = count / max(1, totals[target])
             colour = tuple(round(255 + (part - 255) * share) for part in _BLUE)
             pen.rectangle((left, top, left + _CELL, top + _CELL), colour, "#d0d7de")
@@ -65,9 +68,9 @@ def _confusion(review: TaskReview, font: Any) -> Image.Image:
     return picture
 
 
-def _samples(review: TaskReview, font: Any) -> Image.Image:
-    examples = [review.examples[key] for key in sorted(review.examples)]
-    captions = [_caption(example, review) for example in examples]
+def _samples(diagnostics: TaskDiagnostics, font: Any) -> Image.Image:
+    examples = [diagnostics.examples[key] for key in sorted(diagnostics.examples)]
+    captions = [_caption(example, diagnostics) for example in examples]
     width, height = _TILE + _GAP, _TILE + _LINE * max(map(len, captions)) + 2 * _GAP
     picture = Image.new("RGB", (width * _COLUMNS + _GAP, height * -(-len(examples) // _COLUMNS) + _GAP), "white")
     for number, (example, caption) in enumerate(zip(examples, captions, strict=True)):
@@ -78,9 +81,9 @@ def _samples(review: TaskReview, font: Any) -> Image.Image:
     return picture
 
 
-def _caption(example: Example, review: TaskReview) -> list[tuple[str, str]]:
-    chosen = choices(example.scores[None], review.info)
-    names = names_or_numbers(review.info, len(example.scores))
+def _caption(example: Example, diagnostics: TaskDiagnostics) -> list[tuple[str, str]]:
+    chosen = choices(example.scores[None], diagnostics.info)
+    names = names_or_numbers(diagnostics.info, len(example.scores))
     targets, predicted = (
         torch.as_tensor(example.targets).cpu(),
         torch.tensor(chosen["prediction"][0]).flatten().tolist(),
@@ -89,8 +92,8 @@ def _caption(example: Example, review: TaskReview) -> list[tuple[str, str]]:
         right = ((targets > 0) & (targets == targets.max())).nonzero().flatten().tolist()
     else:
         right = [number for number in targets.flatten().long().tolist() if 0 <= number < len(names)]
-    is_right = predicted == right or (not review.info.get("multi_label") and predicted[0] in right)
-    confidence = "" if review.info.get("multi_label") else f" ({chosen['confidence'][0]:.0%})"
+    is_right = predicted == right or (not diagnostics.info.get("multi_label") and predicted[0] in right)
+    confidence = "" if diagnostics.info.get("multi_label") else f" ({chosen['confidence'][0]:.0%})"
     said, wanted = (", ".join(str(names[number]) for number in numbers) or "none" for numbers in (predicted, right))
     lines = [(f"id {example.id}", "grey"), *((line, "black") for line in textwrap.wrap(example.text or "", 33)[:3])]
     return [*lines, (f"predicted: {said}{confidence}", _RIGHT if is_right else _WRONG), (f"target: {wanted}", "black")]

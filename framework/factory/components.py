@@ -19,7 +19,7 @@ from framework.utils.process_state import restoring_process_state
 # The names under which torch's schedulers, and ours, ask for the length of the run.
 RUN_LENGTH = ("total_updates", "total_steps", "T_max")
 # What the framework fills in. The model, losses, metrics and callbacks wait for the dataset's info().
-_OFFERED = {
+_INJECTED = {
     "dataset": ("data_dir",),
     "optimizer": ("params",),
     "scheduler": ("optimizer", *RUN_LENGTH),
@@ -36,9 +36,9 @@ _METHODS: dict[str, tuple[str, ...]] = {
 _METHODS |= {"scheduler": ("step",), "loggers": ("log", "close"), "launcher": ("launch",)}
 
 
-class Parts:
+class Components:
     def __init__(self, config: Config, known: dict[str, Component] | None = None) -> None:
-        """A sweep's trials share `known`, the components that have been checked. Such parts are not for a run."""
+        """A sweep's trials share `known`, the components that have been checked. These are not for a run."""
         self._config, self._components = config, {}
         checked = {} if known is None else known
         for key, spec in components_of(config.settings).items():
@@ -49,8 +49,8 @@ class Parts:
             group = key.partition(".")[0]
             if inspect.isclass(component.target):
                 self._check_contract(group, component)
-            if group in _OFFERED:
-                component.require(_OFFERED[group])
+            if group in _INJECTED:
+                component.require(_INJECTED[group])
         self._ask_backend()
         self.rates = self._numbers("parameter_groups.lr", config.settings.parameter_groups.lr)
         self.code = projects.code_in_use(config.user_projects) if known is None else {}
@@ -86,7 +86,7 @@ class Parts:
             raise self._config.error("backend._target_", problem)
         if self._config.settings.run_type == "train":
             targets = {key: component.target for key, component in self._components.items()}
-            for key, message in backend.refusals(self._config.settings.training, targets):
+            for key, message in backend.unsupported_settings(self._config.settings.training, targets):
                 raise self._config.error(key, message)
 
     def _numbers(self, key: str, values: dict[str, Any]) -> dict[str, float]:

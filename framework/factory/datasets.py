@@ -13,19 +13,19 @@ from filelock import FileLock, Timeout
 
 from framework.config.instantiate import Component
 from framework.config.resolved import Config
-from framework.config.specs import Recipes
+from framework.config.specs import Specs
 from framework.data.builder import ANYTHING, DatasetBuilder
 from framework.data.in_memory import InMemory
 from framework.data.loading.batches import SampleReader
 from framework.data.loading.inspection import batch_keys, compare_across_ranks
-from framework.data.loading.loaders import Feed, IndexedFeed
-from framework.data.loading.sampler import BatchPlan, Dealer
+from framework.data.loading.loaders import DataLoader, IndexedLoader
+from framework.data.loading.sampler import BatchSampler, MicroBatchSplitter
 from framework.data.loading.sampling import sampling_weights
-from framework.data.loading.streams import StreamFeed, StreamReader, is_stream
+from framework.data.loading.streams import StreamLoader, StreamReader, is_stream
 from framework.data.loading.tasks import Tasks
-from framework.data.loading.workers import Loader
+from framework.data.loading.workers import WorkerPool
 from framework.distributed.backends.base import Backend, World
-from framework.factory.components import Parts
+from framework.factory.components import Components
 from framework.records.init_from import inherited_words
 from framework.utils.console import EVERY_RANK, log
 from framework.utils.seeding import key, seed_all
@@ -56,7 +56,7 @@ def run_first(name: str, function: Callable[[], None], config: Config, world: Wo
     coordinator = world.coordinator
     on_each_node = config.settings.distributed.prepare_on == "node"
     if world.placement.leads_node if on_each_node else coordinator.rank == 0:
-        with coordinator.patient():
+        with coordinator.no_timeout():
             try:
                 coordinator.run_alone(name, function)
             except ValueError as error:
@@ -69,21 +69,21 @@ def run_first(name: str, function: Callable[[], None], config: Config, world: Wo
 
 
 def load_data(
-    parts: Parts,
+    components: Components,
     splits: Sequence[str],
     config: Config,
     world: World,
     saved_info: Mapping[str, Any] | None = None,
 ) -> Data:
     """With the `saved_info` of a trained run, classes and sizes stay as they were, whatever the data."""
-    settings, component, recipes = config.settings, parts["dataset"], Recipes()
-    offered = {**(inherited_words(config) if saved_info is None else saved_info), "data_dir": settings.env.data_dir}
+    settings, component, specs = config.settings, components["dataset"], Specs()
+    injected = {**(inherited_words(config) if saved_info is None else saved_info), "data_dir": settings.env.data_dir}
     by_task = {f"dataset.datasets.{task}": own for task, own in (saved_info or {}).get("tasks", {}).items()}
 
-    def make_builder(recipes: Recipes | None = None) -> Any:
-        needs = {"model_needs": _needs_of(parts["model"])} if component.takes("model_needs") else {}
+    def make_builder(specs: Specs | None = None) -> Any:
+        needs = {"model_needs": _needs_of(components["model"])} if component.takes("model_needs") else {}
         seed_all(key(settings.training.seed, "dataset"))
-        builder = component.build(offered | needs, recipes, by_task)
+        builder = component.build(injected | needs, specs, by_task)
         builder.needed_splits, builder.run_type = splits, settings.run_type
         return builder
 
@@ -94,8 +94,8 @@ def load_data(
                 preparer.prepare_data()
 
     run_first("prepare_data", prepare, config, world)
-    with world.coordinator.patient():
-        builder = make_builder(recipes)
+    with world.coordinator.no_timeout():
+        builder = make_builder(specs)
     readers, keys = {}, {}
     for split in splits:
         # One key for all splits: a random_split inside load() must fall the same way for each.
@@ -107,7 +107,7 @@ def load_data(
             readers[split], keys[split] = reader, found
     compare_across_ranks(readers, world.coordinator)
     info = dict(builder.info() if saved_info is None else saved_info)
-    return Data(readers, keys, info, _described(builder.processors(), recipes) if saved_info is None else {})
+    return Data(readers, keys, info, _described(builder.processors(), specs) if saved_info is None else {})
 
 
 def _needs_of(model: Component) -> dict[str, dict[str, Any]]:
@@ -120,9 +120,9 @@ def _needs_of(model: Component) -> dict[str, dict[str, Any]]:
     return needs
 
 
-def _described(processors: Mapping[str, Any], recipes: Recipes) -> dict[str, Any]:
+def _described(processors: Mapping[str, Any], specs: Specs) -> dict[str, Any]:
     try:
-        return dict(recipes.describe(processors))
+        return dict(specs.describe(processors))
     except TypeError as error:
         log.warning(f"The dataset's processors cannot be saved with the model: {error}.")
         return {}
@@ -161,26 +161,26 @@ def slow_data_remedy(reader: SampleReader, config: Config, world: World) -> str 
     return more if reader.whole_batches else f"{more} A split that fits in memory is fastest as a framework.InMemory."
 
 
-def build_feed(reader: SampleReader, config: Config, backend: Backend, training: bool) -> Feed:
+def build_loader(reader: SampleReader, config: Config, backend: Backend, training: bool) -> DataLoader:
     settings, world = config.settings.training, backend.world
     workers = loader_workers(reader, config, world)
-    loader = Loader(world.coordinator, workers, settings.worker_start_method, pin_memory=world.device.type == "cuda")
-    dealer = Dealer(settings.micro_batch_size, world.coordinator.rank, world.coordinator.world_size)
+    pool = WorkerPool(world.coordinator, workers, settings.worker_start_method, pin_memory=world.device.type == "cuda")
+    splitter = MicroBatchSplitter(settings.micro_batch_size, world.coordinator.rank, world.coordinator.world_size)
     if is_stream(reader.dataset):
         if training and settings.sampling in ("weighted", "balanced"):
             raise config.error("training.sampling", f"{settings.sampling} needs a dataset with indices, not a stream.")
         # Evaluation keeps the dataset's order, which shards would mix.
         sharded = training and hasattr(reader.dataset, "shard")
-        return StreamFeed(StreamReader(reader, settings.batch_size, dealer, sharded), loader, backend)
+        return StreamLoader(StreamReader(reader, settings.batch_size, splitter, sharded), pool, backend)
     sampling = settings.sampling if training else "sequential"
     seed = None if sampling == "sequential" else settings.seed
     if isinstance(reader.dataset, Tasks):
         if sampling in ("weighted", "balanced"):
             raise config.error("training.sampling", f"{sampling} is not for a mixture. See dataset.sampling.")
-        return IndexedFeed(reader, reader.dataset.plan(settings.batch_size, seed, training), dealer, loader)
-    with world.coordinator.patient():  # Balancing may read every sample.
-        plan = BatchPlan(len(reader.dataset), settings.batch_size, seed, sampling_weights(sampling, reader))
-    return IndexedFeed(reader, plan, dealer, loader)
+        return IndexedLoader(reader, reader.dataset.sampler(settings.batch_size, seed, training), splitter, pool)
+    with world.coordinator.no_timeout():  # Balancing may read every sample.
+        sampler = BatchSampler(len(reader.dataset), settings.batch_size, seed, sampling_weights(sampling, reader))
+    return IndexedLoader(reader, sampler, splitter, pool)
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from framework.distributed.across_ranks import AcrossRanks
 from framework.distributed.backends.base import Backend
 from framework.distributed.backends.support.flat_gradients import has_sparse_gradients
 from framework.step.cuda_graphs import recorder
-from framework.step.train_module import Learner
+from framework.step.train_module import TrainModule
 from framework.utils.console import log
 
 
@@ -25,19 +25,19 @@ def declares(module: nn.Module, name: str) -> bool:
     return False
 
 
-def choose_recorder(learner: Learner, backend: Backend, config: Config) -> recorder.Recorder | None:
+def choose_recorder(train_module: TrainModule, backend: Backend, config: Config) -> recorder.Recorder | None:
     """Before the backend wraps the model. None means eager updates."""
     settings, world = config.settings.training, backend.world
-    is_safe = all(declares(part, "graph_safe") for part in (learner.model, *learner.losses.values()))
+    is_safe = all(declares(part, "graph_safe") for part in (train_module.model, *train_module.losses.values()))
     if not settings.cuda_graph or (settings.cuda_graph == "auto" and not is_safe):
         return None
     if (chosen := recorder.recorder_for(world.device)) is None:
         return None  # The same config runs on a laptop.
-    if has_sparse_gradients(learner):
+    if has_sparse_gradients(train_module):
         log.warning("Going on without CUDA graphs: the size of a sparse gradient changes from batch to batch.")
         return None
     causes = ["training.sync_batchnorm"] * settings.sync_batchnorm
-    causes += [f"losses.{name}" for name, loss in learner.losses.items() if isinstance(loss, AcrossRanks)]
+    causes += [f"losses.{name}" for name, loss in train_module.losses.items() if isinstance(loss, AcrossRanks)]
     if (causes and world.coordinator.world_size > 1) or not backend.keep_passes_local():
         cause = causes[0] if causes else f"backend {type(backend).__name__}"
         log.warning(f"Going on without CUDA graphs: {cause} needs collectives inside the forward pass.")
@@ -63,7 +63,7 @@ def _to_channels_last(module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
     return output.contiguous(memory_format=torch.channels_last) if output.dim() == 4 else output
 
 
-def can_fuse(optimizer: type | Any, arguments: dict[str, Any], learner: nn.Module) -> bool:
+def can_fuse(optimizer: type | Any, arguments: dict[str, Any], train_module: nn.Module) -> bool:
     """Not SGD: its fused step fails on a parameter whose first gradient comes late, or after a skipped step."""
     if optimizer not in (torch.optim.Adam, torch.optim.AdamW) or arguments.keys() & {"foreach", "differentiable"}:
         return False
@@ -72,5 +72,5 @@ def can_fuse(optimizer: type | Any, arguments: dict[str, Any], learner: nn.Modul
         and parameter.is_floating_point()
         and parameter.device.type in ("cpu", "cuda")
         and (parameter.is_contiguous() or parameter.is_contiguous(memory_format=torch.channels_last))
-        for parameter in learner.parameters()
+        for parameter in train_module.parameters()
     )

@@ -99,10 +99,10 @@ def load_model(
     def error(key: str, message: str) -> ConfigError:
         return ConfigError(f"{file}: {key}: {message.replace('set env.user_dir', 'set user_dir (--user-dir)')}")
 
-    def build(key: str, spec: Any, offered: Mapping[str, Any]) -> Any:
+    def build(key: str, spec: Any, injected: Mapping[str, Any]) -> Any:
         if is_component(spec):
-            return Component(key, spec, error).build(offered)
-        return {name: build(f"{key}.{name}", item, offered) for name, item in spec.items()}
+            return Component(key, spec, error).build(injected)
+        return {name: build(f"{key}.{name}", item, injected) for name, item in spec.items()}
 
     in_reach = projects.importable([folder for folder in folders if folder.is_dir()]) if trust else nullcontext()
     with in_reach, restoring_randomness():

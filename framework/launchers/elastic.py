@@ -5,11 +5,11 @@ from contextlib import closing
 from pydantic import NonNegativeInt, PositiveInt
 
 from framework.config.resolved import Config
-from framework.factory.components import Parts
+from framework.factory.components import Components
 from framework.launchers.membership.rendezvous import Rendezvous
 from framework.launchers.membership.restarts import check_elastic, take_part
 from framework.launchers.nodes import check_world, has_finished, workers_for
-from framework.launchers.processes.prefork import Spare
+from framework.launchers.processes.prefork import PreforkedWorker
 from framework.records.result import Result
 from framework.run.training import show_finished
 
@@ -29,13 +29,13 @@ class Elastic:
         self._min_nodes, self._max_nodes = min_nodes, max_nodes
         self._requested, self._max_restarts = nproc_per_node, max_restarts
 
-    def launch(self, config: Config, parts: Parts, spares: list[Spare]) -> Result:
+    def launch(self, config: Config, components: Components, preforked: list[PreforkedWorker]) -> Result:
         if config.settings.run_type != "train":
             raise config.error("launcher", "elastic is for training. Evaluate with local or static.")
         check_elastic(config)
-        workers = workers_for(self._requested, config, parts)
-        check_world(self._max_nodes * workers, config, parts)
+        workers = workers_for(self._requested, config, components)
+        check_world(self._max_nodes * workers, config, components)
         if has_finished(config, restarted=False):
             return show_finished(config)
         with closing(Rendezvous(config.folder.live, self._min_nodes, self._max_nodes, workers)) as rendezvous:
-            return take_part(config, rendezvous, workers, self._max_restarts, spares)
+            return take_part(config, rendezvous, workers, self._max_restarts, preforked)

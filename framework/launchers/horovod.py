@@ -15,10 +15,10 @@ from pydantic import PositiveInt
 from framework.config.resolved import Config
 from framework.distributed.signals import handling_stop_signals, signal_when_orphaned
 from framework.distributed.topology import without_ranks
-from framework.factory.components import Parts
+from framework.factory.components import Components
 from framework.launchers.membership.restarts import check_elastic
 from framework.launchers.nodes import check_world, has_finished, refuse_outer_ranks, workers_for
-from framework.launchers.processes.prefork import Spare
+from framework.launchers.processes.prefork import PreforkedWorker
 from framework.launchers.processes.remote import RemoteWorkers, remote_workers
 from framework.records.result import Result
 from framework.run.training import show_finished
@@ -47,10 +47,10 @@ class Horovod:
     def check_arguments() -> None:
         require("horovod")
 
-    def launch(self, config: Config, parts: Parts, spares: list[Spare]) -> Result:
+    def launch(self, config: Config, components: Components, preforked: list[PreforkedWorker]) -> Result:
         outer = refuse_outer_ranks(config)
-        workers = self._workers or self._min_workers or workers_for(None, config, parts)
-        check_world(workers, config, parts)
+        workers = self._workers or self._min_workers or workers_for(None, config, components)
+        check_world(workers, config, components)
         if is_elastic := bool(self._min_workers or self._script):
             if config.settings.run_type != "train":
                 raise config.error("launcher", "an elastic job is for training. Evaluate with launcher.hosts.")

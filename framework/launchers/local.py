@@ -6,13 +6,13 @@ import torch
 from pydantic import PositiveInt
 
 from framework.config.resolved import Config
-from framework.distributed.control.address import Meeting, address_file
+from framework.distributed.control.address import RendezvousAddress, address_file
 from framework.distributed.topology import Topology, read_topology, slurm_gpus_on_node, unused_slurm_nodes
 from framework.errors import ConfigError
-from framework.factory.components import Parts
+from framework.factory.components import Components
 from framework.launchers.membership.horovod_elastic import follow_horovodrun
 from framework.launchers.nodes import Node, check_world, has_finished, refuse_clock, run_node, workers_for
-from framework.launchers.processes.prefork import Spare, dismiss
+from framework.launchers.processes.prefork import PreforkedWorker, dismiss
 from framework.records.result import Result
 from framework.run.training import show_finished
 from framework.run.worker import run_worker
@@ -33,21 +33,25 @@ class Local:
         self._requested = nproc_per_node
         self._address = (master_addr, master_port) if master_addr and master_port else None
 
-    def launch(self, config: Config, parts: Parts, spares: list[Spare]) -> Result:
+    def launch(self, config: Config, components: Components, preforked: list[PreforkedWorker]) -> Result:
         outer = read_topology()
         if outer.is_elastic and config.settings.run_type == "train":
-            return follow_horovodrun(config, parts, outer, spares)
+            return follow_horovodrun(config, components, outer, preforked)
         if outer.world_size == 1 and outer.launcher_pid is None:
-            return self._on_this_machine(config, parts, outer, spares)
+            return self._on_this_machine(config, components, outer, preforked)
         refuse_clock(config)
-        meeting = self._meeting(config, outer)
+        rendezvous = self._rendezvous(config, outer)
         if outer.source in ("slurm", "mpi") and outer.local_size == 1:
             # One task a node: its number is the node's, and it starts the node's workers.
-            workers = workers_for(self._requested, config, parts)
+            workers = workers_for(self._requested, config, components)
             if workers > 1:
                 _match_workers_and_gpus(config, workers)
                 return run_node(
-                    config, parts, Node(outer.rank, outer.world_size, workers, outer.restarted), meeting, spares
+                    config,
+                    components,
+                    Node(outer.rank, outer.world_size, workers, outer.restarted),
+                    rendezvous,
+                    preforked,
                 )
         if self._requested not in (None, 1, outer.local_size):
             message = f"is {self._requested}, but {outer.source} has started {outer.local_size} on this node."
@@ -55,34 +59,36 @@ class Local:
                 "launcher.nproc_per_node", f"{message} Leave it out, or start one task a node with srun or mpirun."
             )
         _match_workers_and_gpus(config, outer.local_size)
-        check_world(outer.world_size, config, parts)
-        dismiss(spares)
-        return run_worker(config, parts, outer, meeting)
+        check_world(outer.world_size, config, components)
+        dismiss(preforked)
+        return run_worker(config, components, outer, rendezvous)
 
-    def _on_this_machine(self, config: Config, parts: Parts, outer: Topology, spares: list[Spare]) -> Result:
+    def _on_this_machine(
+        self, config: Config, components: Components, outer: Topology, preforked: list[PreforkedWorker]
+    ) -> Result:
         if (idle := unused_slurm_nodes()) and config.settings.run_type == "train" and not config.quiet:
             raise ConfigError(
                 f"This job has {idle + 1} nodes, and without srun the run would use one.\n"
                 "Start it with `srun --ntasks-per-node=1 train ...`, or on one node with `srun -N1 -n1 train ...`."
             )
-        workers = workers_for(self._requested, config, parts)
+        workers = workers_for(self._requested, config, components)
         if workers == 1:
-            return run_worker(config, parts, Topology(restarted=outer.restarted), None)
+            return run_worker(config, components, Topology(restarted=outer.restarted), None)
         _match_workers_and_gpus(config, workers)
         if has_finished(config, outer.restarted):
             return show_finished(config)
-        return run_node(config, parts, Node(0, 1, workers, outer.restarted), None, spares)
+        return run_node(config, components, Node(0, 1, workers, outer.restarted), None, preforked)
 
-    def _meeting(self, config: Config, outer: Topology) -> Meeting:
-        meeting = Meeting(address=self._address or outer.address, one_machine=outer.one_machine)
-        if meeting.address:
-            return meeting
+    def _rendezvous(self, config: Config, outer: Topology) -> RendezvousAddress:
+        rendezvous = RendezvousAddress(address=self._address or outer.address, one_machine=outer.one_machine)
+        if rendezvous.address:
+            return rendezvous
         if outer.job is None:
             raise ConfigError(
                 f"This is rank {outer.rank} of {outer.world_size} by the variables of {outer.source}, but nothing says "
                 "where rank 0 is.\nSet launcher.master_addr and launcher.master_port, or unset those variables."
             )
-        return replace(meeting, file=address_file(config.folder.live, outer.job))
+        return replace(rendezvous, file=address_file(config.folder.live, outer.job))
 
 
 def _match_workers_and_gpus(config: Config, workers: int) -> None:

@@ -7,14 +7,14 @@ import torch
 
 from framework.config.resolved import Config
 from framework.config.schema import components_of
-from framework.distributed.control.address import Meeting
+from framework.distributed.control.address import RendezvousAddress
 from framework.distributed.placement import choose_device
 from framework.distributed.signals import handling_stop_signals
 from framework.distributed.topology import Topology, read_topology
 from framework.errors import ConfigError
-from framework.factory.components import Parts
+from framework.factory.components import Components
 from framework.launchers.processes.group import WorkerGroup
-from framework.launchers.processes.prefork import Spare
+from framework.launchers.processes.prefork import PreforkedWorker
 from framework.records import resume
 from framework.records.result import Result
 
@@ -43,16 +43,16 @@ class Node:
         ]
 
 
-def workers_for(requested: int | None, config: Config, parts: Parts) -> int:
+def workers_for(requested: int | None, config: Config, components: Components) -> int:
     gpus = torch.cuda.device_count()
     on_gpu = choose_device(config.settings.training.device, 0, gpus) != "cpu"
-    return requested or min(gpus if on_gpu else 1, _world_limit(parts) or gpus or 1)
+    return requested or min(gpus if on_gpu else 1, _world_limit(components) or gpus or 1)
 
 
-def check_world(world_size: int, config: Config, parts: Parts) -> None:
-    backend = parts["backend"].build({"world_size": world_size})
+def check_world(world_size: int, config: Config, components: Components) -> None:
+    backend = components["backend"].build({"world_size": world_size})
     if world_size > (backend.max_world_size or world_size):
-        raise config.error("backend", f"{parts['backend'].path} cannot run {world_size} workers. Use backend=ddp.")
+        raise config.error("backend", f"{components['backend'].path} cannot run {world_size} workers. Use backend=ddp.")
 
 
 def refuse_clock(config: Config) -> None:
@@ -80,17 +80,23 @@ def refuse_outer_ranks(config: Config) -> Topology:
 
 def has_finished(config: Config, restarted: bool) -> bool:
     """No worker need then start."""
-    return config.settings.run_type == "train" and resume.admit(config, restarted).finished
+    return config.settings.run_type == "train" and resume.decide(config, restarted).finished
 
 
-def run_node(config: Config, parts: Parts, node: Node, meeting: Meeting | None, spares: list[Spare]) -> Result:
-    """Without a `meeting`, the workers are the whole job, and meet on loopback."""
-    check_world(node.nodes * node.workers, config, parts)
+def run_node(
+    config: Config,
+    components: Components,
+    node: Node,
+    rendezvous: RendezvousAddress | None,
+    preforked: list[PreforkedWorker],
+) -> Result:
+    """Without a `rendezvous`, the workers are the whole job, and meet on loopback."""
+    check_world(node.nodes * node.workers, config, components)
     refuse_unimportable(config)
-    with WorkerGroup(config, node.workers, spares) as group, handling_stop_signals(group.pass_on):
-        group.assign(node.topologies(), meeting or group.private_meeting)
+    with WorkerGroup(config, node.workers, preforked) as group, handling_stop_signals(group.pass_on):
+        group.assign(node.topologies(), rendezvous or group.private_rendezvous)
         return group.wait()
 
 
-def _world_limit(parts: Parts) -> int | None:
-    return getattr(parts["backend"].target, "max_world_size", None)
+def _world_limit(components: Components) -> int | None:
+    return getattr(components["backend"].target, "max_world_size", None)

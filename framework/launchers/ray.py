@@ -14,10 +14,10 @@ from framework.distributed.control.state import DIED
 from framework.distributed.signals import handling_stop_signals
 from framework.distributed.topology import Topology
 from framework.errors import Interrupted, RunFailed
-from framework.factory.components import Parts
+from framework.factory.components import Components
 from framework.launchers.membership.restarts import RestartPolicy
 from framework.launchers.nodes import check_world, has_finished, refuse_outer_ranks
-from framework.launchers.processes.prefork import Spare
+from framework.launchers.processes.prefork import PreforkedWorker
 from framework.launchers.processes.remote import remote_workers, shared_folder
 from framework.launchers.ray_cluster import await_room, connected
 from framework.records.result import Result
@@ -44,16 +44,16 @@ class Ray:
     def check_arguments() -> None:
         require("ray")
 
-    def launch(self, config: Config, parts: Parts, spares: list[Spare]) -> Result:
+    def launch(self, config: Config, components: Components, preforked: list[PreforkedWorker]) -> Result:
         outer = refuse_outer_ranks(config)
-        check_world(self._workers or 1, config, parts)
+        check_world(self._workers or 1, config, components)
         if has_finished(config, outer.restarted):
             return show_finished(config)
         policy, restarted, job = RestartPolicy(self._max_restarts), outer.restarted, f"ray-{uuid.uuid4().hex}"
         with connected(self._address, (self._workers or 1) * self._cpus) as ray, _shipped(config) as (config, library):
             while True:
                 try:
-                    return self._attempt(ray, config, parts, library, job, restarted)
+                    return self._attempt(ray, config, components, library, job, restarted)
                 except RunFailed as error:
                     if error.failure.kind != "lost":
                         raise
@@ -63,10 +63,12 @@ class Ray:
                     log.warning(f"{error}\nGoing on from the last checkpoint, with new actors.")
                     restarted = restarted or error.failure.update is not None
 
-    def _attempt(self, ray: Any, config: Config, parts: Parts, library: str, job: str, restarted: bool) -> Result:
+    def _attempt(
+        self, ray: Any, config: Config, components: Components, library: str, job: str, restarted: bool
+    ) -> Result:
         gpus = 0 if config.settings.training.device == "cpu" else int(ray.cluster_resources().get("GPU", 0))
         workers = self._workers or gpus or 1
-        check_world(workers, config, parts)
+        check_world(workers, config, components)
         with remote_workers(config) as remote, self._actors(ray, workers, min(gpus, 1), config) as (actors, nodes):
             hosts = {node["NodeID"]: node["NodeManagerHostname"] for node in ray.nodes()}
             with handling_stop_signals(remote.pass_on):

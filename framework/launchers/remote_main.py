@@ -10,12 +10,12 @@ import time
 import uuid
 from pathlib import Path
 
-from framework.distributed.control.address import Meeting
+from framework.distributed.control.address import RendezvousAddress
 from framework.distributed.signals import STOP_SIGNALS
 from framework.distributed.topology import Topology, read_topology
 from framework.errors import Failure
 from framework.launchers.processes.mailbox import Mailbox
-from framework.launchers.processes.prefork import forked_spares, spares_for
+from framework.launchers.processes.prefork import prefork_count, preforked_workers
 from framework.utils.console import screen_output
 from framework.utils.imports import heavy_imports, import_training_libraries
 
@@ -27,22 +27,28 @@ def work(folder: str, topology: Topology) -> int:
     faulthandler.enable()
     try:
         with heavy_imports():
-            from framework.factory.components import Parts, experiment_scope
+            from framework.factory.components import Components, experiment_scope
             from framework.launchers.membership.horovod_elastic import follow_horovodrun
             from framework.run.worker import run_worker
 
             import_training_libraries()
         config = mailbox.read_config()
-        speaks = topology.rank == 0 and not config.quiet
-        with forked_spares(spares_for(config)) as spares, experiment_scope(config), screen_output(speaks):
+        is_main_process = topology.rank == 0 and not config.quiet
+        with (
+            preforked_workers(prefork_count(config)) as preforked,
+            experiment_scope(config),
+            screen_output(is_main_process),
+        ):
             os.environ.update(topology.variables())
             threading.Thread(target=_await_signal, args=[mailbox], name="lockstep-signal", daemon=True).start()
             if topology.is_elastic:
-                result = follow_horovodrun(config, Parts(config), topology, spares)
+                result = follow_horovodrun(config, Components(config), topology, preforked)
             else:
-                meeting = Meeting(None, str(mailbox.folder / "address.json"), topology.one_machine, topology.job)
-                last_words = functools.partial(mailbox.write_outcome, name)
-                result = run_worker(config, Parts(config), topology, meeting, last_words)
+                rendezvous = RendezvousAddress(
+                    None, str(mailbox.folder / "address.json"), topology.one_machine, topology.job
+                )
+                on_fatal_error = functools.partial(mailbox.write_outcome, name)
+                result = run_worker(config, Components(config), topology, rendezvous, on_fatal_error)
     except BaseException as error:
         failure = Failure.of(error, topology.rank, None)
         mailbox.write_outcome(name, failure)

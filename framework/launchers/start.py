@@ -3,8 +3,8 @@
 from framework.config.composition.compose import Experiment, compose
 from framework.config.composition.overrides import Overrides
 from framework.config.resolved import Config
-from framework.factory.components import Parts, experiment_scope
-from framework.launchers.processes.prefork import Spare, forked_spares, spares_for
+from framework.factory.components import Components, experiment_scope
+from framework.launchers.processes.prefork import PreforkedWorker, prefork_count, preforked_workers
 from framework.records.result import Result
 from framework.utils.console import screen_output
 from framework.utils.imports import heavy_imports, import_training_libraries
@@ -18,17 +18,19 @@ def train(config: Experiment, overrides: Overrides = ()) -> Result:
     return start(compose(config, overrides))
 
 
-def start(config: Config, spares: list[Spare] | None = None, owns_process: bool = False) -> Result:
-    with experiment_scope(config), screen_output(speaks=not config.quiet):
-        parts = Parts(config)
-        if owns_process and config.settings.run_type == "train" and parts["launcher"].path.endswith(".Local"):
+def start(config: Config, preforked: list[PreforkedWorker] | None = None, owns_process: bool = False) -> Result:
+    with experiment_scope(config), screen_output(is_main_process=not config.quiet):
+        components = Components(config)
+        if owns_process and config.settings.run_type == "train" and components["launcher"].path.endswith(".Local"):
             with heavy_imports():  # This process may be a worker, and would else pay for them again when it exits.
                 import_training_libraries()
-        result: Result = parts["launcher"].build().launch(config, parts, [] if spares is None else spares)
+        result: Result = (
+            components["launcher"].build().launch(config, components, [] if preforked is None else preforked)
+        )
         return result
 
 
 def start_as_command(config: Config) -> Result:
     """In a process that is ours and has imported none of the user's code, so that workers can be forked from it."""
-    with forked_spares(spares_for(config)) as spares:
-        return start(config, spares, owns_process=True)
+    with preforked_workers(prefork_count(config)) as preforked:
+        return start(config, preforked, owns_process=True)

@@ -5,11 +5,11 @@ from typing import Annotated
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from framework.config.resolved import Config
-from framework.distributed.control.address import Meeting
+from framework.distributed.control.address import RendezvousAddress
 from framework.distributed.topology import read_topology
-from framework.factory.components import Parts
+from framework.factory.components import Components
 from framework.launchers.nodes import Node, refuse_clock, run_node, workers_for
-from framework.launchers.processes.prefork import Spare
+from framework.launchers.processes.prefork import PreforkedWorker
 from framework.records.result import Result
 
 
@@ -27,10 +27,12 @@ class Static:
         if node_rank >= nnodes:
             raise ValueError(f"node_rank counts from 0, so with nnodes={nnodes} it cannot be {node_rank}.")
         self._nodes, self._index, self._requested = nnodes, node_rank, nproc_per_node
-        self._meeting = Meeting(address=(master_addr, master_port), one_machine=nnodes == 1)
+        self._rendezvous = RendezvousAddress(address=(master_addr, master_port), one_machine=nnodes == 1)
 
-    def launch(self, config: Config, parts: Parts, spares: list[Spare]) -> Result:
+    def launch(self, config: Config, components: Components, preforked: list[PreforkedWorker]) -> Result:
         if self._nodes > 1:
             refuse_clock(config)
-        node = Node(self._index, self._nodes, workers_for(self._requested, config, parts), read_topology().restarted)
-        return run_node(config, parts, node, self._meeting, spares)
+        node = Node(
+            self._index, self._nodes, workers_for(self._requested, config, components), read_topology().restarted
+        )
+        return run_node(config, components, node, self._rendezvous, preforked)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from framework.errors import entry
 
-Share = Annotated[float, Field(ge=0, le=1)]
+Proportion = Annotated[float, Field(ge=0, le=1)]
 
 
 class CrossEntropy(nn.Module):
@@ -22,7 +22,7 @@ class CrossEntropy(nn.Module):
         self,
         output_key: str = "scores",
         target_key: str = "targets",
-        label_smoothing: Share = 0.0,
+        label_smoothing: Proportion = 0.0,
         class_weights: Sequence[float] | Literal["balanced"] | None = None,
         ignore_index: int = -100,
         class_dim: int = -1,
@@ -77,7 +77,7 @@ class BinaryCrossEntropy(nn.Module):
         self,
         output_key: str = "scores",
         target_key: str = "targets",
-        label_smoothing: Share = 0.0,
+        label_smoothing: Proportion = 0.0,
         class_weights: Sequence[float] | None = None,
     ) -> None:
         super().__init__()

@@ -16,16 +16,16 @@ _LOWEST_TEMPERATURE = 0.01
 
 
 @dataclass(frozen=True)
-class Seats:
-    """Each rank has `room` rows in a table of the whole batch, and summing the tables gathers them."""
+class AllGather:
+    """Keeps gradients. Each rank writes its rows into a zero-padded global batch, and an all-reduce sums them."""
 
     all_reduce: AllReduce
     rank: int
     world_size: int
-    room: int
+    rows_per_rank: int
 
     def gather(self, rows: Tensor) -> Tensor:
-        before, after = self.rank * self.room, (self.world_size - self.rank) * self.room - len(rows)
+        before, after = self.rank * self.rows_per_rank, (self.world_size - self.rank) * self.rows_per_rank - len(rows)
         return SumOverRanks.apply(nn.functional.pad(rows, (0, 0, before, after)), self.all_reduce)
 
 
@@ -48,7 +48,7 @@ class Contrastive(nn.Module, AcrossRanks):
         super().__init__()
         self._keys, self._group_key, self._temperature = (image_key, text_key), group_key, temperature
         self.log_temperature = nn.Parameter(torch.empty(1), learn_temperature)  # Not a scalar, which FSDP refuses.
-        self.seats: Seats | None = None
+        self.all_gather: AllGather | None = None
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -57,21 +57,21 @@ class Contrastive(nn.Module, AcrossRanks):
     def forward(self, output: Mapping[str, Any], batch: Mapping[str, Any]) -> Tensor:
         images, texts = (nn.functional.normalize(entry(output, key, "output").float(), dim=1) for key in self._keys)
         own, groups = torch.cat([images, texts], 1), self._groups(batch, images)
-        # Beside each group stands a 1, which tells a sample from an empty seat.
+        # Beside each group stands a 1, which tells a sample from padding.
         everyone, marks = own, torch.stack([groups, torch.ones_like(groups)], 1)
-        if self.seats:
-            everyone, marks = (self.seats.gather(rows * self.counts) for rows in (everyone, marks))
-        is_taken = marks[:, 1].bool()
-        is_right = (groups[:, None] == marks[:, 0]) & is_taken
+        if self.all_gather:
+            everyone, marks = (self.all_gather.gather(rows * self.counts) for rows in (everyone, marks))
+        is_sample = marks[:, 1].bool()
+        is_right = (groups[:, None] == marks[:, 0]) & is_sample
         all_images, all_texts = everyone.chunk(2, 1)
         with torch.autocast(images.device.type, enabled=False):
             scores = torch.stack([images @ all_texts.T, texts @ all_images.T])
         scores = scores / self.log_temperature.exp().clamp(min=_LOWEST_TEMPERATURE)
-        surprise = -scores.masked_fill(~is_taken, -torch.inf).log_softmax(2).masked_fill(~is_right, 0)
+        surprise = -scores.masked_fill(~is_sample, -torch.inf).log_softmax(2).masked_fill(~is_right, 0)
         return (surprise.sum(2) / is_right.sum(1).clamp(min=1)).sum() / 2
 
     def _groups(self, batch: Mapping[str, Any], rows: Tensor) -> Tensor:
         if self._group_key and self._group_key in batch:
             return torch.as_tensor(batch[self._group_key], device=rows.device).long()
-        first = self.seats.rank * self.seats.room if self.seats else 0
+        first = self.all_gather.rank * self.all_gather.rows_per_rank if self.all_gather else 0
         return torch.arange(first, first + len(rows), device=rows.device)

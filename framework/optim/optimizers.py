@@ -16,12 +16,12 @@ from framework.utils.console import log
 
 @dataclass
 class Optimization:
-    learner: nn.Module
+    train_module: nn.Module
     optimizer: Optimizer
     scheduler: Any | None
     scaler: torch.amp.GradScaler
     plateau_metric: str
-    recipe: dict[str, Any]  # The settings behind the rates. A resume compares them with the checkpoint's.
+    settings: dict[str, Any]  # The settings behind the rates. A resume compares them with the checkpoint's.
 
     @property
     def rate(self) -> float:
@@ -62,7 +62,7 @@ class Optimization:
     def state_dict(self) -> dict[str, Any]:
         state, names = self.optimizer.state_dict(), self._names()
         return {
-            "recipe": self.recipe,
+            "recipe": self.settings,
             "state": {names[index]: values for index, values in state["state"].items()},
             "groups": [
                 {key: value for key, value in group.items() if key != "params"} for group in state["param_groups"]
@@ -73,7 +73,7 @@ class Optimization:
 
     def load_state_dict(self, saved: Mapping[str, Any], update: int) -> None:
         """Under changed settings, keep the moments, and take the rate that the new schedule gives at `update`."""
-        unchanged = saved["recipe"] == self.recipe
+        unchanged = saved["recipe"] == self.settings
         groups = self.optimizer.state_dict()["param_groups"]
         if unchanged:
             # How the step is computed suits the device, which may be another one now.
@@ -81,7 +81,7 @@ class Optimization:
                 {**group, **{key: value for key, value in old.items() if key not in ("fused", "foreach", "capturable")}}
                 for group, old in zip(groups, saved["groups"], strict=True)
             ]
-        same_kind = saved["recipe"]["optimizer"]["_target_"] == self.recipe["optimizer"]["_target_"]
+        same_kind = saved["recipe"]["optimizer"]["_target_"] == self.settings["optimizer"]["_target_"]
         state = {index: saved["state"][name] for index, name in enumerate(self._names()) if name in saved["state"]}
         self.optimizer.load_state_dict({"state": state if same_kind else {}, "param_groups": groups})
         if saved["scaler"] and self.scaler.is_enabled():
@@ -102,6 +102,6 @@ class Optimization:
 
     def _names(self) -> list[str]:
         """Of the parameters, in the order that numbers them in the optimizer's state dict."""
-        names = {id(parameter): name for name, parameter in self.learner.named_parameters()}
+        names = {id(parameter): name for name, parameter in self.train_module.named_parameters()}
         parameters = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
         return [names.get(id(parameter), f"#{index}") for index, parameter in enumerate(parameters)]

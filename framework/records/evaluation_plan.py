@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from framework.checkpoint.store import MANIFEST, Shelf, damage, update_of
+from framework.checkpoint.store import MANIFEST, CheckpointStore, damage, update_of
 from framework.config import projects, run_hash
 from framework.config.resolved import Config
 from framework.errors import ConfigError, DataError, abridge
@@ -22,8 +22,8 @@ class EvaluationPlan:
 
 def plan_evaluation(config: Config) -> EvaluationPlan:
     folder, settings = config.folder, config.settings
-    record, deciding = read_json(folder.record), run_hash.deciding(settings)
-    changed = run_hash.differences(record.get("settings", {}), deciding)
+    record, hashed_settings = read_json(folder.record), run_hash.hashed_settings(settings)
+    changed = run_hash.differences(record.get("settings", {}), hashed_settings)
     other_weights = settings.checkpoint.init_from if "checkpoint.init_from" in changed else None
     if not other_weights and not record:
         raise ConfigError(
@@ -41,7 +41,7 @@ def plan_evaluation(config: Config) -> EvaluationPlan:
         code = projects.code_in_use(config.user_projects) if changed_files else {}
         output = (
             folder.evaluations
-            / f"{settings.run_type}-{run_hash.digest([deciding, weights.name, code, data_paths(config)])}"
+            / f"{settings.run_type}-{run_hash.digest([hashed_settings, weights.name, code, data_paths(config)])}"
         )
     return EvaluationPlan(str(source), str(output), record.get("info"))
 
@@ -52,10 +52,10 @@ def find_weights(source: Path) -> Path:
     A run folder stands for its exported model or, until it has finished, its best or else newest checkpoint.
     """
     run = RunFolder(source.parent if source.name == "config.yaml" else source)
-    shelf = Shelf(run.checkpoints)
-    if read_json(run.status).get("state") != "finished" and (newest := shelf.newest_whole()):
+    store = CheckpointStore(run.checkpoints)
+    if read_json(run.status).get("state") != "finished" and (newest := store.newest_whole()):
         best = read_json(newest / MANIFEST).get("best_update")
-        return (best != update_of(newest) and shelf.at(best)) or newest
+        return (best != update_of(newest) and store.at(best)) or newest
     for candidate in (run.weights, source / run.weights.name, source):
         if candidate.suffix == ".safetensors" and candidate.is_file():
             return candidate

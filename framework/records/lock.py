@@ -1,4 +1,4 @@
-"""One job at a time trains in a folder. Its hold is a file that it keeps touching, so a dead job's hold expires."""
+"""One job at a time trains in a folder. Its lock is a file that it keeps touching, so a dead job's lock expires."""
 
 import os
 import socket
@@ -17,7 +17,7 @@ from framework.utils.files import RunFolder, read_json, write_json
 
 
 @dataclass(frozen=True)
-class Holder:
+class LockOwner:
     token: str
     job: str | None  # Attempts of one elastic job share it, and take over from one another at once.
     host: str
@@ -38,10 +38,10 @@ class Holder:
             return False
 
 
-def holder_of(folder: RunFolder) -> Holder | None:
+def lock_owner(folder: RunFolder) -> LockOwner | None:
     try:
         content = read_json(_path(folder))
-        return replace(Holder(**content), touched=_path(folder).stat().st_mtime) if content else None
+        return replace(LockOwner(**content), touched=_path(folder).stat().st_mtime) if content else None
     except FileNotFoundError:
         return None
 
@@ -50,33 +50,35 @@ def _path(folder: RunFolder) -> Path:
     return folder.live / "hold.json"
 
 
-class Hold:
+class RunLock:
     def __init__(self, folder: RunFolder, timeout: float, job: str | None) -> None:
         self._folder = folder
         self.token = uuid.uuid4().hex
-        self._mine = Holder(self.token, job, socket.gethostname(), os.getpid(), psutil.Process().create_time(), timeout)
+        self._mine = LockOwner(
+            self.token, job, socket.gethostname(), os.getpid(), psutil.Process().create_time(), timeout
+        )
 
     def take(self) -> None:
-        """Refuse if another job shows a sign of life. If it shows none, wait for its hold to expire."""
+        """Refuse if another job shows a sign of life. If it shows none, wait for its lock to expire."""
         first = self._try_to_take()
         if first and first.host != self._mine.host:
             log.info(
                 f"A job on {first.host} holds the run folder. Waiting up to {first.timeout:.0f} s to see if it lives."
             )
-        holder = first
-        while holder:
-            if holder != first:
+        owner = first
+        while owner:
+            if owner != first:
                 raise ConfigError(
-                    f"{self._folder.root} is in use by a running job (pid {holder.pid} on {holder.host}).\n"
+                    f"{self._folder.root} is in use by a running job (pid {owner.pid} on {owner.host}).\n"
                     "Wait for it or stop it, or set env.save_dir to train elsewhere."
                 )
             time.sleep(0.2)
-            holder = self._try_to_take()
+            owner = self._try_to_take()
 
     def renew(self) -> None:
-        """Show life. Fails if the hold expired and went to another job, whose files must not be touched."""
-        holder = holder_of(self._folder)
-        if holder is None or holder.token != self.token:
+        """Show life. Fails if the lock expired and went to another job, whose files must not be touched."""
+        owner = lock_owner(self._folder)
+        if owner is None or owner.token != self.token:
             raise LockstepError(
                 f"this job no longer holds {self._folder.root}: it was removed, or another job took it."
             )
@@ -87,12 +89,12 @@ class Hold:
             self.renew()
             _path(self._folder).unlink()
 
-    def _try_to_take(self) -> Holder | None:
-        """Return the live holder that is in the way, if there is one."""
+    def _try_to_take(self) -> LockOwner | None:
+        """Return the live owner that is in the way, if there is one."""
         self._folder.live.mkdir(parents=True, exist_ok=True)
         with FileLock(self._folder.live / "hold.lock"):
-            holder = holder_of(self._folder)
-            if holder and holder.is_alive() and not (holder.job and holder.job == self._mine.job):
-                return holder
+            owner = lock_owner(self._folder)
+            if owner and owner.is_alive() and not (owner.job and owner.job == self._mine.job):
+                return owner
             write_json(_path(self._folder), asdict(self._mine))
         return None

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from framework.checkpoint.store import Shelf, unused_name
+from framework.checkpoint.store import CheckpointStore, unused_name
 from framework.config import projects, run_hash
 from framework.config.resolved import Config
 from framework.errors import ConfigError, abridge
@@ -13,27 +13,27 @@ from framework.utils.files import FORMAT_VERSION, RunFolder, read_json, write_js
 
 
 @dataclass(frozen=True)
-class Admission:
+class ResumeDecision:
     finished: bool = False  # Nothing is left to do.
     start_over: bool = False  # What the folder holds is to be moved aside.
 
 
-def admit(config: Config, restarted: bool) -> Admission:
+def decide(config: Config, restarted: bool) -> ResumeDecision:
     """Decide from what the folder holds, and change nothing. A `restarted` job continues what it began."""
     folder, resume = config.folder, config.settings.checkpoint.resume
     record = read_json(folder.record)
     if not record:
         _refuse_foreign_files(config)
-        return Admission()
+        return ResumeDecision()
     if resume is False and not restarted:
-        return Admission(start_over=True)
-    changed = run_hash.differences(record["settings"], run_hash.deciding(config.settings))
-    has_checkpoint = bool(Shelf(folder.checkpoints).newest_first())
+        return ResumeDecision(start_over=True)
+    changed = run_hash.differences(record["settings"], run_hash.hashed_settings(config.settings))
+    has_checkpoint = bool(CheckpointStore(folder.checkpoints).newest_first())
     if not has_checkpoint and not folder.weights.exists():
-        return Admission(start_over=bool(changed) and folder.metrics.exists())
+        return ResumeDecision(start_over=bool(changed) and folder.metrics.exists())
     changed_files = projects.changed_code(record["code"], config.user_projects)
     if not changed and not changed_files and read_json(folder.status).get("state") == "finished":
-        return Admission(finished=True)
+        return ResumeDecision(finished=True)
     if not has_checkpoint:
         raise ConfigError(
             f"{folder.root} has a model but no checkpoint to continue from.\n"
@@ -42,7 +42,7 @@ def admit(config: Config, restarted: bool) -> Admission:
     conflicts = {key: pair for key, pair in changed.items() if not _extends(key, changed)}
     if (conflicts or changed_files) and resume != "force":
         raise ConfigError(_refusal(folder, conflicts, changed_files))
-    return Admission()
+    return ResumeDecision()
 
 
 def move_aside(folder: RunFolder) -> None:
@@ -62,14 +62,19 @@ def mark_as_run(folder: RunFolder) -> None:
 def record_start(config: Config, code: dict[str, str], world_size: int) -> None:
     folder, record = config.folder, read_json(config.folder.record)
     write_json(folder.record, record | {"starts": [*record["starts"], describe_start(config, world_size)]})
-    if not Shelf(folder.checkpoints).newest_first():
+    if not CheckpointStore(folder.checkpoints).newest_first():
         adopt_settings(config, code, None)
 
 
 def adopt_settings(config: Config, code: dict[str, str], info: dict[str, Any] | None) -> None:
     """Make these the run's settings. With a checkpoint, only once it has loaded: a failed try must lose nothing."""
     write_text(config.folder.config, config.to_saved_yaml())
-    fields = {"settings": run_hash.deciding(config.settings), "code": code, "info": info, "paths": data_paths(config)}
+    fields = {
+        "settings": run_hash.hashed_settings(config.settings),
+        "code": code,
+        "info": info,
+        "paths": data_paths(config),
+    }
     write_json(config.folder.record, read_json(config.folder.record) | fields)
 
 

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from framework.errors import Failure, LockstepError
-from framework.records.lock import Hold, holder_of
+from framework.records.lock import RunLock, lock_owner
 from framework.utils.files import FORMAT_VERSION, RunFolder, read_json, write_json
 
 
@@ -17,9 +17,9 @@ def now() -> str:
 
 def read_status(folder: RunFolder) -> dict[str, Any]:
     """The file's content, with the state `lost` for a job that says it runs but shows no sign of life."""
-    holder = holder_of(folder)
+    owner = lock_owner(folder)
     status = read_json(folder.status)
-    if status.get("state") == "running" and not (holder and holder.is_alive()):
+    if status.get("state") == "running" and not (owner and owner.is_alive()):
         status["state"] = "lost"
     return status
 
@@ -39,17 +39,17 @@ def report_for_rank_zero(folder: RunFolder, token: str, failure: Failure) -> Non
     if failure.rank != 0:
         return
     with suppress(OSError, LockstepError):
-        holder, status = holder_of(folder), read_json(folder.status)
-        if holder and holder.token == token and status.get("state") == "running":
+        owner, status = lock_owner(folder), read_json(folder.status)
+        if owner and owner.token == token and status.get("state") == "running":
             update = max(status["update"], failure.update or 0)
             write_json(folder.status, status | failure_fields(failure) | {"update": update, "updated_at": now()})
 
 
 class StatusWriter:
-    """Keeps the file and the hold fresh from a thread, so that the loop never waits for the disk."""
+    """Keeps the file and the lock fresh from a thread, so that the loop never waits for the disk."""
 
-    def __init__(self, folder: RunFolder, hold: Hold, world_size: int, period: float) -> None:
-        self._folder, self._hold, self._period = folder, hold, period
+    def __init__(self, folder: RunFolder, lock: RunLock, world_size: int, period: float) -> None:
+        self._folder, self._lock, self._period = folder, lock, period
         self._fields: dict[str, Any] = {
             "format_version": FORMAT_VERSION,
             "state": "running",
@@ -59,7 +59,7 @@ class StatusWriter:
             "world_size": world_size,
             "error": None,
         }
-        self._lock = threading.Lock()
+        self._writing = threading.Lock()
         self._ended = threading.Event()
         self._write()
         self._thread = threading.Thread(target=self._refresh, name="lockstep-status", daemon=True)
@@ -70,8 +70,8 @@ class StatusWriter:
             left = None if seconds_left is None else round(seconds_left)
             self._fields.update(update=update, total_updates=total_updates, seconds_left=left)
 
-    def confirm_hold(self) -> None:
-        self._hold.renew()
+    def confirm_lock(self) -> None:
+        self._lock.renew()
 
     def finish(self) -> None:
         self._end({"state": "finished", "seconds_left": None})
@@ -100,6 +100,6 @@ class StatusWriter:
                 self._write()
 
     def _write(self) -> None:
-        with self._lock:
-            self._hold.renew()
+        with self._writing:
+            self._lock.renew()
             write_json(self._folder.status, self._fields | {"updated_at": now()})

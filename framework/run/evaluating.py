@@ -1,4 +1,4 @@
-"""`run_type=val`, `test` or `predict`, in one worker. It takes no hold, so it works while the run trains."""
+"""`run_type=val`, `test` or `predict`, in one worker. It takes no lock, so it works while the run trains."""
 
 from dataclasses import asdict
 from pathlib import Path
@@ -13,7 +13,7 @@ from framework.factory.datasets import load_data
 from framework.records.evaluation_plan import EvaluationPlan, find_weights, plan_evaluation
 from framework.records.result import Result
 from framework.run.job import Job, announce
-from framework.step.train_module import Learner
+from framework.step.train_module import TrainModule
 from framework.utils.console import log
 from framework.utils.files import RunFolder, read_json, write_json, write_text
 
@@ -28,21 +28,21 @@ def evaluate(job: Job) -> Result:
     predicting = settings.run_type == "predict"
     split = settings.prediction.split if predicting else settings.run_type
     # Without saved info, info() runs, and it may rely on any split having been loaded.
-    data = load_data(job.parts, SPLITS if plan.info is None else [split], config, world, plan.info)
+    data = load_data(job.components, SPLITS if plan.info is None else [split], config, world, plan.info)
     if split not in data.readers:
         raise ConfigError(f"run_type={settings.run_type}: the dataset has no samples in its '{split}' split.")
-    learner = model.build_learner(job.parts, data, config, world)
-    metrics = {} if predicting else model.build_metrics(job.parts, data, config)
-    if not predicting and (missing := model.missing_labels(split, data, learner, metrics)):
+    train_module = model.build_train_module(job.components, data, config, world)
+    metrics = {} if predicting else model.build_metrics(job.components, data, config)
+    if not predicting and (missing := model.missing_labels(split, data, train_module, metrics)):
         raise ConfigError(
             f"run_type={split}: the {split} split has no {abridge(missing)}, so there is nothing to score.\n"
             f"Write its predictions with run_type=predict prediction.split={split}."
         )
     job.log_to(output)
     backend = job.start_backend(world)
-    model.distribute(learner, backend, config)
-    _load(job, learner, Path(plan.source))
-    evaluator = model.build_evaluator([split], data, learner, metrics, backend, config)
+    model.distribute(train_module, backend, config)
+    _load(job, train_module, Path(plan.source))
+    evaluator = model.build_evaluator([split], data, train_module, metrics, backend, config)
     job.teardown.callback(evaluator.close)
 
     def safe_point() -> None:
@@ -67,13 +67,13 @@ def evaluate(job: Job) -> Result:
     return announce(results, output)
 
 
-def _load(job: Job, learner: Learner, source: Path) -> None:
+def _load(job: Job, train_module: TrainModule, source: Path) -> None:
     """A run that is still training may prune the checkpoint while it is read; there is then a newer one."""
     for attempts_left in reversed(range(_LOAD_ATTEMPTS)):
-        with job.coordinator.patient():
+        with job.coordinator.no_timeout():
             weights = Path(job.coordinator.on_rank_zero("find weights", lambda: str(find_weights(source))))
         try:
-            load_for_evaluation(learner.model, learner.losses, weights)
+            load_for_evaluation(train_module.model, train_module.losses, weights)
             loaded = True
         except Exception:
             if weights.exists() or not attempts_left:

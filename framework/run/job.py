@@ -11,7 +11,7 @@ from framework.config.resolved import Config
 from framework.distributed.backends.base import Backend, World
 from framework.distributed.control.coordinator import Coordinator
 from framework.distributed.placement import choose_device, find_placement
-from framework.factory.components import Parts
+from framework.factory.components import Components
 from framework.factory.model import configure_torch
 from framework.records.result import Result, describe
 from framework.utils.console import file_output, log
@@ -21,7 +21,7 @@ from framework.utils.files import RunFolder
 @dataclass
 class Job:
     config: Config
-    parts: Parts
+    components: Components
     coordinator: Coordinator
     teardown: ExitStack  # Unwinds after a failure has been reported, so that the cause arrives before its echoes.
     stops_at_safe_points: bool = False  # Until then there is nothing to save, and a signal stops the rank at once.
@@ -42,7 +42,7 @@ class Job:
 
     def start_backend(self, world: World) -> Backend:
         """After the data is prepared and the model built: no process group exists while one rank works alone."""
-        backend: Backend = self.parts["backend"].build({"world_size": self.coordinator.world_size})
+        backend: Backend = self.components["backend"].build({"world_size": self.coordinator.world_size})
         if backend.max_world_size != 1:
             self.teardown.callback(gc.collect)  # Hooks tie a wrapped model and its process group into cycles.
         self.teardown.callback(lambda: backend.teardown(failed=self.coordinator.failure is not None))

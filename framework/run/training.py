@@ -8,34 +8,34 @@ from typing import Any
 import torch
 
 from framework.checkpoint.manager import Checkpointer
-from framework.checkpoint.store import Shelf
+from framework.checkpoint.store import CheckpointStore
 from framework.checkpoint.weights import load_weights
 from framework.config import run_hash
 from framework.config.resolved import Config
-from framework.config.specs import Recipes
+from framework.config.specs import Specs
 from framework.data.builder import SPLITS
 from framework.distributed.backends.base import Backend, World
 from framework.errors import OTHER_OBJECTIVE, ConfigError, DataError, LockstepError, abridge, suggest
 from framework.factory import model, trainers
-from framework.factory.datasets import Data, build_feed, keep_on_device, load_data, slow_data_remedy
+from framework.factory.datasets import Data, build_loader, keep_on_device, load_data, slow_data_remedy
 from framework.factory.speed import choose_recorder
 from framework.metrics.adapter import MetricAdapter
 from framework.records import resume
 from framework.records.evaluation_plan import find_weights
 from framework.records.history import History
 from framework.records.init_from import warn_of_other_classes
-from framework.records.lock import Hold
+from framework.records.lock import RunLock
 from framework.records.result import Result
 from framework.records.status import StatusWriter, report_for_rank_zero
 from framework.run.job import Job, announce
 from framework.step.cuda_graphs.runner import GraphedStep
 from framework.step.runner import UpdateStep
-from framework.step.train_module import Learner
+from framework.step.train_module import TrainModule
 from framework.training.data_wait import DataWait
-from framework.training.finalize import conclude
+from framework.training.finalize import finalize
 from framework.training.reporting import RankZeroReporter, Reporter
 from framework.training.state import TrainingState
-from framework.training.trainer import Loop
+from framework.training.trainer import Trainer
 from framework.utils.console import log
 from framework.utils.files import read_json, write_json
 
@@ -61,20 +61,20 @@ class TrainingRun:
             return show_finished(self._config)
         job.log_to(folder)
         log.info(f"Run folder: {folder.root}")
-        data = load_data(job.parts, SPLITS, self._config, world)
+        data = load_data(job.components, SPLITS, self._config, world)
         if "train" not in data.readers:
             raise DataError(
-                f"{job.parts['dataset'].path} gave no samples for the split 'train'. Check its path and load()."
+                f"{job.components['dataset'].path} gave no samples for the split 'train'. Check its path and load()."
             )
-        recipes = Recipes()
-        learner = model.build_learner(job.parts, data, self._config, world, recipes)
-        description = {"model": recipes.describe(learner.model), "processors": data.processors}
+        specs = Specs()
+        train_module = model.build_train_module(job.components, data, self._config, world, specs)
+        description = {"model": specs.describe(train_module.model), "processors": data.processors}
         description |= {"info": data.savable_info, "user_dir": self._config.settings.env.user_dir}
-        loop = self._build_loop(learner, data, world)
+        trainer = self._build_trainer(train_module, data, world)
         job.stops_at_safe_points = True
-        loop.run()
-        results = conclude(loop, folder, description)
-        loop.reporter.close()
+        trainer.run()
+        results = finalize(trainer, folder, description)
+        trainer.reporter.close()
         coordinator.barrier("evaluated")
         coordinator.on_rank_zero("finish", lambda: self._finish(results))
         return announce(results, folder)
@@ -96,62 +96,64 @@ class TrainingRun:
         return world, token
 
     def _claim(self) -> str | None:
-        """Return the token of the hold, or None if the run has finished."""
+        """Return the token of the lock, or None if the run has finished."""
         config, coordinator, teardown = self._config, self._coordinator, self._job.teardown
         restarted, timeout = coordinator.topology.restarted, config.settings.distributed.heartbeat_timeout
-        if resume.admit(config, restarted).finished:
+        if resume.decide(config, restarted).finished:
             return None
-        hold = Hold(self._folder, timeout, coordinator.meeting.job if coordinator.meeting else None)
+        lock = RunLock(self._folder, timeout, coordinator.rendezvous.job if coordinator.rendezvous else None)
         try:
-            hold.take()
+            lock.take()
         except OSError as error:
             raise config.error("env.save_dir", f"cannot write to {self._folder.root}: {error.strerror}.") from None
-        teardown.callback(hold.release)
-        verdict = resume.admit(config, restarted)  # The job that held the folder may have changed it.
+        teardown.callback(lock.release)
+        verdict = resume.decide(config, restarted)  # The job that held the folder may have changed it.
         if verdict.finished:
             return None
         if verdict.start_over:
             resume.move_aside(self._folder)
         resume.mark_as_run(self._folder)
-        self._status = StatusWriter(self._folder, hold, coordinator.world_size, period=min(2.0, timeout / 5))
+        self._status = StatusWriter(self._folder, lock, coordinator.world_size, period=min(2.0, timeout / 5))
         teardown.callback(self._status.close)
         coordinator.on_failure(self._status.fail)
-        resume.record_start(config, self._job.parts.code, coordinator.world_size)
-        return hold.token
+        resume.record_start(config, self._job.components.code, coordinator.world_size)
+        return lock.token
 
-    def _build_loop(self, learner: Learner, data: Data, world: World) -> Loop:
+    def _build_trainer(self, train_module: TrainModule, data: Data, world: World) -> Trainer:
         job, config = self._job, self._config
         settings = config.settings
-        metrics = model.build_metrics(job.parts, data, config)
-        scored = self._labelled_splits(data, learner, metrics)
+        metrics = model.build_metrics(job.components, data, config)
+        scored = self._labelled_splits(data, train_module, metrics)
         backend = job.start_backend(world)
-        recorder = choose_recorder(learner, backend, config)
-        wrapped = model.distribute(learner, backend, config)
+        recorder = choose_recorder(train_module, backend, config)
+        wrapped = model.distribute(train_module, backend, config)
         keep_on_device(data, config, world, job.teardown)
-        feed = build_feed(data.readers["train"], config, backend, training=True)
-        state = trainers.build_training_state(job.parts, data, learner, metrics, feed, backend, config)
+        loader = build_loader(data.readers["train"], config, backend, training=True)
+        state = trainers.build_training_state(job.components, data, train_module, metrics, loader, backend, config)
         job.teardown.callback(state.optimization.release)
         job.teardown.callback(state.callbacks.close)
         if "val" not in scored and (state.early_stopping.is_on or state.optimization.watches_validation):
             key = "training.early_stop.patience" if state.early_stopping.is_on else "scheduler"
             raise config.error(key, "needs a val split with labels, and the dataset has none.")
-        confirm_hold = self._status.confirm_hold if self._status else _nothing
-        checkpointer = Checkpointer(Shelf(self._folder.checkpoints), backend, settings.checkpoint, confirm_hold)
+        confirm_lock = self._status.confirm_lock if self._status else _nothing
+        checkpointer = Checkpointer(
+            CheckpointStore(self._folder.checkpoints), backend, settings.checkpoint, confirm_lock
+        )
         job.teardown.callback(checkpointer.close)
-        self._describe(data, learner, backend)
-        self._restore(state, checkpointer.find(), feed.updates_per_epoch)
+        self._describe(data, train_module, backend)
+        self._restore(state, checkpointer.find(), loader.updates_per_epoch)
         if self._status:
-            resume.adopt_settings(config, job.parts.code, data.savable_info)
+            resume.adopt_settings(config, job.components.code, data.savable_info)
         wrapped = backend.begin_training(wrapped, state.optimization.optimizer, settings.training)
-        arguments = learner, wrapped, state.optimization, backend, settings.training
+        arguments = train_module, wrapped, state.optimization, backend, settings.training
         step = GraphedStep(recorder, *arguments) if recorder else UpdateStep(*arguments)
         job.teardown.callback(step.close)
-        evaluator = model.build_evaluator(scored, data, learner, metrics, backend, config)
+        evaluator = model.build_evaluator(scored, data, train_module, metrics, backend, config)
         job.teardown.callback(evaluator.close)
-        return Loop(
+        return Trainer(
             settings=settings.training,
             state=state,
-            feed=feed,
+            loader=loader,
             step=step,
             evaluator=evaluator,
             checkpointer=checkpointer,
@@ -161,8 +163,8 @@ class TrainingRun:
             started_at=config.started_at,
         )
 
-    def _labelled_splits(self, data: Data, learner: Learner, metrics: dict[str, MetricAdapter]) -> list[str]:
-        missing = {split: model.missing_labels(split, data, learner, metrics) for split in data.readers}
+    def _labelled_splits(self, data: Data, train_module: TrainModule, metrics: dict[str, MetricAdapter]) -> list[str]:
+        missing = {split: model.missing_labels(split, data, train_module, metrics) for split in data.readers}
         for name in missing["train"]:
             if all(name in lacking for lacking in missing.values()):
                 present = set().union(*data.keys["train"].values())
@@ -193,7 +195,7 @@ class TrainingRun:
             source = settings.init_from
             weights = self._coordinator.on_rank_zero("find weights", lambda: str(find_weights(Path(source))))
             mapping = {name: str(to or "") for name, to in run_hash.flatten(settings.init_mapping).items()}
-            load_weights(state.learner.model, Path(weights), mapping)
+            load_weights(state.train_module.model, Path(weights), mapping)
             log.info(f"Starting from the weights in {weights}")
             warn_of_other_classes(self._config, state.data_facts)
 
@@ -206,20 +208,22 @@ class TrainingRun:
             history, self._status, update, state.callbacks.state.total_updates, self._config.quiet
         )
         self._job.teardown.callback(reporter.close)
-        for part in self._job.parts.group("loggers").values():
+        for part in self._job.components.group("loggers").values():
             reporter.add_logger(part.build({"save_dir": self._folder.root, "first_update": update + 1}))
         return reporter
 
-    def _describe(self, data: Data, learner: Learner, backend: Backend) -> None:
+    def _describe(self, data: Data, train_module: TrainModule, backend: Backend) -> None:
         world, world_size = backend.world, self._coordinator.world_size
         sizes = ", ".join(f"{split} {_size(reader.dataset)}" for split, reader in data.readers.items())
-        parameters = sum(p.numel() for p in learner.model.parameters() if not torch.nn.parameter.is_lazy(p))
-        log.info(f"Model: {self._job.parts['model'].target.__name__}, {parameters:,} parameters. Samples: {sizes}.")
+        parameters = sum(p.numel() for p in train_module.model.parameters() if not torch.nn.parameter.is_lazy(p))
+        log.info(
+            f"Model: {self._job.components['model'].target.__name__}, {parameters:,} parameters. Samples: {sizes}."
+        )
         log.info(
             f"Workers: {world_size}, nodes: {world.placement.nodes}, backend: {type(backend).__name__.lower()}, "
             f"device: {world.device.type}, threads a worker: {torch.get_num_threads()}."
         )
-        model.warn_of_layout_dependence(learner, self._config, world_size)
+        model.warn_of_layout_dependence(train_module, self._config, world_size)
 
     def _finish(self, results: dict[str, Any]) -> None:
         assert self._status

@@ -8,13 +8,13 @@ from contextlib import ExitStack, closing
 
 from framework.config import run_hash
 from framework.config.resolved import Config
-from framework.distributed.control.address import Meeting
+from framework.distributed.control.address import RendezvousAddress
 from framework.distributed.control.coordinator import Coordinator
 from framework.distributed.control.state import Limits
 from framework.distributed.signals import acknowledge, handling_stop_signals
 from framework.distributed.topology import Topology
 from framework.errors import ConfigError, DataError, Failure, Interrupted, LockstepError
-from framework.factory.components import Parts
+from framework.factory.components import Components
 from framework.factory.model import refuse_foreign_process_group
 from framework.records.result import Result
 from framework.run.evaluating import evaluate
@@ -28,24 +28,26 @@ FINISHED_TEARDOWN_SECONDS = 120
 
 def run_worker(
     config: Config,
-    parts: Parts,
+    components: Components,
     topology: Topology,
-    meeting: Meeting | None,
-    last_words: Callable[[Failure], None] = lambda failure: show_error(failure.as_error()),
+    rendezvous: RendezvousAddress | None,
+    on_fatal_error: Callable[[Failure], None] = lambda failure: show_error(failure.as_error()),
 ) -> Result:
-    """Call inside `experiment_scope`. `last_words` reports the failure if the process has to end without returning."""
+    """Call inside `experiment_scope`. `on_fatal_error` reports a failure that ends the process at once."""
     refuse_foreign_process_group()
     settings = config.settings
     timeout = settings.distributed.timeout
-    limits = Limits(settings.distributed.heartbeat_timeout, timeout, (meeting and meeting.arrival_timeout) or timeout)
+    limits = Limits(
+        settings.distributed.heartbeat_timeout, timeout, (rendezvous and rendezvous.arrival_timeout) or timeout
+    )
     with (
-        screen_output(speaks=topology.rank == 0 and not config.quiet),
-        closing(_Deadline(last_words)) as deadline,
-        closing(Coordinator(topology, limits, meeting, _shared_settings(config))) as coordinator,
+        screen_output(is_main_process=topology.rank == 0 and not config.quiet),
+        closing(_Deadline(on_fatal_error)) as deadline,
+        closing(Coordinator(topology, limits, rendezvous, _shared_settings(config))) as coordinator,
     ):
-        job = Job(config, parts, coordinator, ExitStack())
+        job = Job(config, components, coordinator, ExitStack())
         with handling_stop_signals(_SignalHandler(job)), job.teardown:
-            if meeting:
+            if rendezvous:
                 coordinator.on_failure(deadline.start)
             try:
                 result = TrainingRun(job).run() if settings.run_type == "train" else evaluate(job)
@@ -59,7 +61,7 @@ def run_worker(
                     raise
                 raise failure.as_error() from error
             coordinator.leave()
-            if meeting:
+            if rendezvous:
                 late = f"the run finished, but its teardown took over {FINISHED_TEARDOWN_SECONDS} s."
                 deadline.start(
                     Failure.of(LockstepError(late), topology.rank, coordinator.update), FINISHED_TEARDOWN_SECONDS
@@ -98,8 +100,8 @@ class _SignalHandler:
 class _Deadline:
     """Ends the process if it has not torn down in time."""
 
-    def __init__(self, last_words: Callable[[Failure], None]) -> None:
-        self._last_words = last_words
+    def __init__(self, on_fatal_error: Callable[[Failure], None]) -> None:
+        self._on_fatal_error = on_fatal_error
         self._timer: threading.Timer | None = None
 
     def start(self, failure: Failure, seconds: float = TEARDOWN_SECONDS) -> None:
@@ -115,6 +117,6 @@ class _Deadline:
 
     def _expire(self, failure: Failure) -> None:
         try:
-            self._last_words(failure)
+            self._on_fatal_error(failure)
         finally:
             os._exit(failure.exit_code)

@@ -16,7 +16,7 @@ from framework.step.train_module import loss_name
 MAX_PENDING_UPDATES = 500
 
 
-class PieceLoss(NamedTuple):
+class MicroBatchLoss(NamedTuple):
     update: int
     number: int
     ids: Any
@@ -51,15 +51,15 @@ def to_floats(mappings: Iterable[dict[str, Any]]) -> None:
 
 
 class LossLog:
-    """The totals since the last log line. Rank 0 adds pieces in a fixed order, so a pause changes no digit."""
+    """The totals since the last log line. Rank 0 adds micro-batches in a fixed order, so a pause changes no digit."""
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self._pending: list[PieceLoss] = []
+        self._pending: list[MicroBatchLoss] = []
         self._pending_updates = 0
         self.window = LossTotals()
 
-    def add(self, losses: list[PieceLoss]) -> None:
+    def add(self, losses: list[MicroBatchLoss]) -> None:
         self._pending += losses
         self._pending_updates += 1
         if self._pending_updates >= MAX_PENDING_UPDATES:
@@ -87,5 +87,5 @@ class LossLog:
             self.window.add(loss.sums, loss.counts)
 
 
-def _not_finite(loss: PieceLoss) -> str | None:
+def _not_finite(loss: MicroBatchLoss) -> str | None:
     return next((name for name, value in loss.sums.items() if not math.isfinite(value)), None)

@@ -1,4 +1,4 @@
-"""One update: forward and backward over this rank's pieces, then the optimizer."""
+"""One update: forward and backward over this rank's micro-batches, then the optimizer."""
 
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from framework.config.schema import Training
-from framework.data.loading.batches import Batch, Piece, Share
-from framework.distributed.across_ranks import uncounted
+from framework.data.loading.batches import Batch, LocalBatch, MicroBatch
+from framework.distributed.across_ranks import masked
 from framework.distributed.backends.base import Backend
 from framework.optim.optimizers import Optimization
-from framework.step.loss_log import PieceLoss
-from framework.step.train_module import Learner, Sums
+from framework.step.loss_log import MicroBatchLoss
+from framework.step.train_module import Sums, TrainModule
 from framework.step.transfer import Transfer
 from framework.utils.process_state import scratch_buffers
 from framework.utils.seeding import key, seed_all
@@ -25,45 +25,57 @@ class UpdateStep:
     """Nothing here reads a value from the device, so the host never waits for the update in hand."""
 
     def __init__(
-        self, learner: Learner, wrapped: nn.Module, optimization: Optimization, backend: Backend, settings: Training
+        self,
+        train_module: TrainModule,
+        wrapped: nn.Module,
+        optimization: Optimization,
+        backend: Backend,
+        settings: Training,
     ) -> None:
-        self._learner, self._wrapped, self._optimization = learner, wrapped, optimization
+        self._train_module, self._wrapped, self._optimization = train_module, wrapped, optimization
         self._backend, self._settings, self._device = backend, settings, backend.world.device
         self._transfer = Transfer(self._device)
 
-    def run(self, update: int, share: Share, before_step: Callable[[], None] | None) -> list[PieceLoss]:
-        batches = self._transfer(share.pieces)
-        real = [piece for piece in share.pieces if not piece.filler]  # Fillers come last.
-        counts = [self._learner.counts(batch, len(piece.indices)) for piece, batch in zip(real, batches, strict=False)]
-        sums = self._accumulate(update, share.pieces, batches, self._scales(counts, share.size))
+    def run(self, update: int, local_batch: LocalBatch, before_step: Callable[[], None] | None) -> list[MicroBatchLoss]:
+        batches = self._transfer(local_batch.micro_batches)
+        real = [
+            micro_batch for micro_batch in local_batch.micro_batches if not micro_batch.filler
+        ]  # Fillers come last.
+        counts = [
+            self._train_module.counts(batch, len(micro_batch.indices))
+            for micro_batch, batch in zip(real, batches, strict=False)
+        ]
+        sums = self._accumulate(update, local_batch.micro_batches, batches, self._scales(counts, local_batch.size))
         self._backend.finish_backward()
         # What callbacks and optimizers draw is the same on every rank.
         seed_all(key(self._settings.seed, "step", update), self._device)
         self._backend.step(lambda: self._apply(before_step))
         return [
-            PieceLoss(update, piece.number, piece.unread_ids, *totals)
-            for piece, *totals in zip(real, sums, counts, strict=False)
+            MicroBatchLoss(update, micro_batch.number, micro_batch.unread_ids, *totals)
+            for micro_batch, *totals in zip(real, sums, counts, strict=False)
         ]
 
     def close(self) -> None:
         """Let go of what is held on the device."""
 
-    def _accumulate(self, update: int, pieces: list[Piece], batches: list[Batch], scales: Scales) -> list[Sums]:
+    def _accumulate(
+        self, update: int, micro_batches: list[MicroBatch], batches: list[Batch], scales: Scales
+    ) -> list[Sums]:
         self._optimization.clear_gradients()
         sums = []
-        for turn, (piece, batch) in enumerate(zip(pieces, batches, strict=True)):
-            self._seed_pass(update, piece)
+        for turn, (micro_batch, batch) in enumerate(zip(micro_batches, batches, strict=True)):
+            self._seed_pass(update, micro_batch)
             with ExitStack() as stack:
                 if turn < len(batches) - 1:
                     stack.enter_context(self._backend.accumulating())
-                if piece.filler:
-                    stack.enter_context(scratch_buffers(self._learner))
-                    stack.enter_context(uncounted(self._learner))
-                sums.append(self._pass(batch, dict.fromkeys(scales, 0.0) if piece.filler else scales))
+                if micro_batch.filler:
+                    stack.enter_context(scratch_buffers(self._train_module))
+                    stack.enter_context(masked(self._train_module))
+                sums.append(self._pass(batch, dict.fromkeys(scales, 0.0) if micro_batch.filler else scales))
         return sums
 
-    def _seed_pass(self, update: int, piece: Piece) -> None:
-        seed_all(key(self._settings.seed, "forward", update, piece.number), self._device)
+    def _seed_pass(self, update: int, micro_batch: MicroBatch) -> None:
+        seed_all(key(self._settings.seed, "forward", update, micro_batch.number), self._device)
 
     def _pass(self, batch: Batch, scales: Scales) -> Sums:
         sums: Sums
@@ -75,17 +87,17 @@ class UpdateStep:
         if before_step or self._settings.clip_norm:
             self._optimization.unscale()
         if self._settings.clip_norm:
-            nn.utils.clip_grad_norm_(self._learner.parameters(), self._settings.clip_norm)
+            nn.utils.clip_grad_norm_(self._train_module.parameters(), self._settings.clip_norm)
         if before_step:
             before_step()
         self._optimization.step()
 
     def _scales(self, counts: list[dict[str, Any]], samples: int) -> Scales:
-        weights, counted = self._learner.loss_weights, self._learner.counted
+        weights, counted = self._train_module.loss_weights, self._train_module.counted
         scales: dict[str, Tensor | float] = {name: weight / samples for name, weight in weights.items()}
         if not counted:
             return scales
-        totals = torch.stack([self._total([piece[name] for piece in counts]) for name in counted])
+        totals = torch.stack([self._total([micro_batch[name] for micro_batch in counts]) for name in counted])
         self._backend.all_reduce(totals)
         inverses = totals.reciprocal_().nan_to_num_(posinf=0)  # With every target masked, there is nothing to learn.
         for name, inverse in zip(counted, inverses.unbind(), strict=True):

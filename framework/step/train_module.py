@@ -14,7 +14,7 @@ PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 Sums = dict[str, Tensor]  # By a loss's name, or by `name/part` for a loss that gives several.
 
 
-class Learner(nn.Module):
+class TrainModule(nn.Module):
     def __init__(
         self,
         model: nn.Module,
@@ -58,7 +58,7 @@ class Learner(nn.Module):
         return output, self._sums(output, batch) if scored else {}
 
     def counts(self, batch: Batch, samples: int) -> dict[str, Any]:
-        """Each loss's divisor for one piece."""
+        """Each loss's divisor for one micro-batch."""
         losses = self.losses_for(task_of(batch))
         counts = {name: loss.count(batch) if hasattr(loss, "count") else None for name, loss in losses.items()}
         return dict.fromkeys(self.losses, 0) | {name: samples if n is None else n for name, n in counts.items()}

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from framework.data.loading.batches import Batch, Piece
+from framework.data.loading.batches import Batch, MicroBatch
 
 _UPDATES_AHEAD = 3
 
@@ -50,8 +50,8 @@ class Transfer:
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._queued: deque[torch.cuda.Event] = deque()
 
-    def __call__(self, pieces: list[Piece]) -> list[Batch]:
-        batches = [piece.batch for piece in pieces]
+    def __call__(self, micro_batches: list[MicroBatch]) -> list[Batch]:
+        batches = [micro_batch.batch for micro_batch in micro_batches]
         if self._stream is None:
             return [to_device(batch, self._device) for batch in batches]
         main = torch.cuda.current_stream(self._device)

@@ -13,11 +13,11 @@ from framework.config.composition.overrides import Overrides, parse_overrides
 from framework.distributed.topology import read_topology, unused_slurm_nodes
 from framework.errors import ConfigError
 from framework.sweeps import states
-from framework.sweeps.controller import Conductor, Request
+from framework.sweeps.controller import Request, SweepController
 from framework.sweeps.executors.slurm_options import SlurmOptions
 from framework.sweeps.flags import EXAMPLES, add_sweep_flags
 from framework.sweeps.grid import SEED, Choice, Grid, Uniform, Values, expand
-from framework.sweeps.grid_parser import Words, read_words
+from framework.sweeps.grid_parser import SweepArguments, parse_arguments
 from framework.sweeps.ledger import SweepFolder
 from framework.sweeps.results import watching
 from framework.utils.commands import Parser, exit_code_of
@@ -69,10 +69,10 @@ def sweep(
         parser = Parser(
             description=caller.get("__doc__"), epilog=EXAMPLES, formatter_class=argparse.RawTextHelpFormatter
         )
-        parser.add_argument("words", nargs="*", metavar="key=value", help="more overrides, values and SLURM options")
+        parser.add_argument("arguments", nargs="*", metavar="key=value", help="overrides, values and SLURM options")
         add_sweep_flags(parser)
         options = parser.parse_intermixed_args(sys.argv[1:] if is_script else argv or [])
-        rows[:], code = run_sweep(script, options.words, options)
+        rows[:], code = run_sweep(script, options.arguments, options)
         return code
 
     if not is_script:
@@ -86,28 +86,28 @@ def name_of(config: Experiment) -> str:
     return Path(config).stem if isinstance(config, str | os.PathLike) else "sweep"
 
 
-def run_sweep(script: Script, words: Sequence[str], options: argparse.Namespace) -> tuple[Rows, int]:
+def run_sweep(script: Script, arguments: Sequence[str], options: argparse.Namespace) -> tuple[Rows, int]:
     """Return the table and the exit code. A trial that is still queued, or no longer in the grid, is no failure."""
-    with screen_output(speaks=True):
-        request = _request(script, words, options)
+    with screen_output(is_main_process=True):
+        request = _request(script, arguments, options)
         if options.cancel:
             watching.cancel(request.folder)
             return [], 0
-        conductor = Conductor(request)
+        controller = SweepController(request)
         if options.dry_run:
-            conductor.rehearse()
+            controller.dry_run()
             return [], 0
-        conductor.start()
+        controller.start()
         table = watching.show(request.folder, until_done=options.wait, records=True)
         if any(outcome.trial.state in states.ACTIVE for outcome in table.outcomes):
             log.info(f"Follow it with: lockstep status {request.folder.root}")
         elif any(outcome.trial.state == "failed" for outcome in table.outcomes):
             log.info("Each trial's output is under output/. --retry-failed starts the failed ones again.")
-        own = {outcome.trial.state for outcome in table.outcomes if outcome.trial.name in conductor.names}
+        own = {outcome.trial.state for outcome in table.outcomes if outcome.trial.name in controller.names}
         return table.records(), int(bool(own - {"finished", *states.ACTIVE}))
 
 
-def _request(script: Script, words: Sequence[str], options: argparse.Namespace) -> Request:
+def _request(script: Script, arguments: Sequence[str], options: argparse.Namespace) -> Request:
     if (world := read_topology()).world_size > 1:
         raise ConfigError(
             f"{world.source} has started this sweep {world.world_size} times. Start it once, without srun, mpirun or "
@@ -115,7 +115,7 @@ def _request(script: Script, words: Sequence[str], options: argparse.Namespace) 
         )
     if script.at_once is not None and (not isinstance(script.at_once, int) or script.at_once < 1):
         raise ConfigError(f"at_once: should be a whole number above zero, not {script.at_once!r}.")
-    typed = read_words(words)
+    typed = parse_arguments(arguments)
     fixed = [*parse_overrides(script.overrides), *typed.fixed]
     save_dirs = [override.value for override in fixed if override.path == ("env", "save_dir")]
     slurm = {**(script.slurm or {}), **typed.slurm}
@@ -137,7 +137,7 @@ def _request(script: Script, words: Sequence[str], options: argparse.Namespace) 
     )
 
 
-def _trials(script: Script, typed: Words, options: argparse.Namespace) -> list[Values]:
+def _trials(script: Script, typed: SweepArguments, options: argparse.Namespace) -> list[Values]:
     """A key on the command line takes the place of the script's values for it."""
     replaced = {".".join(override.path) for override in typed.fixed} | typed.grid.keys()
     grid = {key: values for key, values in script.grid.items() if key not in replaced} | typed.grid

@@ -16,7 +16,7 @@ from framework.sweeps.executors.local import Runner
 from framework.sweeps.executors.slots import Slot, allocation_slots, machine_slots, visible_gpus
 from framework.sweeps.executors.slurm import Submitter
 from framework.sweeps.executors.slurm_options import SlurmOptions
-from framework.sweeps.executors.trial_main import begin_output, write_order
+from framework.sweeps.executors.trial_main import begin_output, write_job_spec
 from framework.sweeps.grid import Values
 from framework.sweeps.ledger import Ledger, SweepFolder, Trial, label
 from framework.sweeps.planning import Planned, blaming, check_components, plan
@@ -43,7 +43,7 @@ class Request:
         return self.slurm is not None and not self.in_allocation
 
 
-class Conductor:
+class SweepController:
     def __init__(self, request: Request) -> None:
         self._request, self._folder, slurm = request, request.folder, request.slurm
         self.names: set[str] = set()  # Of this grid's trials, once they are entered.
@@ -54,7 +54,7 @@ class Conductor:
         nodes, gpus = (slurm.nodes, slurm.gpus) if slurm else (1, 0)
         self._ranking = check_components(self._planned, nodes, gpus or 1, request.metric)
 
-    def rehearse(self) -> None:
+    def dry_run(self) -> None:
         """Print what `start` would do, and write nothing."""
         ledger = self._folder.read()
         work = self._enter(ledger)
@@ -73,7 +73,7 @@ class Conductor:
                 log.info("No trial is left to start.")
                 return
             slots = [] if self._request.submits else self._slots(work)
-            snapshot = self._write_orders(work, ledger)
+            snapshot = self._write_job_specs(work, ledger)
             if self._request.submits:
                 trials = [(trial, self._workers(planned)) for trial, planned in work]
                 jobs = self._submitter(snapshot).submit(ledger, trials)
@@ -103,7 +103,7 @@ class Conductor:
                 work.append((trial, planned))
         return work
 
-    def _write_orders(self, work: Work, ledger: Ledger) -> Snapshot:
+    def _write_job_specs(self, work: Work, ledger: Ledger) -> Snapshot:
         """A trial that has begun keeps its code. One that failed gets today's, which may hold the remedy."""
         user_projects = [project for _, planned in work for project in planned.config.user_projects]
         current = take_snapshot(self._folder.code, list(dict.fromkeys(user_projects)))
@@ -115,8 +115,8 @@ class Conductor:
             )
             snapshot = earlier if keeps_code else current
             # After an upgrade, the trial keeps its project, and today's Lockstep goes on from its run folder.
-            library = snapshot.library if snapshot.speaks_like(current) else current.library
-            self._write_order(trial, planned, snapshot, library)
+            library = snapshot.library if snapshot.has_schema_of(current) else current.library
+            self._write_job_spec(trial, planned, snapshot, library)
             begin_output(self._folder.output(trial), "submitted").close()
             trial.code, trial.submitted_at = snapshot.root.name, now()
             trial.slurm_job = trial.runner = trial.cause = None
@@ -125,7 +125,7 @@ class Conductor:
             log.warning(f"The code has changed: this sweep's trials now come from {len(versions)} versions of it.")
         return current
 
-    def _write_order(self, trial: Trial, planned: Planned, snapshot: Snapshot, library: Path) -> None:
+    def _write_job_spec(self, trial: Trial, planned: Planned, snapshot: Snapshot, library: Path) -> None:
         config, originals = planned.config.model_dump(), planned.config.user_projects
         settings = config["settings"]
         settings["env"]["save_dir"] = str(self._folder.run(trial).root)
@@ -135,7 +135,7 @@ class Conductor:
             settings["launcher"]["nproc_per_node"] = self._workers(planned)
         if projects.changed_code(read_json(self._folder.run(trial).record).get("code", {}), copies):
             settings["checkpoint"]["resume"] = "force"
-        write_order(self._folder.order(trial), config, [str(library), *snapshot.import_path(originals)])
+        write_job_spec(self._folder.job_spec(trial), config, [str(library), *snapshot.import_path(originals)])
 
     def _workers(self, planned: Planned) -> int:
         return self._request.slurm.workers_of(planned) if self._request.slurm else planned.workers or 1

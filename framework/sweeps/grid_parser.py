@@ -15,32 +15,32 @@ from framework.sweeps.grid import MAX_TRIALS, LogUniform, Uniform
 
 
 @dataclass
-class Words:
+class SweepArguments:
     grid: dict[str | tuple[str, ...], Any] = field(default_factory=dict)
     fixed: list[Override] = field(default_factory=list)
     slurm: dict[str, Any] = field(default_factory=dict)
 
 
-def read_words(words: Sequence[str]) -> Words:
+def parse_arguments(arguments: Sequence[str]) -> SweepArguments:
     """`a=1,2`, `a=range(3)` and `a=interval(0,1)` vary; `a,b=[1,2],[3,4]` vary together; `slurm.*` are job options."""
-    found = Words()
-    for word in words:
-        key, _, text = word.partition("=")
+    found = SweepArguments()
+    for argument in arguments:
+        key, _, text = argument.partition("=")
         if key.startswith("slurm."):
-            _add_slurm_option(found.slurm, word)
+            _add_slurm_option(found.slurm, argument)
         elif (values := _swept(key, text)) is None:
-            found.fixed.append(parse_override(word))
+            found.fixed.append(parse_override(argument))
         else:
             names = tuple(name.strip().lstrip("+") for name in key.split(","))
             found.grid[names if len(names) > 1 else names[0]] = values
     return found
 
 
-def _add_slurm_option(options: dict[str, Any], word: str) -> None:
+def _add_slurm_option(options: dict[str, Any], argument: str) -> None:
     """Values stay text, since SLURM has commas, colons and brackets of its own."""
-    key, equals, value = word.removeprefix("slurm.").partition("=")
+    key, equals, value = argument.removeprefix("slurm.").partition("=")
     if not equals:
-        raise ConfigError(f"command line: '{word}' is not of the form key=value. Put no spaces around '='.")
+        raise ConfigError(f"command line: '{argument}' is not of the form key=value. Put no spaces around '='.")
     if key.startswith("extra."):
         options.setdefault("extra", {})[key.removeprefix("extra.")] = True if value.lower() == "true" else value
     elif key == "setup":

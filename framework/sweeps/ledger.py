@@ -56,7 +56,7 @@ class SweepFolder:
     def run(self, trial: Trial) -> RunFolder:
         return RunFolder(self.root / "trials" / trial.name)
 
-    def order(self, trial: Trial) -> Path:
+    def job_spec(self, trial: Trial) -> Path:
         """All that a job needs to run the trial."""
         return self.root / "orders" / f"{trial.name}.json"
 

@@ -39,9 +39,9 @@ def plan(experiment: Experiment, fixed: Sequence[Override], grid: list[Values]) 
         with blaming(values):
             config = compose(experiment, [*fixed, *parse_overrides(values)], sources)
             _check_settings(config)
-        settings = run_hash.deciding(config.settings)
+        settings = run_hash.hashed_settings(config.settings)
         # A sweep may compare what leaves the result alone, such as backends.
-        settings |= {key: value for key, value in values.items() if run_hash.is_circumstance(key)}
+        settings |= {key: value for key, value in values.items() if run_hash.is_runtime_setting(key)}
         planned.setdefault(run_hash.full_digest(settings), Planned(values, config, settings))
     return list(planned.values())
 
@@ -49,7 +49,7 @@ def plan(experiment: Experiment, fixed: Sequence[Override], grid: list[Values]) 
 def check_components(planned: list[Planned], nodes: int, default_workers: int, metric: str | None) -> Ranking:
     """Import what the trials name, and check its arguments. Return what ranks them."""
     with heavy_imports():
-        from framework.factory.components import Parts, experiment_scope
+        from framework.factory.components import Components, experiment_scope
         from framework.launchers.nodes import check_world, refuse_unimportable
 
     ranking = None
@@ -59,10 +59,10 @@ def check_components(planned: list[Planned], nodes: int, default_workers: int, m
         with experiment_scope(trials[0].config):
             for trial in trials:
                 with blaming(trial.values):
-                    parts = Parts(trial.config, known)
+                    components = Components(trial.config, known)
                     refuse_unimportable(trial.config)
-                    check_world(nodes * (trial.workers or default_workers), trial.config, parts)
-                ranking = ranking or _ranking(trial.config, metric, parts)
+                    check_world(nodes * (trial.workers or default_workers), trial.config, components)
+                ranking = ranking or _ranking(trial.config, metric, components)
     assert ranking
     return ranking
 
@@ -92,9 +92,9 @@ def _check_settings(config: Config) -> None:
         )
 
 
-def _ranking(config: Config, wanted: str | None, parts: Any) -> Ranking:
+def _ranking(config: Config, wanted: str | None, components: Any) -> Ranking:
     """Early stopping's metric if that is on, or else the first metric, or else the loss."""
-    stopping, metrics = config.settings.training.early_stop, parts.group("metrics")
+    stopping, metrics = config.settings.training.early_stop, components.group("metrics")
     mode, _, name = (wanted or "").rpartition(":")
     if not wanted and stopping.patience:
         mode, name = stopping.mode.replace("auto", ""), stopping.metric

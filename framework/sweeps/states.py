@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from framework.errors import DataError
-from framework.records.lock import holder_of
+from framework.records.lock import lock_owner
 from framework.records.status import read_status
 from framework.sweeps import slurm_queue
 from framework.sweeps.ledger import Ledger, State, SweepFolder, Trial
@@ -24,8 +24,8 @@ def refresh(ledger: Ledger, folder: SweepFolder, queue_is_needed: bool = True) -
 
     @functools.cache
     def is_alive(runner: str) -> bool:
-        holder = holder_of(folder.runner(runner))
-        return bool(holder and holder.is_alive())
+        owner = lock_owner(folder.runner(runner))
+        return bool(owner and owner.is_alive())
 
     for trial in ledger.trials:
         if trial.slurm_job:

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator
 
-from framework.data.loading.batches import Share
+from framework.data.loading.batches import LocalBatch
 from framework.distributed.control.coordinator import Coordinator
 from framework.utils.console import log
 
@@ -20,11 +20,11 @@ class DataWait:
         self._began = self._arrived = 0.0
         self._updates = 0
 
-    def next(self, shares: Iterator[Share]) -> Share:
+    def next(self, local_batches: Iterator[LocalBatch]) -> LocalBatch:
         self._began = time.perf_counter()
-        share = next(shares)
+        local_batch = next(local_batches)
         self._arrived = time.perf_counter()
-        return share
+        return local_batch
 
     def end_update(self) -> None:
         self._updates += 1

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from framework.evaluation import plots
-from framework.evaluation.diagnostics import Review
+from framework.evaluation.diagnostics import Diagnostics
 from framework.records.history import History
 from framework.records.result import describe
 from framework.records.status import StatusWriter
@@ -28,7 +28,7 @@ class Reporter:
     def log(self, update: int, split: str, values: Mapping[str, Any], quiet: bool = False) -> None:
         pass
 
-    def show(self, update: int, split: str, review: Review) -> None:
+    def show(self, update: int, split: str, diagnostics: Diagnostics) -> None:
         pass
 
     def close(self) -> None:
@@ -88,9 +88,9 @@ class RankZeroReporter(Reporter):
             self._window_began, self._window_samples = time.monotonic(), 0
         log.info(line, extra=FILE_ONLY if quiet or (split == "train" and self._bar is not None) else None)
 
-    def show(self, update: int, split: str, review: Review) -> None:
+    def show(self, update: int, split: str, diagnostics: Diagnostics) -> None:
         if loggers := [logger for logger in self._loggers if hasattr(logger, "log_pictures")]:
-            drawn = plots.draw(review)
+            drawn = plots.draw(diagnostics)
             for logger in loggers:
                 logger.log_pictures(update, split, drawn)
 

@@ -14,7 +14,7 @@ from framework.data.loading.loaders import Position
 from framework.errors import ConfigError, abridge
 from framework.optim.optimizers import Optimization
 from framework.step.loss_log import LossLog, LossTotals
-from framework.step.train_module import Learner
+from framework.step.train_module import TrainModule
 from framework.training.callbacks.base import Callbacks
 from framework.training.early_stop import Best, EarlyStopping
 
@@ -45,7 +45,7 @@ class Progress:
 
 @dataclass
 class TrainingState:
-    learner: Learner
+    train_module: TrainModule
     optimization: Optimization
     callbacks: Callbacks
     early_stopping: EarlyStopping
@@ -69,7 +69,7 @@ class TrainingState:
         return next((name for name, is_reached in limits.items() if is_reached), None)
 
     def state_dict(self) -> dict[str, Any]:
-        weights = self.learner.state_dict()
+        weights = self.train_module.state_dict()
         stand_ins = {f"model.{name}": tensor for name, tensor in self.callbacks.evaluation_weights().items()}
         return {
             "weights": weights,
@@ -88,34 +88,34 @@ class TrainingState:
 
     def restore(self, checkpoint: Path, forced: bool, updates_per_epoch: int | None) -> None:
         saved = SavedState(checkpoint)
-        skeleton = saved.skeleton
-        self._check_stream(skeleton["stream_world_size"])
+        metadata = saved.metadata
+        self._check_stream(metadata["stream_world_size"])
         if not forced:
-            self._check_data(skeleton["data_facts"])
-        own = self.learner.state_dict()
+            self._check_data(metadata["data_facts"])
+        own = self.train_module.state_dict()
 
         def template(keys: Keys) -> Tensor | None:
             """State that is filed under a parameter's name, as an optimizer's is, is sharded like that parameter."""
             found = (own.get(name) for key in reversed(keys) for name in (key, f"model.{key}"))
             return next((tensor for tensor in found if isinstance(tensor, Tensor)), None)
 
-        self._load_weights(saved.read(skeleton["weights"], template), checkpoint)
-        self.progress = Progress(**skeleton["progress"])
-        self.optimization.load_state_dict(saved.read(skeleton["optimization"], template), self.progress.update)
-        self.callbacks.load_state_dict(saved.read(skeleton["callbacks"], template))
-        self.losses.window = LossTotals(**skeleton["window"])
-        if self.early_stopping.is_on and skeleton["watched"] == self.early_stopping.settings.metric:
-            self.early_stopping.best = Best(**skeleton["best"])
-        if skeleton["settings_digest"] != self.settings_digest:
+        self._load_weights(saved.read(metadata["weights"], template), checkpoint)
+        self.progress = Progress(**metadata["progress"])
+        self.optimization.load_state_dict(saved.read(metadata["optimization"], template), self.progress.update)
+        self.callbacks.load_state_dict(saved.read(metadata["callbacks"], template))
+        self.losses.window = LossTotals(**metadata["window"])
+        if self.early_stopping.is_on and metadata["watched"] == self.early_stopping.settings.metric:
+            self.early_stopping.best = Best(**metadata["best"])
+        if metadata["settings_digest"] != self.settings_digest:
             self.progress.stop_requested = False  # The run has been extended or forced.
-        if skeleton["batch_size"] != self.batch_size:
-            self.progress.batch_in_epoch = self.progress.batch_in_epoch * skeleton["batch_size"] // self.batch_size
+        if metadata["batch_size"] != self.batch_size:
+            self.progress.batch_in_epoch = self.progress.batch_in_epoch * metadata["batch_size"] // self.batch_size
         if updates_per_epoch and self.progress.batch_in_epoch >= updates_per_epoch:  # Forced, onto less data.
             self.progress.epoch, self.progress.batch_in_epoch = self.progress.epoch + 1, 0
 
     def _load_weights(self, weights: Mapping[str, Any], checkpoint: Path) -> None:
         try:
-            load_into(self.learner, weights)
+            load_into(self.train_module, weights)
         except RuntimeError as error:
             problems = [line.strip()[:200] for line in str(error).splitlines()[1:]]
             raise ConfigError(

@@ -8,8 +8,8 @@ from typing import Any
 
 from framework.checkpoint.manager import Checkpointer, refuse_non_finite_weights
 from framework.config.schema import Training
-from framework.data.loading.batches import Share
-from framework.data.loading.loaders import Feed
+from framework.data.loading.batches import LocalBatch
+from framework.data.loading.loaders import DataLoader
 from framework.distributed.control.coordinator import SAVE_ONLY, Coordinator
 from framework.errors import Interrupted
 from framework.evaluation.evaluator import Evaluator
@@ -29,10 +29,10 @@ class AgreedStop(Interrupted):
 
 
 @dataclass
-class Loop:
+class Trainer:
     settings: Training
     state: TrainingState
-    feed: Feed
+    loader: DataLoader
     step: UpdateStep
     evaluator: Evaluator
     checkpointer: Checkpointer
@@ -63,13 +63,13 @@ class Loop:
         seed_all(key(self.settings.seed, "start"), self.state.callbacks.state.device)
         self.state.callbacks.call("on_start")
         self._validate_if_due()
-        with closing(self.feed.shares(progress.position, self.settings.max_epochs)) as shares:
+        with closing(self.loader.local_batches(progress.position, self.settings.max_epochs)) as local_batches:
             while not self.state.limit_reached(self.settings):
                 self.safe_point()
                 if self._save_due:
                     self._save()
                 self.coordinator.update = progress.update + 1
-                self._update(self.data_wait.next(shares))
+                self._update(self.data_wait.next(local_batches))
                 self.data_wait.end_update()
                 if progress.update % self.settings.log_interval == 0:
                     self._log_training(new_window=True)
@@ -77,7 +77,7 @@ class Loop:
                 if self.settings.checkpoint_interval and progress.update % self.settings.checkpoint_interval == 0:
                     self._save_due = True
         self._log_training(new_window=False)  # An extended run fills this window, as an uninterrupted one would.
-        self.state.learner.zero_grad()  # The export needs their room.
+        self.state.train_module.zero_grad()  # The export needs their room.
         self._save(last=True)
 
     def safe_point(self) -> None:
@@ -90,42 +90,42 @@ class Loop:
         elif pause:
             raise AgreedStop(pause, "Reached training.max_minutes." if pause == TIME_LIMIT else "")
 
-    def _update(self, share: Share) -> None:
+    def _update(self, local_batch: LocalBatch) -> None:
         state, progress, callbacks = self.state, self.state.progress, self.state.callbacks
         run = callbacks.state
         run.update, run.epoch = progress.update + 1, progress.epoch
-        run.batches = [piece.batch for piece in share.pieces if not piece.filler]
+        run.batches = [micro_batch.batch for micro_batch in local_batch.micro_batches if not micro_batch.filler]
         before_step = (lambda: callbacks.call("before_step")) if callbacks.has("before_step") else None
-        state.losses.add(self.step.run(run.update, share, before_step))
-        progress.advance(share.ends_epoch)
+        state.losses.add(self.step.run(run.update, local_batch, before_step))
+        progress.advance(local_batch.ends_epoch)
         self._unsaved = True
         callbacks.call("after_update")
         progress.last_rate = state.optimization.rate
         state.optimization.advance_schedule()
         progress.stop_requested = callbacks.want_stop()
         interval = self.settings.evaluation_interval
-        progress.evaluation_due = progress.update % interval == 0 if interval else share.ends_epoch
-        self.reporter.note_update(progress.update, share.size)
+        progress.evaluation_due = progress.update % interval == 0 if interval else local_batch.ends_epoch
+        self.reporter.note_update(progress.update, local_batch.size)
 
     def _log_training(self, new_window: bool) -> None:
         losses, progress = self.state.losses, self.state.progress
         losses.settle()
         self.reporter.note_data_wait(self.data_wait.take_share())
         if losses.window.sums:
-            values = losses.window.means(self.state.learner.loss_weights) | {"lr": progress.last_rate}
+            values = losses.window.means(self.state.train_module.loss_weights) | {"lr": progress.last_rate}
             self.reporter.log(progress.update, "train", values)
         if new_window:
             losses.start_window()
 
     def _validate_if_due(self) -> None:
         state, progress = self.state, self.state.progress
-        if not progress.evaluation_due or "val" not in self.evaluator.feeds:
+        if not progress.evaluation_due or "val" not in self.evaluator.loaders:
             return
         state.losses.settle()
         with state.callbacks.evaluation_weights_in_place():
             values = self.evaluator.score("val", self.safe_point)
         self.reporter.log(progress.update, "val", values)
-        self.reporter.show(progress.update, "val", self.evaluator.review)
+        self.reporter.show(progress.update, "val", self.evaluator.diagnostics)
         state.early_stopping.observe(progress.update, values)
         best = state.early_stopping.best.update
         self.validations = {update: old for update, old in self.validations.items() if update == best}
@@ -151,7 +151,7 @@ class Loop:
             # Rank 0 knows of a bad loss, which says more than the bad weights that follow from it.
             self.coordinator.barrier("losses checked")
             with self.checkpointer.backend.plain_state():
-                refuse_non_finite_weights(state.learner)
+                refuse_non_finite_weights(state.train_module)
                 best = state.early_stopping.best.update
                 self.checkpointer.save(state.state_dict(), state.progress.update, best, last)
         if last:

@@ -15,9 +15,9 @@ EVERY_RANK = {"screen": True}
 
 
 class _Screen(logging.Handler):
-    def __init__(self, speaks: bool) -> None:
+    def __init__(self, is_main_process: bool) -> None:
         super().__init__()
-        self.addFilter(lambda record: getattr(record, "screen", speaks))
+        self.addFilter(lambda record: getattr(record, "screen", is_main_process))
 
     def emit(self, record: logging.LogRecord) -> None:
         # The streams are looked up late, because a progress bar or a notebook replaces them.
@@ -29,10 +29,10 @@ class _Screen(logging.Handler):
 
 
 @contextmanager
-def screen_output(speaks: bool) -> Iterator[None]:
-    """Show messages if this process `speaks` for the run, in place of any outer choice."""
+def screen_output(is_main_process: bool) -> Iterator[None]:
+    """Show messages only in the main process, in place of any outer choice."""
     before = log.handlers, log.level, log.propagate
-    log.handlers, log.propagate = [_Screen(speaks)], False
+    log.handlers, log.propagate = [_Screen(is_main_process)], False
     log.setLevel(logging.INFO)
     try:
         yield

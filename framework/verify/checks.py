@@ -9,11 +9,11 @@ from typing import Literal
 import torch
 
 from framework.config.resolved import Config
-from framework.data.loading.sampler import Dealer
+from framework.data.loading.sampler import MicroBatchSplitter
 from framework.distributed.across_ranks import AcrossRanks
 from framework.errors import LockstepError
-from framework.factory.components import Parts, experiment_scope
-from framework.launchers.processes.prefork import Spare
+from framework.factory.components import Components, experiment_scope
+from framework.launchers.processes.prefork import PreforkedWorker
 from framework.verify.trials import Difference, Trace, Trials, compare
 
 Verdict = Literal["ok", "warning", "FAULT"]
@@ -35,11 +35,11 @@ RANK_BRANCH = (
 )
 SHARDED_STREAM = "an iterable dataset with shard() makes other batches at another world size."
 RUNNING_STATISTICS = (
-    "BatchNorm's running statistics, or other buffers, are those of rank 0's pieces. The weights agree, but evaluation "
+    "BatchNorm's running statistics, or other buffers, are those of rank 0. The weights agree, but evaluation "
     "and early stopping can move with the world size. training.sync_batchnorm or another norm avoids that."
 )
 MEAN_LOSS = "a loss returns a mean. It must return its sum over the batch."
-PIECE_COUPLING = "the model or a loss draws random numbers, or compares the samples of a piece"
+SAMPLE_COUPLING = "the model or a loss draws random numbers, or compares the samples of a micro-batch"
 
 
 @dataclass(frozen=True)
@@ -51,12 +51,14 @@ class Finding:
 
 
 class Verification:
-    def __init__(self, config: Config, folder: Path, updates: int, workers: int, spares: list[Spare]) -> None:
-        self._trials, self._updates, self._workers = Trials(config, folder, workers, spares), updates, workers
+    def __init__(
+        self, config: Config, folder: Path, updates: int, workers: int, preforked: list[PreforkedWorker]
+    ) -> None:
+        self._trials, self._updates, self._workers = Trials(config, folder, workers, preforked), updates, workers
         settings = self._settings = config.settings.training
-        # Fixed pieces for all trials, so that what they leave of a difference is a fault and not a known limit.
+        # Fixed micro-batches for all trials, so that what they leave of a difference is a fault and not a known limit.
         pinned = settings.micro_batch_size or -(-settings.batch_size // workers)
-        self._micro = None if _needs_one_piece(config) else pinned
+        self._micro = None if _needs_one_micro_batch(config) else pinned
         on_gpu = settings.device != "cpu" and torch.cuda.device_count() >= workers
         self._recut = 1e-2 if settings.precision == "fp32" else 1e-1
         self._same = self._recut if on_gpu and not settings.deterministic else 0.0
@@ -97,13 +99,16 @@ class Verification:
         return Finding(check, "FAULT", difference, if_data if difference.data_differs else otherwise)
 
     def _cut(self, reference: Trace, whole: Trace) -> Finding:
-        pieces = len(Dealer(self._micro, 0, 1).cut(self._settings.batch_size))
-        check, difference = f"1 piece against {pieces}", compare(reference, whole, self._recut, same_layout=False)
+        micro_batches = len(MicroBatchSplitter(self._micro, 0, 1).split(self._settings.batch_size))
+        check, difference = (
+            f"1 micro-batch against {micro_batches}",
+            compare(reference, whole, self._recut, same_layout=False),
+        )
         if difference.update is None:
             return Finding(check, "ok", difference)
-        if math.isclose(difference.scale, 1 / pieces, rel_tol=0.05) and pieces > 1:
+        if math.isclose(difference.scale, 1 / micro_batches, rel_tol=0.05) and micro_batches > 1:
             return Finding(check, "FAULT", difference, MEAN_LOSS)
-        layers = " and ".join(self._layers(reference)) or PIECE_COUPLING
+        layers = " and ".join(self._layers(reference)) or SAMPLE_COUPLING
         remedy = f"Set training.micro_batch_size={self._micro} for one result at any world size."
         return Finding(check, "warning", difference, f"{layers}, with no training.micro_batch_size. {remedy}")
 
@@ -119,7 +124,10 @@ class Verification:
         layers = [name for name in self._layers(reference) if name == "dropout" or not self._settings.sync_batchnorm]
         if self._micro is None and layers:
             return Finding(
-                check, "warning", difference, f"{' and '.join(layers)}, with the one piece a rank that this run needs."
+                check,
+                "warning",
+                difference,
+                f"{' and '.join(layers)}, with the one micro-batch a rank that this run needs.",
             )
         return Finding(check, "FAULT", difference, RANK_BRANCH)
 
@@ -127,8 +135,8 @@ class Verification:
         return ["dropout"] * trace[1][0]["dropout"] + ["BatchNorm"] * trace[1][0]["batch_norm"]
 
 
-def _needs_one_piece(config: Config) -> bool:
+def _needs_one_micro_batch(config: Config) -> bool:
     with experiment_scope(config):
-        losses = [part.target for part in Parts(config).group("losses").values()]
+        losses = [part.target for part in Components(config).group("losses").values()]
     spans_ranks = any(isinstance(loss, type) and issubclass(loss, AcrossRanks) for loss in losses)
     return config.settings.training.sync_batchnorm or spans_ranks

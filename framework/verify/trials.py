@@ -11,11 +11,11 @@ from typing import Any
 import torch
 
 from framework.checkpoint.format import SavedState
-from framework.checkpoint.store import Shelf
+from framework.checkpoint.store import CheckpointStore
 from framework.config.resolved import Config
 from framework.config.schema import Settings
 from framework.errors import Interrupted
-from framework.launchers.processes.prefork import Spare
+from framework.launchers.processes.prefork import PreforkedWorker
 from framework.launchers.start import start
 from framework.utils.process_state import restoring_process_state
 
@@ -31,7 +31,7 @@ class Trials:
     config: Config
     folder: Path
     workers: int
-    spares: list[Spare]
+    preforked: list[PreforkedWorker]
 
     def run(self, name: str, workers: int, stops: list[int], micro: int | None, follow: str | None = None) -> Trace:
         """Train until each of `stops` in turn, saving there and starting afresh."""
@@ -39,7 +39,7 @@ class Trials:
             probe = {"_target_": "framework.verify.probe.Probe", "folder": str(self.folder / name), "stop_at": stop}
             probe |= {"keep_weights": name == "reference", "follow": follow and str(self.folder / follow)}
             try:
-                start(self._variant(name, workers, micro, probe), self.spares)
+                start(self._variant(name, workers, micro, probe), self.preforked)
             except Interrupted:
                 if not (self.folder / name / f"{stop}-0.pt").exists():
                     raise  # The user's own Ctrl-C.
@@ -49,8 +49,8 @@ class Trials:
         return trace
 
     def reads_stream(self, name: str) -> bool:
-        checkpoint = Shelf(self.folder / name / "run" / "checkpoints").newest_first()[0]
-        return SavedState(checkpoint).skeleton["stream_world_size"] is not None
+        checkpoint = CheckpointStore(self.folder / name / "run" / "checkpoints").newest_first()[0]
+        return SavedState(checkpoint).metadata["stream_world_size"] is not None
 
     def _variant(self, name: str, workers: int, micro: int | None, probe: dict[str, Any]) -> Config:
         values = self.config.settings.model_dump()

@@ -53,7 +53,7 @@ def test_every_shipped_experiment_passes(start, name):
         (["model.flaw='hidden state'"], "FAULT: 1 process, interrupted, first at update 3 Likely cause: state missing"),
         (
             ["losses.cross_entropy._target_=lab.parts.MeanLoss", "training.micro_batch_size=null", "model.dropout=0"],
-            "FAULT: 1 piece against 2, first at update 1 Likely cause: a loss returns a mean",
+            "FAULT: 1 micro-batch against 2, first at update 1 Likely cause: a loss returns a mean",
         ),
     ],
 )
@@ -66,7 +66,7 @@ def test_stated_limits_are_warnings_and_hide_no_rank_dependent_branch(verify):
         1, f"config={NOISY}", "training.micro_batch_size=null", "model.norm=true", "model.flaw='rank branch'"
     )
     assert (
-        "warning: 1 piece against 2, first at update 1 Likely cause: dropout and BatchNorm, with no training.micro"
+        "warning: 1 micro-batch against 2, first at update 1 Likely cause: dropout and BatchNorm, with no training"
         in output
     )
     assert "FAULT: 2 processes against 1, first at update 1 Likely cause: a rank-dependent branch" in output

@@ -17,7 +17,7 @@ GROUPS = [TOGETHER, *([line] for line in LINES if line not in TOGETHER and not l
 TOOLS = {
     "tools/chaos.py": (["--trials=3"], "3 of 3 trials passed"),
     "tools/benchmarks/annotations.py": (["2000"], r"each rank loads +[\d.]+ s .* adds \d+ MB"),
-    "tools/benchmarks/batch_plan.py": (["100000"], r"weighted +plan +[\d.]+ ms"),
+    "tools/benchmarks/batch_sampler.py": (["100000"], r"weighted +plan +[\d.]+ ms"),
     "tools/benchmarks/speed.py": (
         ["mlp", "--rounds=1", "--scale=0.1"],
         r"lightning, tuned .*\nPeak memory: .*\nThe losses are alike",

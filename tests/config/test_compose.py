@@ -7,7 +7,7 @@ import framework
 from framework.config import run_hash
 from framework.config.composition.compose import compose
 from framework.errors import ConfigError
-from framework.factory.components import Parts, experiment_scope
+from framework.factory.components import Components, experiment_scope
 
 BASE = """\
 dataset: {_target_: framework.data.Digits}
@@ -35,7 +35,7 @@ def write(tmp_path):
 def checked(experiment, overrides=()):
     config = compose(experiment, overrides)
     with experiment_scope(config):
-        Parts(config)
+        Components(config)
     return config
 
 
@@ -131,12 +131,18 @@ def test_only_what_decides_the_result_names_the_folder():
         f"training.{word}" for word in ("num_workers=3", "device=cpu", "log_interval=1", "checkpoint_interval=3")
     ]
     assert folder(*circumstances, "training.seed=0") == folder()
-    deciding = ["training.seed=1", "optimizer.lr=1", "training.precision=bf16", "metrics.accuracy=null", "model=mlp"]
-    assert len({folder(), *map(folder, deciding)}) == 6
+    hashed_settings = [
+        "training.seed=1",
+        "optimizer.lr=1",
+        "training.precision=bf16",
+        "metrics.accuracy=null",
+        "model=mlp",
+    ]
+    assert len({folder(), *map(folder, hashed_settings)}) == 6
 
 
 def test_the_hash_is_the_same_in_every_release():
-    assert run_hash.digest(run_hash.deciding(compose("digits").settings)) == "66c7678d"
+    assert run_hash.digest(run_hash.hashed_settings(compose("digits").settings)) == "66c7678d"
 
 
 def test_a_saved_config_reads_back_unchanged(write):

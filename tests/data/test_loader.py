@@ -2,11 +2,11 @@ import sys
 
 SCRIPT = """
 import os, time
-from framework.data.loading.workers import Loader
+from framework.data.loading.workers import WorkerPool
 
 forks = []
 os.register_at_fork(before=lambda: forks.append(1), after_in_child=lambda: len(forks) == 2 and time.sleep(100))
-values = Loader(None, 2, "fork", False).values(lambda worker, workers: range(worker, 7, workers))
+values = WorkerPool(None, 2, "fork", False).values(lambda worker, workers: range(worker, 7, workers))
 print(list(values), len(forks))
 """
 

@@ -5,23 +5,23 @@ import pytest
 from hypothesis import given, strategies
 
 import framework
-from framework.data.loading.mixture_sampler import MixturePlan
+from framework.data.loading.mixture_sampler import MixtureSampler
 from tests.support import runs
 from tests.support.multimodal import write_csv, write_shop
 
 SIZES = strategies.dictionaries(strategies.sampled_from("abc"), strategies.integers(1, 40), min_size=1)
 
 
-def task_of(plan, sizes, update):
-    tasks = {[name for name in sizes for _ in range(sizes[name])][sample] for sample in plan.batch(update).samples}
+def task_of(sampler, sizes, update):
+    tasks = {[name for name in sizes for _ in range(sizes[name])][sample] for sample in sampler.batch(update).samples}
     (task,) = tasks
     return task
 
 
 @given(SIZES, strategies.integers(1, 9), strategies.integers(0, 3))
 def test_a_proportional_epoch_has_each_sample_once(sizes, batch, epoch):
-    plan = MixturePlan(sizes, batch, seed=1)
-    batches = [plan.batch(epoch * plan.updates_per_epoch + step + 1) for step in range(plan.updates_per_epoch)]
+    sampler = MixtureSampler(sizes, batch, seed=1)
+    batches = [sampler.batch(epoch * sampler.updates_per_epoch + step + 1) for step in range(sampler.updates_per_epoch)]
     assert sorted(sample for item in batches for sample in item.samples) == list(range(sum(sizes.values())))
     assert [item.ends_epoch for item in batches] == [False] * (len(batches) - 1) + [True]
     assert {item.epoch for item in batches} == {epoch}
@@ -32,17 +32,17 @@ def test_a_proportional_epoch_has_each_sample_once(sizes, batch, epoch):
 )
 def test_a_batch_is_of_one_task_and_depends_on_nothing_before_it(sizes, sampling, updates):
     arguments = (sizes, 4, 7, sampling, {"a": 1, "b": 5, "c": 0.01})
-    used = MixturePlan(*arguments)
+    used = MixtureSampler(*arguments)
     for update in updates:
-        assert used.batch(update).samples.tolist() == MixturePlan(*arguments).batch(update).samples.tolist()
+        assert used.batch(update).samples.tolist() == MixtureSampler(*arguments).batch(update).samples.tolist()
         task_of(used, sizes, update)
 
 
 def test_weights_and_turns_decide_the_share_of_updates_and_a_small_task_starts_over():
     sizes = {"big": 392, "small": 8}
     weighted, in_turn = (
-        MixturePlan(sizes, 4, 0, "weighted", {"big": 1, "small": 3}),
-        MixturePlan(sizes, 4, 0, "round_robin"),
+        MixtureSampler(sizes, 4, 0, "weighted", {"big": 1, "small": 3}),
+        MixtureSampler(sizes, 4, 0, "round_robin"),
     )
     tasks = [task_of(weighted, sizes, update) for update in range(1, 201)]
     assert Counter(tasks) == {"big": 50, "small": 150}

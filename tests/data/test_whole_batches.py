@@ -35,8 +35,12 @@ def test_a_generator_that_is_drawn_from_late_is_keyed_all_the_same(kinds, size):
         seed_all(int(sample_keys(key(0, "train", 3), [index])[0]))
         expected.append(float(DRAWS[kind]()))
     reader, indices = SampleReader(Drawing(kinds), "train", 0, COLLATE), range(len(kinds))
-    pieces = [indices[start : start + size] for start in indices[::size]]
-    assert [value for piece in pieces for value in reader.read_batch(piece, 3, piece)["value"].tolist()] == expected
+    micro_batches = [indices[start : start + size] for start in indices[::size]]
+    assert [
+        value
+        for micro_batch in micro_batches
+        for value in reader.read_batch(micro_batch, 3, micro_batch)["value"].tolist()
+    ] == expected
 
 
 def test_draws_depend_on_the_sample_and_are_uniform_and_independent():
@@ -76,11 +80,11 @@ def test_columns_of_any_kind_give_what_collating_would_also_behind_a_wrapper():
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_batched_augmentation_is_the_same_for_any_cut_and_with_workers(tmp_path, device):
     words = ["dataset=digits", "dataset.shift=1", "model=mlp", "training.max_updates=8", f"training.device={device}"]
-    cases = {"pieces": [], "whole": ["training.micro_batch_size=null"], "workers": ["training.num_workers=2"]}
+    cases = {"micro-batches": [], "whole": ["training.micro_batch_size=null"], "workers": ["training.num_workers=2"]}
     for name, extra in (cases | {"still": ["dataset.shift=0"]}).items():
         runs.train(tmp_path / name, *words, *extra)
-    assert max(runs.gap(tmp_path / "pieces", tmp_path / name) for name in cases) < 1e-5
-    assert runs.gap(tmp_path / "pieces", tmp_path / "still") > 1e-3
+    assert max(runs.gap(tmp_path / "micro-batches", tmp_path / name) for name in cases) < 1e-5
+    assert runs.gap(tmp_path / "micro-batches", tmp_path / "still") > 1e-3
 
 
 MEAN = torch.ones(8)

@@ -1,7 +1,7 @@
 import pytest
 
 from framework.distributed.control.coordinator import Coordinator
-from framework.distributed.control.state import Hub, Limits
+from framework.distributed.control.state import JobState, Limits
 from framework.distributed.topology import Topology
 from framework.errors import Failure, LockstepError
 
@@ -13,21 +13,21 @@ class Job:
 
     def __init__(self, joined=4):
         self.sent = []
-        self.hub = Hub(4, 2, LIMITS, self.sent.append, lambda: 7)
+        self.state = JobState(4, 2, LIMITS, self.sent.append, lambda: 7)
         for rank in range(joined):
-            self.hub.join(rank, f"host{rank // 2}")
+            self.state.join(rank, f"host{rank // 2}")
 
     def arrive(self, name, *ranks):
         for rank in ranks:
-            self.hub.receive(rank, {"type": "arrive", "name": name, "value": rank})
+            self.state.receive(rank, {"type": "arrive", "name": name, "value": rank})
 
     def wait(self, seconds, beating=range(4), **reports):
         for second in range(seconds):
             for rank in beating:
                 report = reports.get(f"rank{rank}", {})
                 moves = second if report.get("moving") else 0
-                self.hub.receive(rank, {"type": "beat", "moves": moves, "place": "load", **report})
-            self.hub.tick(1)
+                self.state.receive(rank, {"type": "beat", "moves": moves, "place": "load", **report})
+            self.state.tick(1)
 
     def of_type(self, kind):
         return [message for message in self.sent if message["type"] == kind]
@@ -43,64 +43,64 @@ def test_a_barrier_releases_only_when_all_have_arrived():
 
 def test_only_the_first_failure_counts():
     job = Job()
-    job.hub.receive(2, {"type": "fail", "failure": vars(Failure("error", 2, "host1", 7, "first"))})
-    job.hub.disconnected(1)
+    job.state.receive(2, {"type": "fail", "failure": vars(Failure("error", 2, "host1", 7, "first"))})
+    job.state.disconnected(1)
     assert [message["failure"]["message"] for message in job.sent] == ["first"]
 
 
 def test_a_rank_that_said_goodbye_is_not_missed():
     job = Job()
-    job.hub.receive(3, {"type": "leave"})
-    job.hub.disconnected(3)
+    job.state.receive(3, {"type": "leave"})
+    job.state.disconnected(3)
     job.wait(100, beating=range(3))
-    assert job.hub.failure is None
+    assert job.state.failure is None
 
 
 def test_a_silent_host_is_named_after_the_heartbeat_timeout():
     job = Job()
     job.wait(60, beating=[0, 1])
-    assert job.hub.failure is None
+    assert job.state.failure is None
     job.wait(1, beating=[0, 1])
-    assert str(job.hub.failure).startswith("rank 2 on host1 failed at update 7: no heartbeat for 60 s")
-    assert "Also silent: rank 3 on host1" in job.hub.failure.message
+    assert str(job.state.failure).startswith("rank 2 on host1 failed at update 7: no heartbeat for 60 s")
+    assert "Also silent: rank 3 on host1" in job.state.failure.message
 
 
 def test_a_node_that_never_comes_is_named_while_waiting_and_at_the_end():
     job = Job(joined=2)
-    job.wait(300, beating=[0, 1], rank0={"patient": True})
+    job.wait(300, beating=[0, 1], rank0={"no_timeout": True})
     notices = [message["notice"] for message in job.sent if "notice" in message]
     assert 2 < len(notices) < 8
     assert all("ranks 2, 3 (node 1)" in notice for notice in notices)
     job.wait(1, beating=[0, 1])
-    assert "never came in 300 s (distributed.timeout). Missing: ranks 2, 3 (node 1)" in str(job.hub.failure)
+    assert "never came in 300 s (distributed.timeout). Missing: ranks 2, 3 (node 1)" in str(job.state.failure)
 
 
 def test_a_stuck_rank_is_told_from_those_that_wait_for_it():
     job = Job()
     job.arrive("loaded", 0, 1)
     job.wait(301, rank3={"waiting": True, "place": "a collective"})
-    assert job.hub.failure.rank == 2
+    assert job.state.failure.rank == 2
     for words in (
         "barrier 'loaded': ranks 0, 1 on host0",
         "Missing, in load: rank 2",
         "Waiting in a collective: rank 3",
     ):
-        assert words in job.hub.failure.message
+        assert words in job.state.failure.message
 
 
-@pytest.mark.parametrize("report", [{"patient": True}, {"moving": True}], ids=["download or compile", "evaluation"])
+@pytest.mark.parametrize("report", [{"no_timeout": True}, {"moving": True}], ids=["download or compile", "evaluation"])
 def test_slow_work_is_no_hang(report):
     job = Job()
     job.wait(3 * 3600, rank0=report)
-    assert job.hub.failure is None
+    assert job.state.failure is None
 
 
 def test_a_pause_falls_on_the_first_safe_point_that_no_rank_has_passed():
     job = Job()
-    job.hub.receive(0, {"type": "pause", "signal": 0})
-    job.hub.receive(1, {"type": "pause", "signal": 15})
+    job.state.receive(0, {"type": "pause", "signal": 0})
+    job.state.receive(1, {"type": "pause", "signal": 15})
     for rank, passed in enumerate([8, 8, 9, 8]):
-        job.hub.receive(rank, {"type": "position", "passed": passed})
+        job.state.receive(rank, {"type": "position", "passed": passed})
     assert job.sent == [{"type": "hold"}, {"type": "resume", "at": 10, "signal": 15}]
 
 

@@ -34,7 +34,7 @@ JOBS = {
     "unsorted": ["dataset={_target_:lab.parts.Listing,root:files,unsorted:true}", "distributed.prepare_on=node"],
     "self-sharding": ["dataset={_target_:lab.parts.Streams,kind:self-sharding}", "training.num_workers=2"],
     "other-settings": ["optimizer.lr='${oc.decode:${oc.env:RANK}}'"],
-    "pieces": ["training.sync_batchnorm=true"],
+    "micro-batches": ["training.sync_batchnorm=true"],
     "ctrl-c": ["fault=INT:1:train:5", "training.num_workers=1"],
     "ctrl-c-fsdp": ["fault=INT:0:train:5", "backend=fsdp"],
     "signal-in-prepare": ["fault=USR1:0:prepare"],
@@ -140,7 +140,7 @@ def test_a_sharded_module_that_one_rank_skips_is_named(lab):
         ("unsorted", "sample 0 of the train split is id 9 here, and id 0 on rank 0"),
         ("self-sharding", "Remove any use of get_worker_info"),
         ("other-settings", "optimizer.lr is '1' for rank 1"),
-        ("pieces", "needs one piece a rank"),
+        ("micro-batches", "needs one micro-batch a rank"),
     ],
 )
 def test_what_would_be_silently_wrong_is_refused(lab, name, words):

@@ -13,5 +13,5 @@ def test_a_heartbeat_asks_for_patience_while_torch_compiles_and_only_then():
         return graph.forward
 
     torch.compile(lambda values: values + 1, backend=compiler)(torch.zeros(1))
-    assert [report["patient"] for report in seen] == [True]
-    assert not whereabouts(threading.get_ident())["patient"]
+    assert [report["no_timeout"] for report in seen] == [True]
+    assert not whereabouts(threading.get_ident())["no_timeout"]

@@ -72,7 +72,9 @@ class Clips:
 )
 def test_a_backend_refuses_what_it_cannot_get_right(backend, override, targets, refused):
     training = compose(runs.NOISY, [override]).settings.training
-    assert [key for key, _ in backend.refusals(training, {"optimizer": torch.optim.AdamW} | targets)] == refused
+    assert [
+        key for key, _ in backend.unsupported_settings(training, {"optimizer": torch.optim.AdamW} | targets)
+    ] == refused
 
 
 def test_a_backend_must_be_one(tmp_path):
@@ -81,20 +83,20 @@ def test_a_backend_must_be_one(tmp_path):
 
 
 def test_any_bytes_and_values_travel_by_sums():
-    meeting, parts = threading.Barrier(3, timeout=20), {}
+    rendezvous, parts = threading.Barrier(3, timeout=20), {}
 
     def on_rank(rank):
         def all_reduce(tensor):
             parts[rank] = tensor.clone()
-            meeting.wait()
+            rendezvous.wait()
             tensor.copy_(sum(parts.values()))
-            meeting.wait()
+            rendezvous.wait()
 
-        seat, value = SimpleNamespace(rank=rank, device=torch.device("cpu")), {"é": [255] * rank}
+        world, value = SimpleNamespace(rank=rank, device=torch.device("cpu")), {"é": [255] * rank}
         data = torch.tensor([255, 0, 128, 255, rank], dtype=torch.uint8)
         from_sums.broadcast(data, rank == 1, all_reduce)
-        gathered = from_sums.collect(value, range(3), rank == 0, seat, all_reduce)
-        return data.tolist(), gathered, from_sums.collect(value, [2], True, seat, all_reduce)
+        gathered = from_sums.collect(value, range(3), rank == 0, world, all_reduce)
+        return data.tolist(), gathered, from_sums.collect(value, [2], True, world, all_reduce)
 
     with ThreadPoolExecutor(3) as pool:
         data, gathered, shared = zip(*pool.map(on_rank, range(3)), strict=True)

@@ -120,13 +120,13 @@ def three(folder):
     words = [*coco(folder / "coco"), "training.batch_size=12"]
     jobs = {f"contrastive-{backend}": [*words, f"backend={backend}"] for backend in ("ddp", "fsdp")}
     jobs["contrastive-buckets"] = [*words, "backend=ddp", "backend.bucket_mb=0.001"]
-    jobs["contrastive-pieces"] = [*words, "training.micro_batch_size=7"]
+    jobs["contrastive-micro-batches"] = [*words, "training.micro_batch_size=7"]
     return alone(folder, "contrastive", words), together(
         folder, 3, jobs | {"refused": [*words, "training.micro_batch_size=3"]}
     )
 
 
-@pytest.mark.parametrize("layout", ["ddp", "fsdp", "buckets", "pieces"])
+@pytest.mark.parametrize("layout", ["ddp", "fsdp", "buckets", "micro-batches"])
 def test_contrastive_gradients_and_recall_on_three_ranks_are_those_of_one(folder, three, layout):
     reference, outcomes = three
     name = f"contrastive-{layout}"
@@ -140,4 +140,6 @@ def test_contrastive_gradients_and_recall_on_three_ranks_are_those_of_one(folder
 def test_a_layout_that_would_hide_negatives_is_refused(three):
     for outcome in three[1]["refused"]:
         assert outcome["code"] == 2
-        assert "losses.contrastive: needs one piece a rank, and there are 4 pieces for 3" in outcome["error"]
+        assert (
+            "losses.contrastive: needs one micro-batch a rank, and there are 4 micro-batches for 3" in outcome["error"]
+        )

@@ -15,7 +15,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import framework
 from framework.errors import ConfigError, DataError, LockstepError
-from framework.records.lock import Hold, Holder
+from framework.records.lock import LockOwner, RunLock
 from framework.records.status import read_status
 from framework.utils.files import RunFolder, write_json
 from tests.support import runs
@@ -162,7 +162,7 @@ def test_a_later_format_is_refused_by_name(run):
 
 def hold_from_another_host(run, timeout):
     path = RunFolder(run).live / "hold.json"
-    write_json(path, asdict(Holder("theirs", None, "another-host", 1, 0.0, timeout)))
+    write_json(path, asdict(LockOwner("theirs", None, "another-host", 1, 0.0, timeout)))
     write_json(RunFolder(run).status, {"state": "running"})
     return path
 
@@ -171,10 +171,10 @@ def test_a_dead_jobs_hold_expires_and_its_run_shows_as_lost(run):
     hold_from_another_host(run, timeout=1)
     assert read_status(RunFolder(run))["state"] == "running"
     began = time.time()
-    hold = Hold(RunFolder(run), 60, None)
-    hold.take()
+    lock = RunLock(RunFolder(run), 60, None)
+    lock.take()
     assert time.time() - began > 0.5
-    hold.release()
+    lock.release()
     assert read_status(RunFolder(run))["state"] == "lost"
 
 
@@ -182,12 +182,12 @@ def test_a_live_job_on_another_host_keeps_its_hold(run):
     heartbeat = threading.Timer(0.5, hold_from_another_host(run, timeout=60).touch)
     heartbeat.start()
     with pytest.raises(ConfigError, match="pid 1 on another-host"):
-        Hold(RunFolder(run), 60, None).take()
+        RunLock(RunFolder(run), 60, None).take()
     heartbeat.join()
 
 
 def test_a_job_that_lost_its_hold_may_not_save(run):
-    first, second = Hold(RunFolder(run), 60, "elastic"), Hold(RunFolder(run), 60, "elastic")
+    first, second = RunLock(RunFolder(run), 60, "elastic"), RunLock(RunFolder(run), 60, "elastic")
     first.take()
     second.take()
     with pytest.raises(LockstepError, match="no longer holds"):

@@ -9,7 +9,7 @@ from framework.cli import lockstep, train
 from framework.sweeps.executors.slots import machine_slots
 from framework.sweeps.executors.slurm_options import seconds_of
 from framework.sweeps.grid import expand
-from framework.sweeps.grid_parser import read_words
+from framework.sweeps.grid_parser import parse_arguments
 from tests.support.runs import NOISY
 
 
@@ -66,7 +66,7 @@ def test_a_bad_grid_is_refused(grid, options, message):
 def test_hydras_grammar_for_sweeps():
     words = ["a=1,2.5,x", "b=range(1,6,2)", "+c=[1,2],[3]", "d=tag(log,interval(1e-3,1))", "e=int(interval(1,4))"]
     words += ["f,g=[1,x],[2,y]", "h=données,b c", "i='x,y'", "j=[1,2]", "k={x:1},null", "slurm.constraint=a|b,[c]"]
-    found = read_words(words)
+    found = parse_arguments(words)
     assert found.grid == {
         "a": [1, 2.5, "x"],
         "b": [1, 3, 5],

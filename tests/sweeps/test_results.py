@@ -153,4 +153,4 @@ def test_a_snapshot_of_another_release_is_not_asked_to_read_todays_configs(tmp_p
     today, same, older = (take_snapshot(tmp_path / name, []) for name in ("a", "b", "c"))
     schema = older.library / "framework" / "config" / "schema.py"
     schema.write_text(schema.read_text().replace("    meta_init: bool\n", ""))
-    assert (same.speaks_like(today), older.speaks_like(today)) == (True, False)
+    assert (same.has_schema_of(today), older.has_schema_of(today)) == (True, False)

@@ -54,9 +54,9 @@ def train_plainly(updates=50):
         epoch, step = divmod(update - 1, 8)
         batch = [sample_at(position, epoch) for position in range(step * 14, min(step * 14 + 14, 101))]
         scores = []
-        for piece, start in enumerate(range(0, len(batch), 4)):
+        for micro_batch, start in enumerate(range(0, len(batch), 4)):
             x = torch.stack([augmented(inputs, index, epoch) for index in batch[start : start + 4]])
-            seed(key(0, "forward", update, piece))
+            seed(key(0, "forward", update, micro_batch))
             scores.append(model["head"](model["body"](x)))
         optimizer.zero_grad()
         nn.functional.cross_entropy(torch.cat(scores), targets[batch]).backward()

@@ -17,7 +17,7 @@ from tests.training.plain_loop import train_plainly
 
 pytestmark = [pytest.mark.ranks, pytest.mark.timeout(900)]
 
-BUCKETS = ["backend=ddp", "backend.bucket_mb=1e-4"]  # Or these small models would be summed in one piece.
+BUCKETS = ["backend=ddp", "backend.bucket_mb=1e-4"]  # Or these small models would be summed in one micro-batch.
 BACKENDS = {"ddp": ["backend=ddp"], "fsdp": ["backend=fsdp", "backend.shard_modules=[body,head]"]}
 SHORT = "training.max_updates=12"
 SKLEARN = [
@@ -47,7 +47,7 @@ RAGGED = {
     "stateful": STATEFUL,
     "tokens": TOKENS,
     "class-weights": ["losses.cross_entropy.class_weights=[1,1,9]", "model.dropout=0", SHORT],
-    "one-piece-a-rank": ["training.micro_batch_size=null", "model.dropout=0", SHORT],
+    "one-micro-batch-a-rank": ["training.micro_batch_size=null", "model.dropout=0", SHORT],
     "tiny-splits": ["dataset.size=2", "dataset.val_size=1", "dataset.test_size=2", SHORT],
     "balanced": ["training.sampling=balanced", SHORT],
     "stream": STREAM,
@@ -63,7 +63,7 @@ RAGGED = {
     "unfrozen": ["model={_target_:lab.parts.Awkward}", "callbacks.thaw={_target_:lab.parts.Thaw}", SHORT],
     "meta": ["training.meta_init=true", SHORT],
 }
-# Pieces of four: BatchNorm over two samples would blow up the rounding.
+# Micro-batches of four: BatchNorm over two samples would blow up the rounding.
 NORM = ["model.norm=true", "dataset.size=100", "training.batch_size=16", SHORT]
 
 
@@ -172,7 +172,7 @@ def test_ragged_cases_on_three_ranks_equal_one_process(folder, case, backend):
 
 
 @pytest.mark.parametrize("case", ["tokens", "class-weights"])
-def test_any_cut_of_the_batch_equals_one_piece(folder, tmp_path, case):
+def test_any_cut_of_the_batch_equals_one_micro_batch(folder, tmp_path, case):
     runs.train(tmp_path / "whole", *RAGGED[case], "training.micro_batch_size=null")
     assert gap(tmp_path / "whole", folder / f"{case}-ddp") < 1e-5
     assert_like_logs(tmp_path / "whole", folder / f"{case}-ddp")
@@ -184,7 +184,7 @@ def test_an_update_with_every_target_masked_has_loss_zero(folder):
     assert all(0 < losses[update] < 5 for update in (1, 3, 4, 6))
 
 
-def test_losses_that_only_some_pieces_report_are_combined_by_name(folder):
+def test_losses_that_only_some_micro_batches_report_are_combined_by_name(folder):
     row = runs.history(folder / "branching-ddp")[0]
     parts = row["loss/cross_entropy"] + 0.01 * (row["loss/own/size"] + row["loss/own/rare"])
     assert row["loss"] == pytest.approx(parts)
@@ -207,7 +207,7 @@ def test_plain_batch_norm_keeps_the_weights_and_fillers_leave_its_statistics_alo
     assert gap(parameters("norm-ddp"), parameters("norm")) < 1e-5
     assert gap(folder / "norm-fsdp", folder / "norm-ddp") < 1e-5
     assert gap(folder / "recomputed", folder / "norm-fsdp") == 0
-    # Rank 0 has two of the four pieces of a full batch, and the only piece of the epoch's last.
+    # Rank 0 has two of the four micro-batches of a full batch, and the only micro-batch of the epoch's last.
     assert runs.weights(folder / "norm-ddp")["body.1.num_batches_tracked"] == 11 * 2 + 1
 
 
@@ -254,7 +254,7 @@ def test_a_checkpoint_moves_between_world_sizes_and_backends(folder):
 
 def test_fp16_under_fsdp_resumes_its_loss_scale(folder):
     def scaler(run, update):
-        return SavedState(folder / run / "checkpoints" / f"update-{update:08}").skeleton["optimization"]["scaler"]
+        return SavedState(folder / run / "checkpoints" / f"update-{update:08}").metadata["optimization"]["scaler"]
 
     saved = scaler("fp16-resumed", 5)
     assert saved["scale"] < 2**16

@@ -39,7 +39,7 @@ class ReleasesTheDisk:
 
 def saved_tensors(run, update):
     saved = SavedState(run / "checkpoints" / f"update-{update:08}")
-    return saved.read([saved.skeleton["weights"], saved.skeleton["optimization"]["state"]], lambda _: None)
+    return saved.read([saved.metadata["weights"], saved.metadata["optimization"]["state"]], lambda _: None)
 
 
 def test_training_goes_on_during_a_save_and_does_not_change_it(tmp_path, monkeypatch):

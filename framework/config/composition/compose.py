@@ -114,7 +114,7 @@ def _with_absolute_paths(settings: Settings, origins: dict[str, str], found: lis
     if source := settings.checkpoint.init_from:
         checkpoint = settings.checkpoint.model_copy(update={"init_from": absolute(source, "checkpoint", "init_from")})
         settings = settings.model_copy(update={"checkpoint": checkpoint})
-    default_dir = f"runs/{name}-{run_hash.digest(run_hash.deciding(settings))}"
+    default_dir = f"runs/{name}-{run_hash.digest(run_hash.hashed_settings(settings))}"
     paths = {
         "work_dir": str(work_dir),
         "save_dir": absolute(env.save_dir or default_dir, "env", "save_dir"),

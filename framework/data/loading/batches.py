@@ -1,4 +1,4 @@
-"""A rank's share of one batch, and the keyed reading of the samples in it."""
+"""Micro-batches, a rank's local batch of them, and the keyed reading of their samples."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,11 +15,11 @@ Batch = Mapping[str, Any]
 _CPU = torch.device("cpu")
 
 
-class Piece(NamedTuple):
+class MicroBatch(NamedTuple):
     number: int  # Its place in the whole batch, whichever rank has it.
     batch: Batch
     indices: Sequence[int]  # In the dataset, or in the stream.
-    filler: bool = False  # A copy of a real piece, run only so that this rank joins the others' collectives.
+    filler: bool = False  # A copy of a real micro-batch, run only so that this rank joins the others' collectives.
 
     @property
     def task(self) -> str | None:
@@ -42,15 +42,15 @@ def as_list(ids: Any) -> list[Any]:
     return list(ids.tolist() if hasattr(ids, "tolist") else ids)
 
 
-class Share(NamedTuple):
-    pieces: list[Piece]  # As many on every rank.
+class LocalBatch(NamedTuple):
+    micro_batches: list[MicroBatch]  # As many on every rank.
     size: int  # Samples over all ranks.
     ends_epoch: bool
 
 
-def with_fillers(pieces: list[Piece], spare: Piece, rounds: int) -> list[Piece]:
-    """A filler repeats a piece of the same batch, so it uses no parameter that the batch leaves unused."""
-    return pieces + [spare._replace(filler=True)] * (rounds - len(pieces))
+def with_fillers(micro_batches: list[MicroBatch], template: MicroBatch, accumulation_steps: int) -> list[MicroBatch]:
+    """A filler repeats a micro-batch of the same batch, so it uses no parameter that the batch leaves unused."""
+    return micro_batches + [template._replace(filler=True)] * (accumulation_steps - len(micro_batches))
 
 
 @dataclass(frozen=True)

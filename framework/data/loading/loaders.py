@@ -1,13 +1,13 @@
-"""From a split to this rank's share of each batch."""
+"""Data loaders: from a split to this rank's local batch for each update."""
 
 import functools
 from collections.abc import Generator, Iterator
 from itertools import count
 from typing import NamedTuple, Protocol
 
-from framework.data.loading.batches import Piece, SampleReader, Share, with_fillers
-from framework.data.loading.sampler import Dealer, Plan
-from framework.data.loading.workers import Loader
+from framework.data.loading.batches import LocalBatch, MicroBatch, SampleReader, with_fillers
+from framework.data.loading.sampler import MicroBatchSplitter, Sampler
+from framework.data.loading.workers import WorkerPool
 
 
 class Position(NamedTuple):
@@ -17,52 +17,56 @@ class Position(NamedTuple):
     batch: int = 0
 
 
-class Feed(Protocol):
+class DataLoader(Protocol):
     @property
     def updates_per_epoch(self) -> int | None: ...
 
-    def shares(self, start: Position, epochs: int | None) -> Generator[Share, None, None]:
+    def local_batches(self, start: Position, epochs: int | None) -> Generator[LocalBatch, None, None]:
         """From `start` until `epochs` whole epochs are done. One set of loader workers serves them all."""
 
-    def first_epoch_forever(self) -> Generator[Share, None, None]:
+    def first_epoch_forever(self) -> Generator[LocalBatch, None, None]:
         """For evaluations: between two of them, loader workers stay, with the first batches of the next in hand."""
 
 
-class IndexedFeed:
+class IndexedLoader:
     """For a dataset with a length: any batch can be read at once, with nothing replayed."""
 
-    def __init__(self, reader: SampleReader, plan: Plan, dealer: Dealer, loader: Loader) -> None:
-        self._read, self._loader = functools.partial(_read_share, reader, plan, dealer), loader
-        self.updates_per_epoch = plan.updates_per_epoch
+    def __init__(self, reader: SampleReader, sampler: Sampler, splitter: MicroBatchSplitter, pool: WorkerPool) -> None:
+        self._read, self._pool = functools.partial(_read_local_batch, reader, sampler, splitter), pool
+        self.updates_per_epoch = sampler.updates_per_epoch
 
-    def shares(self, start: Position, epochs: int | None) -> Generator[Share, None, None]:
+    def local_batches(self, start: Position, epochs: int | None) -> Generator[LocalBatch, None, None]:
         first = start.epoch * self.updates_per_epoch + start.batch + 1
         last = None if epochs is None else epochs * self.updates_per_epoch
-        return self._loader.values(functools.partial(_produce, self._read, first, last))
+        return self._pool.values(functools.partial(_produce, self._read, first, last))
 
-    def first_epoch_forever(self) -> Generator[Share, None, None]:
-        return self._loader.values(functools.partial(_produce_again, self._read, self.updates_per_epoch))
+    def first_epoch_forever(self) -> Generator[LocalBatch, None, None]:
+        return self._pool.values(functools.partial(_produce_again, self._read, self.updates_per_epoch))
 
 
 def _produce(
-    read: functools.partial[Share], first: int, last: int | None, worker: int, workers: int
-) -> Iterator[Share]:
+    read: functools.partial[LocalBatch], first: int, last: int | None, worker: int, workers: int
+) -> Iterator[LocalBatch]:
     return map(read, count(first + worker, workers) if last is None else range(first + worker, last + 1, workers))
 
 
-def _produce_again(read: functools.partial[Share], updates: int, worker: int, workers: int) -> Iterator[Share]:
+def _produce_again(
+    read: functools.partial[LocalBatch], updates: int, worker: int, workers: int
+) -> Iterator[LocalBatch]:
     return (read(1 + turn % updates) for turn in count(worker, workers))
 
 
-def _read_share(reader: SampleReader, plan: Plan, dealer: Dealer, update: int) -> Share:
-    epoch, samples, draws, ends_epoch = plan.batch(update)
+def _read_local_batch(reader: SampleReader, sampler: Sampler, splitter: MicroBatchSplitter, update: int) -> LocalBatch:
+    epoch, samples, draws, ends_epoch = sampler.batch(update)
 
-    def read_piece(number: int, span: range) -> Piece:
+    def read_micro_batch(number: int, span: range) -> MicroBatch:
         indices = samples[span.start : span.stop].tolist()
         own = indices if draws is samples else draws[span.start : span.stop]
-        return Piece(number, reader.read_batch(indices, epoch, own), indices)
+        return MicroBatch(number, reader.read_batch(indices, epoch, own), indices)
 
-    spans = dealer.cut(len(samples))
-    pieces = [read_piece(number, span) for number, span in dealer.own(spans).items()]
-    spare = pieces[0] if pieces else read_piece(0, spans[0])
-    return Share(with_fillers(pieces, spare, dealer.rounds(spans)), len(samples), ends_epoch)
+    spans = splitter.split(len(samples))
+    micro_batches = [read_micro_batch(number, span) for number, span in splitter.own(spans).items()]
+    template = micro_batches[0] if micro_batches else read_micro_batch(0, spans[0])
+    return LocalBatch(
+        with_fillers(micro_batches, template, splitter.accumulation_steps(spans)), len(samples), ends_epoch
+    )

@@ -1,4 +1,4 @@
-"""Which task each update is for. Like `BatchPlan`, a pure function of the seed and the update."""
+"""Which task each update is for. Like `BatchSampler`, a pure function of the seed and the update."""
 
 from collections.abc import Mapping
 from itertools import accumulate
@@ -7,13 +7,13 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from framework.data.loading.sampler import BatchPlan, Planned, permute
+from framework.data.loading.sampler import BatchSampler, SampledBatch, permute
 from framework.utils.seeding import key
 
 Sampling = Literal["proportional", "weighted", "round_robin"]
 
 
-class MixturePlan:
+class MixtureSampler:
     """An epoch gives each task a fixed number of updates, and each task goes through its own epochs at its own pace.
 
     Samples are numbered as if the tasks stood one after another. Without a `seed`, they keep that order.
@@ -27,10 +27,12 @@ class MixturePlan:
         sampling: Sampling = "proportional",
         weights: Mapping[str, float] | None = None,
     ) -> None:
-        self._plans = [BatchPlan(sizes[name], batch_size, None if seed is None else key(seed, name)) for name in sizes]
+        self._samplers = [
+            BatchSampler(sizes[name], batch_size, None if seed is None else key(seed, name)) for name in sizes
+        ]
         self._starts = [0, *accumulate(sizes.values())]
         self._seed, self._in_turn = seed, sampling == "round_robin"
-        self._quotas = [plan.updates_per_epoch for plan in self._plans]
+        self._quotas = [sampler.updates_per_epoch for sampler in self._samplers]
         if sampling == "round_robin":
             self._quotas = [max(self._quotas)] * len(sizes)
         elif sampling == "weighted":
@@ -39,14 +41,14 @@ class MixturePlan:
         self.updates_per_epoch = sum(self._quotas)
         self._schedule: tuple[int, NDArray[np.int64], NDArray[np.int64]] | None = None
 
-    def batch(self, update: int) -> Planned:
+    def batch(self, update: int) -> SampledBatch:
         epoch, step = divmod(update - 1, self.updates_per_epoch)
         if self._schedule is None or self._schedule[0] != epoch:
             self._schedule = epoch, *self._draw(epoch)
         task, turn = int(self._schedule[1][step]), int(self._schedule[2][step])
-        own = self._plans[task].batch(epoch * self._quotas[task] + turn + 1)
+        own = self._samplers[task].batch(epoch * self._quotas[task] + turn + 1)
         samples = own.samples + self._starts[task]
-        return Planned(own.epoch, samples, samples, step + 1 == self.updates_per_epoch)
+        return SampledBatch(own.epoch, samples, samples, step + 1 == self.updates_per_epoch)
 
     def _draw(self, epoch: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """For each update of the epoch, its task, and how many of that task's came before it."""

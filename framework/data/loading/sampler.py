@@ -1,4 +1,4 @@
-"""Which samples each update sees, and how they are cut into pieces. All of it is a pure function of its arguments."""
+"""Which samples each update sees, and how they are split into micro-batches. Nothing here keeps state."""
 
 from dataclasses import dataclass
 from itertools import pairwise
@@ -13,7 +13,7 @@ _BLOCK = 8192  # Positions computed at once: enough to hide NumPy's cost a call,
 _ROUNDS = 8
 
 
-class Planned(NamedTuple):
+class SampledBatch(NamedTuple):
     """The batch of one update."""
 
     epoch: int
@@ -22,13 +22,13 @@ class Planned(NamedTuple):
     ends_epoch: bool
 
 
-class Plan(Protocol):
+class Sampler(Protocol):
     updates_per_epoch: int
 
-    def batch(self, update: int) -> Planned: ...
+    def batch(self, update: int) -> SampledBatch: ...
 
 
-class BatchPlan:
+class BatchSampler:
     """An epoch is a sequence of `num_samples` positions, and each update takes the next `batch_size` of them."""
 
     def __init__(
@@ -40,10 +40,10 @@ class BatchPlan:
         self._cumulative = None if weights is None else np.cumsum(weights)
         self._block: tuple[tuple[int, int], NDArray[np.int64]] | None = None
 
-    def batch(self, update: int) -> Planned:
+    def batch(self, update: int) -> SampledBatch:
         (epoch, positions), samples = self.positions(update), self.samples(update)
         draws = samples if self._cumulative is None else positions
-        return Planned(epoch, samples, draws, positions.stop == self.num_samples)
+        return SampledBatch(epoch, samples, draws, positions.stop == self.num_samples)
 
     def positions(self, update: int) -> tuple[int, range]:
         """The epoch, from 0, and the positions in it. Updates count from 1."""
@@ -96,14 +96,14 @@ def permute(positions: NDArray[np.int64], size: int, seed: int) -> NDArray[np.in
 
 
 @dataclass(frozen=True)
-class Dealer:
-    """Cuts a batch into pieces, and deals them to the ranks in turn."""
+class MicroBatchSplitter:
+    """Splits a batch into micro-batches, and assigns them to the ranks in turn."""
 
     micro_batch_size: int | None
     rank: int
     world_size: int
 
-    def cut(self, size: int) -> list[range]:
+    def split(self, size: int) -> list[range]:
         if self.micro_batch_size:
             bounds = [*range(0, size, self.micro_batch_size), size]
         else:
@@ -111,10 +111,10 @@ class Dealer:
             bounds = [-(-size * number // count) for number in range(count + 1)]
         return [range(start, stop) for start, stop in pairwise(bounds)]
 
-    def own(self, pieces: list[range]) -> dict[int, range]:
-        """This rank's pieces, by their number in the batch."""
-        return {number: pieces[number] for number in range(self.rank, len(pieces), self.world_size)}
+    def own(self, micro_batches: list[range]) -> dict[int, range]:
+        """This rank's micro-batches, by their number in the batch."""
+        return {number: micro_batches[number] for number in range(self.rank, len(micro_batches), self.world_size)}
 
-    def rounds(self, pieces: list[range]) -> int:
+    def accumulation_steps(self, micro_batches: list[range]) -> int:
         """How many forward passes every rank makes."""
-        return -(-len(pieces) // self.world_size)
+        return -(-len(micro_batches) // self.world_size)

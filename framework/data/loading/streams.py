@@ -9,14 +9,16 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from framework.data.loading.batches import Batch, Piece, SampleReader, Share, summarise, with_fillers
+from framework.data.loading.batches import Batch, LocalBatch, MicroBatch, SampleReader, summarise, with_fillers
 from framework.data.loading.loaders import Position
-from framework.data.loading.sampler import Dealer
-from framework.data.loading.workers import Loader
+from framework.data.loading.sampler import MicroBatchSplitter
+from framework.data.loading.workers import WorkerPool
 from framework.distributed.backends.base import Backend
 from framework.errors import DataError
 
-Produced = tuple[str, list[Piece]] | None  # How the worker's stream began, and the rank's pieces of one batch.
+Produced = (
+    tuple[str, list[MicroBatch]] | None
+)  # How the worker's stream began, and the rank's micro-batches of one batch.
 
 SELF_SHARDING = (
     "Lockstep deals a stream's items to ranks and loader workers itself, so __iter__ must give the same items "
@@ -48,7 +50,7 @@ class StreamReader:
 
     reader: SampleReader
     batch_size: int
-    dealer: Dealer
+    splitter: MicroBatchSplitter
     sharded: bool  # Each rank has a stream of its own, rather than its part of every batch of one stream.
 
     def produce(
@@ -66,14 +68,14 @@ class StreamReader:
 
     def _batches(self, start: Position) -> Iterator[Callable[[], Produced]]:
         """For each batch that is left in the epoch, the work that makes it."""
-        spans = self.dealer.cut(self.batch_size)
-        own, stream, shard, stride = self.dealer.own(spans), self.reader.dataset, 0, self.batch_size
+        spans = self.splitter.split(self.batch_size)
+        own, stream, shard, stride = self.splitter.own(spans), self.reader.dataset, 0, self.batch_size
         if self.sharded:
             if not own:
                 return
-            # Only ranks that get pieces get shards, or some shards would never be read.
-            shard = self.dealer.rank
-            stream, stride = stream.shard(min(len(spans), self.dealer.world_size), shard), 0
+            # Only ranks that get micro-batches get shards, or some shards would never be read.
+            shard = self.splitter.rank
+            stream, stride = stream.shard(min(len(spans), self.splitter.world_size), shard), 0
             for number, span in own.items():
                 own[number] = range(stride, stride := stride + len(span))
         items, opening = stream_items(self.reader, stream, start.epoch, shard), ""
@@ -81,7 +83,7 @@ class StreamReader:
         def finish(chunk: list[Any], offset: int) -> Produced:
             parts = {number: span for number, span in own.items() if span.start < len(chunk)}
             return opening, [
-                self._piece(number, chunk, span, offset, start.epoch, shard) for number, span in parts.items()
+                self._micro_batch(number, chunk, span, offset, start.epoch, shard) for number, span in parts.items()
             ]
 
         for batch in count():
@@ -91,10 +93,12 @@ class StreamReader:
             if batch >= start.batch:
                 yield functools.partial(finish, chunk, batch * stride)
 
-    def _piece(self, number: int, chunk: list[Any], span: range, offset: int, epoch: int, shard: int) -> Piece:
+    def _micro_batch(
+        self, number: int, chunk: list[Any], span: range, offset: int, epoch: int, shard: int
+    ) -> MicroBatch:
         positions = range(offset + span.start, offset + min(span.stop, len(chunk)))
         items = [self._finish(chunk[position - offset], epoch, shard, position) for position in positions]
-        return Piece(number, self.reader.collate(items), list(positions))
+        return MicroBatch(number, self.reader.collate(items), list(positions))
 
     def _finish(self, item: Any, epoch: int, shard: int, position: int) -> Batch:
         self.reader.seed_for(epoch, shard, position, "process")
@@ -102,58 +106,60 @@ class StreamReader:
         return self.reader.checked(process(item) if process else item)
 
 
-class StreamFeed:
+class StreamLoader:
     """Ranks compare what they have read before each batch, so that an epoch ends for all at once."""
 
     updates_per_epoch = None
 
-    def __init__(self, reader: StreamReader, loader: Loader, backend: Backend) -> None:
-        self._reader, self._loader, self._backend = reader, loader, backend
+    def __init__(self, reader: StreamReader, pool: WorkerPool, backend: Backend) -> None:
+        self._reader, self._pool, self._backend = reader, pool, backend
 
-    def shares(self, start: Position, epochs: int | None) -> Generator[Share, None, None]:
-        return self._shares(start, epochs, again=False)
+    def local_batches(self, start: Position, epochs: int | None) -> Generator[LocalBatch, None, None]:
+        return self._local_batches(start, epochs, again=False)
 
-    def first_epoch_forever(self) -> Generator[Share, None, None]:
-        return self._shares(Position(), None, again=True)
+    def first_epoch_forever(self) -> Generator[LocalBatch, None, None]:
+        return self._local_batches(Position(), None, again=True)
 
-    def _shares(self, start: Position, epochs: int | None, again: bool) -> Generator[Share, None, None]:
-        with closing(self._loader.values(functools.partial(self._reader.produce, start, epochs, again))) as produced:
+    def _local_batches(self, start: Position, epochs: int | None, again: bool) -> Generator[LocalBatch, None, None]:
+        with closing(self._pool.values(functools.partial(self._reader.produce, start, epochs, again))) as produced:
             while epochs is None or start.epoch < epochs:
-                yield from self._epoch(self._own_pieces(produced), start)
+                yield from self._epoch(self._own_micro_batches(produced), start)
                 start = Position(start.epoch + (not again))
 
-    def _epoch(self, own: Iterator[list[Piece]], start: Position) -> Iterator[Share]:
+    def _epoch(self, own: Iterator[list[MicroBatch]], start: Position) -> Iterator[LocalBatch]:
         # A resume first reads past the finished part of the epoch.
-        with self._loader.coordinator.patient() if start.batch else nullcontext():
+        with self._pool.coordinator.no_timeout() if start.batch else nullcontext():
             first = next(own, [])
-        share = self._agree(first)
-        if share is None:
+        local_batch = self._agree(first)
+        if local_batch is None:
             raise DataError(
                 f"the {self._reader.reader.split} stream has no batch {start.batch + 1} in epoch "
                 f"{start.epoch + 1}. Its __iter__ must start afresh each time, with the same items."
             )
-        while share:
+        while local_batch:
             following = self._agree(next(own, []))
-            yield share._replace(ends_epoch=following is None)
-            share = following
+            yield local_batch._replace(ends_epoch=following is None)
+            local_batch = following
 
-    def _own_pieces(self, produced: Iterator[Produced]) -> Iterator[list[Piece]]:
+    def _own_micro_batches(self, produced: Iterator[Produced]) -> Iterator[list[MicroBatch]]:
         """Up to the end of this rank's epoch."""
         first_opening = None
         while batch := next(produced):
-            opening, pieces = batch
+            opening, micro_batches = batch
             first_opening = first_opening or opening
             if opening != first_opening:
                 raise DataError(f"loader workers see different streams: {first_opening} and {opening}. {SELF_SHARDING}")
-            yield pieces
+            yield micro_batches
 
-    def _agree(self, pieces: list[Piece]) -> Share | None:
-        sizes = self._loader.coordinator.gather("next batch of the stream", [len(piece.indices) for piece in pieces])
+    def _agree(self, micro_batches: list[MicroBatch]) -> LocalBatch | None:
+        sizes = self._pool.coordinator.gather(
+            "next batch of the stream", [len(micro_batch.indices) for micro_batch in micro_batches]
+        )
         if not any(sizes):
             return None
-        spare = pieces[0] if pieces else None
+        template = micro_batches[0] if micro_batches else None
         if not all(sizes):
             source = next(rank for rank, own in enumerate(sizes) if own)
-            spare = self._backend.share(spare, source)
-        assert spare
-        return Share(with_fillers(pieces, spare, max(map(len, sizes))), sum(map(sum, sizes)), False)
+            template = self._backend.share(template, source)
+        assert template
+        return LocalBatch(with_fillers(micro_batches, template, max(map(len, sizes))), sum(map(sum, sizes)), False)

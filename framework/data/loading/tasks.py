@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.utils.data import Dataset
 
-from framework.data.loading.mixture_sampler import MixturePlan, Sampling
+from framework.data.loading.mixture_sampler import MixtureSampler, Sampling
 
 
 class Tasks(Dataset[dict[str, Any]]):
@@ -27,6 +27,6 @@ class Tasks(Dataset[dict[str, Any]]):
         own = index - self.starts[name]
         return {"id": own, **self._parts[name][own], "task": name}
 
-    def plan(self, batch_size: int, seed: int | None, training: bool) -> MixturePlan:
+    def sampler(self, batch_size: int, seed: int | None, training: bool) -> MixtureSampler:
         sizes = {name: len(part) for name, part in self._parts.items()}
-        return MixturePlan(sizes, batch_size, seed, self._sampling if training else "proportional", self._weights)
+        return MixtureSampler(sizes, batch_size, seed, self._sampling if training else "proportional", self._weights)

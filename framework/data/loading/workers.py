@@ -27,7 +27,7 @@ _FORK_SECONDS = 3
 
 
 @dataclass(frozen=True)
-class Loader:
+class WorkerPool:
     coordinator: Coordinator
     workers: int
     start_method: str | None

@@ -14,7 +14,7 @@ from torch import Tensor
 from framework.data.processors.base import Item
 from framework.errors import DataError
 
-_STEP = 12  # Pieces are padded to a multiple of this: few shapes, and none wasted on the usual 36 regions.
+_STEP = 12  # Micro-batches are padded to a multiple of this: few shapes, and none wasted on the usual 36 regions.
 
 
 class RegionProcessor:

@@ -142,7 +142,7 @@ def _text(value: Any, role: str = "text") -> str:
             value.encode()  # JSON can spell half of a character, which nothing can store.
         return value
     if isinstance(value, list | dict | bytes):
-        raise ValueError(f"its {role} is a {type(value).__name__}, and must be one piece of text")
+        raise ValueError(f"its {role} is a {type(value).__name__}, and must be one micro-batch of text")
     return "" if value is None or (isinstance(value, float) and math.isnan(value)) else str(value)
 
 

@@ -43,7 +43,9 @@ class World:
 
 # Gives a module's own tensors their device and values. Called on parents before their children.
 Materialise = Callable[[nn.Module], None]
-Refusals = Iterator[tuple[str, str]]  # A config key, and why the backend cannot keep the promises with its value.
+UnsupportedSettings = Iterator[
+    tuple[str, str]
+]  # A config key, and why the backend cannot keep the promises with its value.
 
 
 class Backend:
@@ -54,13 +56,13 @@ class Backend:
     keeps_strides = True  # Whether parameters may be channels-last. Shards have to be contiguous.
     saving_group: Any = None  # If so, a process group for the saves alone, since they run beside training.
 
-    _learner: nn.Module | None = None
+    _train_module: nn.Module | None = None
     _summed_at_once: Sequence[Tensor] = ()  # The parameters whose gradients `finish_backward` sums.
     _flat: FlatGradients | None = None
     _saved_buffers: set[str] | None = None
     _undo: ExitStack | None = None
 
-    def refusals(self, training: Training, targets: Mapping[str, Any]) -> Refusals:
+    def unsupported_settings(self, training: Training, targets: Mapping[str, Any]) -> UnsupportedSettings:
         """Before any worker starts. `targets` has each component's class by its key."""
         return iter(())
 
@@ -71,10 +73,10 @@ class Backend:
         """Before `wrap`: ask that no collective run inside a forward or backward pass. Return whether none will."""
         return True
 
-    def wrap(self, learner: nn.Module, materialise: Materialise) -> nn.Module:
+    def wrap(self, train_module: nn.Module, materialise: Materialise) -> nn.Module:
         """Put the model and its losses on the device. Return what to call for a training pass."""
-        self._place(learner, materialise)
-        self._summed_at_once = list(learner.parameters())
+        self._place(train_module, materialise)
+        self._summed_at_once = list(train_module.parameters())
         if any(map(is_lazy, self._summed_at_once)):
             raise ConfigError("model: has lazy layers, whose size ranks cannot agree on. Give their sizes.")
         shapes = self.world.exchange("parameters", repr([tuple(item.shape) for item in self._summed_at_once]))
@@ -83,21 +85,21 @@ class Backend:
         for parameter in self._summed_at_once:
             self._take_rank_zeros([parameter])
         self._share_buffers()
-        return learner
+        return train_module
 
     def begin_training(self, wrapped: nn.Module, optimizer: Optimizer, training: Training) -> nn.Module:
         """Once the weights and the optimizer's state have been restored. Return what to call for a training pass."""
         return wrapped
 
     def accumulating(self) -> AbstractContextManager[Any]:
-        """Around the forward and backward pass of each piece but an update's last."""
+        """Around the forward and backward pass of each micro-batch but an update's last."""
         return nullcontext()
 
     def backward(self, loss: Tensor) -> None:
         loss.backward()
 
     def finish_backward(self) -> None:
-        """After an update's last piece: leave every rank with the sum, not the mean, of all gradients."""
+        """After an update's last micro-batch: leave every rank with the sum, not the mean, of all gradients."""
         trainable = [parameter for parameter in self._summed_at_once if parameter.requires_grad]
         if self._flat is None or list(map(id, trainable)) != list(map(id, self._flat.parameters)):
             self._flat = FlatGradients(trainable)
@@ -134,14 +136,14 @@ class Backend:
 
     def teardown(self, failed: bool) -> None:
         """Undo `setup` and `wrap`, however far they got."""
-        learner, self._learner, self._summed_at_once, self._flat = self._learner, None, (), None
+        train_module, self._train_module, self._summed_at_once, self._flat = self._train_module, None, (), None
         with self._undoing:
-            if learner is not None:
-                learner.zero_grad()
+            if train_module is not None:
+                train_module.zero_grad()
                 if self.world.device.type == "cuda":
                     # After an error on the device, every call raises it again, which must not replace the first cause.
                     with suppress(RuntimeError) if failed else nullcontext():
-                        learner.cpu()
+                        train_module.cpu()
                         gc.collect()
                         torch.cuda.empty_cache()
 
@@ -160,19 +162,19 @@ class Backend:
     def _default_variables(self, **values: object) -> None:
         self._set_variables(**{name: value for name, value in values.items() if name not in os.environ})
 
-    def _place(self, learner: nn.Module, materialise: Materialise) -> nn.Module:
-        self._learner = learner
-        for module in learner.modules():
+    def _place(self, train_module: nn.Module, materialise: Materialise) -> nn.Module:
+        self._train_module = train_module
+        for module in train_module.modules():
             materialise(module)
-        return learner.to(self.world.device)
+        return train_module.to(self.world.device)
 
     def _share_buffers(self) -> None:
         """Rank 0's buffers, such as BatchNorm's running statistics, become everyone's."""
-        assert self._learner is not None
+        assert self._train_module is not None
         if self._saved_buffers is None:  # The rest are constants or caches, whose size may differ among ranks.
-            self._saved_buffers = self._learner.state_dict().keys() & dict(self._learner.named_buffers())
+            self._saved_buffers = self._train_module.state_dict().keys() & dict(self._train_module.named_buffers())
         if saved := self._saved_buffers:
-            self._take_rank_zeros(buffer for name, buffer in self._learner.named_buffers() if name in saved)
+            self._take_rank_zeros(buffer for name, buffer in self._train_module.named_buffers() if name in saved)
 
     @torch.no_grad()
     def _take_rank_zeros(self, tensors: Iterable[Tensor]) -> None:

@@ -19,7 +19,7 @@ from framework.distributed.backends.support.flat_gradients import has_sparse_gra
 class DDP(ProcessGroupBackend):
     """Trains with DistributedDataParallel, which sums each `bucket_mb` of gradients while the next are computed.
 
-    Gradients that fit in one bucket have nothing to overlap with, and are summed at once after the last piece.
+    Gradients that fit in one bucket have nothing to overlap with, and are summed at once after the last micro-batch.
     """
 
     _wrapped: DistributedDataParallel | None = None
@@ -33,17 +33,17 @@ class DDP(ProcessGroupBackend):
         self._passes_are_local = True
         return True
 
-    def wrap(self, learner: nn.Module, materialise: Materialise) -> nn.Module:
-        super().wrap(learner, materialise)
-        parameters = list(learner.parameters())
+    def wrap(self, train_module: nn.Module, materialise: Materialise) -> nn.Module:
+        super().wrap(train_module, materialise)
+        parameters = list(train_module.parameters())
         is_small = (
             sum(parameter.nbytes for parameter in parameters if parameter.requires_grad) <= self._bucket_mb * 2**20
         )
-        if self._passes_are_local or (is_small and not has_sparse_gradients(learner)):
-            return learner
+        if self._passes_are_local or (is_small and not has_sparse_gradients(train_module)):
+            return train_module
         # DDP's buckets hold only what is trainable at the start, and a callback may unfreeze more.
         self._summed_at_once = [parameter for parameter in parameters if not parameter.requires_grad]
-        self._wrapped = self._with_buckets(learner)
+        self._wrapped = self._with_buckets(train_module)
         return self._wrapped
 
     def accumulating(self) -> AbstractContextManager[Any]:
@@ -53,14 +53,14 @@ class DDP(ProcessGroupBackend):
         self._wrapped = None
         super().teardown(failed)
 
-    def _with_buckets(self, learner: nn.Module) -> DistributedDataParallel:
+    def _with_buckets(self, train_module: nn.Module) -> DistributedDataParallel:
         # Buffers are sent once an update, in `finish_backward`. Newer torch has another name for the switch.
         has_new_name = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
         options: dict[str, Any] = {"forward_sync_buffers" if has_new_name else "broadcast_buffers": False}
         options |= {"bucket_cap_mb": self._bucket_mb, "gradient_as_bucket_view": True}
         # find_unused_parameters also fixes the buckets. DDP otherwise regroups them after the first update, which
         # changes the order of sums, and a resumed run would differ from an uninterrupted one in the last bit.
-        wrapped = DistributedDataParallel(learner, find_unused_parameters=True, **options)
+        wrapped = DistributedDataParallel(train_module, find_unused_parameters=True, **options)
         wrapped.register_comm_hook(None, _sum_bucket)
         _spend_unused_parameters_warning(self.world.device)
         return wrapped

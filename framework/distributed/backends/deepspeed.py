@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from framework.config.schema import Training
-from framework.distributed.backends.base import Materialise, Refusals, World
+from framework.distributed.backends.base import Materialise, UnsupportedSettings, World
 from framework.distributed.backends.process_group import ProcessGroupBackend, Transport
 from framework.distributed.backends.support.guards import CallOrder, parameters_behind
 from framework.distributed.backends.support.zero_state import ZeroState
@@ -38,7 +38,7 @@ class DeepSpeed(ProcessGroupBackend):
     def check_arguments() -> None:
         require("deepspeed")
 
-    def refusals(self, training: Training, targets: Mapping[str, Any]) -> Refusals:
+    def unsupported_settings(self, training: Training, targets: Mapping[str, Any]) -> UnsupportedSettings:
         if training.precision == "fp16":
             yield "training.precision", "DeepSpeed's loss scale would not be saved. Use bf16, or backend=ddp or fsdp."
         if training.compile and self._stage == 3:
@@ -66,10 +66,10 @@ class DeepSpeed(ProcessGroupBackend):
     def keep_passes_local(self) -> bool:
         return False
 
-    def wrap(self, learner: nn.Module, materialise: Materialise) -> nn.Module:
-        super().wrap(learner, materialise)
+    def wrap(self, train_module: nn.Module, materialise: Materialise) -> nn.Module:
+        super().wrap(train_module, materialise)
         self._summed_at_once = ()
-        return learner
+        return train_module
 
     def begin_training(self, wrapped: nn.Module, optimizer: Optimizer, training: Training) -> nn.Module:
         self._trainable: dict[Tensor, str] = {
@@ -118,8 +118,10 @@ class DeepSpeed(ProcessGroupBackend):
     @contextmanager
     def plain_state(self) -> Iterator[None]:
         with ExitStack() as stack:
-            if self._state and self._learner:
-                stack.enter_context(self._library.zero.GatheredParameters(self._learner.parameters(), modifier_rank=0))
+            if self._state and self._train_module:
+                stack.enter_context(
+                    self._library.zero.GatheredParameters(self._train_module.parameters(), modifier_rank=0)
+                )
                 stack.enter_context(self._state.gathered(keep=self.world.rank == 0))
             yield
 
@@ -129,7 +131,7 @@ class DeepSpeed(ProcessGroupBackend):
         super().teardown(failed)
 
     def _config(self, training: Training) -> dict[str, Any]:
-        """Pieces are cut and losses are scaled before DeepSpeed sees them, and autocast runs inside the model."""
+        """Lockstep splits the batch and scales the losses itself. Autocast runs inside the model."""
         return {
             "train_micro_batch_size_per_gpu": training.micro_batch_size or -(-training.batch_size // self.world.size),
             "gradient_accumulation_steps": 1,

@@ -42,9 +42,9 @@ class FSDP(ProcessGroupBackend):
     def keep_passes_local(self) -> bool:
         return False
 
-    def wrap(self, learner: nn.Module, materialise: Materialise) -> nn.Module:
-        self._learner = learner
-        units = self._units(learner.get_submodule("model"))
+    def wrap(self, train_module: nn.Module, materialise: Materialise) -> nn.Module:
+        self._train_module = train_module
+        units = self._units(train_module.get_submodule("model"))
         assert dist.group.WORLD
         mesh = self._mesh = DeviceMesh.from_group(dist.group.WORLD, self.world.device.type)
         visited: set[nn.Module] = set()
@@ -58,18 +58,20 @@ class FSDP(ProcessGroupBackend):
                     shard(child)
             if module in units and self._recomputes:
                 _recompute_in_backward(module)
-            if module in units or module is learner:
+            if module in units or module is train_module:
                 sharded = fully_shard(module, mesh=mesh, reshard_after_forward=True)
                 # Losses come already divided by their count, so gradients are summed.
                 sharded.set_gradient_divide_factor(1.0)
                 sharded.set_force_sum_reduction_for_comms(True)
 
-        shard(learner)
-        if hasattr(learner, "set_reduce_scatter_unused_params"):  # Not in torch 2.9.
-            learner.set_reduce_scatter_unused_params(True)  # type: ignore[operator]
-        CallOrder(self.world.coordinator, "drop from backend.shard_modules what some pieces skip").watch(learner, units)
-        self._used = UsedParameters(learner, units)
-        return learner
+        shard(train_module)
+        if hasattr(train_module, "set_reduce_scatter_unused_params"):  # Not in torch 2.9.
+            train_module.set_reduce_scatter_unused_params(True)  # type: ignore[operator]
+        CallOrder(self.world.coordinator, "drop from backend.shard_modules what some micro-batches skip").watch(
+            train_module, units
+        )
+        self._used = UsedParameters(train_module, units)
+        return train_module
 
     def finish_backward(self) -> None:
         assert self._used

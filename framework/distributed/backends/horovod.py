@@ -16,7 +16,7 @@ _POLL_SECONDS = 0.0001
 
 
 class Horovod(Backend):
-    """Sums all gradients at once after an update's last piece. Each rank's optimizer then makes the same step.
+    """Sums all gradients at once after an update's last micro-batch. Each rank's optimizer then makes the same step.
 
     So no optimizer state is ever broadcast, which Horovod would do by making a step of its own.
     """
@@ -83,8 +83,8 @@ class Horovod(Backend):
         """On rank 0: the server through which gloo's ranks find each other. Return its port."""
         if self.world.rank != 0:
             return None
-        http, meeting = optional("horovod.runner.http.http_server"), self.world.coordinator.meeting
-        host = "" if meeting and not meeting.is_private else LOOPBACK
+        http, rendezvous = optional("horovod.runner.http.http_server"), self.world.coordinator.rendezvous
+        host = "" if rendezvous and not rendezvous.is_private else LOOPBACK
         server = self._undoing.enter_context(http.RendezvousHTTPServer((host, 0), http.RendezvousHandler, False))
         thread = threading.Thread(target=server.serve_forever, args=[0.05], name="lockstep-horovod", daemon=True)
         thread.start()

@@ -93,13 +93,13 @@ class ProcessGroupBackend(Backend):
 
     def _open_store(self) -> dist.Store:
         coordinator = self.world.coordinator
-        if coordinator.meeting is None:
+        if coordinator.rendezvous is None:
             return dist.HashStore()
         if coordinator.rank != 0:
             port = coordinator.gather("process group")[0]
             return dist.TCPStore(self.world.placement.rank_zero_address, port, timeout=NO_TIMEOUT)
         # Given only a port, the store would listen on every interface.
-        listener = coordinator.meeting.listen()
+        listener = coordinator.rendezvous.listen()
         port = listener.getsockname()[1]
         store = dist.TCPStore("127.0.0.1", port, is_master=True, timeout=NO_TIMEOUT, master_listen_fd=listener.detach())
         coordinator.gather("process group", port)

@@ -12,8 +12,8 @@ class Single(Backend):
 
     max_world_size = 1
 
-    def wrap(self, learner: nn.Module, materialise: Materialise) -> nn.Module:
-        return self._place(learner, materialise)
+    def wrap(self, train_module: nn.Module, materialise: Materialise) -> nn.Module:
+        return self._place(train_module, materialise)
 
     def finish_backward(self) -> None:
         pass

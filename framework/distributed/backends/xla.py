@@ -9,14 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from framework.config.schema import Training
-from framework.distributed.backends.base import Materialise, Refusals, World
+from framework.distributed.backends.base import Materialise, UnsupportedSettings, World
 from framework.distributed.backends.single import Single
 from framework.errors import ConfigError
 from framework.utils.imports import optional, require
 
 
 class XLA(Single):
-    """Trains on one device or, with `spmd`, splits each piece's samples over all. `debug` explains each compilation."""
+    """Trains on one device or, with `spmd`, shards each micro-batch over all. `debug` explains each compilation."""
 
     keeps_strides = False
     _mesh: Any = None
@@ -28,7 +28,7 @@ class XLA(Single):
     def check_arguments() -> None:
         require("torch_xla")
 
-    def refusals(self, training: Training, targets: Mapping[str, Any]) -> Refusals:
+    def unsupported_settings(self, training: Training, targets: Mapping[str, Any]) -> UnsupportedSettings:
         if training.precision == "fp16":
             yield "training.precision", "backend=xla has no loss scaling. Use bf16."
         if training.compile:
@@ -59,19 +59,19 @@ class XLA(Single):
     def keep_passes_local(self) -> bool:
         return False
 
-    def wrap(self, learner: nn.Module, materialise: Materialise) -> nn.Module:
-        for module in learner.modules():
+    def wrap(self, train_module: nn.Module, materialise: Materialise) -> nn.Module:
+        for module in train_module.modules():
             materialise(module)
         # Moving to XLA makes a new parameter for each name, which would untie those that share one.
-        first_names = {parameter: name for name, parameter in learner.named_parameters()}
-        ties = [(name, first_names[item]) for name, item in learner.named_parameters(remove_duplicate=False)]
-        self._place(learner, lambda _: None)
+        first_names = {parameter: name for name, parameter in train_module.named_parameters()}
+        ties = [(name, first_names[item]) for name, item in train_module.named_parameters(remove_duplicate=False)]
+        self._place(train_module, lambda _: None)
         for name, first in ties:
             owner, _, attribute = name.rpartition(".")
-            setattr(learner.get_submodule(owner), attribute, learner.get_parameter(first))
-        learner.register_forward_pre_hook(self._before_pass)
-        learner.register_forward_hook(self._after_pass)
-        return learner
+            setattr(train_module.get_submodule(owner), attribute, train_module.get_parameter(first))
+        train_module.register_forward_pre_hook(self._before_pass)
+        train_module.register_forward_hook(self._after_pass)
+        return train_module
 
     def step(self, clip_and_step: Callable[[], None]) -> None:
         clip_and_step()
@@ -79,9 +79,9 @@ class XLA(Single):
 
     def backward(self, loss: Tensor) -> None:
         loss.backward()
-        self._xla.sync()  # One graph a piece, however many there are.
+        self._xla.sync()  # One graph a micro-batch, however many there are.
 
-    def _before_pass(self, learner: nn.Module, arguments: tuple[Any, ...]) -> None:
+    def _before_pass(self, train_module: nn.Module, arguments: tuple[Any, ...]) -> None:
         if self._mesh is None:
             return
         for value in arguments[0].values():
@@ -89,6 +89,6 @@ class XLA(Single):
                 spec = ("data", *[None] * (value.dim() - 1))
                 optional("torch_xla.distributed.spmd").mark_sharding(value, self._mesh, spec)
 
-    def _after_pass(self, learner: nn.Module, *_: Any) -> None:
-        if not learner.training:  # Or each value that is read would run the pass again.
+    def _after_pass(self, train_module: nn.Module, *_: Any) -> None:
+        if not train_module.training:  # Or each value that is read would run the pass again.
             self._xla.sync()

@@ -18,14 +18,14 @@ LOOPBACK = "127.0.0.1"
 
 
 @dataclass(frozen=True)
-class Invitation:
+class Endpoint:
     hosts: list[str]
     port: int
     token: str = ""  # Tells this job's rank 0 from whoever listens at an address left by an earlier one.
 
 
 @dataclass(frozen=True)
-class Meeting:
+class RendezvousAddress:
     address: tuple[str, int] | None = None
     file: str | None = None
     one_machine: bool = False
@@ -45,11 +45,11 @@ class Meeting:
         family = socket.AF_INET6 if both else socket.AF_INET
         return socket.create_server(("", port), family=family, dualstack_ipv6=both, backlog=socket.SOMAXCONN)
 
-    def host(self) -> tuple[socket.socket, Invitation]:
+    def host(self) -> tuple[socket.socket, Endpoint]:
         """On rank 0: start listening, and say where."""
         if self.address:
             try:
-                return self.listen(self.address[1]), Invitation([LOOPBACK], self.address[1])
+                return self.listen(self.address[1]), Endpoint([LOOPBACK], self.address[1])
             except OSError as error:
                 message = f"launcher.master_port: cannot listen on {self.address[1]}: {error.strerror}. Choose another."
                 raise ConfigError(message) from None
@@ -59,16 +59,16 @@ class Meeting:
         with replacing(Path(str(self.file))) as partial:
             partial.touch(mode=0o600)
             partial.write_text(json.dumps({"hosts": hosts, "port": port, "token": token}))
-        return listener, Invitation([LOOPBACK], port, token)
+        return listener, Endpoint([LOOPBACK], port, token)
 
-    def find(self) -> Invitation | None:
+    def find(self) -> Endpoint | None:
         """On other ranks: where to try now."""
         if self.address:
-            return Invitation([LOOPBACK if self.is_private else self.address[0]], self.address[1])
+            return Endpoint([LOOPBACK if self.is_private else self.address[0]], self.address[1])
         path = Path(str(self.file))
         refresh(path.parent)
         try:
-            return Invitation(**json.loads(path.read_bytes()))
+            return Endpoint(**json.loads(path.read_bytes()))
         except OSError:
             return None
 

@@ -1,4 +1,4 @@
-"""A rank's connection to the hub, kept by a thread so that it lives while the rank computes.
+"""A rank's connection to the server, kept by a thread so that it lives while the rank computes.
 
 The connection is a plain socket, because the kernel then reports a killed rank at once.
 """
@@ -11,10 +11,10 @@ from collections.abc import AsyncIterator
 from contextlib import suppress
 from typing import Any, Protocol
 
-from framework.distributed.control.address import Invitation, Meeting
-from framework.distributed.control.server import MAX_LINE, PROTOCOL, HubServer, encode, messages, ticks
-from framework.distributed.control.state import DIED, Hub, Limits, Message, never_came, silence_message
-from framework.distributed.control.watchdog import Sentinel
+from framework.distributed.control.address import Endpoint, RendezvousAddress
+from framework.distributed.control.server import MAX_LINE, PROTOCOL, CoordinatorServer, encode, messages, ticks
+from framework.distributed.control.state import DIED, JobState, Limits, Message, never_came, silence_message
+from framework.distributed.control.watchdog import Watchdog
 from framework.distributed.topology import Topology
 from framework.errors import Failure
 from framework.utils.console import EVERY_RANK, log
@@ -29,40 +29,45 @@ class Listener(Protocol):
     def accept_failure(self, failure: Failure) -> None: ...
 
 
-class DirectLink:
-    """For a lone worker: the hub is a function call away, and nothing listens on any port."""
+class LocalClient:
+    """For a lone worker: the server is a function call away, and nothing listens on any port."""
 
     addresses = ("127.0.0.1", "127.0.0.1")
 
     def __init__(self, listener: Listener, limits: Limits) -> None:
-        self._hub = Hub(1, 1, limits, listener.receive, lambda: listener.update)
-        self._hub.join(0, socket.gethostname())
+        self._job = JobState(1, 1, limits, listener.receive, lambda: listener.update)
+        self._job.join(0, socket.gethostname())
 
     def send(self, message: Message) -> None:
-        self._hub.receive(0, message)
+        self._job.receive(0, message)
 
     def close(self) -> None:
         pass
 
 
-class SocketLink:
+class SocketClient:
     def __init__(
-        self, listener: Listener, limits: Limits, topology: Topology, meeting: Meeting, shared: dict[str, Any]
+        self,
+        listener: Listener,
+        limits: Limits,
+        topology: Topology,
+        rendezvous: RendezvousAddress,
+        shared: dict[str, Any],
     ) -> None:
-        """`shared` holds what must be equal on every rank; the hub fails the job if it is not."""
-        self._listener, self._limits, self._topology, self._meeting = listener, limits, topology, meeting
+        """`shared` holds what must be equal on every rank; the server fails the job if it is not."""
+        self._listener, self._limits, self._topology, self._rendezvous = listener, limits, topology, rendezvous
         host = socket.gethostname()
         self._hello = {"protocol": PROTOCOL, "rank": topology.rank, "host": host, "process": f"{host}/{os.getpid()}"}
         self._hello["shared"] = {"the number of workers": topology.world_size, **shared}
-        self.addresses = ("", "")  # This end's and the hub's.
-        self._hub_host: str | None = None
+        self.addresses = ("", "")  # This end's and the server's.
+        self._server_host: str | None = None
         self._silence = 0.0
-        self._hosting = meeting.host() if topology.rank == 0 else None
-        self._sentinel = Sentinel(f"rank {topology.rank} on {host}", limits.heartbeat_timeout)
+        self._hosting = rendezvous.host() if topology.rank == 0 else None
+        self._watchdog = Watchdog(f"rank {topology.rank} on {host}", limits.heartbeat_timeout)
         self._loop = asyncio.new_event_loop()
         self._outbox: asyncio.Queue[Message | None] = asyncio.Queue()
         self._closing = asyncio.Event()
-        self._thread = threading.Thread(target=self._run, name="lockstep-link", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="lockstep-client", daemon=True)
         self._thread.start()
 
     def send(self, message: Message) -> None:
@@ -72,7 +77,7 @@ class SocketLink:
         self._loop.call_soon_threadsafe(self._outbox.put_nowait, None)
         self._loop.call_soon_threadsafe(self._closing.set)
         self._thread.join()
-        self._sentinel.dismiss()
+        self._watchdog.dismiss()
 
     def _run(self) -> None:
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
@@ -83,20 +88,20 @@ class SocketLink:
         tasks = [self._beat(), self._converse()]
         if self._hosting:
             hello = {**self._hello, "token": self._hosting[1].token}
-            server = HubServer(self._topology, self._limits, hello, lambda: self._listener.update)
+            server = CoordinatorServer(self._topology, self._limits, hello, lambda: self._listener.update)
             tasks.append(server.serve(self._hosting[0]))
         running = [asyncio.create_task(self._guarded(task)) for task in tasks]
         await self._closing.wait()
-        if self._hub_host:
+        if self._server_host:
             await asyncio.wait([running[1]], timeout=1)  # Our last messages are still on their way.
         if server:
-            self._meeting.withdraw()
+            self._rendezvous.withdraw()
             await server.outlast_members()
 
     async def _guarded(self, task: Any) -> None:
         try:
             await task
-        except Exception as error:  # A link that ended unnoticed would leave the rank waiting for good.
+        except Exception as error:  # A client that ended unnoticed would leave the rank waiting for good.
             self._listener.accept_failure(Failure.of(error, self._topology.rank, None))
 
     async def _converse(self) -> None:
@@ -109,7 +114,7 @@ class SocketLink:
                 if message["type"] == "failed":
                     return
             if not self._closing.is_set():
-                self._blame_hub(DIED)
+                self._blame_server(DIED)
         finally:
             sending.cancel()
             writer.close()
@@ -122,25 +127,25 @@ class SocketLink:
 
     async def _connect(self) -> tuple[AsyncIterator[Message], asyncio.StreamWriter]:
         while True:
-            invitation = self._hosting[1] if self._hosting else self._meeting.find()
-            for host in invitation.hosts if invitation else []:
-                assert invitation
-                if connection := await self._knock(host, invitation):
+            endpoint = self._hosting[1] if self._hosting else self._rendezvous.find()
+            for host in endpoint.hosts if endpoint else []:
+                assert endpoint
+                if connection := await self._knock(host, endpoint):
                     return connection
             await asyncio.sleep(0.1)
 
-    async def _knock(self, host: str, invitation: Invitation) -> tuple[AsyncIterator[Message], Any] | None:
+    async def _knock(self, host: str, endpoint: Endpoint) -> tuple[AsyncIterator[Message], Any] | None:
         try:
-            reader, writer = await asyncio.wait_for(asyncio.open_connection(host, invitation.port, limit=MAX_LINE), 5)
+            reader, writer = await asyncio.wait_for(asyncio.open_connection(host, endpoint.port, limit=MAX_LINE), 5)
         except OSError:
             return None
-        writer.write(encode({**self._hello, "token": invitation.token}))
+        writer.write(encode({**self._hello, "token": endpoint.token}))
         incoming = messages(reader)
         with suppress(TimeoutError):
             welcome = await asyncio.wait_for(anext(incoming, None), self._limits.heartbeat_timeout)
             if isinstance(welcome, dict) and welcome.get("type") == "welcome":
                 self.addresses = (writer.get_extra_info("sockname")[0], writer.get_extra_info("peername")[0])
-                self._hub_host, self._silence = welcome["host"], 0.0
+                self._server_host, self._silence = welcome["host"], 0.0
                 return incoming, writer
         writer.close()
         return None
@@ -148,23 +153,23 @@ class SocketLink:
     async def _beat(self) -> None:
         next_notice = min(10.0, self._limits.timeout / 3)
         async for seconds in ticks(self._limits.beat):
-            self._sentinel.feed()
+            self._watchdog.feed()
             self._silence += seconds
             if self._listener.failure:
                 continue
             self._check_launcher()
-            if self._hub_host:
+            if self._server_host:
                 self._outbox.put_nowait(self._listener.report())
                 if self._silence > self._limits.heartbeat_timeout:
-                    self._blame_hub(silence_message(self._limits))
+                    self._blame_server(silence_message(self._limits))
             elif self._silence > self._limits.arrival:
-                self._blame_hub(
-                    f"{never_came(self._limits)} Check that it was started, and listens at {self._meeting}."
+                self._blame_server(
+                    f"{never_came(self._limits)} Check that it was started, and listens at {self._rendezvous}."
                 )
             elif self._silence > next_notice:
                 next_notice *= 2
                 if self._topology.local_rank == 0:
-                    log.warning(f"Waiting for rank 0 (node 0) to start, at {self._meeting}.", extra=EVERY_RANK)
+                    log.warning(f"Waiting for rank 0 (node 0) to start, at {self._rendezvous}.", extra=EVERY_RANK)
 
     def _check_launcher(self) -> None:
         if self._topology.launcher_pid not in (None, os.getppid()):
@@ -173,6 +178,6 @@ class SocketLink:
             self._outbox.put_nowait({"type": "fail", "failure": vars(failure)})
             self._listener.accept_failure(failure)
 
-    def _blame_hub(self, message: str) -> None:
+    def _blame_server(self, message: str) -> None:
         update = self._listener.update
-        self._listener.accept_failure(Failure("lost", 0, self._hub_host or "node 0", update, message))
+        self._listener.accept_failure(Failure("lost", 0, self._server_host or "node 0", update, message))

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from framework.distributed.control import stacks
-from framework.distributed.control.address import Meeting
-from framework.distributed.control.client import DirectLink, SocketLink
+from framework.distributed.control.address import RendezvousAddress
+from framework.distributed.control.client import LocalClient, SocketClient
 from framework.distributed.control.state import Limits, Message
 from framework.distributed.topology import Topology
 from framework.errors import Failure, LockstepError
@@ -21,10 +21,12 @@ _BROKEN_CONNECTION = re.compile(r"gloo|nccl|horovod|connection (closed|reset)|br
 
 
 class Coordinator:
-    """Its methods are for the thread that made it, except `receive`, `report` and `accept_failure`: the link's."""
+    """Its methods are for the thread that made it, except `receive`, `report` and `accept_failure`: the client's."""
 
-    def __init__(self, topology: Topology, limits: Limits, meeting: Meeting | None, shared: dict[str, Any]) -> None:
-        self.topology, self.limits, self.meeting = topology, limits, meeting
+    def __init__(
+        self, topology: Topology, limits: Limits, rendezvous: RendezvousAddress | None, shared: dict[str, Any]
+    ) -> None:
+        self.topology, self.limits, self.rendezvous = topology, limits, rendezvous
         self.rank, self.world_size = topology.rank, topology.world_size
         self.update: int | None = None  # The update in hand, for messages.
         self.failure: Failure | None = None
@@ -33,12 +35,14 @@ class Coordinator:
         self._changed = threading.Condition()
         self._released: list[Any] | None = None
         self._alone_in: str | None = None
-        self._patient = self._has_left = False
+        self._no_timeout = self._has_left = False
         self._barriers_passed = self._safe_points_passed = 0
         self._holding = False
         self._wanted_pause: int | None = None
         self._pauses: dict[int, int] = {}  # Safe point -> signal.
-        self.link = SocketLink(self, limits, topology, meeting, shared) if meeting else DirectLink(self, limits)
+        self.client = (
+            SocketClient(self, limits, topology, rendezvous, shared) if rendezvous else LocalClient(self, limits)
+        )
 
     def gather(self, name: str, value: Any = None) -> list[Any]:
         """A barrier that hands every rank's `value`, which must be JSON, to all."""
@@ -48,7 +52,7 @@ class Coordinator:
             )
         with self._changed:
             self._released = None
-            self.link.send({"type": "arrive", "name": name, "value": value})
+            self.client.send({"type": "arrive", "name": name, "value": value})
             self._changed.wait_for(lambda: self._released is not None or self.failure)
             if self._released is None:
                 self.raise_failure()
@@ -73,13 +77,13 @@ class Coordinator:
             self._alone_in = None
 
     @contextmanager
-    def patient(self) -> Iterator[None]:
+    def no_timeout(self) -> Iterator[None]:
         """However long this takes, it is not a hang. Heartbeats still count."""
-        self._patient = True
+        self._no_timeout = True
         try:
             yield
         finally:
-            self._patient = False
+            self._no_timeout = False
 
     def request_pause(self, signal_number: int) -> None:
         """Safe in a signal handler: the request is sent from the next safe point."""
@@ -93,7 +97,7 @@ class Coordinator:
         with self._changed:
             if (wanted := self._wanted_pause) is not None:
                 self._wanted_pause, self._holding = None, True
-                self.link.send({"type": "pause", "signal": wanted})
+                self.client.send({"type": "pause", "signal": wanted})
             if self._holding:
                 self._changed.wait_for(lambda: not self._holding or self.failure)
             self.raise_failure()
@@ -118,7 +122,7 @@ class Coordinator:
                 # Most likely the echo of another rank's end: give the cause time to arrive.
                 self._changed.wait_for(lambda: self.failure, timeout=3)
             if not self.failure:
-                self.link.send({"type": "fail", "failure": vars(own)})
+                self.client.send({"type": "fail", "failure": vars(own)})
                 self._changed.wait_for(lambda: self.failure, timeout=2)
             self.accept_failure(own)
             assert self.failure
@@ -127,11 +131,11 @@ class Coordinator:
     def leave(self) -> None:
         """The job has passed its last barrier. From here on, another rank's end is no failure."""
         self._has_left = True
-        self.link.send({"type": "leave"})
+        self.client.send({"type": "leave"})
 
     def close(self) -> None:
         self.leave()
-        self.link.close()
+        self.client.close()
 
     def receive(self, message: Message) -> None:
         with self._changed:
@@ -140,7 +144,7 @@ class Coordinator:
                     self._released = message["values"]
                 case "hold":
                     self._holding = True
-                    self.link.send({"type": "position", "passed": self._safe_points_passed})
+                    self.client.send({"type": "position", "passed": self._safe_points_passed})
                 case "resume":
                     self._holding = False
                     self._pauses[message["at"]] = self._pauses.get(message["at"]) or message["signal"]
@@ -151,14 +155,14 @@ class Coordinator:
             self._changed.notify_all()
 
     def report(self) -> Message:
-        """A heartbeat: how far this rank has got, where it is, and whether it waits or needs patience."""
+        """A heartbeat: how far this rank has got, where it is, and whether it waits or may take any time."""
         found = stacks.whereabouts(self._thread)
         moves = self._barriers_passed + self._safe_points_passed
         return {
             **found,
             "type": "beat",
             "moves": moves,
-            "patient": self._patient or found["patient"],
+            "no_timeout": self._no_timeout or found["no_timeout"],
         }
 
     def accept_failure(self, failure: Failure) -> None:

@@ -1,4 +1,4 @@
-"""The hub's end of the connections: one JSON object a line, each way."""
+"""The server's end of the connections: one JSON object a line, each way."""
 
 import asyncio
 import json
@@ -6,7 +6,7 @@ import socket
 from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 
-from framework.distributed.control.state import Hub, Limits, Message
+from framework.distributed.control.state import JobState, Limits, Message
 from framework.distributed.topology import Topology
 from framework.errors import Failure
 
@@ -34,12 +34,12 @@ async def ticks(period: float) -> AsyncIterator[float]:
         yield min(clock() - before, 2 * period)
 
 
-class HubServer:
+class CoordinatorServer:
     def __init__(
         self, topology: Topology, limits: Limits, own_hello: Message, update: Callable[[], int | None]
     ) -> None:
         self._limits, self._own_hello = limits, own_hello
-        self._hub = Hub(topology.world_size, topology.local_size, limits, self._broadcast, update)
+        self._job = JobState(topology.world_size, topology.local_size, limits, self._broadcast, update)
         self._writers: dict[int, asyncio.StreamWriter] = {}
         self._processes: dict[int, str] = {}
 
@@ -47,12 +47,12 @@ class HubServer:
         server = await asyncio.start_server(self._attend, sock=listener, limit=MAX_LINE, backlog=socket.SOMAXCONN)
         try:
             async for seconds in ticks(self._limits.beat):
-                self._hub.tick(seconds)
+                self._job.tick(seconds)
         finally:
             server.close()
 
     async def outlast_members(self) -> None:
-        """The hub leaves last, so that its last message is read before the connection is reset."""
+        """The server leaves last, so that its last message is read before the connection is reset."""
         for _ in range(100):
             if not self._writers:
                 return
@@ -63,16 +63,16 @@ class HubServer:
         try:
             async for message in messages(reader):
                 if rank is not None:
-                    self._hub.receive(rank, message)
+                    self._job.receive(rank, message)
                 elif (rank := self._admit(message, writer)) is None:
                     break
         except asyncio.CancelledError:
-            return  # The hub is closing. asyncio would log a handler that ends cancelled.
+            return  # The server is closing. asyncio would log a handler that ends cancelled.
         finally:
             writer.close()
         if rank is not None:
             del self._writers[rank]
-            self._hub.disconnected(rank)
+            self._job.disconnected(rank)
 
     def _admit(self, hello: Message, writer: asyncio.StreamWriter) -> int | None:
         ours = self._own_hello
@@ -80,15 +80,15 @@ class HubServer:
             return None  # Not of this job: a port scan, or a rank that read an old address.
         rank = hello["rank"]
         if rank in self._processes and (ours["token"] or self._processes[rank] == hello["process"]):
-            return None  # It has gone on to its next run, whose hub is not up yet.
+            return None  # It has gone on to its next run, whose server is not up yet.
         if problem := self._mismatch(hello):
-            self._hub.fail(Failure("config", rank, hello["host"], None, problem, exit_code=2))
+            self._job.fail(Failure("config", rank, hello["host"], None, problem, exit_code=2))
         writer.write(encode({"type": "welcome", "host": ours["host"], "token": ours["token"]}))
-        if self._hub.failure:
-            writer.write(encode({"type": "failed", "failure": vars(self._hub.failure)}))
+        if self._job.failure:
+            writer.write(encode({"type": "failed", "failure": vars(self._job.failure)}))
             return None
         self._processes[rank], self._writers[rank] = hello["process"], writer
-        self._hub.join(rank, hello["host"])
+        self._job.join(rank, hello["host"])
         return int(rank)
 
     def _mismatch(self, hello: Message) -> str | None:

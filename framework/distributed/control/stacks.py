@@ -24,7 +24,7 @@ def whereabouts(thread: int) -> dict[str, object]:
     return {
         "place": f"{waits_in}, from {place}" if waits_in else place,
         "waiting": waits_in is not None,
-        "patient": any(module in _COMPILING for module in modules),
+        "no_timeout": any(module in _COMPILING for module in modules),
     }
 
 

@@ -33,7 +33,7 @@ class _Member:
     left: bool = False
 
 
-class Hub:
+class JobState:
     def __init__(
         self,
         world_size: int,
@@ -86,7 +86,7 @@ class Hub:
             self._blame("lost", rank, DIED)
 
     def tick(self, seconds: float) -> None:
-        """Let time pass, and send the hub's own heartbeat."""
+        """Let time pass, and send the server's own heartbeat."""
         if self.failure:
             return
         present = {rank: member for rank, member in self.members.items() if not member.left}
@@ -98,7 +98,7 @@ class Hub:
             also = f" Also silent: {self._name(sorted(silent)[1:])}." if len(silent) > 1 else ""
             self._blame("lost", min(silent), silence_message(self._limits) + also)
             return
-        if any(member.report.get("patient") for member in present.values()) and not self._absent():
+        if any(member.report.get("no_timeout") for member in present.values()) and not self._absent():
             self._moved()
         self._stalled += seconds
         if self._stalled > (self._limits.arrival if self._absent() else self._limits.timeout):

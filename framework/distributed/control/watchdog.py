@@ -14,7 +14,7 @@ from contextlib import suppress
 MARGIN = 3  # Seconds past the heartbeat timeout: the other ranks are to name the freeze first.
 
 
-class Sentinel:
+class Watchdog:
     def __init__(self, worker: str, heartbeat_timeout: float) -> None:
         command = [sys.executable, "-I", "-S", __file__, str(os.getpid()), str(heartbeat_timeout), worker]
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, bufsize=0)

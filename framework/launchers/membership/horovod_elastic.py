@@ -14,24 +14,26 @@ from contextlib import closing, suppress
 from dataclasses import replace
 
 from framework.config.resolved import Config
-from framework.distributed.control.address import Meeting, address_file
+from framework.distributed.control.address import RendezvousAddress, address_file
 from framework.distributed.topology import Topology
 from framework.errors import Interrupted, LockstepError
-from framework.factory.components import Parts
+from framework.factory.components import Components
 from framework.launchers.membership.restarts import Round, check_elastic, take_part
 from framework.launchers.nodes import check_world
-from framework.launchers.processes.prefork import Spare
+from framework.launchers.processes.prefork import PreforkedWorker
 from framework.records.result import Result
 from framework.utils.imports import optional
 
 _MAX_RESTARTS = 1000  # horovodrun has --reset-limit for that.
 
 
-def follow_horovodrun(config: Config, parts: Parts, first: Topology, spares: list[Spare]) -> Result:
+def follow_horovodrun(
+    config: Config, components: Components, first: Topology, preforked: list[PreforkedWorker]
+) -> Result:
     check_elastic(config)
-    check_world(max(2, first.world_size), config, parts)
+    check_world(max(2, first.world_size), config, components)
     with closing(_Driver(config, first)) as driver:
-        return take_part(config, driver, 1, _MAX_RESTARTS, spares)
+        return take_part(config, driver, 1, _MAX_RESTARTS, preforked)
 
 
 class _Driver:
@@ -44,7 +46,7 @@ class _Driver:
         # A new host is given its ranks before it has done its imports.
         patience = max(10.0, config.settings.distributed.heartbeat_timeout)
         file = address_file(config.folder.live, str(first.job))
-        self._meeting = Meeting(file=file, job=first.job, arrival_timeout=patience)
+        self._rendezvous = RendezvousAddress(file=file, job=first.job, arrival_timeout=patience)
         self._changed = threading.Event()
         key = optional("horovod.runner.common.util.secret").make_secret_key()
         listener = optional("horovod.runner.elastic.worker").WorkerNotificationService
@@ -66,7 +68,7 @@ class _Driver:
         if topology is None:
             return None
         topology = replace(topology, source="lockstep", restarted=True, launcher_pid=os.getpid(), is_elastic=False)
-        return Round([topology], replace(self._meeting, one_machine=topology.one_machine))
+        return Round([topology], replace(self._rendezvous, one_machine=topology.one_machine))
 
     def close(self) -> None:
         self._service.shutdown()

@@ -17,7 +17,7 @@ from torch.distributed.elastic.rendezvous.dynamic_rendezvous import (
     RendezvousTimeout,
 )
 
-from framework.distributed.control.address import Meeting
+from framework.distributed.control.address import RendezvousAddress
 from framework.launchers.membership.restarts import Round
 from framework.launchers.nodes import Node
 from framework.utils.console import log
@@ -106,5 +106,5 @@ class Rendezvous:
         log.info(f"This is node {node} of {nodes}.")
         self._is_full = nodes == self._max_nodes
         address_file = str(self._folder / f"elastic-{name}.json")
-        meeting = Meeting(None, address_file, nodes == 1, job="elastic", arrival_timeout=_ARRIVAL_SECONDS)
-        return Round(Node(node, nodes, self._workers, restarted=True).topologies(), meeting)
+        address = RendezvousAddress(None, address_file, nodes == 1, job="elastic", arrival_timeout=_ARRIVAL_SECONDS)
+        return Round(Node(node, nodes, self._workers, restarted=True).topologies(), address)

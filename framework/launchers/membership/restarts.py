@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from framework.config.resolved import Config
-from framework.distributed.control.address import Meeting
+from framework.distributed.control.address import RendezvousAddress
 from framework.distributed.signals import handling_stop_signals
 from framework.distributed.topology import Topology
 from framework.errors import Failure, Interrupted, LockstepError, RunFailed
 from framework.launchers.nodes import has_finished, refuse_clock, refuse_unimportable
 from framework.launchers.processes.group import WorkerGroup
-from framework.launchers.processes.prefork import Spare
+from framework.launchers.processes.prefork import PreforkedWorker
 from framework.records.result import Result
 from framework.records.status import read_status
 from framework.run.training import show_finished
@@ -28,7 +28,7 @@ _STANDBY_DELAY = 3  # Seconds: the next workers' imports must not slow the start
 @dataclass(frozen=True)
 class Round:
     topologies: list[Topology]  # Of this member's workers.
-    meeting: Meeting
+    address: RendezvousAddress
 
 
 class Membership(Protocol):
@@ -61,14 +61,16 @@ def check_elastic(config: Config) -> None:
     refuse_unimportable(config)
 
 
-def take_part(config: Config, membership: Membership, workers: int, restarts: int, spares: list[Spare]) -> Result:
-    with closing(_Member(config, membership, workers, spares)) as member, handling_stop_signals(member.on_signal):
+def take_part(
+    config: Config, membership: Membership, workers: int, restarts: int, preforked: list[PreforkedWorker]
+) -> Result:
+    with closing(_Member(config, membership, workers, preforked)) as member, handling_stop_signals(member.on_signal):
         return member.run(RestartPolicy(restarts))
 
 
 class _Member:
-    def __init__(self, config: Config, membership: Membership, workers: int, spares: list[Spare]) -> None:
-        self._config, self._membership, self._workers, self._spares = config, membership, workers, spares
+    def __init__(self, config: Config, membership: Membership, workers: int, preforked: list[PreforkedWorker]) -> None:
+        self._config, self._membership, self._workers, self._preforked = config, membership, workers, preforked
         self._active: WorkerGroup | None = None
         self._standby: tuple[WorkerGroup, ExitStack] | None = None  # They have done their imports: most of a restart.
         self._leaving: int | None = None
@@ -108,7 +110,7 @@ class _Member:
     def _ensure_standby(self) -> WorkerGroup:
         if self._standby is None:
             stack = ExitStack()
-            self._standby = stack.enter_context(WorkerGroup(self._config, self._workers, self._spares)), stack
+            self._standby = stack.enter_context(WorkerGroup(self._config, self._workers, self._preforked)), stack
         return self._standby[0]
 
     def _join(self) -> Round | None:
@@ -148,7 +150,7 @@ class _Member:
         with stack:
             self._active = group
             try:
-                group.assign(members.topologies, members.meeting)
+                group.assign(members.topologies, members.address)
                 return group.wait(meanwhile)
             finally:
                 self._active = None

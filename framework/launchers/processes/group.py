@@ -17,13 +17,13 @@ from typing import Any, Self
 from torch.distributed.elastic.multiprocessing.subprocess_handler import get_subprocess_handler
 
 from framework.config.resolved import Config
-from framework.distributed.control.address import Meeting
+from framework.distributed.control.address import RendezvousAddress
 from framework.distributed.control.state import DIED
 from framework.distributed.signals import STOP_SIGNALS
 from framework.distributed.topology import Topology
 from framework.errors import Failure, Interrupted
 from framework.launchers.processes.mailbox import Mailbox
-from framework.launchers.processes.prefork import Spare
+from framework.launchers.processes.prefork import PreforkedWorker
 from framework.records.result import Result
 from framework.records.status import last_known_update
 from framework.run.worker import TEARDOWN_SECONDS
@@ -40,16 +40,16 @@ class WorkerGroup:
     This uses torchelastic's process handler but not its agent, which kills workers 30 s after a signal, mid-save.
     """
 
-    def __init__(self, config: Config, size: int, spares: list[Spare]) -> None:
-        self._config, self._size, self._spares = config, size, spares
-        self._processes: list[Popen[Any] | Spare] = []
+    def __init__(self, config: Config, size: int, preforked: list[PreforkedWorker]) -> None:
+        self._config, self._size, self._preforked = config, size, preforked
+        self._processes: list[Popen[Any] | PreforkedWorker] = []
         self._topologies: list[Topology] = []
         self._signal: int | None = None
         self._cut_short = False
 
     def __enter__(self) -> Self:
         self._mailbox = Mailbox(Path(tempfile.mkdtemp(prefix="lockstep-")))
-        self.private_meeting = Meeting(file=str(self._mailbox.folder / "address.json"), one_machine=True)
+        self.private_rendezvous = RendezvousAddress(file=str(self._mailbox.folder / "address.json"), one_machine=True)
         try:
             self._mailbox.write_config(self._config)
             for local_rank in range(self._size):
@@ -73,10 +73,10 @@ class WorkerGroup:
                 return
             time.sleep(_POLL_SECONDS)
 
-    def assign(self, topologies: list[Topology], meeting: Meeting) -> None:
+    def assign(self, topologies: list[Topology], rendezvous: RendezvousAddress) -> None:
         self._topologies = topologies
         for slot, topology in enumerate(topologies):
-            self._mailbox.write("assignment", slot, {"topology": asdict(topology), "meeting": asdict(meeting)})
+            self._mailbox.write("assignment", slot, {"topology": asdict(topology), "rendezvous": asdict(rendezvous)})
 
     def pass_on(self, number: int) -> None:
         """Hand a stop signal to the workers, which may then take as long to save as they need."""
@@ -127,11 +127,11 @@ class WorkerGroup:
             failure = replace(failure, message=_describe_exit(wordless[failure.rank]))
         return failure.as_error()
 
-    def _spawn(self, local_rank: int) -> Popen[Any] | Spare:
-        if self._spares:
-            spare = self._spares.pop(0)
-            spare.begin(self._mailbox.folder, local_rank, os.getpid())
-            return spare
+    def _spawn(self, local_rank: int) -> Popen[Any] | PreforkedWorker:
+        if self._preforked:
+            worker = self._preforked.pop(0)
+            worker.begin(self._mailbox.folder, local_rank, os.getpid())
+            return worker
         # -P and PYTHONPATH give workers the launcher's import path, whichever way that was started.
         arguments = (
             "-P",

@@ -19,10 +19,10 @@ from framework.distributed.topology import read_topology
 from framework.launchers.processes.worker_main import work
 from framework.utils.imports import heavy_imports, import_training_libraries
 
-_MOST_SPARES = 192
+_MOST_PREFORKED = 192
 
 
-class Spare:
+class PreforkedWorker:
     """A process that waits to be made a worker. It has what `WorkerGroup` uses of a `Popen`."""
 
     def __init__(self, pid: int, pipe: int) -> None:
@@ -54,10 +54,10 @@ class Spare:
 
 
 @contextmanager
-def forked_spares(count: int) -> Iterator[list[Spare]]:
+def preforked_workers(count: int) -> Iterator[list[PreforkedWorker]]:
     """A launcher takes what it needs from the list. Where there are too few, it starts new interpreters."""
-    spares: list[Spare] = []
-    if sys.platform != "linux" or threading.active_count() > 1 or count > _MOST_SPARES:
+    preforked: list[PreforkedWorker] = []
+    if sys.platform != "linux" or threading.active_count() > 1 or count > _MOST_PREFORKED:
         count = 0
     if count:
         with heavy_imports():
@@ -67,23 +67,23 @@ def forked_spares(count: int) -> Iterator[list[Spare]]:
     for _ in range(count):
         reading, writing = os.pipe()
         if (pid := os.fork()) == 0:
-            for pipe in (writing, *(spare.pipe for spare in spares)):
+            for pipe in (writing, *(worker.pipe for worker in preforked)):
                 os.close(pipe)
             _await_work(reading)
         os.close(reading)
-        spares.append(Spare(pid, writing))
+        preforked.append(PreforkedWorker(pid, writing))
     try:
-        yield spares
+        yield preforked
     finally:
-        dismiss(spares)
+        dismiss(preforked)
 
 
-def dismiss(spares: list[Spare]) -> None:
-    while spares:
-        spares.pop().dismiss()
+def dismiss(preforked: list[PreforkedWorker]) -> None:
+    while preforked:
+        preforked.pop().dismiss()
 
 
-def spares_for(config: Config) -> int:
+def prefork_count(config: Config) -> int:
     """Only where the config gives the number: counting GPUs can start CUDA."""
     launcher = config.settings.launcher or {}
     kind, under_horovodrun = launcher["_target_"].removeprefix("framework.launchers."), read_topology().is_elastic
@@ -92,7 +92,7 @@ def spares_for(config: Config) -> int:
     if type(count) is not int or count < 1:
         return 0
     if kind == "Elastic" or under_horovodrun:
-        return 3 * count  # And for two restarts. A spare shares its memory with the launcher.
+        return 3 * count  # And for two restarts. A pre-forked worker shares its memory with the launcher.
     return count if kind == "Static" or (kind == "Local" and count > 1) else 0
 
 

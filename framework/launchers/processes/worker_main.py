@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from framework.distributed.control.address import Meeting
+from framework.distributed.control.address import RendezvousAddress
 from framework.distributed.topology import Topology
 from framework.errors import Failure
 from framework.launchers.processes.mailbox import Mailbox
@@ -24,7 +24,7 @@ class _Worker:
     def run(self) -> int:
         # Imported only now, with Ctrl-C set to end these slow imports without a traceback.
         with heavy_imports():
-            from framework.factory.components import Parts, experiment_scope
+            from framework.factory.components import Components, experiment_scope
             from framework.run.worker import run_worker
 
             import_training_libraries()  # Before heartbeats count, and other ranks wait.
@@ -33,12 +33,16 @@ class _Worker:
             config = self._mailbox.read_config()
             self._adopt_rank()
             with experiment_scope(config):
-                parts = Parts(config)
+                components = Components(config)
                 self._mailbox.write("ready", self._local_rank, {"pid": os.getpid()})
                 assignment = self._await_assignment()
                 self._adopt_rank()
                 result = run_worker(
-                    config, parts, Topology(**assignment["topology"]), Meeting(**assignment["meeting"]), self._report
+                    config,
+                    components,
+                    Topology(**assignment["topology"]),
+                    RendezvousAddress(**assignment["rendezvous"]),
+                    self._report,
                 )
         except BaseException as error:
             rank = self._mailbox.read("assignment", self._local_rank).get("topology", {}).get("rank", self._local_rank)

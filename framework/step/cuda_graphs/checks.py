@@ -14,7 +14,7 @@ class Unfaithful(Exception):
 
 
 @contextmanager
-def refusing_hidden_changes(learner: nn.Module, device: torch.device) -> Iterator[None]:
+def refusing_hidden_changes(train_module: nn.Module, device: torch.device) -> Iterator[None]:
     """Around one eager pass."""
 
     def generators() -> tuple[object, ...]:
@@ -22,15 +22,17 @@ def refusing_hidden_changes(learner: nn.Module, device: torch.device) -> Iterato
         of_torch = None if device.type == "cpu" else torch.get_rng_state().numpy().tobytes()
         return random.getstate(), np.asarray(words).tobytes(), position, of_torch
 
-    states, buffers = generators(), dict(learner.named_buffers())
+    states, buffers = generators(), dict(train_module.named_buffers())
     try:
         yield
     finally:
-        replaced = [name for name, buffer in buffers.items() if learner.get_buffer(name) is not buffer]
+        replaced = [name for name, buffer in buffers.items() if train_module.get_buffer(name) is not buffer]
         for name in replaced:
             owner, _, own_name = name.rpartition(".")
-            if getattr(learner.get_buffer(name), "shape", None) == buffers[name].shape:  # A cache that has grown stays.
-                setattr(learner.get_submodule(owner), own_name, buffers[name])
+            if (
+                getattr(train_module.get_buffer(name), "shape", None) == buffers[name].shape
+            ):  # A cache that has grown stays.
+                setattr(train_module.get_submodule(owner), own_name, buffers[name])
     if replaced:
         raise Unfaithful(f"the buffer {replaced[0]} is replaced, and a graph needs it changed in place")
     if generators() != states:

@@ -1,6 +1,6 @@
 """An update that is recorded once for each shape of batch, and then replayed.
 
-Each piece is a graph of its own, since the generator is seeded between pieces; clipping and the optimizer are one more.
+Each micro-batch is a graph of its own, since the generator is seeded before each. The optimizer step is one more.
 The warm-up is the first updates themselves, run eagerly, so no extra step ever touches the weights.
 """
 
@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from framework.data.loading.batches import Batch, Piece
+from framework.data.loading.batches import Batch, MicroBatch
 from framework.step.cuda_graphs.checks import Unfaithful, compare, on_host, refusing_hidden_changes, restoring
 from framework.step.cuda_graphs.inputs import FixedInputs, copied, shape_of
 from framework.step.cuda_graphs.rates import TensorRates, is_recordable
@@ -45,7 +45,7 @@ class GraphedStep(UpdateStep):
     def __init__(self, recorder: Recorder, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._recorder = recorder
-        self._modules, self._parameters = list(self._learner.modules()), list(self._learner.parameters())
+        self._modules, self._parameters = list(self._train_module.modules()), list(self._train_module.parameters())
         self._recordings: dict[Hashable, _Recording] = {}
         self._seen: Counter[Hashable] = Counter()
         self._replayed: _Recording | None = None  # The one that made the gradients in hand.
@@ -67,20 +67,22 @@ class GraphedStep(UpdateStep):
             for name, scale in super()._scales(counts, samples).items()
         }
 
-    def _accumulate(self, update: int, pieces: list[Piece], batches: list[Batch], scales: Scales) -> list[Sums]:
+    def _accumulate(
+        self, update: int, micro_batches: list[MicroBatch], batches: list[Batch], scales: Scales
+    ) -> list[Sums]:
         self._replayed = None
-        if not self._gave_up and not any(piece.filler for piece in pieces):
+        if not self._gave_up and not any(micro_batch.filler for micro_batch in micro_batches):
             try:
                 if recording := self._recording_for(batches, scales):
                     if recording.replays < CHECKED_REPLAYS:
-                        self._check_passes(recording, update, pieces, batches, scales)
+                        self._check_passes(recording, update, micro_batches, batches, scales)
                     recording.inputs.fill(batches, scales)
-                    sums = self._replay_passes(recording, update, pieces)
+                    sums = self._replay_passes(recording, update, micro_batches)
                     recording.replays, self._replayed = recording.replays + 1, recording
                     return sums
             except Exception as error:  # If the fault is not the graph's, eager code raises it again.
                 self._give_up(error)
-        return super()._accumulate(update, pieces, batches, scales)
+        return super()._accumulate(update, micro_batches, batches, scales)
 
     def _recording_for(self, batches: list[Batch], scales: Scales) -> _Recording | None:
         # A callback may freeze a layer, or put other memory behind a parameter.
@@ -97,24 +99,26 @@ class GraphedStep(UpdateStep):
         return recording
 
     def _check_passes(
-        self, recording: _Recording, update: int, pieces: list[Piece], batches: list[Batch], scales: Scales
+        self, recording: _Recording, update: int, micro_batches: list[MicroBatch], batches: list[Batch], scales: Scales
     ) -> None:
         """Run the update's passes both ways, recording them if need be, and leave no trace of either."""
-        buffers = list(self._learner.buffers())
+        buffers = list(self._train_module.buffers())
         with restoring(buffers) as start:
             self._optimization.clear_gradients()
             sums = []
             # Copies, since a model may write to its batch.
-            for piece, batch in zip(pieces, map_leaves(batches, copied), strict=True):
-                self._seed_pass(update, piece)
-                with refusing_hidden_changes(self._learner, self._device), self._recorder.rehearsing():
+            for micro_batch, batch in zip(micro_batches, map_leaves(batches, copied), strict=True):
+                self._seed_pass(update, micro_batch)
+                with refusing_hidden_changes(self._train_module, self._device), self._recorder.rehearsing():
                     sums.append(self._pass(batch, scales))
             eager = on_host(tensors_in(sums)), on_host(self._gradients()), on_host(buffers)
         with restoring(buffers):
             if not recording.passes:
                 self._record_passes(recording)
             recording.inputs.fill(batches, scales)
-            compare("losses", tensors_in(self._replay_passes(recording, update, pieces)), eager[0], self._tolerance)
+            compare(
+                "losses", tensors_in(self._replay_passes(recording, update, micro_batches)), eager[0], self._tolerance
+            )
             compare("gradients", [item for item in recording.gradients if item is not None], eager[1], self._tolerance)
             compare("buffers", buffers, eager[2], self._tolerance, start)
 
@@ -122,14 +126,14 @@ class GraphedStep(UpdateStep):
         def run(batch: Batch) -> None:
             recording.sums.append(self._pass(map_leaves(batch, lambda leaf: leaf), recording.inputs.scales))
 
-        self._optimization.clear_gradients()  # The first piece's graph then writes them, and nothing has to zero them.
+        self._optimization.clear_gradients()  # The first graph then writes them, and nothing has to zero them.
         recording.passes = [self._recorder.record(functools.partial(run, batch)) for batch in recording.inputs.batches]
         recording.gradients = self._gradients()
         log.info(f"Recorded a CUDA graph for batch shape {len(self._recordings)}.", extra=FILE_ONLY)
 
-    def _replay_passes(self, recording: _Recording, update: int, pieces: list[Piece]) -> list[Sums]:
-        for piece, replay in zip(pieces, recording.passes, strict=True):
-            self._seed_pass(update, piece)
+    def _replay_passes(self, recording: _Recording, update: int, micro_batches: list[MicroBatch]) -> list[Sums]:
+        for micro_batch, replay in zip(micro_batches, recording.passes, strict=True):
+            self._seed_pass(update, micro_batch)
             replay()
         for parameter, gradient in zip(self._parameters, recording.gradients, strict=True):
             if parameter.grad is not gradient:
@@ -150,7 +154,7 @@ class GraphedStep(UpdateStep):
             super()._apply(None)
 
     def _step_is_ready(self, recording: _Recording, rates: TensorRates) -> bool:
-        # With several ranks, the parameters that have a gradient depend on the others' pieces too.
+        # With several ranks, the parameters that have a gradient depend on the others' micro-batches too.
         needs = rates.frozen_settings(), [item if item is None else item.data_ptr() for item in self._gradients()]
         if recording.step is not None and needs != recording.step_needs:
             return False

@@ -25,14 +25,14 @@ def run(batch_file: str, python_path: str) -> int:
         if "SLURM_ARRAY_JOB_ID" in env
         else env["SLURM_JOB_ID"]
     )
-    order, output_path, status = map(Path, batch["trials"][int(env.get("SLURM_ARRAY_TASK_ID", "0"))])
+    job_spec, output_path, status = map(Path, batch["trials"][int(env.get("SLURM_ARRAY_TASK_ID", "0"))])
     requeues, limit = int(env.get("SLURM_RESTART_COUNT", "0")), batch["max_requeues"]
     used_up = f"Stopped: slurm.max_requeues ({limit}) is used up. Running the sweep again goes on."
     with begin_output(output_path, f"job {job}, after {requeues} requeues") as output:
         if requeues > limit:  # SLURM's own doing, after a preemption or a lost node.
             print(used_up, file=output)
             return 1
-        command, variables = command_for(order, python_path)
+        command, variables = command_for(job_spec, python_path)
         began = now()
         step = subprocess.Popen([*batch["srun"], *command], env=env | variables, stdout=output, stderr=output)
         # srun passes this signal on, whereas it answers SIGTERM by killing the tasks.

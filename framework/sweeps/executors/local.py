@@ -11,27 +11,27 @@ from contextlib import closing, suppress
 
 from framework.distributed.signals import acknowledge, handling_stop_signals, signal_when_orphaned
 from framework.errors import Interrupted
-from framework.records.lock import Hold
+from framework.records.lock import RunLock
 from framework.sweeps import states
 from framework.sweeps.executors.slots import Slot
 from framework.sweeps.executors.trial_main import begin_output, command_for
 from framework.sweeps.ledger import SweepFolder, Trial, label
 from framework.utils.console import log
 
-_HOLD_SECONDS = 120
+_LOCK_SECONDS = 120
 _POLL_SECONDS = 0.1
 
 
 class Runner:
-    """While it keeps its hold, the trials that bear its name count as queued, on any host that looks."""
+    """Runs trials from this process. While it keeps its lock file fresh, its waiting trials show as queued."""
 
     def __init__(self, folder: SweepFolder, slots: list[Slot]) -> None:
         self.name = uuid.uuid4().hex[:8]
         self._folder, self._free = folder, list(slots)
         self._running: dict[subprocess.Popen[bytes], tuple[Trial, Slot]] = {}
         self._signal: int | None = None
-        self._hold = Hold(folder.runner(self.name), _HOLD_SECONDS, None)
-        self._hold.take()
+        self._lock = RunLock(folder.runner(self.name), _LOCK_SECONDS, None)
+        self._lock.take()
 
     def run(self, trials: Sequence[tuple[Trial, list[str]]]) -> None:
         """Each trial comes with the srun command for it, or none. A stop signal lets those that run save."""
@@ -43,9 +43,9 @@ class Runner:
                 time.sleep(_POLL_SECONDS)
                 for process in [process for process in self._running if process.poll() is not None]:
                     self._note_end(process)
-                if time.monotonic() - renewed > _HOLD_SECONDS / 10:
+                if time.monotonic() - renewed > _LOCK_SECONDS / 10:
                     renewed = time.monotonic()
-                    self._hold.renew()
+                    self._lock.renew()
         if self._signal:
             raise Interrupted(self._signal, "The sweep has stopped; the same command goes on.")
 
@@ -54,13 +54,13 @@ class Runner:
             process.send_signal(slot.stop_signal)
         for process in self._running:
             process.wait()
-        self._hold.release()
+        self._lock.release()
         with suppress(OSError):
             (self._folder.runner(self.name).live / "hold.lock").unlink(missing_ok=True)
             os.removedirs(self._folder.runner(self.name).live)
 
     def _start(self, trial: Trial, srun: list[str], slot: Slot) -> None:
-        command, variables = command_for(self._folder.order(trial))
+        command, variables = command_for(self._folder.job_spec(trial))
         if slot.nodes:
             # --overlap, since an interactive shell may be a step that holds the allocation's cores.
             command = [*srun, "--overlap", f"--nodelist={','.join(slot.nodes)}", *command]

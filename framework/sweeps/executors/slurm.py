@@ -91,7 +91,7 @@ class Submitter:
         batch = self.folder.slurm / f"batch-{uuid.uuid4().hex[:8]}.json"
         content = {
             "trials": [
-                [str(self.folder.order(trial)), str(self.folder.output(trial)), str(self.folder.run(trial).status)]
+                [str(self.folder.job_spec(trial)), str(self.folder.output(trial)), str(self.folder.run(trial).status)]
                 for trial in trials
             ],
             "srun": [*self.options.srun(workers), f"--cpus-per-task={self.options.cpus_per_task(workers)}"],

@@ -1,4 +1,4 @@
-"""A trial as a job gets it: a file with the composed config, so that no value passes through a shell.
+"""A job spec is a trial as a job gets it: a file with the composed config, so that no value passes through a shell.
 
 Run as a module, this is the trial's process.
 """
@@ -16,14 +16,14 @@ from framework.utils.files import read_json, write_text
 from framework.utils.imports import heavy_imports
 
 
-def write_order(path: Path, config: dict[str, Any], import_path: list[str]) -> None:
+def write_job_spec(path: Path, config: dict[str, Any], import_path: list[str]) -> None:
     write_text(path, json.dumps({"config": config, "import_path": import_path}))
 
 
-def command_for(order: Path, more_path: str = "") -> tuple[list[str], dict[str, str]]:
+def command_for(job_spec: Path, more_path: str = "") -> tuple[list[str], dict[str, str]]:
     """The command, and the variables that make it import from the trial's snapshot."""
-    path = os.pathsep.join(filter(None, [*read_json(order)["import_path"], more_path]))
-    return [sys.executable, "-P", "-m", __spec__.name, str(order)], {"PYTHONPATH": path, "PYTHONUNBUFFERED": "1"}
+    path = os.pathsep.join(filter(None, [*read_json(job_spec)["import_path"], more_path]))
+    return [sys.executable, "-P", "-m", __spec__.name, str(job_spec)], {"PYTHONPATH": path, "PYTHONUNBUFFERED": "1"}
 
 
 def begin_output(path: Path, heading: str) -> TextIO:
@@ -34,10 +34,10 @@ def begin_output(path: Path, heading: str) -> TextIO:
     return output
 
 
-def _run(order: Path) -> None:
+def _run(job_spec: Path) -> None:
     from framework.config.resolved import Config
 
-    config = Config.model_validate(read_json(order)["config"] | {"started_at": time.time()})
+    config = Config.model_validate(read_json(job_spec)["config"] | {"started_at": time.time()})
     with heavy_imports():
         from framework.launchers.start import start_as_command
 

@@ -10,7 +10,7 @@ from contextlib import nullcontext, suppress
 from rich.live import Live
 
 from framework.errors import ConfigError, LockstepError
-from framework.records.lock import holder_of
+from framework.records.lock import lock_owner
 from framework.sweeps import slurm_queue, states
 from framework.sweeps.ledger import SweepFolder
 from framework.sweeps.results.display import render, screen
@@ -61,11 +61,11 @@ def cancel(folder: SweepFolder) -> None:
         if folder.slurm.exists() and (shutil.which("scancel") or any(trial.slurm_job for trial in active)):
             slurm_queue.call("scancel", f"--name={ledger.job_name}")
         for runner in {trial.runner for trial in active if trial.runner}:
-            holder = holder_of(folder.runner(runner))
-            if holder and holder.host != socket.gethostname():
-                raise LockstepError(f"the sweep runs on {holder.host}, as pid {holder.pid}. Cancel it there.")
-            if holder and holder.is_alive():
-                os.kill(holder.pid, signal.SIGTERM)
+            owner = lock_owner(folder.runner(runner))
+            if owner and owner.host != socket.gethostname():
+                raise LockstepError(f"the sweep runs on {owner.host}, as pid {owner.pid}. Cancel it there.")
+            if owner and owner.is_alive():
+                os.kill(owner.pid, signal.SIGTERM)
     log.info(f"Cancelled {len(active)} trials. Those that were running save first; running the sweep again goes on.")
 
 

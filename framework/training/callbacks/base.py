@@ -30,7 +30,9 @@ class RunState:
     _coordinator: Coordinator
     update: int = 0  # From 1: the update being made, or the last one made.
     epoch: int = 0  # From 0: the epoch of that update.
-    batches: list[Batch] = field(default_factory=list)  # This rank's pieces of that update, where the dataset has them.
+    batches: list[Batch] = field(
+        default_factory=list
+    )  # This rank's micro-batches of that update, where the dataset has them.
     _stop_requested: bool = False
 
     def request_stop(self) -> None:

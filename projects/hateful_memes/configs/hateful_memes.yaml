@@ -19,7 +19,7 @@ parameter_groups:
   no_decay: true
 training:
   batch_size: 32
-  micro_batch_size: 16   # Fixed pieces keep dropout and BatchNorm the same on any number of workers.
+  micro_batch_size: 16   # Fixed micro-batches keep dropout and BatchNorm the same on any number of workers.
   max_epochs: 10
   clip_norm: 1.0
   early_stop: {patience: 3, metric: roc_auc}

@@ -19,7 +19,7 @@ parameter_groups:
   no_decay: true
 training:
   batch_size: 32
-  micro_batch_size: 16   # Fixed pieces keep the dropout masks the same on any number of workers.
+  micro_batch_size: 16   # Fixed micro-batches keep the dropout masks the same on any number of workers.
   max_updates: 1500
   evaluation_interval: 250
   clip_norm: 1.0

@@ -16,7 +16,7 @@ parameter_groups:
   no_decay: true
 training:
   batch_size: 64
-  micro_batch_size: 32   # Fixed pieces keep the dropout masks the same on any number of workers.
+  micro_batch_size: 32   # Fixed micro-batches keep the dropout masks the same on any number of workers.
   max_epochs: 20
   log_interval: 100
   evaluation_interval: 100

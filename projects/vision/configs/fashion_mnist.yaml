@@ -23,6 +23,6 @@ parameter_groups:
   no_decay: true
 training:
   batch_size: 128
-  micro_batch_size: 64   # Fixed pieces keep dropout and BatchNorm the same on any number of workers.
+  micro_batch_size: 64   # Fixed micro-batches keep dropout and BatchNorm the same on any number of workers.
   max_epochs: 8
   log_interval: 100

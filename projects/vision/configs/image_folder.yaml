@@ -15,6 +15,6 @@ parameter_groups:
   no_decay: true
 training:
   batch_size: 32
-  micro_batch_size: 16   # Fixed pieces keep BatchNorm the same on any number of workers.
+  micro_batch_size: 16   # Fixed micro-batches keep BatchNorm the same on any number of workers.
   max_epochs: 10
   log_interval: 10

@@ -20,7 +20,7 @@ parameter_groups:
   no_decay: true
 training:
   batch_size: 512
-  micro_batch_size: 64   # Fixed pieces keep the dropout masks the same on any number of workers.
+  micro_batch_size: 64   # Fixed micro-batches keep the dropout masks the same on any number of workers.
   max_epochs: 12
   clip_norm: 0.25
 prediction:

@@ -68,7 +68,7 @@ class Points(framework.DatasetBuilder):
         assert not hasattr(self, "prepared_here")
         record("load", split=split)
         inputs, targets = points(split, self.sizes[split], self.classes)
-        if split != "train":  # Sorted by label, so that a piece or a rank can hold a single class.
+        if split != "train":  # Sorted by label, so that a micro-batch or a rank can hold a single class.
             inputs, targets = inputs[targets.argsort(stable=True)], targets.sort().values
         if self.flaw == "shorter on rank 1" and read_topology().rank == 1:
             inputs = inputs[:-1]
@@ -151,7 +151,7 @@ class Net(nn.Module):
 
 
 class Branching(nn.Module):
-    """Only some pieces use `rare`, and report a loss for it; no piece uses `never`."""
+    """Only some micro-batches use `rare`, and report a loss for it; no micro-batch uses `never`."""
 
     def __init__(self, num_classes: int):
         super().__init__()

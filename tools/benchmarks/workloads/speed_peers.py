@@ -10,14 +10,14 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from workloads.speed import WORKLOADS, Clock, Workload, build_model, pair
 
-from framework.data.loading.sampler import BatchPlan
+from framework.data.loading.sampler import BatchSampler
 
 
 def loader(workload: Workload, updates: int, rank: int) -> DataLoader[Any]:
     """Lockstep's own batches, so that losses can be compared closely. Peers get them free, and as one long epoch."""
     dataset, on_gpu = workload.dataset(), workload.device == "cuda"
-    plan = BatchPlan(len(dataset), workload.batch_size, seed=0)
-    batches = [plan.samples(update + 1).reshape(workload.ranks, -1)[rank].tolist() for update in range(updates)]
+    sampler = BatchSampler(len(dataset), workload.batch_size, seed=0)
+    batches = [sampler.samples(update + 1).reshape(workload.ranks, -1)[rank].tolist() for update in range(updates)]
     return DataLoader(dataset, batch_sampler=batches, num_workers=8 * on_gpu, pin_memory=on_gpu)
 
 

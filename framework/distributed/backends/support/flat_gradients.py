@@ -1,4 +1,4 @@
-"""Summing gradients over the ranks in one piece, after the backward pass."""
+"""Summing gradients over the ranks in one micro-batch, after the backward pass."""
 
 from collections.abc import Callable, Iterable
 

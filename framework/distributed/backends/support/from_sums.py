@@ -10,7 +10,7 @@ from torch import Tensor
 from framework.distributed.across_ranks import AllReduce
 
 
-class Seat(Protocol):
+class RankAndDevice(Protocol):
     @property
     def rank(self) -> int: ...
     @property
@@ -25,16 +25,16 @@ def broadcast(data: Tensor, is_source: bool, all_reduce: AllReduce) -> None:
     data.copy_(words.view(torch.uint8)[: len(data)])
 
 
-def collect(value: Any, sources: Sequence[int], wanted: bool, seat: Seat, all_reduce: AllReduce) -> list[Any]:
+def collect(value: Any, sources: Sequence[int], wanted: bool, world: RankAndDevice, all_reduce: AllReduce) -> list[Any]:
     """The values of the ranks in `sources`, if they are `wanted` here."""
-    own = pickle.dumps(value) if seat.rank in sources else b""
-    sizes = torch.tensor([len(own) * (rank == seat.rank) for rank in sources], dtype=torch.int32, device=seat.device)
+    own = pickle.dumps(value) if world.rank in sources else b""
+    sizes = torch.tensor([len(own) * (rank == world.rank) for rank in sources], dtype=torch.int32, device=world.device)
     all_reduce(sizes)
     lengths = sizes.tolist()
-    words = _room_for(sum(lengths), seat.device)
+    words = _room_for(sum(lengths), world.device)
     places = words.view(torch.uint8)[: sum(lengths)].split(lengths)
     if own:
-        places[sources.index(seat.rank)].copy_(torch.frombuffer(bytearray(own), dtype=torch.uint8))
+        places[sources.index(world.rank)].copy_(torch.frombuffer(bytearray(own), dtype=torch.uint8))
     all_reduce(words)
     return [pickle.loads(place.cpu().numpy().tobytes()) for place in places if wanted]
 

@@ -1,4 +1,4 @@
-"""What keeps sharded training exact when pieces take different paths through a model."""
+"""What keeps sharded training exact when micro-batches take different paths through a model."""
 
 from collections.abc import Callable
 from typing import Any

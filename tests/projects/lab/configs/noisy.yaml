@@ -1,4 +1,4 @@
-# Dropout, and augmentation from torch, NumPy and random. 101 samples leave a last batch of one piece.
+# Dropout, and augmentation from torch, NumPy and random. 101 samples leave a last batch of one micro-batch.
 dataset: {_target_: lab.parts.Points}
 model: {_target_: lab.parts.Net}
 optimizer: {_target_: torch.optim.SGD, lr: 0.1, momentum: 0.9, weight_decay: 0.01}

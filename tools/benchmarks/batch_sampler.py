@@ -1,6 +1,6 @@
-"""Memory and time to reach the middle of an epoch: the batch plan beside torch's sampler, which must be replayed.
+"""Memory and time to reach the middle of an epoch: the batch sampler beside torch's sampler, which must be replayed.
 
-python tools/benchmarks/batch_plan.py [SAMPLES ...]
+python tools/benchmarks/batch_sampler.py [SAMPLES ...]
 """
 
 import statistics
@@ -11,9 +11,10 @@ from collections.abc import Callable
 from itertools import islice
 
 import numpy as np
-from torch.utils.data import BatchSampler, RandomSampler, WeightedRandomSampler
+from torch.utils.data import BatchSampler as TorchBatchSampler
+from torch.utils.data import RandomSampler, WeightedRandomSampler
 
-from framework.data.loading.sampler import BatchPlan
+from framework.data.loading.sampler import BatchSampler
 
 BATCH = 256
 
@@ -37,9 +38,9 @@ def compare(size: int, weights: np.ndarray | None) -> None:
 
     def replay() -> object:
         sampler = RandomSampler(range(size)) if weights is None else WeightedRandomSampler(weights, size)
-        return next(islice(BatchSampler(sampler, BATCH, drop_last=False), middle, None))
+        return next(islice(TorchBatchSampler(sampler, BATCH, drop_last=False), middle, None))
 
-    ours, theirs = measure(lambda: BatchPlan(size, BATCH, 0, weights).samples(middle + 1)), measure(replay)
+    ours, theirs = measure(lambda: BatchSampler(size, BATCH, 0, weights).samples(middle + 1)), measure(replay)
     print(
         f"{size:>10,} {'shuffle' if weights is None else 'weighted':9} plan {ours[0]:6.1f} ms {ours[1]:6.1f} MB   "
         f"torch {theirs[0]:7.1f} ms {theirs[1]:6.1f} MB   ratios {theirs[0] / ours[0]:.0f}x, {theirs[1] / ours[1]:.0f}x"
