@@ -24,6 +24,17 @@ class ConfigError(LockstepError):
     exit_code = 2
 
 
+class SettingError(ConfigError):
+    """A mistake in one key. `locating_settings` adds the file and line that set it."""
+
+    def __init__(self, key: str, message: str) -> None:
+        super().__init__(key, message)
+        self.key, self.message = key, message
+
+    def __str__(self) -> str:
+        return f"{self.key}: {self.message}"
+
+
 class DataError(LockstepError):
     """An input file that is missing or cannot be used."""
 

@@ -12,7 +12,7 @@ def random(*shape):
     return torch.randn(*shape, generator=torch.Generator().manual_seed(sum(shape)))
 
 
-@pytest.mark.parametrize("micro-batch", [1, 7, 64])
+@pytest.mark.parametrize("micro_batch", [1, 7, 64])
 @pytest.mark.parametrize("weights", [None, [1.0, 2.0, 30.0]])
 def test_cross_entropy_in_micro_batches_is_torchs_weighted_mean(micro_batch, weights):
     scores = random(64, 3).requires_grad_()
@@ -51,7 +51,7 @@ def measure(metric, scores, targets, micro_batch):
     return adapter.compute("value")["value"]
 
 
-@pytest.mark.parametrize("micro-batch", [1, 7, 64])
+@pytest.mark.parametrize("micro_batch", [1, 7, 64])
 @pytest.mark.parametrize("offset", [0, 100], ids=["some inside [0, 1]", "all near 100"])
 def test_ranking_metrics_of_raw_binary_scores_equal_scikit_learns(micro_batch, offset):
     scores = 2 * random(200)

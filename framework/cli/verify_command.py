@@ -21,10 +21,6 @@ def run(options: argparse.Namespace) -> int:
         from framework.verify.checks import Verification
         from framework.verify.trials import one_thread
 
-    if (backend := (config.settings.backend or {}).get("_target_", "")).endswith((".XLA", ".DeepSpeed")):
-        print(f"The trials use backend=auto in place of {backend}: they check the experiment, and not the engine.")
-    print(f"Comparing {options.updates} updates. Differences: gradients relative to their norm, weights absolute.\n")
-    print(f"{'check':28}{'gradients':>10}{'weights':>10}  verdict", flush=True)
     findings = []
     with (
         one_thread(),
@@ -33,7 +29,12 @@ def run(options: argparse.Namespace) -> int:
         ) as preforked,  # For each start of several workers.
         tempfile.TemporaryDirectory(prefix="lockstep-verify-") as folder,
     ):
-        for finding in Verification(config, Path(folder), options.updates, options.workers, preforked).findings():
+        verification = Verification(config, Path(folder), options.updates, options.workers, preforked)
+        if backend := verification.replaced_backend:
+            print(f"The trials use backend=auto in place of {backend}. They check the experiment alone.")
+        print(f"Comparing {options.updates} updates. Gradients differ relative to their norm, weights absolutely.\n")
+        print(f"{'check':28}{'gradients':>10}{'weights':>10}  verdict", flush=True)
+        for finding in verification.findings():
             findings.append(finding)
             numbers = (finding.difference.gradients, finding.difference.weights) if finding.difference else ()
             figures = "".join(f"{number:>10.1e}" if number else f"{0:>10}" for number in numbers)

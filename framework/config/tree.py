@@ -1,10 +1,11 @@
 """The config while it is being composed: values, where each came from, and the replace-or-merge rule."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
-from framework.errors import ConfigError
+from framework.errors import ConfigError, SettingError
 
 COMPONENTS = ("dataset", "model", "optimizer", "scheduler", "backend", "launcher")
 COMPONENT_MAPS = ("losses", "metrics", "callbacks", "loggers")
@@ -32,6 +33,14 @@ def error_at(origins: Mapping[str, str], key: str, message: str) -> ConfigError:
     while known and known not in origins:
         known = known.rpartition(".")[0]
     return ConfigError(f"{origins[known]}: {key}: {message}")
+
+
+@contextmanager
+def locating_settings(origins: Mapping[str, str]) -> Iterator[None]:
+    try:
+        yield
+    except SettingError as error:
+        raise error_at(origins, error.key, error.message) from error.__cause__
 
 
 class Tree:

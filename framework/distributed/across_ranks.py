@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,10 +11,29 @@ from torch import Tensor, nn
 AllReduce = Callable[[Tensor], None]
 
 
+@dataclass(frozen=True)
+class RankGroup:
+    """The ranks that hold one batch between them."""
+
+    all_reduce: AllReduce
+    rank: int
+    size: int
+    rows_per_rank: int  # At most.
+
+    def all_gather(self, rows: Tensor) -> Tensor:
+        """Keeps gradients. Each rank writes its rows into a zero-padded global batch, and an all-reduce sums them."""
+        before, after = self.rank * self.rows_per_rank, (self.size - self.rank) * self.rows_per_rank - len(rows)
+        return SumOverRanks.apply(nn.functional.pad(rows, (0, 0, before, after)), self.all_reduce)
+
+
 class AcrossRanks:
     """A mixin. Such a module sees the whole batch only if no rank has more than one micro-batch of it."""
 
     counts = True  # False during a filler, whose samples belong to no batch.
+    group: RankGroup | None = None  # None on a single rank.
+
+    def connect(self, group: RankGroup) -> None:
+        self.group = group
 
 
 class SumOverRanks(torch.autograd.Function):

@@ -9,10 +9,11 @@ from typing import Any
 from framework.config import projects, run_hash
 from framework.config.instantiate import Component
 from framework.config.resolved import Config
-from framework.config.schema import components_of
+from framework.config.schema import Training, components_of
+from framework.config.tree import locating_settings
 from framework.data.builder import DatasetBuilder
 from framework.distributed.backends.base import Backend
-from framework.errors import suggest
+from framework.errors import SettingError, suggest
 from framework.training.callbacks.base import HOOKS
 from framework.utils.process_state import restoring_process_state
 
@@ -39,7 +40,7 @@ _METHODS |= {"scheduler": ("step",), "loggers": ("log", "close"), "launcher": ("
 class Components:
     def __init__(self, config: Config, known: dict[str, Component] | None = None) -> None:
         """A sweep's trials share `known`, the components that have been checked. These are not for a run."""
-        self._config, self._components = config, {}
+        self._components: dict[str, Component] = {}
         checked = {} if known is None else known
         for key, spec in components_of(config.settings).items():
             if (text := repr((key, spec))) not in checked:
@@ -51,7 +52,7 @@ class Components:
                 self._check_contract(group, component)
             if group in _INJECTED:
                 component.require(_INJECTED[group])
-        self._ask_backend()
+        self._ask_backend(config.settings.training if config.settings.run_type == "train" else None)
         self.rates = self._numbers("parameter_groups.lr", config.settings.parameter_groups.lr)
         self.code = projects.code_in_use(config.user_projects) if known is None else {}
 
@@ -77,23 +78,23 @@ class Components:
         elif group == "callbacks":
             problem = _callback_problem(target)
         if problem:
-            raise self._config.error(f"{component.key}._target_", f"{component.path} {problem}")
+            raise SettingError(f"{component.key}._target_", f"{component.path} {problem}")
 
-    def _ask_backend(self) -> None:
+    def _ask_backend(self, training: Training | None) -> None:
         backend = self["backend"].build({"world_size": 1})
         if not isinstance(backend, Backend):
             problem = f"{self['backend'].path} must give a subclass of framework.distributed.Backend."
-            raise self._config.error("backend._target_", problem)
-        if self._config.settings.run_type == "train":
+            raise SettingError("backend._target_", problem)
+        if training:
             targets = {key: component.target for key, component in self._components.items()}
-            for key, message in backend.unsupported_settings(self._config.settings.training, targets):
-                raise self._config.error(key, message)
+            for key, message in backend.unsupported_settings(training, targets):
+                raise SettingError(key, message)
 
     def _numbers(self, key: str, values: dict[str, Any]) -> dict[str, float]:
         flat = run_hash.flatten(values)
         for name, value in flat.items():
             if type(value) not in (int, float) or value < 0:
-                raise self._config.error(f"{key}.{name}", f"should be a number that is not negative, not {value!r}.")
+                raise SettingError(f"{key}.{name}", f"should be a number that is not negative, not {value!r}.")
         return flat
 
 
@@ -111,5 +112,10 @@ def experiment_scope(config: Config) -> Iterator[None]:
     """Where the config's relative paths and project modules mean what they should. Leaving it undoes that."""
     work_dir = str(config.settings.env.work_dir)
     is_far_away = config.project_copies is not None and not os.path.isdir(work_dir)
-    with chdir("." if is_far_away else work_dir), projects.importable(config.user_projects), restoring_process_state():
+    with (
+        chdir("." if is_far_away else work_dir),
+        projects.importable(config.user_projects),
+        restoring_process_state(),
+        locating_settings(config.origins),
+    ):
         yield

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from framework.config.resolved import Config
+from framework.config.schema import Training
 from framework.distributed.across_ranks import AcrossRanks
 from framework.distributed.backends.base import Backend
 from framework.distributed.backends.support.flat_gradients import has_sparse_gradients
@@ -25,9 +25,9 @@ def declares(module: nn.Module, name: str) -> bool:
     return False
 
 
-def choose_recorder(train_module: TrainModule, backend: Backend, config: Config) -> recorder.Recorder | None:
+def choose_recorder(train_module: TrainModule, backend: Backend, settings: Training) -> recorder.Recorder | None:
     """Before the backend wraps the model. None means eager updates."""
-    settings, world = config.settings.training, backend.world
+    world = backend.world
     is_safe = all(declares(part, "graph_safe") for part in (train_module.model, *train_module.losses.values()))
     if not settings.cuda_graph or (settings.cuda_graph == "auto" and not is_safe):
         return None
@@ -47,8 +47,8 @@ def choose_recorder(train_module: TrainModule, backend: Backend, config: Config)
     return chosen
 
 
-def wants_channels_last(model: nn.Module, config: Config) -> bool:
-    wanted = config.settings.training.channels_last
+def wants_channels_last(model: nn.Module, settings: Training) -> bool:
+    wanted = settings.channels_last
     return declares(model, "channels_last") if wanted == "auto" else wanted
 
 

@@ -5,16 +5,18 @@ from contextlib import closing
 from pydantic import NonNegativeInt, PositiveInt
 
 from framework.config.resolved import Config
+from framework.errors import SettingError
 from framework.factory.components import Components
+from framework.launchers.base import Launcher
 from framework.launchers.membership.rendezvous import Rendezvous
 from framework.launchers.membership.restarts import check_elastic, take_part
 from framework.launchers.nodes import check_world, has_finished, workers_for
-from framework.launchers.processes.prefork import PreforkedWorker
+from framework.launchers.processes.prefork import ELASTIC_STARTS, PreforkedWorker
 from framework.records.result import Result
 from framework.run.training import show_finished
 
 
-class Elastic:
+class Elastic(Launcher):
     """Trains while at least `min_nodes` are present. Every node runs the same command."""
 
     def __init__(
@@ -29,12 +31,16 @@ class Elastic:
         self._min_nodes, self._max_nodes = min_nodes, max_nodes
         self._requested, self._max_restarts = nproc_per_node, max_restarts
 
+    @staticmethod
+    def prefork_count(workers: int) -> int:
+        return ELASTIC_STARTS * workers
+
     def launch(self, config: Config, components: Components, preforked: list[PreforkedWorker]) -> Result:
         if config.settings.run_type != "train":
-            raise config.error("launcher", "elastic is for training. Evaluate with local or static.")
+            raise SettingError("launcher", "elastic is for training. Evaluate with local or static.")
         check_elastic(config)
-        workers = workers_for(self._requested, config, components)
-        check_world(self._max_nodes * workers, config, components)
+        workers = workers_for(self._requested, config.settings.training, components)
+        check_world(self._max_nodes * workers, components)
         if has_finished(config, restarted=False):
             return show_finished(config)
         with closing(Rendezvous(config.folder.live, self._min_nodes, self._max_nodes, workers)) as rendezvous:

@@ -15,7 +15,9 @@ from pydantic import PositiveInt
 from framework.config.resolved import Config
 from framework.distributed.signals import handling_stop_signals, signal_when_orphaned
 from framework.distributed.topology import without_ranks
+from framework.errors import SettingError
 from framework.factory.components import Components
+from framework.launchers.base import Launcher
 from framework.launchers.membership.restarts import check_elastic
 from framework.launchers.nodes import check_world, has_finished, refuse_outer_ranks, workers_for
 from framework.launchers.processes.prefork import PreforkedWorker
@@ -25,7 +27,7 @@ from framework.run.training import show_finished
 from framework.utils.imports import import_path, require
 
 
-class Horovod:
+class Horovod(Launcher):
     """Runs horovodrun. With `min_workers` or `discovery_script` the job is elastic; `arguments` go to horovodrun."""
 
     def __init__(
@@ -49,11 +51,11 @@ class Horovod:
 
     def launch(self, config: Config, components: Components, preforked: list[PreforkedWorker]) -> Result:
         outer = refuse_outer_ranks(config)
-        workers = self._workers or self._min_workers or workers_for(None, config, components)
-        check_world(workers, config, components)
+        workers = self._workers or self._min_workers or workers_for(None, config.settings.training, components)
+        check_world(workers, components)
         if is_elastic := bool(self._min_workers or self._script):
             if config.settings.run_type != "train":
-                raise config.error("launcher", "an elastic job is for training. Evaluate with launcher.hosts.")
+                raise SettingError("launcher", "an elastic job is for training. Evaluate with launcher.hosts.")
             check_elastic(config)
         if has_finished(config, outer.restarted):
             return show_finished(config)

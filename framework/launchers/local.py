@@ -8,8 +8,9 @@ from pydantic import PositiveInt
 from framework.config.resolved import Config
 from framework.distributed.control.address import RendezvousAddress, address_file
 from framework.distributed.topology import Topology, read_topology, slurm_gpus_on_node, unused_slurm_nodes
-from framework.errors import ConfigError
+from framework.errors import ConfigError, SettingError
 from framework.factory.components import Components
+from framework.launchers.base import Launcher
 from framework.launchers.membership.horovod_elastic import follow_horovodrun
 from framework.launchers.nodes import Node, check_world, has_finished, refuse_clock, run_node, workers_for
 from framework.launchers.processes.prefork import PreforkedWorker, dismiss
@@ -19,8 +20,10 @@ from framework.run.worker import run_worker
 from framework.utils.console import log
 
 
-class Local:
+class Local(Launcher):
     """`master_addr` and `master_port` are for an outer launcher that names no job, so that no file can be keyed."""
+
+    runs_in_process = True
 
     def __init__(
         self,
@@ -33,6 +36,10 @@ class Local:
         self._requested = nproc_per_node
         self._address = (master_addr, master_port) if master_addr and master_port else None
 
+    @staticmethod
+    def prefork_count(workers: int) -> int:
+        return workers if workers > 1 else 0
+
     def launch(self, config: Config, components: Components, preforked: list[PreforkedWorker]) -> Result:
         outer = read_topology()
         if outer.is_elastic and config.settings.run_type == "train":
@@ -43,7 +50,7 @@ class Local:
         rendezvous = self._rendezvous(config, outer)
         if outer.source in ("slurm", "mpi") and outer.local_size == 1:
             # One task a node: its number is the node's, and it starts the node's workers.
-            workers = workers_for(self._requested, config, components)
+            workers = workers_for(self._requested, config.settings.training, components)
             if workers > 1:
                 _match_workers_and_gpus(config, workers)
                 return run_node(
@@ -55,11 +62,11 @@ class Local:
                 )
         if self._requested not in (None, 1, outer.local_size):
             message = f"is {self._requested}, but {outer.source} has started {outer.local_size} on this node."
-            raise config.error(
+            raise SettingError(
                 "launcher.nproc_per_node", f"{message} Leave it out, or start one task a node with srun or mpirun."
             )
         _match_workers_and_gpus(config, outer.local_size)
-        check_world(outer.world_size, config, components)
+        check_world(outer.world_size, components)
         dismiss(preforked)
         return run_worker(config, components, outer, rendezvous)
 
@@ -71,7 +78,7 @@ class Local:
                 f"This job has {idle + 1} nodes, and without srun the run would use one.\n"
                 "Start it with `srun --ntasks-per-node=1 train ...`, or on one node with `srun -N1 -n1 train ...`."
             )
-        workers = workers_for(self._requested, config, components)
+        workers = workers_for(self._requested, config.settings.training, components)
         if workers == 1:
             return run_worker(config, components, Topology(restarted=outer.restarted), None)
         _match_workers_and_gpus(config, workers)

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import torch
 
 from framework.config.resolved import Config
-from framework.config.schema import components_of
+from framework.config.schema import Training, components_of
 from framework.distributed.control.address import RendezvousAddress
 from framework.distributed.placement import choose_device
 from framework.distributed.signals import handling_stop_signals
 from framework.distributed.topology import Topology, read_topology
-from framework.errors import ConfigError
+from framework.errors import ConfigError, SettingError
 from framework.factory.components import Components
 from framework.launchers.processes.group import WorkerGroup
 from framework.launchers.processes.prefork import PreforkedWorker
@@ -43,16 +43,16 @@ class Node:
         ]
 
 
-def workers_for(requested: int | None, config: Config, components: Components) -> int:
+def workers_for(requested: int | None, settings: Training, components: Components) -> int:
     gpus = torch.cuda.device_count()
-    on_gpu = choose_device(config.settings.training.device, 0, gpus) != "cpu"
+    on_gpu = choose_device(settings.device, 0, gpus) != "cpu"
     return requested or min(gpus if on_gpu else 1, _world_limit(components) or gpus or 1)
 
 
-def check_world(world_size: int, config: Config, components: Components) -> None:
+def check_world(world_size: int, components: Components) -> None:
     backend = components["backend"].build({"world_size": world_size})
     if world_size > (backend.max_world_size or world_size):
-        raise config.error("backend", f"{components['backend'].path} cannot run {world_size} workers. Use backend=ddp.")
+        raise SettingError("backend", f"{components['backend'].path} cannot run {world_size} workers. Use backend=ddp.")
 
 
 def refuse_clock(config: Config) -> None:
@@ -67,13 +67,13 @@ def refuse_unimportable(config: Config) -> None:
     for key, spec in components_of(config.settings).items():
         if "'__main__." in repr(spec):
             message = "is defined in the running script or notebook, which workers cannot import."
-            raise config.error(f"{key}._target_", f"{message} Move it into a project.")
+            raise SettingError(f"{key}._target_", f"{message} Move it into a project.")
 
 
 def refuse_outer_ranks(config: Config) -> Topology:
     """For a launcher that starts every worker of the job."""
     if (outer := read_topology()).world_size > 1:
-        raise config.error("launcher", f"would start the workers, but {outer.source} already has. Use launcher=local.")
+        raise SettingError("launcher", f"would start the workers, but {outer.source} already has. Use launcher=local.")
     refuse_unimportable(config)
     return outer
 
@@ -91,7 +91,7 @@ def run_node(
     preforked: list[PreforkedWorker],
 ) -> Result:
     """Without a `rendezvous`, the workers are the whole job, and meet on loopback."""
-    check_world(node.nodes * node.workers, config, components)
+    check_world(node.nodes * node.workers, components)
     refuse_unimportable(config)
     with WorkerGroup(config, node.workers, preforked) as group, handling_stop_signals(group.pass_on):
         group.assign(node.topologies(), rendezvous or group.private_rendezvous)

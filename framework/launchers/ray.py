@@ -15,6 +15,7 @@ from framework.distributed.signals import handling_stop_signals
 from framework.distributed.topology import Topology
 from framework.errors import Interrupted, RunFailed
 from framework.factory.components import Components
+from framework.launchers.base import Launcher
 from framework.launchers.membership.restarts import RestartPolicy
 from framework.launchers.nodes import check_world, has_finished, refuse_outer_ranks
 from framework.launchers.processes.prefork import PreforkedWorker
@@ -26,7 +27,7 @@ from framework.utils.console import log
 from framework.utils.imports import require
 
 
-class Ray:
+class Ray(Launcher):
     """One actor a worker, in one placement group. Without `address` or RAY_ADDRESS, on a cluster of its own."""
 
     def __init__(
@@ -46,7 +47,7 @@ class Ray:
 
     def launch(self, config: Config, components: Components, preforked: list[PreforkedWorker]) -> Result:
         outer = refuse_outer_ranks(config)
-        check_world(self._workers or 1, config, components)
+        check_world(self._workers or 1, components)
         if has_finished(config, outer.restarted):
             return show_finished(config)
         policy, restarted, job = RestartPolicy(self._max_restarts), outer.restarted, f"ray-{uuid.uuid4().hex}"
@@ -68,7 +69,7 @@ class Ray:
     ) -> Result:
         gpus = 0 if config.settings.training.device == "cpu" else int(ray.cluster_resources().get("GPU", 0))
         workers = self._workers or gpus or 1
-        check_world(workers, config, components)
+        check_world(workers, components)
         with remote_workers(config) as remote, self._actors(ray, workers, min(gpus, 1), config) as (actors, nodes):
             hosts = {node["NodeID"]: node["NodeManagerHostname"] for node in ray.nodes()}
             with handling_stop_signals(remote.pass_on):

@@ -15,7 +15,7 @@ from framework.distributed.signals import STOP_SIGNALS
 from framework.distributed.topology import Topology, read_topology
 from framework.errors import Failure
 from framework.launchers.processes.mailbox import Mailbox
-from framework.launchers.processes.prefork import prefork_count, preforked_workers
+from framework.launchers.processes.prefork import ELASTIC_STARTS, preforked_workers
 from framework.utils.console import screen_output
 from framework.utils.imports import heavy_imports, import_training_libraries
 
@@ -35,7 +35,7 @@ def work(folder: str, topology: Topology) -> int:
         config = mailbox.read_config()
         is_main_process = topology.rank == 0 and not config.quiet
         with (
-            preforked_workers(prefork_count(config)) as preforked,
+            preforked_workers(ELASTIC_STARTS if topology.is_elastic else 0) as preforked,
             experiment_scope(config),
             screen_output(is_main_process),
         ):

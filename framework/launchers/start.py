@@ -1,10 +1,16 @@
 """Starting a run, from the command line or from Python."""
 
+from collections.abc import Mapping
+from typing import Any
+
+from framework import launchers
 from framework.config.composition.compose import Experiment, compose
 from framework.config.composition.overrides import Overrides
 from framework.config.resolved import Config
+from framework.distributed.topology import read_topology
 from framework.factory.components import Components, experiment_scope
-from framework.launchers.processes.prefork import PreforkedWorker, prefork_count, preforked_workers
+from framework.launchers.processes.prefork import ELASTIC_STARTS, PreforkedWorker, preforked_workers
+from framework.public import PUBLIC
 from framework.records.result import Result
 from framework.utils.console import screen_output
 from framework.utils.imports import heavy_imports, import_training_libraries
@@ -21,16 +27,28 @@ def train(config: Experiment, overrides: Overrides = ()) -> Result:
 def start(config: Config, preforked: list[PreforkedWorker] | None = None, owns_process: bool = False) -> Result:
     with experiment_scope(config), screen_output(is_main_process=not config.quiet):
         components = Components(config)
-        if owns_process and config.settings.run_type == "train" and components["launcher"].path.endswith(".Local"):
+        launcher = components["launcher"].build()
+        if owns_process and config.settings.run_type == "train" and getattr(launcher, "runs_in_process", False):
             with heavy_imports():  # This process may be a worker, and would else pay for them again when it exits.
                 import_training_libraries()
-        result: Result = (
-            components["launcher"].build().launch(config, components, [] if preforked is None else preforked)
-        )
+        result: Result = launcher.launch(config, components, [] if preforked is None else preforked)
         return result
 
 
 def start_as_command(config: Config) -> Result:
     """In a process that is ours and has imported none of the user's code, so that workers can be forked from it."""
-    with preforked_workers(prefork_count(config)) as preforked:
+    with preforked_workers(
+        _prefork_count(config.settings.launcher or {}, config.settings.training.device)
+    ) as preforked:
         return start(config, preforked, owns_process=True)
+
+
+def _prefork_count(launcher: Mapping[str, Any], device: str) -> int:
+    """Only where the config gives the number, since counting GPUs can start CUDA; and only for a shipped launcher."""
+    if read_topology().is_elastic:
+        return ELASTIC_STARTS
+    package, _, name = str(launcher["_target_"]).rpartition(".")
+    workers = launcher.get("nproc_per_node") or (1 if device == "cpu" else None)
+    if package != launchers.__name__ or name not in PUBLIC[package] or type(workers) is not int or workers < 1:
+        return 0
+    return int(getattr(launchers, name).prefork_count(workers))

@@ -8,12 +8,13 @@ from framework.config.resolved import Config
 from framework.distributed.control.address import RendezvousAddress
 from framework.distributed.topology import read_topology
 from framework.factory.components import Components
+from framework.launchers.base import Launcher
 from framework.launchers.nodes import Node, refuse_clock, run_node, workers_for
 from framework.launchers.processes.prefork import PreforkedWorker
 from framework.records.result import Result
 
 
-class Static:
+class Static(Launcher):
     """Every node runs the same command but for its `node_rank`. Node 0 listens on `master_port`."""
 
     def __init__(
@@ -29,10 +30,13 @@ class Static:
         self._nodes, self._index, self._requested = nnodes, node_rank, nproc_per_node
         self._rendezvous = RendezvousAddress(address=(master_addr, master_port), one_machine=nnodes == 1)
 
+    @staticmethod
+    def prefork_count(workers: int) -> int:
+        return workers
+
     def launch(self, config: Config, components: Components, preforked: list[PreforkedWorker]) -> Result:
         if self._nodes > 1:
             refuse_clock(config)
-        node = Node(
-            self._index, self._nodes, workers_for(self._requested, config, components), read_topology().restarted
-        )
+        workers = workers_for(self._requested, config.settings.training, components)
+        node = Node(self._index, self._nodes, workers, read_topology().restarted)
         return run_node(config, components, node, self._rendezvous, preforked)

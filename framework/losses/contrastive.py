@@ -2,31 +2,16 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from pydantic import PositiveFloat
 from torch import Tensor, nn
 
-from framework.distributed.across_ranks import AcrossRanks, AllReduce, SumOverRanks
+from framework.distributed.across_ranks import AcrossRanks
 from framework.errors import entry
 
 _LOWEST_TEMPERATURE = 0.01
-
-
-@dataclass(frozen=True)
-class AllGather:
-    """Keeps gradients. Each rank writes its rows into a zero-padded global batch, and an all-reduce sums them."""
-
-    all_reduce: AllReduce
-    rank: int
-    world_size: int
-    rows_per_rank: int
-
-    def gather(self, rows: Tensor) -> Tensor:
-        before, after = self.rank * self.rows_per_rank, (self.world_size - self.rank) * self.rows_per_rank - len(rows)
-        return SumOverRanks.apply(nn.functional.pad(rows, (0, 0, before, after)), self.all_reduce)
 
 
 class Contrastive(nn.Module, AcrossRanks):
@@ -48,7 +33,6 @@ class Contrastive(nn.Module, AcrossRanks):
         super().__init__()
         self._keys, self._group_key, self._temperature = (image_key, text_key), group_key, temperature
         self.log_temperature = nn.Parameter(torch.empty(1), learn_temperature)  # Not a scalar, which FSDP refuses.
-        self.all_gather: AllGather | None = None
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -59,8 +43,8 @@ class Contrastive(nn.Module, AcrossRanks):
         own, groups = torch.cat([images, texts], 1), self._groups(batch, images)
         # Beside each group stands a 1, which tells a sample from padding.
         everyone, marks = own, torch.stack([groups, torch.ones_like(groups)], 1)
-        if self.all_gather:
-            everyone, marks = (self.all_gather.gather(rows * self.counts) for rows in (everyone, marks))
+        if self.group:
+            everyone, marks = (self.group.all_gather(rows * self.counts) for rows in (everyone, marks))
         is_sample = marks[:, 1].bool()
         is_right = (groups[:, None] == marks[:, 0]) & is_sample
         all_images, all_texts = everyone.chunk(2, 1)
@@ -73,5 +57,5 @@ class Contrastive(nn.Module, AcrossRanks):
     def _groups(self, batch: Mapping[str, Any], rows: Tensor) -> Tensor:
         if self._group_key and self._group_key in batch:
             return torch.as_tensor(batch[self._group_key], device=rows.device).long()
-        first = self.all_gather.rank * self.all_gather.rows_per_rank if self.all_gather else 0
+        first = self.group.rank * self.group.rows_per_rank if self.group else 0
         return torch.arange(first, first + len(rows), device=rows.device)

@@ -4,28 +4,28 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from framework.config.resolved import Config
+from framework.config.schema import Checkpoint
 from framework.utils.console import log
 from framework.utils.files import MODEL_FILE, RunFolder, read_json
 
 
-def inherited_words(config: Config) -> dict[str, Any]:
+def inherited_words(settings: Checkpoint, folder: RunFolder) -> dict[str, Any]:
     """Once the run has begun it has them itself, and the other run may be gone."""
-    if not config.settings.checkpoint.init_from:
+    if not settings.init_from:
         return {}
-    info = _source_info(config) or read_json(config.folder.record).get("info") or {}
+    info = _source_info(settings) or read_json(folder.record).get("info") or {}
     return {"words": info["words"]} if "words" in info else {}
 
 
-def warn_of_other_classes(config: Config, info: Mapping[str, Any]) -> None:
+def warn_of_other_classes(settings: Checkpoint, info: Mapping[str, Any]) -> None:
     """With another number of classes, the weights would not have fitted."""
-    theirs, ours = _source_info(config).get("classes"), info.get("classes")
-    if theirs and ours and theirs != ours and not config.settings.checkpoint.init_mapping:
+    theirs, ours = _source_info(settings).get("classes"), info.get("classes")
+    if theirs and ours and theirs != ours and not settings.init_mapping:
         log.warning("checkpoint.init_from was trained on other classes, and its last layer still stands for those.")
 
 
-def _source_info(config: Config) -> dict[str, Any]:
-    source = Path(str(config.settings.checkpoint.init_from))
+def _source_info(settings: Checkpoint) -> dict[str, Any]:
+    source = Path(str(settings.init_from))
     nearby = [source, *source.parents[: 2 if source.parent.name == "checkpoints" else int(source.is_file())]]
     files = (file for folder in nearby for file in (folder / MODEL_FILE, RunFolder(folder).record))
     return next((read_json(file).get("info") or {} for file in files if file.is_file()), {})

@@ -8,8 +8,9 @@ from framework.checkpoint.weights import load_for_evaluation
 from framework.data.builder import SPLITS
 from framework.errors import ConfigError, Interrupted, abridge
 from framework.evaluation.predictions import SUFFIXES, PredictionWriter
-from framework.factory import model
-from framework.factory.datasets import load_data
+from framework.factory.distribute import distribute
+from framework.factory.evaluators import build_evaluator, build_metrics, missing_labels
+from framework.factory.model import build_train_module
 from framework.records.evaluation_plan import EvaluationPlan, find_weights, plan_evaluation
 from framework.records.result import Result
 from framework.run.job import Job, announce
@@ -28,21 +29,21 @@ def evaluate(job: Job) -> Result:
     predicting = settings.run_type == "predict"
     split = settings.prediction.split if predicting else settings.run_type
     # Without saved info, info() runs, and it may rely on any split having been loaded.
-    data = load_data(job.components, SPLITS if plan.info is None else [split], config, world, plan.info)
+    data = job.load_data(SPLITS if plan.info is None else [split], world, plan.info)
     if split not in data.readers:
         raise ConfigError(f"run_type={settings.run_type}: the dataset has no samples in its '{split}' split.")
-    train_module = model.build_train_module(job.components, data, config, world)
-    metrics = {} if predicting else model.build_metrics(job.components, data, config)
-    if not predicting and (missing := model.missing_labels(split, data, train_module, metrics)):
+    train_module = build_train_module(job.components, data, settings.training, world)
+    metrics = {} if predicting else build_metrics(job.components, data)
+    if not predicting and (missing := missing_labels(split, data, train_module, metrics)):
         raise ConfigError(
             f"run_type={split}: the {split} split has no {abridge(missing)}, so there is nothing to score.\n"
             f"Write its predictions with run_type=predict prediction.split={split}."
         )
     job.log_to(output)
     backend = job.start_backend(world)
-    model.distribute(train_module, backend, config)
+    distribute(train_module, backend, settings.training, settings.run_type)
     _load(job, train_module, Path(plan.source))
-    evaluator = model.build_evaluator([split], data, train_module, metrics, backend, config)
+    evaluator = build_evaluator([split], data, train_module, metrics, backend, settings.training)
     job.teardown.callback(evaluator.close)
 
     def safe_point() -> None:

@@ -1,6 +1,8 @@
 """What training and evaluating share within one worker."""
 
 import gc
+import os
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -8,11 +10,13 @@ from typing import Any
 import torch
 
 from framework.config.resolved import Config
+from framework.config.schema import Training
 from framework.distributed.backends.base import Backend, World
 from framework.distributed.control.coordinator import Coordinator
 from framework.distributed.placement import choose_device, find_placement
 from framework.factory.components import Components
-from framework.factory.model import configure_torch
+from framework.factory.datasets import Data, load_data
+from framework.records.init_from import inherited_words
 from framework.records.result import Result, describe
 from framework.utils.console import file_output, log
 from framework.utils.files import RunFolder
@@ -28,14 +32,28 @@ class Job:
 
     def enter_world(self) -> World:
         """Wait for every rank to start, and take this rank's share of its machine."""
-        topology = self.coordinator.topology
+        topology, settings = self.coordinator.topology, self.config.settings
         placement = find_placement(self.coordinator)
-        device = choose_device(self.config.settings.training.device, topology.local_rank, torch.cuda.device_count())
-        world = World(self.coordinator, placement, torch.device(device))
+        device = choose_device(settings.training.device, topology.local_rank, torch.cuda.device_count())
+        prepares = placement.leads_node if settings.distributed.prepare_on == "node" else topology.rank == 0
+        world = World(self.coordinator, placement, torch.device(device), prepares)
         if world.device.type == "cuda" and torch.cuda.is_initialized():
             self.teardown.callback(torch.cuda.set_device, torch.cuda.current_device())
-        configure_torch(self.config, world)
+        _configure_torch(settings.training, world)
         return world
+
+    def load_data(self, splits: Sequence[str], world: World, saved_info: Mapping[str, Any] | None = None) -> Data:
+        settings = self.config.settings
+        inherited = inherited_words(settings.checkpoint, self.config.folder) if saved_info is None else {}
+        return load_data(
+            self.components,
+            splits,
+            world,
+            seed=settings.training.seed,
+            run_type=settings.run_type,
+            injected={**inherited, "data_dir": settings.env.data_dir},
+            saved_info=saved_info,
+        )
 
     def log_to(self, folder: RunFolder) -> None:
         self.teardown.enter_context(file_output(folder.logs / f"rank{self.coordinator.rank}.log"))
@@ -57,3 +75,14 @@ def announce(splits: dict[str, Any], folder: RunFolder) -> Result:
         log.info(f"{split:5}  {describe(values)}")
     log.info(f"Results are in {folder.root}")
     return Result(splits, folder.root)
+
+
+def _configure_torch(settings: Training, world: World) -> None:
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(min(torch.get_num_threads(), world.placement.cores))
+    if world.device.type == "cuda":
+        torch.cuda.set_device(world.device)
+    if settings.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+        torch.backends.cudnn.benchmark = False

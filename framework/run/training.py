@@ -15,11 +15,14 @@ from framework.config.resolved import Config
 from framework.config.specs import Specs
 from framework.data.builder import SPLITS
 from framework.distributed.backends.base import Backend, World
-from framework.errors import OTHER_OBJECTIVE, ConfigError, DataError, LockstepError, abridge, suggest
-from framework.factory import model, trainers
-from framework.factory.datasets import Data, build_loader, keep_on_device, load_data, slow_data_remedy
+from framework.errors import DataError, LockstepError, SettingError
+from framework.factory import trainers
+from framework.factory.datasets import Data
+from framework.factory.distribute import distribute, warn_of_layout_dependence
+from framework.factory.evaluators import build_evaluator, build_metrics, labelled_splits
+from framework.factory.loaders import build_loader, keep_on_device, slow_data_remedy
+from framework.factory.model import build_train_module, refuse_untrained_tasks
 from framework.factory.speed import choose_recorder
-from framework.metrics.adapter import MetricAdapter
 from framework.records import resume
 from framework.records.evaluation_plan import find_weights
 from framework.records.history import History
@@ -61,13 +64,14 @@ class TrainingRun:
             return show_finished(self._config)
         job.log_to(folder)
         log.info(f"Run folder: {folder.root}")
-        data = load_data(job.components, SPLITS, self._config, world)
+        data = job.load_data(SPLITS, world)
         if "train" not in data.readers:
             raise DataError(
                 f"{job.components['dataset'].path} gave no samples for the split 'train'. Check its path and load()."
             )
         specs = Specs()
-        train_module = model.build_train_module(job.components, data, self._config, world, specs)
+        train_module = build_train_module(job.components, data, self._config.settings.training, world, specs)
+        refuse_untrained_tasks(train_module, data)
         description = {"model": specs.describe(train_module.model), "processors": data.processors}
         description |= {"info": data.savable_info, "user_dir": self._config.settings.env.user_dir}
         trainer = self._build_trainer(train_module, data, world)
@@ -105,7 +109,7 @@ class TrainingRun:
         try:
             lock.take()
         except OSError as error:
-            raise config.error("env.save_dir", f"cannot write to {self._folder.root}: {error.strerror}.") from None
+            raise SettingError("env.save_dir", f"cannot write to {self._folder.root}: {error.strerror}.") from None
         teardown.callback(lock.release)
         verdict = resume.decide(config, restarted)  # The job that held the folder may have changed it.
         if verdict.finished:
@@ -122,19 +126,19 @@ class TrainingRun:
     def _build_trainer(self, train_module: TrainModule, data: Data, world: World) -> Trainer:
         job, config = self._job, self._config
         settings = config.settings
-        metrics = model.build_metrics(job.components, data, config)
-        scored = self._labelled_splits(data, train_module, metrics)
+        metrics = build_metrics(job.components, data)
+        scored = labelled_splits(data, train_module, metrics)
         backend = job.start_backend(world)
-        recorder = choose_recorder(train_module, backend, config)
-        wrapped = model.distribute(train_module, backend, config)
-        keep_on_device(data, config, world, job.teardown)
-        loader = build_loader(data.readers["train"], config, backend, training=True)
+        recorder = choose_recorder(train_module, backend, settings.training)
+        wrapped = distribute(train_module, backend, settings.training, "train")
+        keep_on_device(data.readers.values(), settings.training, world, job.teardown)
+        loader = build_loader(data.readers["train"], settings.training, backend, training=True)
         state = trainers.build_training_state(job.components, data, train_module, metrics, loader, backend, config)
         job.teardown.callback(state.optimization.release)
         job.teardown.callback(state.callbacks.close)
         if "val" not in scored and (state.early_stopping.is_on or state.optimization.watches_validation):
             key = "training.early_stop.patience" if state.early_stopping.is_on else "scheduler"
-            raise config.error(key, "needs a val split with labels, and the dataset has none.")
+            raise SettingError(key, "needs a val split with labels, and the dataset has none.")
         confirm_lock = self._status.confirm_lock if self._status else _nothing
         checkpointer = Checkpointer(
             CheckpointStore(self._folder.checkpoints), backend, settings.checkpoint, confirm_lock
@@ -148,7 +152,7 @@ class TrainingRun:
         arguments = train_module, wrapped, state.optimization, backend, settings.training
         step = GraphedStep(recorder, *arguments) if recorder else UpdateStep(*arguments)
         job.teardown.callback(step.close)
-        evaluator = model.build_evaluator(scored, data, train_module, metrics, backend, config)
+        evaluator = build_evaluator(scored, data, train_module, metrics, backend, settings.training)
         job.teardown.callback(evaluator.close)
         return Trainer(
             settings=settings.training,
@@ -158,27 +162,10 @@ class TrainingRun:
             evaluator=evaluator,
             checkpointer=checkpointer,
             reporter=self._reporter(state),
-            data_wait=DataWait(self._coordinator, slow_data_remedy(data.readers["train"], config, world)),
+            data_wait=DataWait(self._coordinator, slow_data_remedy(data.readers["train"], settings.training, world)),
             coordinator=self._coordinator,
             started_at=config.started_at,
         )
-
-    def _labelled_splits(self, data: Data, train_module: TrainModule, metrics: dict[str, MetricAdapter]) -> list[str]:
-        missing = {split: model.missing_labels(split, data, train_module, metrics) for split in data.readers}
-        for name in missing["train"]:
-            if all(name in lacking for lacking in missing.values()):
-                present = set().union(*data.keys["train"].values())
-                raise ConfigError(
-                    f"The dataset's items have no '{name}'. {suggest(name, present)}\n"
-                    f"Rename the entry, or set target_key on the losses and metrics that read it. {OTHER_OBJECTIVE}"
-                )
-        others = [split for split in data.readers if split != "train"]
-        for split in others:
-            if missing[split]:
-                log.info(
-                    f"The {split} split has no {abridge(missing[split])}, so it is not scored. Use run_type=predict."
-                )
-        return [split for split in others if not missing[split]]
 
     def _restore(self, state: TrainingState, checkpoint: Path | None, updates_per_epoch: int | None) -> None:
         settings = self._config.settings.checkpoint
@@ -197,7 +184,7 @@ class TrainingRun:
             mapping = {name: str(to or "") for name, to in run_hash.flatten(settings.init_mapping).items()}
             load_weights(state.train_module.model, Path(weights), mapping)
             log.info(f"Starting from the weights in {weights}")
-            warn_of_other_classes(self._config, state.data_facts)
+            warn_of_other_classes(settings, state.data_facts)
 
     def _reporter(self, state: TrainingState) -> Reporter:
         if self._status is None:
@@ -223,7 +210,7 @@ class TrainingRun:
             f"Workers: {world_size}, nodes: {world.placement.nodes}, backend: {type(backend).__name__.lower()}, "
             f"device: {world.device.type}, threads a worker: {torch.get_num_threads()}."
         )
-        model.warn_of_layout_dependence(train_module, self._config, world_size)
+        warn_of_layout_dependence(train_module, self._config.settings.training, world_size)
 
     def _finish(self, results: dict[str, Any]) -> None:
         assert self._status

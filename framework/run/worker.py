@@ -6,8 +6,11 @@ import threading
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 
+import torch
+
 from framework.config import run_hash
 from framework.config.resolved import Config
+from framework.config.tree import locating_settings
 from framework.distributed.control.address import RendezvousAddress
 from framework.distributed.control.coordinator import Coordinator
 from framework.distributed.control.state import Limits
@@ -15,7 +18,6 @@ from framework.distributed.signals import acknowledge, handling_stop_signals
 from framework.distributed.topology import Topology
 from framework.errors import ConfigError, DataError, Failure, Interrupted, LockstepError
 from framework.factory.components import Components
-from framework.factory.model import refuse_foreign_process_group
 from framework.records.result import Result
 from framework.run.evaluating import evaluate
 from framework.run.job import Job
@@ -34,7 +36,10 @@ def run_worker(
     on_fatal_error: Callable[[Failure], None] = lambda failure: show_error(failure.as_error()),
 ) -> Result:
     """Call inside `experiment_scope`. `on_fatal_error` reports a failure that ends the process at once."""
-    refuse_foreign_process_group()
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        raise ConfigError(
+            "A process group already exists. Lockstep makes its own: remove the call to init_process_group."
+        )
     settings = config.settings
     timeout = settings.distributed.timeout
     limits = Limits(
@@ -50,7 +55,8 @@ def run_worker(
             if rendezvous:
                 coordinator.on_failure(deadline.start)
             try:
-                result = TrainingRun(job).run() if settings.run_type == "train" else evaluate(job)
+                with locating_settings(config.origins):
+                    result = TrainingRun(job).run() if settings.run_type == "train" else evaluate(job)
             except BaseException as error:
                 failure = coordinator.fail(error)
                 if (

@@ -12,6 +12,7 @@ from framework.config.composition.overrides import Override, parse_overrides
 from framework.config.composition.sources import Sources
 from framework.config.resolved import Config
 from framework.config.schema import components_of
+from framework.config.tree import locating_settings
 from framework.errors import ConfigError, suggest
 from framework.sweeps.grid import Values
 from framework.sweeps.ledger import Ranking, label
@@ -58,10 +59,10 @@ def check_components(planned: list[Planned], nodes: int, default_workers: int, m
         known: dict[str, Any] = {}
         with experiment_scope(trials[0].config):
             for trial in trials:
-                with blaming(trial.values):
+                with blaming(trial.values), locating_settings(trial.config.origins):
                     components = Components(trial.config, known)
                     refuse_unimportable(trial.config)
-                    check_world(nodes * (trial.workers or default_workers), trial.config, components)
+                    check_world(nodes * (trial.workers or default_workers), components)
                 ranking = ranking or _ranking(trial.config, metric, components)
     assert ranking
     return ranking

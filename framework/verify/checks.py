@@ -54,11 +54,16 @@ class Verification:
     def __init__(
         self, config: Config, folder: Path, updates: int, workers: int, preforked: list[PreforkedWorker]
     ) -> None:
-        self._trials, self._updates, self._workers = Trials(config, folder, workers, preforked), updates, workers
+        with experiment_scope(config):
+            components = Components(config)
+        backend = components["backend"]
+        self.replaced_backend = None if getattr(backend.target, "verifiable", True) else backend.path
+        self._trials = Trials(config, folder, workers, preforked, replaces_backend=bool(self.replaced_backend))
+        self._updates, self._workers = updates, workers
         settings = self._settings = config.settings.training
         # Fixed micro-batches for all trials, so that what they leave of a difference is a fault and not a known limit.
         pinned = settings.micro_batch_size or -(-settings.batch_size // workers)
-        self._micro = None if _needs_one_micro_batch(config) else pinned
+        self._micro = None if settings.sync_batchnorm or _has_loss_across_ranks(components) else pinned
         on_gpu = settings.device != "cpu" and torch.cuda.device_count() >= workers
         self._recut = 1e-2 if settings.precision == "fp32" else 1e-1
         self._same = self._recut if on_gpu and not settings.deterministic else 0.0
@@ -135,8 +140,6 @@ class Verification:
         return ["dropout"] * trace[1][0]["dropout"] + ["BatchNorm"] * trace[1][0]["batch_norm"]
 
 
-def _needs_one_micro_batch(config: Config) -> bool:
-    with experiment_scope(config):
-        losses = [part.target for part in Components(config).group("losses").values()]
-    spans_ranks = any(isinstance(loss, type) and issubclass(loss, AcrossRanks) for loss in losses)
-    return config.settings.training.sync_batchnorm or spans_ranks
+def _has_loss_across_ranks(components: Components) -> bool:
+    losses = [loss.target for loss in components.group("losses").values()]
+    return any(isinstance(loss, type) and issubclass(loss, AcrossRanks) for loss in losses)

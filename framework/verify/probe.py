@@ -11,7 +11,7 @@ from torch import Tensor
 from framework.checkpoint.export import save_tensors
 from framework.checkpoint.format import is_sharded
 from framework.checkpoint.weights import load_what_is_there
-from framework.factory.model import has_batch_norm, has_dropout
+from framework.factory.distribute import has_batch_norm, has_dropout
 from framework.training.callbacks.base import RunState
 
 _SKETCH = 2048  # Values kept of each tensor.

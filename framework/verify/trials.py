@@ -21,8 +21,6 @@ from framework.utils.process_state import restoring_process_state
 
 Trace = dict[int, list[dict[str, Any]]]  # Update -> each rank's record.
 _NEVER = 10**12
-# They have one worker, or keep the gradients from the probe.
-_REPLACED_BACKENDS = {f"framework.distributed.{name}" for name in ("Single", "XLA", "DeepSpeed")}
 _HANG_SECONDS = 120
 
 
@@ -32,6 +30,7 @@ class Trials:
     folder: Path
     workers: int
     preforked: list[PreforkedWorker]
+    replaces_backend: bool
 
     def run(self, name: str, workers: int, stops: list[int], micro: int | None, follow: str | None = None) -> Trace:
         """Train until each of `stops` in turn, saving there and starting afresh."""
@@ -56,7 +55,7 @@ class Trials:
         values = self.config.settings.model_dump()
         values |= {"run_type": "train", "loggers": {}}
         values["launcher"] = {"_target_": "framework.launchers.Local", "nproc_per_node": workers}
-        if values["backend"]["_target_"] in _REPLACED_BACKENDS:
+        if self.replaces_backend:
             values["backend"] = {"_target_": "framework.distributed.auto"}
         values["callbacks"]["verify"] = probe
         values["env"]["save_dir"] = str(self.folder / name / "run")

@@ -106,7 +106,7 @@ def test_a_pause_falls_on_the_first_safe_point_that_no_rank_has_passed():
 
 def test_an_ordinary_safe_point_sends_nothing():
     coordinator = Coordinator(Topology(), LIMITS, None, {})
-    coordinator.link.send = pytest.fail
+    coordinator.client.send = pytest.fail
     assert [coordinator.safe_point() for _ in range(3)] == [None] * 3
 
 

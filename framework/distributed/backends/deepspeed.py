@@ -26,7 +26,7 @@ _INSTEAD = "Use backend=ddp or fsdp."
 class DeepSpeed(ProcessGroupBackend):
     """`stage` 1 shards the optimizer's state, 2 the gradients too, and 3 the parameters too."""
 
-    keeps_strides = False
+    keeps_strides = verifiable = False
     _engine: Any = None
     _state: ZeroState | None = None
 

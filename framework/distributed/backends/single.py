@@ -11,6 +11,7 @@ class Single(Backend):
     """Trains in one process."""
 
     max_world_size = 1
+    verifiable = False
 
     def wrap(self, train_module: nn.Module, materialise: Materialise) -> nn.Module:
         return self._place(train_module, materialise)

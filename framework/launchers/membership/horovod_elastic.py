@@ -31,7 +31,7 @@ def follow_horovodrun(
     config: Config, components: Components, first: Topology, preforked: list[PreforkedWorker]
 ) -> Result:
     check_elastic(config)
-    check_world(max(2, first.world_size), config, components)
+    check_world(max(2, first.world_size), components)
     with closing(_Driver(config, first)) as driver:
         return take_part(config, driver, 1, _MAX_RESTARTS, preforked)
 

@@ -12,7 +12,7 @@ from framework.config.resolved import Config
 from framework.distributed.control.address import RendezvousAddress
 from framework.distributed.signals import handling_stop_signals
 from framework.distributed.topology import Topology
-from framework.errors import Failure, Interrupted, LockstepError, RunFailed
+from framework.errors import Failure, Interrupted, LockstepError, RunFailed, SettingError
 from framework.launchers.nodes import has_finished, refuse_clock, refuse_unimportable
 from framework.launchers.processes.group import WorkerGroup
 from framework.launchers.processes.prefork import PreforkedWorker
@@ -56,7 +56,7 @@ class RestartPolicy:
 def check_elastic(config: Config) -> None:
     if config.settings.checkpoint.resume is False:
         message = "false would make each node that joins start over. Move the folder, or set another env.save_dir."
-        raise config.error("checkpoint.resume", message)
+        raise SettingError("checkpoint.resume", message)
     refuse_clock(config)
     refuse_unimportable(config)
 

@@ -14,11 +14,10 @@ from typing import NoReturn
 
 import psutil
 
-from framework.config.resolved import Config
-from framework.distributed.topology import read_topology
 from framework.launchers.processes.worker_main import work
 from framework.utils.imports import heavy_imports, import_training_libraries
 
+ELASTIC_STARTS = 3  # An elastic job pre-forks for two restarts too. A waiting fork shares its memory with the launcher.
 _MOST_PREFORKED = 192
 
 
@@ -81,19 +80,6 @@ def preforked_workers(count: int) -> Iterator[list[PreforkedWorker]]:
 def dismiss(preforked: list[PreforkedWorker]) -> None:
     while preforked:
         preforked.pop().dismiss()
-
-
-def prefork_count(config: Config) -> int:
-    """Only where the config gives the number: counting GPUs can start CUDA."""
-    launcher = config.settings.launcher or {}
-    kind, under_horovodrun = launcher["_target_"].removeprefix("framework.launchers."), read_topology().is_elastic
-    count = launcher.get("nproc_per_node") or (1 if config.settings.training.device == "cpu" else None)
-    count = 1 if under_horovodrun else count
-    if type(count) is not int or count < 1:
-        return 0
-    if kind == "Elastic" or under_horovodrun:
-        return 3 * count  # And for two restarts. A pre-forked worker shares its memory with the launcher.
-    return count if kind == "Static" or (kind == "Local" and count > 1) else 0
 
 
 def _await_work(reading: int) -> NoReturn:

@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil
 
 from framework.config.resolved import Config
-from framework.errors import Failure, Interrupted
+from framework.errors import Failure, Interrupted, SettingError
 from framework.launchers.processes.mailbox import Mailbox
 from framework.records.result import Result
 from framework.records.status import last_known_update
@@ -34,7 +34,7 @@ def shared_folder(config: Config) -> Iterator[Path]:
         live.mkdir(parents=True, exist_ok=True)
         folder = tempfile.TemporaryDirectory(prefix=f"{prefix}{os.getpid()}@", dir=live, ignore_cleanup_errors=True)
     except OSError as error:
-        raise config.error("env.save_dir", f"cannot write to {config.folder.root}: {error.strerror}.") from None
+        raise SettingError("env.save_dir", f"cannot write to {config.folder.root}: {error.strerror}.") from None
     for other in live.glob(f"{prefix}*"):
         if not psutil.pid_exists(int(other.name.split("@")[2])):
             shutil.rmtree(other, ignore_errors=True)

@@ -1,0 +1,78 @@
+"""Putting the train module on a backend, and what then depends on the number of ranks."""
+
+from typing import Any
+
+from torch import nn
+
+from framework.config.schema import Training
+from framework.data.loading.sampler import MicroBatchSplitter
+from framework.distributed.across_ranks import AcrossRanks, RankGroup
+from framework.distributed.backends.base import Backend
+from framework.distributed.sync_batchnorm import BATCH_NORMS, synchronise_batch_norms
+from framework.errors import SettingError
+from framework.factory.meta_init import Materialiser
+from framework.factory.speed import use_channels_last, wants_channels_last
+from framework.step.train_module import TrainModule
+from framework.utils.console import log
+
+
+def distribute(train_module: TrainModule, backend: Backend, settings: Training, run_type: str) -> nn.Module:
+    """Return the module to call for a training pass."""
+    _connect_ranks(train_module, backend, settings, run_type)
+    fill = Materialiser(train_module, settings.seed) if settings.meta_init else lambda _: None
+    channels_last = wants_channels_last(train_module.model, settings)
+    convolutions = {module for module in train_module.model.modules() if isinstance(module, nn.Conv2d)}
+
+    def materialise(module: nn.Module) -> None:
+        fill(module)
+        if channels_last and isinstance(module, nn.Conv2d) and module in convolutions:
+            use_channels_last(module, weight_too=backend.keeps_strides)
+
+    if settings.compile:
+        train_module.compile_training("max-autotune-no-cudagraphs" if settings.compile == "max-autotune" else None)
+    return backend.wrap(train_module, materialise)
+
+
+def _connect_ranks(train_module: TrainModule, backend: Backend, settings: Training, run_type: str) -> None:
+    """Give the modules that work on the whole batch their way to the other ranks."""
+    world = backend.world
+    spans = MicroBatchSplitter(settings.micro_batch_size, 0, world.size).split(settings.batch_size)
+    losses = {f"losses.{name}": loss for name, loss in train_module.losses.items() if isinstance(loss, AcrossRanks)}
+    synchronises = settings.sync_batchnorm and run_type == "train"
+    for name in ["training.sync_batchnorm"] * synchronises + [*losses] * (run_type != "predict"):
+        if len(spans) > world.size:
+            message = f"needs one micro-batch a rank, and there are {len(spans)} for {world.size}."
+            raise SettingError(name, f"{message} Set training.micro_batch_size=null.")
+    if world.size > 1:
+        for loss in losses.values():
+            loss.connect(RankGroup(backend.all_reduce, world.rank, world.size, max(map(len, spans))))
+        if synchronises:
+            synchronise_batch_norms(train_module, backend.all_reduce)
+
+
+def warn_of_layout_dependence(train_module: TrainModule, settings: Training, world_size: int) -> None:
+    if world_size == 1 or settings.micro_batch_size is not None:
+        return
+    kinds = ["dropout"] * has_dropout(train_module)
+    kinds += ["BatchNorm"] * (has_batch_norm(train_module) and not settings.sync_batchnorm)
+    size = -(-settings.batch_size // world_size)
+    remedy = f"Set training.micro_batch_size={size} to get this run's result on any number."
+    if any(isinstance(module, AcrossRanks) for module in train_module.modules()):  # They allow no fixed size.
+        remedy = "To avoid that, turn dropout off and set training.sync_batchnorm=true."
+    if kinds:
+        log.warning(f"The model has {' and '.join(kinds)}, so its result depends on the number of workers. {remedy}")
+
+
+def has_batch_norm(model: nn.Module) -> bool:
+    return any(isinstance(module, BATCH_NORMS) and module.training for module in model.modules())
+
+
+def has_dropout(model: nn.Module) -> bool:
+    def rate(module: nn.Module) -> Any:
+        if not module.training:  # Frozen.
+            return 0
+        if any(word in type(module).__name__ for word in ("Drop", "StochasticDepth")):
+            return getattr(module, "p", getattr(module, "drop_prob", 1))
+        return getattr(module, "dropout", 0)  # Attention and recurrent layers.
+
+    return any(isinstance(rate(module), int | float) and rate(module) > 0 for module in model.modules())

@@ -1,0 +1,86 @@
+"""The metrics, and the evaluator that feeds them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from framework.config.instantiate import Component
+from framework.config.schema import Training
+from framework.distributed.backends.base import Backend
+from framework.errors import OTHER_OBJECTIVE, ConfigError, SettingError, abridge, suggest
+from framework.evaluation.evaluator import Evaluator
+from framework.factory.components import Components
+from framework.factory.datasets import Data
+from framework.factory.loaders import build_loader
+from framework.metrics.adapter import MetricAdapter
+from framework.step.train_module import TrainModule
+from framework.targets.decoding import info_of
+from framework.utils.console import log
+
+
+def build_metrics(components: Components, data: Data) -> dict[str, MetricAdapter]:
+    """In a mixture, a metric that names no task becomes `name/task` for each."""
+    metrics = {}
+    for name, part in components.group("metrics").items():
+        named = data.task_of(part)
+        for task in [named] if named else data.info.get("tasks", [None]):
+            info = info_of(data.info, task)
+            _refuse_single_labels(part, info)
+            metric = part.build(info)
+            options: dict[str, Any] = part.options | {"for_task": task}
+            metrics[name if task == named else f"{name}/{task}"] = MetricAdapter(metric, **options)
+    return metrics
+
+
+def _refuse_single_labels(metric: Component, info: Mapping[str, Any]) -> None:
+    """torchmetrics would only say that `num_labels` is no number."""
+    if metric.argument("task") == "multilabel" and metric.takes("num_labels") and "num_labels" not in info:
+        raise SettingError(
+            metric.key,
+            "is for several labels a sample, and the dataset does not say that it has them.\n"
+            "If a column holds lists such as 'a;b', name it as in dataset.columns.labels=tags. With one label a "
+            "sample, drop objective=multi_label. A dataset of your own gives `num_labels` in its info().",
+        )
+
+
+def missing_labels(split: str, data: Data, train_module: TrainModule, metrics: dict[str, MetricAdapter]) -> set[str]:
+    """The keys that scoring reads and that the split's items lack."""
+    missing = set()
+    for task, keys in data.keys[split].items():
+        readers = [
+            *(item for item in metrics.values() if item.for_task == task),
+            *train_module.losses_for(task).values(),
+        ]
+        needed = {getattr(reader, "target_key", None) for reader in readers}
+        needed |= {"targets"} & data.keys.get("train", {}).get(task, set())
+        missing |= {str(name) for name in needed if name} - keys
+    return missing
+
+
+def build_evaluator(
+    splits: list[str],
+    data: Data,
+    train_module: TrainModule,
+    metrics: dict[str, MetricAdapter],
+    backend: Backend,
+    settings: Training,
+) -> Evaluator:
+    """Close it, to end its loader workers."""
+    loaders = {split: build_loader(data.readers[split], settings, backend, training=False) for split in splits}
+    return Evaluator(train_module, backend, loaders, metrics, settings.seed, data.info)
+
+
+def labelled_splits(data: Data, train_module: TrainModule, metrics: dict[str, MetricAdapter]) -> list[str]:
+    """Those of val and test that can be scored."""
+    missing = {split: missing_labels(split, data, train_module, metrics) for split in data.readers}
+    for name in missing["train"]:
+        if all(name in lacking for lacking in missing.values()):
+            present = set().union(*data.keys["train"].values())
+            raise ConfigError(
+                f"The dataset's items have no '{name}'. {suggest(name, present)}\n"
+                f"Rename the entry, or set target_key on the losses and metrics that read it. {OTHER_OBJECTIVE}"
+            )
+    others = [split for split in data.readers if split != "train"]
+    for split in others:
+        if missing[split]:
+            log.info(f"The {split} split has no {abridge(missing[split])}, so it is not scored. Use run_type=predict.")
+    return [split for split in others if not missing[split]]

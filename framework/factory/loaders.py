@@ -1,0 +1,77 @@
+"""The data loader of a split: its sampler, its workers, and where its samples live."""
+
+from collections.abc import Iterable
+from contextlib import ExitStack
+
+import torch
+
+from framework.config.schema import Training
+from framework.data.in_memory import InMemory
+from framework.data.loading.batches import SampleReader
+from framework.data.loading.loaders import DataLoader, IndexedLoader
+from framework.data.loading.sampler import BatchSampler, MicroBatchSplitter
+from framework.data.loading.sampling import sampling_weights
+from framework.data.loading.streams import StreamLoader, StreamReader, is_stream
+from framework.data.loading.tasks import Tasks
+from framework.data.loading.workers import WorkerPool
+from framework.distributed.backends.base import Backend, World
+from framework.errors import SettingError
+from framework.utils.console import log
+
+_MAX_AUTOMATIC_WORKERS = 8
+_RESIDENT_SHARE = 0.1  # Of the GPU's memory. The rest is for activations and the optimizer, which come later.
+
+
+def keep_on_device(readers: Iterable[SampleReader], settings: Training, world: World, teardown: ExitStack) -> None:
+    """Move to the GPU the splits that can live there, while they take no more than their share of its memory."""
+    if world.device.type != "cuda" or settings.num_workers:
+        return
+    room = _RESIDENT_SHARE * torch.cuda.get_device_properties(world.device).total_memory
+    for reader in readers:
+        if reader.whole_batches and isinstance(reader.dataset, InMemory) and reader.dataset.nbytes <= room:
+            room -= reader.dataset.nbytes
+            teardown.callback(reader.dataset.place, torch.device("cpu"))
+            try:
+                reader.dataset.place(world.device)
+                reader.read_batch([0], 0, [0])
+            except (RuntimeError, TypeError) as error:  # Such as a transform with constants on the CPU.
+                reader.dataset.place(torch.device("cpu"))
+                log.warning(f"The {reader.split} split stays on the CPU, since it fails on the GPU: {error}")
+
+
+def loader_workers(reader: SampleReader, settings: Training, world: World) -> int:
+    if (wanted := settings.num_workers) is not None:
+        return wanted
+    if world.device.type == "cpu" or (isinstance(reader.dataset, InMemory) and reader.dataset.device == world.device):
+        return 0  # On a CPU, the cores are better spent on the model.
+    return min(_MAX_AUTOMATIC_WORKERS, world.placement.cores - 1)
+
+
+def slow_data_remedy(reader: SampleReader, settings: Training, world: World) -> str | None:
+    workers = loader_workers(reader, settings, world)
+    if reader.whole_batches and not workers:
+        return None
+    more = f"Try training.num_workers={max(2, 2 * workers)}, with a core for each."
+    return more if reader.whole_batches else f"{more} A split that fits in memory is fastest as a framework.InMemory."
+
+
+def build_loader(reader: SampleReader, settings: Training, backend: Backend, training: bool) -> DataLoader:
+    world = backend.world
+    workers = loader_workers(reader, settings, world)
+    pool = WorkerPool(world.coordinator, workers, settings.worker_start_method, pin_memory=world.device.type == "cuda")
+    splitter = MicroBatchSplitter(settings.micro_batch_size, world.coordinator.rank, world.coordinator.world_size)
+    if is_stream(reader.dataset):
+        if training and settings.sampling in ("weighted", "balanced"):
+            raise SettingError("training.sampling", f"{settings.sampling} needs a dataset with indices, not a stream.")
+        # Evaluation keeps the dataset's order, which shards would mix.
+        sharded = training and hasattr(reader.dataset, "shard")
+        return StreamLoader(StreamReader(reader, settings.batch_size, splitter, sharded), pool, backend)
+    sampling = settings.sampling if training else "sequential"
+    seed = None if sampling == "sequential" else settings.seed
+    if isinstance(reader.dataset, Tasks):
+        if sampling in ("weighted", "balanced"):
+            raise SettingError("training.sampling", f"{sampling} is not for a mixture. See dataset.sampling.")
+        return IndexedLoader(reader, reader.dataset.sampler(settings.batch_size, seed, training), splitter, pool)
+    with world.coordinator.no_timeout():  # Balancing may read every sample.
+        sampler = BatchSampler(len(reader.dataset), settings.batch_size, seed, sampling_weights(sampling, reader))
+    return IndexedLoader(reader, sampler, splitter, pool)
