@@ -8,9 +8,11 @@ defaults:
 
 run_type: train        # train, val, test or predict
 
-dataset: null          # A framework.DatasetBuilder.
-model: null            # Any torch.nn.Module that takes a batch and returns a dict.
-scheduler: null        # Any torch scheduler, stepped once an update. null keeps the rate constant.
+dataset: null          # framework.data.Splits over any torch datasets, or a framework.DatasetBuilder.
+model: null            # Any torch.nn.Module. It takes a tuple's inputs or a dict, and gives a tensor or a dict.
+scheduler: null        # Any torch scheduler, stepped once an update or, with `interval: epoch`, once an epoch.
+update_rule: null      # A step of one's own. null makes one backward pass, and steps each optimizer.
+optimizers: {}         # More, by name, each with its `modules`, `scheduler` and `clip_norm`. `optimizer` gets the rest.
 
 parameter_groups:
   no_decay: false      # true: no weight decay on biases and normalisation layers.
@@ -41,7 +43,7 @@ training:
   compile: false              # true or max-autotune: torch.compile the model and its losses, for training.
   cuda_graph: false           # auto replays updates of a model that says graph_safe; true, of any. Never run on a GPU.
   channels_last: auto         # For convolutions. auto: if the model says channels_last, as most shipped ones do.
-  clip_norm: null             # Clip the gradient's global norm to this.
+  clip_norm: null             # Clip the norm of each optimizer's gradients to this.
   sync_batchnorm: false       # BatchNorm over the whole batch. Needs one micro-batch a rank.
   meta_init: false            # Build the model with no memory, then fill it module by module: for fsdp.
   log_interval: 50            # Intervals count updates.

@@ -113,9 +113,9 @@ class Failure:
         return error
 
 
-def suggest(name: str, valid: Iterable[str], shown: int = 12) -> str:
+def suggest(name: str, valid: Iterable[object], shown: int = 12) -> str:
     """A sentence with the valid name nearest to `name` or, if none is near, a list of them."""
-    by_lower_case = {choice.lower(): choice for choice in sorted(valid)}
+    by_lower_case = {choice.lower(): choice for choice in sorted(map(str, valid))}
     if near := difflib.get_close_matches(name.lower(), by_lower_case, n=1):
         return f"Did you mean '{by_lower_case[near[0]]}'?"
     if not by_lower_case:

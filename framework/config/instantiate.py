@@ -3,32 +3,35 @@
 import functools
 import re
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
 from typing import Any
 
-from framework.config.signatures import BadTarget, Signature, last_frame, locate
+from framework.config.signatures import BadTarget, Signature, converted, is_from_torch, last_frame, locate
 from framework.config.specs import Specs
-from framework.config.tree import COMPONENT_MAPS, is_component
+from framework.config.tree import is_component
 from framework.errors import suggest
 
 HYDRA_KEYS = ("_target_", "_partial_", "_args_", "_recursive_", "_convert_")
-# Keys of an entry that the framework reads itself, and does not pass to the constructor.
-FRAMEWORK_KEYS: dict[str, dict[str, type]] = {
-    "losses": {"weight": float, "for_task": str},
-    "metrics": {"output_key": str, "target_key": str, "from_logits": bool, "for_task": str},
-    "scheduler": {"metric": str},
-}
 Blame = Callable[[str, str], Exception]  # From a key and a message, the error that says where the key was set.
+# From a dotted key, its target and its spec: the keys that the framework reads itself, with their types.
+EntryKeys = Callable[[str, Any, Mapping[str, Any]], Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class Deferred:
+    """What a class gets for those components among its `_deferred_arguments`: it builds them when it needs them."""
+
+    build: Callable[[], Any]
 
 
 class Component:
     """One `_target_` of the config. Making it checks all that can be known without building anything."""
 
-    def __init__(self, key: str, spec: Mapping[str, Any], error: Blame) -> None:
-        group, _, name = key.partition(".")
-        reserved = FRAMEWORK_KEYS.get(group, {}) if bool(name) == (group in COMPONENT_MAPS) and "." not in name else {}
-        self._error, self._spec, self.key, self.path = error, spec, key, spec["_target_"]
+    def __init__(self, key: str, spec: Mapping[str, Any], error: Blame, entry_keys: EntryKeys | None = None) -> None:
+        self._error, self.spec, self.key, self.path = error, spec, key, spec["_target_"]
         self.target: Callable[..., Any] = self._checked("_target_", locate, self.path)
         self.signature = Signature(self.target)
+        reserved = entry_keys(key, self.target, spec) if entry_keys else {}
         self.options = {name: self._option(name, kind, spec[name]) for name, kind in reserved.items() if name in spec}
         self._partial, self._recursive = spec.get("_partial_", False), spec.get("_recursive_", True)
         self._positional = self._nested("_args_", spec.get("_args_", []))
@@ -41,6 +44,9 @@ class Component:
             nested = self._nested(name, value)
             is_plain = not _components_in(nested)
             self._arguments[name] = self._checked(name, self.signature.convert, name, value) if is_plain else nested
+            if isinstance(nested, Component) and name in getattr(self.target, "_deferred_arguments", ()):
+                nested.require(())  # Nothing is injected: a plain class's arguments mean what they mean in a script.
+                self._arguments[name] = Deferred(nested.build)
         self.ask("check_arguments")  # Such as a model's name, before any data is fetched to build it.
 
     def with_nested(self) -> list["Component"]:
@@ -96,7 +102,7 @@ class Component:
         )
         if specs:
             nested = {name: arguments[name] for name, value in self._arguments.items() if _components_in(value)}
-            specs.note(built, {**self._spec, **nested, **({"_args_": positional} if positional else {})})
+            specs.note(built, {**self.spec, **nested, **({"_args_": positional} if positional else {})})
         return built
 
     def _call(self, positional: list[Any], arguments: dict[str, Any]) -> Any:
@@ -131,12 +137,14 @@ class Component:
             return [self._nested(f"{name}.{index}", item) for index, item in enumerate(value)]
         return value
 
-    def _option(self, name: str, kind: type, value: Any) -> Any:
-        if name in self.signature.named:
+    def _option(self, name: str, kind: Any, value: Any) -> Any:
+        if name in self.signature.named and not is_from_torch(self.target):
             raise self._error(
                 f"{self.key}.{name}",
                 f"Lockstep reads this key itself, so {self.path} cannot take it. Rename the argument.",
             )
+        if kind not in (float, str, bool):
+            return self._checked(name, converted, kind, value)
         if type(value) is not kind and (kind, type(value)) != (float, int):
             raise self._error(f"{self.key}.{name}", f"should be a {kind.__name__}, not {value!r}.")
         return value

@@ -40,6 +40,8 @@ def hashed_settings(settings: Settings) -> dict[str, Any]:
     values = settings.model_dump()
     for key in COMPONENT_MAPS:
         values[key] = {name: spec for name, spec in values[key].items() if spec is not None}
+    if values["update_rule"] is None:  # Unlike `scheduler`, it came after the first release had named its folders.
+        del values["update_rule"]
     defaults = _plain_defaults()
     return {
         key: _canonical(value)

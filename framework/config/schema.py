@@ -96,6 +96,8 @@ class Settings(Section):
     model: Component | None
     optimizer: Component | None
     scheduler: Component | None
+    optimizers: dict[str, Component | None]
+    update_rule: Component | None
     parameter_groups: ParameterGroups
     losses: dict[str, Component | None]
     metrics: dict[str, Component | None]
@@ -154,9 +156,11 @@ def _keys(section: type[Section]) -> Iterator[str]:
 
 
 def _inconsistencies(settings: Settings) -> Iterator[tuple[str, str]]:
+    optional = ("scheduler", "update_rule", *["optimizer"] * any(settings.optimizers.values()))
     for key in COMPONENTS:
-        if getattr(settings, key) is None and key != "scheduler":
+        if getattr(settings, key) is None and key not in optional:
             yield key, f"is not set. Choose one with {key}=NAME (see `lockstep list`), or give it a _target_."
+    yield from _optimizer_problems(settings)
     for key, spec in components_of(settings).items():
         if not is_component(spec):
             odd = [name for name in spec if "target" in name.lower() and name != "target_key"]
@@ -171,14 +175,35 @@ def _inconsistencies(settings: Settings) -> Iterator[tuple[str, str]]:
     # A loss or metric may report several values, as `name/part`.
     watchable = ["loss", *(name for name, spec in settings.metrics.items() if spec)]
     watched = {"training.early_stop.metric": training.early_stop.metric}
-    watched["scheduler.metric"] = str((settings.scheduler or {}).get("metric", "loss"))
+    watched |= {f"{key}.metric": str(spec.get("metric", "loss")) for key, spec in _schedulers(settings).items()}
     for key, name in watched.items():
         if name.partition("/")[0] not in watchable:
             yield key, f"there is no metric '{name}'. {suggest(name, watchable)}"
+
+
+def _optimizer_problems(settings: Settings) -> Iterator[tuple[str, str]]:
+    if settings.optimizer is None and settings.scheduler is not None:
+        yield "scheduler", "is for `optimizer`, which is null. Move it to optimizers.NAME.scheduler."
+    for name, spec in settings.optimizers.items():
+        if spec is None:
+            continue
+        if name == "default" or set(name) & set("./"):
+            yield f"optimizers.{name}", "choose another name: 'default' means the key `optimizer`, and . and / divide."
+        if is_component(spec) and not spec.get("modules"):
+            yield f"optimizers.{name}.modules", "is missing. List the submodules that it trains, as in [encoder]."
+        if not isinstance(spec.get("scheduler"), dict | None):
+            yield f"optimizers.{name}.scheduler", "should be a _target_ with its arguments, or null."
+
+
+def _schedulers(settings: Settings) -> dict[str, Component]:
+    found = {
+        f"optimizers.{name}.scheduler": (spec or {}).get("scheduler") for name, spec in settings.optimizers.items()
+    }
+    return {key: spec for key, spec in {"scheduler": settings.scheduler, **found}.items() if isinstance(spec, dict)}
 
 
 def components_of(settings: Settings) -> dict[str, Component]:
     """Every component that is set, by its dotted key."""
     found = {key: getattr(settings, key) for key in COMPONENTS}
     found |= {f"{key}.{name}": spec for key in COMPONENT_MAPS for name, spec in getattr(settings, key).items()}
-    return {key: spec for key, spec in found.items() if spec is not None}
+    return {key: spec for key, spec in found.items() if spec is not None} | _schedulers(settings)

@@ -8,6 +8,7 @@ import sys
 import traceback
 import typing
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from types import ModuleType
 from typing import Any
 
@@ -76,6 +77,35 @@ def _names_in(owner: Any) -> list[str]:
     return [name for name in (*dir(owner), *modules) if not name.startswith("_")]
 
 
+def is_from_torch(target: Any) -> bool:
+    """For a module, whether its `forward` is torch's."""
+    return str(getattr(getattr(target, "forward", target), "__module__", "")).startswith("torch")
+
+
+def converted(annotation: Any, value: Any) -> Any:
+    try:
+        result = TypeAdapter(annotation, config=ConfigDict(arbitrary_types_allowed=True)).validate_python(value)
+        result = list(result) if isinstance(result, Iterator) else result
+    except PydanticUserError:  # Not a type that pydantic can check.
+        return value
+    except ValidationError as error:
+        if (tensor := _as_tensor(annotation, value)) is not None:
+            return tensor
+        raise BadTarget(wrong_value(error.errors()[0]["msg"], value)) from None
+    if isinstance(value, bool) and not isinstance(result, bool):
+        raise BadTarget(wrong_value("should be a number", value))
+    return result
+
+
+def _as_tensor(annotation: Any, value: Any) -> Any:
+    """YAML has no tensors, so numbers stand for one. If the annotation names torch, it has been imported."""
+    torch = sys.modules.get("torch")
+    if torch and torch.Tensor in (annotation, *typing.get_args(annotation)) and type(value) in (list, int, float):
+        with suppress(TypeError, ValueError):
+            return torch.tensor(value, dtype=torch.get_default_dtype())
+    return None
+
+
 class Signature:
     """The keyword arguments of a class or function."""
 
@@ -97,21 +127,11 @@ class Signature:
             yield from Signature(base).named
 
     def convert(self, name: str, value: Any) -> Any:
-        """The value as the annotation wants it: a tuple for a list, a float for an int."""
+        """The value as the annotation wants it: a tuple for a list, a float for an int, a tensor for numbers."""
         parameter = self.named.get(name)
         if parameter is None or (value is None and parameter.default is None):
             return value
-        annotation = self._annotation(parameter, value)
-        try:
-            converted = TypeAdapter(annotation, config=ConfigDict(arbitrary_types_allowed=True)).validate_python(value)
-            converted = list(converted) if isinstance(converted, Iterator) else converted
-        except PydanticUserError:  # Not a type that pydantic can check.
-            return value
-        except ValidationError as error:
-            raise BadTarget(wrong_value(error.errors()[0]["msg"], value)) from None
-        if isinstance(value, bool) and not isinstance(converted, bool):
-            raise BadTarget(wrong_value("should be a number", value))
-        return converted
+        return converted(self._annotation(parameter, value), value)
 
     def _annotation(self, parameter: inspect.Parameter, value: Any) -> Any:
         annotation = parameter.annotation

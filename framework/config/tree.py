@@ -7,8 +7,8 @@ from typing import Any
 
 from framework.errors import ConfigError, SettingError
 
-COMPONENTS = ("dataset", "model", "optimizer", "scheduler", "backend", "launcher")
-COMPONENT_MAPS = ("losses", "metrics", "callbacks", "loggers")
+COMPONENTS = ("dataset", "model", "optimizer", "scheduler", "update_rule", "backend", "launcher")
+COMPONENT_MAPS = ("losses", "metrics", "callbacks", "loggers", "optimizers")
 
 KeyPath = tuple[Any, ...]
 

@@ -6,6 +6,9 @@ from typing import Annotated, Any
 from pydantic import Field
 from torch.utils.data import Dataset, default_collate
 
+from framework.data.items import as_dict
+from framework.errors import DataError
+
 SPLITS = ("train", "val", "test")
 # How people name them, in folders and columns.
 SPLIT_NAMES = {"train": "train", "training": "train", "test": "test", "testing": "test"}
@@ -31,7 +34,7 @@ class DatasetBuilder:
         """Download or write files. Runs on one rank, in an instance of its own: keep nothing on `self`."""
 
     def load(self, split: str) -> Dataset[Any] | None:
-        """The "train", "val" or "test" split, or None if there is none. Items are dicts. Only read files here."""
+        """The "train", "val" or "test" split, or None if there is none. Only read files here."""
         raise NotImplementedError(f"{type(self).__name__} must define load(split).")
 
     def info(self) -> dict[str, Any]:
@@ -42,10 +45,22 @@ class DatasetBuilder:
         """For inference: by the name of an input, what turns it into entries of an item. They go into `model/`."""
         return {}
 
-    def collate(self, items: Sequence[Mapping[str, Any]]) -> Mapping[str, Any]:
+    def collate(self, items: Sequence[Any]) -> Mapping[Any, Any]:
         """Join items into a batch. A key that is None in every item, like a missing label, is left out."""
-        keys = [key for key in items[0] if any(item[key] is not None for item in items)]
-        return {key: default_collate([item[key] for item in items]) for key in keys}
+        items = items if type(items[0]) is dict else [as_dict(item) for item in items]
+        batch = {}
+        for key in items[0]:
+            try:
+                values = [item[key] for item in items]
+                if any(value is not None for value in values):
+                    batch[key] = default_collate(values)
+            except (KeyError, TypeError, RuntimeError) as error:
+                entry = f"element {key}" if type(key) is int else f"'{key}'"
+                raise DataError(
+                    f"dataset: the items' {entry} cannot be stacked: {type(error).__name__}: {error}\n"
+                    "Give every item tensors of one shape, or join them in dataset.collate_fn or a builder's collate()."
+                ) from error
+        return batch
 
 
 def check_fractions(val_fraction: float, test_fraction: float) -> None:

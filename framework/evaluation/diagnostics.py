@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from framework.data.loading.batches import MicroBatch, as_list
-from framework.targets.decoding import info_of
+from framework.targets.kinds import info_of, kind_of
 from framework.utils.seeding import sample_keys
 
 EXAMPLES = 12
@@ -37,10 +37,16 @@ class Diagnostics:
     def of(self, task: str | None) -> TaskDiagnostics:
         return self.tasks.setdefault(task, TaskDiagnostics(info_of(self.info, task)))
 
+    def verdicts(self, micro_batch: MicroBatch, output: Mapping[str, Any]) -> list[tuple[int, int]]:
+        kind = kind_of(info_of(self.info, micro_batch.task))
+        return kind.confusion(_class_scores(output, len(micro_batch.indices)), micro_batch.batch.get("targets"))
+
     def consider(self, micro_batch: MicroBatch, output: Mapping[str, Any]) -> None:
         """Only rank 0's own micro-batches are offered, so that no image has to travel."""
         batch, scores = micro_batch.batch, _class_scores(output, len(micro_batch.indices))
-        images = batch.get("image")
+        images = batch.get("image", batch.get(0))
+        if info_of(self.info, micro_batch.task).get("real_targets"):
+            return
         if scores is None or "targets" not in batch or not isinstance(images, Tensor) or images.dim() != 4:
             return
         kept = self.of(micro_batch.task).examples
@@ -52,15 +58,6 @@ class Diagnostics:
             text = batch["text"][row] if isinstance(batch.get("text"), list) else None
             image, own = (values[row].detach().to("cpu", copy=True) for values in (images, scores))
             kept[key] = Example(as_list(micro_batch.unread_ids)[row], image, text, own, batch["targets"][row])
-
-
-def verdicts(output: Mapping[str, Any], micro_batch: MicroBatch) -> list[tuple[int, int]]:
-    """(target, prediction) for each sample, where a sample has one class."""
-    scores, targets = _class_scores(output, len(micro_batch.indices)), micro_batch.batch.get("targets")
-    if scores is None or not isinstance(targets, Tensor) or targets.dim() != 1 or targets.is_floating_point():
-        return []
-    pairs = zip(targets.long().tolist(), scores.argmax(1).tolist(), strict=False)
-    return [pair for pair in pairs if 0 <= pair[0] < scores.shape[1]]
 
 
 def _class_scores(output: Mapping[str, Any], samples: int) -> Tensor | None:

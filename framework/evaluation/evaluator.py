@@ -13,13 +13,13 @@ from framework.data.loading.loaders import DataLoader
 from framework.distributed.across_ranks import masked
 from framework.distributed.backends.base import Backend
 from framework.errors import entry
-from framework.evaluation.diagnostics import Diagnostics, verdicts
+from framework.evaluation.diagnostics import Diagnostics
 from framework.evaluation.predictions import PredictionWriter
 from framework.metrics.adapter import MetricAdapter
 from framework.step.loss_log import LossTotals, to_floats
 from framework.step.train_module import TrainModule
 from framework.step.transfer import to_device
-from framework.targets.decoding import per_sample_outputs
+from framework.targets.outputs import per_sample_outputs
 from framework.utils.process_state import scratch_buffers
 from framework.utils.seeding import key, seed_all
 
@@ -77,7 +77,7 @@ class Evaluator:
     def predict(self, split: str, writer: PredictionWriter, safe_point: Callable[[], None]) -> int:
         """Write one row a sample, in the dataset's order. Return their number."""
 
-        def keep(micro_batch: MicroBatch, batch: Any, output: Any, sums: Any) -> Any:
+        def keep(micro_batch: MicroBatch, output: Any, *_: Any) -> Any:
             outputs = to_device(per_sample_outputs(output, len(micro_batch.indices)), _CPU)
             return as_list(micro_batch.unread_ids), outputs, micro_batch.task
 
@@ -90,8 +90,10 @@ class Evaluator:
                 writer.add(*kept)
         return coordinator.on_rank_zero(f"predictions of {split}", lambda: writer.rows)
 
-    def _score_micro_batch(self, micro_batch: MicroBatch, batch: Any, output: Any, sums: dict[str, Any]) -> _Scored:
-        counts = self.train_module.counts(batch, len(micro_batch.indices))
+    def _score_micro_batch(
+        self, micro_batch: MicroBatch, output: Any, sums: dict[str, Any], batch: Any, batch_size: int
+    ) -> _Scored:
+        counts = self.train_module.counts(batch, len(micro_batch.indices), batch_size, self.train_module.loss_weights)
         to_floats([sums, counts])
         adapters = {name: item for name, item in self.metrics.items() if item.for_task in (None, micro_batch.task)}
         keys = {key for item in adapters.values() for key in item.output_keys}
@@ -101,7 +103,14 @@ class Evaluator:
         pairs = {name: (item.read(outputs), targets[item.target_key]) for name, item in adapters.items()}
         if self.backend.world.coordinator.rank == 0:
             self.diagnostics.consider(micro_batch, output)
-        return _Scored(micro_batch.task, len(micro_batch.indices), sums, counts, pairs, verdicts(output, micro_batch))
+        return _Scored(
+            micro_batch.task,
+            len(micro_batch.indices),
+            sums,
+            counts,
+            pairs,
+            self.diagnostics.verdicts(micro_batch, output),
+        )
 
     def _micro_batches(
         self, split: str, safe_point: Callable[[], None], keep: Callable[..., Any], scored: bool
@@ -116,9 +125,9 @@ class Evaluator:
                     seed_all(key(self.seed, "evaluate", split, step, micro_batch.number), device)
                     batch = to_device(micro_batch.batch, device)
                     with masked(self.train_module) if micro_batch.filler else nullcontext():
-                        output, sums = self.train_module(batch, device.type, scored=scored)
+                        output, sums = self.train_module(batch, device.type, len(micro_batch.indices), scored=scored)
                     if not micro_batch.filler:
-                        kept[micro_batch.number] = keep(micro_batch, batch, output, sums)
+                        kept[micro_batch.number] = keep(micro_batch, output, sums, batch, local_batch.size)
                 everyone = {number: value for own in self.backend.gather(kept) for number, value in own.items()}
                 yield from (everyone[number] for number in sorted(everyone))
 

@@ -9,7 +9,7 @@ from PIL import Image, ImageDraw, ImageFont, ImageOps
 from torch import Tensor
 
 from framework.evaluation.diagnostics import Diagnostics, Example, TaskDiagnostics
-from framework.targets.decoding import choices, names_or_numbers
+from framework.targets.kinds import kind_of
 
 _MOST_CLASSES = 30
 _CELL, _TILE, _LINE, _GAP, _COLUMNS = 38, 200, 15, 8, 4
@@ -82,8 +82,8 @@ def _samples(diagnostics: TaskDiagnostics, font: Any) -> Image.Image:
 
 
 def _caption(example: Example, diagnostics: TaskDiagnostics) -> list[tuple[str, str]]:
-    chosen = choices(example.scores[None], diagnostics.info)
-    names = names_or_numbers(diagnostics.info, len(example.scores))
+    kind = kind_of(diagnostics.info)
+    chosen, names = kind.decode(example.scores[None]), list(kind.probabilities(example.scores[None]))
     targets, predicted = (
         torch.as_tensor(example.targets).cpu(),
         torch.tensor(chosen["prediction"][0]).flatten().tolist(),

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from framework.errors import ConfigError
-from framework.targets.decoding import choices, info_of, names_or_numbers, probabilities, rows_of
+from framework.targets.kinds import info_of, kind_of
+from framework.targets.outputs import rows_of
 from framework.utils.files import replacing, spreadsheet_text, to_json
 
 SUFFIXES = {"jsonl": ".jsonl", "csv": ".csv", "vqa": ".vqa.json"}
@@ -33,8 +34,7 @@ class PredictionWriter:
                 self._file.write("\n]\n")
 
     def add(self, ids: list[Any], outputs: Mapping[str, Any], task: str | None) -> None:
-        info = info_of(self._info, task)
-        chosen = choices(outputs.get("scores"), info)
+        chosen = kind_of(info_of(self._info, task)).decode(outputs.get("scores"))
         columns = {"id": ids, **({"task": [task] * len(ids)} if task else {}), **chosen}
         rest = {name: values for name, values in outputs.items() if name != "id"}
         if self._format == "csv" and chosen:
@@ -48,8 +48,7 @@ class PredictionWriter:
         """Not in a mixture, whose tasks would each need other columns."""
         if scores.shape[1] > _MOST_CLASS_COLUMNS or "tasks" in self._info:
             return {}
-        names = names_or_numbers(self._info, scores.shape[1])
-        return {f"p({name})": column for name, column in zip(names, probabilities(scores, self._info).T, strict=True)}
+        return {f"p({name})": column for name, column in kind_of(self._info).probabilities(scores).items()}
 
     def _write_json_line(self, row: dict[str, Any]) -> None:
         assert self._file

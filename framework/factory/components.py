@@ -11,9 +11,12 @@ from framework.config.instantiate import Component
 from framework.config.resolved import Config
 from framework.config.schema import Training, components_of
 from framework.config.tree import locating_settings
+from framework.contracts import UpdateRule, implements, methods_of
 from framework.data.builder import DatasetBuilder
 from framework.distributed.backends.base import Backend
 from framework.errors import SettingError, suggest
+from framework.factory.entry_keys import entry_keys
+from framework.losses.tensor_loss import is_torch_loss
 from framework.training.callbacks.base import HOOKS
 from framework.utils.process_state import restoring_process_state
 
@@ -37,6 +40,11 @@ _METHODS: dict[str, tuple[str, ...]] = {
 _METHODS |= {"scheduler": ("step",), "loggers": ("log", "close"), "launcher": ("launch",)}
 
 
+def _kind_of(key: str) -> str:
+    group = key.partition(".")[0]
+    return group if group != "optimizers" else "scheduler" if key.count(".") == 2 else "optimizer"
+
+
 class Components:
     def __init__(self, config: Config, known: dict[str, Component] | None = None) -> None:
         """A sweep's trials share `known`, the components that have been checked. These are not for a run."""
@@ -44,10 +52,10 @@ class Components:
         checked = {} if known is None else known
         for key, spec in components_of(config.settings).items():
             if (text := repr((key, spec))) not in checked:
-                checked[text] = Component(key, spec, config.error)
+                checked[text] = Component(key, spec, config.error, entry_keys)
             self._components[key] = checked[text]
         for key, component in self._components.items():
-            group = key.partition(".")[0]
+            group = _kind_of(key)
             if inspect.isclass(component.target):
                 self._check_contract(group, component)
             if group in _INJECTED:
@@ -62,9 +70,13 @@ class Components:
     def __contains__(self, key: str) -> bool:
         return key in self._components
 
+    def get(self, key: str) -> Component | None:
+        return self._components.get(key)
+
     def group(self, name: str) -> dict[str, Component]:
-        """The entries of `losses`, `metrics`, `callbacks` or `loggers`."""
-        return {key[len(name) + 1 :]: item for key, item in self._components.items() if key.startswith(f"{name}.")}
+        """The entries of `losses`, `metrics`, `callbacks`, `loggers` or `optimizers`."""
+        own = {key: item for key, item in self._components.items() if key.startswith(f"{name}.")}
+        return {key[len(name) + 1 :]: item for key, item in own.items() if _kind_of(key) != "scheduler"}
 
     def _check_contract(self, group: str, component: Component) -> None:
         target: Any = component.target
@@ -73,10 +85,12 @@ class Components:
             problem = f"has no {missing[0]}(), so it cannot serve under '{group}'."
         elif group == "dataset" and not issubclass(target, DatasetBuilder):
             problem = "must be a subclass of framework.DatasetBuilder."
-        elif group == "losses" and target.__module__.startswith("torch.nn"):
-            problem = "takes tensors. A loss is a forward(output, batch) that gives a sum; see framework.losses."
+        elif group == "losses" and target.__module__.startswith("torch.nn") and not is_torch_loss(target):
+            problem = "is no loss. Name one such as torch.nn.MSELoss."
         elif group == "callbacks":
-            problem = _callback_problem(target)
+            problem = _hooks_problem(target, HOOKS, "hook")
+        elif group == "update_rule":
+            problem = _hooks_problem(target, methods_of(UpdateRule), "update(), forward() or evaluate()")
         if problem:
             raise SettingError(f"{component.key}._target_", f"{component.path} {problem}")
 
@@ -98,12 +112,12 @@ class Components:
         return flat
 
 
-def _callback_problem(target: type) -> str | None:
+def _hooks_problem(target: type, hooks: tuple[str, ...], what: str) -> str | None:
     if hasattr(target, "state_dict") != hasattr(target, "load_state_dict"):
         return "needs both state_dict() and load_state_dict(state), or it would not resume."
-    if not any(hasattr(target, hook) for hook in HOOKS):
+    if not any(implements(target, hook) for hook in hooks):
         own = [name for name in vars(target) if not name.startswith("_")]
-        return f"has no hook, so it would never be called. {suggest(own[0] if own else '', HOOKS)}"
+        return f"has no {what}, so it would never be called. {suggest(own[0] if own else '', hooks)}"
     return None
 
 

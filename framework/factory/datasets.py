@@ -12,11 +12,13 @@ from filelock import FileLock, Timeout
 
 from framework.config.instantiate import Component
 from framework.config.specs import Specs
+from framework.contracts import Batch
 from framework.data.builder import ANYTHING, DatasetBuilder
+from framework.data.items import positional_inputs
 from framework.data.loading.batches import SampleReader
-from framework.data.loading.inspection import batch_keys, compare_across_ranks
+from framework.data.loading.inspection import compare_across_ranks, first_batches
 from framework.distributed.backends.base import World
-from framework.errors import SettingError, suggest
+from framework.errors import DataError, SettingError, suggest
 from framework.factory.components import Components
 from framework.utils.console import EVERY_RANK, log
 from framework.utils.seeding import key, seed_all
@@ -25,9 +27,13 @@ from framework.utils.seeding import key, seed_all
 @dataclass(frozen=True)
 class Data:
     readers: dict[str, SampleReader]  # The splits that exist and are not empty.
-    keys: dict[str, dict[str | None, set[str]]]  # Of each split's batches, by task; None outside a mixture.
+    first_batches: dict[str, dict[str | None, Batch]]  # Of one sample, by split and task; None outside a mixture.
     info: dict[str, Any]
     processors: dict[str, Any]  # As specs.
+
+    @property
+    def keys(self) -> dict[str, dict[str | None, set[Any]]]:
+        return {split: {task: set(batch) for task, batch in own.items()} for split, own in self.first_batches.items()}
 
     @property
     def savable_info(self) -> dict[str, Any] | None:
@@ -92,18 +98,33 @@ def load_data(
     run_first("prepare_data", prepare, world)
     with world.coordinator.no_timeout():
         builder = make_builder(specs)
-    readers, keys = {}, {}
+    readers, batches = {}, {}
     for split in splits:
         # One key for all splits: a random_split inside load() must fall the same way for each.
         seed_all(key(seed, "load"))
         dataset = builder.load(split)
-        whole_batches = hasattr(dataset, "get_batch") and type(builder).collate is DatasetBuilder.collate
+        whole_batches = (
+            hasattr(dataset, "get_batch") and getattr(builder.collate, "__func__", None) is DatasetBuilder.collate
+        )
         reader = SampleReader(dataset, split, seed, builder.collate, whole_batches)
-        if dataset is not None and (found := batch_keys(reader)):
-            readers[split], keys[split] = reader, found
+        if dataset is not None and (found := first_batches(reader)):
+            readers[split], batches[split] = reader, found
+    _refuse_unlike_tuples(batches)
     compare_across_ranks(readers, world.coordinator)
     info = dict(builder.info() if saved_info is None else saved_info)
-    return Data(readers, keys, info, _described(builder.processors(), specs) if saved_info is None else {})
+    return Data(readers, batches, info, _described(builder.processors(), specs) if saved_info is None else {})
+
+
+def _refuse_unlike_tuples(batches: dict[str, dict[str | None, Batch]]) -> None:
+    """A split that leaves out its targets would have its last input taken for them."""
+    for split, own in batches.items():
+        for task in own.keys() & batches.get("train", {}).keys():
+            ours, trained = (len(positional_inputs(batches[name][task])) for name in (split, "train"))
+            if ours != trained:
+                raise DataError(
+                    f"dataset: an item of {split} has {ours} elements before its target, and one of train has "
+                    f"{trained}. Give all splits the same, and end an item that has no target with None."
+                )
 
 
 def _needs_of(model: Component) -> dict[str, dict[str, Any]]:

@@ -11,21 +11,27 @@ from framework.evaluation.evaluator import Evaluator
 from framework.factory.components import Components
 from framework.factory.datasets import Data
 from framework.factory.loaders import build_loader
+from framework.factory.targets import suits_targets
+from framework.losses.tensor_loss import TensorLoss
 from framework.metrics.adapter import MetricAdapter
 from framework.step.train_module import TrainModule
-from framework.targets.decoding import info_of
+from framework.targets.kinds import info_of
 from framework.utils.console import log
 
 
-def build_metrics(components: Components, data: Data) -> dict[str, MetricAdapter]:
+def build_metrics(components: Components, data: Data, train_module: TrainModule) -> dict[str, MetricAdapter]:
     """In a mixture, a metric that names no task becomes `name/task` for each."""
     metrics = {}
+    # Torch's cross-entropy has the classes in the second dimension, and so says where the model puts them.
+    second = any(isinstance(loss, TensorLoss) and loss.has_classes_second for loss in train_module.losses.values())
     for name, part in components.group("metrics").items():
         named = data.task_of(part)
         for task in [named] if named else data.info.get("tasks", [None]):
             info = info_of(data.info, task)
             _refuse_single_labels(part, info)
-            metric = part.build(info)
+            if not suits_targets(part, info, data, components):
+                continue
+            metric = part.build({"class_dim": 1, **info} if second else info)
             options: dict[str, Any] = part.options | {"for_task": task}
             metrics[name if task == named else f"{name}/{task}"] = MetricAdapter(metric, **options)
     return metrics

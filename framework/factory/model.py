@@ -1,6 +1,8 @@
-"""The model with its losses."""
+"""The model with its losses and its update rule."""
 
+from collections.abc import Mapping
 from contextlib import nullcontext
+from typing import Any
 
 import torch
 from torch import nn
@@ -12,8 +14,10 @@ from framework.distributed.backends.base import World
 from framework.errors import SettingError, abridge
 from framework.factory.components import Components
 from framework.factory.datasets import Data, run_first
+from framework.factory.targets import suits_targets
+from framework.losses.tensor_loss import TensorLoss, is_torch_loss
 from framework.step.train_module import TrainModule
-from framework.targets.decoding import info_of
+from framework.targets.kinds import info_of
 from framework.utils.seeding import key, seed_all
 
 
@@ -22,7 +26,12 @@ def build_train_module(
 ) -> TrainModule:
     """One rank builds first, so that pretrained weights are downloaded once and the others find them cached."""
     built: list[TrainModule] = []
+    losses = components.group("losses")
+    weights = {name: float(loss.options.get("weight", 1.0)) for name, loss in losses.items()}
+    tasks = {name: data.task_of(loss) for name, loss in losses.items()}
     _refuse_unlike_tasks(components["model"], data)
+    for name, loss in losses.items():
+        suits_targets(loss, info_of(data.info, tasks[name]), data, components)
 
     def build() -> None:
         seed_all(key(settings.seed, "model"), world.device)
@@ -30,11 +39,12 @@ def build_train_module(
             model = components["model"].build(data.info, specs)
         if not isinstance(model, nn.Module):
             raise SettingError("model._target_", f"gave a {type(model).__name__}, which is no torch.nn.Module.")
-        losses = components.group("losses")
-        weights = {name: float(loss.options.get("weight", 1.0)) for name, loss in losses.items()}
-        tasks = {name: data.task_of(loss) for name, loss in losses.items()}
-        modules = {name: loss.build(info_of(data.info, tasks[name])) for name, loss in losses.items()}
-        built.append(TrainModule(model, modules, weights, settings.precision, tasks).train())
+        modules = {name: _build_loss(loss, info_of(data.info, tasks[name])) for name, loss in losses.items()}
+        rule = None
+        if "update_rule" in components:
+            seed_all(key(settings.seed, "rule"), world.device)
+            rule = _build_rule(components["update_rule"], data.info)
+        built.append(TrainModule(model, modules, weights, settings.precision, tasks, rule).train())
 
     run_first("build the model", build, world)
     if not built:
@@ -47,6 +57,27 @@ def refuse_untrained_tasks(train_module: TrainModule, data: Data) -> None:
     for task in data.keys["train"]:
         if not train_module.losses_for(task):
             raise SettingError("losses", f"none is for the task '{task}'. Add one with for_task: {task}.")
+
+
+def _build_loss(entry: Component, info: Mapping[str, Any]) -> nn.Module:
+    loss: nn.Module = entry.build(info)
+    if not is_torch_loss(loss):
+        return loss
+    try:
+        return TensorLoss(loss, **{name: value for name, value in entry.options.items() if name.endswith("_key")})
+    except ValueError as error:
+        raise SettingError(f"{entry.key}.reduction", str(error)) from None
+
+
+def _build_rule(entry: Component, info: Mapping[str, Any]) -> Any:
+    rule = entry.build(info)
+    held = [
+        name for name, value in getattr(rule, "__dict__", {}).items() if isinstance(value, nn.Module | nn.Parameter)
+    ]
+    if held and not isinstance(rule, nn.Module):
+        message = f"holds '{held[0]}', which would be neither moved to the device nor saved."
+        raise SettingError("update_rule._target_", f"{entry.path} {message} Make the rule a torch.nn.Module.")
+    return rule
 
 
 def _refuse_unlike_tasks(model: Component, data: Data) -> None:

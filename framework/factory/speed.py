@@ -1,5 +1,6 @@
 """The choices that make an update fast, and that a model has to allow."""
 
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -25,7 +26,9 @@ def declares(module: nn.Module, name: str) -> bool:
     return False
 
 
-def choose_recorder(train_module: TrainModule, backend: Backend, settings: Training) -> recorder.Recorder | None:
+def choose_recorder(
+    train_module: TrainModule, backend: Backend, settings: Training, optimizers: int
+) -> recorder.Recorder | None:
     """Before the backend wraps the model. None means eager updates."""
     world = backend.world
     is_safe = all(declares(part, "graph_safe") for part in (train_module.model, *train_module.losses.values()))
@@ -33,6 +36,9 @@ def choose_recorder(train_module: TrainModule, backend: Backend, settings: Train
         return None
     if (chosen := recorder.recorder_for(world.device)) is None:
         return None  # The same config runs on a laptop.
+    if train_module.rule is not None or optimizers > 1:
+        log.warning("Going on without CUDA graphs: they replay only the default update, with one optimizer.")
+        return None
     if has_sparse_gradients(train_module):
         log.warning("Going on without CUDA graphs: the size of a sparse gradient changes from batch to batch.")
         return None
@@ -63,7 +69,7 @@ def _to_channels_last(module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
     return output.contiguous(memory_format=torch.channels_last) if output.dim() == 4 else output
 
 
-def can_fuse(optimizer: type | Any, arguments: dict[str, Any], train_module: nn.Module) -> bool:
+def can_fuse(optimizer: type | Any, arguments: Mapping[str, Any], parameters: Iterable[Tensor]) -> bool:
     """Not SGD: its fused step fails on a parameter whose first gradient comes late, or after a skipped step."""
     if optimizer not in (torch.optim.Adam, torch.optim.AdamW) or arguments.keys() & {"foreach", "differentiable"}:
         return False
@@ -72,5 +78,5 @@ def can_fuse(optimizer: type | Any, arguments: dict[str, Any], train_module: nn.
         and parameter.is_floating_point()
         and parameter.device.type in ("cpu", "cuda")
         and (parameter.is_contiguous() or parameter.is_contiguous(memory_format=torch.channels_last))
-        for parameter in train_module.parameters()
+        for parameter in parameters
     )

@@ -1,101 +1,71 @@
-"""The optimizer, callbacks and the loop around them."""
+"""The callbacks, the state of a training run, and the runner of its updates."""
 
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
-import torch
-
-from framework.config import run_hash
-from framework.config.resolved import Config
-from framework.data.loading.loaders import DataLoader
-from framework.distributed.backends.base import Backend
-from framework.factory.components import RUN_LENGTH, Components
-from framework.factory.datasets import Data
-from framework.factory.speed import can_fuse
+from framework.config.schema import EarlyStop
+from framework.contracts import RunState, implements
+from framework.distributed.backends.base import World
+from framework.errors import SettingError
+from framework.factory.components import Components
 from framework.metrics.adapter import MetricAdapter
-from framework.optim.groups import parameter_groups
-from framework.optim.optimizers import Optimization
-from framework.step.loss_log import LossLog
+from framework.optim.optimizers import Optimizers
+from framework.step.cuda_graphs.recorder import Recorder
+from framework.step.cuda_graphs.runner import GraphRunner
+from framework.step.rule_runner import RuleRunner
+from framework.step.runner import StepRunner
 from framework.step.train_module import TrainModule
-from framework.training.callbacks.base import Callbacks, RunState
+from framework.training.callbacks.base import Callbacks
 from framework.training.early_stop import Best, EarlyStopping
-from framework.training.state import TrainingState
 
 
-def total_updates(config: Config, loader: DataLoader) -> int | None:
-    """None for a stream that runs by epochs."""
-    settings = config.settings.training
-    by_epochs = settings.max_epochs and loader.updates_per_epoch and settings.max_epochs * loader.updates_per_epoch
-    return min(filter(None, (settings.max_updates, by_epochs)), default=None)
-
-
-def build_training_state(
+def build_callbacks(
     components: Components,
-    data: Data,
+    info: Mapping[str, Any],
     train_module: TrainModule,
-    metrics: dict[str, MetricAdapter],
-    loader: DataLoader,
-    backend: Backend,
-    config: Config,
-) -> TrainingState:
-    settings, world, total = config.settings.training, backend.world, total_updates(config, loader)
-    coordinator = world.coordinator
-    optimization = _build_optimization(components, train_module, total, world.device, config)
-    size = len(data.readers["train"].dataset) if loader.updates_per_epoch else None
+    optimizers: Optimizers,
+    world: World,
+    save_dir: Path,
+    total_updates: int | None,
+) -> Callbacks:
     run = RunState(
         model=train_module.model,
-        optimizer=optimization.optimizer,
+        optimizer=optimizers.first,
+        optimizers={name: item.optimizer for name, item in optimizers.named.items()},
+        rule=train_module.rule,
         device=world.device,
-        save_dir=config.folder.root,
-        rank=coordinator.rank,
-        world_size=coordinator.world_size,
-        total_updates=total,
-        _coordinator=coordinator,
+        save_dir=save_dir,
+        rank=world.rank,
+        world_size=world.size,
+        total_updates=total_updates,
+        _coordinator=world.coordinator,
     )
-    return TrainingState(
-        train_module=train_module,
-        optimization=optimization,
-        callbacks=Callbacks({name: item.build(data.info) for name, item in components.group("callbacks").items()}, run),
-        early_stopping=EarlyStopping(settings.early_stop, _maximises(config, metrics), Best()),
-        losses=LossLog(backend),
-        batch_size=settings.batch_size,
-        stream_world_size=None if loader.updates_per_epoch else coordinator.world_size,
-        data_facts={"training samples": size, **(data.savable_info or {})},
-        settings_digest=run_hash.digest(run_hash.hashed_settings(config.settings)),
-    )
+    return Callbacks({name: item.build(info) for name, item in components.group("callbacks").items()}, run)
 
 
-def _build_optimization(
-    components: Components, train_module: TrainModule, total: int | None, device: torch.device, config: Config
-) -> Optimization:
-    settings = config.settings
-    scaled = settings.training.precision == "fp16"
-    injected: dict[str, Any] = {
-        "params": parameter_groups(
-            train_module.model, train_module.losses, components.rates, settings.parameter_groups.no_decay
-        )
-    }
-    if can_fuse(components["optimizer"].target, settings.optimizer or {}, train_module):
-        injected["fused"] = True
-    optimizer = components["optimizer"].build(injected)
-    rate_settings: dict[str, Any] = settings.model_dump(include={"optimizer", "scheduler", "parameter_groups"})
-    scheduler, watched = None, "loss"
-    if "scheduler" in components:
-        part = components["scheduler"]
-        lengths = {name: total for name in RUN_LENGTH if total and part.takes(name)}
-        scheduler, watched = part.build({"optimizer": optimizer, **lengths}), part.options.get("metric", "loss")
-        rate_settings |= lengths
-    return Optimization(
-        train_module, optimizer, scheduler, torch.amp.GradScaler(device.type, enabled=scaled), watched, rate_settings
-    )
+def build_runner(recorder: Recorder | None, train_module: TrainModule, *arguments: Any) -> StepRunner:
+    if implements(train_module.rule, "update"):
+        return RuleRunner(train_module, *arguments)
+    return GraphRunner(recorder, train_module, *arguments) if recorder else StepRunner(train_module, *arguments)
 
 
-def _maximises(config: Config, metrics: dict[str, MetricAdapter]) -> bool:
-    settings = config.settings.training.early_stop
+def build_early_stopping(settings: EarlyStop, metrics: Mapping[str, MetricAdapter]) -> EarlyStopping:
+    return EarlyStopping(settings, _maximises(settings, metrics), Best())
+
+
+def refuse_watching_without_val(early_stopping: EarlyStopping, optimizers: Optimizers) -> None:
+    keys = ["training.early_stop.patience"] * early_stopping.is_on
+    for key in keys + [item.scheduler_key for item in optimizers.named.values() if item.watches_validation]:
+        raise SettingError(key, "needs a val split with labels, and the dataset has none.")
+
+
+def _maximises(settings: EarlyStop, metrics: Mapping[str, MetricAdapter]) -> bool:
     name = settings.metric.partition("/")[0]
     if settings.mode != "auto" or name == "loss" or settings.patience is None:
         return settings.mode == "max"
-    watched = next(adapter for key, adapter in metrics.items() if key.partition("/")[0] == name)
-    higher_is_better = getattr(watched.metric, "higher_is_better", None)
+    watched = next((adapter.metric for key, adapter in metrics.items() if key.partition("/")[0] == name), None)
+    higher_is_better = getattr(watched, "higher_is_better", None)
     if higher_is_better is None:
-        raise config.error("training.early_stop.mode", f"'{name}' does not say which way is better. Set min or max.")
+        raise SettingError("training.early_stop.mode", f"'{name}' does not say which way is better. Set min or max.")
     return bool(higher_is_better)

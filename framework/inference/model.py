@@ -17,8 +17,10 @@ from framework.config.tree import as_list, is_component
 from framework.data.processors.base import collate
 from framework.errors import ConfigError, DataError, abridge, suggest
 from framework.public import PUBLIC
+from framework.step.forward import call_model
 from framework.step.transfer import to_device
-from framework.targets.decoding import choices, info_of, per_sample_outputs, rows_of
+from framework.targets.kinds import info_of, kind_of
+from framework.targets.outputs import per_sample_outputs, rows_of
 from framework.utils.files import MODEL_FILE, RunFolder, read_json
 from framework.utils.process_state import restoring_randomness
 
@@ -29,7 +31,7 @@ _SAFE |= {f"framework.data.{name}" for name in PUBLIC["framework.data"] if name.
 
 @dataclass(frozen=True, repr=False)
 class TrainedModel:
-    module: nn.Module  # In evaluation mode. It takes a batch.
+    module: nn.Module  # In evaluation mode.
     info: Mapping[str, Any]  # The dataset's, at training.
     _processors: Mapping[str, Any]
     _device: torch.device
@@ -49,13 +51,13 @@ class TrainedModel:
         batch = collate([self._item(sample, processors) for sample in samples], processors.values())
         try:
             with torch.no_grad():
-                output = self.module(to_device(batch | ({"task": task} if task else {}), self._device))
+                output = call_model(self.module, to_device(batch | ({"task": task} if task else {}), self._device))
         except (ConfigError, KeyError):
             if missing := processors.keys() - samples[0].keys():
                 raise ConfigError(f"The model needs {' and '.join(sorted(missing))} as well.") from None
             raise
         outputs = to_device(per_sample_outputs(output, len(samples)), torch.device("cpu"))
-        return rows_of(choices(outputs.get("scores"), info_of(self.info, task)) | outputs)
+        return rows_of(kind_of(info_of(self.info, task)).decode(outputs.get("scores")) | outputs)
 
     def _processors_of(self, task: str | None) -> Mapping[str, Any]:
         tasks = self.info.get("tasks", {})
@@ -67,7 +69,7 @@ class TrainedModel:
 
     def _item(self, sample: Mapping[str, Any], processors: Mapping[str, Any]) -> dict[str, Any]:
         if not processors:
-            raise ConfigError("The model's dataset saved no processors(). Call its `module` with a batch instead.")
+            raise ConfigError("The model's dataset saved no processors(). Call its `module` yourself instead.")
         if not sample:
             raise ConfigError(f"Give the model its input: {' and '.join(processors)}.")
         for name in sample.keys() - processors.keys():

@@ -1,27 +1,30 @@
 """A loss that the model computes itself."""
 
-from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
-from torch import Tensor, nn
+from torch import Tensor
 
+from framework.contracts import Batch, Output
 from framework.errors import entry
+from framework.losses.reduction import ReducedLoss
 
 
-class ModelLoss(nn.Module):
-    """Passes on a sum that the model computed, or a dict of named sums, whose names may vary from batch to batch.
+class ModelLoss(ReducedLoss):
+    """Passes on a loss that the model computed, or a dict of named ones, whose names may vary from batch to batch.
 
-    The divisor is the number of samples, or the sum of `batch[count_key]`.
+    `reduction` says whether each is a sum or a mean: over the samples, or over the sum of `batch[count_key]`.
     """
 
     graph_safe = True
 
-    def __init__(self, output_key: str = "loss", count_key: str | None = None) -> None:
+    def __init__(
+        self, output_key: str = "loss", count_key: str | None = None, reduction: Literal["sum", "mean"] = "sum"
+    ) -> None:
         super().__init__()
-        self.output_key, self.count_key = output_key, count_key
+        self.output_key, self.count_key, self.gives_mean = output_key, count_key, reduction == "mean"
 
-    def forward(self, output: Mapping[str, Any], batch: Mapping[str, Any]) -> Any:
+    def forward(self, output: Output, batch: Batch) -> Any:
         return entry(output, self.output_key, "output")
 
-    def count(self, batch: Mapping[str, Any]) -> Tensor | None:
+    def count(self, batch: Batch) -> Tensor | None:
         return None if self.count_key is None else entry(batch, self.count_key, "batch").sum()

@@ -1,29 +1,69 @@
-"""Parameter groups: a rate for each submodule, and no weight decay on biases and norms."""
+"""Which optimizer each parameter belongs to, and in which group: by its rate, and by whether it decays."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple
 
 from torch import nn
 
-from framework.errors import ConfigError, suggest
+from framework.errors import SettingError, suggest
+
+
+class Group(NamedTuple):
+    owner: str  # Its key in `parameter_groups.lr`, or "".
+    options: dict[str, Any]  # As an optimizer takes them.
 
 
 def parameter_groups(
-    model: nn.Module, losses: nn.Module, rates: Mapping[str, float], no_decay: bool
-) -> list[dict[str, Any]]:
+    model: nn.Module, others: Sequence[nn.Parameter], rates: Mapping[str, float], no_decay: bool
+) -> list[Group]:
     """One group for each pair of rate and decay. The group with the optimizer's own settings, if any, is first."""
-    known = {name for name, _ in (*model.named_modules(), *model.named_parameters())} - {""}
+    known = _names_in(model)
     for name in rates.keys() - known:
-        raise ConfigError(f"parameter_groups.lr.{name}: the model has no such submodule. {suggest(name, known)}")
+        raise SettingError(f"parameter_groups.lr.{name}", f"the model has no such submodule. {suggest(name, known)}")
     in_norms = {
         id(p) for module in model.modules() if "Norm" in type(module).__name__ for p in module.parameters(False)
     }
     groups: dict[tuple[str, bool], list[nn.Parameter]] = {}
-    for name, parameter in (*model.named_parameters(), *(("", parameter) for parameter in losses.parameters())):
+    for name, parameter in (*model.named_parameters(), *(("", parameter) for parameter in others)):
         owner = max((prefix for prefix in rates if f"{name}.".startswith(f"{prefix}.")), key=len, default="")
         exempt = no_decay and (parameter.dim() <= 1 or id(parameter) in in_norms)
         groups.setdefault((owner, exempt), []).append(parameter)
     return [
-        {"params": members} | ({"lr": rates[owner]} if owner else {}) | ({"weight_decay": 0.0} if exempt else {})
+        Group(owner, {"params": members} | ({"lr": rates[owner]} if owner else {}) | _decay(exempt))
         for (owner, exempt), members in sorted(groups.items(), key=lambda item: item[0])
     ]
+
+
+def _decay(exempt: bool) -> dict[str, Any]:
+    return {"weight_decay": 0.0} if exempt else {}
+
+
+def claim_parameters(root: nn.Module, patterns: Mapping[str, Sequence[str]]) -> dict[int, str]:
+    """Parameter's id -> optimizer's name. A pattern names a part of the model, or of `losses` or `rule`."""
+    model = root.get_submodule("model")
+    in_model = dict(model.named_parameters(remove_duplicate=False))
+    outside = {name: p for name, p in root.named_parameters(remove_duplicate=False) if not name.startswith("model.")}
+    claims: dict[int, str] = {}
+    for optimizer, own in patterns.items():
+        key = f"optimizers.{optimizer}.modules"
+        for pattern in own:
+            if not (found := _matching(pattern, in_model) or _matching(pattern, outside)):
+                known = _names_in(model) | {name for name in _names_in(root) if not name.startswith("model")}
+                advice = "Leave it out." if pattern in known else suggest(pattern, known)
+                raise SettingError(key, f"'{pattern}' names no parameter of the model. {advice}")
+            for name, parameter in found.items():
+                if (first := claims.setdefault(id(parameter), optimizer)) != optimizer:
+                    message = f"{name} already belongs to optimizers.{first}, and a parameter has one optimizer."
+                    raise SettingError(key, f"{message} Narrow the modules of either.")
+    return claims
+
+
+def _matching(pattern: str, parameters: Mapping[str, nn.Parameter]) -> dict[str, nn.Parameter]:
+    return {
+        name: p for name, p in parameters.items() if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
+    }
+
+
+def _names_in(module: nn.Module) -> set[str]:
+    return {name for name, _ in (*module.named_modules(), *module.named_parameters())} - {""}

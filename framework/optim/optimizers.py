@@ -1,107 +1,90 @@
-"""The optimizer, scheduler and loss scaler, and their state by parameter name."""
+"""A run's optimizers, by name, and the loss scaler that they share."""
 
-import math
-import warnings
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from framework.utils.console import log
+from framework.optim.scheduled import DEFAULT, ScheduledOptimizer
 
 
-@dataclass
-class Optimization:
-    train_module: nn.Module
-    optimizer: Optimizer
-    scheduler: Any | None
-    scaler: torch.amp.GradScaler
-    plateau_metric: str
-    settings: dict[str, Any]  # The settings behind the rates. A resume compares them with the checkpoint's.
+class Optimizers:
+    def __init__(self, root: nn.Module, named: dict[str, ScheduledOptimizer], scaler: torch.amp.GradScaler) -> None:
+        self._root, self.named, self.scaler = root, named, scaler
+        self._stepped: set[str] = set()  # Since the loss scale was last updated.
 
     @property
-    def rate(self) -> float:
-        return float(self.optimizer.param_groups[0].get("lr") or 0.0)
+    def first(self) -> Optimizer:
+        return next(iter(self.named.values())).optimizer
 
-    @property
-    def watches_validation(self) -> bool:
-        return isinstance(self.scheduler, ReduceLROnPlateau)
+    def rates(self) -> dict[str, float]:
+        """By their names in the log."""
+        return {name: rate for item in self.named.values() for name, rate in item.rates().items()}
+
+    def parameters_outside(self, names: Collection[str]) -> list[Tensor]:
+        return [parameter for name, item in self.named.items() if name not in names for parameter in item.parameters()]
 
     def clear_gradients(self) -> None:
-        if type(self.optimizer).zero_grad is not Optimizer.zero_grad:
-            self.optimizer.zero_grad()
-            return
-        # What torch's own does, without the wrappers that take a twentieth of a small model's update.
-        for group in self.optimizer.param_groups:
-            for parameter in group["params"]:
-                parameter.grad = None
+        for item in self.named.values():
+            item.clear_gradients()
 
-    def unscale(self) -> None:
-        self.scaler.unscale_(self.optimizer)
+    def prepare_to_step(self, names: Collection[str]) -> None:
+        """The scaler lets an optimizer step once for each scale, so a second step in one update needs a new one."""
+        if not self._stepped.isdisjoint(names):
+            self.update_scale()
 
-    def step(self) -> None:
-        self.scaler.step(self.optimizer)
-        self.scaler.update()
+    def step(self, name: str, before_step: Callable[[str], None] | None) -> None:
+        item, is_scaled = self.named[name], self.scaler.is_enabled()
+        if is_scaled and all(parameter.grad is None for parameter in item.parameters()):
+            return  # The scaler refuses an optimizer with no gradient.
+        if before_step or item.clip_norm:
+            self.scaler.unscale_(item.optimizer)
+        if item.clip_norm:
+            others = set(map(id, self.parameters_outside([name])))
+            # In the module's order, which decides how the norm rounds.
+            nn.utils.clip_grad_norm_([p for p in self._root.parameters() if id(p) not in others], item.clip_norm)
+        if before_step:
+            before_step(name)
+        self.scaler.step(item.optimizer)
+        if is_scaled:
+            self._stepped.add(name)
 
-    def advance_schedule(self, updates: int = 1) -> None:
-        """Also after an update that the scaler skipped: the rate depends on the update's number alone."""
-        if self.scheduler is None or self.watches_validation:
-            return
-        if updates == 1 and not self.scaler.is_enabled():
-            self.scheduler.step()
-            return
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler.step\(\)` before")
-            for _ in range(updates):
-                self.scheduler.step()
+    def update_scale(self) -> None:
+        if self._stepped:
+            self.scaler.update()
+            self._stepped.clear()
+
+    def advance_schedules(self, update: int, ends_epoch: bool) -> None:
+        """Also after an update in which an optimizer did not step: a rate depends on the update's number alone."""
+        for item in self.named.values():
+            if ends_epoch or not item.by_epoch:
+                item.advance_schedule(1, may_precede_step=update == 1 or item.by_epoch or self.scaler.is_enabled())
 
     def state_dict(self) -> dict[str, Any]:
-        state, names = self.optimizer.state_dict(), self._names()
-        return {
-            "recipe": self.settings,
-            "state": {names[index]: values for index, values in state["state"].items()},
-            "groups": [
-                {key: value for key, value in group.items() if key != "params"} for group in state["param_groups"]
-            ],
-            "scheduler": None if self.scheduler is None else self.scheduler.state_dict(),
-            "scaler": self.scaler.state_dict(),
+        """Two keys of a checkpoint."""
+        names = self._parameter_names()
+        states = {
+            name: item.state_dict(names) | {"scaler": self.scaler.state_dict()} for name, item in self.named.items()
         }
+        return {"optimization": states.pop(DEFAULT, None), "optimizers": states}
 
-    def load_state_dict(self, saved: Mapping[str, Any], update: int) -> None:
-        """Under changed settings, keep the moments, and take the rate that the new schedule gives at `update`."""
-        unchanged = saved["recipe"] == self.settings
-        groups = self.optimizer.state_dict()["param_groups"]
-        if unchanged:
-            # How the step is computed suits the device, which may be another one now.
-            groups = [
-                {**group, **{key: value for key, value in old.items() if key not in ("fused", "foreach", "capturable")}}
-                for group, old in zip(groups, saved["groups"], strict=True)
-            ]
-        same_kind = saved["recipe"]["optimizer"]["_target_"] == self.settings["optimizer"]["_target_"]
-        state = {index: saved["state"][name] for index, name in enumerate(self._names()) if name in saved["state"]}
-        self.optimizer.load_state_dict({"state": state if same_kind else {}, "param_groups": groups})
-        if saved["scaler"] and self.scaler.is_enabled():
-            self.scaler.load_state_dict(saved["scaler"])
-        if not unchanged:
-            self.advance_schedule(update)
-        elif self.scheduler is not None:
-            self.scheduler.load_state_dict(saved["scheduler"])
-        before = float(saved["groups"][0].get("lr") or 0.0)
-        if not math.isclose(before, self.rate):
-            log.warning(
-                f"The schedule has changed: the next update's rate was {before:.3g}, and is {self.rate:.3g}. "
-                "The result will differ from that of a run that began with these settings."
-            )
+    def load_state_dict(self, saved: Mapping[str, Any], update: int, epoch: int) -> None:
+        """An optimizer that the checkpoint lacks, as under `resume=force`, joins its schedule where the run is."""
+        states, names = {DEFAULT: saved["optimization"], **saved.get("optimizers", {})}, self._parameter_names()
+        for name, item in self.named.items():
+            steps = epoch if item.by_epoch else update
+            if not (state := states.get(name)):
+                item.advance_schedule(steps, may_precede_step=True)
+                continue
+            item.load_state_dict(state, names, steps)
+            if state["scaler"] and self.scaler.is_enabled():
+                self.scaler.load_state_dict(state["scaler"])
 
     def release(self) -> None:
-        self.optimizer.state.clear()
+        for item in self.named.values():
+            item.optimizer.state.clear()
 
-    def _names(self) -> list[str]:
-        """Of the parameters, in the order that numbers them in the optimizer's state dict."""
-        names = {id(parameter): name for name, parameter in self.train_module.named_parameters()}
-        parameters = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
-        return [names.get(id(parameter), f"#{index}") for index, parameter in enumerate(parameters)]
+    def _parameter_names(self) -> dict[int, str]:
+        return {id(parameter): name for name, parameter in self._root.named_parameters()}

@@ -4,6 +4,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from framework.checkpoint.rule_state import restore_rule_beside
 from framework.checkpoint.weights import load_for_evaluation
 from framework.data.builder import SPLITS
 from framework.errors import ConfigError, Interrupted, abridge
@@ -33,7 +34,7 @@ def evaluate(job: Job) -> Result:
     if split not in data.readers:
         raise ConfigError(f"run_type={settings.run_type}: the dataset has no samples in its '{split}' split.")
     train_module = build_train_module(job.components, data, settings.training, world)
-    metrics = {} if predicting else build_metrics(job.components, data)
+    metrics = {} if predicting else build_metrics(job.components, data, train_module)
     if not predicting and (missing := missing_labels(split, data, train_module, metrics)):
         raise ConfigError(
             f"run_type={split}: the {split} split has no {abridge(missing)}, so there is nothing to score.\n"
@@ -75,6 +76,7 @@ def _load(job: Job, train_module: TrainModule, source: Path) -> None:
             weights = Path(job.coordinator.on_rank_zero("find weights", lambda: str(find_weights(source))))
         try:
             load_for_evaluation(train_module.model, train_module.losses, weights)
+            restore_rule_beside(train_module.rule, job.config.settings.update_rule, weights)
             loaded = True
         except Exception:
             if weights.exists() or not attempts_left:

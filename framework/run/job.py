@@ -16,6 +16,7 @@ from framework.distributed.control.coordinator import Coordinator
 from framework.distributed.placement import choose_device, find_placement
 from framework.factory.components import Components
 from framework.factory.datasets import Data, load_data
+from framework.factory.targets import with_target_kinds
 from framework.records.init_from import inherited_words
 from framework.records.result import Result, describe
 from framework.utils.console import file_output, log
@@ -45,7 +46,7 @@ class Job:
     def load_data(self, splits: Sequence[str], world: World, saved_info: Mapping[str, Any] | None = None) -> Data:
         settings = self.config.settings
         inherited = inherited_words(settings.checkpoint, self.config.folder) if saved_info is None else {}
-        return load_data(
+        data = load_data(
             self.components,
             splits,
             world,
@@ -54,6 +55,7 @@ class Job:
             injected={**inherited, "data_dir": settings.env.data_dir},
             saved_info=saved_info,
         )
+        return with_target_kinds(data, self.components) if data.readers else data
 
     def log_to(self, folder: RunFolder) -> None:
         self.teardown.enter_context(file_output(folder.logs / f"rank{self.coordinator.rank}.log"))

@@ -16,13 +16,15 @@ from framework.config.specs import Specs
 from framework.data.builder import SPLITS
 from framework.distributed.backends.base import Backend, World
 from framework.errors import DataError, LockstepError, SettingError
-from framework.factory import trainers
 from framework.factory.datasets import Data
 from framework.factory.distribute import distribute, warn_of_layout_dependence
 from framework.factory.evaluators import build_evaluator, build_metrics, labelled_splits
 from framework.factory.loaders import build_loader, keep_on_device, slow_data_remedy
 from framework.factory.model import build_train_module, refuse_untrained_tasks
+from framework.factory.optimizers import RunLength, build_optimizers
 from framework.factory.speed import choose_recorder
+from framework.factory.trainers import build_callbacks, build_early_stopping, build_runner, refuse_watching_without_val
+from framework.metrics.adapter import MetricAdapter
 from framework.records import resume
 from framework.records.evaluation_plan import find_weights
 from framework.records.history import History
@@ -31,8 +33,7 @@ from framework.records.lock import RunLock
 from framework.records.result import Result
 from framework.records.status import StatusWriter, report_for_rank_zero
 from framework.run.job import Job, announce
-from framework.step.cuda_graphs.runner import GraphedStep
-from framework.step.runner import UpdateStep
+from framework.step.loss_log import LossLog
 from framework.step.train_module import TrainModule
 from framework.training.data_wait import DataWait
 from framework.training.finalize import finalize
@@ -124,48 +125,79 @@ class TrainingRun:
         return lock.token
 
     def _build_trainer(self, train_module: TrainModule, data: Data, world: World) -> Trainer:
-        job, config = self._job, self._config
-        settings = config.settings
-        metrics = build_metrics(job.components, data)
+        job, settings = self._job, self._config.settings.training
+        metrics = build_metrics(job.components, data, train_module)
         scored = labelled_splits(data, train_module, metrics)
         backend = job.start_backend(world)
-        recorder = choose_recorder(train_module, backend, settings.training)
-        wrapped = distribute(train_module, backend, settings.training, "train")
-        keep_on_device(data.readers.values(), settings.training, world, job.teardown)
-        loader = build_loader(data.readers["train"], settings.training, backend, training=True)
-        state = trainers.build_training_state(job.components, data, train_module, metrics, loader, backend, config)
-        job.teardown.callback(state.optimization.release)
-        job.teardown.callback(state.callbacks.close)
-        if "val" not in scored and (state.early_stopping.is_on or state.optimization.watches_validation):
-            key = "training.early_stop.patience" if state.early_stopping.is_on else "scheduler"
-            raise SettingError(key, "needs a val split with labels, and the dataset has none.")
-        confirm_lock = self._status.confirm_lock if self._status else _nothing
-        checkpointer = Checkpointer(
-            CheckpointStore(self._folder.checkpoints), backend, settings.checkpoint, confirm_lock
-        )
-        job.teardown.callback(checkpointer.close)
+        optimizers = len(job.components.group("optimizers")) + ("optimizer" in job.components)
+        recorder = choose_recorder(train_module, backend, settings, optimizers)
+        wrapped = distribute(train_module, backend, settings, "train")
+        keep_on_device(data.readers.values(), settings, world, job.teardown)
+        loader = build_loader(data.readers["train"], settings, backend, training=True)
+        state = self._build_state(train_module, data, metrics, loader.updates_per_epoch, backend)
+        if "val" not in scored:
+            refuse_watching_without_val(state.early_stopping, state.optimizers)
+        checkpointer = self._build_checkpointer(backend)
         self._describe(data, train_module, backend)
         self._restore(state, checkpointer.find(), loader.updates_per_epoch)
         if self._status:
-            resume.adopt_settings(config, job.components.code, data.savable_info)
-        wrapped = backend.begin_training(wrapped, state.optimization.optimizer, settings.training)
-        arguments = train_module, wrapped, state.optimization, backend, settings.training
-        step = GraphedStep(recorder, *arguments) if recorder else UpdateStep(*arguments)
+            resume.adopt_settings(self._config, job.components.code, data.savable_info)
+        wrapped = backend.begin_training(wrapped, state.optimizers.first, settings)
+        step = build_runner(recorder, train_module, wrapped, state.optimizers, backend, settings)
         job.teardown.callback(step.close)
-        evaluator = build_evaluator(scored, data, train_module, metrics, backend, settings.training)
+        evaluator = build_evaluator(scored, data, train_module, metrics, backend, settings)
         job.teardown.callback(evaluator.close)
         return Trainer(
-            settings=settings.training,
+            settings=settings,
             state=state,
             loader=loader,
             step=step,
             evaluator=evaluator,
             checkpointer=checkpointer,
             reporter=self._reporter(state),
-            data_wait=DataWait(self._coordinator, slow_data_remedy(data.readers["train"], settings.training, world)),
+            data_wait=DataWait(self._coordinator, slow_data_remedy(data.readers["train"], settings, world)),
             coordinator=self._coordinator,
-            started_at=config.started_at,
+            started_at=self._config.started_at,
         )
+
+    def _build_state(
+        self,
+        train_module: TrainModule,
+        data: Data,
+        metrics: dict[str, MetricAdapter],
+        updates_per_epoch: int | None,
+        backend: Backend,
+    ) -> TrainingState:
+        components, settings, world = self._job.components, self._config.settings, backend.world
+        training, length = settings.training, RunLength.of(settings.training, updates_per_epoch)
+        optimizers = build_optimizers(
+            components, train_module, settings.parameter_groups, training, length, world.device
+        )
+        self._job.teardown.callback(optimizers.release)
+        callbacks = build_callbacks(
+            components, data.info, train_module, optimizers, world, self._folder.root, length.updates
+        )
+        self._job.teardown.callback(callbacks.close)
+        size = len(data.readers["train"].dataset) if updates_per_epoch else None
+        return TrainingState(
+            train_module=train_module,
+            optimizers=optimizers,
+            callbacks=callbacks,
+            early_stopping=build_early_stopping(training.early_stop, metrics),
+            losses=LossLog(backend),
+            batch_size=training.batch_size,
+            stream_world_size=None if updates_per_epoch else world.size,
+            data_facts={"training samples": size, **(data.savable_info or {})},
+            settings_digest=run_hash.digest(run_hash.hashed_settings(settings)),
+            rule_spec=settings.update_rule,
+        )
+
+    def _build_checkpointer(self, backend: Backend) -> Checkpointer:
+        confirm_lock = self._status.confirm_lock if self._status else _nothing
+        store = CheckpointStore(self._folder.checkpoints)
+        checkpointer = Checkpointer(store, backend, self._config.settings.checkpoint, confirm_lock)
+        self._job.teardown.callback(checkpointer.close)
+        return checkpointer
 
     def _restore(self, state: TrainingState, checkpoint: Path | None, updates_per_epoch: int | None) -> None:
         settings = self._config.settings.checkpoint

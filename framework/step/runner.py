@@ -1,6 +1,7 @@
-"""One update: forward and backward over this rank's micro-batches, then the optimizer."""
+"""One update: forward and backward over this rank's micro-batches, then the optimizers."""
 
-from collections.abc import Callable, Mapping
+import functools
+from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from typing import Any
 
@@ -8,52 +9,77 @@ import torch
 from torch import Tensor, nn
 
 from framework.config.schema import Training
-from framework.data.loading.batches import Batch, LocalBatch, MicroBatch
+from framework.contracts import Batch
+from framework.data.loading.batches import LocalBatch, MicroBatch
 from framework.distributed.across_ranks import masked
 from framework.distributed.backends.base import Backend
-from framework.optim.optimizers import Optimization
+from framework.optim.optimizers import Optimizers
 from framework.step.loss_log import MicroBatchLoss
-from framework.step.train_module import Sums, TrainModule
+from framework.step.train_module import Scales, Sums, TrainModule
 from framework.step.transfer import Transfer
 from framework.utils.process_state import scratch_buffers
 from framework.utils.seeding import key, seed_all
 
-Scales = Mapping[str, Tensor | float]  # For each loss, its weight divided by its count over the whole update.
+BeforeStep = Callable[[str], None] | None  # It gets the optimizer's name.
 
 
-class UpdateStep:
+class StepRunner:
     """Nothing here reads a value from the device, so the host never waits for the update in hand."""
 
     def __init__(
         self,
         train_module: TrainModule,
         wrapped: nn.Module,
-        optimization: Optimization,
+        optimizers: Optimizers,
         backend: Backend,
         settings: Training,
     ) -> None:
-        self._train_module, self._wrapped, self._optimization = train_module, wrapped, optimization
-        self._backend, self._settings, self._device = backend, settings, backend.world.device
+        self.train_module, self._wrapped, self.optimizers = train_module, wrapped, optimizers
+        self.backend, self._settings, self._device = backend, settings, backend.world.device
         self._transfer = Transfer(self._device)
+        self._phase = "default"
+        self._key: tuple[int, ...] = ()  # What a later call of one update appends to its random keys.
 
-    def run(self, update: int, local_batch: LocalBatch, before_step: Callable[[], None] | None) -> list[MicroBatchLoss]:
+    def run(self, update: int, local_batch: LocalBatch, before_step: BeforeStep) -> list[MicroBatchLoss]:
         batches = self._transfer(local_batch.micro_batches)
-        real = [
-            micro_batch for micro_batch in local_batch.micro_batches if not micro_batch.filler
-        ]  # Fillers come last.
+        losses = self.backward(update, local_batch, batches, self.train_module.loss_weights)
+        for index, name in enumerate(self.optimizers.named):
+            self.apply(update, name, before_step, index)
+        self.optimizers.update_scale()
+        return losses
+
+    def backward(
+        self,
+        update: int,
+        local_batch: LocalBatch,
+        batches: list[Batch],
+        names: Collection[str],
+        phase: str = "default",
+        index: int = 0,
+    ) -> list[MicroBatchLoss]:
+        """Leave every rank with the gradients of the named losses over the whole batch."""
+        self._phase, self._key = phase, (index,) if index else ()
+        real = [item for item in local_batch.micro_batches if not item.filler]  # Fillers come last.
         counts = [
-            self._train_module.counts(batch, len(micro_batch.indices))
-            for micro_batch, batch in zip(real, batches, strict=False)
+            self.train_module.counts(batch, len(item.indices), local_batch.size, names)
+            for item, batch in zip(real, batches, strict=False)
         ]
-        sums = self._accumulate(update, local_batch.micro_batches, batches, self._scales(counts, local_batch.size))
-        self._backend.finish_backward()
-        # What callbacks and optimizers draw is the same on every rank.
-        seed_all(key(self._settings.seed, "step", update), self._device)
-        self._backend.step(lambda: self._apply(before_step))
+        sums = self._accumulate(
+            update, local_batch.micro_batches, batches, self._scales(names, counts, local_batch.size)
+        )
+        self.backend.finish_backward()
         return [
-            MicroBatchLoss(update, micro_batch.number, micro_batch.unread_ids, *totals)
-            for micro_batch, *totals in zip(real, sums, counts, strict=False)
+            MicroBatchLoss(update, item.number, item.unread_ids, *totals)
+            for item, *totals in zip(real, sums, counts, strict=False)
         ]
+
+    def apply(self, update: int, name: str, before_step: BeforeStep, index: int) -> None:
+        # What callbacks and optimizers draw is the same on every rank.
+        seed_all(key(self._settings.seed, "step", update, *((index,) if index else ())), self._device)
+        self.backend.step(functools.partial(self._apply, name, before_step))
+
+    def finish(self) -> None:
+        """After the last update of a run that finishes."""
 
     def close(self) -> None:
         """Let go of what is held on the device."""
@@ -61,44 +87,41 @@ class UpdateStep:
     def _accumulate(
         self, update: int, micro_batches: list[MicroBatch], batches: list[Batch], scales: Scales
     ) -> list[Sums]:
-        self._optimization.clear_gradients()
+        self.optimizers.clear_gradients()
         sums = []
         for turn, (micro_batch, batch) in enumerate(zip(micro_batches, batches, strict=True)):
             self._seed_pass(update, micro_batch)
             with ExitStack() as stack:
                 if turn < len(batches) - 1:
-                    stack.enter_context(self._backend.accumulating())
+                    stack.enter_context(self.backend.accumulating())
                 if micro_batch.filler:
-                    stack.enter_context(scratch_buffers(self._train_module))
-                    stack.enter_context(masked(self._train_module))
-                sums.append(self._pass(batch, dict.fromkeys(scales, 0.0) if micro_batch.filler else scales))
+                    stack.enter_context(scratch_buffers(self.train_module))
+                    stack.enter_context(masked(self.train_module))
+                own_scales = dict.fromkeys(scales, 0.0) if micro_batch.filler else scales
+                sums.append(self._pass(batch, len(micro_batch.indices), own_scales))
         return sums
 
     def _seed_pass(self, update: int, micro_batch: MicroBatch) -> None:
-        seed_all(key(self._settings.seed, "forward", update, micro_batch.number), self._device)
+        seed_all(key(self._settings.seed, "forward", update, micro_batch.number, *self._key), self._device)
 
-    def _pass(self, batch: Batch, scales: Scales) -> Sums:
+    def _pass(self, batch: Batch, samples: int, scales: Scales) -> Sums:
         sums: Sums
-        loss, sums = self._wrapped(batch, self._device.type, scales)
-        self._backend.backward(self._optimization.scaler.scale(loss))
+        loss, sums = self._wrapped(batch, self._device.type, samples, scales, self._phase)
+        self.backend.backward(self.optimizers.scaler.scale(loss))
         return sums
 
-    def _apply(self, before_step: Callable[[], None] | None) -> None:
-        if before_step or self._settings.clip_norm:
-            self._optimization.unscale()
-        if self._settings.clip_norm:
-            nn.utils.clip_grad_norm_(self._train_module.parameters(), self._settings.clip_norm)
-        if before_step:
-            before_step()
-        self._optimization.step()
+    def _apply(self, name: str, before_step: BeforeStep) -> None:
+        self.optimizers.step(name, before_step)
 
-    def _scales(self, counts: list[dict[str, Any]], samples: int) -> Scales:
-        weights, counted = self._train_module.loss_weights, self._train_module.counted
-        scales: dict[str, Tensor | float] = {name: weight / samples for name, weight in weights.items()}
-        if not counted:
+    def _scales(self, names: Collection[str], counts: list[dict[str, Any]], samples: int) -> Scales:
+        weights, undivided = self.train_module.loss_weights, self.train_module.undivided
+        scales: dict[str, Tensor | float] = {
+            name: weights[name] / (1 if name in undivided else samples) for name in names
+        }
+        if not (counted := [name for name in self.train_module.counted if name in scales]):
             return scales
-        totals = torch.stack([self._total([micro_batch[name] for micro_batch in counts]) for name in counted])
-        self._backend.all_reduce(totals)
+        totals = torch.stack([self._total([own[name] for own in counts]) for name in counted])
+        self.backend.all_reduce(totals)
         inverses = totals.reciprocal_().nan_to_num_(posinf=0)  # With every target masked, there is nothing to learn.
         for name, inverse in zip(counted, inverses.unbind(), strict=True):
             scales[name] = inverse if weights[name] == 1 else inverse * weights[name]

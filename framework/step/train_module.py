@@ -1,17 +1,21 @@
-"""The model and its losses as one module: what a backend wraps, and a checkpoint holds."""
+"""The model, its losses and its update rule as one module: what a backend wraps, and a checkpoint holds."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from framework.data.loading.batches import Batch, task_of
-from framework.errors import ConfigError
+from framework.contracts import Batch, Output, implements
+from framework.data.loading.batches import task_of
+from framework.errors import SettingError, abridge
+from framework.losses.reduction import ReducedLoss, sum_from_mean
+from framework.step.forward import as_output, call_loss, call_model
 
 PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 Sums = dict[str, Tensor]  # By a loss's name, or by `name/part` for a loss that gives several.
+Scales = Mapping[str, Tensor | float]  # For each loss, its weight divided by its count over the whole update.
 
 
 class TrainModule(nn.Module):
@@ -21,16 +25,22 @@ class TrainModule(nn.Module):
         losses: dict[str, nn.Module],
         weights: dict[str, float],
         precision: str,
-        tasks: Mapping[str, str | None] | None = None,
+        tasks: Mapping[str, str | None],
+        rule: Any = None,
     ) -> None:
         super().__init__()
         self.model = model
         self.losses = nn.ModuleDict(losses)
+        self.rule = rule  # If it is a module, its state is saved under `rule.`, and so stays out of the model's.
         self.loss_weights = weights
-        self._tasks = tasks or {}  # Of the losses that are for one task of a mixture.
+        self._tasks = tasks  # Of the losses that are for one task of a mixture.
         self._dtype = PRECISIONS[precision]
-        self.counted = [name for name, loss in losses.items() if hasattr(loss, "count")]
-        self._compiled: Callable[..., tuple[Any, Sums]] | None = None
+        reduced = {name: loss for name, loss in losses.items() if isinstance(loss, ReducedLoss)}
+        self._means = {name for name, loss in reduced.items() if loss.gives_mean}
+        self.undivided = {name for name, loss in reduced.items() if not loss.is_divided}
+        self.counted = [name for name in losses if implements(losses[name], "count") and name not in self.undivided]
+        self._rule_forwards, self._rule_evaluates = implements(rule, "forward"), implements(rule, "evaluate")
+        self._compiled: Callable[..., tuple[Output, Sums]] | None = None
 
     def compile_training(self, mode: str | None) -> None:
         """A method is compiled, not a module, so parameters keep their names. Evaluation stays eager."""
@@ -38,48 +48,69 @@ class TrainModule(nn.Module):
         self._compiled = torch.compile(self._run, dynamic=False, mode=mode)
 
     def forward(
-        self, batch: Batch, device_type: str, scales: Mapping[str, Any] | None = None, scored: bool = True
+        self,
+        batch: Batch,
+        device_type: str,
+        samples: int,
+        scales: Scales | None = None,
+        phase: str = "default",
+        scored: bool = True,
     ) -> Any:
-        """With `scales`: the loss to differentiate, and the sums. Without: the output and, if `scored`, the sums."""
-        run = self._compiled if self._compiled and scales is not None else self._run
+        """With `scales`: the loss to differentiate, and the sums. Without: the output and, if `scored`, the sums.
+
+        The batch comes first and the rule runs in here, because DDP, FSDP and XLA hook this call.
+        """
         with torch.autocast(device_type, self._dtype) if self._dtype else nullcontext():
-            output, sums = run(batch, scored)
-        if scales is None:
-            return output, sums
+            if scales is None:
+                return self._run(batch, samples, None, tuple(self.losses) if scored else ())
+            _, sums = (self._compiled or self._run)(batch, samples, phase, tuple(scales))
+        if not sums:
+            raise SettingError("losses", f"{abridge(scales)} gave nothing to minimise, in the phase '{phase}'.")
         terms = [value * scales[loss_name(key)] for key, value in sums.items()]
         return sum(terms[1:], terms[0]), {key: value.detach() for key, value in sums.items()}
 
-    def _run(self, batch: Batch, scored: bool) -> tuple[Any, Sums]:
-        output = self.model(batch)
-        if not isinstance(output, Mapping):
-            raise ConfigError(
-                f"model: forward returned a {type(output).__name__}. Return a dict, such as {{'scores': logits}}."
-            )
-        return output, self._sums(output, batch) if scored else {}
-
-    def counts(self, batch: Batch, samples: int) -> dict[str, Any]:
-        """Each loss's divisor for one micro-batch."""
-        losses = self.losses_for(task_of(batch))
-        counts = {name: loss.count(batch) if hasattr(loss, "count") else None for name, loss in losses.items()}
-        return dict.fromkeys(self.losses, 0) | {name: samples if n is None else n for name, n in counts.items()}
+    def counts(self, batch: Batch, samples: int, batch_size: int, names: Collection[str]) -> dict[str, Any]:
+        """The divisors of these losses for one micro-batch. Those of an undivided loss add up to 1 a batch."""
+        counts: dict[str, Any] = dict.fromkeys(names, 0)
+        for name, loss in self.losses_for(task_of(batch)).items():
+            if name in counts:
+                counts[name] = samples / batch_size if name in self.undivided else _count(loss, batch, samples)
+        return counts
 
     def losses_for(self, task: str | None) -> dict[str, Any]:
         return {name: loss for name, loss in self.losses.items() if self._tasks.get(name) in (None, task)}
 
-    def _sums(self, output: Mapping[str, Any], batch: Batch) -> Sums:
+    def _run(self, batch: Batch, samples: int, phase: str | None, names: tuple[str, ...]) -> tuple[Output, Sums]:
+        """An evaluation has no `phase`."""
+        if phase is not None and self._rule_forwards:
+            output = as_output(self.rule.forward(self.model, batch, phase), "update_rule")
+        elif phase is None and self._rule_evaluates:
+            output = as_output(self.rule.evaluate(self.model, batch), "update_rule")
+        else:
+            output = call_model(self.model, batch)
         sums: Sums = {}
         for name, loss in self.losses_for(task_of(batch)).items():
-            value = loss(output, batch)
-            sums |= (
-                {f"{name}/{part}": item for part, item in value.items()}
-                if isinstance(value, Mapping)
-                else {name: value}
-            )
-        for key, value in sums.items():
-            if not isinstance(value, Tensor) or value.numel() != 1:
-                found = f"shape {list(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
-                raise ConfigError(f"losses.{key}: gave {found}. A loss returns one tensor: its sum over the batch.")
-        return {key: value.reshape(()) if value.dim() else value for key, value in sums.items()}
+            if name in names:
+                own = _named(name, call_loss(name, loss, output, batch))
+                if name in self._means:
+                    count = _count(loss, batch, samples)
+                    own = {key: sum_from_mean(value, count) for key, value in own.items()}
+                sums |= own
+        return output, sums
+
+
+def _count(loss: Any, batch: Batch, samples: int) -> Any:
+    count = loss.count(batch) if hasattr(loss, "count") else None
+    return samples if count is None else count
+
+
+def _named(name: str, value: Any) -> Sums:
+    parts = {f"{name}/{part}": item for part, item in value.items()} if isinstance(value, Mapping) else {name: value}
+    for key, item in parts.items():
+        if not isinstance(item, Tensor) or item.numel() != 1:
+            found = f"shape {list(item.shape)}" if isinstance(item, Tensor) else f"a {type(item).__name__}"
+            raise SettingError(f"losses.{key}", f"gave {found}. A loss returns one tensor: its sum over the batch.")
+    return {key: item.reshape(()) if item.dim() else item for key, item in parts.items()}
 
 
 def loss_name(key: str) -> str:

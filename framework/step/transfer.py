@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from framework.data.loading.batches import Batch, MicroBatch
+from framework.contracts import Batch
+from framework.data.loading.batches import MicroBatch
 
 _UPDATES_AHEAD = 3
 

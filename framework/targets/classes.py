@@ -1,10 +1,12 @@
-"""From a row's labels to what a loss reads."""
+"""Targets that are classes: one a sample, several, or people's answers."""
 
 import re
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from framework.targets.answers import SoftTargets, choose_answers
 
@@ -17,24 +19,98 @@ def choose_classes(role: str, counts: Mapping[str, int], max_answers: int) -> li
     return sorted(counts, key=lambda name: (int(name) if are_numbers else 0, name))
 
 
-class Targets:
-    """A class's number for `label`, zeros and ones for `labels`, and each answer's VQA accuracy for `answers`."""
+class OneClass:
+    """A target is a class's number."""
 
-    def __init__(self, role: str, classes: Sequence[str]) -> None:
-        self.role, self.classes = role, list(classes)
-        self.numbers = {name: number for number, name in enumerate(classes)}
-        self._soft = SoftTargets(classes) if role == "answers" else None
+    role = "label"  # Of the column that holds such targets.
+    _fewest_scores = 2
 
-    def __call__(self, labels: Sequence[str]) -> Any:
-        if self._soft:
-            return self._soft(labels)
-        numbers = [self.numbers[name] for name in labels]
-        if self.role == "label":
-            return numbers[0]
-        return torch.zeros(len(self.classes), dtype=torch.long).index_fill_(0, torch.tensor(numbers).long(), 1)
+    def __init__(self, classes: Sequence[Any] = ()) -> None:
+        self.classes = list(classes)
+
+    def encode(self, cell: Sequence[str]) -> Any:
+        return self._numbers[cell[0]]
 
     def info(self) -> dict[str, Any]:
-        info: dict[str, Any] = {"classes": self.classes, "num_classes": len(self.classes)}
-        if self.role == "labels":
-            return info | {"multi_label": True, "num_labels": len(self.classes)}
-        return info | {"soft_targets": True} if self._soft else info
+        return {"classes": self.classes, "num_classes": len(self.classes)}
+
+    def decode(self, scores: Any) -> dict[str, list[Any]]:
+        """The chosen class by number and, where the dataset names the classes, by name; and its probability."""
+        if not self._fits(scores):
+            return {}
+        best = scores.argmax(1)
+        label = {"label": [self.classes[number] for number in best.tolist()]} if self._names(scores) else {}
+        confidence = self._chances(scores).gather(1, best[:, None]).flatten()
+        return {"prediction": best.tolist(), **label, "confidence": confidence.tolist()}
+
+    def probabilities(self, scores: Tensor) -> dict[Any, Tensor]:
+        names = self._names(scores) or range(scores.shape[1])
+        return dict(zip(names, self._chances(scores).T, strict=True))
+
+    def confusion(self, scores: Any, targets: Any) -> list[tuple[int, int]]:
+        if not self._fits(scores) or not isinstance(targets, Tensor) or targets.is_floating_point():
+            return []
+        if targets.shape != scores.shape[:1]:
+            return []
+        pairs = zip(targets.long().tolist(), scores.argmax(1).tolist(), strict=True)
+        return [pair for pair in pairs if 0 <= pair[0] < scores.shape[1]]
+
+    @cached_property
+    def _numbers(self) -> dict[str, int]:
+        return {name: number for number, name in enumerate(self.classes)}
+
+    def _fits(self, scores: Any) -> bool:
+        return isinstance(scores, Tensor) and scores.dim() == 2 and scores.shape[1] >= self._fewest_scores
+
+    def _names(self, scores: Tensor) -> list[Any]:
+        return self.classes if len(self.classes) == scores.shape[1] else []
+
+    def _chances(self, scores: Tensor) -> Tensor:
+        return scores.float().softmax(-1)
+
+
+class MultiLabel(OneClass):
+    """A target is a 0 or 1 for each class."""
+
+    role = "labels"
+    _fewest_scores = 1
+
+    def encode(self, cell: Sequence[str]) -> Tensor:
+        numbers = torch.tensor([self._numbers[name] for name in cell]).long()
+        return torch.zeros(len(self.classes), dtype=torch.long).index_fill_(0, numbers, 1)
+
+    def info(self) -> dict[str, Any]:
+        return super().info() | {"multi_label": True, "num_labels": len(self.classes)}
+
+    def decode(self, scores: Any) -> dict[str, list[Any]]:
+        if not self._fits(scores):
+            return {}
+        chosen = [row.nonzero().flatten().tolist() for row in scores > 0]
+        labels = {"labels": [[self.classes[number] for number in row] for row in chosen]} if self._names(scores) else {}
+        confidence = [row[own].tolist() for row, own in zip(self._chances(scores), chosen, strict=True)]
+        return {"prediction": chosen, **labels, "confidence": confidence}
+
+    def _chances(self, scores: Tensor) -> Tensor:
+        return scores.float().sigmoid()
+
+
+class Answers(OneClass):
+    """A target is each answer's VQA accuracy."""
+
+    role = "answers"
+
+    def encode(self, cell: Sequence[str]) -> Tensor:
+        return self._soft_targets(cell)
+
+    def info(self) -> dict[str, Any]:
+        return super().info() | {"soft_targets": True}
+
+    @cached_property
+    def _soft_targets(self) -> SoftTargets:
+        return SoftTargets(self.classes)
+
+    def _chances(self, scores: Tensor) -> Tensor:
+        return scores.float().sigmoid()
+
+
+BY_ROLE = {kind.role: kind for kind in (OneClass, MultiLabel, Answers)}

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from framework.checkpoint.export import export_model
+from framework.checkpoint.rule_state import restore_rule_beside
 from framework.checkpoint.store import damage, update_of
 from framework.checkpoint.weights import load_for_evaluation
 from framework.training.trainer import Trainer
@@ -26,6 +27,7 @@ def finalize(trainer: Trainer, folder: RunFolder, description: Mapping[str, Any]
         log.info(f"Using the weights of update {update_of(chosen)}, the best on val.")
         with trainer.checkpointer.backend.plain_state():
             load_for_evaluation(state.train_module.model, state.train_module.losses, chosen)
+            restore_rule_beside(state.train_module.rule, state.rule_spec, chosen)
     results = {}
     with state.callbacks.evaluation_weights_in_place() if is_last else nullcontext():
         if "val" in trainer.evaluator.loaders:

@@ -8,6 +8,7 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
+from framework.contracts import implements
 from framework.evaluation import plots
 from framework.evaluation.diagnostics import Diagnostics
 from framework.records.history import History
@@ -89,7 +90,7 @@ class RankZeroReporter(Reporter):
         log.info(line, extra=FILE_ONLY if quiet or (split == "train" and self._bar is not None) else None)
 
     def show(self, update: int, split: str, diagnostics: Diagnostics) -> None:
-        if loggers := [logger for logger in self._loggers if hasattr(logger, "log_pictures")]:
+        if loggers := [logger for logger in self._loggers if implements(logger, "log_pictures")]:
             drawn = plots.draw(diagnostics)
             for logger in loggers:
                 logger.log_pictures(update, split, drawn)

@@ -8,15 +8,19 @@ from typing import Any
 from torch import Tensor
 
 from framework.checkpoint.format import Keys, SavedState
+from framework.checkpoint.rule_state import restore_rule, rule_state
 from framework.checkpoint.weights import load_into
 from framework.config.schema import Training
 from framework.data.loading.loaders import Position
 from framework.errors import ConfigError, abridge
-from framework.optim.optimizers import Optimization
+from framework.optim.optimizers import Optimizers
 from framework.step.loss_log import LossLog, LossTotals
 from framework.step.train_module import TrainModule
 from framework.training.callbacks.base import Callbacks
 from framework.training.early_stop import Best, EarlyStopping
+from framework.training.switches import Switches
+
+_EPOCH_HOOKS = ("on_epoch_start", "on_epoch_end")
 
 
 @dataclass
@@ -27,7 +31,6 @@ class Progress:
     evaluation_due: bool = False  # Still true in a checkpoint that was saved in the middle of that evaluation.
     evaluated_at: int | None = None
     stop_requested: bool = False
-    last_rate: float = 0.0  # The learning rate of the last update, for the log.
 
     @property
     def position(self) -> Position:
@@ -46,7 +49,7 @@ class Progress:
 @dataclass
 class TrainingState:
     train_module: TrainModule
-    optimization: Optimization
+    optimizers: Optimizers
     callbacks: Callbacks
     early_stopping: EarlyStopping
     losses: LossLog
@@ -55,7 +58,12 @@ class TrainingState:
     stream_world_size: int | None
     settings_digest: str
     data_facts: dict[str, Any]  # The number of training samples, and the dataset's info.
+    rule_spec: dict[str, Any] | None
     progress: Progress = field(default_factory=Progress)
+    last_rates: dict[str, float] = field(default_factory=dict)  # Those of the last update, for the log.
+
+    def __post_init__(self) -> None:
+        self._switches = Switches(self.train_module)
 
     def limit_reached(self, settings: Training) -> str | None:
         """What ends the run here, if anything does."""
@@ -73,10 +81,13 @@ class TrainingState:
         stand_ins = {f"model.{name}": tensor for name, tensor in self.callbacks.evaluation_weights().items()}
         return {
             "weights": weights,
-            "optimization": self.optimization.state_dict(),
+            **self.optimizers.state_dict(),
+            "update_rule": rule_state(self.train_module.rule, self.rule_spec),
+            "switches": self._switches.state_dict(),
+            "rates": self.last_rates,
             "callbacks": self.callbacks.state_dict(),
             "evaluated": {**weights, **stand_ins},  # The same tensors again, which are stored once.
-            "progress": asdict(self.progress),
+            "progress": asdict(self.progress) | {"last_rate": self.last_rates.get("lr", 0.0)},
             "best": asdict(self.early_stopping.best),
             "watched": self.early_stopping.settings.metric,
             "window": asdict(self.losses.window),
@@ -99,9 +110,18 @@ class TrainingState:
             found = (own.get(name) for key in reversed(keys) for name in (key, f"model.{key}"))
             return next((tensor for tensor in found if isinstance(tensor, Tensor)), None)
 
-        self._load_weights(saved.read(metadata["weights"], template), checkpoint)
-        self.progress = Progress(**metadata["progress"])
-        self.optimization.load_state_dict(saved.read(metadata["optimization"], template), self.progress.update)
+        weights = {name: value for name, value in metadata["weights"].items() if not name.startswith("rule.")}
+        of_rule = {name: value for name, value in own.items() if name.startswith("rule.")}
+        self._load_weights(saved.read(weights, template) | of_rule, checkpoint)
+        restore_rule(self.train_module.rule, self.rule_spec, saved)
+        position = dict(metadata["progress"])
+        self.last_rates = {"lr": position.pop("last_rate")}
+        self.progress, self.last_rates = Progress(**position), metadata.get("rates", self.last_rates)
+        optimizers = {key: metadata[key] for key in ("optimization", "optimizers") if key in metadata}
+        self.optimizers.load_state_dict(saved.read(optimizers, template), self.progress.update, self.progress.epoch)
+        # Other hooks run again at a resume, and set what they need.
+        if "switches" in metadata and (self.rule_spec or any(map(self.callbacks.has, _EPOCH_HOOKS))):
+            self._switches.load_state_dict(metadata["switches"])
         self.callbacks.load_state_dict(saved.read(metadata["callbacks"], template))
         self.losses.window = LossTotals(**metadata["window"])
         if self.early_stopping.is_on and metadata["watched"] == self.early_stopping.settings.metric:
@@ -128,7 +148,7 @@ class TrainingState:
         if changed := [
             f"  {key}: was {saved[key]!r:.80}, is {now[key]!r:.80}"
             for key in now
-            if now[key] != saved.get(key, now[key])
+            if _declared(key, now[key]) != _declared(key, saved.get(key, now[key]))
         ]:
             remedy = "checkpoint.resume=force goes on regardless; checkpoint.resume=false starts over."
             raise ConfigError("\n".join(["The data has changed since the checkpoint:", *changed[:5], remedy]))
@@ -139,3 +159,10 @@ class TrainingState:
                 f"The run was saved at world size {saved}, and an iterable dataset cannot go on at world size "
                 f"{self.stream_world_size}.\nStart {saved} workers, or a new run with checkpoint.init_from."
             )
+
+
+def _declared(key: str, value: Any) -> Any:
+    """Without the kinds of target that Lockstep finds itself, which the first release's mixtures lack."""
+    if key != "tasks" or not isinstance(value, dict):
+        return value
+    return {task: {**info, "real_targets": None} if isinstance(info, dict) else info for task, info in value.items()}

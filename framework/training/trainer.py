@@ -13,7 +13,7 @@ from framework.data.loading.loaders import DataLoader
 from framework.distributed.control.coordinator import SAVE_ONLY, Coordinator
 from framework.errors import Interrupted
 from framework.evaluation.evaluator import Evaluator
-from framework.step.runner import UpdateStep
+from framework.step.runner import StepRunner
 from framework.training.data_wait import DataWait
 from framework.training.early_stop import watched_value
 from framework.training.reporting import Reporter
@@ -33,7 +33,7 @@ class Trainer:
     settings: Training
     state: TrainingState
     loader: DataLoader
-    step: UpdateStep
+    step: StepRunner
     evaluator: Evaluator
     checkpointer: Checkpointer
     reporter: Reporter
@@ -77,6 +77,7 @@ class Trainer:
                 if self.settings.checkpoint_interval and progress.update % self.settings.checkpoint_interval == 0:
                     self._save_due = True
         self._log_training(new_window=False)  # An extended run fills this window, as an uninterrupted one would.
+        self.step.finish()
         self.state.train_module.zero_grad()  # The export needs their room.
         self._save(last=True)
 
@@ -95,24 +96,34 @@ class Trainer:
         run = callbacks.state
         run.update, run.epoch = progress.update + 1, progress.epoch
         run.batches = [micro_batch.batch for micro_batch in local_batch.micro_batches if not micro_batch.filler]
-        before_step = (lambda: callbacks.call("before_step")) if callbacks.has("before_step") else None
+        if progress.batch_in_epoch == 0:
+            self._call_keyed("on_epoch_start")
+        before_step = callbacks.before_step if callbacks.has("before_step") else None
         state.losses.add(self.step.run(run.update, local_batch, before_step))
         progress.advance(local_batch.ends_epoch)
         self._unsaved = True
         callbacks.call("after_update")
-        progress.last_rate = state.optimization.rate
-        state.optimization.advance_schedule()
+        state.last_rates = state.optimizers.rates()
+        state.optimizers.advance_schedules(progress.update, local_batch.ends_epoch)
+        if local_batch.ends_epoch:
+            self._call_keyed("on_epoch_end")
         progress.stop_requested = callbacks.want_stop()
         interval = self.settings.evaluation_interval
         progress.evaluation_due = progress.update % interval == 0 if interval else local_batch.ends_epoch
         self.reporter.note_update(progress.update, local_batch.size)
+
+    def _call_keyed(self, hook: str) -> None:
+        callbacks = self.state.callbacks
+        if callbacks.has(hook):
+            seed_all(key(self.settings.seed, hook, callbacks.state.epoch), callbacks.state.device)
+            callbacks.call(hook)
 
     def _log_training(self, new_window: bool) -> None:
         losses, progress = self.state.losses, self.state.progress
         losses.settle()
         self.reporter.note_data_wait(self.data_wait.take_share())
         if losses.window.sums:
-            values = losses.window.means(self.state.train_module.loss_weights) | {"lr": progress.last_rate}
+            values = losses.window.means(self.state.train_module.loss_weights) | self.state.last_rates
             self.reporter.log(progress.update, "train", values)
         if new_window:
             losses.start_window()
@@ -130,11 +141,9 @@ class Trainer:
         best = state.early_stopping.best.update
         self.validations = {update: old for update, old in self.validations.items() if update == best}
         self.validations[progress.update] = values
-        if state.optimization.watches_validation:
-            assert state.optimization.scheduler
-            state.optimization.scheduler.step(
-                watched_value(values, state.optimization.plateau_metric, "scheduler.metric")
-            )
+        for item in state.optimizers.named.values():
+            if item.scheduler and item.watches_validation:
+                item.scheduler.step(watched_value(values, item.plateau_metric, f"{item.scheduler_key}.metric"))
         seed_all(key(self.settings.seed, "evaluated", progress.update), state.callbacks.state.device)
         state.callbacks.call("after_evaluation", "val", values)
         progress.stop_requested = state.callbacks.want_stop() or progress.stop_requested

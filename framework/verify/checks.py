@@ -25,7 +25,7 @@ UNSEEDED_DATA = (
 UNSEEDED_MODEL = "the model, a loss or a callback draws from an unseeded generator, or uses a nondeterministic kernel."
 STATEFUL_DATA = "the dataset keeps state between items, such as a counter or a generator of its own."
 MISSING_STATE = (
-    "state missing from the state dict. The model, a loss or a callback keeps something in a plain attribute. "
+    "state missing from the state dict. The model, a loss, a rule or a callback keeps a plain attribute. "
     "Register it as a buffer, or return it from state_dict()."
 )
 PROCESS_DATA = "the data depends on the process: on its rank, on the order of a set, or on state kept between items."
@@ -39,7 +39,7 @@ RUNNING_STATISTICS = (
     "and early stopping can move with the world size. training.sync_batchnorm or another norm avoids that."
 )
 MEAN_LOSS = "a loss returns a mean. It must return its sum over the batch."
-SAMPLE_COUPLING = "the model or a loss draws random numbers, or compares the samples of a micro-batch"
+SAMPLE_COUPLING = "the model, its update rule or a loss draws random numbers, or compares the samples of a micro-batch"
 
 
 @dataclass(frozen=True)

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from framework.checkpoint.export import save_tensors
 from framework.checkpoint.format import is_sharded
 from framework.checkpoint.weights import load_what_is_there
+from framework.contracts import RunState
 from framework.factory.distribute import has_batch_norm, has_dropout
-from framework.training.callbacks.base import RunState
 
 _SKETCH = 2048  # Values kept of each tensor.
 
@@ -24,28 +24,35 @@ class Probe:
 
     def __init__(self, folder: str, stop_at: int, keep_weights: bool, follow: str | None) -> None:
         self._folder, self._stop_at, self._keep_weights, self._follow = Path(folder), stop_at, keep_weights, follow
-        self._record: dict[str, Any] = {}
+        self._gradients: list[Tensor] = []  # Before each step of this update.
 
     def before_step(self, run: RunState) -> None:
-        gradients = (torch.zeros_like(p) if p.grad is None else p.grad for p in run.model.parameters())
-        rates = [float(group.get("lr") or 0) for group in run.optimizer.param_groups]
-        self._record = {"data": _data_sums(run.batches), "gradients": _sketch(gradients), "rates": rates}
+        own = {parameter for group in run.optimizers[run.stepping].param_groups for parameter in group["params"]}
+        parameters = (parameter for parameter in _trained(run).parameters() if parameter in own)
+        self._gradients.append(_sketch(torch.zeros_like(p) if p.grad is None else p.grad for p in parameters))
 
     def after_update(self, run: RunState) -> None:
-        self._record |= {"weights": _sketch(run.model.parameters()), "buffers": _sketch(run.model.buffers())}
-        self._record |= {"dropout": has_dropout(run.model), "batch_norm": has_batch_norm(run.model)}
+        trained, gradients, self._gradients = _trained(run), torch.cat([torch.zeros(1), *self._gradients]), []
+        rates = [float(group.get("lr") or 0) for item in run.optimizers.values() for group in item.param_groups]
+        record: dict[str, Any] = {"data": _data_sums(run.batches), "gradients": gradients, "rates": rates}
+        record |= {"weights": _sketch(trained.parameters()), "buffers": _sketch(trained.buffers())}
+        record |= {"dropout": has_dropout(trained), "batch_norm": has_batch_norm(trained)}
         self._folder.mkdir(parents=True, exist_ok=True)
-        torch.save(self._record, self._folder / f"{run.update}-{run.rank}.pt")
+        torch.save(record, self._folder / f"{run.update}-{run.rank}.pt")
         name = f"{run.update}.safetensors"
         if self._keep_weights:
             state = {
-                key: _whole(value).clone() for key, value in run.model.state_dict().items() if torch.is_tensor(value)
+                key: _whole(value).clone() for key, value in trained.state_dict().items() if torch.is_tensor(value)
             }
             save_tensors(state, self._folder / name)
         if self._follow and (Path(self._follow) / name).exists():
-            load_what_is_there(run.model, Path(self._follow) / name)
+            load_what_is_there(trained, Path(self._follow) / name)
         if run.update == self._stop_at:
             run._coordinator.request_pause(signal.SIGTERM)
+
+
+def _trained(run: RunState) -> nn.Module:
+    return nn.ModuleList(part for part in (run.model, run.rule) if isinstance(part, nn.Module))
 
 
 def _whole(tensor: Any) -> Tensor:

@@ -108,6 +108,8 @@ def compare(reference: Trace, trial: Trace, tolerance: float, same_layout: bool)
 
 
 def _relative(ours: torch.Tensor, theirs: torch.Tensor) -> float:
+    if ours.shape != theirs.shape:  # An update rule made other steps.
+        return math.inf
     ours, theirs = (values.nan_to_num(0, 0, 0) for values in (ours, theirs))  # fp16 overflows while it finds its scale.
     return float((ours - theirs).norm() / theirs.norm().clamp(min=1e-20))
 

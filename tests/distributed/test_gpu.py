@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import framework
+from tests.step.cases import WITNESS
 from tests.support import runs
 from tests.support.ranks import assert_finished, run_jobs
 
@@ -52,6 +53,17 @@ def test_an_ordinary_update_makes_no_sync(tmp_path, precision):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert runs.status(tmp_path / "run")["state"] == "finished"
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("config", ["digits_gan", "digits_distillation"])
+def test_a_rule_resumes_to_the_bit(tmp_path, config, precision):
+    words = [*CUDA, f"training.precision={precision}", f"env.user_dir={runs.LAB}", WITNESS]
+    runs.train(tmp_path / "whole", *words, config=config)
+    with pytest.raises(framework.Interrupted):
+        runs.train(tmp_path / "run", *words, config=config, fault="TERM:*:train:5")
+    runs.train(tmp_path / "run", *words, config=config)
+    assert runs.gap(tmp_path / "run", tmp_path / "whole") == 0
 
 
 def test_two_gloo_ranks_on_one_card_agree_with_one_and_tear_down(tmp_path):

@@ -1,4 +1,4 @@
-"""What every backend and launcher must do, and the runs that show it. The checks' names head the table in the docs."""
+"""What every backend and launcher must do, and the runs that show it. The docs list both."""
 
 import sys
 from dataclasses import dataclass

@@ -6,6 +6,7 @@ import re
 import pytest
 
 from tests.engines.conformance import CHECKS, EXPERIMENT, SUBJECTS, Evidence, Subject
+from tests.step.cases import HEAD
 from tests.support import runs
 from tests.support.processes import ROOT
 from tests.support.ranks import assert_finished, run_jobs
@@ -31,6 +32,11 @@ VARIATIONS = {
     ),
     "best-weights": ([*EARLY, "training.early_stop.mode=max"], [ZERO[2]]),
     "average": (["callbacks.ema._target_=framework.training.EMA", "callbacks.ema.decay=0.9"], [ZERO[0], "xla"]),
+    "rule": ([*HEAD, "update_rule._target_=lab.rules.Alternating"], ["horovod", "a project's own", "xla"]),
+    "teacher": (
+        ["update_rule=distillation", "update_rule.teacher={_target_:lab.parts.Net}", "update_rule.weights=null"],
+        [ZERO[1], ZERO[2], "xla"],
+    ),
     "meddling": (["callbacks.shrink._target_=lab.faults.Shrink"], [ZERO[1]]),
 }
 SGD = ["optimizer=sgd", "optimizer.lr=0.1", "optimizer.momentum=0.9", "training.max_updates=12"]
@@ -110,22 +116,21 @@ def evidence_of(isolated, tmp_path_factory):
     return find
 
 
-def documented():
-    """The support table: subject -> check -> cell."""
-    lines = (ROOT / "docs" / "engines.md").read_text().partition("\n| Tested")[2].partition("\n\n")[0].splitlines()
-    heading, _, *rows = ([cell.strip() for cell in line.strip(" |").split("|")] for line in lines)
-    return {row[0].replace("`", ""): dict(zip(heading[-len(CHECKS) :], row[1:], strict=True)) for row in rows}
+def documented(heading):
+    """The rows of the table that starts with this heading."""
+    lines = (ROOT / "docs" / "engines.md").read_text().partition(f"\n| {heading} |")[2].partition("\n\n")[0]
+    return [[cell.strip() for cell in line.strip(" |").split("|")] for line in lines.splitlines()[2:]]
 
 
 @pytest.mark.parametrize("check", CHECKS)
 @pytest.mark.parametrize("name", [pytest.param(name, marks=beside(name)) for name in SUBJECTS])
 def test_conformance(evidence_of, name, check):
     CHECKS[check](evidence_of(name))
-    assert documented()[name][check] == "yes"
 
 
 def test_the_table_claims_only_what_is_tested():
-    assert {name: list(row) for name, row in documented().items()} == {name: list(CHECKS) for name in SUBJECTS}
+    assert [name for _, names in documented("Tested") for name in names.replace("`", "").split("; ")] == list(SUBJECTS)
+    assert [row[0] for row in documented("Check")] == list(CHECKS)
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,7 @@ from framework.distributed.backends.xla import XLA
 from framework.distributed.topology import read_topology, without_ranks
 from framework.launchers.processes.remote import shared_folder
 from framework.launchers.ray import topologies
+from framework.rules import Adversarial, Distillation
 from framework.training.callbacks.ema import EMA
 from tests.support import runs
 from tests.support.processes import Command
@@ -65,6 +66,9 @@ class Clips:
         (DeepSpeed(2), "training.seed=1", {"optimizer": torch.optim.Adafactor}, ["optimizer._target_"]),
         (DeepSpeed(2), "training.seed=1", {"callbacks.clip": Clips}, ["callbacks.clip._target_"]),
         (DeepSpeed(3), "training.compile=true", {"callbacks.ema": EMA}, ["training.compile", "callbacks.ema._target_"]),
+        (DeepSpeed(2), "training.seed=1", {"update_rule": Distillation}, []),
+        (DeepSpeed(2), "training.seed=1", {"update_rule": Adversarial}, ["update_rule._target_"]),
+        (DeepSpeed(2), "training.seed=1", {"optimizers.critic": torch.optim.SGD}, ["optimizers.critic"]),
         (XLA(), "training.precision=fp16", {}, ["training.precision"]),
         (XLA(), "training.compile=true", {}, ["training.compile"]),
         (XLA(), "training.device=cuda", {}, ["training.device"]),

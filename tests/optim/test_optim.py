@@ -28,7 +28,7 @@ def test_warm_up_and_decay(decay, expected):
 def test_each_parameter_gets_the_rate_of_its_longest_prefix_and_no_decay_if_bias_or_norm():
     encoder = nn.Sequential(nn.Linear(2, 2), nn.LayerNorm([2, 2], bias=False))
     model = nn.ModuleDict({"enc": encoder, "encore": nn.Linear(2, 2, bias=False)})
-    groups = parameter_groups(model, nn.ModuleDict(), {"enc": 0.1, "enc.1": 0.2}, no_decay=True)
+    groups = [group.options for group in parameter_groups(model, [], {"enc": 0.1, "enc.1": 0.2}, no_decay=True)]
     names = {parameter: name for name, parameter in model.named_parameters()}
     found = {names[p]: (group.get("lr"), group.get("weight_decay")) for group in groups for p in group["params"]}
     assert found == {

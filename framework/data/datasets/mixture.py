@@ -30,6 +30,8 @@ class Mixture(DatasetBuilder):
             raise ValueError("datasets must give each task's name a dataset with a _target_.")
         if any(isinstance(item, Mixture) for item in datasets.values()):
             raise ValueError("a mixture cannot hold another. List all its datasets in one.")
+        if any(getattr(item, "has_own_collate", False) for item in datasets.values()):
+            raise ValueError("a task cannot have keys or a collate_fn. Make it a DatasetBuilder whose items are dicts.")
         if (weights or {}).keys() != (datasets.keys() if sampling == "weighted" else set()):
             raise ValueError(f"weights go with sampling=weighted, which needs one for each of {', '.join(datasets)}.")
         self._members, self._sampling, self._weights = datasets, sampling, weights

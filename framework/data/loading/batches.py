@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from framework.contracts import Batch
 from framework.data.in_memory import InMemory
-from framework.errors import DataError, abridge
+from framework.data.items import as_dict
+from framework.errors import abridge
 from framework.utils.seeding import Draws, SparingSeeder, key, sample_keys, seed_all
 
-Batch = Mapping[str, Any]
 _CPU = torch.device("cpu")
 
 
@@ -58,31 +59,32 @@ class SampleReader:
     dataset: Any
     split: str
     seed: int
-    collate: Callable[[Sequence[Batch]], Batch]
+    collate: Callable[[Sequence[Any]], Any]
     whole_batches: bool = False  # The dataset's get_batch takes the place of its items and of `collate`.
     _seeder: SparingSeeder = field(default_factory=SparingSeeder)
 
     def seed_for(self, *place: int | str) -> None:
         seed_all(key(self.seed, self.split, *place))
 
-    def read(self, index: int, epoch: int, draw: int) -> Batch:
+    def read(self, index: int, epoch: int, draw: int) -> Any:
         """`draw` keys the augmentation: the index itself, unless an epoch can hold a sample twice."""
         return self._seeder.watching(lambda: self._items([index], epoch, [draw]))[0]
 
+    def join(self, items: Sequence[Any]) -> Batch:
+        return as_dict(self.collate(items))
+
     def read_batch(self, indices: Sequence[int], epoch: int, draws: Sequence[int]) -> Batch:
         if not self.whole_batches:
-            return self._seeder.watching(lambda: self.collate(self._items(indices, epoch, draws)))
+            return self._seeder.watching(lambda: self.join(self._items(indices, epoch, draws)))
         device = self.dataset.device if isinstance(self.dataset, InMemory) else _CPU
         seed_all(key(self.seed, self.split, epoch, draws[0], "batch"), device)
         try:
-            return self.checked(
-                self.dataset.get_batch(indices, Draws(key(self.seed, self.split, epoch), draws, device))
-            )
+            return as_dict(self.dataset.get_batch(indices, Draws(key(self.seed, self.split, epoch), draws, device)))
         except Exception as error:
             error.add_note(f"These were samples {abridge(indices)} of the {self.split} split.")
             raise
 
-    def _items(self, indices: Sequence[int], epoch: int, draws: Sequence[int]) -> list[Batch]:
+    def _items(self, indices: Sequence[int], epoch: int, draws: Sequence[int]) -> list[Any]:
         items, dataset, seed = [], self.dataset, self._seeder.seed
         for index, own in zip(indices, sample_keys(key(self.seed, self.split, epoch), draws).tolist(), strict=True):
             seed(own)
@@ -91,16 +93,8 @@ class SampleReader:
             except Exception as error:
                 error.add_note(f"This was sample {index} of the {self.split} split.")
                 raise
-            items.append(item if type(item) is dict else self.checked(item))
+            items.append(item)
         return items
-
-    def checked(self, item: Any) -> Batch:
-        if not isinstance(item, Mapping):
-            raise DataError(
-                f"the items of the {self.split} split are of type {type(item).__name__}, and must be dicts, "
-                "such as {'image': image, 'targets': label}."
-            )
-        return item
 
 
 def summarise(item: Any) -> str:

@@ -1,8 +1,10 @@
 """A look at a few samples of each split before the first update."""
 
+from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
+from framework.contracts import Batch
 from framework.data.loading.batches import SampleReader, summarise
 from framework.data.loading.streams import SELF_SHARDING, is_stream, stream_items
 from framework.data.loading.tasks import Tasks
@@ -13,17 +15,22 @@ _PROBES = 8
 _SAME_ORDER = "load() must give the same samples in the same order everywhere: sort listings, and compare the copies."
 
 
-def batch_keys(reader: SampleReader) -> dict[str | None, set[str]]:
-    """Of a batch of the first sample alone: for each task of a mixture, or under None. Empty for an empty split."""
+def first_batches(reader: SampleReader) -> dict[str | None, Batch]:
+    """Of the first sample alone: for each task of a mixture, or under None. Empty for an empty split."""
+    tasks: list[str | None] = list(reader.dataset.starts) if isinstance(reader.dataset, Tasks) else [None]
+    return {task: batch for task in tasks for batch in single_samples(reader, task, 1)}
+
+
+def single_samples(reader: SampleReader, task: str | None, count: int) -> Iterator[Batch]:
+    """Up to `count` batches of one sample: spread over the split or the task, or from the start of a stream."""
     dataset = reader.dataset
-    if isinstance(dataset, Tasks):
-        return {task: set(reader.read_batch([start], 0, [start])) for task, start in dataset.starts.items()}
-    if not is_stream(dataset):
-        return {None: set(reader.read_batch([0], 0, [0]))} if len(dataset) else {}
-    for item in stream_items(reader, dataset, 0, 0):
-        processed = dataset.process(item) if hasattr(dataset, "process") else item
-        return {None: set(reader.collate([reader.checked(processed)]))}
-    return {}
+    if is_stream(dataset):
+        for item in islice(stream_items(reader, dataset, 0, 0), count):
+            yield reader.join([dataset.process(item) if hasattr(dataset, "process") else item])
+        return
+    indices = range(len(dataset)) if task is None else dataset.indices_of(task)
+    for index in indices[:: -(-len(indices) // count) or 1]:
+        yield reader.read_batch([index], 0, [index])
 
 
 def compare_across_ranks(readers: dict[str, SampleReader], coordinator: Coordinator) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from framework.data.items import as_dict
 from framework.data.loading.batches import SampleReader
 from framework.errors import ConfigError
 from framework.utils.console import log
@@ -34,7 +35,9 @@ def _labels(reader: SampleReader) -> NDArray[Any]:
     labels = getattr(reader.dataset, "targets", None)
     if labels is None:
         log.info("Reading every sample for its class. An attribute `targets` on the training split would spare this.")
-        labels = [np.asarray(reader.read(index, 0, index).get("targets", ())).tolist() for index in range(size)]
+        labels = [
+            np.asarray(as_dict(reader.read(index, 0, index)).get("targets", ())).tolist() for index in range(size)
+        ]
     try:
         return np.asarray(labels).reshape(size)
     except ValueError:

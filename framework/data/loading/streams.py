@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from framework.data.loading.batches import Batch, LocalBatch, MicroBatch, SampleReader, summarise, with_fillers
+from framework.data.loading.batches import LocalBatch, MicroBatch, SampleReader, summarise, with_fillers
 from framework.data.loading.loaders import Position
 from framework.data.loading.sampler import MicroBatchSplitter
 from framework.data.loading.workers import WorkerPool
@@ -98,12 +98,12 @@ class StreamReader:
     ) -> MicroBatch:
         positions = range(offset + span.start, offset + min(span.stop, len(chunk)))
         items = [self._finish(chunk[position - offset], epoch, shard, position) for position in positions]
-        return MicroBatch(number, self.reader.collate(items), list(positions))
+        return MicroBatch(number, self.reader.join(items), list(positions))
 
-    def _finish(self, item: Any, epoch: int, shard: int, position: int) -> Batch:
+    def _finish(self, item: Any, epoch: int, shard: int, position: int) -> Any:
         self.reader.seed_for(epoch, shard, position, "process")
         process = getattr(self.reader.dataset, "process", None)
-        return self.reader.checked(process(item) if process else item)
+        return process(item) if process else item
 
 
 class StreamLoader:

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch.utils.data import Dataset
 
+from framework.data.items import as_dict
 from framework.data.loading.mixture_sampler import MixtureSampler, Sampling
 
 
@@ -25,7 +26,10 @@ class Tasks(Dataset[dict[str, Any]]):
     def __getitem__(self, index: int) -> dict[str, Any]:
         name = self._names[bisect_right(self._bounds, index) - 1]
         own = index - self.starts[name]
-        return {"id": own, **self._parts[name][own], "task": name}
+        return {"id": own, **as_dict(self._parts[name][own]), "task": name}
+
+    def indices_of(self, task: str) -> range:
+        return range(self.starts[task], self.starts[task] + len(self._parts[task]))
 
     def sampler(self, batch_size: int, seed: int | None, training: bool) -> MixtureSampler:
         sizes = {name: len(part) for name, part in self._parts.items()}

@@ -24,7 +24,7 @@ from framework.data.tables.rows import LABEL_ROLES, Source
 from framework.data.tables.samples import MATCH_CLASSES, Samples
 from framework.data.tables.splitting import divide
 from framework.data.tables.table import Split, Table
-from framework.targets.classes import Targets, choose_classes
+from framework.targets.classes import BY_ROLE, OneClass, choose_classes
 from framework.utils.console import log
 
 _COLUMNS = {"image": ("image", "image_bytes"), "features": ("features",), "text": ("text",)}  # Of each input.
@@ -78,9 +78,9 @@ class TableBuilder(DatasetBuilder):
         if (rows := self._split(split)) is None:
             return None
         source = self._sources[self._home_of(split)]
-        encode = self._targets if rows.is_labelled and self.run_type != "predict" else None
+        kind = self._targets if rows.is_labelled and self.run_type != "predict" else None
         return Samples(
-            rows, source.images, source.features, self.processors(), encode, self.mismatch, self.augments(split)
+            rows, source.images, source.features, self.processors(), kind, self.mismatch, self.augments(split)
         )
 
     def processors(self) -> dict[str, Processor]:
@@ -101,7 +101,7 @@ class TableBuilder(DatasetBuilder):
         train, processors = self.load("train"), self.processors()
         assert train is not None
         if self.mismatch:
-            info |= Targets("label", MATCH_CLASSES).info()
+            info |= OneClass(MATCH_CLASSES).info()
         elif self._targets:
             info |= self._targets.info()
             if self._targets.role == "label":
@@ -180,7 +180,7 @@ class TableBuilder(DatasetBuilder):
         return self._divided.get(name) if self._home_of(name) == "train" else Split(self._tables[name])
 
     @cached_property
-    def _targets(self) -> Targets | None:
+    def _targets(self) -> OneClass | None:
         role = next(filter(None, (table.layout.label_role for table in self._tables.values())), None)
         classes = [str(name) for name in self.classes or []]
         if role and not classes and "train" in self.needed_splits:
@@ -188,7 +188,7 @@ class TableBuilder(DatasetBuilder):
             # A rare class may fall wholly into a part that is held out, which is no mistake of the user's.
             pool = self._divided["train"] if role == "answers" else divide(table, {})["train"]
             classes = table.layout.classes or choose_classes(role, checks.label_counts(pool), self.max_answers)
-        return Targets(role, classes) if role and classes and not self.mismatch else None
+        return BY_ROLE[role](classes) if role and classes and not self.mismatch else None
 
     @property
     def _label_column(self) -> str:

@@ -17,7 +17,7 @@ from framework.data.processors.image_io import read_image
 from framework.data.tables.checks import features_column, find_features, find_file
 from framework.data.tables.table import Split
 from framework.errors import DataError
-from framework.targets.classes import Targets
+from framework.targets.classes import OneClass
 
 MATCH_CLASSES = ["mismatch", "match"]
 
@@ -28,7 +28,7 @@ class Samples(Dataset[dict[str, Any]]):
     images: Path
     features: Path
     processors: Mapping[str, Processor]
-    encode: Targets | None
+    kind: OneClass | None
     mismatch: float
     training: bool
 
@@ -41,8 +41,8 @@ class Samples(Dataset[dict[str, Any]]):
         described = self._other_than(row) if self.mismatch and torch.rand(()) < self.mismatch else row
         if self.mismatch:
             item["targets"] = int(described == row)
-        elif self.encode:
-            item["targets"] = self.encode(table.cell("labels", row))
+        elif self.kind:
+            item["targets"] = self.kind.encode(table.cell("labels", row))
         if process := self.processors.get("image"):
             name = table.cell("image", row)
             image = read_image(find_file(self.images, name) if name else table.cell("image_bytes", row), item["id"])
@@ -56,9 +56,9 @@ class Samples(Dataset[dict[str, Any]]):
     @property
     def targets(self) -> Any:
         """For `training.sampling=balanced`, which would otherwise read every image."""
-        if self.mismatch or not self.encode or self.encode.role != "label":
+        if self.mismatch or not self.kind or self.kind.role != "label":
             return ()
-        return pc.index_in(pc.list_flatten(self.split.column("labels")), pa.array(self.encode.classes)).to_numpy()
+        return pc.index_in(pc.list_flatten(self.split.column("labels")), pa.array(self.kind.classes)).to_numpy()
 
     def _other_than(self, row: int) -> int:
         """A row of this split about another image."""

@@ -60,7 +60,8 @@ class Backend:
 
     _train_module: nn.Module | None = None
     _summed_at_once: Sequence[Tensor] = ()  # The parameters whose gradients `finish_backward` sums.
-    _flat: FlatGradients | None = None
+    _phase = "default"
+    _flat: dict[str, FlatGradients] | None = None  # By phase.
     _saved_buffers: set[str] | None = None
     _undo: ExitStack | None = None
 
@@ -93,6 +94,10 @@ class Backend:
         """Once the weights and the optimizer's state have been restored. Return what to call for a training pass."""
         return wrapped
 
+    def begin_phase(self, phase: str) -> None:
+        """Before each backward pass of an update rule. Phases train other parameters, and may run other modules."""
+        self._phase = phase
+
     def accumulating(self) -> AbstractContextManager[Any]:
         """Around the forward and backward pass of each micro-batch but an update's last."""
         return nullcontext()
@@ -103,9 +108,10 @@ class Backend:
     def finish_backward(self) -> None:
         """After an update's last micro-batch: leave every rank with the sum, not the mean, of all gradients."""
         trainable = [parameter for parameter in self._summed_at_once if parameter.requires_grad]
-        if self._flat is None or list(map(id, trainable)) != list(map(id, self._flat.parameters)):
-            self._flat = FlatGradients(trainable)
-        self._flat.sum(self.all_reduce)
+        self._flat = by_phase = self._flat or {}
+        if self._phase not in by_phase or list(map(id, trainable)) != list(map(id, by_phase[self._phase].parameters)):
+            by_phase[self._phase] = FlatGradients(trainable)
+        by_phase[self._phase].sum(self.all_reduce)
         self._share_buffers()
 
     def step(self, clip_and_step: Callable[[], None]) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from framework.config.schema import Training
+from framework.contracts import implements
 from framework.distributed.backends.base import Materialise, UnsupportedSettings, World
 from framework.distributed.backends.process_group import ProcessGroupBackend, Transport
 from framework.distributed.backends.support.guards import CallOrder, parameters_behind
@@ -43,11 +44,15 @@ class DeepSpeed(ProcessGroupBackend):
             yield "training.precision", "DeepSpeed's loss scale would not be saved. Use bf16, or backend=ddp or fsdp."
         if training.compile and self._stage == 3:
             yield "training.compile", "does not work with ZeRO stage 3. Use backend.stage=2."
-        if targets["optimizer"] not in _ELEMENTWISE:
+        if (rule := targets.get("update_rule")) and (not isinstance(rule, type) or implements(rule, "update")):
+            yield "update_rule._target_", f"has update(), and ZeRO makes one backward pass and one step. {_INSTEAD}"
+        for key in (key for key in targets if key.startswith("optimizers.")):
+            yield key, f"ZeRO steps the one `optimizer` alone. {_INSTEAD}"
+        if targets.get("optimizer") not in _ELEMENTWISE:
             names = abridge(kind.__name__ for kind in _ELEMENTWISE)
             yield "optimizer._target_", f"under ZeRO, only torch's {names} give the same result. {_INSTEAD}"
         for key, target in targets.items():
-            if key.startswith("callbacks.") and hasattr(target, "before_step"):
+            if key.startswith("callbacks.") and implements(target, "before_step"):
                 yield f"{key}._target_", f"has before_step, and ZeRO keeps the gradients to itself. {_INSTEAD}"
             if key.startswith("callbacks.") and hasattr(target, "evaluation_weights") and self._stage == 3:
                 yield f"{key}._target_", "needs the whole weights, which ZeRO stage 3 shards. Use backend.stage=2."

@@ -44,7 +44,7 @@ class FSDP(ProcessGroupBackend):
 
     def wrap(self, train_module: nn.Module, materialise: Materialise) -> nn.Module:
         self._train_module = train_module
-        units = self._units(train_module.get_submodule("model"))
+        units = self._units(train_module)
         assert dist.group.WORLD
         mesh = self._mesh = DeviceMesh.from_group(dist.group.WORLD, self.world.device.type)
         visited: set[nn.Module] = set()
@@ -67,11 +67,14 @@ class FSDP(ProcessGroupBackend):
         shard(train_module)
         if hasattr(train_module, "set_reduce_scatter_unused_params"):  # Not in torch 2.9.
             train_module.set_reduce_scatter_unused_params(True)  # type: ignore[operator]
-        CallOrder(self.world.coordinator, "drop from backend.shard_modules what some micro-batches skip").watch(
-            train_module, units
-        )
+        self._call_order = CallOrder(self.world.coordinator, "drop from backend.shard_modules what some passes skip")
+        self._call_order.watch(train_module, units)
         self._used = UsedParameters(train_module, units)
         return train_module
+
+    def begin_phase(self, phase: str) -> None:
+        super().begin_phase(phase)
+        self._call_order.begin_phase(phase)
 
     def finish_backward(self) -> None:
         assert self._used
@@ -85,9 +88,10 @@ class FSDP(ProcessGroupBackend):
         self._used = self._mesh = self.saving_group = None
         super().teardown(failed)
 
-    def _units(self, model: nn.Module) -> dict[nn.Module, str]:
+    def _units(self, train_module: nn.Module) -> dict[nn.Module, str]:
         """The modules to shard one by one, with their names."""
-        modules = dict(model.named_modules())
+        of_rule = {name: module for name, module in train_module.named_modules() if name.startswith("rule.")}
+        modules = of_rule | dict(train_module.get_submodule("model").named_modules())
         units: dict[nn.Module, str] = {}
         for pattern in self._patterns:
             found = {module: name for name, module in modules.items() if _matches(pattern, name, module)}
@@ -97,7 +101,9 @@ class FSDP(ProcessGroupBackend):
             if any(isinstance(module, nn.ModuleList | nn.ModuleDict) for module in found):
                 raise ConfigError(f"backend.shard_modules: '{pattern}' is never called itself. Use '{pattern}.*'.")
             units |= found
-        return units
+        # A gradient inside the forward pass would free a unit's weights before the real backward pass needs them.
+        whole = tuple(f"{name}." for name in getattr(train_module.rule, "second_order", ()))
+        return {module: name for module, name in units.items() if not f"{name}.".startswith(whole)}
 
 
 def _matches(pattern: str, name: str, module: nn.Module) -> bool:

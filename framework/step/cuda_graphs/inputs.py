@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from framework.data.loading.batches import Batch
-from framework.step.runner import Scales
+from framework.contracts import Batch
+from framework.step.train_module import Scales
 from framework.step.transfer import map_leaves, tensors_in
 
 _CONSTANTS = (bool, int, float, str, type(None))

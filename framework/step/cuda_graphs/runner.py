@@ -6,20 +6,21 @@ The warm-up is the first updates themselves, run eagerly, so no extra step ever 
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from framework.data.loading.batches import Batch, MicroBatch
+from framework.contracts import Batch
+from framework.data.loading.batches import MicroBatch
 from framework.step.cuda_graphs.checks import Unfaithful, compare, on_host, refusing_hidden_changes, restoring
 from framework.step.cuda_graphs.inputs import FixedInputs, copied, shape_of
 from framework.step.cuda_graphs.rates import TensorRates, is_recordable
 from framework.step.cuda_graphs.recorder import Recorder, Replay
-from framework.step.runner import Scales, UpdateStep
-from framework.step.train_module import Sums
+from framework.step.runner import BeforeStep, StepRunner
+from framework.step.train_module import Scales, Sums
 from framework.step.transfer import map_leaves, tensors_in
 from framework.utils.console import EVERY_RANK, FILE_ONLY, log
 
@@ -41,16 +42,16 @@ class _Recording:
     step_replays: int = 0
 
 
-class GraphedStep(UpdateStep):
+class GraphRunner(StepRunner):
     def __init__(self, recorder: Recorder, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._recorder = recorder
-        self._modules, self._parameters = list(self._train_module.modules()), list(self._train_module.parameters())
+        self._modules, self._parameters = list(self.train_module.modules()), list(self.train_module.parameters())
         self._recordings: dict[Hashable, _Recording] = {}
         self._seen: Counter[Hashable] = Counter()
         self._replayed: _Recording | None = None  # The one that made the gradients in hand.
         self._gave_up = False
-        optimizer, scaler = self._optimization.optimizer, self._optimization.scaler
+        optimizer, scaler = self.optimizers.first, self.optimizers.scaler
         self._rates = (
             TensorRates(optimizer, self._device) if is_recordable(optimizer) and not scaler.is_enabled() else None
         )
@@ -60,11 +61,11 @@ class GraphedStep(UpdateStep):
     def close(self) -> None:
         self._recordings, self._replayed, self._rates = {}, None, None
 
-    def _scales(self, counts: list[dict[str, Any]], samples: int) -> Scales:
+    def _scales(self, names: Collection[str], counts: list[dict[str, Any]], samples: int) -> Scales:
         """Tensors in eager updates too: a resume runs eagerly what was a replay, and must round alike."""
         return {
             name: scale if isinstance(scale, Tensor) else torch.full((), scale, device=self._device)
-            for name, scale in super()._scales(counts, samples).items()
+            for name, scale in super()._scales(names, counts, samples).items()
         }
 
     def _accumulate(
@@ -73,7 +74,7 @@ class GraphedStep(UpdateStep):
         self._replayed = None
         if not self._gave_up and not any(micro_batch.filler for micro_batch in micro_batches):
             try:
-                if recording := self._recording_for(batches, scales):
+                if recording := self._recording_for(micro_batches, batches, scales):
                     if recording.replays < CHECKED_REPLAYS:
                         self._check_passes(recording, update, micro_batches, batches, scales)
                     recording.inputs.fill(batches, scales)
@@ -84,11 +85,14 @@ class GraphedStep(UpdateStep):
                 self._give_up(error)
         return super()._accumulate(update, micro_batches, batches, scales)
 
-    def _recording_for(self, batches: list[Batch], scales: Scales) -> _Recording | None:
+    def _recording_for(
+        self, micro_batches: list[MicroBatch], batches: list[Batch], scales: Scales
+    ) -> _Recording | None:
         # A callback may freeze a layer, or put other memory behind a parameter.
         modes = tuple(module.training for module in self._modules)
         parameters = tuple((parameter.requires_grad, parameter.data_ptr()) for parameter in self._parameters)
-        shape = shape_of(batches), modes, parameters
+        sizes = tuple(len(micro_batch.indices) for micro_batch in micro_batches)
+        shape = shape_of(batches), sizes, modes, parameters
         recording = self._recordings.get(shape)
         if recording is None and len(self._recordings) < MAX_SHAPES:
             if len(self._seen) > _MAX_COUNTED_SHAPES:
@@ -102,19 +106,19 @@ class GraphedStep(UpdateStep):
         self, recording: _Recording, update: int, micro_batches: list[MicroBatch], batches: list[Batch], scales: Scales
     ) -> None:
         """Run the update's passes both ways, recording them if need be, and leave no trace of either."""
-        buffers = list(self._train_module.buffers())
+        buffers = list(self.train_module.buffers())
         with restoring(buffers) as start:
-            self._optimization.clear_gradients()
+            self.optimizers.clear_gradients()
             sums = []
             # Copies, since a model may write to its batch.
             for micro_batch, batch in zip(micro_batches, map_leaves(batches, copied), strict=True):
                 self._seed_pass(update, micro_batch)
-                with refusing_hidden_changes(self._train_module, self._device), self._recorder.rehearsing():
-                    sums.append(self._pass(batch, scales))
+                with refusing_hidden_changes(self.train_module, self._device), self._recorder.rehearsing():
+                    sums.append(self._pass(batch, len(micro_batch.indices), scales))
             eager = on_host(tensors_in(sums)), on_host(self._gradients()), on_host(buffers)
         with restoring(buffers):
             if not recording.passes:
-                self._record_passes(recording)
+                self._record_passes(recording, micro_batches)
             recording.inputs.fill(batches, scales)
             compare(
                 "losses", tensors_in(self._replay_passes(recording, update, micro_batches)), eager[0], self._tolerance
@@ -122,12 +126,17 @@ class GraphedStep(UpdateStep):
             compare("gradients", [item for item in recording.gradients if item is not None], eager[1], self._tolerance)
             compare("buffers", buffers, eager[2], self._tolerance, start)
 
-    def _record_passes(self, recording: _Recording) -> None:
-        def run(batch: Batch) -> None:
-            recording.sums.append(self._pass(map_leaves(batch, lambda leaf: leaf), recording.inputs.scales))
+    def _record_passes(self, recording: _Recording, micro_batches: list[MicroBatch]) -> None:
+        def run(batch: Batch, micro_batch: MicroBatch) -> None:
+            recording.sums.append(
+                self._pass(map_leaves(batch, lambda leaf: leaf), len(micro_batch.indices), recording.inputs.scales)
+            )
 
-        self._optimization.clear_gradients()  # The first graph then writes them, and nothing has to zero them.
-        recording.passes = [self._recorder.record(functools.partial(run, batch)) for batch in recording.inputs.batches]
+        self.optimizers.clear_gradients()  # The first graph then writes them, and nothing has to zero them.
+        recording.passes = [
+            self._recorder.record(functools.partial(run, *pair))
+            for pair in zip(recording.inputs.batches, micro_batches, strict=True)
+        ]
         recording.gradients = self._gradients()
         log.info(f"Recorded a CUDA graph for batch shape {len(self._recordings)}.", extra=FILE_ONLY)
 
@@ -140,30 +149,30 @@ class GraphedStep(UpdateStep):
                 parameter.grad = gradient
         return [{name: value.clone() for name, value in sums.items()} for sums in recording.sums]
 
-    def _apply(self, before_step: Callable[[], None] | None) -> None:
+    def _apply(self, name: str, before_step: BeforeStep) -> None:
         rates, recording = self._rates, self._replayed
         if rates is None or before_step:
-            super()._apply(before_step)
+            super()._apply(name, before_step)
             return
         rates.refresh()
-        if recording and self._step_is_ready(recording, rates):
+        if recording and self._step_is_ready(name, recording, rates):
             assert recording.step
             recording.step()
             return
         with rates.in_place():
-            super()._apply(None)
+            super()._apply(name, None)
 
-    def _step_is_ready(self, recording: _Recording, rates: TensorRates) -> bool:
+    def _step_is_ready(self, name: str, recording: _Recording, rates: TensorRates) -> bool:
         # With several ranks, the parameters that have a gradient depend on the others' micro-batches too.
         needs = rates.frozen_settings(), [item if item is None else item.data_ptr() for item in self._gradients()]
         if recording.step is not None and needs != recording.step_needs:
             return False
         if recording.step_replays < CHECKED_REPLAYS:
-            state = self._optimization.optimizer.state
+            state = self.optimizers.first.state
             if any(parameter.grad is not None and parameter not in state for parameter in self._parameters) and state:
                 return False  # This eager step creates that state, outside the graphs' memory.
             try:
-                self._check_step(recording, rates)
+                self._check_step(name, recording, rates)
             except Exception as error:
                 self._give_up(error)
                 return False
@@ -171,11 +180,11 @@ class GraphedStep(UpdateStep):
         recording.step_replays += 1
         return True
 
-    def _check_step(self, recording: _Recording, rates: TensorRates) -> None:
-        step = functools.partial(super()._apply, None)
+    def _check_step(self, name: str, recording: _Recording, rates: TensorRates) -> None:
+        step = functools.partial(super()._apply, name, None)
         touched = [
             *self._parameters,
-            *tensors_in([self._gradients(), list(self._optimization.optimizer.state.values())]),
+            *tensors_in([self._gradients(), list(self.optimizers.first.state.values())]),
         ]
         with restoring(touched) as before:
             with rates.in_place(), self._recorder.rehearsing():
@@ -193,7 +202,7 @@ class GraphedStep(UpdateStep):
 
     def _give_up(self, error: Exception) -> None:
         reason = str(error) if isinstance(error, Unfaithful) else f"{type(error).__name__}: {error}".splitlines()[0]
-        rank = self._backend.world.coordinator.rank
+        rank = self.backend.world.coordinator.rank
         log.warning(
             f"{f'Rank {rank} goes' if rank else 'Going'} on without CUDA graphs: {reason.rstrip('.')}.",
             extra=EVERY_RANK if rank == 0 else FILE_ONLY,

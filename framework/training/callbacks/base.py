@@ -1,54 +1,21 @@
-"""What callbacks see of a run, and how they are called."""
+"""How callbacks are called."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch import Tensor
 
-from framework.data.loading.batches import Batch
-from framework.distributed.control.coordinator import Coordinator
+from framework.contracts import Callback, RunState, implements, methods_of
 
-HOOKS = ("on_start", "before_step", "after_update", "after_evaluation", "on_end")
-
-
-@dataclass
-class RunState:
-    """The argument of every callback hook. Hooks run on every rank."""
-
-    model: nn.Module
-    optimizer: Optimizer
-    device: torch.device
-    save_dir: Path
-    rank: int
-    world_size: int
-    total_updates: int | None
-    _coordinator: Coordinator
-    update: int = 0  # From 1: the update being made, or the last one made.
-    epoch: int = 0  # From 0: the epoch of that update.
-    batches: list[Batch] = field(
-        default_factory=list
-    )  # This rank's micro-batches of that update, where the dataset has them.
-    _stop_requested: bool = False
-
-    def request_stop(self) -> None:
-        """End training after this update, on every rank. One rank's request is enough."""
-        self._stop_requested = True
-
-    def barrier(self, name: str) -> None:
-        """Wait until every rank has reached the barrier of this name."""
-        self._coordinator.barrier(name)
+HOOKS = methods_of(Callback)
 
 
 class Callbacks:
     def __init__(self, callbacks: Mapping[str, Any], state: RunState) -> None:
         self._callbacks, self.state = callbacks, state
         self._hooks = {
-            hook: [getattr(item, hook) for item in callbacks.values() if hasattr(item, hook)] for hook in HOOKS
+            hook: [getattr(item, hook) for item in callbacks.values() if implements(item, hook)] for hook in HOOKS
         }
         self._may_stop = any(getattr(callback, "may_stop", True) for callback in callbacks.values())
 
@@ -65,6 +32,10 @@ class Callbacks:
     def call(self, hook: str, *arguments: Any) -> None:
         for method in self._hooks[hook]:
             method(self.state, *arguments)
+
+    def before_step(self, optimizer: str) -> None:
+        self.state.stepping = optimizer
+        self.call("before_step")
 
     def want_stop(self) -> bool:
         """Ranks vote, so that the stop falls on the same update at any world size. It costs no wait for the device."""

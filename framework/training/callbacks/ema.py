@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from framework.contracts import RunState
 from framework.data.builder import Fraction
-from framework.training.callbacks.base import RunState
 
 
 class EMA:

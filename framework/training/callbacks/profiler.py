@@ -4,7 +4,7 @@ import torch
 from pydantic import NonNegativeInt, PositiveInt
 from torch.profiler import ProfilerActivity
 
-from framework.training.callbacks.base import RunState
+from framework.contracts import RunState
 from framework.utils.console import log
 from framework.utils.files import RunFolder, replacing, write_text
 

@@ -136,3 +136,12 @@ class Closer:
 
     def close(self):
         strike("close")
+
+
+class Striker:
+    """A witness for batches that have no ids."""
+
+    may_stop = False
+
+    def after_update(self, run):
+        strike("train", run.update)

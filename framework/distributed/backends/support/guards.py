@@ -18,6 +18,7 @@ class CallOrder:
 
     def __init__(self, coordinator: Coordinator, remedy: str) -> None:
         self._coordinator, self._remedy = coordinator, remedy
+        self._orders: dict[str, list[str]] = {}  # By phase.
         self._order: list[str] = []
         self._position: int | None = None  # None outside a forward pass, as when activations are recomputed.
 
@@ -26,6 +27,9 @@ class CallOrder:
         root.register_forward_hook(self._end)
         for module, name in units.items():
             module.register_forward_pre_hook(lambda *_, name=name: self._reach(f"sharded module {name}"), prepend=True)
+
+    def begin_phase(self, phase: str) -> None:
+        self._order = self._orders.setdefault(phase, [])
 
     def _begin(self, *_: Any) -> None:
         self._position = 0

@@ -1,0 +1,2 @@
+# A fully connected generator and discriminator, for update_rule=adversarial
+_target_: framework.models.GAN

@@ -1,0 +1,111 @@
+"""The optimizers and their schedulers."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from framework.config.instantiate import Component
+from framework.config.schema import ParameterGroups, Training
+from framework.config.tree import as_list
+from framework.errors import SettingError
+from framework.factory.components import RUN_LENGTH, Components
+from framework.factory.speed import can_fuse
+from framework.optim.groups import Group, claim_parameters, parameter_groups
+from framework.optim.optimizers import Optimizers
+from framework.optim.scheduled import DEFAULT, ScheduledOptimizer
+from framework.step.train_module import TrainModule
+
+
+class RunLength(NamedTuple):
+    """None where a stream does not tell."""
+
+    updates: int | None
+    epochs: int | None
+
+    @classmethod
+    def of(cls, settings: Training, updates_per_epoch: int | None) -> "RunLength":
+        by_epochs = settings.max_epochs and updates_per_epoch and settings.max_epochs * updates_per_epoch
+        updates = min(filter(None, (settings.max_updates, by_epochs)), default=None)
+        return cls(updates, -(-updates // updates_per_epoch) if updates and updates_per_epoch else settings.max_epochs)
+
+
+def build_optimizers(
+    components: Components,
+    train_module: TrainModule,
+    grouping: ParameterGroups,
+    settings: Training,
+    length: RunLength,
+    device: torch.device,
+) -> Optimizers:
+    """Each of `optimizers` takes its `modules`, and `optimizer` takes the rest."""
+    entries = components.group("optimizers")
+    patterns = {name: as_list(entry.options["modules"]) for name, entry in entries.items()}
+    claims = claim_parameters(train_module, patterns)
+    groups = parameter_groups(train_module.model, _outside_model(train_module), components.rates, grouping.no_decay)
+    shared = {"parameter_groups": grouping.model_dump()} | ({"modules": patterns} if patterns else {})
+    if "optimizer" in components:
+        entries = {DEFAULT: components["optimizer"], **entries}
+    else:
+        _refuse_unclaimed(train_module, claims)
+    named = {}
+    for name, entry in entries.items():
+        own = _groups_of(name, groups, claims)
+        if not own:
+            remedy = "The entries of optimizers take them all: set optimizer=null." if claims else "Check the model."
+            raise SettingError(entry.key, f"has no parameter to train. {remedy}")
+        scheduler = components.get("scheduler" if name == DEFAULT else f"{entry.key}.scheduler")
+        clip_norm = entry.options.get("clip_norm", settings.clip_norm)
+        named[name] = _scheduled(name, entry, scheduler, own, length, clip_norm, shared)
+    return Optimizers(train_module, named, torch.amp.GradScaler(device.type, enabled=settings.precision == "fp16"))
+
+
+def _outside_model(train_module: TrainModule) -> list[nn.Parameter]:
+    """Those of the losses, and what a rule trains."""
+    rule, losses = train_module.rule, list(train_module.losses.parameters())
+    return losses + ([p for p in rule.parameters() if p.requires_grad] if isinstance(rule, nn.Module) else [])
+
+
+def _refuse_unclaimed(train_module: TrainModule, claims: Mapping[int, str]) -> None:
+    for name, parameter in train_module.named_parameters():
+        if parameter.requires_grad and id(parameter) not in claims:
+            message = f"is null, so nothing would train {name.removeprefix('model.')}."
+            raise SettingError("optimizer", f"{message} Add it to an optimizer's modules, or freeze it.")
+
+
+def _groups_of(name: str, groups: list[Group], claims: Mapping[int, str]) -> list[Group]:
+    own = [
+        Group(owner, options | {"params": [p for p in options["params"] if claims.get(id(p), DEFAULT) == name]})
+        for owner, options in groups
+    ]
+    return [group for group in own if group.options["params"]]
+
+
+def _scheduled(
+    name: str,
+    entry: Component,
+    scheduler: Component | None,
+    groups: list[Group],
+    length: RunLength,
+    clip_norm: float | None,
+    shared: Mapping[str, Any],
+) -> ScheduledOptimizer:
+    injected: dict[str, Any] = {"params": [group.options for group in groups]}
+    if can_fuse(entry.target, entry.spec, [parameter for group in groups for parameter in group.options["params"]]):
+        injected["fused"] = True
+    optimizer = entry.build(injected)
+    options = scheduler.options if scheduler else {}
+    by_epoch = options.get("interval") == "epoch"
+    steps = length.epochs if by_epoch else length.updates
+    lengths = {key: steps for key in RUN_LENGTH if steps and scheduler and scheduler.takes(key)}
+    return ScheduledOptimizer(
+        name=name,
+        optimizer=optimizer,
+        scheduler=scheduler and scheduler.build({"optimizer": optimizer, **lengths}),
+        by_epoch=by_epoch,
+        plateau_metric=options.get("metric", "loss"),
+        clip_norm=clip_norm,
+        owners=[group.owner for group in groups],
+        settings={"optimizer": entry.spec, "scheduler": scheduler and scheduler.spec, **shared, **lengths},
+    )

@@ -1,0 +1,104 @@
+"""A generator and a discriminator, trained in turn."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from pydantic import NonNegativeFloat, PositiveInt
+from torch import Tensor, nn
+
+from framework.contracts import Batch, Output, Step
+from framework.errors import SettingError, abridge, suggest
+
+_PLAYERS = ("discriminator", "generator")  # The model's submodules, and the phases.
+
+
+class Adversarial:
+    """Each update trains `model.discriminator` on its batch. Every `n_critic`-th then trains `model.generator`.
+
+    With `condition_key`, both get that entry of the batch as a second argument.
+    """
+
+    draws_noise = True
+
+    def __init__(
+        self,
+        latent_size: PositiveInt | list[PositiveInt],
+        n_critic: PositiveInt = 1,
+        gradient_penalty: NonNegativeFloat = 0.0,
+        real_key: str | None = None,
+        condition_key: str | None = None,
+        discriminator_losses: Sequence[str] = ("discriminator",),
+        generator_losses: Sequence[str] = ("generator",),
+    ) -> None:
+        self._latent_shape = [latent_size] if isinstance(latent_size, int) else latent_size
+        self._n_critic, self._gradient_penalty = n_critic, gradient_penalty
+        self._real_key, self._condition_key = real_key, condition_key
+        self._losses = {"discriminator": discriminator_losses, "generator": generator_losses}
+        self.second_order = ["discriminator"] if gradient_penalty else []
+        self._optimizers: dict[str, list[str]] = {}
+
+    def update(self, step: Step) -> None:
+        self._optimizers = self._optimizers or self._find_optimizers(step)
+        for phase in _PLAYERS:
+            if phase == "discriminator" or step.number % self._n_critic == 0:
+                step.backward(phase, self._losses[phase], self._optimizers[phase])
+                for name in self._optimizers[phase]:
+                    step.apply(name)
+
+    def forward(self, model: Any, batch: Batch, phase: str) -> Output:
+        real = _read(batch, self._real_key or (0 if 0 in batch else "image"), "real_key")
+        condition = [_read(batch, self._condition_key, "condition_key")] if self._condition_key else []
+        samples = model.generator(torch.randn(len(real), *self._latent_shape, device=real.device), *condition)
+        if phase == "generator":
+            return {"samples": samples, "fake_scores": model.discriminator(samples, *condition)}
+        output = {"samples": samples, "real_scores": model.discriminator(real, *condition)}
+        output["fake_scores"] = model.discriminator(samples.detach(), *condition)
+        if self._gradient_penalty and phase == "discriminator":
+            penalty = _gradient_penalty(model.discriminator, real, samples.detach(), condition)
+            output["penalty"] = self._gradient_penalty * penalty
+        return output
+
+    def evaluate(self, model: Any, batch: Batch) -> Output:
+        return self.forward(model, batch, "evaluate")
+
+    def _find_optimizers(self, step: Step) -> dict[str, list[str]]:
+        """By the parameters that they hold, so that their names cannot be mixed up."""
+        if idle := [name for name in step.losses if not any(name in own for own in self._losses.values())]:
+            remedy = "Add it to update_rule.generator_losses or discriminator_losses, or set it to null."
+            raise SettingError(f"losses.{idle[0]}", f"neither phase of the adversarial rule minimises it. {remedy}")
+        held = {
+            name: {p for group in item.param_groups for p in group["params"]} for name, item in step.optimizers.items()
+        }
+        found = {}
+        for player in _PLAYERS:
+            module = getattr(step.model, player, None)
+            if not isinstance(module, nn.Module):
+                children = dict(step.model.named_children())
+                raise SettingError(
+                    "model", f"the adversarial rule needs a submodule '{player}', and it has {abridge(children)}."
+                )
+            found[player] = [
+                name for name, parameters in held.items() if not parameters.isdisjoint(module.parameters())
+            ]
+        if set(found["generator"]) & set(found["discriminator"]):
+            raise SettingError(
+                "optimizers",
+                "one optimizer holds both the generator and the discriminator. Give one its own, as in\n"
+                "optimizers: {discriminator: {_target_: torch.optim.Adam, modules: [discriminator]}}",
+            )
+        return found
+
+
+def _read(batch: Batch, key: str | int, setting: str) -> Any:
+    if key not in batch:
+        raise SettingError(f"update_rule.{setting}", f"the batch has no '{key}'. {suggest(str(key), batch)}")
+    return batch[key]
+
+
+def _gradient_penalty(discriminator: nn.Module, real: Tensor, fake: Tensor, condition: list[Any]) -> Tensor:
+    """For each sample, as in Gulrajani et al. (2017)."""
+    mix = torch.rand(len(real), *[1] * (real.dim() - 1), device=real.device)
+    between = (mix * real + (1 - mix) * fake).requires_grad_()
+    (gradient,) = torch.autograd.grad(discriminator(between, *condition).sum(), between, create_graph=True)
+    return (gradient.flatten(1).float().norm(dim=1) - 1).square()

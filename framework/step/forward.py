@@ -1,0 +1,102 @@
+"""Calling users' models and losses, and naming the remedy where one cannot take what it gets."""
+
+import inspect
+import re
+import traceback
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from framework.contracts import Batch, Output, implements
+from framework.data.items import positional_inputs
+from framework.errors import SettingError, abridge
+from framework.losses.tensor_loss import TensorLoss
+
+_MISFITS = (TypeError, AttributeError, IndexError, ValueError, RuntimeError)
+_GOT_A_DICT = re.compile(r"not dict|'dict'|\(dict\b")
+_GOT_OTHER_TENSORS = re.compile(r"shape|size|dimension|dtype|type|channels|indices|input", re.IGNORECASE)
+_LIBRARIES = tuple(str(Path(file).parents[depth]) for file, depth in ((torch.__file__, 0), (__file__, 1)))
+
+
+def call_model(model: nn.Module, batch: Batch) -> Output:
+    """Run a model as Lockstep does: a tuple's inputs go in order, a dict goes whole, and a tensor is `scores`."""
+    arguments = positional_inputs(batch) or [batch]
+    try:
+        output = model(*arguments)
+    except _MISFITS as error:
+        if problem := _model_problem(model, arguments, arguments[0] is batch, error):
+            raise SettingError("model", problem) from error
+        raise
+    return as_output(output, "model")
+
+
+def as_output(output: Any, key: str) -> Output:
+    if isinstance(output, Tensor):
+        return {"scores": output}
+    if not isinstance(output, Mapping):
+        message = f"returned a {type(output).__name__}. Return a tensor, or a dict such as {{'scores': logits}}."
+        raise SettingError(key, message)
+    return output
+
+
+def call_loss(name: str, loss: nn.Module, output: Output, batch: Batch) -> Any:
+    try:
+        return loss(output, batch)
+    except _MISFITS as error:
+        if problem := _loss_problem(loss, output, batch, error):
+            raise SettingError(f"losses.{name}", problem) from error
+        raise
+
+
+def _model_problem(model: nn.Module, arguments: list[Any], got_dict: bool, error: Exception) -> str | None:
+    """None for what looks like a bug in the model, whose traceback helps more."""
+    if not implements(model, "forward"):
+        return f"{type(model).__name__} has no forward(). Add one, or an update_rule with forward() and evaluate()."
+    signature = inspect.signature(model.forward)
+    forward = f"{type(model).__name__}.forward({', '.join(signature.parameters)})"
+    given = f"one dict, of {abridge(arguments[0])}" if got_dict else abridge(map(_described, arguments))
+    remedy = (
+        "Take one dict in forward, or make each item a tuple of forward's arguments and then the target."
+        if got_dict
+        else "All but an item's last element go to forward, in order. For one dict instead, set dataset.keys."
+    )
+    try:
+        signature.bind(*arguments)
+    except TypeError:
+        return f"{forward} cannot take the items, which give it {given}.\n{remedy}"
+    if got_dict and ("batch" in signature.parameters or not _GOT_A_DICT.search(str(error))):
+        return None
+    if isinstance(error, torch.OutOfMemoryError) or not (got_dict or _GOT_OTHER_TENSORS.search(str(error))):
+        return None
+    if not got_dict and not isinstance(error, TypeError | IndexError):
+        remedy = "Fit the model's sizes to the items, or the items' shape and type to the model."
+    return f"{forward} cannot take the items, which give it {given}: {_cause(error)}\n{remedy}"
+
+
+def _loss_problem(loss: nn.Module, output: Output, batch: Batch, error: Exception) -> str | None:
+    if isinstance(loss, TensorLoss) and not isinstance(error, torch.OutOfMemoryError):
+        found = {"scores": output.get(loss.output_key), "targets": batch.get(loss.target_key)}
+        given = " and ".join(f"{name} {_described(value)}" for name, value in found.items() if value is not None)
+        return f"{getattr(loss.loss, '__name__', type(loss.loss).__name__)} cannot take {given}: {_cause(error)}"
+    if _GOT_A_DICT.search(str(error)) and "batch" not in inspect.signature(loss.forward).parameters:
+        return (
+            f"{type(loss).__name__} gets the output and the batch, two dicts: {_cause(error)}\nFor a loss of tensors, "
+            "write {_target_: framework.losses.TensorLoss, loss: {_target_: ...}, reduction: mean}."
+        )
+    return None
+
+
+def _described(value: Any) -> str:
+    if isinstance(value, Tensor):
+        return f"{str(value.dtype).removeprefix('torch.')} {list(value.shape)}"
+    return f"a {type(value).__name__}"
+
+
+def _cause(error: Exception) -> str:
+    """With the last line of the user's own code, since no traceback is shown."""
+    own = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(_LIBRARIES)]
+    place = f" (at {own[-1].filename}:{own[-1].lineno})" if own else ""
+    return f"{str(error).strip().partition(chr(10))[0].rstrip('.')}{place}."

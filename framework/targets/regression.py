@@ -1,0 +1,51 @@
+"""Targets that are real numbers, and how to tell them from classes."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class RealValues:
+    """The scores are the prediction, so nothing is decoded."""
+
+    def encode(self, cell: Sequence[str]) -> Tensor:
+        return torch.tensor([float(value) for value in cell])
+
+    def info(self) -> dict[str, Any]:
+        return {"real_targets": True}
+
+    def decode(self, scores: Any) -> dict[str, list[Any]]:
+        return {}
+
+    def probabilities(self, scores: Tensor) -> dict[Any, Tensor]:
+        return {}
+
+    def confusion(self, scores: Any, targets: Any) -> list[tuple[int, int]]:
+        return []
+
+
+def are_one_hot(batches: Iterable[Tensor]) -> bool:
+    return all(_are_distributions(targets) and bool(((targets == 0) | (targets == 1)).all()) for targets in batches)
+
+
+def are_distributions(batches: Iterable[Tensor]) -> bool:
+    return all(map(_are_distributions, batches))
+
+
+def could_be_classes(batches: Iterable[Tensor]) -> bool:
+    """Class numbers that are stored as floats, or soft labels of any sum."""
+
+    def could_be(targets: Tensor) -> bool:
+        return bool((targets == targets.round()).all() or ((targets >= 0) & (targets <= 1)).all())
+
+    return all(map(could_be, batches))
+
+
+def _are_distributions(targets: Tensor) -> bool:
+    """Over the last dimension or, as torch's losses take them, over the second."""
+    if targets.dim() < 2 or bool((targets < 0).any()):
+        return False
+    sums = (targets.double().sum(dim) for dim in {1, -1} if targets.shape[dim] > 1)
+    return any(bool(((total - 1).abs() < 1e-2).all()) for total in sums)
