@@ -10,6 +10,10 @@ from tests.support.stand_ins import offline, write_all
 
 SHORTENED = {
     "digits": [],
+    "digits_gan": [],
+    "digits_distillation": [],
+    "banking77": ["dataset.root=BANKING77"],
+    "flowers": ["dataset.root=flower_photos"],
     "fashion_mnist": ["dataset.root=fashion", "model.channels=[4,8]"],
     "image_folder": ["dataset.root=photos", "model.name=shufflenet_v2_x0_5"],
     "easy_vqa": [],
@@ -36,14 +40,22 @@ def verify(tmp_path, capsys, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", projects.group_options("", projects.search_path([])))
-def test_every_shipped_experiment_passes(start, name):
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    [
+        *((name, []) for name in projects.group_options("", projects.search_path([]))),
+        *((name, ["backend=fsdp", "backend.shard_modules=[Linear]"]) for name in ("digits_gan", "digits_distillation")),
+    ],
+)
+def test_every_shipped_experiment_passes(start, name, backend):
     write_all()
-    words = ["verify", "--updates=4", f"config={name}", *SHORTENED[name], *offline(name, SHORTENED[name])]
+    words = ["verify", "--updates=4", f"config={name}", *SHORTENED[name], *offline(name, SHORTENED[name]), *backend]
     output = " ".join((command := start(BIN / "lockstep", *words)).expect(0).split())
     command.assert_leaves_nothing()
     assert "2 processes, interrupted 0 0 ok" in output
-    assert ("BatchNorm's running statistics" in output) == (name in ("fashion_mnist", "image_folder", "hateful_memes"))
+    assert ("BatchNorm's running statistics" in output) == (
+        name in ("fashion_mnist", "flowers", "image_folder", "hateful_memes")
+    )
 
 
 @pytest.mark.parametrize(

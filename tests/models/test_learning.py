@@ -22,7 +22,12 @@ def data(tmp_path_factory):
 
 
 def test_no_shipped_model_is_left_out():
-    shipped = projects.group_options("model", projects.search_path([])).keys() - {"mlp", "convnet", "torchvision"}
+    shipped = projects.group_options("model", projects.search_path([])).keys() - {
+        "mlp",
+        "convnet",
+        "torchvision",
+        "gan",
+    }
     assert {words[0].removeprefix("model=") for words in TINY.values()} == shipped
 
 

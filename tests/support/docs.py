@@ -25,6 +25,8 @@ def runner_of(line, page):
     program = line.split()[0]
     if line.startswith(("make train", "pip install")):
         return "install"
+    if line.startswith(("make gpu-wheels", "make test-gpu")):
+        return "gpu"
     if program == "make":
         return "ci"
     if page.name == "engines.md" or "engines.py" in line or "horovod" in line:

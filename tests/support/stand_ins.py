@@ -15,6 +15,11 @@ def write_all():
     write_fashion(Path("fashion"))
     rows = multimodal.write_shop("shop", count=160)
     multimodal.write_csv("shop/new.csv", [{"photo": row["photo"], "title": row["title"]} for row in rows[:3]])
+    write_photos(Path("flower_photos"), each=30)
+    Path("BANKING77").mkdir()
+    for name in ("train", "test"):
+        questions = [{"text": row["title"], "category": row["category"]} for row in rows]
+        multimodal.write_csv(f"BANKING77/{name}.csv", questions)
     multimodal.write_coco("COCO")
     multimodal.write_vqa("VQA")
     multimodal.write_memes("MEMES")
