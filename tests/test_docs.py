@@ -13,7 +13,9 @@ from unittest import mock
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
+from safetensors.torch import save_file
 
 import framework
 from framework.cli import lockstep, train
@@ -21,7 +23,7 @@ from framework.cli.arguments import split_experiment
 from framework.config import projects
 from framework.data.tables.builder import TableBuilder
 from framework.public import PUBLIC
-from tests.support import docs
+from tests.support import docs, runs
 from tests.support.generated import fashion_files
 from tests.support.multimodal import shop
 from tests.support.processes import ROOT
@@ -94,6 +96,18 @@ def test_the_example_project_learns_as_written():
     assert framework.train("shapes/configs/base.yaml")["test"]["accuracy"] > 0.4  # Chance is 1 in 13.
 
 
+def test_the_converted_script_ends_with_the_scripts_weights():
+    for _, text in docs.blocks(ROOT / "docs" / "from-pytorch.md"):
+        docs.write_if_file(text.replace("shuffle=True", "shuffle=False"))
+    script = runpy.run_path("mine/script.py", run_name="__main__")
+    torch.manual_seed(0)
+    save_file(script["Net"](16).state_dict(), "first.safetensors")
+    alike = ["training.sampling=sequential", "checkpoint.init_from=first.safetensors", "optimizer.fused=false"]
+    trained = framework.train("mine/configs/digits.yaml", alike)
+    assert runs.gap(trained.save_dir, dict(torch.load("model.pt"))) < 1e-5
+    assert trained["val"]["accuracy"] > 0.88
+
+
 @pytest.mark.parametrize("choice", SHIPPED_OPTIONS)
 def test_every_shipped_option_trains(choice, stand_ins):
     group, _, option = choice.partition("=")
@@ -107,6 +121,15 @@ def test_every_shipped_option_trains(choice, stand_ins):
         "dataset=coco_captions": ["dataset.root=COCO", "dataset.mismatch=0.5"],
         "dataset=hugging_face": ["dataset.name=photos"],
         "dataset=mixture": ["dataset.datasets.one._target_=framework.data.Digits"],
+        "dataset=splits": [
+            "dataset.train={_target_:torchvision.datasets.FakeData,size:20,image_size:[1,8,8]}",
+            "dataset.train.transform._target_=torchvision.transforms.ToTensor",
+            "dataset.val_fraction=0.2",
+            "dataset.keys=[image,targets]",
+            "model.image_shape=[1,8,8]",
+            "model.num_classes=10",
+        ],
+        "model=gan": ["update_rule=adversarial", "update_rule.latent_size=32"],
         "scheduler=multi_step": ["scheduler.milestones=[1]"],
     }
     usual = [*shop("shop"), "model=concat"] if group.startswith("model") and option not in ("mlp", "convnet") else []
