@@ -4,7 +4,8 @@ from typing import Any
 
 from torch import nn
 
-from framework.models.encoders.base import Batch, Encoded
+from framework.contracts import Batch
+from framework.models.encoders.base import Encoded
 from framework.models.heads import Heads
 
 

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
+from framework.contracts import Batch
 from framework.data.builder import Fraction, Needs
 from framework.errors import ConfigError, abridge
-from framework.models.encoders.base import Batch
 
 
 class States(NamedTuple):

@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import nn
 
+from framework.contracts import Batch
 from framework.data.builder import Needs
 from framework.errors import ConfigError, abridge
 from framework.models import transformers_zoo
-from framework.models.encoders.base import Batch
 from framework.utils.pretrained import fetching
 
 _INPUTS = {"text_mask": "attention_mask", "image": "pixel_values"}

@@ -239,7 +239,7 @@ def test_a_mistake_in_a_file_names_its_line_and_the_remedy(write, old, new, expe
         ("dataset.shift=nan", "dataset.shift: should be a finite number"),
         ("losses.cross_entropy.wieght=2", "Did you mean 'weight'?"),
         ("losses.cross_entropy=null", "nothing to minimise"),
-        ("losses.l1._target_=torch.nn.L1Loss", "forward(output, batch)"),
+        ("losses.l1._target_=torch.nn.ReLU", "is no loss"),
         ("training.early_stop.metric=acuracy", "Did you mean 'accuracy'?"),
         ("parameter_groups.lr.features=fast", "should be a number"),
         ("model={_target_:framework.models.TorchvisionClassifier,name:resnet81}", "Did you mean 'resnet18'?"),

@@ -10,10 +10,11 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
+from framework.contracts import Batch
 from framework.data.builder import Needs
 from framework.errors import suggest
 from framework.models import torchvision_zoo
-from framework.models.encoders.base import Batch, Encoded, Encoder, read
+from framework.models.encoders.base import Encoded, Encoder, read
 from framework.models.encoders.image import from_map, from_tokens
 from framework.utils.imports import optional
 from framework.utils.pretrained import explaining_downloads

@@ -1,13 +1,11 @@
 """What encoders share."""
 
-from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
 from torch import Tensor, nn
 
+from framework.contracts import Batch
 from framework.errors import ConfigError, abridge
-
-Batch = Mapping[str, Any]
 
 
 class Encoded(NamedTuple):

@@ -6,8 +6,9 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
+from framework.contracts import Batch
 from framework.data.builder import Needs
-from framework.models.encoders.base import Batch, Encoded, Encoder, masked_mean, read
+from framework.models.encoders.base import Encoded, Encoder, masked_mean, read
 
 
 def from_map(maps: Tensor, grid: int | None, pooled: Tensor | None = None) -> Encoded:

@@ -5,9 +5,10 @@ from typing import Any, Literal
 from pydantic import PositiveInt
 from torch import nn
 
+from framework.contracts import Batch
 from framework.data.builder import Needs
 from framework.models import transformers_zoo
-from framework.models.encoders.base import Batch, Encoded, Encoder, masked_mean, read
+from framework.models.encoders.base import Encoded, Encoder, masked_mean, read
 
 
 class BagOfWords(Encoder):

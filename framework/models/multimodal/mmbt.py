@@ -5,8 +5,9 @@ import inspect
 import torch
 from torch import Tensor, nn
 
+from framework.contracts import Batch
 from framework.models.base import Composed, encode, size_of, words_of
-from framework.models.encoders.base import Batch, read
+from framework.models.encoders.base import read
 from framework.models.encoders.text import TransformersEncoder
 from framework.models.heads import HeadMap, Heads, States
 

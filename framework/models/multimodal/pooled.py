@@ -5,8 +5,8 @@ import copy
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
+from framework.contracts import Batch
 from framework.models.base import Composed, encode, size_of, words_of
-from framework.models.encoders.base import Batch
 from framework.models.heads import HeadMap, Heads, States
 from framework.models.multimodal.fusions import FUSIONS, FusionName
 

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from framework.contracts import Batch
 from framework.data.builder import Needs
 from framework.models import transformers_zoo
 from framework.models.base import Composed, encode, size_of
-from framework.models.encoders.base import Batch, read
+from framework.models.encoders.base import read
 from framework.models.heads import HeadMap, Heads, States
 
 _LIKE_BERT = (

@@ -6,9 +6,10 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
+from framework.contracts import Batch
 from framework.data.builder import Fraction
 from framework.models.base import Composed, encode, size_of
-from framework.models.encoders.base import Batch, Encoded
+from framework.models.encoders.base import Encoded
 from framework.models.heads import HeadMap, Heads, States
 
 
