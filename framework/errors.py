@@ -136,5 +136,7 @@ def entry(values: Mapping[str, Any], key: str, holder: Literal["batch", "output"
     setting = "target_key" if holder == "batch" else "output_key"
     raise ConfigError(
         f"The {'batch' if holder == 'batch' else 'output of the model'} has no '{key}'. {suggest(key, values)}\n"
-        f"Rename the entry, or set {setting} on the loss or metric that reads it. {OTHER_OBJECTIVE}"
+        f"Rename the entry, or set {setting} on the loss or metric that reads it."
+        + f" {OTHER_OBJECTIVE}"
+        * any("embedding" in str(name) for name in values)
     )

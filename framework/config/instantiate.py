@@ -1,6 +1,7 @@
 """Checking a component's keys against its signature, and building it."""
 
 import functools
+import inspect
 import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
@@ -80,7 +81,9 @@ class Component:
     def require(self, injected: Collection[str]) -> None:
         if missing := self.lacking(injected):
             key = f"{self.key}.{missing[0]}"
-            raise self._error(key, f"is missing: {self.path} needs it. Set {key}=... in the config.")
+            is_passed_on = inspect.isfunction(self.target) and "." in self.key
+            other = f" To pass the function itself, set {self.key}._partial_=true." * is_passed_on
+            raise self._error(key, f"is missing: {self.path} needs it. Set {key}=... in the config.{other}")
 
     def build(
         self,

@@ -89,18 +89,21 @@ def converted(annotation: Any, value: Any) -> Any:
     except PydanticUserError:  # Not a type that pydantic can check.
         return value
     except ValidationError as error:
-        if (tensor := _as_tensor(annotation, value)) is not None:
-            return tensor
+        if (made := _as_torch_value(annotation, value)) is not None:
+            return made
         raise BadTarget(wrong_value(error.errors()[0]["msg"], value)) from None
     if isinstance(value, bool) and not isinstance(result, bool):
         raise BadTarget(wrong_value("should be a number", value))
     return result
 
 
-def _as_tensor(annotation: Any, value: Any) -> Any:
-    """YAML has no tensors, so numbers stand for one. If the annotation names torch, it has been imported."""
-    torch = sys.modules.get("torch")
-    if torch and torch.Tensor in (annotation, *typing.get_args(annotation)) and type(value) in (list, int, float):
+def _as_torch_value(annotation: Any, value: Any) -> Any:
+    """In YAML, numbers stand for a tensor and a name for a dtype. If the annotation names torch, it is imported."""
+    torch, kinds = sys.modules.get("torch"), (annotation, *typing.get_args(annotation))
+    if torch and torch.dtype in kinds and isinstance(value, str):
+        dtype = getattr(torch, value.removeprefix("torch."), None)
+        return dtype if isinstance(dtype, torch.dtype) else None
+    if torch and torch.Tensor in kinds and type(value) in (list, int, float):
         with suppress(TypeError, ValueError):
             return torch.tensor(value, dtype=torch.get_default_dtype())
     return None

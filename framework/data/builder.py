@@ -25,6 +25,7 @@ class DatasetBuilder:
 
     needed_splits: Sequence[str] = SPLITS  # Set before `prepare_data`. An evaluation loads only one.
     run_type: str = "train"  # Likewise.
+    _may_reorder = False  # Whether `collate` is a script's, which may sort a batch by length.
 
     def augments(self, split: str) -> bool:
         """Not when the training split is predicted."""
@@ -56,6 +57,8 @@ class DatasetBuilder:
                     batch[key] = default_collate(values)
             except (KeyError, TypeError, RuntimeError) as error:
                 entry = f"element {key}" if type(key) is int else f"'{key}'"
+                if type(items[0][key]).__module__.startswith("PIL."):
+                    raise DataError(f"dataset: the items' {entry} is a PIL image. Add a transform: ToTensor.") from None
                 raise DataError(
                     f"dataset: the items' {entry} cannot be stacked: {type(error).__name__}: {error}\n"
                     "Give every item tensors of one shape, or join them in dataset.collate_fn or a builder's collate()."

@@ -2,7 +2,7 @@
 
 import inspect
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import chdir, contextmanager
 from typing import Any
 
@@ -60,6 +60,7 @@ class Components:
                 self._check_contract(group, component)
             if group in _INJECTED:
                 component.require(_INJECTED[group])
+        self._refuse_forgotten_default(config.origins)
         self._ask_backend(config.settings.training if config.settings.run_type == "train" else None)
         self.rates = self._numbers("parameter_groups.lr", config.settings.parameter_groups.lr)
         self.code = projects.code_in_use(config.user_projects) if known is None else {}
@@ -93,6 +94,16 @@ class Components:
             problem = _hooks_problem(target, methods_of(UpdateRule), "update(), forward() or evaluate()")
         if problem:
             raise SettingError(f"{component.key}._target_", f"{component.path} {problem}")
+
+    def _refuse_forgotten_default(self, origins: Mapping[str, str]) -> None:
+        """A script's criterion is meant to take the default loss's place, and under a new name it would join it."""
+        default = self.get("losses.cross_entropy")
+        if default is None or len(default.spec) > 1 or f"{default.key}._target_" in origins:
+            return
+        for loss in self.group("losses").values():
+            if is_torch_loss(loss.target) and not loss.options.keys() & {"output_key", "target_key", "for_task"}:
+                remedy = "Set losses.cross_entropy=null or, for their sum, losses.cross_entropy.weight=1."
+                raise SettingError(loss.key, f"would be added to the default loss, cross_entropy.\n{remedy}")
 
     def _ask_backend(self, training: Training | None) -> None:
         backend = self["backend"].build({"world_size": 1})

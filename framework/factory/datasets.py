@@ -30,6 +30,7 @@ class Data:
     first_batches: dict[str, dict[str | None, Batch]]  # Of one sample, by split and task; None outside a mixture.
     info: dict[str, Any]
     processors: dict[str, Any]  # As specs.
+    may_reorder: bool = False  # Whether a batch's rows may be in another order than its samples.
 
     @property
     def keys(self) -> dict[str, dict[str | None, set[Any]]]:
@@ -112,7 +113,8 @@ def load_data(
     _refuse_unlike_tuples(batches)
     compare_across_ranks(readers, world.coordinator)
     info = dict(builder.info() if saved_info is None else saved_info)
-    return Data(readers, batches, info, _described(builder.processors(), specs) if saved_info is None else {})
+    processors = _described(builder.processors(), specs) if saved_info is None else {}
+    return Data(readers, batches, info, processors, getattr(builder, "_may_reorder", False))
 
 
 def _refuse_unlike_tuples(batches: dict[str, dict[str | None, Batch]]) -> None:

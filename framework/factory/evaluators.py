@@ -1,7 +1,9 @@
 """The metrics, and the evaluator that feeds them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
+
+from torch import nn
 
 from framework.config.instantiate import Component
 from framework.config.schema import Training
@@ -22,8 +24,6 @@ from framework.utils.console import log
 def build_metrics(components: Components, data: Data, train_module: TrainModule) -> dict[str, MetricAdapter]:
     """In a mixture, a metric that names no task becomes `name/task` for each."""
     metrics = {}
-    # Torch's cross-entropy has the classes in the second dimension, and so says where the model puts them.
-    second = any(isinstance(loss, TensorLoss) and loss.has_classes_second for loss in train_module.losses.values())
     for name, part in components.group("metrics").items():
         named = data.task_of(part)
         for task in [named] if named else data.info.get("tasks", [None]):
@@ -31,10 +31,25 @@ def build_metrics(components: Components, data: Data, train_module: TrainModule)
             _refuse_single_labels(part, info)
             if not suits_targets(part, info, data, components):
                 continue
-            metric = part.build({"class_dim": 1, **info} if second else info)
-            options: dict[str, Any] = part.options | {"for_task": task}
+            told = _told_by_losses(part, train_module.losses_for(task).values())
+            metric = part.build({**told, **info})
+            options: dict[str, Any] = {"from_logits": told.get("from_logits", True), **part.options, "for_task": task}
             metrics[name if task == named else f"{name}/{task}"] = MetricAdapter(metric, **options)
     return metrics
+
+
+def _told_by_losses(metric: Component, losses: Iterable[nn.Module]) -> dict[str, Any]:
+    """What a torch loss on the same output shows of it, and of the targets."""
+    told: dict[str, Any] = {}
+    for loss in losses:
+        if isinstance(loss, TensorLoss) and loss.output_key == metric.spec.get("output_key", "scores"):
+            if loss.has_classes_second:
+                told["class_dim"] = 1
+            if getattr(loss.loss, "ignore_index", None) not in (None, -100):
+                told["ignore_index"] = loss.loss.ignore_index
+            if isinstance(loss.loss, nn.BCELoss):
+                told["from_logits"] = False
+    return told
 
 
 def _refuse_single_labels(metric: Component, info: Mapping[str, Any]) -> None:
@@ -81,6 +96,8 @@ def labelled_splits(data: Data, train_module: TrainModule, metrics: dict[str, Me
     for name in missing["train"]:
         if all(name in lacking for lacking in missing.values()):
             present = set().union(*data.keys["train"].values())
+            if present == {0}:
+                raise SettingError("dataset", "its items have no target. Give (x, y) or, for an autoencoder, (x, x).")
             raise ConfigError(
                 f"The dataset's items have no '{name}'. {suggest(name, present)}\n"
                 f"Rename the entry, or set target_key on the losses and metrics that read it. {OTHER_OBJECTIVE}"

@@ -18,6 +18,7 @@ from framework.factory.targets import suits_targets
 from framework.losses.tensor_loss import TensorLoss, is_torch_loss
 from framework.step.train_module import TrainModule
 from framework.targets.kinds import info_of
+from framework.utils.console import log
 from framework.utils.seeding import key, seed_all
 
 
@@ -39,12 +40,17 @@ def build_train_module(
             model = components["model"].build(data.info, specs)
         if not isinstance(model, nn.Module):
             raise SettingError("model._target_", f"gave a {type(model).__name__}, which is no torch.nn.Module.")
+        if hasattr(model, "training_step") and "update_rule" not in components:
+            log.warning(f"{type(model).__name__}.training_step is not called: forward() and `losses` take its place.")
         modules = {name: _build_loss(loss, info_of(data.info, tasks[name])) for name, loss in losses.items()}
         rule = None
         if "update_rule" in components:
             seed_all(key(settings.seed, "rule"), world.device)
             rule = _build_rule(components["update_rule"], data.info)
-        built.append(TrainModule(model, modules, weights, settings.precision, tasks, rule).train())
+        train_module = TrainModule(model, modules, weights, settings.precision, tasks, rule)
+        _set_to_train(model)  # A rule's modules keep their modes: one may be a teacher.
+        train_module.losses.train()
+        built.append(train_module)
 
     run_first("build the model", build, world)
     if not built:
@@ -57,6 +63,21 @@ def refuse_untrained_tasks(train_module: TrainModule, data: Data) -> None:
     for task in data.keys["train"]:
         if not train_module.losses_for(task):
             raise SettingError("losses", f"none is for the task '{task}'. Add one with for_task: {task}.")
+
+
+def _set_to_train(model: nn.Module) -> None:
+    frozen = {
+        name: module
+        for name, module in model.named_modules()
+        if getattr(module, "track_running_stats", False)
+        and not (module.training or any(parameter.requires_grad for parameter in module.parameters()))
+    }
+    model.train()
+    if thawed := [name for name, module in frozen.items() if module.training]:
+        log.warning(
+            f"model.train() has undone the constructor's eval(), so the statistics of {abridge(thawed, 3)} will "
+            "change. To keep them, call eval() in the model's own train(), or in a callback's on_start."
+        )
 
 
 def _build_loss(entry: Component, info: Mapping[str, Any]) -> nn.Module:

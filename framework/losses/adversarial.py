@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from typing import Literal
 
+import torch
 from torch import Tensor, nn
 from torch.nn.functional import softplus
 
 from framework.contracts import Batch, Output
-from framework.errors import entry
+from framework.errors import SettingError, entry
 
 Kind = Literal["logistic", "hinge", "least_squares", "wasserstein"]
 Cost = Callable[[Tensor], Tensor]
@@ -29,6 +30,8 @@ class DiscriminatorLoss(nn.Module):
         self._kind = kind
 
     def forward(self, output: Output, batch: Batch) -> Tensor:
+        if self._kind == "logistic" and not torch.compiler.is_compiling():
+            _refuse_probabilities(entry(output, "real_scores", "output"))
         of_real, of_fake, _ = _COSTS[self._kind]
         total = _summed(of_real, output, "real_scores") + _summed(of_fake, output, "fake_scores")
         return total + output["penalty"].sum() if "penalty" in output else total
@@ -43,6 +46,16 @@ class GeneratorLoss(nn.Module):
 
     def forward(self, output: Output, batch: Batch) -> Tensor:
         return _summed(_COSTS[self._kind][2], output, "fake_scores")
+
+
+def _refuse_probabilities(scores: Tensor) -> None:
+    node = scores.grad_fn
+    while node and node.name().startswith(("View", "Squeeze", "Unsqueeze", "Reshape")):
+        node = node.next_functions[0][0]
+    if node and node.name().startswith("Sigmoid"):
+        raise SettingError(
+            "model", "the discriminator ends in a sigmoid, and the logistic loss applies one. Remove it."
+        )
 
 
 def _summed(cost: Cost, output: Output, key: str) -> Tensor:

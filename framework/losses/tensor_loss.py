@@ -108,6 +108,8 @@ def _arguments_of(loss: Any) -> list[str]:
 
 def _like_scores(scores: Tensor, targets: Tensor) -> Tensor:
     """Torch would broadcast [N, 1] against [N], and so compare each score with every sample's target."""
+    if targets.shape == (1, *scores.shape):  # On one sample, squeeze() takes the batch's dimension too.
+        targets = targets[0]
     if scores.shape != targets.shape:
         raise ValueError("their shapes must be equal. Squeeze the scores in forward, or unsqueeze the targets")
     return targets.to(torch.promote_types(scores.dtype, torch.float32))  # Python's floats are collated as doubles.

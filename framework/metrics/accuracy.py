@@ -21,14 +21,15 @@ class Accuracy:
         if not scores.is_floating_point() and scores.shape == targets.shape:  # The classes themselves.
             self._count(scores, targets)
             return
-        if targets.shape == scores.shape and scores.shape[self._class_dim] > 1:
+        if scores.dim() < 2 or scores.shape[self._class_dim] < 2:
+            raise _misfit(
+                scores, targets, "For one score a sample, use {_target_: torchmetrics.Accuracy, task: binary}. "
+            )
+        if targets.shape == scores.shape:
             targets = targets.argmax(self._class_dim)
         predicted = scores.argmax(self._class_dim)
-        if scores.dim() < 2 or scores.shape[self._class_dim] < 2 or predicted.numel() != targets.numel():
-            raise ValueError(
-                f"accuracy needs a score for each class and a class for each target, not shapes {list(scores.shape)} "
-                f"and {list(targets.shape)}. If this is no classification, set metrics.accuracy=null."
-            )
+        if predicted.numel() != targets.numel():
+            raise _misfit(scores, targets)
         self._count(predicted, targets.reshape(predicted.shape).long())
 
     def _count(self, predicted: Tensor, targets: Tensor) -> None:
@@ -37,6 +38,13 @@ class Accuracy:
 
     def compute(self) -> float:
         return self._correct / self._total if self._total else float("nan")
+
+
+def _misfit(scores: Tensor, targets: Tensor, remedy: str = "") -> ValueError:
+    return ValueError(
+        f"accuracy needs a score for each class and a class for each target, not shapes {list(scores.shape)} and "
+        f"{list(targets.shape)}. {remedy}If this is no classification, set metrics.accuracy=null."
+    )
 
 
 class VQAAccuracy:

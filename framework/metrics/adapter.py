@@ -43,6 +43,7 @@ class MetricAdapter:
 
     def update(self, scores: Any, targets: Any) -> None:
         if isinstance(scores, Tensor) and scores.is_floating_point():
+            scores = torch.atleast_1d(scores)  # One sample's, after squeeze().
             scores = self._as_probabilities(scores.float() if scores.element_size() < 4 else scores, targets)
         self.metric.update(scores, targets)
         if absent_classes.is_affected(self.metric):

@@ -49,7 +49,12 @@ class Adversarial:
     def forward(self, model: Any, batch: Batch, phase: str) -> Output:
         real = _read(batch, self._real_key or (0 if 0 in batch else "image"), "real_key")
         condition = [_read(batch, self._condition_key, "condition_key")] if self._condition_key else []
-        samples = model.generator(torch.randn(len(real), *self._latent_shape, device=real.device), *condition)
+        noise = torch.randn(len(real), *self._latent_shape, device=real.device)
+        try:
+            samples = model.generator(noise, *condition)
+        except RuntimeError as error:
+            error.add_note(f"The generator got noise of shape {list(noise.shape)}, from update_rule.latent_size.")
+            raise
         if phase == "generator":
             return {"samples": samples, "fake_scores": model.discriminator(samples, *condition)}
         output = {"samples": samples, "real_scores": model.discriminator(real, *condition)}

@@ -44,7 +44,10 @@ def evaluate(job: Job) -> Result:
     backend = job.start_backend(world)
     distribute(train_module, backend, settings.training, settings.run_type)
     _load(job, train_module, Path(plan.source))
-    evaluator = build_evaluator([split], data, train_module, metrics, backend, settings.training)
+    batching = settings.training
+    if predicting and data.may_reorder and any("id" not in keys for keys in data.keys[split].values()):
+        batching = batching.model_copy(update={"micro_batch_size": 1})  # Only then is each row's sample known.
+    evaluator = build_evaluator([split], data, train_module, metrics, backend, batching)
     job.teardown.callback(evaluator.close)
 
     def safe_point() -> None:

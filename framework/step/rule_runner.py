@@ -6,9 +6,9 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from framework.contracts import Batch
+from framework.contracts import Batch, implements
 from framework.data.loading.batches import LocalBatch
 from framework.errors import Failure, RunFailed, SettingError, abridge, suggest
 from framework.step.loss_log import MicroBatchLoss
@@ -24,6 +24,7 @@ class RuleRunner(StepRunner):
         self.unused = {f"losses.{name}" for name in self.train_module.losses}
         self.unused |= {item.key for item in self.optimizers.named.values()}
         self.has_warned = False
+        self._modules = set(self.train_module.modules())
 
     def run(self, update: int, local_batch: LocalBatch, before_step: BeforeStep) -> list[MicroBatchLoss]:
         self._first_update = self._first_update or update
@@ -31,12 +32,22 @@ class RuleRunner(StepRunner):
         self.seed_rule(update, 0)
         self.train_module.rule.update(step)
         self.agree_on("returned")
+        self._refuse_late_modules(self.train_module.rule)
         self.optimizers.update_scale()
         return step.measured
 
     def finish(self) -> None:
         if self.unused and self._first_update == 1:
-            log.warning(f"update_rule never used {abridge(sorted(self.unused))}, so that had no part in training.")
+            log.warning(f"update_rule never gave {abridge(sorted(self.unused))} to step.backward() and step.apply().")
+
+    def _refuse_late_modules(self, rule: Any) -> None:
+        """A resumed run would build the rule without them, and so lose their state."""
+        if not isinstance(rule, nn.Module) and implements(rule, "state_dict"):
+            return
+        for name, value in (getattr(rule, "__dict__", {}) | getattr(rule, "_modules", {})).items():
+            if isinstance(value, nn.Module) and value not in self._modules and value.state_dict():
+                remedy = "Build it in the constructor of a rule that is a torch.nn.Module, and copy weights into it."
+                raise SettingError("update_rule", f"made '{name}' in an update, so a resume would lose it. {remedy}")
 
     def seed_rule(self, update: int, calls: int) -> None:
         """What `update` draws is the same on every rank, whatever the passes drew."""
@@ -91,8 +102,8 @@ class RuleStep:
         if self._is_unapplied and not runner.has_warned:
             runner.has_warned = True
             log.warning(
-                f"update_rule: backward({phase!r}) discards gradients that no optimizer has applied. "
-                "To add up losses, name them all in one call."
+                f"update_rule: backward({phase!r}) discards gradients that no optimizer has applied. That is right if "
+                "the rule has read them itself. To add up losses, name them all in one call."
             )
         runner.optimizers.prepare_to_step(optimizers)
         runner.backend.begin_phase(phase)

@@ -14,6 +14,8 @@ def per_sample_outputs(output: Mapping[str, Any], samples: int) -> dict[str, Any
     def has_rows(value: Any) -> bool:
         return (isinstance(value, list) or (isinstance(value, Tensor) and value.dim() > 0)) and len(value) == samples
 
+    if samples == 1 and isinstance(scores := output.get("scores"), Tensor) and not has_rows(scores):
+        output = {**output, "scores": scores[None]}  # squeeze() has taken the batch's dimension too.
     return {name: value for name, value in output.items() if has_rows(value)}
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import framework
+from framework.config.signatures import converted
 from framework.data import Splits
 from framework.losses import TensorLoss
 from framework.step.train_module import TrainModule
@@ -62,6 +63,52 @@ def test_a_collate_function_gets_the_items_as_they_are():
     train(*items("ragged"), "dataset.collate_fn={_target_:lab.plain.pad,_partial_:true}")
     weights, _ = scripts.fit(WEIGHTED, dataset=scripts.plain.items("train", "ragged"), collate_fn=scripts.plain.pad)
     assert gap("run", weights) < 1e-5
+
+
+def test_predictions_keep_their_samples_when_a_collate_function_sorts():
+    train(*items("ragged"), "dataset.collate_fn={_target_:lab.plain.sorted_by_length,_partial_:true}")
+    framework.train("run", ["run_type=predict", "prediction.split=val"])
+    x, _ = scripts.plain.pad(scripts.plain.items("val", "ragged"))
+    scores = torch.tensor([row["scores"] for row in runs.json_lines("run/predictions/val.jsonl")])
+    torch.testing.assert_close(scores, framework.load_model("run", trust=True).module(x))
+
+
+def test_metrics_learn_from_the_loss_what_it_ignores_and_whether_scores_are_probabilities():
+    measured = train("metrics.accuracy=null", "metrics.plain._target_=framework.metrics.Accuracy")["val"]
+    points = scripts.plain.Points("val")
+    right = framework.load_model("run", trust=True).module(points.x).argmax(1) == points.y
+    assert measured["plain"] == pytest.approx(right[points.y != 99].float().mean().item())
+
+    binary = [f"dataset.{part}={{_target_:lab.plain.Binary,part:{part}}}" for part in ("train", "val")]
+    binary += ["model={_target_:lab.plain.Probability,outputs:1}", "losses.fit._target_=torch.nn.BCELoss"]
+    binary += ["metrics.accuracy={_target_:torchmetrics.Accuracy,task:binary}", "training.micro_batch_size=16"]
+    measured, points = train(*binary, folder="binary")["val"], scripts.plain.Binary("val")
+    chances = framework.load_model("binary", trust=True).module(points.x)
+    assert measured["accuracy"] == pytest.approx(((chances > 0.5) == points.y).float().mean().item())
+    framework.train("binary", ["run_type=predict", "prediction.split=val"])
+    rows = runs.json_lines("binary/predictions/val.jsonl")
+    assert [row["scores"] for row in rows] == pytest.approx(chances.tolist(), abs=1e-6)
+
+
+def test_what_a_script_means_and_lockstep_does_not_do_gets_a_warning(capsys):
+    train("model._target_=lab.plain.FrozenNorm", "callbacks.hooks._target_=lab.rules.FromLightning")
+    warnings = capsys.readouterr().err
+    assert "the statistics of body.2 will change" in warnings
+    assert "FrozenNorm.training_step is not called" in warnings
+    assert "on_train_epoch_start is no hook, so it is never called. Did you mean 'on_epoch_start'?" in warnings
+
+
+def test_a_torch_loss_is_not_added_to_the_default_unasked():
+    words = ["losses.own._target_=torch.nn.CrossEntropyLoss", "training.max_updates=1"]
+    with pytest.raises(framework.ConfigError, match=r"losses\.own: would be added to the default loss"):
+        runs.train(Path("run").resolve(), *words, config="digits")
+    measured = runs.train(Path("run").resolve(), *words, "losses.cross_entropy.weight=1", config="digits")["val"]
+    assert measured["loss"] == pytest.approx(2 * measured["loss/own"])
+
+
+@pytest.mark.parametrize("name", ["torch.float16", "float16"])
+def test_a_dtype_is_written_by_name(name):
+    assert converted(torch.dtype | dict, name) is torch.float16
 
 
 def test_several_inputs_go_to_forward_in_order():
@@ -157,6 +204,8 @@ def test_each_torch_loss_gives_its_value_on_the_whole_batch(loss, batch):
         (MSE[:-1], "metrics.accuracy", "the targets are real numbers. Set it to null"),
         ([*VALUES, "losses.fit._target_=framework.losses.CrossEntropy"], "losses.fit", "torch.nn.MSELoss"),
         (items("ragged"), "dataset", "dataset.collate_fn"),
+        (items("inputs"), "dataset", "for an autoencoder, (x, x)"),
+        (["dataset.collate_fn._target_=lab.plain.pad"], "dataset.collate_fn.pairs", "_partial_=true"),
         (items("objects"), "dataset", "of type object"),
         (items("loader"), "dataset.train", "is a DataLoader"),
         (["dataset.train=points.csv"], "dataset.train", "no dataset"),

@@ -136,6 +136,11 @@ def test_a_rules_own_weights_train_and_come_back_for_an_evaluation():
     assert gap("run", "still") > 0.01
 
 
+def test_a_rules_modules_keep_their_modes():
+    train("update_rule._target_=lab.rules.Teaching")
+    assert gap("run", scripts.fit(WEIGHTED)[0]) < 1e-5
+
+
 def test_cuda_graphs_give_way_to_a_rule(capsys):
     train(*CALIBRATED, "training.cuda_graph=true")
     assert "without CUDA graphs: they replay only the default update" in capsys.readouterr().err
@@ -145,7 +150,10 @@ def test_work_that_is_lost_gets_a_warning(capsys):
     train(*HEAD, "update_rule={_target_:lab.rules.Flawed,flaw:discards}")
     warnings = capsys.readouterr().err
     assert warnings.count("discards gradients") == 1
-    assert "never used optimizers.head" in warnings
+    assert "never gave optimizers.head" in warnings
+
+
+SIGMOID = ["update_rule.latent_size=32", "model={_target_:lab.plain.SigmoidGAN}", "update_rule.gradient_penalty=0"]
 
 
 def flawed(flaw):
@@ -183,6 +191,8 @@ def optimizer(name, modules):
         (PLAIN, ["update_rule._target_=lab.rules.Misspelt"], "update_rule._target_", "Did you mean 'update'?"),
         (PLAIN, flawed("module"), "update_rule._target_", "Make the rule a torch.nn.Module"),
         (PLAIN, flawed("loss"), "update_rule", "Did you mean 'fit'?"),
+        (PLAIN, flawed("late"), "update_rule", "made 'teacher' in an update"),
+        ("digits_gan", [*SIGMOID, "losses.discriminator.kind=logistic"], "model", "ends in a sigmoid"),
         (PLAIN, flawed("twice"), "update_rule", "has no gradients to apply"),
         ("digits_gan", ["optimizers=null"], "optimizers", "holds both the generator and the discriminator"),
         ("digits_gan", ["losses.more._target_=framework.losses.GeneratorLoss"], "losses.more", "neither phase"),

@@ -45,7 +45,7 @@ class Splits(DatasetBuilder):
             raise ValueError("val_fraction holds out a part of train, and val is set too. Keep one.")
         self._val_fraction, self._classes, self._built = val_fraction, classes, dict[str, Any]()
         self._seed = torch.initial_seed()  # Lockstep has just keyed it by the run's seed.
-        self.has_own_collate = bool(keys or collate_fn)
+        self.has_own_collate, self._may_reorder = bool(keys or collate_fn), bool(collate_fn)
         if self.has_own_collate:
             self.collate = _Collate(collate_fn, keys)  # type: ignore[method-assign]
 

@@ -7,6 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from framework.contracts import Callback, RunState, implements, methods_of
+from framework.errors import suggest
+from framework.utils.console import log
 
 HOOKS = methods_of(Callback)
 
@@ -17,6 +19,9 @@ class Callbacks:
         self._hooks = {
             hook: [getattr(item, hook) for item in callbacks.values() if implements(item, hook)] for hook in HOOKS
         }
+        for name, callback in callbacks.items():
+            for stray in (item for item in vars(type(callback)) if item.startswith("on_") and item not in HOOKS):
+                log.warning(f"callbacks.{name}: {stray} is no hook, so it is never called. {suggest(stray, HOOKS)}")
         self._may_stop = any(getattr(callback, "may_stop", True) for callback in callbacks.values())
 
     def close(self) -> None:

@@ -108,3 +108,34 @@ class Downloads(Points):
 class Generated(Points):
     def __init__(self):
         self.x, self.y = torch.randn(10, 6), torch.zeros(10).long()
+
+
+def sorted_by_length(pairs):
+    return pad(sorted(pairs, key=lambda pair: -len(pair[0])))
+
+
+class Binary(Points):
+    def __init__(self, part):
+        super().__init__(part, "values")
+        self.y = (self.y[:, 0] > 0).float()
+
+
+class Probability(Net):
+    def forward(self, x):
+        return super().forward(x).sigmoid().squeeze()
+
+
+class FrozenNorm(Net):
+    def __init__(self):
+        super().__init__()
+        self.body.append(nn.BatchNorm1d(10)).requires_grad_(False).eval()
+
+    def training_step(self, batch):
+        raise AssertionError
+
+
+class SigmoidGAN(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.generator = nn.Linear(32, 64)
+        self.discriminator = nn.Sequential(nn.Flatten(), nn.Linear(64, 1), nn.Sigmoid(), nn.Flatten(0))

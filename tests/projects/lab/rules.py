@@ -46,6 +46,23 @@ class Calibrated(nn.Module):
         return self.forward(model, batch, "evaluate")
 
 
+class Teaching(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.teacher = nn.Dropout().eval()
+
+    def forward(self, model, batch, phase):
+        return self.teacher(model(batch[0]))
+
+
+class FromLightning:
+    def on_start(self, run):
+        pass
+
+    def on_train_epoch_start(self, trainer, module):
+        raise AssertionError
+
+
 class Flawed(framework.UpdateRule):
     def __init__(self, flaw):
         self.flaw = flaw
@@ -55,6 +72,8 @@ class Flawed(framework.UpdateRule):
     def update(self, step):
         flaw = self.flaw if step.number > 2 and os.environ.get("RANK", "1") == "1" else None
         step.backward("odd" if flaw == "phase" else "default", losses=["fitt"] if flaw == "loss" else None)
+        if flaw == "late":
+            self.teacher = nn.Linear(1, 1)
         if flaw == "discards":
             step.backward()
         if flaw != "skips":
