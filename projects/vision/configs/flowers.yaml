@@ -1,5 +1,5 @@
 # train config=flowers dataset.root=flower_photos
-# Fine-tunes a ResNet-18 from ImageNet on photographs of five kinds of flower.
+# Fine-tunes a small vision transformer from ImageNet on photographs of five kinds of flower.
 defaults:
   - dataset: image_folder
   - model: image_only
@@ -9,15 +9,15 @@ defaults:
 dataset:
   image_processor: {size: 160}
 model:
-  image_encoder: {name: resnet18.a1_in1k}
+  image_encoder: {name: vit_small_patch16_224.augreg_in21k_ft_in1k}
 optimizer:
-  lr: 1e-3
+  lr: 1e-4
 scheduler:
-  warmup_updates: 30
+  warmup_updates: 20
 parameter_groups:
   no_decay: true
-  lr: {heads: 5e-3}
+  lr: {heads: 2e-3}
 training:
   batch_size: 32
-  micro_batch_size: 16   # A fixed size keeps BatchNorm the same on any number of workers.
-  max_epochs: 4
+  micro_batch_size: 16
+  max_epochs: 2
