@@ -51,6 +51,8 @@ def _parser() -> argparse.ArgumentParser:
     verify.add_argument("overrides", nargs="+", metavar="key=value", help="config=, then overrides, as for train")
     verify.add_argument("--updates", type=int, default=6, help="updates in each trial (default: 6)")
     verify.add_argument("--workers", type=int, default=2, help="processes to compare with one (default: 2)")
+    doctor = commands.add_parser("doctor", help="start as a job would, and check ranks, disk and network")
+    doctor.add_argument("overrides", nargs="*", metavar="key=value", help="the job's config= and overrides, if any")
     infer = commands.add_parser("infer", help="print a trained model's prediction for one sample, as JSON")
     infer.add_argument("run", metavar="FOLDER", help="a finished run, or a copy of its model/")
     infer.add_argument("--image", metavar="FILE")

@@ -22,6 +22,7 @@ class Config(BaseModel):
     reads_clock: bool  # It used ${now:...}, so a second composition would differ.
     started_at: float  # When the command began, for training.max_minutes.
     quiet: bool = False  # Nothing goes to the screen.
+    diagnoses: bool = False  # The workers run `lockstep doctor`, and train nothing.
     project_copies: list[str] | None = None  # For workers on machines that may not have `env.user_dir`.
 
     @property

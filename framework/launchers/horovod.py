@@ -13,8 +13,8 @@ import psutil
 from pydantic import PositiveInt
 
 from framework.config.resolved import Config
+from framework.distributed.environment import without_ranks
 from framework.distributed.signals import handling_stop_signals, signal_when_orphaned
-from framework.distributed.topology import without_ranks
 from framework.errors import SettingError
 from framework.factory.components import Components
 from framework.launchers.base import Launcher

@@ -1,13 +1,12 @@
-"""The default launcher: this machine, or the processes that torchrun, srun, mpirun or horovodrun started."""
-
-from dataclasses import replace
+"""The default launcher: this machine, or the processes that torchrun, SLURM, MPI, Horovod or Kubernetes started."""
 
 import torch
 from pydantic import PositiveInt
 
 from framework.config.resolved import Config
-from framework.distributed.control.address import RendezvousAddress, address_file
-from framework.distributed.topology import Topology, read_topology, slurm_gpus_on_node, unused_slurm_nodes
+from framework.distributed.control.address import RendezvousAddress, address_file, fixed_address
+from framework.distributed.environment import read_topology, slurm_gpus_on_node, unused_slurm_nodes
+from framework.distributed.topology import Topology
 from framework.errors import ConfigError, SettingError
 from framework.factory.components import Components
 from framework.launchers.base import Launcher
@@ -42,24 +41,18 @@ class Local(Launcher):
 
     def launch(self, config: Config, components: Components, preforked: list[PreforkedWorker]) -> Result:
         outer = read_topology()
+        if outer.problem and not config.quiet:
+            raise ConfigError(outer.problem)
         if outer.is_elastic and config.settings.run_type == "train":
             return follow_horovodrun(config, components, outer, preforked)
         if outer.world_size == 1 and outer.launcher_pid is None:
             return self._on_this_machine(config, components, outer, preforked)
         refuse_clock(config)
         rendezvous = self._rendezvous(config, outer)
-        if outer.source in ("slurm", "mpi") and outer.local_size == 1:
-            # One task a node: its number is the node's, and it starts the node's workers.
-            workers = workers_for(self._requested, config.settings.training, components)
-            if workers > 1:
-                _match_workers_and_gpus(config, workers)
-                return run_node(
-                    config,
-                    components,
-                    Node(outer.rank, outer.world_size, workers, outer.restarted),
-                    rendezvous,
-                    preforked,
-                )
+        if outer.leads_node and (workers := self._workers(config, components, outer)) > 1:
+            _match_workers_and_gpus(config, workers)
+            node = Node(outer.rank, outer.world_size, workers, outer.restarted)
+            return run_node(config, components, node, rendezvous, preforked)
         if self._requested not in (None, 1, outer.local_size):
             message = f"is {self._requested}, but {outer.source} has started {outer.local_size} on this node."
             raise SettingError(
@@ -78,7 +71,7 @@ class Local(Launcher):
                 f"This job has {idle + 1} nodes, and without srun the run would use one.\n"
                 "Start it with `srun --ntasks-per-node=1 train ...`, or on one node with `srun -N1 -n1 train ...`."
             )
-        workers = workers_for(self._requested, config.settings.training, components)
+        workers = self._workers(config, components, outer)
         if workers == 1:
             return run_worker(config, components, Topology(restarted=outer.restarted), None)
         _match_workers_and_gpus(config, workers)
@@ -86,16 +79,18 @@ class Local(Launcher):
             return show_finished(config)
         return run_node(config, components, Node(0, 1, workers, outer.restarted), None, preforked)
 
+    def _workers(self, config: Config, components: Components, outer: Topology) -> int:
+        return workers_for(self._requested or outer.workers_per_node, config.settings.training, components)
+
     def _rendezvous(self, config: Config, outer: Topology) -> RendezvousAddress:
-        rendezvous = RendezvousAddress(address=self._address or outer.address, one_machine=outer.one_machine)
-        if rendezvous.address:
-            return rendezvous
+        if address := self._address or outer.address:
+            return fixed_address(address, outer.one_machine, config.folder.live)
         if outer.job is None:
             raise ConfigError(
                 f"This is rank {outer.rank} of {outer.world_size} by the variables of {outer.source}, but nothing says "
                 "where rank 0 is.\nSet launcher.master_addr and launcher.master_port, or unset those variables."
             )
-        return replace(rendezvous, file=address_file(config.folder.live, outer.job))
+        return RendezvousAddress(file=address_file(config.folder.live, outer.job), one_machine=outer.one_machine)
 
 
 def _match_workers_and_gpus(config: Config, workers: int) -> None:

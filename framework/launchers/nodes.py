@@ -8,9 +8,10 @@ import torch
 from framework.config.resolved import Config
 from framework.config.schema import Training, components_of
 from framework.distributed.control.address import RendezvousAddress
+from framework.distributed.environment import read_topology
 from framework.distributed.placement import choose_device
 from framework.distributed.signals import handling_stop_signals
-from framework.distributed.topology import Topology, read_topology
+from framework.distributed.topology import Topology
 from framework.errors import ConfigError, SettingError
 from framework.factory.components import Components
 from framework.launchers.processes.group import WorkerGroup
@@ -80,7 +81,8 @@ def refuse_outer_ranks(config: Config) -> Topology:
 
 def has_finished(config: Config, restarted: bool) -> bool:
     """No worker need then start."""
-    return config.settings.run_type == "train" and resume.decide(config, restarted).finished
+    trains = config.settings.run_type == "train" and not config.diagnoses
+    return trains and resume.decide(config, restarted).finished
 
 
 def run_node(

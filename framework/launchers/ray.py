@@ -1,5 +1,6 @@
 """Workers as the actors of a Ray cluster."""
 
+import os
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -13,7 +14,7 @@ from framework.config.snapshot import take_snapshot
 from framework.distributed.control.state import DIED
 from framework.distributed.signals import handling_stop_signals
 from framework.distributed.topology import Topology
-from framework.errors import Interrupted, RunFailed
+from framework.errors import Interrupted, RunFailed, SettingError
 from framework.factory.components import Components
 from framework.launchers.base import Launcher
 from framework.launchers.membership.restarts import RestartPolicy
@@ -37,9 +38,10 @@ class Ray(Launcher):
         cpus_per_worker: PositiveInt = 1,
         strategy: Literal["PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD"] = "PACK",
         max_restarts: NonNegativeInt = 3,
+        gpus_per_worker: Literal[0, 1] | None = None,
     ) -> None:
         self._workers, self._address, self._cpus = workers, address, cpus_per_worker
-        self._strategy, self._max_restarts = strategy, max_restarts
+        self._strategy, self._max_restarts, self._gpus = strategy, max_restarts, gpus_per_worker
 
     @staticmethod
     def check_arguments() -> None:
@@ -48,6 +50,11 @@ class Ray(Launcher):
     def launch(self, config: Config, components: Components, preforked: list[PreforkedWorker]) -> Result:
         outer = refuse_outer_ranks(config)
         check_world(self._workers or 1, components)
+        device = config.settings.training.device
+        if (self._gpus, device) in ((1, "cpu"), (0, "cuda")):
+            raise SettingError(
+                "launcher.gpus_per_worker", f"is {self._gpus}, and training.device is {device}. Change one."
+            )
         if has_finished(config, outer.restarted):
             return show_finished(config)
         policy, restarted, job = RestartPolicy(self._max_restarts), outer.restarted, f"ray-{uuid.uuid4().hex}"
@@ -67,10 +74,16 @@ class Ray(Launcher):
     def _attempt(
         self, ray: Any, config: Config, components: Components, library: str, job: str, restarted: bool
     ) -> Result:
-        gpus = 0 if config.settings.training.device == "cpu" else int(ray.cluster_resources().get("GPU", 0))
-        workers = self._workers or gpus or 1
+        device, present = config.settings.training.device, int(ray.cluster_resources().get("GPU", 0))
+        # A cluster that scales on demand has no GPU until one is asked for.
+        gpus = int(device == "cuda" or (device == "auto" and present > 0)) if self._gpus is None else self._gpus
+        if device == "auto" and self._gpus is None and not present and (self._address or "RAY_ADDRESS" in os.environ):
+            log.warning(
+                "The Ray cluster has no GPU now, so CPUs train. To wait for GPUs, set launcher.gpus_per_worker=1."
+            )
+        workers = self._workers or gpus * present or 1
         check_world(workers, components)
-        with remote_workers(config) as remote, self._actors(ray, workers, min(gpus, 1), config) as (actors, nodes):
+        with remote_workers(config) as remote, self._actors(ray, workers, gpus, config) as (actors, nodes):
             hosts = {node["NodeID"]: node["NodeManagerHostname"] for node in ray.nodes()}
             with handling_stop_signals(remote.pass_on):
                 calls = [

@@ -11,8 +11,9 @@ import uuid
 from pathlib import Path
 
 from framework.distributed.control.address import RendezvousAddress
+from framework.distributed.environment import read_topology
 from framework.distributed.signals import STOP_SIGNALS
-from framework.distributed.topology import Topology, read_topology
+from framework.distributed.topology import Topology
 from framework.errors import Failure
 from framework.launchers.processes.mailbox import Mailbox
 from framework.launchers.processes.prefork import ELASTIC_STARTS, preforked_workers

@@ -7,7 +7,7 @@ from framework import launchers
 from framework.config.composition.compose import Experiment, compose
 from framework.config.composition.overrides import Overrides
 from framework.config.resolved import Config
-from framework.distributed.topology import read_topology
+from framework.distributed.environment import read_topology
 from framework.factory.components import Components, experiment_scope
 from framework.launchers.processes.prefork import ELASTIC_STARTS, PreforkedWorker, preforked_workers
 from framework.public import PUBLIC

@@ -5,8 +5,8 @@ from typing import Annotated
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from framework.config.resolved import Config
-from framework.distributed.control.address import RendezvousAddress
-from framework.distributed.topology import read_topology
+from framework.distributed.control.address import fixed_address
+from framework.distributed.environment import read_topology
 from framework.factory.components import Components
 from framework.launchers.base import Launcher
 from framework.launchers.nodes import Node, refuse_clock, run_node, workers_for
@@ -28,7 +28,7 @@ class Static(Launcher):
         if node_rank >= nnodes:
             raise ValueError(f"node_rank counts from 0, so with nnodes={nnodes} it cannot be {node_rank}.")
         self._nodes, self._index, self._requested = nnodes, node_rank, nproc_per_node
-        self._rendezvous = RendezvousAddress(address=(master_addr, master_port), one_machine=nnodes == 1)
+        self._address = (master_addr, master_port)
 
     @staticmethod
     def prefork_count(workers: int) -> int:
@@ -39,4 +39,5 @@ class Static(Launcher):
             refuse_clock(config)
         workers = workers_for(self._requested, config.settings.training, components)
         node = Node(self._index, self._nodes, workers, read_topology().restarted)
-        return run_node(config, components, node, self._rendezvous, preforked)
+        rendezvous = fixed_address(self._address, self._nodes == 1, config.folder.live)
+        return run_node(config, components, node, rendezvous, preforked)

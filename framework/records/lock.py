@@ -2,6 +2,7 @@
 
 import os
 import socket
+import tempfile
 import time
 import uuid
 from contextlib import suppress
@@ -24,10 +25,10 @@ class LockOwner:
     pid: int
     started: float  # Tells this process from a later one with its pid.
     timeout: float
-    touched: float = 0.0
+    touched: float = 0.0  # By the file server's clock.
 
-    def is_alive(self) -> bool:
-        if time.time() - self.touched > self.timeout:
+    def is_alive(self, folder: RunFolder) -> bool:
+        if _file_server_time(folder.live) - self.touched > self.timeout:
             return False
         if self.host != socket.gethostname():
             return True
@@ -44,6 +45,15 @@ def lock_owner(folder: RunFolder) -> LockOwner | None:
         return replace(LockOwner(**content), touched=_path(folder).stat().st_mtime) if content else None
     except FileNotFoundError:
         return None
+
+
+def _file_server_time(folder: Path) -> float:
+    """The time that a file gets if it is touched now. A machine's own clock may be minutes off it."""
+    try:
+        with tempfile.TemporaryFile(dir=folder) as probe:
+            return os.fstat(probe.fileno()).st_mtime
+    except OSError:  # A colleague's run, whose state is only shown.
+        return time.time()
 
 
 def _path(folder: RunFolder) -> Path:
@@ -94,7 +104,7 @@ class RunLock:
         self._folder.live.mkdir(parents=True, exist_ok=True)
         with FileLock(self._folder.live / "hold.lock"):
             owner = lock_owner(self._folder)
-            if owner and owner.is_alive() and not (owner.job and owner.job == self._mine.job):
+            if owner and owner.is_alive(self._folder) and not (owner.job and owner.job == self._mine.job):
                 return owner
             write_json(_path(self._folder), asdict(self._mine))
         return None

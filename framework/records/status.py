@@ -19,7 +19,7 @@ def read_status(folder: RunFolder) -> dict[str, Any]:
     """The file's content, with the state `lost` for a job that says it runs but shows no sign of life."""
     owner = lock_owner(folder)
     status = read_json(folder.status)
-    if status.get("state") == "running" and not (owner and owner.is_alive()):
+    if status.get("state") == "running" and not (owner and owner.is_alive(folder)):
         status["state"] = "lost"
     return status
 

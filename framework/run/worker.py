@@ -19,6 +19,7 @@ from framework.distributed.topology import Topology
 from framework.errors import ConfigError, DataError, Failure, Interrupted, LockstepError
 from framework.factory.components import Components
 from framework.records.result import Result
+from framework.run.doctor import diagnose
 from framework.run.evaluating import evaluate
 from framework.run.job import Job
 from framework.run.training import TrainingRun
@@ -56,7 +57,7 @@ def run_worker(
                 coordinator.on_failure(deadline.start)
             try:
                 with locating_settings(config.origins):
-                    result = TrainingRun(job).run() if settings.run_type == "train" else evaluate(job)
+                    result = _work(job)
             except BaseException as error:
                 failure = coordinator.fail(error)
                 if (
@@ -73,6 +74,12 @@ def run_worker(
                     Failure.of(LockstepError(late), topology.rank, coordinator.update), FINISHED_TEARDOWN_SECONDS
                 )
             return result
+
+
+def _work(job: Job) -> Result:
+    if job.config.diagnoses:
+        return diagnose(job)
+    return TrainingRun(job).run() if job.config.settings.run_type == "train" else evaluate(job)
 
 
 def _shared_settings(config: Config) -> dict[str, object]:

@@ -10,7 +10,7 @@ from typing import Any
 
 from framework.config.composition.compose import Experiment
 from framework.config.composition.overrides import Overrides, parse_overrides
-from framework.distributed.topology import read_topology, unused_slurm_nodes
+from framework.distributed.environment import read_topology, unused_slurm_nodes
 from framework.errors import ConfigError
 from framework.sweeps import states
 from framework.sweeps.controller import Request, SweepController

@@ -1,7 +1,7 @@
 """One start of a sweep: check every trial, enter the new ones in the ledger, and start what is left to do."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,11 +12,13 @@ from framework.config.snapshot import Snapshot, take_snapshot
 from framework.distributed.placement import usable_cpus
 from framework.records.status import now
 from framework.sweeps import states
+from framework.sweeps.executors.claim import Claim
 from framework.sweeps.executors.local import Runner
 from framework.sweeps.executors.slots import Slot, allocation_slots, machine_slots, visible_gpus
 from framework.sweeps.executors.slurm import Submitter
 from framework.sweeps.executors.slurm_options import SlurmOptions
 from framework.sweeps.executors.trial_main import begin_output, write_job_spec
+from framework.sweeps.executors.turns import submit_in_turns
 from framework.sweeps.grid import Values
 from framework.sweeps.ledger import Ledger, SweepFolder, Trial, label
 from framework.sweeps.planning import Planned, blaming, check_components, plan
@@ -74,17 +76,35 @@ class SweepController:
                 return
             slots = [] if self._request.submits else self._slots(work)
             snapshot = self._write_job_specs(work, ledger)
-            if self._request.submits:
-                trials = [(trial, self._workers(planned)) for trial, planned in work]
-                jobs = self._submitter(snapshot).submit(ledger, trials)
-                log.info(f"Submitted {len(work)} of {len(self._planned)} trials, as SLURM job {', '.join(jobs)}.")
-                return
-            runner = Runner(self._folder, slots)
-            for trial, _ in work:
-                trial.runner, trial.state = runner.name, "queued"
+            go_on = self._submit(ledger, work, snapshot) if self._request.submits else self._queue_here(work, slots)
+        go_on()
+
+    def _submit(self, ledger: Ledger, work: Work, snapshot: Snapshot) -> Callable[[], None]:
+        """Return what is left to do once the ledger is free."""
+        submitter, trials = self._submitter(snapshot), [(trial, self._workers(planned)) for trial, planned in work]
+        jobs = submitter.submit(ledger, trials)
+        waiting = [item for item in trials if not item[0].slurm_job]
+        if jobs:
+            count = len(trials) - len(waiting)
+            log.info(f"Submitted {count} of {len(self._planned)} trials, as SLURM job {', '.join(jobs)}.")
+        if not waiting:
+            return lambda: None
+        claim = Claim(self._folder)
+        for trial, _ in waiting:
+            trial.runner, trial.state = claim.name, "queued"
+        log.info(
+            f"SLURM lets you queue no more jobs. This command stays, and submits the other {len(waiting)} as jobs end. "
+            "If you stop it, the same command goes on."
+        )
+        return lambda: submit_in_turns(submitter, waiting, claim)
+
+    def _queue_here(self, work: Work, slots: list[Slot]) -> Callable[[], None]:
+        runner, slurm = Runner(self._folder, slots), self._request.slurm
+        for trial, _ in work:
+            trial.runner, trial.state = runner.claim.name, "queued"
         log.info(f"Running {len(work)} of {len(self._planned)} trials, {len(slots)} at a time, in {self._folder.root}")
-        slurm = self._request.slurm
-        runner.run([(trial, slurm.srun(self._workers(planned)) if slurm else []) for trial, planned in work])
+        commands = [(trial, slurm.srun(self._workers(planned)) if slurm else []) for trial, planned in work]
+        return lambda: runner.run(commands)
 
     def _enter(self, ledger: Ledger) -> Work:
         """Add the trials that the ledger lacks. Return those of this grid that are to be started."""

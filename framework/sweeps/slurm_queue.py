@@ -38,6 +38,10 @@ def jobs_named(name: str) -> dict[str, Job]:
     return {job: Job(state, None if reason == "None" else reason) for job, state, reason in rows}
 
 
+def has_own_jobs() -> bool:
+    return bool(call("squeue", "--all", "--me", "--noheader", "--format=%i").strip())
+
+
 def max_array_size() -> int:
     """0 where arrays are turned off."""
     found = re.search(r"^MaxArraySize\s*=\s*(\d+)", call("scontrol", "show", "config"), re.MULTILINE)

@@ -25,7 +25,7 @@ def refresh(ledger: Ledger, folder: SweepFolder, queue_is_needed: bool = True) -
     @functools.cache
     def is_alive(runner: str) -> bool:
         owner = lock_owner(folder.runner(runner))
-        return bool(owner and owner.is_alive())
+        return bool(owner and owner.is_alive(folder.runner(runner)))
 
     for trial in ledger.trials:
         if trial.slurm_job:

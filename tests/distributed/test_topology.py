@@ -1,7 +1,7 @@
 import pytest
 
+from framework.distributed.environment import read_topology, slurm_gpus_on_node, unused_slurm_nodes
 from framework.distributed.placement import choose_device, place
-from framework.distributed.topology import read_topology, slurm_gpus_on_node, unused_slurm_nodes
 from framework.errors import ConfigError
 from tests.support import runs
 

@@ -17,7 +17,7 @@ from framework.distributed.backends.deepspeed import DeepSpeed
 from framework.distributed.backends.support import from_sums
 from framework.distributed.backends.support.guards import parameters_behind
 from framework.distributed.backends.xla import XLA
-from framework.distributed.topology import read_topology, without_ranks
+from framework.distributed.environment import read_topology, without_ranks
 from framework.launchers.processes.remote import shared_folder
 from framework.launchers.ray import topologies
 from framework.rules import Adversarial, Distillation

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from framework.distributed.backends.base import Backend, World
-from framework.distributed.control.address import LOOPBACK, interface_of
+from framework.distributed.control.address import LOOPBACK
 from framework.utils.imports import optional, require
+from framework.utils.network import interface_of
 
 _NO_TIMEOUT_SECONDS = 7 * 24 * 3600  # The coordinator decides when a wait is a hang, and says why.
 _POLL_SECONDS = 0.0001

@@ -11,8 +11,8 @@ import torch.distributed.nn  # Imported later, it would bind our group as a defa
 from torch import Tensor
 
 from framework.distributed.backends.base import Backend, World
-from framework.distributed.control.address import interface_of
 from framework.errors import ConfigError
+from framework.utils.network import interface_of
 
 Transport = Literal["auto", "gloo", "nccl"]
 

@@ -6,13 +6,11 @@ import secrets
 import socket
 from contextlib import suppress
 from dataclasses import dataclass
-from ipaddress import ip_address
 from pathlib import Path
-
-import psutil
 
 from framework.errors import ConfigError
 from framework.utils.files import refresh, replacing
+from framework.utils.network import is_loopback, own_addresses
 
 LOOPBACK = "127.0.0.1"
 
@@ -31,11 +29,12 @@ class RendezvousAddress:
     one_machine: bool = False
     job: str | None = None  # Shared by the attempts of one elastic job.
     arrival_timeout: float | None = None  # In place of distributed.timeout, where all ranks are known to be ready.
+    shared_folder: str | None = None  # Where nodes that meet at a loopback `address` show that they share a machine.
 
     @property
     def is_private(self) -> bool:
         """Whether all ranks are on this machine."""
-        return self.one_machine or bool(self.address and _is_loopback(self.address[0]))
+        return self.one_machine or bool(self.address and is_loopback(self.address[0]))
 
     def listen(self, port: int = 0) -> socket.socket:
         """A listening socket, open to the network only if other machines must reach it."""
@@ -55,7 +54,7 @@ class RendezvousAddress:
                 raise ConfigError(message) from None
         listener = self.listen()
         port, token = listener.getsockname()[1], secrets.token_hex(16)
-        hosts = [LOOPBACK] if self.one_machine else [socket.gethostname(), *_own_addresses()]
+        hosts = [LOOPBACK] if self.one_machine else [socket.gethostname(), *own_addresses()]
         with replacing(Path(str(self.file))) as partial:
             partial.touch(mode=0o600)
             partial.write_text(json.dumps({"hosts": hosts, "port": port, "token": token}))
@@ -81,26 +80,11 @@ class RendezvousAddress:
         return f"{self.address[0]}:{self.address[1]}" if self.address else f"the address that it writes to {self.file}"
 
 
+def fixed_address(address: tuple[str, int], one_machine: bool, live: Path) -> RendezvousAddress:
+    is_doubtful = is_loopback(address[0]) and not one_machine
+    folder = str(live / f"hosts-{address[1]}") if is_doubtful else None
+    return RendezvousAddress(address, one_machine=one_machine, shared_folder=folder)
+
+
 def address_file(folder: Path, job: str) -> str:
     return str(folder / (re.sub(r"[^\w.-]", "_", job) + ".json"))
-
-
-def interface_of(address: str) -> str | None:
-    """The network interface of this machine that has an address."""
-    for name, entries in psutil.net_if_addrs().items():
-        if any(entry.address.partition("%")[0] == address for entry in entries):
-            return name
-    return None
-
-
-def _own_addresses() -> list[str]:
-    """For clusters whose nodes cannot look up each other's names."""
-    entries = [entry for entries in psutil.net_if_addrs().values() for entry in entries]
-    return [entry.address for entry in entries if entry.family == socket.AF_INET and not _is_loopback(entry.address)]
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"

@@ -9,15 +9,18 @@ import socket
 import threading
 from collections.abc import AsyncIterator
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, Protocol
 
 from framework.distributed.control.address import Endpoint, RendezvousAddress
+from framework.distributed.control.hosts import HostCheck
 from framework.distributed.control.server import MAX_LINE, PROTOCOL, CoordinatorServer, encode, messages, ticks
 from framework.distributed.control.state import DIED, JobState, Limits, Message, never_came, silence_message
 from framework.distributed.control.watchdog import Watchdog
 from framework.distributed.topology import Topology
-from framework.errors import Failure
+from framework.errors import ConfigError, Failure
 from framework.utils.console import EVERY_RANK, log
+from framework.utils.network import addresses_of
 
 
 class Listener(Protocol):
@@ -63,6 +66,7 @@ class SocketClient:
         self._server_host: str | None = None
         self._silence = 0.0
         self._hosting = rendezvous.host() if topology.rank == 0 else None
+        self._hosts = HostCheck(Path(rendezvous.shared_folder)) if rendezvous.shared_folder else None
         self._watchdog = Watchdog(f"rank {topology.rank} on {host}", limits.heartbeat_timeout)
         self._loop = asyncio.new_event_loop()
         self._outbox: asyncio.Queue[Message | None] = asyncio.Queue()
@@ -78,6 +82,8 @@ class SocketClient:
         self._loop.call_soon_threadsafe(self._closing.set)
         self._thread.join()
         self._watchdog.dismiss()
+        if self._hosts:
+            self._hosts.close()
 
     def _run(self) -> None:
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
@@ -128,10 +134,10 @@ class SocketClient:
     async def _connect(self) -> tuple[AsyncIterator[Message], asyncio.StreamWriter]:
         while True:
             endpoint = self._hosting[1] if self._hosting else self._rendezvous.find()
-            for host in endpoint.hosts if endpoint else []:
-                assert endpoint
-                if connection := await self._knock(host, endpoint):
-                    return connection
+            if endpoint:
+                for address in await asyncio.to_thread(addresses_of, endpoint.hosts):
+                    if connection := await self._knock(address, endpoint):
+                        return connection
             await asyncio.sleep(0.1)
 
     async def _knock(self, host: str, endpoint: Endpoint) -> tuple[AsyncIterator[Message], Any] | None:
@@ -158,6 +164,7 @@ class SocketClient:
             if self._listener.failure:
                 continue
             self._check_launcher()
+            self._check_hosts()
             if self._server_host:
                 self._outbox.put_nowait(self._listener.report())
                 if self._silence > self._limits.heartbeat_timeout:
@@ -174,9 +181,19 @@ class SocketClient:
     def _check_launcher(self) -> None:
         if self._topology.launcher_pid not in (None, os.getppid()):
             update = self._listener.update
-            failure = Failure("lost", self._topology.rank, socket.gethostname(), update, "its launcher was killed.")
-            self._outbox.put_nowait({"type": "fail", "failure": vars(failure)})
-            self._listener.accept_failure(failure)
+            self._fail(Failure("lost", self._topology.rank, socket.gethostname(), update, "its launcher was killed."))
+
+    def _check_hosts(self) -> None:
+        if self._hosts and self._listener.update is None and (other := self._hosts.other_host()):
+            error = ConfigError(
+                f"Rank 0's address is {self._rendezvous}, a loopback address, and the job runs on both "
+                f"{socket.gethostname()} and {other}.\nSet launcher.master_addr to a name of rank 0's machine."
+            )
+            self._fail(Failure.of(error, self._topology.rank, None))
+
+    def _fail(self, failure: Failure) -> None:
+        self._outbox.put_nowait({"type": "fail", "failure": vars(failure)})
+        self._listener.accept_failure(failure)
 
     def _blame_server(self, message: str) -> None:
         update = self._listener.update

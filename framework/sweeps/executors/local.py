@@ -5,37 +5,31 @@ import os
 import signal
 import subprocess
 import time
-import uuid
 from collections.abc import Callable, Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 
 from framework.distributed.signals import acknowledge, handling_stop_signals, signal_when_orphaned
 from framework.errors import Interrupted
-from framework.records.lock import RunLock
 from framework.sweeps import states
+from framework.sweeps.executors.claim import Claim
 from framework.sweeps.executors.slots import Slot
 from framework.sweeps.executors.trial_main import begin_output, command_for
 from framework.sweeps.ledger import SweepFolder, Trial, label
 from framework.utils.console import log
 
-_LOCK_SECONDS = 120
 _POLL_SECONDS = 0.1
 
 
 class Runner:
-    """Runs trials from this process. While it keeps its lock file fresh, its waiting trials show as queued."""
-
     def __init__(self, folder: SweepFolder, slots: list[Slot]) -> None:
-        self.name = uuid.uuid4().hex[:8]
         self._folder, self._free = folder, list(slots)
         self._running: dict[subprocess.Popen[bytes], tuple[Trial, Slot]] = {}
         self._signal: int | None = None
-        self._lock = RunLock(folder.runner(self.name), _LOCK_SECONDS, None)
-        self._lock.take()
+        self.claim = Claim(folder)
 
     def run(self, trials: Sequence[tuple[Trial, list[str]]]) -> None:
         """Each trial comes with the srun command for it, or none. A stop signal lets those that run save."""
-        waiting, renewed = list(reversed(trials)), time.monotonic()
+        waiting = list(reversed(trials))
         with closing(self), handling_stop_signals(self._on_signal):
             while self._running or (waiting and not self._signal):
                 while waiting and self._free and not self._signal:
@@ -43,9 +37,7 @@ class Runner:
                 time.sleep(_POLL_SECONDS)
                 for process in [process for process in self._running if process.poll() is not None]:
                     self._note_end(process)
-                if time.monotonic() - renewed > _LOCK_SECONDS / 10:
-                    renewed = time.monotonic()
-                    self._lock.renew()
+                self.claim.renew_if_due()
         if self._signal:
             raise Interrupted(self._signal, "The sweep has stopped; the same command goes on.")
 
@@ -54,21 +46,20 @@ class Runner:
             process.send_signal(slot.stop_signal)
         for process in self._running:
             process.wait()
-        self._lock.release()
-        with suppress(OSError):
-            (self._folder.runner(self.name).live / "hold.lock").unlink(missing_ok=True)
-            os.removedirs(self._folder.runner(self.name).live)
+        self.claim.close()
 
     def _start(self, trial: Trial, srun: list[str], slot: Slot) -> None:
         command, variables = command_for(self._folder.job_spec(trial))
         if slot.nodes:
             # --overlap, since an interactive shell may be a step that holds the allocation's cores.
             command = [*srun, "--overlap", f"--nodelist={','.join(slot.nodes)}", *command]
+        # A pod's count of workers is for one job, and not for each trial.
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith("PET_")}
         prepare: Callable[[], None] = functools.partial(_prepare_child, slot)
         with begin_output(self._folder.output(trial), "started") as output:
             process = subprocess.Popen(
                 command,
-                env=os.environ | variables | slot.variables,
+                env=inherited | variables | slot.variables,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,

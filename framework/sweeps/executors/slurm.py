@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import re
 import shlex
 import sys
 import uuid
@@ -21,14 +22,14 @@ from framework.sweeps.ledger import Ledger, SweepFolder, Trial
 from framework.utils.files import write_text
 
 _MAX_ARRAY = 1000
-_SITE_VARIABLES = (
-    "SLURM_CONF",
-    "SLURM_CONF_SERVER",
-    "SLURM_CLUSTERS",
-    "SBATCH_ACCOUNT",
-    "SBATCH_PARTITION",
-    "SBATCH_QOS",
-)
+_SITE_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS")
+# A site's defaults. sbatch ranks them above a script's #SBATCH lines, so each is passed on only if no line sets it.
+_SITE_DEFAULTS = {"account": "SBATCH_ACCOUNT", "partition": "SBATCH_PARTITION", "qos": "SBATCH_QOS"}
+_SUBMIT_LIMIT = re.compile(r"Submit\w*Limit")  # As in AssocMaxSubmitJobLimit or QOSMaxSubmitJobPerUserLimit.
+
+
+class _QueueFull(ConfigError):
+    """The user may queue no more jobs now."""
 
 
 class _Executor(submitit.SlurmExecutor):
@@ -67,7 +68,10 @@ class Submitter:
         return self._executor(job_name, workers, self.folder.slurm / "batch.json", []).script(min(jobs, _MAX_ARRAY))
 
     def submit(self, ledger: Ledger, trials: Sequence[tuple[Trial, int]]) -> list[str]:
-        """Each trial comes with its workers a node. Those that agree in it share an array. Return the jobs' ids."""
+        """Each trial comes with its workers a node. Those that agree in it share an array. Return the jobs' ids.
+
+        Trials for which the user's limit on queued jobs leaves no room keep no `slurm_job`.
+        """
         size, submitted = max(1, min(_MAX_ARRAY, slurm_queue.max_array_size())), []
         queue = slurm_queue.jobs_named(ledger.job_name)
         if unknown := queue.keys() - {trial.slurm_job for trial in ledger.trials}:
@@ -78,13 +82,23 @@ class Submitter:
         # An array caps only itself, so under a cap it waits for the sweep's earlier jobs.
         earlier = {job.partition("_")[0] for job in queue} if self.at_once else set()
         for workers, group in itertools.groupby(sorted(trials, key=lambda item: item[1]), lambda item: item[1]):
-            while members := [trial for trial, _ in itertools.islice(group, size)]:
-                ids = self._submit(ledger.job_name, workers, members, sorted(earlier))
+            left = [trial for trial, _ in group]
+            while members := left[:size]:
+                try:
+                    ids = self._submit(ledger.job_name, workers, members, sorted(earlier))
+                except _QueueFull:
+                    # An array that waits for the one before it should be as wide as the cap.
+                    if len(members) > (smallest := self.at_once if self.at_once and earlier else 1):
+                        size = max(smallest, len(members) // 2)
+                        continue
+                    if submitted or queue or slurm_queue.has_own_jobs():
+                        return submitted
+                    raise
                 for trial, job in zip(members, ids, strict=True):
-                    trial.slurm_job, trial.state = job, "queued"
+                    trial.slurm_job, trial.runner, trial.state = job, None, "queued"
                 self.folder.write(ledger)
                 submitted.append(ids[0].partition("_")[0])
-                earlier = set(submitted[-1:]) if self.at_once else earlier
+                earlier, left = set(submitted[-1:]) if self.at_once else earlier, left[size:]
         return submitted
 
     def _submit(self, job_name: str, workers: int, trials: list[Trial], after: list[str]) -> list[str]:
@@ -100,15 +114,20 @@ class Submitter:
         }
         write_text(batch, json.dumps(content))
         executor = self._executor(job_name, workers, batch, after)
+        typed = self.options.model_dump() | self.options.flags
+        names = [*_SITE_VARIABLES, *(name for option, name in _SITE_DEFAULTS.items() if not typed.get(option))]
+        settings = {name: os.environ[name] for name in names if name in os.environ}
+        before = set(self.folder.slurm.iterdir()) - {batch}
         try:
-            settings = {name: os.environ[name] for name in _SITE_VARIABLES if name in os.environ}
             with submitit.helpers.clean_env():  # The variables of an allocation around us are not the new job's.
                 os.environ.update(settings)
                 return [job.job_id for job in executor.map_array(int, range(len(trials)))]
         except FailedJobError as error:
-            raise ConfigError(
-                f"SLURM refused the job: {' '.join(str(error).split())}\nCheck the slurm.* options."
-            ) from None
+            for path in set(self.folder.slurm.iterdir()) - before:
+                if path.suffix in (".pkl", ".json", ".sh"):  # Running jobs write their logs here meanwhile.
+                    path.unlink()
+            kind = _QueueFull if _SUBMIT_LIMIT.search(str(error)) else ConfigError
+            raise kind(f"SLURM refused the job: {' '.join(str(error).split())}\nCheck the slurm.* options.") from None
 
     def _executor(self, job_name: str, workers: int, batch: Path, after: list[str]) -> _Executor:
         options = self.options

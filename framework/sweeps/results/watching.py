@@ -64,7 +64,7 @@ def cancel(folder: SweepFolder) -> None:
             owner = lock_owner(folder.runner(runner))
             if owner and owner.host != socket.gethostname():
                 raise LockstepError(f"the sweep runs on {owner.host}, as pid {owner.pid}. Cancel it there.")
-            if owner and owner.is_alive():
+            if owner and owner.is_alive(folder.runner(runner)):
                 os.kill(owner.pid, signal.SIGTERM)
     log.info(f"Cancelled {len(active)} trials. Those that were running save first; running the sweep again goes on.")
 

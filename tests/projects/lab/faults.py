@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from framework.distributed.topology import read_topology
+from framework.distributed.environment import read_topology
 
 
 def record(event, **details):

@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
 import framework
-from framework.distributed.topology import read_topology
+from framework.distributed.environment import read_topology
 
 
 def points(split, size, classes):
