@@ -138,5 +138,5 @@ def entry(values: Mapping[str, Any], key: str, holder: Literal["batch", "output"
         f"The {'batch' if holder == 'batch' else 'output of the model'} has no '{key}'. {suggest(key, values)}\n"
         f"Rename the entry, or set {setting} on the loss or metric that reads it."
         + f" {OTHER_OBJECTIVE}"
-        * any("embedding" in str(name) for name in values)
+        * any("embed" in str(name) for name in values)
     )

@@ -8,6 +8,7 @@ import re
 import runpy
 import shlex
 import sys
+from argparse import Namespace
 from contextlib import chdir, nullcontext
 from unittest import mock
 
@@ -29,6 +30,7 @@ from tests.support.multimodal import shop
 from tests.support.processes import ROOT
 from tests.support.stand_ins import offline, write_all
 
+NO_FLAGS = dict.fromkeys(("config_path", "config_name", "config_dir"))
 GROUPS = ("dataset", "model", "model/image_encoder", "model/text_encoder", "optimizer", "scheduler", "metrics")
 SHIPPED_OPTIONS = [
     f"{group}={option}" for group in GROUPS for option in projects.group_options(group, projects.search_path([]))
@@ -54,7 +56,9 @@ def stand_ins(generated, tmp_path, server):
         if "=fashion_mnist" in " ".join(words):
             return fashion
         is_a_run = "training.max_updates=2" in words and not any(word.startswith("-") for word in words)
-        return offline(*split_experiment(words)) if is_a_run and "=" in words[0] else []
+        return (
+            offline(*split_experiment(Namespace(overrides=words, **NO_FLAGS))) if is_a_run and "=" in words[0] else []
+        )
 
     return overrides
 

@@ -3,7 +3,8 @@
 import argparse
 from contextlib import suppress
 
-from framework.cli.arguments import compose_from
+from framework.cli.arguments import split_experiment
+from framework.config.composition.compose import compose
 from framework.distributed.environment import read_topology
 from framework.utils.imports import heavy_imports
 
@@ -18,7 +19,7 @@ _SOURCES = {
 
 
 def run(options: argparse.Namespace) -> None:
-    config = compose_from(options, fallback=["config=digits", "env.save_dir=runs/doctor"])
+    config = compose(*split_experiment(options, fallback=["digits", "env.save_dir=runs/doctor"]))
     limits = config.settings.distributed.model_copy(update={"timeout": _PATIENCE, "heartbeat_timeout": _PATIENCE})
     settings = config.settings.model_copy(update={"distributed": limits, "run_type": "train"})
     config = config.model_copy(update={"settings": settings, "diagnoses": True})

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
+from framework.cli.arguments import add_hydra_flags
 from framework.sweeps.flags import EXAMPLES, add_sweep_flags
 from framework.utils.commands import Parser, exit_code_of
 
@@ -48,11 +49,13 @@ def _parser() -> argparse.ArgumentParser:
     sweep.add_argument("overrides", nargs="*", metavar="key=value", help="config=, then values and SLURM options")
     add_sweep_flags(sweep)
     verify = commands.add_parser("verify", help="check that an experiment gives one result on any layout")
-    verify.add_argument("overrides", nargs="+", metavar="key=value", help="config=, then overrides, as for train")
+    verify.add_argument("overrides", nargs="*", metavar="key=value", help="config=, then overrides, as for train")
     verify.add_argument("--updates", type=int, default=6, help="updates in each trial (default: 6)")
     verify.add_argument("--workers", type=int, default=2, help="processes to compare with one (default: 2)")
     doctor = commands.add_parser("doctor", help="start as a job would, and check ranks, disk and network")
     doctor.add_argument("overrides", nargs="*", metavar="key=value", help="the job's config= and overrides, if any")
+    for command in (sweep, verify, doctor):
+        add_hydra_flags(command)
     infer = commands.add_parser("infer", help="print a trained model's prediction for one sample, as JSON")
     infer.add_argument("run", metavar="FOLDER", help="a finished run, or a copy of its model/")
     infer.add_argument("--image", metavar="FILE")

@@ -8,13 +8,15 @@ from pathlib import Path
 from framework.cli.arguments import split_experiment
 from framework.config.composition.compose import compose
 from framework.errors import ConfigError
+from framework.utils.console import show_warnings
 from framework.utils.imports import heavy_imports
 
 
 def run(options: argparse.Namespace) -> int:
     if options.updates < 2 or options.workers < 2:
         raise ConfigError("--updates and --workers must each be at least 2.")
-    config = compose(*split_experiment(options.overrides))
+    config = compose(*split_experiment(options))
+    show_warnings(config.warnings)
 
     with heavy_imports():
         from framework.launchers.processes.prefork import preforked_workers

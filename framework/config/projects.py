@@ -7,10 +7,14 @@ import importlib
 import importlib.metadata
 import importlib.util
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
+from omegaconf.basecontainer import BaseContainer
+
+from framework.config.tree import as_list
 from framework.errors import ConfigError, suggest
 
 ENTRY_POINT = "lockstep.projects"
@@ -28,6 +32,14 @@ def project_of(config_file: Path) -> Path | None:
         if folder.name == "configs":
             return None if folder.parent in (SHIPPED, *shipped_projects()) else folder.parent
     return None
+
+
+def named_in(config: Mapping[str, Any]) -> list[Path]:
+    """Those of a file's `env.user_dir` that are known before anything is resolved."""
+    env = config.get("env")
+    named = as_list(env.get("user_dir") if isinstance(env, dict) else None)
+    folders = [Path(folder).expanduser().resolve() for folder in named if isinstance(folder, str)]
+    return list(filter(Path.is_dir, folders))
 
 
 def shipped_projects() -> list[Path]:
@@ -89,6 +101,7 @@ def importable(projects: Sequence[Path]) -> Iterator[None]:
     The modules are forgotten afterwards, so that a later run in this process sees edits, or a namesake project.
     """
     path_before, modules_before = list(sys.path), set(sys.modules)
+    resolvers_before = set(BaseContainer._resolvers)
     # Appended, so that a file that happens to lie beside a project hides no installed package.
     sys.path += [str(folder) for project in projects for folder in (project.parent, project)]
     importlib.invalidate_caches()
@@ -99,6 +112,9 @@ def importable(projects: Sequence[Path]) -> Iterator[None]:
         for name in set(sys.modules) - modules_before:
             if name.partition(".")[0] in ours and not _is_foreign(name, projects):
                 del sys.modules[name]
+        # OmegaConf refuses a name that it knows, so a module that registers a resolver could not be imported again.
+        for name in BaseContainer._resolvers.keys() - resolvers_before:
+            BaseContainer._resolvers.pop(name)
         sys.path[:] = path_before
 
 

@@ -21,6 +21,7 @@ class Config(BaseModel):
     command: list[str]
     reads_clock: bool  # It used ${now:...}, so a second composition would differ.
     started_at: float  # When the command began, for training.max_minutes.
+    warnings: list[str] = []  # Of composing, for whoever starts the run to show.
     quiet: bool = False  # Nothing goes to the screen.
     diagnoses: bool = False  # The workers run `lockstep doctor`, and train nothing.
     project_copies: list[str] | None = None  # For workers on machines that may not have `env.user_dir`.

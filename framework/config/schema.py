@@ -145,7 +145,8 @@ def _explain(error: Any) -> tuple[str, str]:
         advice = "Nest it, a level to a line." if "." in name else f"Did you mean '{elsewhere[0]}'?"
     else:
         advice = suggest(name, [key.rpartition(".")[2] for key in keys if key.rpartition(".")[0] == parent], shown=24)
-    return dotted(path), f"unknown key. {advice}"
+    own = "\nA value of your own may stand at the top if an interpolation reads it." * (not parent and "." not in name)
+    return dotted(path), f"unknown key. {advice}{own}"
 
 
 def _keys(section: type[Section]) -> Iterator[str]:

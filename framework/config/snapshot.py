@@ -1,5 +1,6 @@
 """A copy of the code as it was at submission: the user's projects, and Lockstep itself."""
 
+import glob
 import hashlib
 import itertools
 import os
@@ -38,7 +39,10 @@ class Snapshot:
         return self == other or dialect(self.library / "framework") == dialect(other.library / "framework")
 
     def copy_of(self, project: Path) -> Path:
-        return self.root / _place_of(project)
+        """A project that has moved since is known by its name."""
+        copy = self.root / _place_of(project)
+        namesakes = [] if copy.exists() else list(self.root.glob(f"projects/*/{glob.escape(project.name)}"))
+        return namesakes[0] if len(namesakes) == 1 else copy
 
     def import_path(self, user_projects: Sequence[Path]) -> list[str]:
         """This process's own path, but with each copy before its original."""
@@ -50,6 +54,13 @@ class Snapshot:
             copy = owner and self.copy_of(owner) / entry.relative_to(owner)
             path.append(copy if copy and copy.exists() and not copy.is_symlink() else entry)
         return [str(entry) for entry in dict.fromkeys(path)]
+
+
+def moved_with(project: str, run: Path) -> str:
+    """A trial names its project's copy by where the sweep lay then: SWEEP/code/SNAPSHOT/projects/HASH/NAME."""
+    inside = Path(project).parts[-5:]
+    moved = run.parent.parent.joinpath(*inside)
+    return str(moved) if inside[:3:2] == ("code", "projects") and moved.is_dir() else project
 
 
 def take_snapshot(parent: Path, user_projects: Sequence[Path]) -> Snapshot:

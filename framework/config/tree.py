@@ -1,6 +1,7 @@
 """The config while it is being composed: values, where each came from, and the replace-or-merge rule."""
 
 import copy
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -9,6 +10,9 @@ from framework.errors import ConfigError, SettingError
 
 COMPONENTS = ("dataset", "model", "optimizer", "scheduler", "update_rule", "backend", "launcher")
 COMPONENT_MAPS = ("losses", "metrics", "callbacks", "loggers", "optimizers")
+
+_SECTIONS = ("parameter_groups", "training", "checkpoint", "prediction", "distributed", "env", "hydra")
+_ALIAS = re.compile(r"\$\{(\w[\w.]*)\}")
 
 KeyPath = tuple[Any, ...]
 
@@ -43,10 +47,31 @@ def locating_settings(origins: Mapping[str, str]) -> Iterator[None]:
         raise error_at(origins, error.key, error.message) from error.__cause__
 
 
+def with_text_replaced(value: Any, old: str, new: str) -> Any:
+    if isinstance(value, dict):
+        return {key: with_text_replaced(item, old, new) for key, item in value.items()}
+    if isinstance(value, list):
+        return [with_text_replaced(item, old, new) for item in value]
+    return value.replace(old, new) if isinstance(value, str) else value
+
+
 class Tree:
-    def __init__(self, source: str) -> None:
+    def __init__(self, source: str, replaces: bool = True) -> None:
         self.values: dict[str, Any] = {}
         self.origins: dict[str, str] = {"": source}
+        self.replaces = replaces  # False merges every mapping, as Hydra does.
+        self.has_replaced = False  # Whether that has cost a key that a file or the command had set.
+
+    def copy(self, replaces: bool = True) -> "Tree":
+        other = Tree("", replaces)
+        other.values, other.origins = copy.deepcopy(self.values), dict(self.origins)
+        return other
+
+    def get(self, path: KeyPath) -> Any:
+        node: Any = self.values
+        for key in path:
+            node = node.get(key) if isinstance(node, dict) else None
+        return node
 
     def merge(self, path: KeyPath, value: Any, origin: Callable[[KeyPath], str]) -> None:
         """A mapping merges into what is there, unless it has a `_target_`. Anything else replaces it."""
@@ -56,11 +81,15 @@ class Tree:
             return
         parent, key = self._parent(path, origin)
         existing = parent[key] if isinstance(parent, list) else parent.get(key)
-        if value is None and len(path) == 1 and isinstance(existing, dict) and key not in COMPONENTS + COMPONENT_MAPS:
+        if value is None and len(path) == 1 and isinstance(existing, dict) and key in _SECTIONS:
             return  # A heading with every line under it commented out.
+        if isinstance(value, str) and value == "???" and dotted(path) in self.origins:
+            return  # As in OmegaConf. One of Lockstep's defaults does not count as a value.
         if value is None and len(path) == 1 and key in COMPONENT_MAPS:
             value = dict.fromkeys(existing or {})
-        if not (isinstance(value, Mapping) and isinstance(existing, dict)) or is_component(value):
+        if isinstance(value, Mapping) and isinstance(existing, str) and (alias := _ALIAS.fullmatch(existing)):
+            existing = parent[key] = copy.deepcopy(self.get(tuple(alias[1].split("."))))
+        if not (isinstance(value, Mapping) and isinstance(existing, dict)) or (self.replaces and is_component(value)):
             self.remove_origins(path)
             parent[key] = {} if isinstance(value, Mapping) else copy.deepcopy(value)  # An override may edit a list.
             self.origins[dotted(path)] = origin(path)
@@ -79,15 +108,17 @@ class Tree:
         parent, key = self._parent(path, lambda _: origin)
         if isinstance(parent, dict) and key not in parent:
             raise ConfigError(f"{origin}: {dotted(path)}: is not set, so it cannot be removed.")
-        if path[0] in COMPONENTS + COMPONENT_MAPS and len(path) > 1 + (path[0] in COMPONENT_MAPS):
-            del parent[key]  # An argument: the constructor's default applies.
+        is_argument = path[0] in COMPONENTS + COMPONENT_MAPS and len(path) > 1 + (path[0] in COMPONENT_MAPS)
+        if is_argument or path[0] not in (*COMPONENTS, *COMPONENT_MAPS, *_SECTIONS):
+            del parent[key]  # For an argument, the constructor's default then applies.
         else:
             self.merge(path, None, lambda _: origin)  # Kept as null, or a saved config would get the default back.
 
     def remove_origins(self, path: KeyPath) -> None:
-        if dotted(path) in self.origins:
-            prefix = dotted(path) + "."
+        if isinstance(self.get(path), dict | list) or any(str(key).isdigit() for key in path):
+            prefix, count = dotted(path) + ".", len(self.origins)
             self.origins = {key: place for key, place in self.origins.items() if not key.startswith(prefix)}
+            self.has_replaced |= len(self.origins) < count
 
     def _parent(self, path: KeyPath, origin: Callable[[KeyPath], str]) -> tuple[Any, Any]:
         node: Any = self.values

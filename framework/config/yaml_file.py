@@ -22,12 +22,17 @@ MAX_VALUES = 100_000  # With aliases expanded.
 @dataclass(frozen=True)
 class YamlFile:
     path: Path
-    content: dict[str, Any]
+    content: Any  # A dict or, for an option, also a list.
     lines: dict[str, int]  # Dotted key -> line number.
     package: str | None  # From Hydra's `# @package` header.
 
     def place(self, key: str) -> str:
         return f"{self.path}:{self.lines[key]}" if key in self.lines else str(self.path)
+
+    def as_primary(self) -> "YamlFile":
+        if not isinstance(self.content, dict):
+            raise ConfigError(f"{self.place('0')}: expected lines of the form 'key: value'.")
+        return self
 
 
 def read_yaml(path: Path) -> YamlFile:
@@ -48,7 +53,7 @@ def _parse(path: Path, raw: bytes) -> YamlFile:
         root = yaml.compose(raw, yaml.SafeLoader)
         if root is None:
             return YamlFile(path, {}, {}, None)
-        if not isinstance(root, yaml.MappingNode):
+        if not isinstance(root, yaml.MappingNode | yaml.SequenceNode):
             raise ConfigError(f"{path}:{root.start_mark.line + 1}: expected lines of the form 'key: value'.")
         lines = _key_lines(path, root, "")
         # OmegaConf's reader, unlike plain YAML 1.1, takes 1e-4 for a number.

@@ -51,6 +51,8 @@ class Components:
         self._components: dict[str, Component] = {}
         checked = {} if known is None else known
         for key, spec in components_of(config.settings).items():
+            if _kind_of(key) in ("optimizer", "scheduler"):  # Hydra projects leave these to be called with the rest.
+                spec = {name: value for name, value in spec.items() if name != "_partial_"}
             if (text := repr((key, spec))) not in checked:
                 checked[text] = Component(key, spec, config.error, entry_keys)
             self._components[key] = checked[text]

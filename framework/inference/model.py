@@ -13,6 +13,7 @@ from torch import nn
 from framework.checkpoint.weights import load_weights
 from framework.config import projects
 from framework.config.instantiate import Component
+from framework.config.snapshot import moved_with
 from framework.config.tree import as_list, is_component
 from framework.data.processors.base import collate
 from framework.errors import ConfigError, DataError, abridge, suggest
@@ -95,7 +96,8 @@ def load_model(
         raise DataError(f"{file} does not describe a model. Copy it again.")
     if not trust:
         _refuse_foreign_code(specs, file)
-    folders = [Path(folder).expanduser().resolve() for folder in as_list(user_dir or saved.get("user_dir"))]
+    at_training = [moved_with(str(folder), file.resolve().parent.parent) for folder in as_list(saved.get("user_dir"))]
+    folders = [Path(folder).expanduser().resolve() for folder in as_list(user_dir) or at_training]
     info = saved.get("info") or {}
 
     def error(key: str, message: str) -> ConfigError:

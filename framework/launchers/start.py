@@ -12,7 +12,7 @@ from framework.factory.components import Components, experiment_scope
 from framework.launchers.processes.prefork import ELASTIC_STARTS, PreforkedWorker, preforked_workers
 from framework.public import PUBLIC
 from framework.records.result import Result
-from framework.utils.console import screen_output
+from framework.utils.console import log, screen_output
 from framework.utils.imports import heavy_imports, import_training_libraries
 
 
@@ -26,6 +26,8 @@ def train(config: Experiment, overrides: Overrides = ()) -> Result:
 
 def start(config: Config, preforked: list[PreforkedWorker] | None = None, owns_process: bool = False) -> Result:
     with experiment_scope(config), screen_output(is_main_process=not config.quiet):
+        for warning in config.warnings if read_topology().rank == 0 else ():
+            log.warning(warning)
         components = Components(config)
         launcher = components["launcher"].build()
         if owns_process and config.settings.run_type == "train" and getattr(launcher, "runs_in_process", False):

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from framework.config.composition.layers import as_list
 from framework.config.resolved import Config
+from framework.config.tree import as_list
 from framework.records.status import now
 
 

@@ -5,7 +5,6 @@ import time
 import uuid
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -13,7 +12,7 @@ from framework.distributed.backends.base import Backend, World
 from framework.errors import LockstepError, abridge
 from framework.records.result import Result
 from framework.run.job import Job
-from framework.utils.console import log
+from framework.utils.console import log, table
 from framework.utils.files import RunFolder, refresh
 
 _ELEMENTS = 2**20
@@ -26,7 +25,7 @@ def diagnose(job: Job) -> Result:
     own |= {"cores": world.placement.cores, "address": world.placement.address, "run folder": _sees(folder, world)}
     ranks = world.exchange("findings", own)
     log.info(f"Workers: {world.size}, nodes: {world.placement.nodes}. Every rank has reached rank 0.")
-    log.info(_table([{"rank": rank, **found} for rank, found in enumerate(ranks)]))
+    log.info(table([["rank", *own], *([rank, *found.values()] for rank, found in enumerate(ranks))]))
     if blind := sorted({found["host"] for found in ranks if found["run folder"] != "seen"}):
         raise LockstepError(
             f"{abridge(blind)} cannot see or write {folder.root}. Set env.save_dir to a disk that all nodes share."
@@ -79,9 +78,3 @@ def _time_all_reduce(backend: Backend, world: World) -> float:
         if total != world.size:
             raise LockstepError(f"the all-reduce summed a 1 from each of {world.size} ranks to {total}.")
     return seconds
-
-
-def _table(rows: list[dict[str, Any]]) -> str:
-    lines = [list(rows[0]), *([str(value) for value in row.values()] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)

@@ -10,6 +10,7 @@ from typing import Any
 
 from framework.config.composition.compose import Experiment
 from framework.config.composition.overrides import Overrides, parse_overrides
+from framework.config.config_name import ConfigName
 from framework.distributed.environment import read_topology, unused_slurm_nodes
 from framework.errors import ConfigError
 from framework.sweeps import states
@@ -83,6 +84,8 @@ def sweep(
 
 
 def name_of(config: Experiment) -> str:
+    if isinstance(config, ConfigName):
+        return Path(config.name).stem
     return Path(config).stem if isinstance(config, str | os.PathLike) else "sweep"
 
 
@@ -134,12 +137,13 @@ def _request(script: Script, arguments: Sequence[str], options: argparse.Namespa
         at_once=options.at_once or script.at_once,
         metric=options.metric or script.metric,
         retry_failed=options.retry_failed,
+        prefixes=typed.prefixes,
     )
 
 
 def _trials(script: Script, typed: SweepArguments, options: argparse.Namespace) -> list[Values]:
     """A key on the command line takes the place of the script's values for it."""
-    replaced = {".".join(override.path) for override in typed.fixed} | typed.grid.keys()
+    replaced = {key for item in typed.fixed for key in (item.key, ".".join(item.path))} | typed.grid.keys()
     grid = {key: values for key, values in script.grid.items() if key not in replaced} | typed.grid
     for tied in (key for key in grid if isinstance(key, tuple) and key not in typed.grid):
         if clash := replaced & set(tied):

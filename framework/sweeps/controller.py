@@ -1,14 +1,16 @@
 """One start of a sweep: check every trial, enter the new ones in the ledger, and start what is left to do."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from framework.config import projects, run_hash
 from framework.config.composition.compose import Experiment
+from framework.config.composition.hydra_node import RUN_FOLDER
 from framework.config.composition.overrides import Override
 from framework.config.snapshot import Snapshot, take_snapshot
+from framework.config.tree import with_text_replaced
 from framework.distributed.placement import usable_cpus
 from framework.records.status import now
 from framework.sweeps import states
@@ -39,6 +41,7 @@ class Request:
     at_once: int | None
     metric: str | None
     retry_failed: bool
+    prefixes: Mapping[str, str]
 
     @property
     def submits(self) -> bool:
@@ -49,7 +52,7 @@ class SweepController:
     def __init__(self, request: Request) -> None:
         self._request, self._folder, slurm = request, request.folder, request.slurm
         self.names: set[str] = set()  # Of this grid's trials, once they are entered.
-        self._planned = plan(request.experiment, request.fixed, request.grid)
+        self._planned = plan(request.experiment, request.fixed, request.grid, request.prefixes)
         for trial in self._planned:
             with blaming(trial.values):
                 self._workers(trial)
@@ -147,7 +150,9 @@ class SweepController:
 
     def _write_job_spec(self, trial: Trial, planned: Planned, snapshot: Snapshot, library: Path) -> None:
         config, originals = planned.config.model_dump(), planned.config.user_projects
-        settings = config["settings"]
+        config["settings"] = settings = with_text_replaced(
+            config["settings"], RUN_FOLDER, str(self._folder.run(trial).root)
+        )
         settings["env"]["save_dir"] = str(self._folder.run(trial).root)
         copies = [snapshot.copy_of(project) for project in originals]
         settings["env"]["user_dir"] = [str(copy) for copy in copies] or None

@@ -19,6 +19,7 @@ class SweepArguments:
     grid: dict[str | tuple[str, ...], Any] = field(default_factory=dict)
     fixed: list[Override] = field(default_factory=list)
     slurm: dict[str, Any] = field(default_factory=dict)
+    prefixes: dict[str, str] = field(default_factory=dict)  # The + or ++ of a key that varies.
 
 
 def parse_arguments(arguments: Sequence[str]) -> SweepArguments:
@@ -31,7 +32,9 @@ def parse_arguments(arguments: Sequence[str]) -> SweepArguments:
         elif (values := _swept(key, text)) is None:
             found.fixed.append(parse_override(argument))
         else:
-            names = tuple(name.strip().lstrip("+") for name in key.split(","))
+            keys = [Override.of(name.strip(), None) for name in key.split(",")]
+            names = tuple(item.key for item in keys)
+            found.prefixes |= {item.key: item.prefix for item in keys}
             found.grid[names if len(names) > 1 else names[0]] = values
     return found
 

@@ -1,14 +1,14 @@
 """Every trial's config, composed and checked before any is started."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from framework.config import run_hash
 from framework.config.composition.compose import Experiment, compose
-from framework.config.composition.overrides import Override, parse_overrides
+from framework.config.composition.overrides import Override
 from framework.config.composition.sources import Sources
 from framework.config.resolved import Config
 from framework.config.schema import components_of
@@ -16,6 +16,7 @@ from framework.config.tree import locating_settings
 from framework.errors import ConfigError, suggest
 from framework.sweeps.grid import Values
 from framework.sweeps.ledger import Ranking, label
+from framework.utils.console import log
 from framework.utils.imports import heavy_imports
 
 
@@ -32,18 +33,23 @@ class Planned:
         return None if count is None else int(count)
 
 
-def plan(experiment: Experiment, fixed: Sequence[Override], grid: list[Values]) -> list[Planned]:
+def plan(
+    experiment: Experiment, fixed: Sequence[Override], grid: list[Values], prefixes: Mapping[str, str]
+) -> list[Planned]:
     """Trials that come to the same settings, as 1e-3 and 0.001 do, are one."""
     sources = Sources()
     planned: dict[str, Planned] = {}
     for values in grid:
         with blaming(values):
-            config = compose(experiment, [*fixed, *parse_overrides(values)], sources)
+            varied = [Override.of(prefixes.get(key, "") + key, value) for key, value in values.items()]
+            config = compose(experiment, [*fixed, *varied], sources, in_sweep=True)
             _check_settings(config)
         settings = run_hash.hashed_settings(config.settings)
         # A sweep may compare what leaves the result alone, such as backends.
         settings |= {key: value for key, value in values.items() if run_hash.is_runtime_setting(key)}
         planned.setdefault(run_hash.full_digest(settings), Planned(values, config, settings))
+    for warning in dict.fromkeys(warning for trial in planned.values() for warning in trial.config.warnings):
+        log.warning(warning)
     return list(planned.values())
 
 

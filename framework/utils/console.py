@@ -2,7 +2,7 @@
 
 import logging
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -67,3 +67,15 @@ def show_error(error: BaseException) -> None:
 def duration(seconds: float) -> str:
     minutes, second = divmod(round(seconds), 60)
     return f"{minutes // 60}:{minutes % 60:02}:{second:02}"
+
+
+def show_warnings(warnings: Iterable[str]) -> None:
+    with screen_output(is_main_process=True):
+        for warning in warnings:
+            log.warning(warning)
+
+
+def table(rows: Sequence[Sequence[object]]) -> str:
+    lines = [[str(value) for value in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)

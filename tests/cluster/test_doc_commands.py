@@ -43,6 +43,8 @@ def test_a_documented_launch(cluster, start, tmp_path, lines):
         output = command.expect(0)
     if lines[0].startswith("lockstep verify"):
         assert "Verification passed" in output
+    elif "lockstep doctor" in lines[0]:
+        assert "Workers: 2, nodes: 2. Every rank has reached rank 0." in output
     else:
         (run,) = [status.parent for status in tmp_path.rglob("status.json")]
         assert runs.status(run)["state"] == "finished"

@@ -158,3 +158,45 @@ def test_without_srun_a_run_is_refused_and_a_sweep_uses_the_whole_allocation(slu
     assert re.match(r"Error: This job has 2 nodes, and without srun .*\nStart it with `srun .*\nexit 2\n", output)
     assert "2 finished" in output
     assert {event["host"] for event in runs.events(tmp_path / "all", "update")} == {"node1", "node2"}
+
+
+def test_what_the_user_typed_outranks_the_sites_variables(slurm, tmp_path, monkeypatch):
+    monkeypatch.setenv("SBATCH_PARTITION", "nowhere")
+    monkeypatch.setenv("SBATCH_ACCOUNT", "site")
+    words = ["sweep", f"config={runs.NOISY}", "slurm.partition=debug", "slurm.extra.hold=true"]
+    assert lockstep.main([*words, "--folder=typed", "slurm.account=mine"]) == 0
+    assert lockstep.main([*words, "--folder=left"]) == 0
+    assert sorted(slurm("squeue", "--noheader", "--format=%a").split()) == ["mine", "site"]
+
+
+# The limit needs SLURM's accounting database. This stands in front of the real sbatch, and refuses in its words.
+LIMITED = """#!/bin/bash
+last=$(sed -n 's/.*--array=0-\\([0-9]*\\).*/\\1/p' "$1")
+(($(squeue --noheader --array | wc -l) + ${last:-0} + 1 <= LIMIT)) && exec SBATCH "$@"
+echo "sbatch: error: AssocMaxSubmitJobLimit" >&2
+exit 1
+"""
+
+
+def test_more_trials_than_a_user_may_queue_are_submitted_in_turns(slurm, cluster, start, tmp_path, monkeypatch, capsys):
+    (tmp_path / "sbatch").write_text(LIMITED.replace("SBATCH", str(cluster.client("sbatch"))))
+    (tmp_path / "sbatch").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    words = [f"config={runs.NOISY}", "--seeds=5", "slurm.extra.hold=true", "--folder=sweep"]
+    monkeypatch.setenv("LIMIT", "0")
+    assert lockstep.main(["sweep", *words]) == 2
+    assert "AssocMaxSubmitJobLimit" in capsys.readouterr().err
+    command = start(TRAIN, "-m", *words, env={"LIMIT": 2})
+
+    def jobs():
+        return [trial["slurm_job"] for trial in trials(tmp_path / "sweep") if trial["slurm_job"]]
+
+    wait_until(lambda: "submits the other 3" in command.output, explain=lambda: command.output)
+    assert lockstep.main(["sweep", *words]) == 0
+    assert "No trial is left to start" in capsys.readouterr().out
+    slurm("scancel", *jobs())
+    wait_until(lambda: len(jobs()) == 4, explain=lambda: command.output)
+    assert lockstep.main(["sweep", "--cancel", "--folder=sweep"]) == 0
+    assert "1 trials are not submitted; the same command goes on" in command.expect(143)
+    wait_until(lambda: not slurm("squeue", "--noheader"), 60)
+    assert len(list((tmp_path / "sweep" / "slurm").glob("batch-*"))) == len({job.partition("_")[0] for job in jobs()})

@@ -1,8 +1,11 @@
+import socket
+
 import pytest
 
 from framework.distributed.environment import read_topology, slurm_gpus_on_node, unused_slurm_nodes
 from framework.distributed.placement import choose_device, place
 from framework.errors import ConfigError
+from framework.utils.network import addresses_of
 from tests.support import runs
 
 BATCH = {
@@ -19,6 +22,13 @@ MPI |= {"OMPI_COMM_WORLD_LOCAL_SIZE": "2", "OMPI_COMM_WORLD_NODE_RANK": "1"}
 HOROVOD = {"HOROVOD_RANK": "2", "HOROVOD_SIZE": "3", "HOROVOD_LOCAL_RANK": "0", "HOROVOD_CROSS_RANK": "1"}
 TORCHRUN = {"RANK": "1", "WORLD_SIZE": "2", "LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "2", "GROUP_RANK": "0"}
 TORCHRUN |= {"MASTER_ADDR": "localhost", "MASTER_PORT": "29500", "TORCHELASTIC_RUN_ID": "none"}
+MASTER = {"MASTER_ADDR": "job-master-0", "MASTER_PORT": "23456"}
+PYXIS = STEP | MASTER | {"RANK": "5", "WORLD_SIZE": "7", "LOCAL_RANK": "1"}
+TRAIN_JOB = {"PET_NNODES": "3", "PET_NODE_RANK": "2", "PET_NPROC_PER_NODE": "auto"}
+TRAIN_JOB |= {f"PET_{name}": value for name, value in MASTER.items()}
+PYTORCH_JOB = TRAIN_JOB | MASTER | {"PET_NPROC_PER_NODE": "8", "RANK": "2", "WORLD_SIZE": "24"}
+MPICH = {"PMI_RANK": "3", "PMI_SIZE": "4", "MPI_LOCALRANKID": "1", "MPI_LOCALNRANKS": "2"}
+A_TASK_A_NODE = STEP | {"SLURM_STEP_NUM_TASKS": "4", "SLURM_STEP_TASKS_PER_NODE": "1(x4)", "SLURM_PROCID": "2"}
 
 
 @pytest.mark.parametrize(
@@ -32,11 +42,64 @@ TORCHRUN |= {"MASTER_ADDR": "localhost", "MASTER_PORT": "29500", "TORCHELASTIC_R
         (STEP | MPI, ("mpi", 3, 4, 1, 2, None)),
         (STEP | MPI | HOROVOD, ("horovod", 2, 3, 0, 1, None)),
         (STEP | MPI | TORCHRUN, ("torchrun", 1, 2, 1, 2, 0)),
+        (PYXIS, ("slurm", 5, 7, 1, 2, 2)),
+        (TRAIN_JOB, ("kubernetes", 2, 3, 0, 1, 2)),
+        (PYTORCH_JOB, ("kubernetes", 2, 3, 0, 1, 2)),
+        (PYTORCH_JOB | TORCHRUN, ("torchrun", 1, 2, 1, 2, 0)),
+        (STEP | MPICH, ("mpi", 3, 4, 1, 2, None)),
+        (STEP | {"PMI_RANK": "5", "PMI_SIZE": "7"}, ("slurm", 5, 7, 1, 2, 2)),
+        (STEP | {"RANK": "11", "WORLD_SIZE": "14", "LOCAL_RANK": "3"}, ("environment", 11, 14, 3, 1, None)),
     ],
 )
 def test_the_innermost_source_is_taken_whole(variables, expected):
     found = read_topology(variables)
     assert (found.source, found.rank, found.world_size, found.local_rank, found.local_size, found.node) == expected
+    assert found.problem is None
+
+
+def test_a_process_starts_workers_only_where_it_is_its_nodes_only_one():
+    by_hand = MASTER | {"RANK": "1", "WORLD_SIZE": "2"}
+    in_container = A_TASK_A_NODE | MASTER | {"RANK": "2", "WORLD_SIZE": "4", "LOCAL_RANK": "0"}
+    nodes = [by_hand, in_container, TRAIN_JOB, PYTORCH_JOB, MPICH | {"MPI_LOCALNRANKS": "1"}]
+    last_of_uneven = STEP | {"SLURM_PROCID": "6", "SLURM_NODEID": "3"}
+    workers = [by_hand | {"LOCAL_RANK": "0"}, by_hand | {"MASTER_ADDR": "localhost"}, PYXIS, MPICH, last_of_uneven]
+    assert [read_topology(variables).leads_node for variables in nodes + workers] == [True] * 5 + [False] * 5
+    assert [read_topology(variables).workers_per_node for variables in (TRAIN_JOB, PYTORCH_JOB)] == [None, 8]
+    assert {read_topology(variables).address for variables in nodes[:4]} == {("job-master-0", 23456)}
+
+
+@pytest.mark.parametrize(
+    ("variables", "words"),
+    [
+        (
+            STEP | {"RANK": "0", "WORLD_SIZE": "1"},
+            "RANK=0 and WORLD_SIZE=1 contradict SLURM_PROCID=5 and SLURM_STEP_NUM",
+        ),
+        (A_TASK_A_NODE | {"RANK": "2", "WORLD_SIZE": "32"}, "WORLD_SIZE=32 contradict SLURM_PROCID=2"),
+        (PYXIS | {"RANK": "0"}, "RANK=0 and WORLD_SIZE=7 contradict"),
+        (PYTORCH_JOB | {"WORLD_SIZE": "4"}, "contradict PET_NODE_RANK=2 and PET_NNODES=3"),
+        (MPICH | {"RANK": "0", "WORLD_SIZE": "2"}, "contradict PMI_RANK=3 and PMI_SIZE=4"),
+        ({"PET_NNODES": "1:4"}, "launcher=elastic launcher.min_nodes=1 launcher.max_nodes=4"),
+    ],
+)
+def test_variables_that_contradict_each_other_start_no_smaller_job(variables, words, tmp_path, monkeypatch):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(ConfigError, match=words):
+        runs.train(tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_link_local_address_is_tried_last(monkeypatch):
+    known = {"node1": [("fe80::1", 0, 0, 2), ("2001:db8::1", 0, 0, 0)], "192.0.2.1": [("192.0.2.1", 0)]}
+
+    def look_up(host, *_, **__):
+        if host not in known:
+            raise socket.gaierror
+        return [(None, None, None, None, place) for place in known[host]]
+
+    monkeypatch.setattr(socket, "getaddrinfo", look_up)
+    assert addresses_of(["unknown", "node1", "192.0.2.1"]) == ["2001:db8::1", "192.0.2.1", "fe80::1%2"]
 
 
 def test_torchruns_port_is_never_bound_again():
@@ -97,3 +160,5 @@ def test_a_containers_quota_limits_the_cores():
 def test_gpus_that_are_bound_to_tasks_are_not_taken_for_the_nodes():
     assert slurm_gpus_on_node(STEP | {"SLURM_GPUS_ON_NODE": "4"}) == 4
     assert slurm_gpus_on_node(STEP | {"SLURM_GPUS_ON_NODE": "1", "SLURM_GPUS_PER_TASK": "1"}) is None
+    for tres, gpus in {"cpu=4": 4, "cpu:4": 4, "cpu=4,gres/gpu=1": None, "gres:gpu:a100:1": None}.items():
+        assert slurm_gpus_on_node(STEP | {"SLURM_GPUS_ON_NODE": "4", "SLURM_TRES_PER_TASK": tres}) == gpus

@@ -70,6 +70,11 @@ def test_a_shipped_project_outlives_a_lost_actor_and_saves_at_a_signal(isolated,
     assert runs.gap(run, one_process) <= 1e-5
 
 
+def test_gpus_are_waited_for_and_no_cpu_trains_in_their_place(isolated, start):
+    words = ["config=digits", "launcher=ray", "launcher.gpus_per_worker=1", "distributed.timeout=2"]
+    assert "had no room for 1 x {'CPU': 1, 'GPU': 1}" in start(*isolated, TRAIN, *words).expect(1, deadline=90)
+
+
 def test_an_address_where_no_cluster_is_fails_at_once(isolated, start):
     command = start(*isolated, TRAIN, "config=digits", "launcher=ray", "launcher.address=127.0.0.1:6399")
     assert "launcher.address: no Ray cluster answers at 127.0.0.1:6399" in command.expect(2, deadline=60)

@@ -178,6 +178,15 @@ def test_a_dead_jobs_hold_expires_and_its_run_shows_as_lost(run):
     assert read_status(RunFolder(run))["state"] == "lost"
 
 
+@pytest.mark.parametrize("skew", [3600, -3600])
+def test_the_file_servers_clock_alone_decides_whether_a_hold_has_expired(run, monkeypatch, skew):
+    path, now = hold_from_another_host(run, timeout=60), time.time()
+    monkeypatch.setattr(time, "time", lambda: now + skew)
+    assert read_status(RunFolder(run))["state"] == "running"
+    os.utime(path, (now - 61, now - 61))
+    assert read_status(RunFolder(run))["state"] == "lost"
+
+
 def test_a_live_job_on_another_host_keeps_its_hold(run):
     heartbeat = threading.Timer(0.5, hold_from_another_host(run, timeout=60).touch)
     heartbeat.start()

@@ -128,7 +128,7 @@ def test_a_replay_runs_no_python_of_the_model(tmp_path, words):
 def test_what_a_graph_would_freeze_is_named_once_and_runs_eagerly(tmp_path, words, capsys, case, reason):
     runs.train(tmp_path / "eager", *words, *case)
     runs.train(tmp_path / "graph", *words, *case, GRAPH)
-    (warning,) = capsys.readouterr().err.splitlines()
+    (warning,) = [line for line in capsys.readouterr().err.splitlines() if "Replacing a component" not in line]
     assert warning.startswith("Warning: Going on without CUDA graphs")
     assert reason in warning
     assert runs.gap(tmp_path / "eager", tmp_path / "graph") < 1e-4

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+import framework
 from framework.cli import lockstep
 from tests.support import runs
 from tests.support.launches import await_update
@@ -84,3 +85,21 @@ def test_a_stopped_sweep_saves_and_leaves_nothing(start, tmp_path, capsys, how):
     output = capsys.readouterr().out
     assert "1 interrupted, 1 cancelled, in" in output
     assert "Would start 2 of 2 trials" in output
+
+
+@pytest.mark.slow
+def test_a_sweep_that_has_moved_with_its_project_continues_and_its_trials_open(start, tmp_path):
+    shutil.copytree(runs.LAB, tmp_path / "here" / "lab")
+    words = ["-m", "config=lab/configs/noisy.yaml", "--seeds=2", "--at-once=1", "training.max_updates=8"]
+    start(TRAIN, *words, folder=tmp_path / "here", env={"LAB_FAULT": "TERM:*:train:4"}).expect(1)
+    home = (tmp_path / "here").rename(tmp_path / "there")
+    first = home / "sweeps" / "noisy" / "trials" / "001"
+    parts = home / "lab" / "parts.py"
+    parts.write_text(parts.read_text().replace("nn.Tanh()", "nn.ReLU()"))
+    assert "Running 2 of 2 trials" in start(TRAIN, *words, folder=home).expect(0)
+    assert "Continuing from update 4" in (first / "logs" / "rank0.log").read_text()
+    whole = runs.train(tmp_path / "whole", "training.max_updates=8")
+    assert runs.gap(first, tmp_path / "whole") < 1e-5
+    first = (home / "sweeps").rename(tmp_path / "archive") / "noisy" / "trials" / "001"
+    assert framework.train(first, ["run_type=val"])["val"] == pytest.approx(whole["val"], abs=1e-5)
+    assert "Tanh" in repr(framework.load_model(first, trust=True).module)

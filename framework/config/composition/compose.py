@@ -1,64 +1,135 @@
 """Defaults, then the experiment, then the overrides: one validated config."""
 
 import os
-import re
 import sys
 import time
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-from hydra.core.utils import setup_globals
-from omegaconf import OmegaConf
-from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
-
 from framework.config import projects, run_hash
-from framework.config.composition.layers import COMMAND_LINE, Layers
+from framework.config.composition import exact, hydra_calls, hydra_node, interpolation
+from framework.config.composition.composed import COMMAND_LINE, Composed
+from framework.config.composition.hydra_node import RUN_FOLDER
+from framework.config.composition.layers import compose_conveniently
 from framework.config.composition.overrides import Override, Overrides, parse_overrides, plain
 from framework.config.composition.sources import Sources
+from framework.config.config_name import ConfigName
 from framework.config.resolved import Config
 from framework.config.schema import Settings, validate
-from framework.config.tree import Tree, as_list, dotted, error_at
+from framework.config.snapshot import moved_with
+from framework.config.tree import COMPONENTS, Tree, as_list, dotted, error_at, with_text_replaced
 from framework.config.yaml_file import YamlFile
-from framework.errors import suggest
 from framework.utils.files import RunFolder, check_format
 
-Experiment = str | os.PathLike[str] | Mapping[str, Any] | None
+Experiment = str | os.PathLike[str] | Mapping[str, Any] | ConfigName | None
 
 
-def compose(experiment: Experiment, overrides: Overrides = (), sources: Sources | None = None) -> Config:
-    sources = sources or Sources()
-    parsed = parse_overrides(overrides)
-    named_projects = _projects_named_in(parsed)
-    file = _read_experiment(experiment, named_projects, sources)
-    layers = Layers(str(file.path), named_projects, sources)
-    layers.add_file(sources.read(projects.DEFAULTS))
-    # A default is never the mistake: point at the experiment, where the remedy goes.
-    layers.tree.origins = {"": str(file.path)}
-    layers.add_file(file)
-    is_saved = _adopt_saved_config(layers.tree, file)
-    for override in parsed:
-        layers.add_override(override)
-    tree = layers.tree
-    reads_clock = "${now:" in repr(tree.values)
-    settings = validate(_resolve(tree), tree.origins)
-    name = file.path.parent.name if is_saved else file.path.stem
-    settings = _with_absolute_paths(settings, tree.origins, layers.user_projects, name)
+def compose(
+    experiment: Experiment, overrides: Overrides = (), sources: Sources | None = None, in_sweep: bool = False
+) -> Config:
+    """A sweep names its trials' folders later, so there a setting that refers to the run folder holds RUN_FOLDER."""
+    sources, parsed = sources or Sources(), parse_overrides(overrides)
+    primary, user_projects = _primary_of(experiment, parsed, sources)
+    with _registrations(primary, parsed, user_projects, sources):
+        composed = _compose(experiment, primary, parsed, user_projects, sources)
+        tree = composed.tree
+        warnings = composed.warnings + hydra_node.unhonoured(tree, composed.choices, in_sweep)
+        values, reads_clock = _resolve(composed, parsed, in_sweep)
+    name = primary.path.parent.name if composed.is_saved else primary.path.stem
+    settings = _with_absolute_paths(validate(values, tree.origins), tree.origins, composed.user_projects, name)
+    if not in_sweep and RUN_FOLDER in repr(values):
+        settings = Settings(**with_text_replaced(settings.model_dump(), RUN_FOLDER, str(settings.env.save_dir)))
     return Config(
-        settings=settings, origins=tree.origins, command=sys.argv, reads_clock=reads_clock, started_at=time.time()
+        settings=settings,
+        origins=tree.origins,
+        command=sys.argv,
+        reads_clock=reads_clock,
+        started_at=time.time(),
+        warnings=warnings,
     )
+
+
+def compose_unchecked(experiment: Experiment, overrides: Overrides) -> Composed:
+    sources, parsed = Sources(), parse_overrides(overrides)
+    primary, user_projects = _primary_of(experiment, parsed, sources)
+    with _registrations(primary, parsed, user_projects, sources):
+        return _compose(experiment, primary, parsed, user_projects, sources)
+
+
+def _primary_of(experiment: Experiment, overrides: list[Override], sources: Sources) -> tuple[YamlFile, list[Path]]:
+    named = _projects_named_in(overrides)
+    if isinstance(experiment, ConfigName):
+        is_shipped = experiment.project in (projects.SHIPPED, *projects.shipped_projects())
+        return exact.primary_of(experiment, sources), named + [experiment.project] * (not is_shipped)
+    if experiment is None or isinstance(experiment, Mapping):
+        return YamlFile(Path("config"), plain(experiment or {}), {}, None), named
+    roots = (*(project / "configs" for project in named), *sources.standing_roots)
+    return sources.read(sources.find_experiment(os.fspath(experiment), roots)).as_primary(), named
+
+
+def _registrations(
+    primary: YamlFile, overrides: list[Override], named: list[Path], sources: Sources
+) -> AbstractContextManager[None]:
+    entries = hydra_calls.named_search_path(primary, overrides)
+    around = sources.project_of(primary.path) or ConfigName("", primary.path.resolve().parent, None).project
+    found = [*named, *projects.named_in(primary.content), around]
+    return hydra_calls.registrations(entries, found, primary.place("hydra.searchpath"))
+
+
+def _compose(
+    experiment: Experiment, primary: YamlFile, overrides: list[Override], user_projects: list[Path], sources: Sources
+) -> Composed:
+    defaults = sources.read(projects.DEFAULTS)
+    tree = sources.once("defaults", lambda: compose_conveniently(defaults, [], Tree(""), [], sources).tree).copy()
+    tree.origins = {"": str(primary.path)}  # A default is never the mistake: the remedy goes into the experiment.
+    if isinstance(experiment, ConfigName):
+        return exact.compose_exactly(experiment, overrides, tree, user_projects, sources)
+    return compose_conveniently(
+        primary, overrides, tree, user_projects, sources, lambda tree: _adopt_saved_config(tree, primary)
+    )
+
+
+def _resolve(composed: Composed, overrides: list[Override], in_sweep: bool) -> tuple[dict[str, Any], bool]:
+    """Lockstep's keys and those that nothing reads, and whether they read the clock."""
+    tree = composed.tree
+    helpers = interpolation.helper_keys(tree.values, composed.files)
+    keys = [key for key in tree.values if key not in helpers]
+    if "hydra" in tree.values:
+        _place_run(composed, overrides, in_sweep)
+    interpolation.refuse_explosion(tree)
+    interpolation.refuse_unread(tree, composed.values, helpers)
+    text = " ".join(interpolation.reached(tree.values, keys).values())
+    needed = {key: value for key, value in tree.values.items() if key != "hydra" or "${hydra" in text}
+    with interpolation.hydras_resolvers():
+        resolver = interpolation.Resolver(tree, needed)
+        values = {key: resolver.get(key) if key in Settings.model_fields else None for key in keys}
+    for (*parents, name), convert in composed.conversions.items():
+        node: Any = values
+        for key in parents if parents and values.get(parents[0]) else ():
+            node = node[key]
+        if node is not values:
+            node[name] = convert(node[name])
+    values |= {key: None for key in COMPONENTS if values.get(key) == {}}  # From an empty option, as in scheduler=none.
+    return values, "${now:" in text
+
+
+def _place_run(composed: Composed, overrides: list[Override], in_sweep: bool) -> None:
+    """`hydra.run.dir` and `env.save_dir` are one folder. Lockstep's key wins, as does a run's own config."""
+    tree = composed.tree
+    hydra_node.fill(composed, overrides)
+    node, env = tree.values["hydra"], tree.values["env"]
+    if hydra_node.sets_run_dir(tree) and not in_sweep and not env["save_dir"]:
+        env["save_dir"], tree.origins["env.save_dir"] = "${hydra:run.dir}", tree.origins["hydra.run.dir"]
+    elif "${hydra" not in str(env["save_dir"]) or not hydra_node.sets_run_dir(tree):
+        node["run"]["dir"] = RUN_FOLDER
 
 
 def _projects_named_in(overrides: list[Override]) -> list[Path]:
     """Known before composing, because they may hold the experiment and its groups."""
     named = [folder for item in overrides if item.path == ("env", "user_dir") for folder in as_list(item.value)]
     return [Path(str(folder)).expanduser().resolve() for folder in named if "${" not in str(folder)]
-
-
-def _read_experiment(experiment: Experiment, user_projects: list[Path], sources: Sources) -> YamlFile:
-    if experiment is None or isinstance(experiment, Mapping):
-        return YamlFile(Path("config"), plain(experiment or {}), {}, None)
-    return sources.read(sources.find_experiment(os.fspath(experiment), user_projects))
 
 
 def _adopt_saved_config(tree: Tree, file: YamlFile) -> bool:
@@ -72,27 +143,14 @@ def _adopt_saved_config(tree: Tree, file: YamlFile) -> bool:
     folder = RunFolder(file.path.parent)
     if file.path == folder.config and folder.record.exists():
         tree.values["env"]["save_dir"] = str(folder.root).replace("${", r"\${")
+        if named := as_list(tree.values["env"]["user_dir"]):
+            tree.values["env"]["user_dir"] = [moved_with(str(project), folder.root) for project in named]
         return True
     if RunFolder(str(tree.values["env"]["save_dir"])).record.exists() and (
         "format_version" in file.content or "save_dir" not in (file.content.get("env") or {})
     ):
         tree.values["env"]["save_dir"] = None
     return False
-
-
-def _resolve(tree: Tree) -> dict[str, Any]:
-    setup_globals()  # Hydra's resolvers, such as ${now:%Y-%m-%d}.
-    try:
-        values: Any = OmegaConf.to_container(OmegaConf.create(tree.values), resolve=True, throw_on_missing=True)
-    except MissingMandatoryValue as error:
-        key = str(error.full_key)
-        raise error_at(tree.origins, key, f"needs a value. Add {key}=... to the command.") from None
-    except OmegaConfBaseException as error:
-        problem = str(error).splitlines()[0]
-        if missing := re.match("Interpolation key '(.*)' not found", problem):
-            problem += ". " + suggest(missing[1], run_hash.flatten(tree.values), shown=0)
-        raise error_at(tree.origins, str(error.full_key), problem) from None
-    return values
 
 
 def _with_absolute_paths(settings: Settings, origins: dict[str, str], found: list[Path], name: str) -> Settings:
@@ -111,6 +169,8 @@ def _with_absolute_paths(settings: Settings, origins: dict[str, str], found: lis
     for folder in user_dirs:
         if not Path(folder).is_dir():
             raise error_at(origins, "env.user_dir", f"{folder} is not a folder. Set it to the project's folder.")
+    if RUN_FOLDER in str(env.save_dir):
+        raise error_at(origins, "env.save_dir", "refers to the run folder, which it is to name. Set hydra.run.dir.")
     if source := settings.checkpoint.init_from:
         checkpoint = settings.checkpoint.model_copy(update={"init_from": absolute(source, "checkpoint", "init_from")})
         settings = settings.model_copy(update={"checkpoint": checkpoint})
@@ -118,7 +178,7 @@ def _with_absolute_paths(settings: Settings, origins: dict[str, str], found: lis
     paths = {
         "work_dir": str(work_dir),
         "save_dir": absolute(env.save_dir or default_dir, "env", "save_dir"),
-        "data_dir": absolute(env.data_dir, "env", "data_dir"),
+        "data_dir": env.data_dir if RUN_FOLDER in env.data_dir else absolute(env.data_dir, "env", "data_dir"),
         "user_dir": user_dirs[0] if len(user_dirs) == 1 else user_dirs or None,
     }
     return settings.model_copy(update={"env": env.model_copy(update=paths)})

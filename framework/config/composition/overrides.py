@@ -1,13 +1,14 @@
 """Overrides in Hydra's grammar, from the command line or from Python."""
 
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
+from framework.config.schema import Settings
 from framework.config.tree import KeyPath, is_component
 from framework.config.yaml_file import MAX_DEPTH
 from framework.errors import ConfigError
@@ -17,28 +18,56 @@ Overrides = Sequence["str | Override"] | Mapping[str, Any]
 
 @dataclass(frozen=True)
 class Override:
-    path: KeyPath
+    key: str  # As it is typed: optimizer.lr, model/encoder, or encoder@model.left.
     value: Any
-    group: str | None = None  # Set where the spelling can only mean a group choice: `model/encoder=...`.
-    deletes: bool = False
+    prefix: str = ""  # +, ++ or ~
+    text: str | None = field(default=None, repr=False, compare=False)
+
+    @classmethod
+    def of(cls, key: str, value: Any) -> "Override":
+        name = key.lstrip("+~")
+        return cls(name, plain(value), key.removesuffix(name))
 
     @property
-    def replaces(self) -> bool:
-        return self.group is not None or len(self.path) == 1 or is_component(self.value)
+    def name(self) -> str:
+        return self.key.partition("@")[0]
+
+    @property
+    def group(self) -> str | None:
+        """Where the spelling can only mean a choice from a group."""
+        return self.name if set(self.key) & set("/@") and "." not in self.name.partition("/")[0] else None
+
+    @property
+    def path(self) -> KeyPath:
+        key = (self.key.partition("@")[2] or self.name.replace("/", ".")) if self.group else self.key
+        return tuple(key.split("."))
+
+    @property
+    def line(self) -> str:
+        return self.text or f"{self.prefix}{self.key}={self.value}"
 
 
 def parse_overrides(overrides: Overrides) -> list[Override]:
-    """In the order to apply them: what replaces a component comes before what changes its arguments."""
     if isinstance(overrides, str):
         raise ConfigError(f"overrides is a list or a dict, not one string. Pass {overrides.split()!r}.")
     if isinstance(overrides, Mapping):
-        parsed = [Override(tuple(key.split(".")), plain(value)) for key, value in overrides.items()]
-    else:
-        parsed = [item if isinstance(item, Override) else parse_override(item) for item in overrides]
-    parsed = [
-        Override(item.path[:-1], {"_target_": item.value}) if item.path[-1] == "_target_" else item for item in parsed
-    ]
-    return sorted(parsed, key=lambda item: len(item.path) if item.replaces else MAX_DEPTH)
+        return [Override.of(key, value) for key, value in overrides.items()]
+    return [item if isinstance(item, Override) else parse_override(item) for item in overrides]
+
+
+def in_order(overrides: list[Override], chooses: Callable[[Override], bool]) -> list[Override]:
+    """For `config=`: what replaces a component comes before what changes its arguments."""
+
+    def as_component(item: Override) -> Override:
+        if item.path[-1] != "_target_" or len(item.path) == 1 or item.prefix == "~":
+            return item
+        return replace(item, key=item.key.removesuffix("._target_"), value={"_target_": item.value})
+
+    def turn(item: Override) -> int:
+        replaces = chooses(item) or is_component(item.value) or item.key in Settings.model_fields
+        return len(item.path) if replaces else MAX_DEPTH
+
+    return sorted(map(as_component, overrides), key=turn)
 
 
 def plain(value: Any) -> Any:
@@ -62,7 +91,7 @@ def parse_override(text: str) -> Override:
     except HydraException:
         # Hydra's grammar wants quotes around 'données' or 'a(1)', which the shell has removed by now.
         if key.replace(".", "_").lstrip("+").isidentifier() and not set(value) & set("[]{}'\","):
-            return Override(tuple(key.lstrip("+").split(".")), value)
+            return replace(Override.of(key, value), text=text)
         raise ConfigError(
             f"command line: cannot read '{text[:200]}'. Check its brackets, or quote it as text: \"{key}='...'\"."
         ) from None
@@ -71,10 +100,7 @@ def parse_override(text: str) -> Override:
             f"command line: {key}: '{value}' is several values, and a run takes one. For a sweep, add -m. "
             f"Write a list as [a,b], text with a comma as \"{key}='a,b'\", and a decimal with a point."
         )
-    name = parsed.key_or_group
-    if "/" in name or parsed.package:
-        return Override(tuple((parsed.package or name.replace("/", ".")).split(".")), parsed.value(), group=name)
-    return Override(tuple(name.split(".")), parsed.value(), deletes=parsed.is_delete())
+    return replace(Override.of(parsed.get_key_element(), parsed.value()), text=text)
 
 
 def refuse_deep_nesting(key: str, value: str) -> None:

@@ -1,25 +1,27 @@
-"""The files and folders that composing reads, each read once. A sweep's trials share them."""
+"""What composing reads and computes, each once. A sweep's trials share it."""
 
 import functools
-from pathlib import Path
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
 
 from framework.config import projects
 from framework.config.yaml_file import read_yaml
+
+T = TypeVar("T")
 
 
 class Sources:
     def __init__(self) -> None:
         self.read = functools.cache(read_yaml)
-        self._standing_roots = projects.search_path([])
-        self._options = functools.cache(projects.group_options)
-        self._find = functools.cache(projects.find_experiment)
+        self.standing_roots = tuple(projects.search_path([]))
+        self.group_options = functools.cache(projects.group_options)
+        self.find_experiment = functools.cache(projects.find_experiment)
         self.project_of = functools.cache(projects.project_of)
+        self._compositions: dict[Hashable, Any] = {}
 
-    def roots(self, user_projects: list[Path]) -> tuple[Path, ...]:
-        return (*(project / "configs" for project in user_projects), *self._standing_roots)
-
-    def group_options(self, group: str, user_projects: list[Path]) -> dict[str, Path]:
-        return self._options(group, self.roots(user_projects))
-
-    def find_experiment(self, name: str, user_projects: list[Path]) -> Path:
-        return self._find(name, self.roots(user_projects))
+    def once(self, key: Hashable, compose: Callable[[], T]) -> T:
+        """Hydra takes a tenth of a second, so it composes once for each choice of groups."""
+        if key not in self._compositions:
+            self._compositions[key] = compose()
+        result: T = self._compositions[key]
+        return result

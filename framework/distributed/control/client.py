@@ -66,7 +66,8 @@ class SocketClient:
         self._server_host: str | None = None
         self._silence = 0.0
         self._hosting = rendezvous.host() if topology.rank == 0 else None
-        self._hosts = HostCheck(Path(rendezvous.shared_folder)) if rendezvous.shared_folder else None
+        folder = rendezvous.shared_folder
+        self._hosts = HostCheck(Path(folder), topology.rank == 0) if folder else None
         self._watchdog = Watchdog(f"rank {topology.rank} on {host}", limits.heartbeat_timeout)
         self._loop = asyncio.new_event_loop()
         self._outbox: asyncio.Queue[Message | None] = asyncio.Queue()
@@ -184,7 +185,8 @@ class SocketClient:
             self._fail(Failure("lost", self._topology.rank, socket.gethostname(), update, "its launcher was killed."))
 
     def _check_hosts(self) -> None:
-        if self._hosts and self._listener.update is None and (other := self._hosts.other_host()):
+        waits = self._listener.update is None if self._hosting else not self._server_host
+        if self._hosts and waits and (other := self._hosts.other_host()):
             error = ConfigError(
                 f"Rank 0's address is {self._rendezvous}, a loopback address, and the job runs on both "
                 f"{socket.gethostname()} and {other}.\nSet launcher.master_addr to a name of rank 0's machine."

@@ -7,23 +7,25 @@ from pathlib import Path
 
 
 class HostCheck:
-    """Each machine keeps touching a file of its own. Another's counts once it changes, since it may be left over."""
+    """Rank 0 keeps touching a file named after its host. A rank that sees this and cannot connect answers with its own.
 
-    def __init__(self, folder: Path) -> None:
-        self._folder, self._own = folder, folder / socket.gethostname()
+    A file counts only once it changes, since it may be left over.
+    """
+
+    def __init__(self, folder: Path, is_rank_zero: bool) -> None:
+        self._folder, self._own, self._is_rank_zero = folder, folder / socket.gethostname(), is_rank_zero
         self._before = self._others()
-        self._found = False
 
     def other_host(self) -> str | None:
         changed = sorted(self._others().items() - self._before.items())
-        with suppress(OSError):  # After the look, so that the other sees a change too.
-            self._folder.mkdir(parents=True, exist_ok=True)
-            self._own.touch()
-        self._found |= bool(changed)
+        if self._is_rank_zero or changed:
+            with suppress(OSError):
+                self._folder.mkdir(parents=True, exist_ok=True)
+                self._own.touch()
         return changed[0][0] if changed else None
 
     def close(self) -> None:
-        if not self._found:
+        if self._is_rank_zero:
             with suppress(OSError):
                 self._own.unlink()
                 self._folder.rmdir()

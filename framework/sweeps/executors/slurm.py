@@ -72,7 +72,7 @@ class Submitter:
 
         Trials for which the user's limit on queued jobs leaves no room keep no `slurm_job`.
         """
-        size, submitted = max(1, min(_MAX_ARRAY, slurm_queue.max_array_size())), []
+        size, submitted = max(1, min(_MAX_ARRAY, slurm_queue.max_array_size())), list[str]()
         queue = slurm_queue.jobs_named(ledger.job_name)
         if unknown := queue.keys() - {trial.slurm_job for trial in ledger.trials}:
             raise LockstepError(

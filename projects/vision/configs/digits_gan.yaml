@@ -1,5 +1,5 @@
 # train config=digits_gan
-# A small Wasserstein GAN that draws the UCI digits: half a minute on a laptop, and no network.
+# A small Wasserstein GAN that draws the UCI digits: a minute on a laptop, and no network.
 defaults:
   - dataset: digits
   - model: gan
@@ -29,6 +29,6 @@ optimizers:
 training:
   batch_size: 64
   micro_batch_size: 32   # A fixed size keeps the noise the same on any number of workers.
-  max_updates: 6000
-  log_interval: 500
-  evaluation_interval: 1000
+  max_updates: 12000
+  log_interval: 1000
+  evaluation_interval: 2000

@@ -1,0 +1,7 @@
+defaults:
+  - note
+  - ema
+  - _self_
+
+ema:
+  decay: 0.9

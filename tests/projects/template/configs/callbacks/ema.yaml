@@ -1,0 +1,3 @@
+ema:
+  _target_: framework.training.EMA
+  decay: ???

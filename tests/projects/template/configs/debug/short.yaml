@@ -1,0 +1,6 @@
+# @package _global_
+defaults:
+  - default
+
+training:
+  max_updates: 3

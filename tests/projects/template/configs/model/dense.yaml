@@ -1,0 +1,2 @@
+_target_: framework.models.MLP
+hidden: [16]

@@ -1,0 +1,2 @@
+seed: ${seed}
+max_epochs: 10
