@@ -35,7 +35,15 @@ class Tree:
             *(f"{prefix}{key}={number}" for key in ("model.a", "optimizer.b", "width") for prefix in ("", "+", "++")),
             *("~model.a", "~optimizer.b", "~paths.a", f"++training.seed={number}", f"++model.encoder.c={number}"),
             *(f"+model/encoder@model.other={pick()}", f"model/encoder@model.other={pick()}", "extra=[one,two]"),
-            *("+callbacks=[two,three]", "debug=absent", "++model.b=[1,2]", "++model.c={x:1}", "hydra.job.name=named"),
+            *(
+                "+callbacks=[two,three]",
+                "debug=absent",
+                "extra=stored",
+                "+extra=stored",
+                "++model.b=[1,2]",
+                "++model.c={x:1}",
+                "hydra.job.name=named",
+            ),
         ]
         chosen = self.random.sample(words, self.random.randrange(4))
         return list({word.lstrip("+~").partition("=")[0]: word for word in chosen}.values())
@@ -47,7 +55,15 @@ class Tree:
         return [item for item in items if self.random.random() < chance]
 
     def _values(self):
-        rare = ["${width}", "${paths.root}/x", "${hydra:job.name}", "${hydra:runtime.choices.model}", [1, 2], None]
+        rare = [
+            "${width}",
+            "${paths.root}/x",
+            "${hydra:job.name}",
+            "${twice:${width}}",
+            "${hydra:runtime.choices.model}",
+            [1, 2],
+            None,
+        ]
         draw = self.random
         return {key: draw.choice(rare) if draw.random() < 0.2 else draw.randrange(100) for key in self._some("abc")}
 

@@ -8,6 +8,8 @@ import sys
 from pathlib import Path
 
 import pytest
+from hydra.core.config_store import ConfigStore
+from omegaconf import OmegaConf
 
 import framework
 from framework.cli import lockstep, train
@@ -61,8 +63,17 @@ def is_an_experiment(values):
     return has_classes and values.keys() <= {*OURS, "training", "paths", "width"}
 
 
+@pytest.fixture
+def registered():
+    OmegaConf.register_new_resolver("twice", lambda value: 2 * value)
+    ConfigStore.instance().store(group="extra", name="stored", node={"a": "${width}"}, package="model.extra")
+    yield
+    OmegaConf.clear_resolver("twice")
+    del ConfigStore.instance().repo["extra"]
+
+
 @pytest.mark.parametrize("seed", range(FIRST, FIRST + TREES))
-def test_random_trees_compose_as_in_hydra(seed, tmp_path):
+def test_random_trees_compose_as_in_hydra(seed, tmp_path, registered):
     tree = Tree(random.Random(seed))
     tree.write(tmp_path / "conf")
     for words in ([], tree.command(), tree.command()):
@@ -131,6 +142,14 @@ def test_the_released_conveniences_in_a_file():
     assert (settings.optimizer["_target_"], settings.training.seed) == ("torch.optim.SGD", 1)
     assert [name for name, spec in settings.metrics.items() if spec] == ["roc_auc", "f1", "vqa_accuracy"]
     assert (settings.loggers, settings.losses["binary_cross_entropy"]["weight"]) == ({"tensorboard": None}, 2)
+
+
+def test_of_a_choice_without_override_and_an_options_override_the_later_wins():
+    write({"conf/experiment/x.yaml": "# @package _global_\ndefaults: [{override /optimizer: sgd}]"})
+    write({"conf/config.yaml": "defaults: [digits, {optimizer: adam}]"})
+    assert conveniently("experiment=x").settings.optimizer["_target_"] == "torch.optim.SGD"
+    write({"conf/config.yaml": "defaults: [digits, {experiment: x}, {optimizer: adam}]"})
+    assert conveniently().settings.optimizer["_target_"] == "torch.optim.Adam"
 
 
 def test_locksteps_groups_are_added_with_a_plus_and_change_no_key_of_the_users():

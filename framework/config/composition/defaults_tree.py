@@ -94,7 +94,7 @@ def _takes_earlier_place(entry: Entry) -> bool:
 
 
 def _overriders(root: DefaultsTreeNode) -> list[Entry]:
-    """Those of the experiment's own files, in the order in which they stand."""
+    """In the order in which they stand."""
     markers = [default for node in walk(root) if (default := default_of(node)).get_config_path() == MARKER]
     return [entry for entry in map(entry_of, markers) if entry.mode == "override"]
 
@@ -102,8 +102,13 @@ def _overriders(root: DefaultsTreeNode) -> list[Entry]:
 def _drop_all_but_last(root: DefaultsTreeNode) -> bool:
     """Of several overrides, Hydra follows the outermost file's, which need not be the last."""
     entries = _overriders(root)
-    last = {key_of(entry): entry for entry in entries}
-    outdone = [entry for entry in entries if last[key_of(entry)] is not entry]
+    outdone = [
+        entry
+        for index, entry in enumerate(entries)
+        for later in entries[index + 1 :]
+        if entry.keeps_place and key_of(later) == key_of(entry)
+        if later.keeps_place or not entry.is_meant_to_override  # Hydra lets an `override` outrank an option's.
+    ]
     for entry in outdone:
         entry.mode = "dropped"
     return bool(outdone)
@@ -151,9 +156,10 @@ class _Builder:
         for _, earlier, later in sorted(choices.twice, key=lambda item: item[0].count("/")):
             typed = next((entry for entry in (later, earlier) if entry in self.typed and not _adds_up(entry)), None)
             if typed and not typed.is_settled:
-                # Hydra lays an option once more that a + names again.
-                repeats = not typed.is_meant_to_override and earlier.option == later.option
-                typed.mode, typed.is_settled = "adds" if repeats else "dropped", True
+                # Hydra lets a + join a list of options, or name an option again.
+                may_join = isinstance(earlier.option, list) or earlier.option == later.option
+                typed.mode = "adds" if may_join and not typed.is_meant_to_override else "dropped"
+                typed.is_settled = True
             elif _adds_up(later) or (earlier is not later and not later.is_settled and _takes_earlier_place(later)):
                 later.mode = "adds" if _adds_up(later) else "override"
             else:
@@ -206,7 +212,7 @@ def build(repository: Repository, chosen: list[Override], needs_hydra: bool) -> 
 
 def _outdated(root: DefaultsTreeNode, typed: list[Entry]) -> list[Entry]:
     """A choice replaces its component whole, and so also the earlier choices for its parts."""
-    entries = _overriders(root)
+    entries = [entry for entry in _overriders(root) if entry.keeps_place]
     keys = [key_of(entry) for entry in [*entries, *typed]]
     return [
         entry
@@ -217,15 +223,17 @@ def _outdated(root: DefaultsTreeNode, typed: list[Entry]) -> list[Entry]:
 
 def _added(root: DefaultsTreeNode, choices: _Choices) -> list[str]:
     """Metrics and loggers leave the result alone. More callbacks or losses than Hydra would give do not."""
-    warnings = {}
-    for entry in (entry_of(default_of(node)) for node in walk(root)):
-        adds = entry.mode == "adds" and (entry.is_meant_to_override or entry.place != COMMAND_LINE)
-        if adds and (key := key_of(entry)) not in ("metrics", "loggers"):
-            first = choices.seen[key].option if key in choices.seen else None
-            own = as_list(entry.option)
-            if own and (kept := [name for name in as_list(first) if name not in own]):
-                warnings[key] = (
-                    f"{entry.place}: {key}={','.join(own)} adds to {','.join(kept)}, where Hydra would replace it. "
-                    f"To remove an entry, set {key}.NAME=null."
-                )
-    return list(warnings.values())
+    adding = [entry for node in walk(root) if (entry := entry_of(default_of(node))).mode == "adds"]
+    last = {key_of(entry): entry for entry in adding if entry.is_meant_to_override or entry.place != COMMAND_LINE}
+    warnings = []
+    for key, entry in last.items():
+        first = choices.override_choices.get(key, choices.seen[key].option if key in choices.seen else None)
+        earlier = [other.option for other in adding[: adding.index(entry)] if key_of(other) == key]
+        own = as_list(entry.option)
+        kept = dict.fromkeys(name for options in (first, *earlier) for name in as_list(options) if name not in own)
+        if own and kept and key not in ("metrics", "loggers"):
+            warnings.append(
+                f"{entry.place}: {key}={','.join(own)} adds to {','.join(kept)}, where Hydra would replace it. "
+                f"To remove an entry, set {key}.NAME=null."
+            )
+    return warnings

@@ -159,7 +159,7 @@ class _Layers:
             self._lay_keys(self._file_of(holder), _package_of(holder), entry.keys)
         elif entry.mode == "adds":
             self._set_null((key_of(entry),), entry.place)
-        else:
+        elif entry.keeps_place:
             self._replace(key_of(entry), entry.place)
 
     def _replace(self, key: str, place: str) -> None:

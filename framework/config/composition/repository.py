@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -37,6 +37,7 @@ class Entry:
     mode: Literal["plain", "override", "adds", "dropped"] = "plain"
     is_settled: bool = False  # It has been an override, and found nothing to override.
     is_meant_to_override: bool = False  # By its spelling. If it is plain now, one of Lockstep's defaults gives way.
+    is_global: bool = False  # Its file's keys stand at the top of the config.
     keeps_place: bool = False  # As an override, it replaces a component where it stands.
     keys: tuple[Any, ...] = ()  # Those of the body that follow a choice in it.
 
@@ -60,7 +61,9 @@ class Entry:
             found = found or [marker]
         elif isinstance(default, GroupDefault):
             default.override = self.mode == "override"
-            found = [marker] * (default.override and self.keeps_place) + [default] * (self.mode != "dropped")
+            found = [marker] * (default.override and (self.keeps_place or self.is_global)) + [default] * (
+                self.mode != "dropped"
+            )
         else:
             found = [default]
         for item in found:
@@ -167,7 +170,7 @@ class Repository:
             elif not default.is_self():
                 self._find_base(default, place, group, is_global, [*extending, file])
             keeps_place = is_global and not (group and default.is_override())
-            self.entries[config_path].append(self._entry(default, place, keeps_place))
+            self.entries[config_path].append(replace(self._entry(default, place, keeps_place), is_global=is_global))
             if default.is_self() and is_global:
                 self._add_choices_in_body(config_path, file)
 
