@@ -80,8 +80,9 @@ def announce(splits: dict[str, Any], folder: RunFolder) -> Result:
 
 
 def _configure_torch(settings: Training, world: World) -> None:
-    if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(min(torch.get_num_threads(), world.placement.cores))
+    threads = torch.get_num_threads()
+    # Also to the same number: after a fork this renews torch's thread pool, which autograd's threads would race to do.
+    torch.set_num_threads(threads if "OMP_NUM_THREADS" in os.environ else min(threads, world.placement.cores))
     if world.device.type == "cuda":
         torch.cuda.set_device(world.device)
     if settings.deterministic:

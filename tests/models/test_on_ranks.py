@@ -140,6 +140,4 @@ def test_contrastive_gradients_and_recall_on_three_ranks_are_those_of_one(folder
 def test_a_layout_that_would_hide_negatives_is_refused(three):
     for outcome in three[1]["refused"]:
         assert outcome["code"] == 2
-        assert (
-            "losses.contrastive: needs one micro-batch a rank, and there are 4 micro-batches for 3" in outcome["error"]
-        )
+        assert "losses.contrastive: needs one micro-batch a rank, and there are 4 for 3" in outcome["error"]
