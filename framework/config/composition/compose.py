@@ -1,6 +1,7 @@
 """Defaults, then the experiment, then the overrides: one validated config."""
 
 import os
+import re
 import sys
 import time
 from collections.abc import Mapping
@@ -100,8 +101,11 @@ def _resolve(composed: Composed, overrides: list[Override], in_sweep: bool) -> t
         _place_run(composed, overrides, in_sweep)
     interpolation.refuse_explosion(tree)
     interpolation.refuse_unread(tree, composed.values, helpers)
-    text = " ".join(interpolation.reached(tree.values, keys).values())
-    needed = {key: value for key, value in tree.values.items() if key != "hydra" or "${hydra" in text}
+    read = interpolation.reached(tree.values, keys)
+    text, needed = " ".join(read.values()), dict(tree.values)
+    if "hydra" in needed and not re.search(r"\$\{hydra[:.]\s*\$", text):
+        # Hydra's whole node would take OmegaConf longer than the config does.
+        needed["hydra"] = interpolation.only(needed["hydra"], [path[1:] for path in read if path[:1] == ("hydra",)])
     with interpolation.hydras_resolvers():
         resolver = interpolation.Resolver(tree, needed)
         values = {key: resolver.get(key) if key in Settings.model_fields else None for key in keys}

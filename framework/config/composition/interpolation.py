@@ -18,7 +18,7 @@ from framework.errors import ConfigError, suggest
 
 MAX_EXPANSIONS = 20_000
 _REFERENCE = re.compile(
-    r"\$\{\s*(?:(hydra:)|oc\.(?:select|deprecated|dict\.\w+):\s*['\"]?)?(\.*[\w.\[\]-]+)(?=[\s,}'\"$])"
+    r"\$\{\s*(?:(hydra:)|oc\.(?:select|deprecated|dict\.\w+):\s*['\"]?)?(\.*[\w./@\[\]-]+)(?=[\s,}'\"$])"
 )
 
 
@@ -31,7 +31,7 @@ def references(values: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, KeyPa
         for in_hydra, key in _REFERENCE.findall(values):
             dots = len(key) - len(key.lstrip("."))
             start = ("hydra",) if in_hydra else path[:-dots] if dots else ()
-            yield path, (*start, *re.findall(r"[\w-]+", key))
+            yield path, (*start, *re.findall(r"[\w/@-]+", key))
 
 
 def helper_keys(values: Mapping[str, Any], files: Iterable[YamlFile]) -> set[Any]:
@@ -51,6 +51,13 @@ def reached(values: Mapping[str, Any], keys: Iterable[Any]) -> dict[KeyPath, str
             seen[path] = repr(node)
             paths += [key for _, key in references(node, path)]
     return seen
+
+
+def only(values: Any, paths: list[KeyPath]) -> Any:
+    if () in paths or not isinstance(values, dict):
+        return values
+    below = {key: [path[1:] for path in paths if path[0] == str(key)] for key in values}
+    return {key: only(values[key], own) for key, own in below.items() if own}
 
 
 def refuse_unread(tree: Tree, overrides: Iterable[Override], helpers: set[Any]) -> None:
