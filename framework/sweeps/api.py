@@ -137,7 +137,7 @@ def _request(script: Script, arguments: Sequence[str], options: argparse.Namespa
         at_once=options.at_once or script.at_once,
         metric=options.metric or script.metric,
         retry_failed=options.retry_failed,
-        prefixes=typed.prefixes,
+        prefixes={SEED: "++", **typed.prefixes},  # For --seeds, which a Hydra project's tree need not know of.
     )
 
 

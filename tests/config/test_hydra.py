@@ -274,4 +274,6 @@ def test_a_sweep_of_a_hydra_project_gives_each_trial_its_folder(capsys):
     assert lockstep.main(["sweep", *words]) == 0
     assert "--folder names a sweep's folder" in capsys.readouterr().err
     assert sorted(str(path.parent) for path in Path().rglob("note.json")) == ["s/trials/001", "s/trials/002"]
+    assert lockstep.main(["sweep", *words, "--seeds=2", "--dry-run", "~training"]) == 0
+    assert lockstep.main(["sweep", *words, "--seeds=2", "--dry-run"]) == 0
     assert "eps: 0.2" in Path("s/trials/002/config.yaml").read_text()

@@ -36,8 +36,8 @@ def references(values: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, KeyPa
 
 def helper_keys(values: Mapping[str, Any], files: Iterable[YamlFile]) -> set[Any]:
     """The top-level keys beyond Lockstep's own that the config reads, or that a file did before it was overridden."""
-    contents = [values, *(file.content for file in files)]
-    read = {str(key[0]) for content in contents for path, key in references(content) if key and key[:1] != path[:1]}
+    read = {str(key[0]) for path, key in references(values) if key and key[0] != path[0]}
+    read |= {str(key[0]) for file in files for _, key in references(file.content) if key}
     return {key for key in values if key not in Settings.model_fields and (key == "hydra" or str(key) in read)}
 
 
