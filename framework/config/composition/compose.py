@@ -86,7 +86,7 @@ def _compose(
     tree = sources.once("defaults", lambda: compose_conveniently(defaults, [], Tree(""), [], sources).tree).copy()
     tree.origins = {"": str(primary.path)}  # A default is never the mistake: the remedy goes into the experiment.
     if isinstance(experiment, ConfigName):
-        return exact.compose_exactly(experiment, overrides, tree, user_projects, sources)
+        return exact.compose_exactly(experiment, primary, overrides, tree, user_projects, sources)
     return compose_conveniently(
         primary, overrides, tree, user_projects, sources, lambda tree: _adopt_saved_config(tree, primary)
     )

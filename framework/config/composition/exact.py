@@ -94,9 +94,13 @@ def primary_of(name: ConfigName, sources: Sources) -> YamlFile:
 
 
 def compose_exactly(
-    name: ConfigName, overrides: list[Override], tree: Tree, user_projects: list[Path], sources: Sources
+    name: ConfigName,
+    primary: YamlFile,
+    overrides: list[Override],
+    tree: Tree,
+    user_projects: list[Path],
+    sources: Sources,
 ) -> Composed:
-    primary = primary_of(name, sources)
     for_hydra = [item for item in overrides if item.path[0] == "hydra"]
     repository = sources.once(
         (name, "groups", repr(for_hydra)), lambda: _repository_of(name, primary, for_hydra, sources)

@@ -95,13 +95,11 @@ class Resolver:
     def __init__(self, tree: Tree, values: dict[str, Any]) -> None:
         self._tree = tree
         with self._explaining():
-            self.root: DictConfig = OmegaConf.create(values)
+            self._root: DictConfig = OmegaConf.create(values)
 
-    def get(self, *path: Any) -> Any:
+    def get(self, key: str) -> Any:
         with self._explaining():
-            node: Any = self.root
-            for key in path:
-                node = node[key]
+            node = self._root[key]
             return (
                 OmegaConf.to_container(node, resolve=True, throw_on_missing=True) if OmegaConf.is_config(node) else node
             )

@@ -116,7 +116,8 @@ class _Layers:
             if override not in chosen:
                 self._add_value(override)
             elif override.prefix == "~":
-                self._set_null(override.path if len(override.path) == 1 else (), COMMAND_LINE)
+                if len(override.path) == 1:
+                    self._set_null(override.path, COMMAND_LINE)
             elif (entry := next(typed)).mode == "dropped":
                 self._replace(key_of(entry), COMMAND_LINE)
             elif self._tree.replaces:
