@@ -35,6 +35,7 @@ training:
   max_epochs: null
   max_minutes: null           # Save and exit with code 142 after this long; the same command goes on.
   sampling: shuffle           # shuffle, sequential, weighted (by dataset.weights) or balanced (by class).
+  drop_last: false            # Leave out an epoch's last batch in training, if it is short.
   num_workers: null           # Loader processes a rank. null: on a GPU that lacks the data, the spare cores, up to 8.
   worker_start_method: null   # fork or spawn. null: fork on Linux, spawn elsewhere.
   device: auto                # auto, cpu or cuda

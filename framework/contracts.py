@@ -38,6 +38,12 @@ class Metric(Protocol):
 
     def reset(self) -> None: ...
 
+    def state(self) -> Any:
+        """Optional, with `merge`: what `update` has kept. A rank then sends this, and not a micro-batch's outputs."""
+
+    def merge(self, state: Any) -> None:
+        """Add the state of one micro-batch. They come in the split's order."""
+
 
 class Logger(Protocol):
     """It runs on rank 0."""

@@ -1,14 +1,16 @@
 """Exceptions, each with its exit code, and the record of a failure that travels between processes."""
 
 import difflib
+import heapq
 import signal
 import socket
 import traceback
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
 OTHER_OBJECTIVE = "A model that gives embeddings needs objective=contrastive."
+_MOST_COMPARED = 500
 
 
 class LockstepError(Exception):
@@ -116,11 +118,19 @@ class Failure:
 def suggest(name: str, valid: Iterable[object], shown: int = 12) -> str:
     """A sentence with the valid name nearest to `name` or, if none is near, a list of them."""
     by_lower_case = {choice.lower(): choice for choice in sorted(map(str, valid))}
-    if near := difflib.get_close_matches(name.lower(), by_lower_case, n=1):
+    if near := difflib.get_close_matches(name.lower(), _likeliest(name.lower(), by_lower_case), n=1):
         return f"Did you mean '{by_lower_case[near[0]]}'?"
     if not by_lower_case:
         return "There are none to choose from."
     return f"Valid names: {abridge(by_lower_case.values(), shown)}."
+
+
+def _likeliest(name: str, choices: Collection[str]) -> Collection[str]:
+    """difflib takes a second for 50,000 names, so it gets those that share the most triples of letters."""
+    if len(choices) <= _MOST_COMPARED:
+        return choices
+    triples = [name[start : start + 3] for start in range(min(max(1, len(name) - 2), 24))]
+    return heapq.nlargest(_MOST_COMPARED, choices, key=lambda choice: sum(map(choice.__contains__, triples)))
 
 
 def abridge(items: Iterable[object], shown: int = 12) -> str:

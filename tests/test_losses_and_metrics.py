@@ -47,7 +47,7 @@ def test_byte_targets_count_by_their_class_weights():
 def measure(metric, scores, targets, micro_batch):
     adapter = MetricAdapter(metric)
     for pair in zip(scores.split(micro_batch), targets.split(micro_batch), strict=True):
-        adapter.update(*pair)
+        adapter.merge(adapter.state(*pair))
     return adapter.compute("value")["value"]
 
 
@@ -151,5 +151,5 @@ def test_a_class_that_the_split_lacks_does_not_lower_a_perfect_score(metric, sev
     for _ in range(2):
         adapter.reset()
         for rows in (slice(0, 2), slice(2, 6)):
-            adapter.update(4.0 * marks[rows] - 2, marks[rows] if several else classes[rows])
+            adapter.merge(adapter.state(4.0 * marks[rows] - 2, marks[rows] if several else classes[rows]))
         assert adapter.compute("score") == {"score": 1}

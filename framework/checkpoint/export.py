@@ -17,11 +17,12 @@ from framework.utils.files import FORMAT_VERSION, MODEL_FILE, RunFolder, replaci
 
 def export_model(checkpoint: Path, folder: RunFolder, description: Mapping[str, Any]) -> None:
     """Write `model/` from a checkpoint. One rank does it alone, so no backend has to gather anything."""
-    saved = SavedState(checkpoint)
+    saved = SavedState(checkpoint, trusted=True)
     state = saved.read(saved.metadata["evaluated"], lambda _: None)
     for part, path in (("losses", folder.model / LOSS_WEIGHTS), ("model", folder.weights)):
         entries = below(state, part)
         tensors = {name: value for name, value in entries.items() if torch.is_tensor(value)}
+        tensors = {name: value.to_dense().contiguous() for name, value in tensors.items()}
         if extras := {name: value for name, value in entries.items() if name not in tensors}:
             inner, metadata = pack(extras)
             save_tensors(inner, extras_of(path), metadata)

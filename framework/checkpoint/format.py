@@ -13,7 +13,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
+from framework.checkpoint.tensors_only import read_state, tensor_reader
 from framework.utils.files import flush_to_disk
 
 METADATA_FILE = "state.pt"
@@ -66,7 +68,7 @@ class Snapshot:
     def _detach(self, keys: Keys, value: Any) -> Any:
         if not isinstance(value, Tensor):
             return value
-        if not is_sharded(value) and (value.dim() == 0 or value.numel() == 0 or value.is_sparse):
+        if not is_sharded(value) and (value.dim() == 0 or value.numel() == 0 or value.layout != torch.strided):
             return value.detach().cpu().clone()
         key = self._keys_by_identity.setdefault(id(value), "/".join(keys))
         if self._rank == 0 or is_sharded(value):
@@ -75,9 +77,13 @@ class Snapshot:
 
 
 class SavedState:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self.metadata: dict[str, Any] = torch.load(folder / METADATA_FILE, map_location="cpu", weights_only=False)
+    """Only a run's own checkpoint is `trusted` to hold any object, whose unpickling can run code."""
+
+    def __init__(self, folder: Path, trusted: bool = False) -> None:
+        self._folder, path = folder, folder / METADATA_FILE
+        self.metadata: dict[str, Any] = (
+            torch.load(path, map_location="cpu", weights_only=False) if trusted else read_state(path)
+        )
 
     def read(self, part: Any, template: Template) -> Any:
         """A part of the metadata with its tensors. Each rank reads what it needs, with no collective."""
@@ -89,7 +95,7 @@ class SavedState:
             _, key, shape, dtype = value
             if key not in tensors:
                 like = template(keys)
-                fits = like is not None and like.shape == shape
+                fits = like is not None and not is_lazy(like) and like.shape == shape
                 tensors[key] = (
                     torch.empty_like(like, dtype=dtype)
                     if fits and like is not None
@@ -100,7 +106,7 @@ class SavedState:
         filled = _map_leaves(part, allocate)
         if tensors:
             with _plain_errors():
-                _library().load(tensors, checkpoint_id=self._folder, no_dist=True)
+                _library().load(tensors, storage_reader=tensor_reader(self._folder), no_dist=True)
         return filled
 
 

@@ -8,6 +8,7 @@ from torch import nn
 
 from framework.checkpoint.format import SavedState
 from framework.checkpoint.store import CheckpointStore
+from framework.checkpoint.tensors_only import readable
 from framework.checkpoint.weights import below, load_into
 from framework.contracts import implements
 from framework.utils.console import log
@@ -26,7 +27,9 @@ def restore_rule(rule: Any, spec: Spec, saved: SavedState) -> None:
     """Under changed settings, the rule's frozen submodules stay as they were built: they may be another teacher."""
     own = saved.metadata.get("update_rule", {})
     if not isinstance(rule, nn.Module):
-        if own.get("state") is not None and implements(rule, "load_state_dict"):
+        if readable({"update_rule": own.get("state")}).get("update_rule") is not None and implements(
+            rule, "load_state_dict"
+        ):
             rule.load_state_dict(saved.read(own["state"], lambda _: None))
         return
     entries, like = below(saved.metadata["weights"], "rule"), rule.state_dict()
@@ -34,10 +37,12 @@ def restore_rule(rule: Any, spec: Spec, saved: SavedState) -> None:
         frozen = {name for name, child in rule.named_children() if not any(p.requires_grad for p in child.parameters())}
         entries = {name: value for name, value in entries.items() if name.partition(".")[0] not in frozen}
     wanted = {name: value for name, value in entries.items() if name in like}
-    load_into(rule, saved.read(wanted, lambda keys: like.get(keys[0]) if len(keys) == 1 else None), strict=False)
+    load_into(
+        rule, saved.read(readable(wanted), lambda keys: like.get(keys[0]) if len(keys) == 1 else None), strict=False
+    )
 
 
-def restore_rule_beside(rule: Any, spec: Spec, weights: Path) -> None:
+def restore_rule_beside(rule: Any, spec: Spec, weights: Path, trusted: bool) -> None:
     """For an evaluation of `weights`: a checkpoint, or a run's `model/`, which was exported from one."""
     if not (rule.state_dict() if hasattr(rule, "state_dict") else None):
         return
@@ -46,6 +51,6 @@ def restore_rule_beside(rule: Any, spec: Spec, weights: Path) -> None:
         update = read_json(weights.with_name(MODEL_FILE)).get("update")
         checkpoint = CheckpointStore(RunFolder(weights.parents[1]).checkpoints).at(update)
     if checkpoint:
-        restore_rule(rule, spec, SavedState(checkpoint))
+        restore_rule(rule, spec, SavedState(checkpoint, trusted))
     elif not isinstance(rule, nn.Module) or any(parameter.requires_grad for parameter in rule.parameters()):
         log.warning(f"No checkpoint lies beside {weights.parent}, so update_rule lacks what it learned in training.")

@@ -5,23 +5,26 @@ from pathlib import Path
 from typing import Any
 
 import safetensors
+import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from framework.checkpoint.extra_state import read_extras
 from framework.checkpoint.format import SavedState, is_sharded, shape_of
+from framework.checkpoint.tensors_only import readable
 from framework.errors import ConfigError, DataError, abridge, suggest
 
 LOSS_WEIGHTS = "losses.safetensors"
 
 
 class _CheckpointWeights:
-    def __init__(self, path: Path, part: str) -> None:
-        self._saved = SavedState(path)
+    def __init__(self, path: Path, part: str, trusted: bool) -> None:
+        self._saved = SavedState(path, trusted)
         self._entries = below(self._saved.metadata["evaluated"], part)
         self.shapes = {name: shape_of(value) for name, value in self._entries.items()}
 
     def read(self, sources: Mapping[str, str], like: Mapping[str, Any]) -> dict[str, Any]:
-        wanted = {name: self._entries[source] for name, source in sources.items()}
+        wanted = readable({name: self._entries[source] for name, source in sources.items()})
         return dict(self._saved.read(wanted, lambda keys: like.get(keys[0]) if len(keys) == 1 else None))
 
 
@@ -46,6 +49,8 @@ class _FileWeights:
 
 
 def _shard_like(whole: Tensor, like: Any) -> Tensor:
+    if getattr(like, "layout", torch.strided) != torch.strided:  # A file holds a sparse tensor as a dense one.
+        return whole.to_sparse(layout=like.layout)
     if not is_sharded(like):
         return whole
     from torch.distributed.tensor import distribute_tensor
@@ -53,17 +58,17 @@ def _shard_like(whole: Tensor, like: Any) -> Tensor:
     return distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None).clone()
 
 
-def load_for_evaluation(model: nn.Module, losses: nn.Module, path: Path) -> None:
+def load_for_evaluation(model: nn.Module, losses: nn.Module, path: Path, trusted: bool) -> None:
     """The model's weights and, where its losses learn any, theirs."""
-    load_weights(model, path, {})
+    load_weights(model, path, {}, trusted)
     source = path if path.is_dir() else path.with_name(LOSS_WEIGHTS)
     if losses.state_dict() and source.exists():
-        load_what_is_there(losses, source, "losses")
+        load_what_is_there(losses, source, "losses", trusted)
 
 
-def load_weights(model: nn.Module, path: Path, mapping: Mapping[str, str]) -> None:
+def load_weights(model: nn.Module, path: Path, mapping: Mapping[str, str], trusted: bool = False) -> None:
     """Load a checkpoint or a .safetensors file: all of it, or the submodules in `mapping` (name there -> name here)."""
-    source = _open(path, "model")
+    source = _open(path, "model", trusted)
     own = model.state_dict()
     sources: dict[str, str] = {}
     for there, here in mapping.items() or [("", "")]:
@@ -81,7 +86,9 @@ def load_weights(model: nn.Module, path: Path, mapping: Mapping[str, str]) -> No
     problems += [
         f"{name} has shape {list(source.shapes[theirs] or ())} there and {list(own[name].shape)} here"
         for name, theirs in sources.items()
-        if isinstance(own.get(name), Tensor) and source.shapes[theirs] != tuple(own[name].shape)
+        if isinstance(own.get(name), Tensor)
+        and not is_lazy(own[name])
+        and source.shapes[theirs] != tuple(own[name].shape)
     ]
     if problems:
         raise ConfigError(
@@ -91,14 +98,14 @@ def load_weights(model: nn.Module, path: Path, mapping: Mapping[str, str]) -> No
     load_into(model, source.read(sources, own), strict=False)
 
 
-def load_what_is_there(module: nn.Module, path: Path, part: str = "model") -> None:
+def load_what_is_there(module: nn.Module, path: Path, part: str = "model", trusted: bool = False) -> None:
     """Load the entries that both have, and leave the rest."""
-    source, own = _open(path, part), module.state_dict()
+    source, own = _open(path, part, trusted), module.state_dict()
     load_into(module, source.read({name: name for name in own if name in source.shapes}, own), strict=False)
 
 
-def _open(path: Path, part: str) -> _CheckpointWeights | _FileWeights:
-    return _CheckpointWeights(path, part) if path.is_dir() else _FileWeights(path)
+def _open(path: Path, part: str, trusted: bool) -> _CheckpointWeights | _FileWeights:
+    return _CheckpointWeights(path, part, trusted) if path.is_dir() else _FileWeights(path)
 
 
 def load_into(module: nn.Module, state: Mapping[str, Any], strict: bool = True) -> None:

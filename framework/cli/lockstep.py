@@ -54,7 +54,10 @@ def _parser() -> argparse.ArgumentParser:
     verify.add_argument("--workers", type=int, default=2, help="processes to compare with one (default: 2)")
     doctor = commands.add_parser("doctor", help="start as a job would, and check ranks, disk and network")
     doctor.add_argument("overrides", nargs="*", metavar="key=value", help="the job's config= and overrides, if any")
-    for command in (sweep, verify, doctor):
+    inspect = commands.add_parser("inspect", help="show how an experiment's data is read, and train nothing")
+    inspect.add_argument("overrides", nargs="*", metavar="key=value", help="config=, then overrides, as for train")
+    inspect.add_argument("--samples", type=int, default=3, help="samples to show of each split (default: 3)")
+    for command in (sweep, verify, doctor, inspect):
         add_hydra_flags(command)
     infer = commands.add_parser("infer", help="print a trained model's prediction for one sample, as JSON")
     infer.add_argument("run", metavar="FOLDER", help="a finished run, or a copy of its model/")

@@ -24,6 +24,7 @@ class Config(BaseModel):
     warnings: list[str] = []  # Of composing, for whoever starts the run to show.
     quiet: bool = False  # Nothing goes to the screen.
     diagnoses: bool = False  # The workers run `lockstep doctor`, and train nothing.
+    inspects: int = 0  # For `lockstep inspect`: the samples to show of each split.
     project_copies: list[str] | None = None  # For workers on machines that may not have `env.user_dir`.
 
     @property

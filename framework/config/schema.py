@@ -41,6 +41,7 @@ class Training(Section):
     max_epochs: Count | None
     max_minutes: Amount | None
     sampling: Literal["shuffle", "sequential", "weighted", "balanced"]
+    drop_last: bool
     num_workers: Whole | None
     worker_start_method: Literal["fork", "spawn"] | None
     device: Literal["auto", "cpu", "cuda"]

@@ -1,6 +1,8 @@
 """The base class of datasets."""
 
-from collections.abc import Mapping, Sequence
+import inspect
+import os
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Any
 
 from pydantic import Field
@@ -8,6 +10,7 @@ from torch.utils.data import Dataset, default_collate
 
 from framework.data.items import as_dict
 from framework.errors import DataError
+from framework.records.fingerprint import Folder, Listed
 
 SPLITS = ("train", "val", "test")
 # How people name them, in folders and columns.
@@ -46,6 +49,14 @@ class DatasetBuilder:
         """For inference: by the name of an input, what turns it into entries of an item. They go into `model/`."""
         return {}
 
+    def data_files(self) -> Iterable[Any]:
+        """The paths of the files and folders that hold the data. A run is not resumed once they have changed."""
+        return ()
+
+    def _how_files_were_read(self) -> list[str]:
+        """Lines for the summary before a run."""
+        return []
+
     def collate(self, items: Sequence[Any]) -> Mapping[Any, Any]:
         """Join items into a batch. A key that is None in every item, like a missing label, is left out."""
         items = items if type(items[0]) is dict else [as_dict(item) for item in items]
@@ -64,6 +75,18 @@ class DatasetBuilder:
                     "Give every item tensors of one shape, or join them in dataset.collate_fn or a builder's collate()."
                 ) from error
         return batch
+
+
+def declared_files(builder: DatasetBuilder) -> list[Any]:
+    """A builder that is older than the hook may use its name for something else."""
+    if not inspect.ismethod(builder.data_files) or inspect.signature(builder.data_files).parameters:
+        return []
+    found = builder.data_files()
+    return [
+        item
+        for item in ([found] if isinstance(found, str | os.PathLike) else found or ())
+        if isinstance(item, Folder | Listed) or (isinstance(item, str | os.PathLike) and os.path.exists(item))
+    ]
 
 
 def check_fractions(val_fraction: float, test_fraction: float) -> None:

@@ -12,6 +12,7 @@ from framework.targets.kinds import info_of, kind_of
 from framework.utils.seeding import sample_keys
 
 EXAMPLES = 12
+_MOST_PAIRS, _CLASSES_FOLLOWED = 100_000, 100
 
 
 class Example(NamedTuple):
@@ -27,6 +28,15 @@ class TaskDiagnostics:
     info: Mapping[str, Any]
     confusion: Counter[tuple[int, int]] = field(default_factory=Counter)  # By (target, prediction).
     examples: dict[int, Example] = field(default_factory=dict)  # By a hash of the index: the same ones each time.
+    totals: Counter[int] = field(default_factory=Counter)  # By target.
+    followed: set[int] | None = None  # With very many pairs, only those among the commonest classes so far are kept.
+
+    def count(self, verdicts: list[tuple[int, int]]) -> None:
+        self.totals.update(target for target, _ in verdicts)
+        self.confusion.update(pair for pair in verdicts if self.followed is None or self.followed.issuperset(pair))
+        if len(self.confusion) > _MOST_PAIRS:
+            kept = self.followed = {number for number, _ in self.totals.most_common(_CLASSES_FOLLOWED)}
+            self.confusion = Counter({pair: count for pair, count in self.confusion.items() if kept.issuperset(pair)})
 
 
 @dataclass

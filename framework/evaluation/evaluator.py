@@ -20,7 +20,7 @@ from framework.step.loss_log import LossTotals, to_floats
 from framework.step.train_module import TrainModule
 from framework.step.transfer import to_device
 from framework.targets.outputs import per_sample_outputs
-from framework.utils.process_state import scratch_buffers
+from framework.utils.process_state import modes_of, scratch_buffers, set_modes
 from framework.utils.seeding import key, seed_all
 
 _CPU = torch.device("cpu")
@@ -31,7 +31,7 @@ class _Scored(NamedTuple):
     samples: int
     sums: dict[str, Any]
     counts: dict[str, Any]
-    pairs: dict[str, tuple[Any, Any]]  # Metric -> (output, targets)
+    states: dict[str, Any]  # By metric.
     verdicts: list[tuple[int, int]]
 
 
@@ -59,10 +59,10 @@ class Evaluator:
             for micro_batch in micro_batches:
                 samples += micro_batch.samples
                 totals.add(micro_batch.sums, micro_batch.counts)
-                self.diagnostics.of(micro_batch.task).confusion.update(micro_batch.verdicts)
-                fed |= micro_batch.pairs.keys()
-                for name, pair in micro_batch.pairs.items():
-                    self.metrics[name].update(*pair)
+                self.diagnostics.of(micro_batch.task).count(micro_batch.verdicts)
+                fed |= micro_batch.states.keys()
+                for name, state in micro_batch.states.items():
+                    self.metrics[name].merge(state)
 
         def compute() -> dict[str, Any]:
             values: dict[str, Any] = totals.means(self.train_module.loss_weights) if totals.sums else {}
@@ -100,7 +100,7 @@ class Evaluator:
         outputs = to_device({key: entry(output, key, "output") for key in keys}, _CPU)
         keys = {item.target_key for item in adapters.values()}
         targets = to_device({key: entry(micro_batch.batch, key, "batch") for key in keys}, _CPU)
-        pairs = {name: (item.read(outputs), targets[item.target_key]) for name, item in adapters.items()}
+        states = {name: item.state(item.read(outputs), targets[item.target_key]) for name, item in adapters.items()}
         if self.backend.world.coordinator.rank == 0:
             self.diagnostics.consider(micro_batch, output)
         return _Scored(
@@ -108,7 +108,7 @@ class Evaluator:
             len(micro_batch.indices),
             sums,
             counts,
-            pairs,
+            states,
             self.diagnostics.verdicts(micro_batch, output),
         )
 
@@ -156,11 +156,10 @@ def _means_over_tasks(values: Mapping[str, Any], metrics: Mapping[str, MetricAda
 @contextmanager
 def _evaluating(train_module: nn.Module) -> Iterator[None]:
     """Evaluating leaves no trace: not in buffers, nor in the mode of a part that the user has frozen."""
-    modes = {module: module.training for module in train_module.modules()}
+    modes = modes_of(train_module)
     train_module.eval()
     try:
         with torch.no_grad(), scratch_buffers(train_module):
             yield
     finally:
-        for module, mode in modes.items():
-            module.training = mode
+        set_modes(modes)

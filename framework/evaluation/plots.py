@@ -36,9 +36,8 @@ def draw(diagnostics: Diagnostics) -> dict[str, Image.Image]:
 
 def _confusion(diagnostics: TaskDiagnostics, font: Any) -> Image.Image:
     """A cell's colour is its share of its row."""
-    totals: Counter[int] = Counter()
-    for (target, prediction), count in diagnostics.confusion.items():
-        totals.update({target: count} | ({prediction: 0} if prediction != target else {}))
+    seen = diagnostics.followed or sorted({number for pair in diagnostics.confusion for number in pair})
+    totals = Counter({number: diagnostics.totals[number] for number in seen})
     shown, classes = (
         sorted(number for number, _ in totals.most_common(_MOST_CLASSES)),
         diagnostics.info.get("classes") or [],

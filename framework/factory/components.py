@@ -17,7 +17,7 @@ from framework.distributed.backends.base import Backend
 from framework.errors import SettingError, suggest
 from framework.factory.entry_keys import entry_keys
 from framework.losses.tensor_loss import is_torch_loss
-from framework.training.callbacks.base import HOOKS
+from framework.training.callbacks.base import HOOKS, misspelt_hooks
 from framework.utils.process_state import restoring_process_state
 
 # The names under which torch's schedulers, and ours, ask for the length of the run.
@@ -92,6 +92,8 @@ class Components:
             problem = "is no loss. Name one such as torch.nn.MSELoss."
         elif group == "callbacks":
             problem = _hooks_problem(target, HOOKS, "hook")
+            for name in () if problem else misspelt_hooks(target)[:1]:
+                problem = f"has {name}(), which is no hook and would never be called. {suggest(name, HOOKS)}"
         elif group == "update_rule":
             problem = _hooks_problem(target, methods_of(UpdateRule), "update(), forward() or evaluate()")
         if problem:

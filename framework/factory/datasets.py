@@ -13,13 +13,15 @@ from filelock import FileLock, Timeout
 from framework.config.instantiate import Component
 from framework.config.specs import Specs
 from framework.contracts import Batch
-from framework.data.builder import ANYTHING, DatasetBuilder
+from framework.data.builder import DatasetBuilder
 from framework.data.items import positional_inputs
 from framework.data.loading.batches import SampleReader
+from framework.data.loading.dataset_state import DatasetState
 from framework.data.loading.inspection import compare_across_ranks, first_batches
 from framework.distributed.backends.base import World
 from framework.errors import DataError, SettingError, suggest
 from framework.factory.components import Components
+from framework.factory.pretrained import Decisions, needs_of
 from framework.utils.console import EVERY_RANK, log
 from framework.utils.seeding import key, seed_all
 
@@ -30,7 +32,13 @@ class Data:
     first_batches: dict[str, dict[str | None, Batch]]  # Of one sample, by split and task; None outside a mixture.
     info: dict[str, Any]
     processors: dict[str, Any]  # As specs.
-    may_reorder: bool = False  # Whether a batch's rows may be in another order than its samples.
+    builder: DatasetBuilder
+    pretrained: Decisions
+
+    @property
+    def may_reorder(self) -> bool:
+        """Whether a batch's rows may be in another order than its samples."""
+        return self.builder._may_reorder
 
     @property
     def keys(self) -> dict[str, dict[str | None, set[Any]]]:
@@ -77,6 +85,7 @@ def load_data(
     seed: int,
     run_type: str,
     injected: Mapping[str, Any],
+    pretrained: Decisions,
     saved_info: Mapping[str, Any] | None = None,
 ) -> Data:
     """With the `saved_info` of a trained run, classes and sizes stay as they were, whatever the data."""
@@ -84,7 +93,7 @@ def load_data(
     by_task = {f"dataset.datasets.{task}": own for task, own in (saved_info or {}).get("tasks", {}).items()}
 
     def make_builder(specs: Specs | None = None) -> Any:
-        needs = {"model_needs": _needs_of(components["model"])} if component.takes("model_needs") else {}
+        needs = {"model_needs": needs_of(components["model"], pretrained)} if component.takes("model_needs") else {}
         seed_all(key(seed, "dataset"))
         builder = component.build(injected | needs, specs, by_task)
         builder.needed_splits, builder.run_type = splits, run_type
@@ -99,7 +108,7 @@ def load_data(
     run_first("prepare_data", prepare, world)
     with world.coordinator.no_timeout():
         builder = make_builder(specs)
-    readers, batches = {}, {}
+    readers, batches, epochs = {}, {}, dict[int, int]()
     for split in splits:
         # One key for all splits: a random_split inside load() must fall the same way for each.
         seed_all(key(seed, "load"))
@@ -107,14 +116,14 @@ def load_data(
         whole_batches = (
             hasattr(dataset, "get_batch") and getattr(builder.collate, "__func__", None) is DatasetBuilder.collate
         )
-        reader = SampleReader(dataset, split, seed, builder.collate, whole_batches)
+        reader = SampleReader(dataset, split, seed, builder.collate, whole_batches, DatasetState(dataset, epochs))
         if dataset is not None and (found := first_batches(reader)):
             readers[split], batches[split] = reader, found
     _refuse_unlike_tuples(batches)
     compare_across_ranks(readers, world.coordinator)
     info = dict(builder.info() if saved_info is None else saved_info)
     processors = _described(builder.processors(), specs) if saved_info is None else {}
-    return Data(readers, batches, info, processors, getattr(builder, "_may_reorder", False))
+    return Data(readers, batches, info, processors, builder, pretrained)
 
 
 def _refuse_unlike_tuples(batches: dict[str, dict[str | None, Batch]]) -> None:
@@ -127,16 +136,6 @@ def _refuse_unlike_tuples(batches: dict[str, dict[str | None, Batch]]) -> None:
                     f"dataset: an item of {split} has {ours} elements before its target, and one of train has "
                     f"{trained}. Give all splits the same, and end an item that has no target with None."
                 )
-
-
-def _needs_of(model: Component) -> dict[str, dict[str, Any]]:
-    """The inputs that the model's parts read, and how they want each processed."""
-    needs: dict[str, dict[str, Any]] = {}
-    for part in model.with_nested():
-        silent: dict[str, Any] = {} if part.path.startswith("framework.") else {ANYTHING: {}}
-        for name, wanted in (part.ask("data_needs") or silent).items():
-            needs[name] = needs.get(name, {}) | wanted
-    return needs
 
 
 def _described(processors: Mapping[str, Any], specs: Specs) -> dict[str, Any]:

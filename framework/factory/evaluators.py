@@ -13,6 +13,7 @@ from framework.evaluation.evaluator import Evaluator
 from framework.factory.components import Components
 from framework.factory.datasets import Data
 from framework.factory.loaders import build_loader
+from framework.factory.metric_limits import refuse_outsized
 from framework.factory.targets import suits_targets
 from framework.losses.tensor_loss import TensorLoss
 from framework.metrics.adapter import MetricAdapter
@@ -32,6 +33,7 @@ def build_metrics(components: Components, data: Data, train_module: TrainModule)
             if not suits_targets(part, info, data, components):
                 continue
             told = _told_by_losses(part, train_module.losses_for(task).values())
+            refuse_outsized(part, {**told, **info}, data, task)
             metric = part.build({**told, **info})
             options: dict[str, Any] = {"from_logits": told.get("from_logits", True), **part.options, "for_task": task}
             metrics[name if task == named else f"{name}/{task}"] = MetricAdapter(metric, **options)

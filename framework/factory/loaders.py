@@ -56,22 +56,49 @@ def slow_data_remedy(reader: SampleReader, settings: Training, world: World) -> 
 
 
 def build_loader(reader: SampleReader, settings: Training, backend: Backend, training: bool) -> DataLoader:
+    loader = _loader(reader, settings, backend, training)
+    if loader_workers(reader, settings, backend.world):
+        reader.state.forget_handles()
+    return loader
+
+
+def _loader(reader: SampleReader, settings: Training, backend: Backend, training: bool) -> DataLoader:
     world = backend.world
     workers = loader_workers(reader, settings, world)
     pool = WorkerPool(world.coordinator, workers, settings.worker_start_method, pin_memory=world.device.type == "cuda")
     splitter = MicroBatchSplitter(settings.micro_batch_size, world.coordinator.rank, world.coordinator.world_size)
+    drop_last = training and settings.drop_last
+    if drop_last and (fewest := min(_sizes(reader), default=settings.batch_size)) < settings.batch_size:
+        raise SettingError("training.drop_last", f"would leave nothing of {fewest} samples. Lower training.batch_size.")
     if is_stream(reader.dataset):
         if training and settings.sampling in ("weighted", "balanced"):
             raise SettingError("training.sampling", f"{settings.sampling} needs a dataset with indices, not a stream.")
         # Evaluation keeps the dataset's order, which shards would mix.
         sharded = training and hasattr(reader.dataset, "shard")
-        return StreamLoader(StreamReader(reader, settings.batch_size, splitter, sharded), pool, backend)
+        return StreamLoader(StreamReader(reader, settings.batch_size, splitter, sharded), pool, backend, drop_last)
     sampling = settings.sampling if training else "sequential"
     seed = None if sampling == "sequential" else settings.seed
     if isinstance(reader.dataset, Tasks):
         if sampling in ("weighted", "balanced"):
             raise SettingError("training.sampling", f"{sampling} is not for a mixture. See dataset.sampling.")
-        return IndexedLoader(reader, reader.dataset.sampler(settings.batch_size, seed, training), splitter, pool)
+        return IndexedLoader(
+            reader, reader.dataset.sampler(settings.batch_size, seed, training, drop_last), splitter, pool
+        )
     with world.coordinator.no_timeout():  # Balancing may read every sample.
-        sampler = BatchSampler(len(reader.dataset), settings.batch_size, seed, sampling_weights(sampling, reader))
+        sampler = BatchSampler(
+            len(reader.dataset), settings.batch_size, seed, sampling_weights(sampling, reader), drop_last
+        )
     return IndexedLoader(reader, sampler, splitter, pool)
+
+
+def short_batches(reader: SampleReader, settings: Training) -> list[int]:
+    """The sizes of those that the run will come to, as far as they are known."""
+    sizes = [] if settings.drop_last else _sizes(reader)
+    reached = [size for size in sizes if size // settings.batch_size < (settings.max_updates or size + 1)]
+    return [rest for size in reached if (rest := size % settings.batch_size)]
+
+
+def _sizes(reader: SampleReader) -> list[int]:
+    if isinstance(reader.dataset, Tasks):
+        return list(reader.dataset.sizes.values())
+    return [] if is_stream(reader.dataset) else [len(reader.dataset)]

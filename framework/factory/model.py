@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from contextlib import nullcontext
 from typing import Any
 
-import torch
 from torch import nn
 
 from framework.config.instantiate import Component
@@ -14,8 +13,13 @@ from framework.distributed.backends.base import World
 from framework.errors import SettingError, abridge
 from framework.factory.components import Components
 from framework.factory.datasets import Data, run_first
+from framework.factory.layers import set_to_train, size_lazy_layers
+from framework.factory.meta_init import building_on_meta
+from framework.factory.pretrained import arguments_of
 from framework.factory.targets import suits_targets
+from framework.losses.contrastive import Contrastive
 from framework.losses.tensor_loss import TensorLoss, is_torch_loss
+from framework.models.transformers_model import TransformersModel
 from framework.step.train_module import TrainModule
 from framework.targets.kinds import info_of
 from framework.utils.console import log
@@ -36,20 +40,23 @@ def build_train_module(
 
     def build() -> None:
         seed_all(key(settings.seed, "model"), world.device)
-        with torch.device("meta") if settings.meta_init else nullcontext():
-            model = components["model"].build(data.info, specs)
+        with building_on_meta() if settings.meta_init else nullcontext():
+            model = components["model"].build(data.info, specs, arguments_of(data.pretrained))
         if not isinstance(model, nn.Module):
             raise SettingError("model._target_", f"gave a {type(model).__name__}, which is no torch.nn.Module.")
         if hasattr(model, "training_step") and "update_rule" not in components:
             log.warning(f"{type(model).__name__}.training_step is not called: forward() and `losses` take its place.")
-        modules = {name: _build_loss(loss, info_of(data.info, tasks[name])) for name, loss in losses.items()}
+        if isinstance(model, TransformersModel) and model.temperature and "model" in data.pretrained:
+            data.pretrained["model"].setdefault("temperature", model.temperature)
+        modules = {name: _build_loss(loss, info_of(data.info, tasks[name]), data) for name, loss in losses.items()}
         rule = None
         if "update_rule" in components:
             seed_all(key(settings.seed, "rule"), world.device)
             rule = _build_rule(components["update_rule"], data.info)
         train_module = TrainModule(model, modules, weights, settings.precision, tasks, rule)
-        _set_to_train(model)  # A rule's modules keep their modes: one may be a teacher.
+        set_to_train(model)  # A rule's modules keep their modes: one may be a teacher.
         train_module.losses.train()
+        size_lazy_layers(train_module, next(iter(data.first_batches.values())).values(), settings.seed)
         built.append(train_module)
 
     run_first("build the model", build, world)
@@ -65,23 +72,9 @@ def refuse_untrained_tasks(train_module: TrainModule, data: Data) -> None:
             raise SettingError("losses", f"none is for the task '{task}'. Add one with for_task: {task}.")
 
 
-def _set_to_train(model: nn.Module) -> None:
-    frozen = {
-        name: module
-        for name, module in model.named_modules()
-        if getattr(module, "track_running_stats", False)
-        and not (module.training or any(parameter.requires_grad for parameter in module.parameters()))
-    }
-    model.train()
-    if thawed := [name for name, module in frozen.items() if module.training]:
-        log.warning(
-            f"model.train() has undone the constructor's eval(), so the statistics of {abridge(thawed, 3)} will "
-            "change. To keep them, call eval() in the model's own train(), or in a callback's on_start."
-        )
-
-
-def _build_loss(entry: Component, info: Mapping[str, Any]) -> nn.Module:
-    loss: nn.Module = entry.build(info)
+def _build_loss(entry: Component, info: Mapping[str, Any], data: Data) -> nn.Module:
+    temperature = data.pretrained.get("model", {}).get("temperature") if entry.target is Contrastive else None
+    loss: nn.Module = entry.build({**info, "temperature": temperature} if temperature else info)
     if not is_torch_loss(loss):
         return loss
     try:

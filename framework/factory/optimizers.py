@@ -5,17 +5,22 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from framework.config.instantiate import Component
 from framework.config.schema import ParameterGroups, Training
 from framework.config.tree import as_list
+from framework.distributed.backends.base import Backend
 from framework.errors import SettingError
 from framework.factory.components import RUN_LENGTH, Components
+from framework.factory.optimizer_limits import refuse_closures, suit_optimizer
 from framework.factory.speed import can_fuse
+from framework.metrics.adapter import MetricAdapter, higher_is_better
 from framework.optim.groups import Group, claim_parameters, parameter_groups
 from framework.optim.optimizers import Optimizers
 from framework.optim.scheduled import DEFAULT, ScheduledOptimizer
 from framework.step.train_module import TrainModule
+from framework.utils.console import log
 
 
 class RunLength(NamedTuple):
@@ -37,7 +42,8 @@ def build_optimizers(
     grouping: ParameterGroups,
     settings: Training,
     length: RunLength,
-    device: torch.device,
+    metrics: Mapping[str, MetricAdapter],
+    backend: Backend,
 ) -> Optimizers:
     """Each of `optimizers` takes its `modules`, and `optimizer` takes the rest."""
     entries = components.group("optimizers")
@@ -57,8 +63,25 @@ def build_optimizers(
             raise SettingError(entry.key, f"has no parameter to train. {remedy}")
         scheduler = components.get("scheduler" if name == DEFAULT else f"{entry.key}.scheduler")
         clip_norm = entry.options.get("clip_norm", settings.clip_norm)
-        named[name] = _scheduled(name, entry, scheduler, own, length, clip_norm, shared)
-    return Optimizers(train_module, named, torch.amp.GradScaler(device.type, enabled=settings.precision == "fp16"))
+        own = suit_optimizer(entry, own, train_module, backend)
+        named[name] = _scheduled(
+            name, entry, scheduler, own, length, clip_norm, shared, _plateau_mode(scheduler, metrics)
+        )
+    refuse_closures(named, train_module, settings, backend)
+    scaler = torch.amp.GradScaler(backend.world.device.type, enabled=settings.precision == "fp16")
+    return Optimizers(train_module, named, scaler)
+
+
+def _plateau_mode(scheduler: Component | None, metrics: Mapping[str, MetricAdapter]) -> dict[str, str]:
+    """torch's default is to minimise, which would cut the rate while an accuracy rises."""
+    is_plateau = scheduler and isinstance(scheduler.target, type) and issubclass(scheduler.target, ReduceLROnPlateau)
+    if not scheduler or not is_plateau or not scheduler.takes("mode"):
+        return {}
+    if (maximises := higher_is_better(name := scheduler.options.get("metric", "loss"), metrics)) is None:
+        log.warning(
+            f"'{name}' does not say which way is better, so lower is. For higher, set {scheduler.key}.mode=max."
+        )
+    return {"mode": "max"} if maximises else {}
 
 
 def _outside_model(train_module: TrainModule) -> list[nn.Parameter]:
@@ -90,6 +113,7 @@ def _scheduled(
     length: RunLength,
     clip_norm: float | None,
     shared: Mapping[str, Any],
+    mode: Mapping[str, str],
 ) -> ScheduledOptimizer:
     injected: dict[str, Any] = {"params": [group.options for group in groups]}
     if can_fuse(entry.target, entry.spec, [parameter for group in groups for parameter in group.options["params"]]):
@@ -98,11 +122,13 @@ def _scheduled(
     options = scheduler.options if scheduler else {}
     by_epoch = options.get("interval") == "epoch"
     steps = length.epochs if by_epoch else length.updates
+    if scheduler and scheduler.argument("epochs") and scheduler.argument("steps_per_epoch"):
+        steps = None  # OneCycleLR would prefer the run's length to them.
     lengths = {key: steps for key in RUN_LENGTH if steps and scheduler and scheduler.takes(key)}
     return ScheduledOptimizer(
         name=name,
         optimizer=optimizer,
-        scheduler=scheduler and scheduler.build({"optimizer": optimizer, **lengths}),
+        scheduler=scheduler and scheduler.build({"optimizer": optimizer, **lengths, **mode}),
         by_epoch=by_epoch,
         plateau_metric=options.get("metric", "loss"),
         clip_norm=clip_norm,

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
 
 from framework.config.schema import Training
 from framework.distributed.across_ranks import AcrossRanks
@@ -61,7 +60,7 @@ def wants_channels_last(model: nn.Module, settings: Training) -> bool:
 def use_channels_last(convolution: nn.Conv2d, weight_too: bool) -> None:
     """The output is converted whatever the weight's layout, so that dropout falls alike under every backend."""
     convolution.register_forward_hook(_to_channels_last)
-    if weight_too and not is_lazy(convolution.weight):
+    if weight_too:
         convolution.weight.data = convolution.weight.data.to(memory_format=torch.channels_last)
 
 
@@ -73,9 +72,9 @@ def can_fuse(optimizer: type | Any, arguments: Mapping[str, Any], parameters: It
     """Not SGD: its fused step fails on a parameter whose first gradient comes late, or after a skipped step."""
     if optimizer not in (torch.optim.Adam, torch.optim.AdamW) or arguments.keys() & {"foreach", "differentiable"}:
         return False
-    return all(
-        not is_lazy(parameter)
-        and parameter.is_floating_point()
+    parameters = list(parameters)
+    return len({hasattr(parameter, "placements") for parameter in parameters}) == 1 and all(
+        parameter.is_floating_point()
         and parameter.device.type in ("cpu", "cuda")
         and (parameter.is_contiguous() or parameter.is_contiguous(memory_format=torch.channels_last))
         for parameter in parameters

@@ -4,13 +4,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from framework.config.schema import EarlyStop
 from framework.contracts import RunState, implements
 from framework.distributed.backends.base import World
 from framework.errors import SettingError
 from framework.factory.components import Components
-from framework.metrics.adapter import MetricAdapter
+from framework.metrics.adapter import MetricAdapter, higher_is_better
 from framework.optim.optimizers import Optimizers
+from framework.step.closure_runner import ClosureRunner
 from framework.step.cuda_graphs.recorder import Recorder
 from framework.step.cuda_graphs.runner import GraphRunner
 from framework.step.rule_runner import RuleRunner
@@ -44,10 +47,15 @@ def build_callbacks(
     return Callbacks({name: item.build(info) for name, item in components.group("callbacks").items()}, run)
 
 
-def build_runner(recorder: Recorder | None, train_module: TrainModule, *arguments: Any) -> StepRunner:
+def build_runner(
+    recorder: Recorder | None, train_module: TrainModule, wrapped: nn.Module, optimizers: Optimizers, *rest: Any
+) -> StepRunner:
+    arguments: list[Any] = [train_module, wrapped, optimizers, *rest]
     if implements(train_module.rule, "update"):
-        return RuleRunner(train_module, *arguments)
-    return GraphRunner(recorder, train_module, *arguments) if recorder else StepRunner(train_module, *arguments)
+        return RuleRunner(*arguments)
+    if any(item.needs_closure for item in optimizers.named.values()):
+        return ClosureRunner(*arguments)
+    return GraphRunner(recorder, *arguments) if recorder else StepRunner(*arguments)
 
 
 def build_early_stopping(settings: EarlyStop, metrics: Mapping[str, MetricAdapter]) -> EarlyStopping:
@@ -64,8 +72,6 @@ def _maximises(settings: EarlyStop, metrics: Mapping[str, MetricAdapter]) -> boo
     name = settings.metric.partition("/")[0]
     if settings.mode != "auto" or name == "loss" or settings.patience is None:
         return settings.mode == "max"
-    watched = next((adapter.metric for key, adapter in metrics.items() if key.partition("/")[0] == name), None)
-    higher_is_better = getattr(watched, "higher_is_better", None)
-    if higher_is_better is None:
+    if (maximises := higher_is_better(name, metrics)) is None:
         raise SettingError("training.early_stop.mode", f"'{name}' does not say which way is better. Set min or max.")
-    return bool(higher_is_better)
+    return maximises

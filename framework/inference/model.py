@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from pydantic import BaseModel, Field, StrictInt, ValidationError
 from torch import nn
 
 from framework.checkpoint.weights import load_weights
 from framework.config import projects
 from framework.config.instantiate import Component
 from framework.config.snapshot import moved_with
-from framework.config.tree import as_list, is_component
+from framework.config.tree import as_list, dotted, is_component
 from framework.data.processors.base import collate
 from framework.errors import ConfigError, DataError, abridge, suggest
 from framework.public import PUBLIC
@@ -28,6 +29,24 @@ from framework.utils.process_state import restoring_randomness
 # Not every public name: a saved model has no business starting a run or a download.
 _SAFE = {f"framework.models.{name}" for name in PUBLIC["framework.models"]}
 _SAFE |= {f"framework.data.{name}" for name in PUBLIC["framework.data"] if name.endswith("Processor")}
+_NAMING_FILES = ("name", "pretrained", "weights", "tokenizer", "options", "config", "model_class")
+
+
+class _Spec(BaseModel):
+    target: str = Field(alias="_target_")
+
+
+class _Info(BaseModel):
+    classes: list[Any] | dict[Any, Any] | int | None = None
+    num_classes: StrictInt | list[Any] | dict[Any, Any] | None = None
+    tasks: dict[str, dict[str, Any]] | list[Any] = {}
+
+
+class _Description(BaseModel):
+    model: _Spec
+    processors: dict[str, dict[str, Any]]
+    info: _Info | None = None
+    user_dir: str | list[str] | None = None
 
 
 @dataclass(frozen=True, repr=False)
@@ -92,8 +111,7 @@ def load_model(
     file = _find_description(Path(path).expanduser())
     saved = read_json(file)
     specs = {key: saved.get(key) for key in ("model", "processors")}
-    if not is_component(specs["model"]) or not isinstance(specs["processors"], dict):
-        raise DataError(f"{file} does not describe a model. Copy it again.")
+    _check_types(saved, file)
     if not trust:
         _refuse_foreign_code(specs, file)
     at_training = [moved_with(str(folder), file.resolve().parent.parent) for folder in as_list(saved.get("user_dir"))]
@@ -110,9 +128,24 @@ def load_model(
 
     in_reach = projects.importable([folder for folder in folders if folder.is_dir()]) if trust else nullcontext()
     with in_reach, restoring_randomness():
-        module, processors = build("model", specs["model"], info), build("processors", specs["processors"], {})
+        injected = {name: value for name, value in info.items() if trust or name not in _NAMING_FILES}
+        try:
+            module, processors = build("model", specs["model"], injected), build("processors", specs["processors"], {})
+        except (TypeError, AttributeError, LookupError, RuntimeError, AssertionError) as cause:
+            if trust:  # It may be a bug in the project, whose traceback helps.
+                raise
+            raise DataError(f"{file} describes no model that can be built ({cause!s:.200}). Copy it again.") from cause
     load_weights(module, file.with_name(RunFolder(".").weights.name), {})
     return TrainedModel(module.eval().to(device), info, processors, torch.device(device))
+
+
+def _check_types(saved: dict[str, Any], file: Path) -> None:
+    try:
+        _Description.model_validate(saved)
+    except ValidationError as invalid:
+        first = invalid.errors()[0]
+        problem = f"{dotted(first['loc'][:2])}: {first['msg']}"
+        raise DataError(f"{file} does not describe a model ({problem}). Copy it again.") from None
 
 
 def _find_description(path: Path) -> Path:
@@ -138,8 +171,22 @@ def _refuse_foreign_code(specs: dict[str, Any], file: Path) -> None:
     # An export names no weights to fetch, and the libraries would unpickle some that they are pointed to.
     for spec in components:
         fetches = spec.get("weights") or (spec.get("name") and spec.get("pretrained", "weights" not in spec))
-        if fetches or "_args_" in spec or isinstance(spec.get("tokenizer"), str):
+        if (
+            fetches
+            or _names_timm_files(spec.get("config"))
+            or "_args_" in spec
+            or isinstance(spec.get("tokenizer"), str)
+        ):
             raise ConfigError(f"{file} asks {spec['_target_']} for other files. If you trust it, pass trust=True.")
+
+
+def _names_timm_files(config: Any) -> bool:
+    """A config of transformers may wrap a timm model, and pass options on to it."""
+    if not isinstance(config, dict):
+        return False
+    names_source = any(":" in str(config.get(key)) for key in ("architecture", "backbone"))
+    has_path = any(config.get(key) for key in ("checkpoint_path", "pretrained_cfg_overlay", "pretrained", "file"))
+    return names_source or has_path or any(map(_names_timm_files, config.values()))
 
 
 def _components_in(value: Any) -> Iterator[Mapping[str, Any]]:

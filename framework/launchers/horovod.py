@@ -14,7 +14,7 @@ from pydantic import PositiveInt
 
 from framework.config.resolved import Config
 from framework.distributed.environment import without_ranks
-from framework.distributed.signals import handling_stop_signals, signal_when_orphaned
+from framework.distributed.signals import handling_stop_signals, pausing_descendants, signal_when_orphaned
 from framework.errors import SettingError
 from framework.factory.components import Components
 from framework.launchers.base import Launcher
@@ -59,7 +59,7 @@ class Horovod(Launcher):
             check_elastic(config)
         if has_finished(config, outer.restarted):
             return show_finished(config)
-        with remote_workers(config) as remote, handling_stop_signals(remote.pass_on):
+        with remote_workers(config) as remote, handling_stop_signals(remote.pass_on), pausing_descendants():
             output = self._run(workers, remote)
             silence = f"horovodrun ended before any worker had a result. It said:\n{output}"
             return remote.conclude(0, socket.gethostname(), silence, is_elastic)

@@ -10,7 +10,7 @@ from framework.config.schema import Training, components_of
 from framework.distributed.control.address import RendezvousAddress
 from framework.distributed.environment import read_topology
 from framework.distributed.placement import choose_device
-from framework.distributed.signals import handling_stop_signals
+from framework.distributed.signals import handling_stop_signals, pausing_descendants
 from framework.distributed.topology import Topology
 from framework.errors import ConfigError, SettingError
 from framework.factory.components import Components
@@ -95,7 +95,11 @@ def run_node(
     """Without a `rendezvous`, the workers are the whole job, and meet on loopback."""
     check_world(node.nodes * node.workers, components)
     refuse_unimportable(config)
-    with WorkerGroup(config, node.workers, preforked) as group, handling_stop_signals(group.pass_on):
+    with (
+        WorkerGroup(config, node.workers, preforked) as group,
+        handling_stop_signals(group.pass_on),
+        pausing_descendants(),
+    ):
         group.assign(node.topologies(), rendezvous or group.private_rendezvous)
         return group.wait()
 

@@ -32,6 +32,7 @@ class Contrastive(nn.Module, AcrossRanks):
     ) -> None:
         super().__init__()
         self._keys, self._group_key, self._temperature = (image_key, text_key), group_key, temperature
+        self._lowest = _LOWEST_TEMPERATURE if temperature >= _LOWEST_TEMPERATURE else 0.99 * temperature
         self.log_temperature = nn.Parameter(torch.empty(1), learn_temperature)  # Not a scalar, which FSDP refuses.
         self.reset_parameters()
 
@@ -50,7 +51,7 @@ class Contrastive(nn.Module, AcrossRanks):
         all_images, all_texts = everyone.chunk(2, 1)
         with torch.autocast(images.device.type, enabled=False):
             scores = torch.stack([images @ all_texts.T, texts @ all_images.T])
-        scores = scores / self.log_temperature.exp().clamp(min=_LOWEST_TEMPERATURE)
+        scores = scores / self.log_temperature.exp().clamp(min=self._lowest)
         surprise = -scores.masked_fill(~is_sample, -torch.inf).log_softmax(2).masked_fill(~is_right, 0)
         return (surprise.sum(2) / is_right.sum(1).clamp(min=1)).sum() / 2
 

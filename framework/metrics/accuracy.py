@@ -10,7 +10,10 @@ class Accuracy:
 
     def __init__(self, ignore_index: int = -100, class_dim: int = -1, multi_label: bool = False) -> None:
         if multi_label:
-            raise ValueError("the dataset has several labels a sample. Add objective=multi_label, or another metric.")
+            raise ValueError(
+                "the dataset has several labels a sample. Add objective=multi_label, or another metric. If its column "
+                "`labels` holds one class a row, set dataset.columns.label=labels."
+            )
         self._ignore_index, self._class_dim = ignore_index, class_dim
         self.reset()
 
@@ -35,6 +38,12 @@ class Accuracy:
     def _count(self, predicted: Tensor, targets: Tensor) -> None:
         self._correct += int((predicted == targets).sum())
         self._total += int((targets != self._ignore_index).sum())
+
+    def state(self) -> tuple[int, int]:
+        return self._correct, self._total
+
+    def merge(self, state: tuple[int, int]) -> None:
+        self._correct, self._total = self._correct + state[0], self._total + state[1]
 
     def compute(self) -> float:
         return self._correct / self._total if self._total else float("nan")
@@ -63,6 +72,12 @@ class VQAAccuracy:
             raise ValueError("VQA accuracy needs soft targets, as a column of `answers` gives. Use Accuracy.")
         self._credit += float(targets.gather(1, scores.argmax(1, keepdim=True)).double().sum())
         self._total += len(targets)
+
+    def state(self) -> tuple[float, int]:
+        return self._credit, self._total
+
+    def merge(self, state: tuple[float, int]) -> None:
+        self._credit, self._total = self._credit + state[0], self._total + state[1]
 
     def compute(self) -> float:
         return self._credit / self._total if self._total else float("nan")

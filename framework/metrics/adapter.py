@@ -1,5 +1,8 @@
 """Feeding a metric: a shipped one, a user's, or any of torchmetrics."""
 
+import copy
+import inspect
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -7,13 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from framework.contracts import implements
 from framework.metrics import absent_classes
+from framework.metrics.counts import Counts, is_made_of_counts
 from framework.utils.files import plain
 
 
 @dataclass
 class MetricAdapter:
-    """A metric, with the keys that it reads. It lives on rank 0's CPU, and sees every sample in the dataset's order."""
+    """A metric, with the keys that it reads. Ranks call `state` for each micro-batch, and rank 0 merges in order."""
 
     metric: Any
     output_key: Any = None  # One key, or a tuple of them. By default the metric's own attribute, or else "scores".
@@ -28,6 +33,8 @@ class MetricAdapter:
         for part in self._parts():
             if hasattr(part, "distributed_available_fn"):
                 part.distributed_available_fn = _never  # Only rank 0 computes: a merge would wait for ever.
+        self._counts = Counts(self.metric) if is_made_of_counts(self.metric) else None
+        self._scratch = copy.deepcopy(self.metric) if _has_own_states(self.metric) else None
 
     @property
     def output_keys(self) -> tuple[str, ...]:
@@ -41,16 +48,41 @@ class MetricAdapter:
         self.metric.reset()
         self._present.clear()
 
-    def update(self, scores: Any, targets: Any) -> None:
-        if isinstance(scores, Tensor) and scores.is_floating_point():
-            scores = torch.atleast_1d(scores)  # One sample's, after squeeze().
-            scores = self._as_probabilities(scores.float() if scores.element_size() < 4 else scores, targets)
-        self.metric.update(scores, targets)
-        if absent_classes.is_affected(self.metric):
-            self._present |= absent_classes.classes_in(targets, scores)
+    def state(self, scores: Any, targets: Any) -> Any:
+        """What rank 0 needs of a micro-batch: the metric's state or, if it has none, the outputs themselves."""
+        if self._counts:
+            scores = scores if self._counts.needs_only_classes else self._prepared(scores, targets)
+            return self._counts.state(scores, targets), self._classes_in(scores, targets)
+        if self._scratch is None:
+            return scores, targets
+        self._scratch.reset()
+        self._scratch.update(self._prepared(scores, targets), targets)
+        return copy.deepcopy(self._scratch.state())
+
+    def merge(self, state: Any) -> None:
+        if self._counts:
+            self._counts.merge(state[0])
+            self._present |= state[1]
+        elif self._scratch is not None:
+            self.metric.merge(state)
+        else:
+            scores, targets = self._prepared(*state), state[1]
+            self.metric.update(scores, targets)
+            self._present |= self._classes_in(scores, targets)
+
+    def _prepared(self, scores: Any, targets: Any) -> Any:
+        if not isinstance(scores, Tensor) or not scores.is_floating_point():
+            return scores
+        scores = torch.atleast_1d(scores)  # One sample's, after squeeze().
+        return self._as_probabilities(scores.float() if scores.element_size() < 4 else scores, targets)
+
+    def _classes_in(self, scores: Any, targets: Any) -> set[int]:
+        return absent_classes.classes_in(targets, scores) if absent_classes.is_affected(self.metric) else set()
 
     def compute(self, name: str) -> dict[str, Any]:
-        value = absent_classes.mean_over(self._present, self.metric) if self._present else self.metric.compute()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The ``compute`` method")  # Counts arrive without a call of update().
+            value = absent_classes.mean_over(self._present, self.metric) if self._present else self.metric.compute()
         values = (
             {f"{name}/{part}": item for part, item in value.items()} if isinstance(value, Mapping) else {name: value}
         )
@@ -83,6 +115,26 @@ class MetricAdapter:
 
     def _is_unbinned(self) -> bool:
         return all(getattr(part, "thresholds", None) is None for part in self._parts())
+
+
+def higher_is_better(name: str, metrics: Mapping[str, MetricAdapter]) -> bool | None:
+    """Of a value that an evaluation reports. None if its metric does not say."""
+    if (stem := name.partition("/")[0]) == "loss":
+        return False
+    watched = next((adapter.metric for key, adapter in metrics.items() if key.partition("/")[0] == stem), None)
+    said = getattr(watched, "higher_is_better", None)
+    return None if said is None else bool(said)
+
+
+def _has_own_states(metric: Any) -> bool:
+    """A subclass with an `update` of its own may keep more than an inherited `state` knows of."""
+    for kind in type(metric).__mro__:
+        if "state" in vars(kind):
+            is_method = implements(metric, "state") and implements(metric, "merge")
+            return is_method and not inspect.signature(metric.state).parameters
+        if "update" in vars(kind):
+            break
+    return False
 
 
 def _classifies(kind: type) -> bool:

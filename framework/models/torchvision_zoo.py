@@ -7,6 +7,7 @@ from torch import Tensor
 
 from framework.data.builder import Needs
 from framework.errors import suggest
+from framework.models.pretrained import images
 from framework.utils.pretrained import explaining_downloads
 
 # These two return extra outputs in training unless told otherwise, and their pretrained weights want other inputs.
@@ -35,6 +36,13 @@ def data_needs(name: str, weights: str | None = None) -> Needs:
         return {"image": {}}
     preset = _models().get_model_weights(name)[weights].transforms()
     return {"image": {"size": preset.crop_size[0], "mean": preset.mean, "std": preset.std}}
+
+
+def checkpoint_decides(name: str, weights: str | None = None) -> dict[str, Any]:
+    if weights is None:
+        return {}
+    wanted = images.of_torchvision(_models().get_model_weights(name)[weights].transforms())
+    return {"name": f"{name} ({weights})", "needs": {"image": wanted}, "arguments": {}}
 
 
 def build(name: str, weights: str | None, options: dict[str, Any] | None) -> tuple[Any, dict[str, Any]]:

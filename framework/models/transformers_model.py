@@ -3,12 +3,14 @@
 import inspect
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from framework.contracts import Batch
 from framework.data.builder import Needs
-from framework.errors import ConfigError, abridge
+from framework.errors import ConfigError, SettingError, abridge, suggest
 from framework.models import transformers_zoo
+from framework.models.pretrained import images, labels, texts
 from framework.utils.pretrained import fetching
 
 _INPUTS = {"text_mask": "attention_mask", "image": "pixel_values"}
@@ -33,6 +35,8 @@ class TransformersModel(nn.Module):
         num_classes: int | None = None,
         vocab_size: int | None = None,
         pad_id: int | None = None,
+        classes: list[Any] | None = None,
+        attention_mask: bool = True,
     ) -> None:
         super().__init__()
         self.check_arguments(name, model_class, config)
@@ -42,8 +46,13 @@ class TransformersModel(nn.Module):
         if pad_id is not None and getattr(given, "pad_token_id", 0) is None:
             given.pad_token_id = pad_id  # GPT-2 has none, and needs it to find where a text ends.
         self.network = transformers_zoo.build(model_class, name, given, pretrained)
-        self._inputs, self._outputs = _INPUTS | (inputs or {}), _OUTPUTS | (outputs or {})
-        self._accepted = {*inspect.signature(self.network.forward).parameters, *(inputs or {}).values()}
+        if name and pretrained and classes and "id2label" not in (config or {}):
+            labels.match_head(self.network, name, classes)
+        self._named_inputs, self._named_outputs, self._masks = inputs or {}, outputs or {}, attention_mask
+        self._inputs, self._outputs = _INPUTS | self._named_inputs, _OUTPUTS | self._named_outputs
+        self._accepted = {*inspect.signature(self.network.forward).parameters, *self._named_inputs.values()}
+        self._accepted -= set() if attention_mask else {"attention_mask"}
+        _refuse_unknown_inputs(self.network, self._named_inputs)
         if "input_ids" in self._accepted:
             transformers_zoo.check_vocabulary(self.network, vocab_size)
 
@@ -69,19 +78,58 @@ class TransformersModel(nn.Module):
             needs["image"] = ({"size": size} if isinstance(size, int) else {}) | (_statistics(name) if name else {})
         return needs
 
+    @staticmethod
+    def _checkpoint_decides(name: str, pretrained: bool = True, config: dict[str, Any] | None = None) -> dict[str, Any]:
+        if not (name and pretrained):
+            return {}
+        given, reads = transformers_zoo.make_config(name, config, {}), TransformersModel.data_needs(name, config)
+        needs: Needs = {"classes": {"order": order}} if (order := labels.names_of(given)) else {}
+        arguments = {}
+        if "image" in reads or given.model_type == "timm_wrapper":
+            needs["image"] = images.of_transformers(name, given)
+        if "text" in reads:
+            needs["text"] = texts.padding_of(given)
+            arguments = {"attention_mask": False} if texts.is_read_at_full_length(given) else {}
+        return {"name": name, "needs": needs, "arguments": arguments}
+
+    @property
+    def temperature(self) -> float | None:
+        """Of a model such as CLIP."""
+        scale = getattr(self.network, "logit_scale", None)
+        return float((-scale.detach()).exp()) if isinstance(scale, nn.Parameter) and not scale.is_meta else None
+
     def forward(self, batch: Batch) -> dict[str, Any]:
+        # A prediction has no targets, and a mixture's tasks differ in their entries.
+        is_complete = self.training and "task" not in batch
+        for key in self._named_inputs.keys() - batch.keys() if is_complete else ():
+            raise SettingError(f"model.inputs.{key}", f"the batch has no '{key}'. {suggest(key, batch)}")
         renamed = {self._inputs.get(key, key): value for key, value in batch.items()}
+        if isinstance(mask := renamed.get("attention_mask"), Tensor) and mask.dtype == torch.bool and mask.dim() == 2:
+            renamed["attention_mask"] = mask.long()  # As tokenizers give it. Some models subtract it from 1.
         output = self.network(**{key: value for key, value in renamed.items() if key in self._accepted})
+        for key in self._named_outputs.keys() - output.keys() if is_complete else ():
+            raise SettingError(f"model.outputs.{key}", f"the model gives no '{key}'. {suggest(key, output)}")
         if not (kept := {ours: output[theirs] for theirs, ours in self._outputs.items() if theirs in output}):
             raise ConfigError(f"model.outputs: the model gives {abridge(output)}. Name one, or another model_class.")
         return kept
 
     def export_arguments(self) -> dict[str, Any]:
-        return transformers_zoo.saved_config(self.network.config)
+        return transformers_zoo.saved_config(self.network.config) | {"attention_mask": self._masks}
+
+
+def _refuse_unknown_inputs(network: nn.Module, inputs: dict[str, str]) -> None:
+    """The library's models take any keyword, and ignore most."""
+    forwards = {type(module).forward for module in network.modules()} if inputs else ()
+    known = {name for forward in forwards for name in inspect.signature(forward).parameters}
+    known |= transformers_zoo.library().utils.TransformersKwargs.__annotations__.keys()
+    for ours, theirs in inputs.items():
+        if theirs not in known:
+            advice = suggest(theirs, inspect.signature(network.forward).parameters)
+            raise SettingError(f"model.inputs.{ours}", f"{type(network).__name__} takes no '{theirs}'. {advice}")
 
 
 def _statistics(name: str) -> dict[str, Any]:
-    """What the pretrained model's images were normalised with, if it says."""
+    """For a run that has no record of what its checkpoint decided."""
     try:
         with fetching(name) as transformers:
             known, _ = transformers.ImageProcessingMixin.get_image_processor_dict(name)

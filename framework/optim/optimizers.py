@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from framework.optim.clipping import clip_gradients
+from framework.optim.modes import with_modes
 from framework.optim.scheduled import DEFAULT, ScheduledOptimizer
 
 
@@ -41,15 +43,25 @@ class Optimizers:
             return  # The scaler refuses an optimizer with no gradient.
         if before_step or item.clip_norm:
             self.scaler.unscale_(item.optimizer)
-        if item.clip_norm:
-            others = set(map(id, self.parameters_outside([name])))
-            # In the module's order, which decides how the norm rounds.
-            nn.utils.clip_grad_norm_([p for p in self._root.parameters() if id(p) not in others], item.clip_norm)
+        self.clip(name)
         if before_step:
             before_step(name)
+        if isinstance(item.optimizer, torch.optim.SparseAdam):  # Most backends sum gradients as dense ones.
+            for parameter in (own for own in item.parameters() if own.grad is not None and not own.grad.is_sparse):
+                parameter.grad = parameter.grad.to_sparse(1)  # type: ignore[union-attr]
         self.scaler.step(item.optimizer)
         if is_scaled:
             self._stepped.add(name)
+
+    def clip(self, name: str) -> None:
+        if limit := self.named[name].clip_norm:
+            others = set(map(id, self.parameters_outside([name])))
+            # In the module's order, which decides how the norm rounds.
+            clip_gradients([p for p in self._root.parameters() if id(p) not in others], limit)
+
+    def enter_training_mode(self) -> None:
+        for optimizer in with_modes(item.optimizer for item in self.named.values()):
+            optimizer.train()
 
     def update_scale(self) -> None:
         if self._stepped:

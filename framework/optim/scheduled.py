@@ -1,5 +1,6 @@
 """One optimizer with its scheduler, and their state by parameter name."""
 
+import inspect
 import math
 import warnings
 from collections.abc import Mapping
@@ -37,6 +38,11 @@ class ScheduledOptimizer:
     @property
     def watches_validation(self) -> bool:
         return isinstance(self.scheduler, ReduceLROnPlateau)
+
+    @property
+    def needs_closure(self) -> bool:
+        closure = inspect.signature(type(self.optimizer).step).parameters.get("closure")
+        return closure is not None and closure.default is closure.empty
 
     def parameters(self) -> list[Tensor]:
         return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]

@@ -1,5 +1,6 @@
 """What an evaluation reads, and where it writes."""
 
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from framework.checkpoint.store import MANIFEST, CheckpointStore, damage, update
 from framework.config import projects, run_hash
 from framework.config.resolved import Config
 from framework.errors import ConfigError, DataError, abridge
+from framework.records import fingerprint
 from framework.records.resume import data_paths
 from framework.utils.console import log
 from framework.utils.files import RunFolder, read_json
@@ -18,6 +20,7 @@ class EvaluationPlan:
     source: str  # A run folder, a checkpoint or a weights file.
     output: str
     info: dict[str, Any] | None  # What the dataset told the model when it was trained.
+    is_own: bool  # Whether the weights are the run's own, and not those of `checkpoint.init_from`.
 
 
 def plan_evaluation(config: Config) -> EvaluationPlan:
@@ -35,15 +38,29 @@ def plan_evaluation(config: Config) -> EvaluationPlan:
     changed_files = projects.changed_code(record.get("code", {}), config.user_projects)
     if changed_files:
         log.warning(f"The code has changed since the run was trained: {abridge(changed_files)}.")
-    if weights == folder.weights and not changed and not changed_files and record["paths"] == data_paths(config):
+    new_data = fingerprint.changed_since(folder)
+    if new_data:
+        log.warning(f"The data has changed since the run was trained: {abridge(new_data, 3)}.")
+    is_as_trained = not (changed or changed_files or new_data) and record.get("paths") == data_paths(config)
+    if weights == folder.weights and is_as_trained:
         output = folder.root
     else:
         code = projects.code_in_use(config.user_projects) if changed_files else {}
-        output = (
-            folder.evaluations
-            / f"{settings.run_type}-{run_hash.digest([hashed_settings, weights.name, code, data_paths(config)])}"
-        )
-    return EvaluationPlan(str(source), str(output), record.get("info"))
+        about = [hashed_settings, weights.name, code, data_paths(config), *new_data.values()]
+        output = folder.evaluations / f"{settings.run_type}-{run_hash.digest(about)}"
+    _refuse_read_only(folder, weights)
+    return EvaluationPlan(str(source), str(output), record.get("info"), is_own=not other_weights)
+
+
+def _refuse_read_only(folder: RunFolder, weights: Path) -> None:
+    try:
+        folder.root.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder.root).close()
+    except OSError as error:
+        raise ConfigError(
+            f"An evaluation writes into {folder.root}, which cannot be written: {error.strerror}.\n"
+            f"Evaluate into a folder of your own, with env.save_dir=FOLDER checkpoint.init_from={weights}"
+        ) from None
 
 
 def find_weights(source: Path) -> Path:
@@ -52,17 +69,27 @@ def find_weights(source: Path) -> Path:
     A run folder stands for its exported model or, until it has finished, its best or else newest checkpoint.
     """
     run = RunFolder(source.parent if source.name == "config.yaml" else source)
+    exported = [path for path in (source / run.weights.name, run.weights) if path.is_file()]
+    is_unfinished = read_json(run.status).get("state") != "finished" and exported[:1] != [source / run.weights.name]
     store = CheckpointStore(run.checkpoints)
-    if read_json(run.status).get("state") != "finished" and (newest := store.newest_whole()):
+    if (is_unfinished or not exported) and (newest := store.newest_whole()):
         best = read_json(newest / MANIFEST).get("best_update")
         return (best != update_of(newest) and store.at(best)) or newest
-    for candidate in (run.weights, source / run.weights.name, source):
-        if candidate.suffix == ".safetensors" and candidate.is_file():
-            return candidate
+    if exported or (source.suffix == ".safetensors" and source.is_file()):
+        return [*exported, source][0]
     if (source / MANIFEST).is_file():
         if problem := damage(source):
             raise DataError(f"The checkpoint {source} is damaged: {problem}. Copy it again, or name another.")
         return source
+    if read_json(run.status).get("state") == "finished":
+        raise ConfigError(f"{run.root} has finished, but its model/ and checkpoints/ are gone. Restore either.")
     if run.record.exists():
         raise ConfigError(f"{run.root} has no checkpoint yet. Train it first.")
+    if not source.exists():
+        raise ConfigError(f"checkpoint.init_from: there is no {source}.")
+    if source.suffix in (".pt", ".pth", ".bin", ".ckpt"):
+        raise ConfigError(
+            f"checkpoint.init_from: {source} is a pickle, which could run code. Load it in the model's constructor, or "
+            "convert it with safetensors.torch.save_file."
+        )
     raise ConfigError(f"checkpoint.init_from: {source} is not a run folder, a checkpoint or a .safetensors file.")

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from framework.checkpoint.store import CheckpointStore
+from framework.config.resolved import Config
 from framework.config.schema import Checkpoint
 from framework.utils.console import log
 from framework.utils.files import MODEL_FILE, RunFolder, read_json
@@ -17,6 +19,19 @@ def inherited_words(settings: Checkpoint, folder: RunFolder) -> dict[str, Any]:
     return {"words": info["words"]} if "words" in info else {}
 
 
+def recorded_decisions(config: Config) -> dict[str, Any] | None:
+    """What pretrained checkpoints decided for the weights that this run goes on from. None if it starts afresh."""
+    folder, settings = config.folder, config.settings.checkpoint
+    record = read_json(folder.record)
+    has_begun = folder.weights.exists() or CheckpointStore(folder.checkpoints).newest_first()
+    names_other_weights = settings.init_from and settings.init_from != record.get("settings", {}).get(
+        "checkpoint.init_from"
+    )
+    if not (record and has_begun) or (names_other_weights and config.settings.run_type != "train"):
+        record = _source_record(settings) if settings.init_from and not settings.init_mapping else {}
+    return dict(record.get("pretrained") or {}) if record else None
+
+
 def warn_of_other_classes(settings: Checkpoint, info: Mapping[str, Any]) -> None:
     """With another number of classes, the weights would not have fitted."""
     theirs, ours = _source_info(settings).get("classes"), info.get("classes")
@@ -25,7 +40,11 @@ def warn_of_other_classes(settings: Checkpoint, info: Mapping[str, Any]) -> None
 
 
 def _source_info(settings: Checkpoint) -> dict[str, Any]:
+    return _source_record(settings).get("info") or {}
+
+
+def _source_record(settings: Checkpoint) -> dict[str, Any]:
     source = Path(str(settings.init_from))
     nearby = [source, *source.parents[: 2 if source.parent.name == "checkpoints" else int(source.is_file())]]
     files = (file for folder in nearby for file in (folder / MODEL_FILE, RunFolder(folder).record))
-    return next((read_json(file).get("info") or {} for file in files if file.is_file()), {})
+    return next((read_json(file) for file in files if file.is_file()), {})

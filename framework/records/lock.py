@@ -12,9 +12,11 @@ from pathlib import Path
 import psutil
 from filelock import FileLock
 
-from framework.errors import ConfigError, LockstepError
+from framework.errors import ConfigError, DataError, LockstepError
 from framework.utils.console import log
 from framework.utils.files import RunFolder, read_json, write_json
+
+_PLACE = "place.json"  # Apart from the lock, whose fields a job of the first release must know.
 
 
 @dataclass(frozen=True)
@@ -42,9 +44,22 @@ class LockOwner:
 def lock_owner(folder: RunFolder) -> LockOwner | None:
     try:
         content = read_json(_path(folder))
+        if content and _is_copy(folder, content.get("token")):
+            return None
         return replace(LockOwner(**content), touched=_path(folder).stat().st_mtime) if content else None
     except FileNotFoundError:
         return None
+
+
+def _is_copy(folder: RunFolder, token: object) -> bool:
+    """`cp -r` copies the lock too. Nodes may mount one folder at two paths, and a folder may be moved."""
+    place = read_json(folder.live / _PLACE)
+    if place.get("token") != token or place["path"] == str(folder.root):
+        return False
+    original = RunFolder(place["path"])
+    with suppress(OSError, DataError):
+        return read_json(_path(original)).get("token") == token and not original.live.samefile(folder.live)
+    return False
 
 
 def _file_server_time(folder: Path) -> float:
@@ -88,15 +103,16 @@ class RunLock:
     def renew(self) -> None:
         """Show life. Fails if the lock expired and went to another job, whose files must not be touched."""
         owner = lock_owner(self._folder)
-        if owner is None or owner.token != self.token:
-            raise LockstepError(
-                f"this job no longer holds {self._folder.root}: it was removed, or another job took it."
-            )
+        if owner is None:
+            raise LockstepError(f"the run folder {self._folder.root} was removed or moved while the run trained.")
+        if owner.token != self.token:
+            raise LockstepError(f"this job no longer holds {self._folder.root}: another job took it.")
         os.utime(_path(self._folder))
 
     def release(self) -> None:
         with suppress(OSError, LockstepError):
             self.renew()
+            (self._folder.live / _PLACE).unlink(missing_ok=True)
             _path(self._folder).unlink()
 
     def _try_to_take(self) -> LockOwner | None:
@@ -106,5 +122,6 @@ class RunLock:
             owner = lock_owner(self._folder)
             if owner and owner.is_alive(self._folder) and not (owner.job and owner.job == self._mine.job):
                 return owner
+            write_json(self._folder.live / _PLACE, {"token": self.token, "path": str(self._folder.root)})
             write_json(_path(self._folder), asdict(self._mine))
         return None

@@ -63,16 +63,19 @@ def record_start(config: Config, code: dict[str, str], world_size: int) -> None:
     folder, record = config.folder, read_json(config.folder.record)
     write_json(folder.record, record | {"starts": [*record["starts"], describe_start(config, world_size)]})
     if not CheckpointStore(folder.checkpoints).newest_first():
-        adopt_settings(config, code, None)
+        adopt_settings(config, code, None, {})
 
 
-def adopt_settings(config: Config, code: dict[str, str], info: dict[str, Any] | None) -> None:
+def adopt_settings(
+    config: Config, code: dict[str, str], info: dict[str, Any] | None, pretrained: dict[str, Any]
+) -> None:
     """Make these the run's settings. With a checkpoint, only once it has loaded: a failed try must lose nothing."""
     write_text(config.folder.config, config.to_saved_yaml())
     fields = {
         "settings": run_hash.hashed_settings(config.settings),
         "code": code,
         "info": info,
+        "pretrained": pretrained,
         "paths": data_paths(config),
     }
     write_json(config.folder.record, read_json(config.folder.record) | fields)

@@ -16,8 +16,9 @@ from framework.distributed.control.coordinator import Coordinator
 from framework.distributed.placement import choose_device, find_placement
 from framework.factory.components import Components
 from framework.factory.datasets import Data, load_data
+from framework.factory.pretrained import decide
 from framework.factory.targets import with_target_kinds
-from framework.records.init_from import inherited_words
+from framework.records.init_from import inherited_words, recorded_decisions
 from framework.records.result import Result, describe
 from framework.utils.console import file_output, log
 from framework.utils.files import RunFolder
@@ -46,6 +47,10 @@ class Job:
     def load_data(self, splits: Sequence[str], world: World, saved_info: Mapping[str, Any] | None = None) -> Data:
         settings = self.config.settings
         inherited = inherited_words(settings.checkpoint, self.config.folder) if saved_info is None else {}
+        with self.coordinator.no_timeout():
+            pretrained = self.coordinator.on_rank_zero(
+                "pretrained", lambda: decide(self.components["model"], recorded_decisions(self.config))
+            )
         data = load_data(
             self.components,
             splits,
@@ -53,6 +58,7 @@ class Job:
             seed=settings.training.seed,
             run_type=settings.run_type,
             injected={**inherited, "data_dir": settings.env.data_dir},
+            pretrained=pretrained,
             saved_info=saved_info,
         )
         return with_target_kinds(data, self.components) if data.readers else data

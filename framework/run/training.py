@@ -15,17 +15,19 @@ from framework.config.resolved import Config
 from framework.config.specs import Specs
 from framework.data.builder import SPLITS
 from framework.distributed.backends.base import Backend, World
-from framework.errors import DataError, LockstepError, SettingError
+from framework.errors import DataError, LockstepError, SettingError, abridge
+from framework.factory.data_files import fingerprint_of
 from framework.factory.datasets import Data
 from framework.factory.distribute import distribute, warn_of_layout_dependence
 from framework.factory.evaluators import build_evaluator, build_metrics, labelled_splits
-from framework.factory.loaders import build_loader, keep_on_device, slow_data_remedy
+from framework.factory.layers import guard_batch_norm, refuse_renormalising
+from framework.factory.loaders import build_loader, keep_on_device, short_batches, slow_data_remedy
 from framework.factory.model import build_train_module, refuse_untrained_tasks
 from framework.factory.optimizers import RunLength, build_optimizers
 from framework.factory.speed import choose_recorder
 from framework.factory.trainers import build_callbacks, build_early_stopping, build_runner, refuse_watching_without_val
 from framework.metrics.adapter import MetricAdapter
-from framework.records import resume
+from framework.records import fingerprint, resume
 from framework.records.evaluation_plan import find_weights
 from framework.records.history import History
 from framework.records.init_from import warn_of_other_classes
@@ -33,6 +35,7 @@ from framework.records.lock import RunLock
 from framework.records.result import Result
 from framework.records.status import StatusWriter, report_for_rank_zero
 from framework.run.job import Job, announce
+from framework.run.summary import summarise_data
 from framework.step.loss_log import LossLog
 from framework.step.train_module import TrainModule
 from framework.training.data_wait import DataWait
@@ -48,6 +51,11 @@ def show_finished(config: Config) -> Result:
     settings, update = config.settings.training, read_json(config.folder.status)["update"]
     by_updates = settings.max_epochs is None or update >= (settings.max_updates or math.inf)
     limit = "training.max_updates" if by_updates else "training.max_epochs"
+    if changes := fingerprint.changed_since(config.folder):
+        log.warning(
+            f"The data has changed since this run finished: {abridge(changes, 3)}. The results below are of the old "
+            "data. checkpoint.resume=false trains anew, and run_type=test scores this model on the new data."
+        )
     log.info(f"This run has finished. To extend it: train config={config.folder.config} {limit}=N")
     return announce(read_json(config.folder.result), config.folder)
 
@@ -57,8 +65,17 @@ class TrainingRun:
         self._job, self._config, self._coordinator = job, job.config, job.coordinator
         self._folder = job.config.folder
         self._status: StatusWriter | None = None  # On rank 0.
+        self._fingerprint: dict[str, Any] = {}  # Likewise.
 
     def run(self) -> Result:
+        try:
+            return self._run()
+        except (OSError, RuntimeError):
+            if self._status:
+                self._status.confirm_lock()  # If the folder is gone, that is the cause.
+            raise
+
+    def _run(self) -> Result:
         job, coordinator, folder = self._job, self._coordinator, self._folder
         world, token = self._enter_folder()
         if token is None:
@@ -70,11 +87,14 @@ class TrainingRun:
             raise DataError(
                 f"{job.components['dataset'].path} gave no samples for the split 'train'. Check its path and load()."
             )
+        with coordinator.no_timeout():
+            coordinator.on_rank_zero("fingerprint", lambda: self._check_data(data))
         specs = Specs()
         train_module = build_train_module(job.components, data, self._config.settings.training, world, specs)
         refuse_untrained_tasks(train_module, data)
         description = {"model": specs.describe(train_module.model), "processors": data.processors}
         description |= {"info": data.savable_info, "user_dir": self._config.settings.env.user_dir}
+        description |= {"pretrained": data.pretrained}
         trainer = self._build_trainer(train_module, data, world)
         job.stops_at_safe_points = True
         trainer.run()
@@ -124,24 +144,35 @@ class TrainingRun:
         resume.record_start(config, self._job.components.code, coordinator.world_size)
         return lock.token
 
+    def _check_data(self, data: Data) -> None:
+        self._fingerprint = fingerprint_of(data, self._job.components["dataset"])
+        continues = bool(CheckpointStore(self._folder.checkpoints).newest_first())
+        if continues and self._config.settings.checkpoint.resume != "force":
+            fingerprint.refuse_changes(self._folder, self._fingerprint)
+        summarise_data(data)
+
     def _build_trainer(self, train_module: TrainModule, data: Data, world: World) -> Trainer:
         job, settings = self._job, self._config.settings.training
         metrics = build_metrics(job.components, data, train_module)
         scored = labelled_splits(data, train_module, metrics)
+        refuse_renormalising(train_module.model, world.size)
         backend = job.start_backend(world)
         optimizers = len(job.components.group("optimizers")) + ("optimizer" in job.components)
         recorder = choose_recorder(train_module, backend, settings, optimizers)
         wrapped = distribute(train_module, backend, settings, "train")
+        guard_batch_norm(train_module.model, short_batches(data.readers["train"], settings), settings, world.size)
         keep_on_device(data.readers.values(), settings, world, job.teardown)
         loader = build_loader(data.readers["train"], settings, backend, training=True)
         state = self._build_state(train_module, data, metrics, loader.updates_per_epoch, backend)
         if "val" not in scored:
             refuse_watching_without_val(state.early_stopping, state.optimizers)
         checkpointer = self._build_checkpointer(backend)
-        self._describe(data, train_module, backend)
+        self._describe(train_module, backend)
         self._restore(state, checkpointer.find(), loader.updates_per_epoch)
         if self._status:
-            resume.adopt_settings(self._config, job.components.code, data.savable_info)
+            resume.adopt_settings(self._config, job.components.code, data.savable_info, data.pretrained)
+            fingerprint.keep(self._folder, self._fingerprint)
+        state.optimizers.enter_training_mode()
         wrapped = backend.begin_training(wrapped, state.optimizers.first, settings)
         step = build_runner(recorder, train_module, wrapped, state.optimizers, backend, settings)
         job.teardown.callback(step.close)
@@ -171,7 +202,7 @@ class TrainingRun:
         components, settings, world = self._job.components, self._config.settings, backend.world
         training, length = settings.training, RunLength.of(settings.training, updates_per_epoch)
         optimizers = build_optimizers(
-            components, train_module, settings.parameter_groups, training, length, world.device
+            components, train_module, settings.parameter_groups, training, length, metrics, backend
         )
         self._job.teardown.callback(optimizers.release)
         callbacks = build_callbacks(
@@ -231,13 +262,10 @@ class TrainingRun:
             reporter.add_logger(part.build({"save_dir": self._folder.root, "first_update": update + 1}))
         return reporter
 
-    def _describe(self, data: Data, train_module: TrainModule, backend: Backend) -> None:
+    def _describe(self, train_module: TrainModule, backend: Backend) -> None:
         world, world_size = backend.world, self._coordinator.world_size
-        sizes = ", ".join(f"{split} {_size(reader.dataset)}" for split, reader in data.readers.items())
-        parameters = sum(p.numel() for p in train_module.model.parameters() if not torch.nn.parameter.is_lazy(p))
-        log.info(
-            f"Model: {self._job.components['model'].target.__name__}, {parameters:,} parameters. Samples: {sizes}."
-        )
+        parameters = sum(p.numel() for p in train_module.model.parameters())
+        log.info(f"Model: {self._job.components['model'].target.__name__}, {parameters:,} parameters.")
         log.info(
             f"Workers: {world_size}, nodes: {world.placement.nodes}, backend: {type(backend).__name__.lower()}, "
             f"device: {world.device.type}, threads a worker: {torch.get_num_threads()}."
@@ -252,7 +280,3 @@ class TrainingRun:
 
 def _nothing() -> None:
     pass
-
-
-def _size(dataset: Any) -> str:
-    return f"{len(dataset):,}" if hasattr(dataset, "__len__") else "(a stream)"

@@ -22,6 +22,7 @@ from framework.records.result import Result
 from framework.run.doctor import diagnose
 from framework.run.evaluating import evaluate
 from framework.run.job import Job
+from framework.run.summary import inspect_data
 from framework.run.training import TrainingRun
 from framework.utils.console import screen_output, show_error
 
@@ -79,6 +80,8 @@ def run_worker(
 def _work(job: Job) -> Result:
     if job.config.diagnoses:
         return diagnose(job)
+    if job.config.inspects:
+        return inspect_data(job, job.config.inspects)
     return TrainingRun(job).run() if job.config.settings.run_type == "train" else evaluate(job)
 
 

@@ -55,6 +55,8 @@ def _model_problem(model: nn.Module, arguments: list[Any], got_dict: bool, error
     """None for what looks like a bug in the model, whose traceback helps more."""
     if not implements(model, "forward"):
         return f"{type(model).__name__} has no forward(). Add one, or an update_rule with forward() and evaluate()."
+    if "more than 1 value per channel" in str(error):
+        return f"a BatchNorm got one sample alone: {_cause(error)}\nSet training.drop_last=true, or another batch size."
     signature = inspect.signature(model.forward)
     forward = f"{type(model).__name__}.forward({', '.join(signature.parameters)})"
     given = f"one dict, of {abridge(arguments[0])}" if got_dict else abridge(map(_described, arguments))

@@ -19,6 +19,24 @@ def choose_classes(role: str, counts: Mapping[str, int], max_answers: int) -> li
     return sorted(counts, key=lambda name: (int(name) if are_numbers else 0, name))
 
 
+def in_order_of(model_needs: Mapping[str, Mapping[str, Any]], classes: list[str]) -> list[str]:
+    """A pretrained classifier of these same classes keeps its numbers."""
+    theirs = model_needs.get("classes", {}).get("order", ())
+    rows = rows_among(theirs, classes) if len(theirs) == len(classes) else None
+    return [name for _, name in sorted(zip(rows, classes, strict=True))] if rows else classes
+
+
+def rows_among(theirs: Sequence[Any], ours: Sequence[Any]) -> list[int] | None:
+    """The number that each of our classes has among theirs, whatever its case. None unless all are there."""
+
+    def folded(name: Any) -> str:
+        return re.sub(r"[\s_-]+", " ", str(name).casefold())
+
+    numbers = {folded(name): number for number, name in enumerate(theirs)}
+    rows = [numbers[folded(name)] for name in ours if folded(name) in numbers]
+    return rows if len(set(rows)) == len(ours) else None
+
+
 class OneClass:
     """A target is a class's number."""
 

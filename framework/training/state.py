@@ -98,7 +98,7 @@ class TrainingState:
         }
 
     def restore(self, checkpoint: Path, forced: bool, updates_per_epoch: int | None) -> None:
-        saved = SavedState(checkpoint)
+        saved = SavedState(checkpoint, trusted=True)
         metadata = saved.metadata
         self._check_stream(metadata["stream_world_size"])
         if not forced:

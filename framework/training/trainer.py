@@ -16,6 +16,7 @@ from framework.evaluation.evaluator import Evaluator
 from framework.step.runner import StepRunner
 from framework.training.data_wait import DataWait
 from framework.training.early_stop import watched_value
+from framework.training.replicas import warn_of_diverged_replicas
 from framework.training.reporting import Reporter
 from framework.training.state import TrainingState
 from framework.utils.console import log
@@ -71,6 +72,8 @@ class Trainer:
                 self.coordinator.update = progress.update + 1
                 self._update(self.data_wait.next(local_batches))
                 self.data_wait.end_update()
+                if progress.update == 1:
+                    warn_of_diverged_replicas(self.state.train_module.model, self.step.backend)
                 if progress.update % self.settings.log_interval == 0:
                     self._log_training(new_window=True)
                 self._validate_if_due()

@@ -15,6 +15,10 @@ from framework.errors import DataError
 FORMAT_VERSION = 1  # Of the run folder: its JSON files, saved config, checkpoints and model.
 
 MODEL_FILE = "model.json"
+_CLUTTER = {
+    *("__macosx", "icon\r", "thumbs.db", "desktop.ini", "$recycle.bin", "system volume information", "lost+found"),
+    *("@eadir", "#recycle", "#snapshot", "@recycle", "@recently-snapshot", "__pycache__"),
+}
 
 
 class RunFolder:
@@ -24,6 +28,7 @@ class RunFolder:
         self.root = Path(root)
         self.config = self.root / "config.yaml"
         self.record = self.root / "run.json"
+        self.fingerprint = self.root / "fingerprint.json"
         self.status = self.root / "status.json"
         self.metrics = self.root / "metrics.jsonl"
         self.result = self.root / "result.json"
@@ -40,7 +45,7 @@ class RunFolder:
         """The entries that a run owns and that exist. The record, which marks a folder as a run's, comes last."""
         owned = (
             *(self.status, self.checkpoints, self.model, self.result, self.metrics, self.predictions),
-            *(self.evaluations, self.tensorboard, self.logs, self.config, self.record),
+            *(self.evaluations, self.tensorboard, self.logs, self.fingerprint, self.config, self.record),
         )
         return [path for path in owned if path.exists()]
 
@@ -122,6 +127,48 @@ def check_format(path: Path, version: object) -> None:
         raise DataError(
             f"{path} has format version {version}, and this Lockstep reads up to {FORMAT_VERSION}. Upgrade Lockstep."
         )
+
+
+def is_url(text: object) -> bool:
+    return isinstance(text, str) and bool(re.match(r"[A-Za-z][A-Za-z0-9+.-]+://", text))
+
+
+def refuse_urls(paths: Mapping[str, object]) -> None:
+    """For a constructor's arguments. `Path` would take s3://bucket for a local folder called 's3:'."""
+    for name, value in paths.items():
+        if is_url(value):
+            raise ValueError(f"{name} is a URL, {value}. Download or mount the data, and name its path.")
+
+
+def walk(root: Path) -> Iterator[tuple[Path, list[str]]]:
+    """Each folder with its files, less what systems and file servers keep there for themselves."""
+
+    def fail(error: OSError) -> None:
+        raise error
+
+    for name, subfolders, files in os.walk(root, onerror=fail, followlinks=True):
+        folder = Path(name)
+        subfolders[:] = sorted(name for name in subfolders if _is_visible(name) and not _leads_back(folder, name))
+        yield folder, sorted(filter(_is_visible, files))
+
+
+def visible_files(root: Path) -> list[Path]:
+    return [folder / name for folder, names in (walk(root) if root.is_dir() else ()) for name in names]
+
+
+def _is_visible(name: str) -> bool:
+    """iCloud leaves a hidden stand-in for a file that it has taken off the disk."""
+    return (not name.startswith(".") or name.endswith(".icloud")) and name.lower() not in _CLUTTER
+
+
+def _leads_back(folder: Path, name: str) -> bool:
+    return (folder / name).is_symlink() and folder.resolve().is_relative_to((folder / name).resolve())
+
+
+def remember(marker: Path) -> None:
+    """Leave an empty file, if the disk allows. It only saves work."""
+    with suppress(OSError):
+        write_text(marker, "")
 
 
 def refresh(folder: Path) -> None:

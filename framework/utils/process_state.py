@@ -3,7 +3,7 @@
 import os
 import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 
 import numpy as np
@@ -69,6 +69,7 @@ def restoring_randomness() -> Iterator[None]:
 def scratch_buffers(model: nn.Module) -> Iterator[None]:
     """Let a pass that must leave no trace write to copies of the model's buffers."""
     originals = [(module, *item) for module in model.modules() for item in module.named_buffers(recurse=False)]
+    originals = [item for item in originals if not nn.parameter.is_lazy(item[2])]
     for module, name, buffer in originals:
         setattr(module, name, buffer.clone())
     try:
@@ -78,3 +79,15 @@ def scratch_buffers(model: nn.Module) -> Iterator[None]:
             # A cache that has grown stays: the module has noted its new size.
             if getattr(getattr(module, name), "shape", None) == buffer.shape:
                 setattr(module, name, buffer)
+
+
+def modes_of(model: nn.Module) -> dict[nn.Module, bool]:
+    return {module: module.training for module in model.modules()}
+
+
+def set_modes(modes: Mapping[nn.Module, bool]) -> None:
+    """Through `train()`, in which a layer may do more, as one that merges an adapter's weights does."""
+    for module, mode in modes.items():
+        if module.training != mode:
+            module.train(mode)
+            module.training = mode

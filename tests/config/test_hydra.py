@@ -220,6 +220,7 @@ def test_config_dir_is_searched_after_config_path(capsys):
         assert re.search(r"size/a +training +False +config\nconfig +True", capsys.readouterr().out)
 
 
+RELATIVE_BOMB = f"a0: {[1] * 10}\n" + "".join(f"a{n}: {[f'${{..a{n - 1}}}'] * 10}\n" for n in range(1, 5))
 BOMB = "".join(f"v{n}: ${{v{n + 1}}}${{v{n + 1}}}\n" for n in range(40)) + "v40: x\nprediction: {split: '${v0}'}\n"
 
 
@@ -239,6 +240,7 @@ BOMB = "".join(f"v{n}: ${{v{n + 1}}}${{v{n + 1}}}\n" for n in range(40)) + "v40:
         ("defaults: [{size: '???'}]", [], "You must specify 'size'"),
         ("defaults: [{size: small}]\nseed: 3", [], r"config.yaml:2: seed: unknown key. Did you mean 'training.seed'"),
         ("defaults: [{size: typo}]", [], r"typo.yaml:2: prediction.splitt: unknown key. Did you mean 'split'"),
+        (RELATIVE_BOMB, [], r"config.yaml:\d+: a4: its interpolations expand"),
         (BOMB, [], r"config.yaml:\d+: v\d+: its interpolations expand"),
         ("a: ${b}\nb: ${a}\nprediction: {split: '${a}'}", [], "config.yaml:.*Recursive"),
         ("prediction: {split: '${mine:1}'}", [], "config.yaml:1: prediction.split: .*hydra.searchpath"),

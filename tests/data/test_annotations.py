@@ -129,16 +129,17 @@ def test_a_long_report_is_cut_and_saved_whole():
         ("a.csv", "b.png,x,1\nb.png,y,0\n", "no 'text' or"),
         ("a.csv", "text\nx\n", "no 'label', 'labels' or 'answers'"),
         ("a.csv", "text,label,split\nx,1,fold 1\n", "a.csv:2: its split is 'fold 1'"),
-        ("a.csv", f"text,label\n{'x' * 200_000},1\n", "a.csv:2: field larger than"),
-        ("a.xlsx", "PK", "its name must end in"),
+        ("a.xlsx", "PK", "it is a spreadsheet"),
+        ("a.doc", "PK", "its name must end in"),
         ("a.parquet", "PAR1", "Unreadable files"),
         ("a.jsonl.gz", gzip.compress(LINES.encode(), mtime=0)[:-9], "Unreadable files"),
         ("a.jsonl", "[" * 100_000, "a.jsonl:1: it is not JSON"),
         ("a.jsonl", '{"text": "x", "label": 1}\n{"label": 1}\n', "a.jsonl:2: it has no text"),
         ("a.jsonl", '{"text": "x", "label": [1, 2]}\n', "dataset.columns.labels"),
-        ("a.jsonl", '{"text": "\\ud83d", "label": 1}\n', "a.jsonl:1: .*surrogates"),
+        ("a.jsonl", '{"text": "\\ud83d", "label": 1}\n', "a.jsonl:1: .*half of a character"),
         ("a.json", '[{"text": "x", "label": 1},\n3]', "a.json, record 2: it is not an object"),
-        ("a.json", '{"images": [], "annotations": []}', "must hold one list"),
+        ("a.json", '{"images": [], "annotations": []}', "COCO's layout"),
+        ("a.json", '{"a": [], "b": [1]}', "must hold one list"),
     ],
     ids=lambda value: str(value)[:24],
 )
@@ -232,7 +233,7 @@ def test_spellings_of_one_label_are_reported_and_other_signs_tell_labels_apart()
 
 
 def test_a_val_file_without_the_label_column_is_named_and_a_test_file_is_not(caplog):
-    write_csv("train.csv", [{"text": "x", "kind": "a"}])
+    write_csv("train.csv", [{"text": "x", "kind": kind} for kind in "ab"])
     write_csv("typo.csv", [{"text": "x", "knid": "a"}])
     options = {"columns": {"label": "kind"}, "model_needs": {"text": {}, "label": {}}}
     builder("train.csv", val="train.csv", test="typo.csv", **options)

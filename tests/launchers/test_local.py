@@ -1,8 +1,10 @@
 """Launch forms that need no cluster, and what signals do to them."""
 
 import os
+import shutil
 import signal
 import sys
+import time
 from ipaddress import ip_address
 
 import psutil
@@ -10,6 +12,8 @@ import pytest
 
 import framework
 from framework.cli import lockstep
+from framework.records.lock import lock_owner
+from framework.utils.files import RunFolder
 from tests.support import runs
 from tests.support.launches import assert_prepared_once, await_update, lab_command
 from tests.support.processes import BIN, TRAIN, free_port, wait_until
@@ -171,3 +175,35 @@ def test_a_stop_signal_to_a_worker_that_has_not_begun_is_an_interruption(start, 
     workers[0].terminate()
     assert command.expect(143, deadline=30).splitlines()[-1] == "Interrupted by SIGTERM."
     command.assert_leaves_nothing()
+
+
+def test_ctrl_z_pauses_every_worker_and_a_copy_of_the_run_starts_at_once(start, tmp_path):
+    run = tmp_path / "run"
+    # A shell's job: the kernel ignores Ctrl-Z in a process group that leads its own session.
+    as_job = [sys.executable, "-c", "import subprocess, sys; exit(subprocess.call(sys.argv[1:], process_group=0))"]
+    command = lab_command(start, run, TWO, *ENDLESS, "distributed.heartbeat_timeout=3", program=[*as_job, TRAIN])
+    await_update(run, 5, command)
+    (launcher,) = psutil.Process(command.process.pid).children()
+    os.killpg(launcher.pid, signal.SIGTSTP)
+    members = [launcher, *launcher.children(recursive=True)]
+    wait_until(lambda: {member.status() for member in members} == {psutil.STATUS_STOPPED}, 10)
+    shutil.copytree(run, tmp_path / "copy")
+    assert (lock_owner(RunFolder(run)) is None, lock_owner(RunFolder(tmp_path / "copy")) is None) == (False, True)
+    time.sleep(7)  # Past the heartbeat's timeout, and the watchdog's.
+    reached = max(runs.samples_by_update(run))
+    os.killpg(launcher.pid, signal.SIGCONT)
+    await_update(run, reached + 5, command)
+
+    os.killpg(launcher.pid, signal.SIGTSTP)
+    wait_until(lambda: launcher.status() == psutil.STATUS_STOPPED, 10)
+    launcher.kill()
+    command.assert_leaves_nothing(within=20)
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_deleted_run_folder_is_named_in_one_line(start, tmp_path, workers):
+    command = lab_command(start, run := tmp_path / "run", f"launcher.nproc_per_node={workers}", *ENDLESS)
+    await_update(run, 5, command)
+    shutil.rmtree(run, ignore_errors=True)
+    assert "Traceback" not in command.expect(1)
+    assert "was removed or moved while the run trained" in command.last_lines

@@ -213,7 +213,7 @@ def test_changed_data_is_refused_unless_forced(run, tmp_path):
     runs.interrupt(run, 4, *words)
     for number in range(20, 60):
         (tmp_path / "files" / str(number)).unlink()
-    with pytest.raises(ConfigError, match="training samples: was 60, is 20"):
+    with pytest.raises(ConfigError, match="the train split had 60 samples, and has 20"):
         runs.train(run, *words)
     runs.train(run, *words, "checkpoint.resume=force")
     assert (runs.status(run)["state"], runs.status(run)["update"]) == ("finished", 6)

@@ -40,7 +40,8 @@ def test_every_shipped_experiment_keeps_its_folder_with_every_option():
 
 
 @pytest.mark.parametrize("name", pins.RUNS)
-def test_a_run_gets_the_same_keys_samples_and_weights(stored, name):
+def test_a_run_gets_the_same_keys_samples_and_weights(stored, name, monkeypatch):
+    monkeypatch.setattr("framework.factory.data_files.probe_targets", lambda _: {})  # Its readings would be noted too.
     assert pins.train(name, "fresh") == PINS["keys"][name]
     assert_weights(name, "fresh")
 

@@ -91,11 +91,12 @@ def test_metrics_learn_from_the_loss_what_it_ignores_and_whether_scores_are_prob
 
 
 def test_what_a_script_means_and_lockstep_does_not_do_gets_a_warning(capsys):
-    train("model._target_=lab.plain.FrozenNorm", "callbacks.hooks._target_=lab.rules.FromLightning")
+    train("model._target_=lab.plain.NormInEval")
     warnings = capsys.readouterr().err
-    assert "the statistics of body.2 will change" in warnings
-    assert "FrozenNorm.training_step is not called" in warnings
-    assert "on_train_epoch_start is no hook, so it is never called. Did you mean 'on_epoch_start'?" in warnings
+    assert "has undone the constructor's eval() of body, which has weights to train" in warnings
+    assert "NormInEval.training_step is not called" in warnings
+    with pytest.raises(framework.ConfigError, match=r"on_train_epoch_start\(\), which is no hook.* 'on_epoch_start'"):
+        train("callbacks.hooks._target_=lab.rules.FromLightning")
 
 
 def test_a_torch_loss_is_not_added_to_the_default_unasked():

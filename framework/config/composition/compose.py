@@ -22,7 +22,7 @@ from framework.config.schema import Settings, validate
 from framework.config.snapshot import moved_with
 from framework.config.tree import COMPONENTS, Tree, as_list, dotted, error_at, with_text_replaced
 from framework.config.yaml_file import YamlFile
-from framework.utils.files import RunFolder, check_format
+from framework.utils.files import RunFolder, check_format, is_url
 
 Experiment = str | os.PathLike[str] | Mapping[str, Any] | ConfigName | None
 
@@ -160,6 +160,9 @@ def _adopt_saved_config(tree: Tree, file: YamlFile) -> bool:
 def _with_absolute_paths(settings: Settings, origins: dict[str, str], found: list[Path], name: str) -> Settings:
     """A path from the command line is relative to where that was typed; one from a file, to `env.work_dir`."""
     env = settings.env
+    named = {f"env.{key}": value for key, value in env} | {"checkpoint.init_from": settings.checkpoint.init_from}
+    for key, url in ((key, item) for key, value in named.items() for item in as_list(value) if is_url(item)):
+        raise error_at(origins, key, f"{url} is a URL. Name a folder on a disk that is mounted.")
     work_dir = Path(env.work_dir or ".").expanduser().resolve()
     if not work_dir.is_dir():
         raise error_at(origins, "env.work_dir", f"{work_dir} is not a folder. Set it to where the run's data now lies.")

@@ -16,7 +16,7 @@ from framework.config.tree import KeyPath, Tree, dotted, error_at
 from framework.config.yaml_file import YamlFile
 from framework.errors import ConfigError, suggest
 
-MAX_EXPANSIONS = 20_000
+MAX_EXPANSIONS, MAX_COPIED_VALUES = 20_000, 50_000
 _REFERENCE = re.compile(
     r"\$\{\s*(?:(hydra:)|oc\.(?:select|deprecated|dict\.\w+):\s*['\"]?)?(\.*[\w./@\[\]-]+)(?=[\s,}'\"$])"
 )
@@ -72,14 +72,18 @@ def refuse_unread(tree: Tree, overrides: Iterable[Override], helpers: set[Any]) 
 
 def refuse_explosion(tree: Tree) -> None:
     """OmegaConf resolves a key anew each time that it is read, so thirty lines can take years."""
-    costs: dict[KeyPath, int] = {}
+    costs: dict[KeyPath, tuple[int, int]] = {}
+    most_values = max(MAX_COPIED_VALUES, 20 * _count_values(tree.values))  # A long list may be read a few times.
 
-    def cost(path: KeyPath) -> int:
+    def cost(path: KeyPath) -> tuple[int, int]:
+        """In interpolations, and in values."""
         if path not in costs:
-            costs[path] = 0  # A cycle, which OmegaConf names.
+            costs[path] = 0, 0  # A cycle, which OmegaConf names.
             node = _select(tree.values, path)
-            costs[path] = len(repr(node)) // 1000 + sum(1 + cost(key) for _, key in references(node, path))
-            if costs[path] > MAX_EXPANSIONS:
+            parts = [cost(key) for _, key in references(node, path)]
+            expansions = len(repr(node)) // 1000 + sum(1 + own for own, _ in parts)
+            costs[path] = expansions, _count_values(node) + sum(own for _, own in parts)
+            if expansions > MAX_EXPANSIONS or costs[path][1] > most_values:
                 message = f"its interpolations expand to over {MAX_EXPANSIONS:,} values. Write some of them out."
                 raise error_at(tree.origins, dotted(path), message)
         return costs[path]
@@ -89,6 +93,12 @@ def refuse_explosion(tree: Tree) -> None:
             cost((key,))
         except RecursionError:
             raise error_at(tree.origins, str(key), "its interpolations nest too deeply.") from None
+
+
+def _count_values(node: Any) -> int:
+    if isinstance(node, Mapping | list):
+        return sum(map(_count_values, node.values() if isinstance(node, Mapping) else node))
+    return 1
 
 
 class Resolver:

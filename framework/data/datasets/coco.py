@@ -9,10 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from framework.data.builder import SPLITS
+from framework.data.checks.problems import Kind, Origin, Problems
 from framework.data.tables.builder import TableBuilder
-from framework.data.tables.problems import Kind, Origin, Problems
+from framework.data.tables.cells import as_text
 from framework.data.tables.records import READ_ERRORS, open_text, reason_of
 from framework.data.tables.rows import Layout, Row, Source
+from framework.utils.files import refuse_urls
 
 _NOT_OFFICIAL = Kind("Files that are missing or not in the official layout", "Unpack the downloads in dataset.root.")
 
@@ -22,6 +24,10 @@ class _Official(TableBuilder):
     root: str
     images: str | None = None
     features: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        refuse_urls({name: getattr(self, name) for name in ("root", "images", "features")})
 
     def sources(self) -> dict[str, Source]:
         return {split: self._subset(name) for split in SPLITS if (name := getattr(self, split))}
@@ -65,7 +71,7 @@ class COCOCaptions(_Official):
             content = _read_json(path)
             files = {image["id"]: f"{name}/{image['file_name']}" for image in content["images"]}
             for place, caption in enumerate(content["annotations"], 1):
-                yield Row(place, caption["id"], files[caption["image_id"]], caption["caption"].strip())
+                yield Row(place, caption["id"], files[caption["image_id"]], as_text(caption["caption"]).strip())
 
         return self._source([path], "caption", rows)
 
@@ -90,7 +96,7 @@ class VQA2(_Official):
                 answers = {item["question_id"]: item["answers"] for item in _read_json(files[1])["annotations"]}
             for place, question in enumerate(questions, 1):
                 number, image = question["question_id"], image_of(question["image_id"])
-                yield Row(place, number, image, question["question"], answers.get(number))
+                yield Row(place, number, image, as_text(question["question"]), answers.get(number))
 
         return self._source(files, "question", rows)
 

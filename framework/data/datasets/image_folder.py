@@ -1,30 +1,34 @@
 """A folder of class subfolders."""
 
-import os
-import unicodedata
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from torch.utils.data import Dataset
 
-from framework.data.builder import SPLIT_NAMES, DatasetBuilder, Fraction, check_fractions, held_out_count
+from framework.config.run_hash import full_digest
+from framework.data.builder import DatasetBuilder, Fraction, check_fractions, held_out_count
+from framework.data.checks import labels
+from framework.data.checks.images import BAD_IMAGE, image_problems
+from framework.data.checks.problems import Problems
+from framework.data.datasets.class_folders import File, find_splits
 from framework.data.processors.image import ImageProcessor
 from framework.data.processors.image_io import SUFFIXES, read_image
-from framework.errors import DataError, abridge, suggest
-from framework.utils.console import log
+from framework.records.fingerprint import Folder
+from framework.targets.classes import in_order_of
+from framework.utils.files import refuse_urls, remember
 from framework.utils.seeding import key
 
-_CLUTTER = ("__macosx", "thumbs.db", "desktop.ini")
+_BAD_FILE = replace(BAD_IMAGE, remedy="Replace or remove them.")
 
 
 class ImageFolder(DatasetBuilder):
     """Reads `root/CLASS/*`, holding out parts of each class, or `root/{train,val,test}/CLASS/*`.
 
-    Images directly inside `root/test` are a test split without labels.
+    `train`, `val` and `test` name the splits' folders, where their names do not say. Images directly inside the test
+    folder are a split without labels.
     """
 
     def __init__(
@@ -35,29 +39,51 @@ class ImageFolder(DatasetBuilder):
         test_fraction: Fraction = 0.1,
         classes: list[str] | None = None,
         model_needs: dict[str, dict[str, Any]] | None = None,
+        train: str | None = None,
+        val: str | None = None,
+        test: str | None = None,
+        data_dir: str | None = None,
     ) -> None:
         check_fractions(val_fraction, test_fraction)
-        self._root, self._given_classes = Path(root).expanduser(), classes
-        self._fractions = {"val": val_fraction, "test": test_fraction}
+        self._named = {split: name for split, name in (("train", train), ("val", val), ("test", test)) if name}
+        refuse_urls({"root": root, **self._named})
+        if self._named and not train:
+            raise ValueError("with val or test, name the training folder in train too.")
+        self._root, self._given_classes, self._data_dir = Path(root).expanduser(), classes, data_dir
+        self._fractions, self._needs = {"val": val_fraction, "test": test_fraction}, model_needs or {}
         self._processor = image_processor or ImageProcessor()
-        self._processor.suit((model_needs or {}).get("image", {}))
+        self._processor.suit(self._needs.get("image", {}))
+
+    def prepare_data(self) -> None:
+        problems, cache = (
+            Problems(f"the images in {self._root}"),
+            self._data_dir and Path(self._data_dir, "annotations"),
+        )
+        paths = [file.path for split in self.needed_splits for file in self._splits.get(split, [])]
+        passed = cache and cache / f"{full_digest([str(self._root.resolve()), paths, self._max_value])[:24]}.passed"
+        if not (passed and passed.exists()):
+            for number, kind, reason in image_problems(len(paths), lambda n: self._root / paths[n], self._max_value):
+                problems.add(_BAD_FILE if kind == BAD_IMAGE else kind, str(self._root / paths[number]), reason)
+        if self.run_type != "predict":
+            self._check_labels(problems)
+        problems.raise_if_any(cache / f"problems-{key(str(self._root)):x}.txt" if cache else None)
+        if passed:
+            remember(passed)
 
     def load(self, split: str) -> Dataset[dict[str, Any]]:
-        files = self._splits.get(split, [])
-        numbers = {name: number for number, name in enumerate(self._classes)}
-        for path, label in files:
-            if label is not None and label not in numbers:
-                raise DataError(
-                    f"{self._root / path}: '{label}' is not a class of the training data. {suggest(label, numbers)}"
-                )
-        targets = [None if label is None else numbers[label] for _, label in files]
-        return _Images(self._root, [path for path, _ in files], targets, self._processor, self.augments(split))
+        files, numbers = self._splits.get(split, []), {name: number for number, name in enumerate(self._classes)}
+        if self.run_type != "predict":
+            self._check_classes(split, problems := Problems(f"the images in {self._root}"))
+            problems.raise_if_any(None)
+        targets = [None if file.label is None else numbers.get(file.label) for file in files]
+        targets = [None] * len(files) if None in targets else targets
+        return _Images(self._root, [file.path for file in files], targets, self._processor, self.augments(split))
 
     def processors(self) -> dict[str, ImageProcessor]:
         return {"image": self._processor}
 
     def info(self) -> dict[str, Any]:
-        counts = Counter(label for _, label in self._splits.get("train", []))
+        counts = self._counts("train")
         return {
             "num_classes": len(self._classes),
             "classes": self._classes,
@@ -65,75 +91,49 @@ class ImageFolder(DatasetBuilder):
             "image_shape": self._processor.shape,
         }
 
-    @cached_property
-    def _classes(self) -> list[str]:
-        return self._given_classes or sorted({str(label) for _, label in self._splits.get("train", [])})
+    def data_files(self) -> list[Any]:
+        return [Folder(self._root / name, SUFFIXES) for name in self._named.values() or ["."]]
+
+    @property
+    def _max_value(self) -> float | None:
+        return getattr(self._processor, "max_value", None)
+
+    def _counts(self, split: str) -> Counter[str]:
+        return Counter(file.label for file in self._splits.get(split, []) if file.label is not None)
+
+    def _check_labels(self, problems: Problems) -> None:
+        counts = self._counts("train")
+        for split in self.needed_splits:
+            self._check_classes(split, problems)
+        if not self._given_classes:
+            for detail in labels.odd_spellings(counts).values():
+                problems.add(labels.LABEL_SPELLING, str(self._root), detail)
+            if len(counts) == 1:
+                problems.add(labels.ONE_CLASS, str(self._root), f"all images are in the folder '{min(counts)}'")
+        elif counts:
+            for split in self.needed_splits:
+                labels.warn_of_untrained(split, self._counts(split), counts)
+
+    def _check_classes(self, split: str, problems: Problems) -> None:
+        for detail in labels.unseen_labels(list(self._counts(split)), self._classes).values():
+            problems.add(labels.UNSEEN_LABEL, f"{self._root} ({split})", detail)
 
     @cached_property
-    def _splits(self) -> dict[str, list[tuple[str, str | None]]]:
-        """Split -> (path below the root, class), sorted."""
-        if not self._root.is_dir():
-            raise DataError(
-                f"dataset.root: {self._root.resolve()} is not a folder. Name one with a subfolder for each class."
-            )
-        paths = sorted(_image_paths(self._root))
-        if not paths:
-            raise DataError(
-                f"dataset.root: {self._root.resolve()} holds no images. Expected {abridge(sorted(SUFFIXES))}."
-            )
-        tops = {path[0].lower() for path in paths if len(path) > 1}
-        has_split_folders = bool(tops) and tops <= SPLIT_NAMES.keys()
-        if not has_split_folders and len(tops & SPLIT_NAMES.keys()) > 1:
-            odd = abridge(sorted(tops - SPLIT_NAMES.keys()))
-            raise DataError(f"dataset.root: {self._root} holds split folders, and also {odd}. Move those out.")
-        splits: dict[str, list[tuple[str, str | None]]] = {}
-        for path in paths:
-            split, below = (
-                (SPLIT_NAMES.get(path[0].lower(), "train"), path[1:]) if has_split_folders else ("train", path)
-            )
-            if len(below) < 2 and split != "test":
-                raise DataError(
-                    f"{self._root.joinpath(*path)} is in no class folder. Move it into one, or out of the dataset."
-                )
-            # macOS spells accents in file names with other code points than Linux does.
-            label = unicodedata.normalize("NFC", below[0]) if len(below) > 1 else None
-            splits.setdefault(split, []).append(("/".join(path), label))
-        if len({label is None for _, label in splits.get("test", [])}) > 1:
-            raise DataError(f"{self._root}: only some test images are in class folders. Put in all of them, or none.")
+    def _classes(self) -> list[str]:
+        return self._given_classes or in_order_of(self._needs, sorted(self._counts("train")))
+
+    @cached_property
+    def _splits(self) -> dict[str, list[File]]:
+        splits, has_split_folders = find_splits(self._root, self._named, self._given_classes or ())
         held_out = {"val": self._fractions["val"]} if has_split_folders else self._fractions
         return _hold_out(splits, {split: fraction for split, fraction in held_out.items() if split not in splits})
 
 
-def _image_paths(root: Path) -> Iterator[tuple[str, ...]]:
-    skipped: Counter[str] = Counter()
-    for folder, subfolders, files in os.walk(root, followlinks=True):
-        here = Path(folder)
-        subfolders[:] = [name for name in subfolders if _is_visible(name) and not _leads_back(here, name)]
-        for name in filter(_is_visible, files):
-            if (suffix := Path(name).suffix.lower()) in SUFFIXES:
-                yield (*here.relative_to(root).parts, name)
-            else:
-                skipped[suffix or name] += 1
-    if skipped:
-        kinds = abridge(f"{count} {suffix}" for suffix, count in skipped.most_common())
-        log.warning(f"{root}: left out files that are not images of a known kind: {kinds}.")
-
-
-def _is_visible(name: str) -> bool:
-    return not name.startswith(".") and name.lower() not in _CLUTTER
-
-
-def _leads_back(folder: Path, name: str) -> bool:
-    return (folder / name).is_symlink() and folder.resolve().is_relative_to((folder / name).resolve())
-
-
-def _hold_out(
-    splits: dict[str, list[tuple[str, str | None]]], fractions: dict[str, float]
-) -> dict[str, list[tuple[str, str | None]]]:
+def _hold_out(splits: dict[str, list[File]], fractions: dict[str, float]) -> dict[str, list[File]]:
     """Take a part of each class from the training split, by a hash of the path: the same for every seed."""
-    by_class: dict[str | None, list[tuple[str, str | None]]] = {}
-    for file in sorted(splits.pop("train", []), key=lambda file: key(file[0])):
-        by_class.setdefault(file[1], []).append(file)
+    by_class: dict[str | None, list[File]] = {}
+    for file in sorted(splits.pop("train", []), key=lambda file: key(file.name)):
+        by_class.setdefault(file.label, []).append(file)
     for files in by_class.values():
         total = len(files)
         for split, fraction in fractions.items():
@@ -147,7 +147,7 @@ def _hold_out(
 class _Images(Dataset[dict[str, Any]]):
     root: Path
     paths: list[str]
-    targets: list[int | None]
+    targets: list[Any]
     processor: ImageProcessor
     training: bool
 
@@ -156,5 +156,5 @@ class _Images(Dataset[dict[str, Any]]):
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         path = self.paths[index]
-        image = self.processor(read_image(self.root / path, path), self.training)
-        return {"id": path, **image, "targets": self.targets[index]}
+        image = read_image(self.root / path, path, getattr(self.processor, "max_value", None))
+        return {"id": path, **self.processor(image, self.training), "targets": self.targets[index]}

@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import PositiveFloat
 from torch.utils.data import Dataset
 
-from framework.data.builder import DatasetBuilder
+from framework.data.builder import DatasetBuilder, declared_files
 from framework.data.loading.mixture_sampler import Sampling
 from framework.data.loading.streams import is_stream
 from framework.data.loading.tasks import Tasks
@@ -59,6 +59,12 @@ class Mixture(DatasetBuilder):
 
     def processors(self) -> dict[str, Any]:
         return {name: member.processors() for name, member in self._members.items()}
+
+    def data_files(self) -> list[Any]:
+        return [entry for member in self._members.values() for entry in declared_files(member)]
+
+    def _how_files_were_read(self) -> list[str]:
+        return [f"{name}: {note}" for name, member in self._members.items() for note in member._how_files_were_read()]
 
     def info(self) -> dict[str, Any]:
         tasks = {name: dict(member.info()) for name, member in self._members.items()}

@@ -10,6 +10,7 @@ import torch
 from framework.contracts import Batch
 from framework.data.in_memory import InMemory
 from framework.data.items import as_dict
+from framework.data.loading.dataset_state import DatasetState
 from framework.errors import abridge
 from framework.utils.seeding import Draws, SparingSeeder, key, sample_keys, seed_all
 
@@ -61,6 +62,7 @@ class SampleReader:
     seed: int
     collate: Callable[[Sequence[Any]], Any]
     whole_batches: bool = False  # The dataset's get_batch takes the place of its items and of `collate`.
+    state: DatasetState = field(default_factory=DatasetState)
     _seeder: SparingSeeder = field(default_factory=SparingSeeder)
 
     def seed_for(self, *place: int | str) -> None:
@@ -68,12 +70,14 @@ class SampleReader:
 
     def read(self, index: int, epoch: int, draw: int) -> Any:
         """`draw` keys the augmentation: the index itself, unless an epoch can hold a sample twice."""
+        self.state.set_epoch(epoch, self.seed)
         return self._seeder.watching(lambda: self._items([index], epoch, [draw]))[0]
 
     def join(self, items: Sequence[Any]) -> Batch:
         return as_dict(self.collate(items))
 
     def read_batch(self, indices: Sequence[int], epoch: int, draws: Sequence[int]) -> Batch:
+        self.state.set_epoch(epoch, self.seed)
         if not self.whole_batches:
             return self._seeder.watching(lambda: self.join(self._items(indices, epoch, draws)))
         device = self.dataset.device if isinstance(self.dataset, InMemory) else _CPU

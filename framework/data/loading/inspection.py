@@ -1,8 +1,12 @@
 """A look at a few samples of each split before the first update."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from itertools import islice
 from typing import Any
+
+import numpy as np
+import torch
 
 from framework.contracts import Batch
 from framework.data.loading.batches import SampleReader, summarise
@@ -10,6 +14,7 @@ from framework.data.loading.streams import SELF_SHARDING, is_stream, stream_item
 from framework.data.loading.tasks import Tasks
 from framework.distributed.control.coordinator import Coordinator
 from framework.errors import DataError
+from framework.utils.console import log
 
 _PROBES = 8
 _SAME_ORDER = "load() must give the same samples in the same order everywhere: sort listings, and compare the copies."
@@ -49,6 +54,56 @@ def compare_across_ranks(readers: dict[str, SampleReader], coordinator: Coordina
     coordinator.barrier("data compared")
 
 
+def probe_targets(reader: SampleReader) -> dict[str, str]:
+    """Of a few samples. Inputs are left out, since another version of a library may decode them a little otherwise."""
+    if is_stream(reader.dataset):
+        return {}
+    found, unsteady = {f"the {reader.split} split": f"{len(reader.dataset):,} samples"}, []
+    for index in _spread(len(reader.dataset)):
+        item, again = (reader.read(index, 0, index) for _ in range(2))
+        if _differ(item, again):
+            unsteady.append(index)
+        elif target := _rounded(_target_of(item)):
+            found[f"sample {index} of the {reader.split} split"] = target
+    if unsteady:
+        log.warning(
+            f"Sample {unsteady[0]} of the {reader.split} split differs between two readings, so the result depends on "
+            "workers and interruptions. Draw from torch, numpy.random or random, and keep no generator or counter."
+        )
+    return found
+
+
+def _target_of(item: Any) -> Any:
+    return item.get("targets") if isinstance(item, Mapping) else item[-1] if isinstance(item, tuple | list) else None
+
+
+def _differ(first: Any, second: Any) -> bool:
+    if isinstance(first, Mapping) and isinstance(second, Mapping):
+        return _differ([*first.values()], [*second.values()])
+    if isinstance(first, tuple | list) and isinstance(second, tuple | list):
+        return len(first) != len(second) or any(map(_differ, first, second))
+    if isinstance(first, torch.Tensor | np.ndarray | np.number | int | float):
+        with suppress(TypeError, RuntimeError):
+            return not np.array_equal(np.asarray(first), np.asarray(second), equal_nan=True)
+    return False
+
+
+def _rounded(target: Any) -> str | None:
+    if isinstance(target, torch.Tensor | np.ndarray | np.number | int | float):
+        with suppress(TypeError, ValueError, RuntimeError):
+            values = torch.as_tensor(target) if torch.is_tensor(target) else torch.tensor(target)
+            if values.numel() == 1:
+                return (
+                    f"the target {values.item():.4g}" if values.is_floating_point() else f"the target {values.item()}"
+                )
+            return None if values.is_floating_point() else f"targets that sum to {values.sum().item()}"
+    return None
+
+
+def _spread(size: int) -> list[int]:
+    return sorted({(size - 1) * step // (_PROBES - 1) for step in range(_PROBES)})
+
+
 def _facts(reader: SampleReader) -> dict[str, Any]:
     """A sample that differs between two readings, by randomness that is not seeded, proves nothing: it is None."""
     first, second = _probe(reader), _probe(reader)
@@ -61,6 +116,6 @@ def _probe(reader: SampleReader) -> dict[str, Any]:
         items = islice(stream_items(reader, dataset, 0, 0), _PROBES)
         return {f"item {position} of the {split} stream": summarise(item) for position, item in enumerate(items)}
     size = len(dataset)
-    indices = sorted({(size - 1) * step // (_PROBES - 1) for step in range(_PROBES)})
+    indices = _spread(size)
     samples = {f"sample {index} of the {split} split": summarise(reader.read(index, 0, index)) for index in indices}
     return {f"the length of the {split} split": size, **samples}

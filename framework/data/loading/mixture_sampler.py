@@ -26,9 +26,11 @@ class MixtureSampler:
         seed: int | None,
         sampling: Sampling = "proportional",
         weights: Mapping[str, float] | None = None,
+        drop_last: bool = False,
     ) -> None:
         self._samplers = [
-            BatchSampler(sizes[name], batch_size, None if seed is None else key(seed, name)) for name in sizes
+            BatchSampler(sizes[name], batch_size, None if seed is None else key(seed, name), drop_last=drop_last)
+            for name in sizes
         ]
         self._starts = [0, *accumulate(sizes.values())]
         self._seed, self._in_turn = seed, sampling == "round_robin"

@@ -32,18 +32,24 @@ class BatchSampler:
     """An epoch is a sequence of `num_samples` positions, and each update takes the next `batch_size` of them."""
 
     def __init__(
-        self, num_samples: int, batch_size: int, seed: int | None, weights: NDArray[np.float64] | None = None
+        self,
+        num_samples: int,
+        batch_size: int,
+        seed: int | None,
+        weights: NDArray[np.float64] | None = None,
+        drop_last: bool = False,
     ) -> None:
         """Without a `seed`, samples keep their order. With `weights`, they are drawn with replacement."""
         self.num_samples, self.batch_size, self._seed = num_samples, batch_size, seed
-        self.updates_per_epoch = -(-num_samples // batch_size)
+        self._end = num_samples - num_samples % batch_size * drop_last
+        self.updates_per_epoch = -(-self._end // batch_size)
         self._cumulative = None if weights is None else np.cumsum(weights)
         self._block: tuple[tuple[int, int], NDArray[np.int64]] | None = None
 
     def batch(self, update: int) -> SampledBatch:
         (epoch, positions), samples = self.positions(update), self.samples(update)
         draws = samples if self._cumulative is None else positions
-        return SampledBatch(epoch, samples, draws, positions.stop == self.num_samples)
+        return SampledBatch(epoch, samples, draws, positions.stop == self._end)
 
     def positions(self, update: int) -> tuple[int, range]:
         """The epoch, from 0, and the positions in it. Updates count from 1."""

@@ -111,8 +111,8 @@ class StreamLoader:
 
     updates_per_epoch = None
 
-    def __init__(self, reader: StreamReader, pool: WorkerPool, backend: Backend) -> None:
-        self._reader, self._pool, self._backend = reader, pool, backend
+    def __init__(self, reader: StreamReader, pool: WorkerPool, backend: Backend, drop_last: bool = False) -> None:
+        self._reader, self._pool, self._backend, self._drop_last = reader, pool, backend, drop_last
 
     def local_batches(self, start: Position, epochs: int | None) -> Generator[LocalBatch, None, None]:
         return self._local_batches(start, epochs, again=False)
@@ -130,16 +130,22 @@ class StreamLoader:
         # A resume first reads past the finished part of the epoch.
         with self._pool.coordinator.no_timeout() if start.batch else nullcontext():
             first = next(own, [])
-        local_batch = self._agree(first)
+        local_batch = self._kept(self._agree(first), own)
         if local_batch is None:
             raise DataError(
                 f"the {self._reader.reader.split} stream has no batch {start.batch + 1} in epoch "
                 f"{start.epoch + 1}. Its __iter__ must start afresh each time, with the same items."
             )
         while local_batch:
-            following = self._agree(next(own, []))
+            following = self._kept(self._agree(next(own, [])), own)
             yield local_batch._replace(ends_epoch=following is None)
             local_batch = following
+
+    def _kept(self, local_batch: LocalBatch | None, own: Iterator[list[MicroBatch]]) -> LocalBatch | None:
+        """Once one shard has ended, every batch is short."""
+        while self._drop_last and local_batch and local_batch.size < self._reader.batch_size:
+            local_batch = self._agree(next(own, []))
+        return local_batch
 
     def _own_micro_batches(self, produced: Iterator[Produced]) -> Iterator[list[MicroBatch]]:
         """Up to the end of this rank's epoch."""

@@ -28,9 +28,16 @@ class Tasks(Dataset[dict[str, Any]]):
         own = index - self.starts[name]
         return {"id": own, **as_dict(self._parts[name][own]), "task": name}
 
+    def part(self, task: str) -> Any:
+        return self._parts[task]
+
     def indices_of(self, task: str) -> range:
         return range(self.starts[task], self.starts[task] + len(self._parts[task]))
 
-    def sampler(self, batch_size: int, seed: int | None, training: bool) -> MixtureSampler:
-        sizes = {name: len(part) for name, part in self._parts.items()}
-        return MixtureSampler(sizes, batch_size, seed, self._sampling if training else "proportional", self._weights)
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {name: len(part) for name, part in self._parts.items()}
+
+    def sampler(self, batch_size: int, seed: int | None, training: bool, drop_last: bool = False) -> MixtureSampler:
+        sampling = self._sampling if training else "proportional"
+        return MixtureSampler(self.sizes, batch_size, seed, sampling, self._weights, drop_last)

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
+from framework.data.loading.dataset_state import reopen_inherited_files
 from framework.distributed.control.coordinator import Coordinator
 from framework.distributed.signals import STOP_SIGNALS, signal_when_orphaned
 from framework.errors import Failure, RunFailed
@@ -131,5 +132,6 @@ def _set_up_worker(started: Any, worker: int) -> None:
         signal.signal(number, signal.SIG_IGN)
     # Torch's own check for a dead parent does not run while a worker is stuck in a read.
     signal_when_orphaned(signal.SIGKILL)
+    reopen_inherited_files()
     if started is not None:
         started[worker] = 1

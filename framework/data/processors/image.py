@@ -6,7 +6,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from PIL import Image
 from pydantic import PositiveFloat, PositiveInt
@@ -14,11 +13,13 @@ from torch import Tensor
 
 from framework.config.signatures import Signature
 from framework.data.processors.image_io import read_image, upright_rgb
+from framework.data.processors.presets import Preset, as_tensor
 from framework.errors import DataError, suggest
 
 Steps = list[Any]  # Each is a name, {name: arguments}, or a callable.
 
 _DEFAULTS = {"size": 224, "mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}  # ImageNet's.
+_RESIZE_AND_CROP = ["Resize", "CenterCrop"]  # With no arguments, they are left to a pretrained model.
 _DONE_LAST = ("Normalize", "ToDtype", "ConvertImageDtype", "ToTensor", "ToImage", "PILToTensor", "ToPILImage")
 
 
@@ -26,6 +27,7 @@ class ImageProcessor:
     """Runs `train` or `eval` on an upright RGB image of bytes, then scales it to 0..1 and normalises it.
 
     Without steps, an image is resized to a square of `size`, which crops and mirrors nothing that a text may refer to.
+    A pretrained model's `preset` takes the place of that.
     """
 
     def __init__(
@@ -35,9 +37,12 @@ class ImageProcessor:
         eval: Steps | None = None,
         mean: list[float] | None = None,
         std: list[PositiveFloat] | None = None,
+        max_value: PositiveFloat | None = None,
+        preset: dict[str, Any] | None = None,
     ) -> None:
         self._given: dict[str, Any] = {"size": size, "mean": mean, "std": std}
-        self._train, self._eval = train, eval
+        self._train, self._eval, self.max_value = train, eval, max_value
+        self._preset = self._given_preset = Preset(**preset) if preset else None
         self.suit({})
 
     @staticmethod
@@ -49,15 +54,26 @@ class ImageProcessor:
         """Take what the config leaves open from what the model's pretrained weights were trained with."""
         chosen = _DEFAULTS | dict(wanted) | {name: value for name, value in self._given.items() if value is not None}
         self._values: dict[str, Any] = {name: chosen[name] for name in _DEFAULTS}
+        if "unknown" in wanted and None in (self._given["mean"], self._given["std"]):
+            raise ValueError(f"{wanted['unknown']} Set image_processor.mean and image_processor.std.")
+        if "preset" in wanted and not self._given_preset:
+            is_open = self._eval in (None, _RESIZE_AND_CROP) and self._values["size"] == wanted["size"]
+            self._preset = Preset(**wanted["preset"]) if is_open else None
 
     def __call__(self, image: Any, training: bool = False) -> dict[str, Tensor]:
         """`image` is a path or a Pillow image."""
         if not isinstance(image, str | os.PathLike | Image.Image):
             raise DataError(f"An image must be a path or a Pillow image, not {type(image).__name__}.")
-        image = read_image(Path(image)) if isinstance(image, str | os.PathLike) else upright_rgb(image)
-        pixels = torch.from_numpy(np.array(image)).permute(2, 0, 1)
-        for step in self._pipelines[training]:
-            pixels = step(pixels)
+        if isinstance(image, Image.Image):
+            image = upright_rgb(image, self.max_value)
+        else:
+            image = read_image(Path(image), max_value=self.max_value)
+        if self._preset and not (training and self._train is not None):
+            pixels = self._preset(image)
+        else:
+            pixels = as_tensor(image)
+            for step in self._pipelines[training]:
+                pixels = step(pixels)
         scaled = pixels if pixels.is_floating_point() else pixels * (1 / 255)
         mean, std = self._statistics
         return {"image": ((scaled - mean) / std).contiguous()}
@@ -67,7 +83,8 @@ class ImageProcessor:
         return list(self(Image.new("RGB", (self._values["size"],) * 2))["image"].shape)
 
     def export_arguments(self) -> dict[str, Any]:
-        return self._values | {"train": None, "eval": self._eval}
+        preset = self._preset and self._preset.model_dump(mode="json")
+        return self._values | {"train": None, "eval": self._eval, "max_value": self.max_value, "preset": preset}
 
     @cached_property
     def _statistics(self) -> tuple[Tensor, ...]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import torch
 from pydantic import Field, PositiveInt
@@ -30,7 +30,9 @@ class TextProcessor:
         max_words: PositiveInt = 30_000,
         words: list[str] | None = None,
         mask_probability: Annotated[float, Field(ge=0, le=1)] = 0.0,
+        padding: Literal["right", "left", "full"] | None = None,
     ) -> None:
+        self._padding = padding
         self._pretrained, self._words, self._max_length = tokenizer, words, max_length
         self._lengths = sorted({*(length for length in buckets if length < max_length), max_length})
         self._min_count, self._max_words, self._mask_probability = min_count, max_words, mask_probability
@@ -42,6 +44,10 @@ class TextProcessor:
             self._words = None if self._pretrained else wanted.get("words")
         if (most := wanted.get("max_length", self._max_length)) < self._max_length:
             self._max_length, self._lengths = most, [*(length for length in self._lengths if length < most), most]
+        if self._padding is None and (padding := wanted.get("padding")):
+            self._padding = padding
+            if padding == "full":  # The model reads its last position, whatever the config's length.
+                self._max_length, self._lengths = most, [most]
 
     @property
     def lacks_words(self) -> bool:
@@ -61,12 +67,17 @@ class TextProcessor:
         numbers = torch.tensor(self._tokenizer.encode(text, self._max_length))
         return {"text": text} | (self._masked(numbers) if self._mask_probability else {"input_ids": numbers})
 
+    def cuts(self, text: str) -> bool:
+        return len(self._tokenizer.encode(text, self._max_length + 1)) > self._max_length
+
     def collate(self, items: Sequence[Item]) -> dict[str, Tensor]:
         if "input_ids" not in items[0]:
             return {}
         lengths = torch.tensor([len(item["input_ids"]) for item in items])
-        width = next(length for length in self._lengths if length >= lengths.max())
+        longest = self._lengths[-1] if self._padding == "full" else int(lengths.max())
+        width = next(length for length in self._lengths if length >= longest)
         mask = torch.arange(width) < lengths[:, None]
+        mask = mask.flip(1) if self._padding == "left" else mask
 
         def padded(name: str, filling: int) -> Tensor:
             return torch.full(mask.shape, filling).masked_scatter_(mask, torch.cat([item[name] for item in items]))
@@ -84,7 +95,7 @@ class TextProcessor:
     def export_arguments(self) -> dict[str, Any]:
         """With the whole tokenizer in place of its name, so that no download is needed."""
         tokenizer = self._tokenizer.saved if isinstance(self._tokenizer, Pretrained) else None
-        lengths = {"max_length": self._max_length, "buckets": self._lengths}
+        lengths = {"max_length": self._max_length, "buckets": self._lengths, "padding": self._padding}
         return {"tokenizer": tokenizer, "words": self._words, "mask_probability": 0.0} | lengths
 
     @cached_property

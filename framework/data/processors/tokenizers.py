@@ -20,6 +20,11 @@ def split_words(text: str) -> list[str]:
     return _WORD.findall(unicodedata.normalize("NFC", text).lower())
 
 
+def _start_of(text: str, tokens: int) -> str:
+    """More than enough for that many tokens, so that a book costs no more to read than its first pages."""
+    return text[: max(2**16, 256 * tokens)]
+
+
 def choose_words(counts: Mapping[str, int], min_count: int, most: int) -> list[str]:
     frequent = sorted((word for word in counts if counts[word] >= min_count), key=lambda word: (-counts[word], word))
     return sorted(frequent[:most])
@@ -37,7 +42,7 @@ class Words:
         self.size = len(self.special_ids) + len(words)
 
     def encode(self, text: str, max_length: int) -> list[int]:
-        words = split_words(text)[: max_length - 1]
+        words = split_words(_start_of(text, max_length))[: max_length - 1]
         return [self._start_id, *(self._numbers.get(word, self._unknown_id) for word in words)]
 
 
@@ -58,14 +63,19 @@ class Pretrained:
         if max_length != self._max_length:
             self._max_length = max_length
             self._backend.enable_truncation(max_length)  # It keeps room for the tokens that end a text.
-        return self._backend.encode(text).ids or [self.pad_id]
+        return self._backend.encode(_start_of(text, max_length)).ids or [self.pad_id]
 
 
 def _fetch(name: str) -> dict[str, Any]:
     with fetching(name) as transformers:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        try:
+            tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        except ImportError:
+            tokenizer = None
+        if not hasattr(tokenizer, "backend_tokenizer"):  # Its class runs in Python, as SigLIP's does.
+            tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(name)
         # Given a folder with a config and no vocabulary, the library makes a tokenizer that knows no word.
-        if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.all_special_ids):
+        if len(tokenizer) <= len(tokenizer.all_special_ids):
             raise OSError("it has no tokenizer that the tokenizers library can run")
     pad_id = next((number for number in (tokenizer.pad_token_id, tokenizer.eos_token_id) if number is not None), 0)
     special = {"pad_id": pad_id, "mask_id": tokenizer.mask_token_id, "special_ids": sorted(tokenizer.all_special_ids)}

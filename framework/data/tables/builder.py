@@ -11,6 +11,8 @@ from pydantic import Field, PositiveInt
 
 from framework.config.run_hash import digest
 from framework.data.builder import ANYTHING, DatasetBuilder, Fraction, check_fractions
+from framework.data.checks import labels
+from framework.data.checks.problems import Kind, Problems
 from framework.data.processors.base import Item, Processor, collate
 from framework.data.processors.image import ImageProcessor
 from framework.data.processors.regions import RegionProcessor
@@ -18,17 +20,19 @@ from framework.data.processors.text import TextProcessor
 from framework.data.processors.tokenizers import split_words
 from framework.data.tables import checks
 from framework.data.tables.cache import Cache
-from framework.data.tables.columns import MISSING_COLUMN
-from framework.data.tables.problems import Problems
+from framework.data.tables.notes import column_note, cut_texts_note, warn_of_overlap, warn_of_share
 from framework.data.tables.rows import LABEL_ROLES, Source
 from framework.data.tables.samples import MATCH_CLASSES, Samples
 from framework.data.tables.splitting import divide
 from framework.data.tables.table import Split, Table
-from framework.targets.classes import BY_ROLE, OneClass, choose_classes
+from framework.errors import abridge
+from framework.records.fingerprint import Listed
+from framework.targets.classes import BY_ROLE, OneClass, choose_classes, in_order_of
 from framework.utils.console import log
 
 _COLUMNS = {"image": ("image", "image_bytes"), "features": ("features",), "text": ("text",)}  # Of each input.
-_TEXTS_AT_ONCE = 10_000
+MISSING_LABELS = Kind("Missing columns of labels", "Name yours as in dataset.columns.label=category.")
+_TEXTS_AT_ONCE, _BYTES_AT_ONCE = 10_000, 2**22
 
 
 @dataclass(kw_only=True, eq=False)
@@ -44,6 +48,7 @@ class TableBuilder(DatasetBuilder):
     test_fraction: Fraction = 0.1
     max_answers: PositiveInt = 3129
     mismatch: Annotated[float, Field(ge=0, le=1)] = 0.0
+    check_labels: bool = True
 
     def __post_init__(self) -> None:
         check_fractions(self.val_fraction, self.test_fraction)
@@ -71,6 +76,8 @@ class TableBuilder(DatasetBuilder):
         if not self.mismatch and self.run_type != "predict" and all(len(table) for table in self._tables.values()):
             self._check_labels(problems)
         problems.raise_if_any(self._cache.folder / f"problems-{digest(self._sources['train'].name)}.txt")
+        if self.run_type == "train":
+            self._warn_of_splits()
         if "text" in self.processors():  # This counts the words, for the other ranks to find.
             self.text_processor.fetch()
 
@@ -113,6 +120,22 @@ class TableBuilder(DatasetBuilder):
             info["feature_size"] = train[0]["features"].shape[1]
         return info | (self.text_processor.info() if "text" in processors else {})
 
+    def data_files(self) -> list[Any]:
+        files: list[Any] = [path for name in self._homes for path in self._sources[name].files]
+        for name, table in self._tables.items():
+            for column, folder in (("image", self._sources[name].images), ("features", self._sources[name].features)):
+                if column in self._inputs:
+                    files.append(Listed(folder, table.columns[column].unique().drop_null().to_pylist()))
+        return files
+
+    def _how_files_were_read(self) -> list[str]:
+        roles = {*self._inputs, *LABEL_ROLES, "id", "split"}
+        notes = {column_note(table.layout, roles): name for name, table in reversed(self._tables.items())}
+        own = [f"Columns{f' of {name}' * (len(notes) > 1)}: {note}" for note, name in notes.items() if note][::-1]
+        if "text" in self._inputs and (train := self._split("train") if "train" in self._tables else None):
+            own += cut_texts_note(train, self.text_processor)
+        return own
+
     @property
     def lacks_words(self) -> bool:
         return "text" in self._inputs and self.text_processor.lacks_words
@@ -124,8 +147,9 @@ class TableBuilder(DatasetBuilder):
         def count() -> Mapping[str, int]:
             counts: Counter[str] = Counter()
             texts = train.table.columns["text"]
-            for start in range(0, len(train), _TEXTS_AT_ONCE):
-                rows = train.rows[start : start + _TEXTS_AT_ONCE]
+            step = max(1, min(_TEXTS_AT_ONCE, _BYTES_AT_ONCE * len(texts) // max(1, texts.nbytes)))
+            for start in range(0, len(train), step):
+                rows = train.rows[start : start + step]
                 some = texts[rows[0] : rows[-1] + 1].take(rows - rows[0])
                 counts.update(split_words(" ".join(some.to_pylist())))
             return counts
@@ -145,7 +169,8 @@ class TableBuilder(DatasetBuilder):
 
     @cached_property
     def _cache(self) -> Cache:
-        return Cache(self.data_dir, {*self.required_inputs, *(["image"] if self.reads_all else [])})
+        inputs = {*self.required_inputs, *(["image", ANYTHING] if self.reads_all else [])}
+        return Cache(self.data_dir, inputs, getattr(self.image_processor, "max_value", None))
 
     def _home_of(self, split: str) -> str:
         return split if split in self._sources else "train"
@@ -187,7 +212,8 @@ class TableBuilder(DatasetBuilder):
             table = self._tables["train"]
             # A rare class may fall wholly into a part that is held out, which is no mistake of the user's.
             pool = self._divided["train"] if role == "answers" else divide(table, {})["train"]
-            classes = table.layout.classes or choose_classes(role, checks.label_counts(pool), self.max_answers)
+            found = table.layout.classes or choose_classes(role, checks.label_counts(pool), self.max_answers)
+            classes = in_order_of(self.model_needs, found)
         return BY_ROLE[role](classes) if role and classes and not self.mismatch else None
 
     @property
@@ -196,22 +222,47 @@ class TableBuilder(DatasetBuilder):
         named = [repr(name) for role, name in columns.items() if name and role in LABEL_ROLES]
         return named[0] if named else "'label', 'labels' or 'answers'"
 
+    @property
+    def _needs_labels(self) -> bool:
+        return "label" in self.model_needs
+
     def _check_labels(self, problems: Problems) -> None:
         targets, splits = self._targets, {name: self._split(name) for name in self.needed_splits}
         if (train := splits.get("train")) is not None:
-            needs_labels = "label" in self.model_needs
-            if needs_labels and not train.is_labelled:
-                problems.add(MISSING_COLUMN, self._sources["train"].name, f"no {self._label_column} to learn")
+            if self._needs_labels and not train.is_labelled:
+                unread = train.table.layout.unread
+                detail = f"no {self._label_column} to learn" + f", only {abridge(unread)}" * bool(unread)
+                problems.add(MISSING_LABELS, self._sources["train"].name, detail)
                 return
-            if needs_labels and "val" in self._tables and not self._tables["val"].layout.label_role:
+            if self._needs_labels and "val" in self._tables and not self._tables["val"].layout.label_role:
                 log.warning(
                     f"{self._sources['val'].name} has no column {self._label_column}, so the run is not validated. "
                     "If it has labels, name their column as the training file does."
                 )
             if targets and targets.role != "answers" and not self.classes and not train.table.layout.classes:
-                checks.check_spelling(divide(train.table, {})["train"], problems)
+                self._check_found_classes(train.table, targets, problems)
         for split in splits.values():
             if targets and split is not None and split.is_labelled:
                 checks.check_labelling(split, targets.role, problems)
                 if targets.role != "answers":
                     checks.check_classes(split, targets.classes, problems)
+
+    def _check_found_classes(self, table: Table, targets: OneClass, problems: Problems) -> None:
+        if self.check_labels:
+            checks.check_found_classes(divide(table, {})["train"], getattr(self, "label_separators", ""), problems)
+        if self._needs_labels and targets.role == "label" and len(targets.classes) == 1:
+            problems.add(labels.ONE_CLASS, table.layout.origin.name, f"every row has the label '{targets.classes[0]}'")
+
+    def _warn_of_splits(self) -> None:
+        splits = {name: split for name in self.needed_splits if (split := self._split(name)) is not None}
+        for name, split in splits.items():
+            if name == "train" or "train" not in splits:
+                continue
+            if self._targets and self._targets.role != "answers":
+                labels.warn_of_untrained(name, checks.label_counts(split), checks.label_counts(splits["train"]))
+            if self._home_of(name) == "train" and not split.table.has("split"):
+                warn_of_share(name, split, self._fractions[name])
+            elif self._sources[self._home_of(name)].images == self._sources["train"].images or not split.table.has(
+                "image"
+            ):
+                warn_of_overlap(name, split, splits["train"])

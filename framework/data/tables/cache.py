@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from framework.config.run_hash import full_digest
+from framework.data.checks.problems import Kind, Origin, Problems
 from framework.data.tables.checks import check_table
-from framework.data.tables.problems import Kind, Origin, Problems
 from framework.data.tables.rows import Layout, Source
-from framework.data.tables.table import VERSION, Table, write_table
+from framework.data.tables.table import VERSION, Table, write_table, write_with_files
 from framework.errors import DataError
 from framework.utils.console import log
 from framework.utils.files import replacing, write_text
@@ -25,8 +25,8 @@ class _Faulty(Exception):
 class Cache:
     """A table is kept only if it passed its checks, so one that is here needs none."""
 
-    def __init__(self, data_dir: str, inputs: Collection[str]) -> None:
-        self.folder, self._inputs = Path(data_dir) / "annotations", sorted(inputs)
+    def __init__(self, data_dir: str, inputs: Collection[str], max_value: float | None) -> None:
+        self.folder, self._inputs, self._max_value = Path(data_dir) / "annotations", sorted(inputs), max_value
 
     def prepare(self, source: Source, problems: Problems) -> Table:
         path, before = self._path_of(source), len(problems)
@@ -38,11 +38,14 @@ class Cache:
             with replacing(path) as partial:
                 write_table(partial, source.read(layout, problems), layout)
                 table = Table(partial)
-                check_table(table, source, self._inputs, problems)
+                files = check_table(table, source, self._inputs, self._max_value, problems)
                 if not len(table) and len(problems) == before:
                     problems.add(EMPTY, source.name, "it has none below its header")
                 if len(problems) > before:
                     raise _Faulty
+                if files:
+                    with replacing(partial) as renamed:
+                        write_with_files(renamed, table, files)
         except _Faulty:
             return table  # Still mapped, for the checks that compare splits.
         except OSError as error:
@@ -67,7 +70,7 @@ class Cache:
     def _path_of(self, source: Source) -> Path:
         folders = [os.path.abspath(folder) for folder in (source.images, source.features)]
         about = [VERSION, source.name, source.options, folders, self._inputs, list(map(_stamp, source.files))]
-        return self.folder / f"{full_digest(about)[:24]}.arrow"
+        return self.folder / f"{full_digest([*about, self._max_value])[:24]}.arrow"
 
 
 def _stamp(path: Path) -> list[Any]:

@@ -1,8 +1,6 @@
-"""What can be wrong with a table whose rows could all be read."""
+"""The checks of a table whose rows could all be read, by file and line."""
 
-import unicodedata
-from collections.abc import Callable, Collection, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,62 +8,39 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from framework.data.processors.image_io import header_problem
-from framework.data.tables.problems import Kind, Problems
+from framework.data.builder import ANYTHING
+from framework.data.checks import labels
+from framework.data.checks.images import image_problems, in_threads
+from framework.data.checks.paths import FileFinder
+from framework.data.checks.problems import Kind, Problems
+from framework.data.processors.image_io import SUFFIXES
 from framework.data.tables.rows import Source
 from framework.data.tables.table import Split, Table
-from framework.errors import suggest
 
 DUPLICATE_ID = Kind("Duplicate ids", "Give each row its own, or number the rows with dataset.columns.id=null.")
-BAD_IMAGE = Kind("Missing or unreadable images", "Check dataset.images, the folder that their paths start from.")
 BAD_FEATURES = Kind("Missing region features", "Check dataset.features, the folder that holds them.")
-NO_LABEL = Kind("Rows without a label", "Label all rows of a split or, in val and test, none.")
+NO_LABEL = Kind(
+    "Rows without a label",
+    "Label all rows of a split or, in val and test, none. NA, #N/A, nan and NULL count as none, unless "
+    "dataset.classes lists them.",
+)
 OTHER_LABELS = Kind("Labels of another kind", "Use the same column in every file.")
-UNSEEN_LABEL = Kind("Labels unseen in training", "Correct them, or list every class in dataset.classes.")
-LABEL_SPELLING = Kind("One label in several spellings", "Spell them alike, or list every class in dataset.classes.")
 
-_THREADS, _FILES_A_TASK = 8, 256  # On a network file system, the time goes into waiting for each file.
-
-
-def find_file(folder: Path, name: str) -> Path:
-    """Windows writes paths with backslashes, and macOS spells accents with other code points than Linux does."""
-    if (path := folder / name).exists():
-        return path
-    others = (folder / unicodedata.normalize(form, name.replace("\\", "/")) for form in ("NFC", "NFD"))
-    return next((other for other in others if other.exists()), path)
+_FEATURE_SUFFIXES = (".npy", ".npz")
+Files = dict[str, dict[str, str]]  # Column -> a name in the table -> the file's own.
 
 
-def find_features(folder: Path, name: str) -> Path:
-    """`name` is the file, or the image that it is named after."""
-    names = [name] if name.lower().endswith((".npy", ".npz")) else []
-    stem = Path(name.replace("\\", "/"))
-    names = names or [str(part.with_suffix(kind)) for part in (stem, Path(stem.name)) for kind in (".npy", ".npz")]
-    return next((path for path in (find_file(folder, option) for option in names) if path.exists()), folder / names[0])
-
-
-def features_column(table: Table) -> str:
-    return "features" if table.has("features") else "image"
-
-
-def check_table(table: Table, source: Source, inputs: Collection[str], problems: Problems) -> None:
+def check_table(
+    table: Table, source: Source, inputs: Collection[str], max_value: float | None, problems: Problems
+) -> Files:
+    """Return the files that were found under another name than the table's."""
     _check_ids(table, problems)
+    found: Files = {}
+    if "features" in inputs or (ANYTHING in inputs and table.has("features")):
+        found["features"] = _check_features(table, source.features, problems)
     if "image" in inputs:
-
-        def image_problem(name: str) -> str | None:
-            reason = header_problem(source.images / name) and header_problem(find_file(source.images, name))
-            return reason and f"{source.images / name}: {reason}"
-
-        _check_files(table, "image", image_problem, BAD_IMAGE, problems)
-        for row in np.flatnonzero(table.columns["image_bytes"].is_valid()).tolist():
-            if reason := header_problem(table.cell("image_bytes", row)):
-                problems.add(BAD_IMAGE, table.place_of(row), reason)
-    if "features" in inputs:
-
-        def features_problem(name: str) -> str | None:
-            path = find_features(source.features, name)
-            return None if path.is_file() else f"there is no {path}"
-
-        _check_files(table, features_column(table), features_problem, BAD_FEATURES, problems)
+        found["image"] = _check_images(table, source.images, max_value, problems)
+    return {column: names for column, names in found.items() if names}
 
 
 def _check_ids(table: Table, problems: Problems) -> None:
@@ -76,29 +51,46 @@ def _check_ids(table: Table, problems: Problems) -> None:
         problems.add(DUPLICATE_ID, table.place_of(row), f"'{table.cell('id', row)}' is also the id of {earlier}")
 
 
-def _check_files(table: Table, column: str, check: Callable[[str], str | None], kind: Kind, problems: Problems) -> None:
+def _check_images(table: Table, folder: Path, max_value: float | None, problems: Problems) -> dict[str, str]:
     """Each file once, however many rows name it."""
-    names = pc.unique(table.columns[column]).drop_null()
-
-    def check_some(start: int) -> dict[str, str]:
-        some = names[start : start + _FILES_A_TASK].to_pylist()
-        return {name: reason for name in some if (reason := _safely(check, name))}
-
-    pool = ThreadPoolExecutor(_THREADS)
-    try:
-        parts = pool.map(check_some, range(0, len(names), _FILES_A_TASK))
-        reasons = {name: reason for part in parts for name, reason in part.items()}
-    finally:
-        pool.shutdown(cancel_futures=True)
-    for row in _rows_with(table.columns[column], list(reasons)):
-        problems.add(kind, table.place_of(row), reasons[table.cell(column, row)])
+    names, find = pc.unique(table.columns["image"]).drop_null(), FileFinder(folder, SUFFIXES)
+    found = image_problems(len(names), lambda number: find(names[number].as_py()), max_value)
+    faults = {names[number].as_py(): (kind, reason) for number, kind, reason in found}
+    for row in _rows_with(table.columns["image"], list(faults)):
+        kind, reason = faults[name := table.cell("image", row)]
+        problems.add(kind, table.place_of(row), f"{_shown(folder, name)}: {reason}")
+    rows = np.flatnonzero(table.columns["image_bytes"].is_valid())
+    for number, kind, reason in image_problems(len(rows), lambda n: table.cell("image_bytes", rows[n]), max_value):
+        problems.add(kind, table.place_of(rows[number]), reason)
+    return find.renamed
 
 
-def _safely(check: Callable[[str], str | None], name: str) -> str | None:
-    try:
-        return check(name)
-    except (OSError, ValueError):  # Such as a text in the column for images.
-        return f"'{name:.60}' cannot be a file's name"
+def _shown(folder: Path, name: str) -> str:
+    return f"{name:.120}" if ":" in name or len(name) > 120 else str(folder / name)
+
+
+def _check_features(table: Table, folder: Path, problems: Problems) -> dict[str, str]:
+    column = table.columns["features" if table.has("features") else "image"]
+    names, find = pc.unique(column).drop_null().to_pylist(), FileFinder(folder, ())
+
+    def file_of(number: int) -> str | None:
+        """A cell names the file, or the image that it is named after."""
+        path = Path(names[number].replace("\\", "/"))
+        if not path.name:
+            return None
+        options = [str(part.with_suffix(kind)) for part in (path, Path(path.name)) for kind in _FEATURE_SUFFIXES]
+        for option in [names[number]] if path.suffix.lower() in _FEATURE_SUFFIXES else options:
+            try:
+                if find(option).is_file():
+                    return find.renamed.get(option, option)
+            except ValueError:
+                return None
+        return None
+
+    files = dict(zip(names, in_threads(len(names), file_of), strict=True))
+    for row in _rows_with(column, [name for name, file in files.items() if file is None]):
+        problems.add(BAD_FEATURES, table.place_of(row), f"{folder} has no .npy or .npz for {column[row].as_py():.120}")
+    return {name: file for name, file in files.items() if file}
 
 
 def _rows_with(values: Any, wanted: Sequence[str]) -> Iterator[int]:
@@ -106,6 +98,7 @@ def _rows_with(values: Any, wanted: Sequence[str]) -> Iterator[int]:
 
 
 def label_counts(split: Split) -> dict[str, int]:
+    """In the order of their first rows."""
     counts = pc.value_counts(pc.list_flatten(split.column("labels")))
     return dict(zip(counts.field("values").to_pylist(), counts.field("counts").to_pylist(), strict=True))
 
@@ -119,28 +112,28 @@ def check_labelling(split: Split, role: str, problems: Problems) -> None:
 
 
 def check_classes(split: Split, classes: Sequence[str], problems: Problems) -> None:
-    unseen = label_counts(split).keys() - set(classes)
-    advice = {name: suggest(name, classes, shown=6) for name in sorted(unseen)[:100]}  # Each takes a while to find.
-    for place, name in _places_of(split, unseen):
-        problems.add(UNSEEN_LABEL, place, f"'{name}' is not a class. {advice.get(name, '')}".rstrip())
+    _report(split, labels.UNSEEN_LABEL, labels.unseen_labels(list(label_counts(split)), classes), problems)
 
 
-def check_spelling(split: Split, problems: Problems) -> None:
-    counts = label_counts(split)
-    usual = {_bare(name): name for name in sorted(counts, key=lambda name: (counts[name], name))}
-    for place, name in _places_of(split, counts.keys() - usual.values()):
-        problems.add(LABEL_SPELLING, place, f"'{name}' is '{usual[_bare(name)]}' elsewhere")
+def check_found_classes(split: Split, separators: str, problems: Problems) -> None:
+    """Of the training rows, where nobody has listed the classes."""
+    counts, layout = label_counts(split), split.table.layout
+    column = layout.columns.get(layout.label_role or "", ["label"])[0]
+    if layout.label_role == "label":
+        reason = labels.why_no_classes(counts, column, separators)
+    else:
+        is_split = (pc.max(pc.list_value_length(split.column("labels"))).as_py() or 0) > 1
+        reason = None if is_split else labels.why_not_split(counts, column)
+    if reason:
+        problems.add(labels.NO_CLASSES, layout.origin.name, reason)
+    else:
+        _report(split, labels.LABEL_SPELLING, labels.odd_spellings(counts), problems)
 
 
-def _bare(label: str) -> str:
-    """Without what typing varies. Other signs stay, since they tell C from C++, and 1 from -1."""
-    words = " ".join(unicodedata.normalize("NFKC", label).casefold().split())
-    return words.rstrip(" .,;") or words
-
-
-def _places_of(split: Split, names: Collection[str]) -> Iterator[tuple[str, str]]:
-    if names:
-        labels = split.column("labels").combine_chunks()
-        flat, owners = pc.list_flatten(labels), pc.list_parent_indices(labels).to_numpy()
-        for position in _rows_with(flat, list(names)):
-            yield split.table.place_of(split.rows[owners[position]]), flat[position].as_py()
+def _report(split: Split, kind: Kind, details: Mapping[str, str], problems: Problems) -> None:
+    """Each row that has one of these labels."""
+    if details:
+        lists = split.column("labels").combine_chunks()
+        flat, owners = pc.list_flatten(lists), pc.list_parent_indices(lists).to_numpy()
+        for position in _rows_with(flat, list(details)):
+            problems.add(kind, split.table.place_of(split.rows[owners[position]]), details[flat[position].as_py()])

@@ -1,20 +1,21 @@
-"""From a user's records to rows: which column plays which role, and what its cells mean."""
+"""From a user's records to rows: which column plays which role."""
 
-import ast
-import json
-import math
 import re
-import unicodedata
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import chain, islice
 from typing import Any, Literal
 
-from framework.data.builder import SPLIT_NAMES
-from framework.data.tables.problems import Kind, Problems
-from framework.data.tables.records import Records
-from framework.data.tables.rows import LABEL_ROLES, Layout, Row
+from framework.data.checks.problems import Kind, Problems
+from framework.data.tables.cells import as_flag, as_id, as_image, as_split, as_text, filled, visible
+from framework.data.tables.label_columns import LabelReader, flag_columns, from_flags
+from framework.data.tables.rows import LABEL_ROLES, Layout, Records, Row
 from framework.errors import abridge
 
 Role = Literal["id", "image", "features", "text", "label", "labels", "answers", "split"]
+Named = dict[Role, str | list[str] | None]
+Record = Mapping[str, Any]
 
 _USUAL_NAMES: dict[str, tuple[str, ...]] = {
     "id": ("id", "question_id"),
@@ -26,58 +27,74 @@ _USUAL_NAMES: dict[str, tuple[str, ...]] = {
     "answers": ("answers",),
     "split": ("split",),
 }
+_FIRST_ROWS = 1000  # They show what a file's columns are, and how its labels are written.
+
 MISSING_COLUMN = Kind("Missing columns", "Name yours as in dataset.columns.text=title, or rename them.")
-BAD_CELL = Kind("Cells that cannot be used", "Fill them in, or remove their rows.")
+UNCLEAR_LABELS = Kind("Labels that can be read in two ways", "Say which is meant.")
+BAD_CELL = Kind("Cells that cannot be used", "Correct them, or remove their rows.")
 
 
 class Columns:
     """Names match whatever their case, and a space or a hyphen matches an underscore."""
 
-    def __init__(self, named: Mapping[Role, str | None], required: Collection[str], label_separators: str) -> None:
-        self._named = {str(role): name for role, name in named.items()}
-        self._required = set(required)
-        self._separators = re.compile(f"[{re.escape(label_separators)}]" if label_separators else r"\Z")
-        taken = {_folded(name) for name in self._named.values() if name}
-        has_own_labels = any(self._named.get(role) for role in LABEL_ROLES)
+    def __init__(self, named: Named, required: Collection[str], labels: LabelReader) -> None:
+        self._named: dict[str, Any] = {str(role): name for role, name in named.items()}
+        self._required, self._labels = set(required), labels
+        for role in (role for role, name in named.items() if isinstance(name, list) and role not in LABEL_ROLES[:2]):
+            raise ValueError(f"columns.{role} takes one column. Only label and labels take a column for each class.")
+        own = {role: [_folded(name) for name in _listed(names)] for role, names in self._named.items()}
+        taken = {name for names in own.values() for name in names}
+        self._names_labels = any(own.get(role) for role in LABEL_ROLES)
         self._candidates = {
-            role: [name for name in names if name not in taken and not (has_own_labels and role in LABEL_ROLES)]
+            role: [name for name in names if name not in taken and not (self._names_labels and role in LABEL_ROLES)]
             for role, names in _USUAL_NAMES.items()
-        } | {role: [_folded(name)] if name else [] for role, name in self._named.items()}
+        } | own
+
+    def trust(self, classes: Sequence[str]) -> None:
+        """These are classes, though one be called NA."""
+        self._labels = replace(self._labels, no_value=set(self._labels.no_value) - set(classes))
 
     def score(self, header: list[str]) -> int:
         return len(self.find(header))
 
     def find(self, names: Iterable[str]) -> dict[str, str]:
-        """Role -> column. Of the roles for labels, only the first that is there counts."""
+        """Role -> column."""
         present = {_folded(name): name for name in reversed(list(names))}
-        found = {
+        return {
             role: present[name]
             for role, candidates in self._candidates.items()
             for name in reversed(candidates)
             if name in present
         }
-        for spare in [role for role in reversed(LABEL_ROLES) if role in found][1:]:
-            del found[spare]
-        return found
+
+    def label_role(self, found: Collection[str]) -> str | None:
+        return next((role for role in reversed(LABEL_ROLES) if role in found), None)
 
     def rows(self, records: Records, layout: Layout, problems: Problems) -> Iterator[Row]:
-        """The first record says which columns the file has. One that lacks a column's value later is a problem."""
-        first: dict[str, str] | None = None
-        names: Any = None
-        for index, (place, record) in enumerate(records):
-            if record.keys() != names:
-                names, found = record.keys(), self.find(record)
-                layout.label_role = layout.label_role or next((role for role in LABEL_ROLES if role in found), None)
-            if first is None:
-                first = found
-                self._check_header(found, names, layout, problems)
+        """Most of the first records say which columns the file has. One that differs is a problem."""
+        if not (first := list(islice(records, _FIRST_ROWS))):
+            return
+        some = [record for _, record in first]
+        names, counts = list(dict.fromkeys(chain.from_iterable(some))), Counter(chain.from_iterable(some))
+        usual = {role: name for role, name in self.find(names).items() if self._is_usual(role, counts[name], len(some))}
+        self._check_header(usual, names, layout, problems)
+        layout.columns = {role: [name] for role, name in usual.items() if role not in LABEL_ROLES}
+        labels_of = self._label_reader(some, names, usual, layout, problems)
+        layout.unread = [name for name in names if not any(name in own for own in layout.columns.values())]
+        keys: Any = None
+        for index, (place, record) in enumerate(chain(first, records)):
+            if record.keys() != keys:
+                keys, found = record.keys(), self.find(record)
+                odd = min((usual.keys() ^ found.keys()) - {*LABEL_ROLES}, default=None)
             try:
-                if found is not first and (odd := (first.keys() ^ found.keys()) - {*LABEL_ROLES}):
-                    role = min(odd)
-                    raise ValueError(f"it has {'no' if role in first else 'a'} {role}, unlike the first row")
-                yield self._row(place, index, {role: record[name] for role, name in found.items()})
+                if odd:
+                    raise ValueError(f"it has {'no' if odd in usual else 'a'} {odd}, unlike other rows")
+                yield _row(place, index, {role: record[name] for role, name in found.items()}, labels_of(record, found))
             except ValueError as error:
                 problems.add(BAD_CELL, layout.origin.at(place), str(error))
+
+    def _is_usual(self, role: str, count: int, records: int) -> bool:
+        return 2 * count >= records or role in (*LABEL_ROLES, *self._required) or bool(self._named.get(role))
 
     def _check_header(self, found: Mapping[str, str], names: Iterable[str], layout: Layout, problems: Problems) -> None:
         # A split may lack labels. Whether the training split has them is known only once its rows are chosen.
@@ -90,83 +107,72 @@ class Columns:
             sought = " or ".join(f"'{name}'" for name in self._candidates[role]) or "column"
             problems.add(MISSING_COLUMN, layout.origin.name, f"no {sought} for the {role}, only {abridge(names)}")
 
-    def _row(self, place: int, index: int, cells: dict[str, Any]) -> Row:
-        get = cells.get
-        return Row(
-            place,
-            _id(cells["id"]) if "id" in cells else index,
-            _image(cells["image"]) if "image" in cells else None,
-            _text(cells["text"]) if "text" in cells else None,
-            self._labels(get("label"), get("labels"), get("answers")),
-            _filled(cells["features"], "features") if "features" in cells else None,
-            _split(cells["split"]) if "split" in cells else None,
-        )
+    def _label_reader(
+        self, some: Sequence[Record], names: list[str], found: Mapping[str, str], layout: Layout, problems: Problems
+    ) -> Callable[[Record, Mapping[str, str]], list[str] | None]:
+        role, reader = self.label_role(found), self._labels
+        _refuse_two_label_columns(found, layout, problems)
+        if columns := self._class_columns(some, names, found, layout, problems):
+            layout.label_role, layout.classes = role or "label", columns
+            layout.columns[layout.label_role] = columns
+            return lambda record, _: from_flags(record, columns, role or "label")
+        if role:
+            layout.columns[role] = [found[role]]
+        if role == "labels" and (positions := reader.multi_hot_classes([record.get(found[role]) for record in some])):
+            layout.classes, reader = positions, replace(reader, positions=positions)
+        read = {"label": reader.one, "labels": reader.several, "answers": reader.answers}
 
-    def _labels(self, one: Any, several: Any, answers: Any) -> list[str] | None:
-        if one is not None:
-            if isinstance(one, list):
-                raise ValueError("its label is a list; for several labels, name the column as dataset.columns.labels")
-            return [name] if (name := _label(one)) else None
-        if (values := several if answers is None else answers) is None:
-            return None
-        if isinstance(values, str):
-            values = _listed(values) if values.lstrip().startswith("[") else self._separators.split(values)
-        values = values if isinstance(values, list) else [values]
-        names = [_label(value.get("answer") if isinstance(value, dict) else value) for value in values]
-        return list(filter(None, names)) or (None if several is None else [])
+        def labels_of(record: Record, own: Mapping[str, str]) -> list[str] | None:
+            known = layout.label_role = layout.label_role or role or self.label_role(own)  # The first may have none.
+            return read[known](record[own[known]]) if known and known in own else None
+
+        return labels_of
+
+    def _class_columns(
+        self, some: Sequence[Record], names: list[str], found: Mapping[str, str], layout: Layout, problems: Problems
+    ) -> list[str]:
+        """A column of 0 and 1 for each class: those that the config lists, or else those that leave no doubt."""
+        if role := self.label_role(found):
+            if not isinstance(self._named.get(role), list):
+                return []
+            present = {_folded(name): name for name in names}
+            if missing := [name for name in self._candidates[role] if name not in present]:
+                problems.add(MISSING_COLUMN, layout.origin.name, f"no {abridge(missing)}, only {abridge(names)}")
+            return [present[name] for name in self._candidates[role] if name in present]
+        if "label" not in self._required or self._names_labels:
+            return []
+        if len(columns := flag_columns(some, [name for name in names if name not in found.values()])) < 2:
+            return []
+        if all(sum(bool(as_flag(record[name])) for name in columns) == 1 for record in some):
+            return columns
+        detail = f"if its columns of 0 and 1 are the classes, set 'dataset.columns.labels=[{','.join(columns)}]'"
+        problems.add(UNCLEAR_LABELS, layout.origin.name, f"{detail} and objective=multi_label")
+        return []
+
+
+def _refuse_two_label_columns(found: Mapping[str, str], layout: Layout, problems: Problems) -> None:
+    """`answer` beside `answers` is one of them, and so is `label` beside `labels`."""
+    columns = {role: found[role] for role in LABEL_ROLES if role in found}
+    if len({_folded(name).removesuffix("s") for name in columns.values()}) > 1:
+        choices = " or ".join(f"dataset.columns.{role}={name}" for role, name in columns.items())
+        problems.add(UNCLEAR_LABELS, layout.origin.name, f"it has several columns of labels. Set {choices}")
+
+
+def _row(place: int, index: int, cells: Record, labels: list[str] | None) -> Row:
+    return Row(
+        place,
+        as_id(cells["id"]) if "id" in cells else index,
+        as_image(cells["image"]) if "image" in cells else None,
+        as_text(cells["text"]) if "text" in cells else None,
+        labels,
+        filled(cells["features"], "features") if "features" in cells else None,
+        as_split(cells["split"]) if "split" in cells else None,
+    )
+
+
+def _listed(names: str | list[str] | None) -> list[str]:
+    return names if isinstance(names, list) else [names] if names else []
 
 
 def _folded(name: str) -> str:
-    return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFC", name).strip().casefold())
-
-
-def _filled(value: Any, role: str) -> str:
-    if not (text := _text(value, role).strip()):
-        raise ValueError(f"its {role} is empty")
-    return text
-
-
-def _id(value: Any) -> str | int:
-    return value if type(value) is int else _filled(value, "id")
-
-
-def _image(value: Any) -> str | bytes:
-    if isinstance(value, dict):  # As Hugging Face's datasets store one.
-        value = value.get("bytes") or value.get("path")
-    return value if isinstance(value, bytes) else _filled(value, "image")
-
-
-def _text(value: Any, role: str = "text") -> str:
-    if isinstance(value, str):
-        if not value.isascii():
-            value.encode()  # JSON can spell half of a character, which nothing can store.
-        return value
-    if isinstance(value, list | dict | bytes):
-        raise ValueError(f"its {role} is a {type(value).__name__}, and must be one micro-batch of text")
-    return "" if value is None or (isinstance(value, float) and math.isnan(value)) else str(value)
-
-
-def _label(value: Any) -> str:
-    """1, 1.0 and "1" are one label, as tools that write tables turn each into the others."""
-    name = str(value).lower() if isinstance(value, bool) else _text(value, "label").strip()
-    if name.endswith(".0") and name[:-2].lstrip("-").isdigit():
-        return name[:-2]
-    return unicodedata.normalize("NFC", name)
-
-
-def _listed(text: str) -> Any:
-    """A list in a cell, as JSON or as Python prints it."""
-    try:
-        return json.loads(text, parse_float=str)
-    except (ValueError, RecursionError):
-        pass
-    try:
-        return ast.literal_eval(text.strip())
-    except (ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
-        raise ValueError(f'{text:.60} is not a list such as ["a", "b"]') from None
-
-
-def _split(value: Any) -> str:
-    if (name := _text(value, "split").strip().lower()) not in SPLIT_NAMES:
-        raise ValueError(f"its split is '{name}', not train, val or test; dataset.columns.split=null ignores that")
-    return SPLIT_NAMES[name]
+    return re.sub(r"[\s_-]+", "_", visible(name).casefold())

@@ -1,50 +1,55 @@
 """JSONL, JSON, CSV, TSV and Parquet files as (line, record) pairs."""
 
-import csv
+import bz2
+import glob
 import gzip
-import json
+import lzma
 import zlib
-from collections.abc import Callable, Iterable, Iterator
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
 from typing import Any, TextIO
 
 import pyarrow as pa
 
-from framework.data.tables.problems import Kind, Origin, Problems
-from framework.data.tables.rows import Layout
+from framework.data.checks.problems import Kind, Origin, Problems
+from framework.data.tables.delimited import HeaderScore, delimited_records
+from framework.data.tables.json_records import json_lines, json_records
+from framework.data.tables.lines import LongLine, bounded_lines
+from framework.data.tables.rows import Layout, Records
 
-Records = Iterator[tuple[int, dict[str, Any]]]
-HeaderScore = Callable[[list[str]], int]  # How many of these cells name a column that is wanted.
+UNREADABLE = Kind("Unreadable files", "Name one whole file of JSONL, JSON, CSV, TSV or Parquet.")
+NOT_UTF8 = Kind("Files in another encoding", "Save text as UTF-8 (in a spreadsheet: 'CSV UTF-8').")
+TOO_LONG = Kind("Rows that are too long", "Split a long text into several rows, and keep images in files.")
+READ_ERRORS = (OSError, UnicodeDecodeError, EOFError, zlib.error, lzma.LZMAError, pa.ArrowException)
 
-UNREADABLE = Kind("Unreadable files", "Check the path, and save text as UTF-8 (in a spreadsheet: 'CSV UTF-8').")
-MALFORMED = Kind("Malformed rows", "In CSV and TSV, quote a cell that holds the separator, and double its own quotes.")
-NOT_JSON = Kind("Malformed JSON", "A .jsonl file holds one object a line, and a .json file one list of objects.")
-_SEPARATORS = ",;\t|"
-_HEADER_WITHIN = 50  # Lines. A title or notes may stand above the header.
+_OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+_TEXT_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".ndjson", ".json")
+_CONVERSIONS = {
+    (".xlsx", ".xls", ".ods", ".numbers"): "it is a spreadsheet. Save its sheet as 'CSV UTF-8'",
+    (".zip", ".tar", ".tgz", ".7z", ".rar"): "it is an archive. Unpack it",
+}
 
 
-def read_records(path: Path, score: HeaderScore, layout: Layout, problems: Problems) -> Records:
+def read_records(path: Path, score: HeaderScore, quotes: bool | None, layout: Layout, problems: Problems) -> Records:
     """A file that cannot be read to its end is a problem too, not an exception."""
-    kind = Path(path.name.lower().removesuffix(".gz")).suffix
+    kind = (path.with_suffix("") if path.suffix.lower() in _OPENERS else path).suffix.lower()
     try:
-        if kind == ".parquet":
+        if reason := _why_no_table(path, kind):
+            problems.add(UNREADABLE, str(path), reason)
+        elif kind == ".parquet":
             yield from _parquet(path, layout)
-        elif kind in (".csv", ".tsv", ".txt", ".jsonl", ".ndjson", ".json"):
-            with open_text(path) as file:
-                if kind == ".json":
-                    yield from _json(file, layout, problems)
-                elif "json" in kind:
-                    yield from _json_lines(file, layout.origin, problems)
-                else:
-                    yield from _separated(file, score, layout.origin, problems)
         else:
-            problems.add(UNREADABLE, str(path), "its name must end in .jsonl, .json, .csv, .tsv or .parquet")
+            with open_text(path) as file:
+                if "json" not in kind:
+                    yield from delimited_records(file, score, quotes, layout.origin, problems)
+                elif _holds_lines(file, kind):
+                    yield from json_lines(bounded_lines(file), layout.origin, problems)
+                else:
+                    yield from json_records(file.read(), layout, problems)
+    except LongLine as error:
+        problems.add(TOO_LONG, layout.origin.at(error.number), str(error))
     except READ_ERRORS as error:
-        problems.add(UNREADABLE, str(path), reason_of(error))
-
-
-READ_ERRORS = (OSError, UnicodeDecodeError, EOFError, zlib.error, pa.ArrowException)
+        problems.add(NOT_UTF8 if isinstance(error, UnicodeDecodeError) else UNREADABLE, str(path), reason_of(error))
 
 
 def reason_of(error: Exception) -> str:
@@ -54,91 +59,31 @@ def reason_of(error: Exception) -> str:
 
 
 def open_text(path: Path) -> TextIO:
-    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
-    file: TextIO = opener(path, "rt", encoding="utf-8-sig")
+    file: TextIO = _OPENERS.get(path.suffix.lower(), open)(path, "rt", encoding="utf-8-sig")
     return file
 
 
-def _separated(file: TextIO, score: HeaderScore, origin: Origin, problems: Problems) -> Records:
-    top = list(islice(file, _HEADER_WITHIN))
-    candidates = [
-        (score(cells), len(cells) > 1, -line, len(cells), separator, cells)
-        for line, text in enumerate(top, 1)
-        for separator in _SEPARATORS
-        if any(cells := _cells(text, separator))
-    ]
-    if not candidates:
-        return
-    _, _, line, _, separator, header = max(candidates)
-    above = -line
-    names = [name or f"column {number}" for number, name in enumerate(header, 1)]
-    for name in {name for name in names if names.count(name) > 1 and score([name])}:
-        problems.add(MALFORMED, origin.at(above), f"the header has '{name}' twice")
-    needed = max(number for number, name in enumerate(header, 1) if name)
-    reader = csv.reader(chain(top[above:], file), delimiter=separator, skipinitialspace=True, strict=True)
-    while True:
-        line = above + reader.line_num + 1
-        try:
-            cells = next(reader)
-        except StopIteration:
-            return
-        except csv.Error as error:
-            problems.add(MALFORMED, origin.at(line), f"{error}; is a quote left open?")
-            continue
-        if not any(map(str.strip, cells)):
-            continue
-        if len(cells) < needed or any(cells[len(names) :]):
-            problems.add(MALFORMED, origin.at(line), f"it has {len(cells)} cells, and the header has {needed}")
-        else:
-            yield line, dict(zip(names, cells, strict=False))
+def _why_no_table(path: Path, kind: str) -> str | None:
+    if path.is_dir():
+        return "it is a folder. Name a file in it or, for a folder of images for each class, use dataset=image_folder"
+    if not path.exists():
+        if glob.escape(str(path)) != str(path):
+            return (
+                "it is a pattern, and dataset=annotations reads one file. dataset=hugging_face reads a folder of them"
+            )
+        packed = path.with_name(f"{path.name}.zip")
+        return "there is no such file" + f", but there is {packed.name}. Unpack it" * packed.exists()
+    if kind in (*_TEXT_SUFFIXES, ".parquet"):
+        return None
+    remedies = (remedy for kinds, remedy in _CONVERSIONS.items() if kind in kinds)
+    return next(remedies, "its name must end in .jsonl, .json, .csv, .tsv or .parquet")
 
 
-def _cells(line: str, separator: str) -> list[str]:
-    try:
-        return [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])]
-    except csv.Error:
-        return []
-
-
-# Numbers with a fraction stay text, so that an id or a label such as 1.10 stays as it was written.
-_DECODER = json.JSONDecoder(parse_float=str, parse_constant=lambda _: None)
-
-
-def _json_lines(lines: Iterable[str], origin: Origin, problems: Problems) -> Records:
-    for number, line in enumerate(lines, 1):
-        if line.strip():
-            try:
-                yield from _objects([(number, _DECODER.decode(line))], origin, problems)
-            except (ValueError, RecursionError) as error:
-                problems.add(NOT_JSON, origin.at(number), f"it is not JSON: {getattr(error, 'msg', error)}")
-
-
-def _json(file: TextIO, layout: Layout, problems: Problems) -> Records:
-    """A list of objects, by itself or as the only list in an object; or JSON lines under the wrong name."""
-    text = file.read()
-    try:
-        content = _DECODER.decode(text)
-    except (ValueError, RecursionError) as error:
-        if getattr(error, "msg", "") == "Extra data":
-            yield from _json_lines(text.split("\n"), layout.origin, problems)
-        else:
-            place = layout.origin.at(getattr(error, "lineno", None))
-            problems.add(NOT_JSON, place, f"it is not JSON: {getattr(error, 'msg', error)}")
-        return
-    lists = [value for value in content.values() if isinstance(value, list)] if isinstance(content, dict) else [content]
-    if len(lists) != 1 or not isinstance(lists[0], list):
-        problems.add(NOT_JSON, layout.origin.name, "it must hold one list, with an object for each sample")
-        return
-    layout.origin = Origin(layout.origin.name, "record")
-    yield from _objects(enumerate(lists[0], 1), layout.origin, problems)
-
-
-def _objects(values: Iterable[tuple[int, Any]], origin: Origin, problems: Problems) -> Records:
-    for number, value in values:
-        if isinstance(value, dict):
-            yield number, value
-        else:
-            problems.add(NOT_JSON, origin.at(number), f"it is not an object: {value!r:.60}")
+def _holds_lines(file: TextIO, kind: str) -> bool:
+    """People give each of the two forms the other's name. A list under .jsonl shows by its start."""
+    start = file.read(64).lstrip()
+    file.seek(0)
+    return kind != ".json" and not (start.startswith("[") and start[1:].lstrip().startswith("{"))
 
 
 def _parquet(path: Path, layout: Layout) -> Records:

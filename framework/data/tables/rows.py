@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from framework.data.tables.problems import Origin, Problems
+from framework.data.checks.problems import Origin, Problems
 
 LABEL_ROLES = ("label", "labels", "answers")  # One class, any number of classes, and the answers of several people.
+Records = Iterator[tuple[int, dict[str, Any]]]  # Each with its line or number.
 
 
 class Row(NamedTuple):
@@ -27,6 +28,8 @@ class Layout:
     origin: Origin
     label_role: str | None = None
     classes: list[str] | None = None  # Where the file itself numbers them.
+    columns: dict[str, list[str]] = field(default_factory=dict)  # By role.
+    unread: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from torch.utils.data import Dataset
 from framework.data.processors.base import Processor
 from framework.data.processors.image import ImageProcessor
 from framework.data.processors.image_io import read_image
-from framework.data.tables.checks import features_column, find_features, find_file
+from framework.data.tables.checks import label_counts
 from framework.data.tables.table import Split
 from framework.errors import DataError
 from framework.targets.classes import OneClass
@@ -45,10 +45,11 @@ class Samples(Dataset[dict[str, Any]]):
             item["targets"] = self.kind.encode(table.cell("labels", row))
         if process := self.processors.get("image"):
             name = table.cell("image", row)
-            image = read_image(find_file(self.images, name) if name else table.cell("image_bytes", row), item["id"])
+            source = self.images / name if name else table.cell("image_bytes", row)
+            image = read_image(source, item["id"], getattr(process, "max_value", None))
             item |= process(image, self.training) if isinstance(process, ImageProcessor) else process(image)
         if process := self.processors.get("features"):
-            item |= process(find_features(self.features, table.cell(features_column(table), row)))
+            item |= process(self.features / table.cell("features", row))
         if process := self.processors.get("text"):
             item |= process(table.cell("text", described))
         return item
@@ -59,6 +60,11 @@ class Samples(Dataset[dict[str, Any]]):
         if self.mismatch or not self.kind or self.kind.role != "label":
             return ()
         return pc.index_in(pc.list_flatten(self.split.column("labels")), pa.array(self.kind.classes)).to_numpy()
+
+    @property
+    def samples_by_class(self) -> list[int]:
+        counts = label_counts(self.split)
+        return [counts.get(name, 0) for name in self.kind.classes] if self.kind and self.kind.role != "answers" else []
 
     def _other_than(self, row: int) -> int:
         """A row of this split about another image."""

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,10 +12,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from framework.data.tables.problems import Origin
+from framework.data.checks.problems import Origin
 from framework.data.tables.rows import Layout, Row
 
-VERSION = 1  # Of the cache. It is part of a cache's name, so a new one only makes the annotations be read again.
+VERSION = 2  # Of the cache. It is part of a cache's name, so a new one only makes the annotations be read again.
 
 _SCHEMA = pa.schema(
     {
@@ -35,11 +35,32 @@ _CHUNK_ROWS, _CHUNK_BYTES = 16_384, 2**26
 
 
 def write_table(path: Path, rows: Iterable[Row], layout: Layout) -> None:
+    _write(path, map(_as_batch, _chunks(rows)), layout)
+
+
+def write_with_files(path: Path, table: "Table", files: Mapping[str, Mapping[str, str]]) -> None:
+    """A copy in which `image` and `features` hold their files' own names, so that reading a sample seeks nothing."""
+
+    def renamed(batch: pa.RecordBatch) -> pa.RecordBatch:
+        columns, images = dict(zip(_SCHEMA.names, batch.columns, strict=True)), batch["image"].to_pylist()
+        if features := files.get("features"):
+            names = batch["features"].to_pylist() if table.has("features") else images
+            columns["features"] = pa.array([features.get(name) for name in names], pa.string())
+        if found := files.get("image"):
+            columns["image"] = pa.array([found.get(name, name) for name in images], pa.string())
+            pairs = zip(images, batch["image_id"].to_pylist(), strict=True)
+            columns["image_id"] = pa.array([_subject(found[name]) if name in found else old for name, old in pairs])
+        return pa.record_batch(list(columns.values()), _SCHEMA)
+
+    _write(path, (renamed(batch) for batch in table.columns.to_batches() if len(batch)), table.layout)
+
+
+def _write(path: Path, batches: Iterable[pa.RecordBatch], layout: Layout) -> None:
     with pa.OSFile(str(path), "wb") as file, pa.ipc.new_file(file, _SCHEMA) as writer:
-        for chunk in _chunks(rows):
-            writer.write_batch(_as_batch(chunk))
+        for batch in batches:
+            writer.write_batch(batch)
         # The layout is known only now, so it travels with a last, empty batch.
-        about = json.dumps([layout.origin, layout.label_role, layout.classes])
+        about = json.dumps(list(vars(layout).values()))
         writer.write_batch(pa.RecordBatch.from_pylist([], _SCHEMA), custom_metadata={"layout": about})
 
 
@@ -47,7 +68,7 @@ def _chunks(rows: Iterable[Row]) -> Iterator[list[Row]]:
     chunk, size = [], 0
     for row in rows:
         chunk.append(row)
-        size += len(row.image or "")
+        size += len(row.image or "") + len(row.text or "")
         if len(chunk) == _CHUNK_ROWS or size > _CHUNK_BYTES:
             yield chunk
             chunk, size = [], 0
@@ -83,8 +104,8 @@ class Table:
             reader = pa.ipc.open_file(file, options=pa.ipc.IpcReadOptions(use_threads=False))
             self.columns = reader.read_all()
             last = reader.get_batch_with_custom_metadata(reader.num_record_batches - 1)
-        origin, label_role, classes = json.loads(last.custom_metadata["layout"])
-        self.layout = Layout(Origin(*origin), label_role, classes)
+        origin, *rest = json.loads(last.custom_metadata["layout"])
+        self.layout = Layout(Origin(*origin), *rest)
         self._by_name = {name: self.columns[name] for name in _SCHEMA.names}
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from framework.config.schema import Training
@@ -80,8 +79,6 @@ class Backend:
         """Put the model and its losses on the device. Return what to call for a training pass."""
         self._place(train_module, materialise)
         self._summed_at_once = list(train_module.parameters())
-        if any(map(is_lazy, self._summed_at_once)):
-            raise ConfigError("model: has lazy layers, whose size ranks cannot agree on. Give their sizes.")
         shapes = self.world.exchange("parameters", repr([tuple(item.shape) for item in self._summed_at_once]))
         if odd := [rank for rank, theirs in enumerate(shapes) if theirs != shapes[0]]:
             raise ConfigError(f"model: its parameters have other shapes on rank {odd[0]} than on rank 0.")
@@ -180,7 +177,9 @@ class Backend:
         """Rank 0's buffers, such as BatchNorm's running statistics, become everyone's."""
         assert self._train_module is not None
         if self._saved_buffers is None:  # The rest are constants or caches, whose size may differ among ranks.
-            self._saved_buffers = self._train_module.state_dict().keys() & dict(self._train_module.named_buffers())
+            self._saved_buffers = self._train_module.state_dict().keys() & {
+                name for name, buffer in self._train_module.named_buffers() if buffer.layout == torch.strided
+            }
         if saved := self._saved_buffers:
             self._take_rank_zeros(buffer for name, buffer in self._train_module.named_buffers() if name in saved)
 

@@ -1,6 +1,7 @@
 """Parameters, gradients and optimizer state sharded over the ranks, with FSDP2."""
 
 import functools
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from fnmatch import fnmatchcase
@@ -15,7 +16,8 @@ from torch.utils.checkpoint import checkpoint
 from framework.distributed.backends.base import Materialise, World
 from framework.distributed.backends.process_group import NO_TIMEOUT, ProcessGroupBackend, Transport
 from framework.distributed.backends.support.guards import CallOrder, UsedParameters
-from framework.errors import ConfigError, suggest
+from framework.errors import ConfigError, abridge, suggest
+from framework.utils.console import log
 from framework.utils.process_state import RandomState, restoring_randomness, scratch_buffers
 
 
@@ -59,12 +61,16 @@ class FSDP(ProcessGroupBackend):
             if module in units and self._recomputes:
                 _recompute_in_backward(module)
             if module in units or module is train_module:
-                sharded = fully_shard(module, mesh=mesh, reshard_after_forward=True)
+                sharded = fully_shard(module, mesh=mesh, reshard_after_forward=True, ignored_params=_kept_whole(module))
                 # Losses come already divided by their count, so gradients are summed.
                 sharded.set_gradient_divide_factor(1.0)
                 sharded.set_force_sum_reduction_for_comms(True)
 
         shard(train_module)
+        whole = _kept_whole(train_module)
+        self._summed_at_once = [parameter for parameter in train_module.parameters() if parameter in whole]
+        for parameter in self._summed_at_once:
+            parameter.data = parameter.data.to(self.world.device)
         if hasattr(train_module, "set_reduce_scatter_unused_params"):  # Not in torch 2.9.
             train_module.set_reduce_scatter_unused_params(True)  # type: ignore[operator]
         self._call_order = CallOrder(self.world.coordinator, "drop from backend.shard_modules what some passes skip")
@@ -103,7 +109,36 @@ class FSDP(ProcessGroupBackend):
             units |= found
         # A gradient inside the forward pass would free a unit's weights before the real backward pass needs them.
         whole = tuple(f"{name}." for name in getattr(train_module.rule, "second_order", ()))
-        return {module: name for module, name in units.items() if not f"{name}.".startswith(whole)}
+        units = _of_other_types(modules) | units
+        units = {module: name for module, name in units.items() if not f"{name}.".startswith(whole)}
+        if tied := [module for module in units if _shares_weights(module, train_module)]:
+            shown = abridge(units[module] for module in tied)
+            log.info(f"{shown}: sharded with the rest of the model, since a weight is shared with another module.")
+        return {module: name for module, name in units.items() if module not in tied}
+
+
+def _kept_whole(module: nn.Module) -> set[Any]:
+    """Scalars cannot be sharded, and nor can embeddings with sparse gradients."""
+    sparse = {
+        part.weight for part in module.modules() if isinstance(part, nn.Embedding | nn.EmbeddingBag) and part.sparse
+    }
+    return sparse | {parameter for parameter in module.parameters() if not parameter.dim()}
+
+
+def _of_other_types(modules: dict[str, nn.Module]) -> dict[nn.Module, str]:
+    """One unit trains parameters of one type."""
+    types = {
+        name: {p.dtype for p in module.parameters(recurse=False) if p.requires_grad and p.dim()}
+        for name, module in modules.items()
+    }
+    counts = Counter(dtype for own in types.values() for dtype in own)
+    usual = types[""] or {dtype for dtype, _ in counts.most_common(1)}
+    return {modules[name]: name for name, own in types.items() if own - usual}
+
+
+def _shares_weights(unit: nn.Module, root: nn.Module) -> bool:
+    inside, own = set(unit.modules()), set(unit.parameters())
+    return any(not own.isdisjoint(other.parameters(recurse=False)) for other in root.modules() if other not in inside)
 
 
 def _matches(pattern: str, name: str, module: nn.Module) -> bool:

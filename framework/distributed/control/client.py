@@ -5,6 +5,7 @@ The connection is a plain socket, because the kernel then reports a killed rank 
 
 import asyncio
 import os
+import signal
 import socket
 import threading
 from collections.abc import AsyncIterator
@@ -181,6 +182,8 @@ class SocketClient:
 
     def _check_launcher(self) -> None:
         if self._topology.launcher_pid not in (None, os.getppid()):
+            if os.getpgrp() == os.getpid():
+                os.killpg(0, signal.SIGCONT)  # What this worker started may have been paused with it.
             update = self._listener.update
             self._fail(Failure("lost", self._topology.rank, socket.gethostname(), update, "its launcher was killed."))
 

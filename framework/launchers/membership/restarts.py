@@ -10,7 +10,7 @@ from typing import Protocol
 
 from framework.config.resolved import Config
 from framework.distributed.control.address import RendezvousAddress
-from framework.distributed.signals import handling_stop_signals
+from framework.distributed.signals import handling_stop_signals, pausing_descendants
 from framework.distributed.topology import Topology
 from framework.errors import Failure, Interrupted, LockstepError, RunFailed, SettingError
 from framework.launchers.nodes import has_finished, refuse_clock, refuse_unimportable
@@ -64,7 +64,11 @@ def check_elastic(config: Config) -> None:
 def take_part(
     config: Config, membership: Membership, workers: int, restarts: int, preforked: list[PreforkedWorker]
 ) -> Result:
-    with closing(_Member(config, membership, workers, preforked)) as member, handling_stop_signals(member.on_signal):
+    with (
+        closing(_Member(config, membership, workers, preforked)) as member,
+        handling_stop_signals(member.on_signal),
+        pausing_descendants(),
+    ):
         return member.run(RestartPolicy(restarts))
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from framework.distributed.control.address import RendezvousAddress
+from framework.distributed.signals import signal_when_orphaned
 from framework.distributed.topology import Topology
 from framework.errors import Failure
 from framework.launchers.processes.mailbox import Mailbox
@@ -78,6 +79,7 @@ class _Worker:
 
 def work(mailbox: str, local_rank: str, launcher_pid: str) -> int:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+    signal_when_orphaned(signal.SIGCONT)  # A launcher may be killed while Ctrl-Z has paused its workers.
     faulthandler.enable()  # A crash in native code then shows where it was.
     return _Worker(Mailbox(Path(mailbox)), int(local_rank), int(launcher_pid)).run()
 

@@ -4,7 +4,7 @@ import math
 from collections import OrderedDict
 from collections.abc import Sequence
 from itertools import takewhile
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from pydantic import PositiveInt
@@ -16,6 +16,7 @@ from framework.errors import suggest
 from framework.models import torchvision_zoo
 from framework.models.encoders.base import Encoded, Encoder, read
 from framework.models.encoders.image import from_map, from_tokens
+from framework.models.pretrained import images
 from framework.utils.imports import optional
 from framework.utils.pretrained import explaining_downloads
 
@@ -69,6 +70,7 @@ class TorchvisionEncoder(_Backbone):
 
     check_arguments = staticmethod(torchvision_zoo.check)
     data_needs = staticmethod(torchvision_zoo.data_needs)
+    _checkpoint_decides = staticmethod(torchvision_zoo.checkpoint_decides)
 
     def forward(self, batch: Batch) -> Encoded:
         image, network = read(batch, "image"), self.network
@@ -95,15 +97,20 @@ class TimmEncoder(_Backbone):
         options: dict[str, Any] | None = None,
         grid: PositiveInt | None = None,
         frozen: bool = False,
+        pooling: Literal["mean", "own"] = "mean",
     ) -> None:
         super().__init__()
         self.check_arguments(name, options)
+        self._pooling = pooling  # Of a map. A vision transformer always pools in its own way.
         timm, options, self._grid = optional("timm"), dict(options or {}), grid
         known = timm.get_pretrained_cfg(name)
         if known and known.fixed_input_size and list(known.input_size) != list(image_shape):
             options.setdefault("img_size", list(image_shape[1:]))
         with explaining_downloads(name):
             self.network = timm.create_model(name, pretrained, **{"num_classes": 0} | options)
+        # A head that widens the features, as MobileNet's does, gives vectors of another size than the tokens'.
+        widths = (getattr(self.network, size, None) for size in ("num_features", "head_hidden_size"))
+        self._has_own_pooling = pooling == "own" and len(set(widths) - {None}) == 1
         self._finish(image_shape, frozen)
 
     @staticmethod
@@ -122,11 +129,19 @@ class TimmEncoder(_Backbone):
         known = optional("timm").get_pretrained_cfg(name)
         return {"image": {"size": known.input_size[1], "mean": [*known.mean], "std": [*known.std]} if known else {}}
 
+    @staticmethod
+    def _checkpoint_decides(name: str, pretrained: bool = True) -> dict[str, Any]:
+        if not pretrained or not (known := optional("timm").get_pretrained_cfg(name)):
+            return {}
+        return {"name": name, "needs": {"image": images.of_timm(vars(known))}, "arguments": {"pooling": "own"}}
+
     def forward(self, batch: Batch) -> Encoded:
         features = self.network.forward_features(read(batch, "image"))
         if features.dim() == 4:
             channels_come_last = str(getattr(self.network, "output_fmt", "")).endswith("NHWC")
-            return from_map(features.permute(0, 3, 1, 2) if channels_come_last else features, self._grid)
+            cells = features.permute(0, 3, 1, 2) if channels_come_last else features
+            own = self.network.forward_head(features, pre_logits=True) if self._has_own_pooling else None
+            return from_map(cells, self._grid, own if own is not None and own.shape == cells.shape[:2] else None)
         pooled = self.network.forward_head(features, pre_logits=True)
         if pooled.shape != features[:, 0].shape:
             pooled = features.mean(1)
@@ -134,4 +149,4 @@ class TimmEncoder(_Backbone):
         return _from_patches(features, leading, self._grid, pooled)
 
     def export_arguments(self) -> dict[str, Any]:
-        return {"pretrained": False}
+        return {"pretrained": False, "pooling": self._pooling}

@@ -2,13 +2,16 @@
 
 from typing import Any, Literal
 
+import torch
 from pydantic import PositiveInt
-from torch import nn
+from torch import Tensor, nn
 
 from framework.contracts import Batch
 from framework.data.builder import Needs
+from framework.errors import ConfigError
 from framework.models import transformers_zoo
 from framework.models.encoders.base import Encoded, Encoder, masked_mean, read
+from framework.models.pretrained import texts
 
 
 class BagOfWords(Encoder):
@@ -66,7 +69,7 @@ class TransformersEncoder(Encoder):
         name: str | None = None,
         pretrained: bool = True,
         config: dict[str, Any] | None = None,
-        pooling: Literal["first", "mean", "last"] = "first",
+        pooling: Literal["first", "mean", "last", "max", "own"] = "first",
         frozen: bool = False,
         vocab_size: int | None = None,
         pad_id: int | None = None,
@@ -77,9 +80,12 @@ class TransformersEncoder(Encoder):
         network = transformers_zoo.build("AutoModel", name, self._config, pretrained)
         transformers_zoo.check_vocabulary(network, vocab_size)
         self.network = network.get_encoder() if self._config.is_encoder_decoder else network
-        if getattr(self.network, "pooler", None) is not None:
+        text = self._config.get_text_config() if hasattr(network, "text_model") else self._config
+        self.network = getattr(self.network, "text_model", self.network)  # The text tower of a model such as CLIP.
+        if getattr(self.network, "pooler", None) is not None and pooling != "own":
             self.network.pooler = None  # BERT's was trained to tell which sentence comes next.
-        self.size, self._pooling = self._config.hidden_size, pooling
+        self.size, self._pooling = text.hidden_size, pooling
+        self._masks = not texts.is_read_at_full_length(self._config)
         # Where a token sees only those before it, the first knows nothing of the text.
         if pooling == "first" and any(getattr(module, "is_causal", False) for module in self.network.modules()):
             self._pooling = "last"
@@ -89,12 +95,31 @@ class TransformersEncoder(Encoder):
     def data_needs(name: str | None = None, config: dict[str, Any] | None = None) -> Needs:
         return transformers_zoo.text_needs(name, config, {"model_type": "bert"})
 
+    @staticmethod
+    def _checkpoint_decides(name: str, pretrained: bool = True, config: dict[str, Any] | None = None) -> dict[str, Any]:
+        if not (name and pretrained):
+            return {}
+        given = transformers_zoo.make_config(name, config, {})
+        needs = {"text": texts.padding_of(given)} if texts.is_read_at_full_length(given) else {}
+        pooling = texts.pooling_of(name, given)
+        return {"name": name, "needs": needs, "arguments": {"pooling": pooling} if pooling else {}}
+
     def forward(self, batch: Batch) -> Encoded:
         mask = read(batch, "text_mask")
-        tokens = self.network(input_ids=read(batch, "input_ids"), attention_mask=mask).last_hidden_state
+        output = self.network(input_ids=read(batch, "input_ids"), attention_mask=mask.long() if self._masks else None)
+        return Encoded(output.last_hidden_state, mask, self._pooled(output, mask))
+
+    def _pooled(self, output: Any, mask: Tensor) -> Any:
+        tokens = output.last_hidden_state
+        if self._pooling == "own":
+            if getattr(output, "pooler_output", None) is None:
+                raise ConfigError(f"model: {self._config.model_type} has no pooling of its own. Choose another.")
+            return output.pooler_output
         if self._pooling == "first":
-            return Encoded(tokens, mask, tokens[:, 0])
-        return Encoded(tokens, mask, masked_mean(tokens, mask if self._pooling == "mean" else _last(mask)))
+            return tokens[:, 0]
+        if self._pooling == "max":
+            return tokens.masked_fill(~mask[..., None], -torch.inf).amax(1)
+        return masked_mean(tokens, mask if self._pooling == "mean" else _last(mask))
 
     def export_arguments(self) -> dict[str, Any]:
-        return transformers_zoo.saved_config(self._config)
+        return transformers_zoo.saved_config(self._config) | {"pooling": self._pooling}

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import closing
 
-from framework.distributed.signals import acknowledge, handling_stop_signals, signal_when_orphaned
+from framework.distributed.signals import acknowledge, handling_stop_signals, pausing_descendants, signal_when_orphaned
 from framework.errors import Interrupted
 from framework.sweeps import states
 from framework.sweeps.executors.claim import Claim
@@ -30,7 +30,7 @@ class Runner:
     def run(self, trials: Sequence[tuple[Trial, list[str]]]) -> None:
         """Each trial comes with the srun command for it, or none. A stop signal lets those that run save."""
         waiting = list(reversed(trials))
-        with closing(self), handling_stop_signals(self._on_signal):
+        with closing(self), handling_stop_signals(self._on_signal), pausing_descendants():
             while self._running or (waiting and not self._signal):
                 while waiting and self._free and not self._signal:
                     self._start(*waiting.pop(), self._free.pop(0))

@@ -1,16 +1,42 @@
 """How callbacks are called."""
 
+import inspect
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from difflib import get_close_matches
+from types import CodeType
 from typing import Any
 
 from torch import Tensor
 
 from framework.contracts import Callback, RunState, implements, methods_of
 from framework.errors import suggest
+from framework.optim import modes
 from framework.utils.console import log
 
 HOOKS = methods_of(Callback)
+_LIKE_A_HOOK = re.compile(
+    r"(on|before|after)_?\w*(epoch|batch|step|update|train|fit|eval|valid|test|start|begin|end)\w*"
+)
+
+
+def uncalled_methods(kind: type) -> list[str]:
+    """Those that are no hook, and that none of the class's own methods names. A library's base class is left out."""
+    owners = [base for base in kind.__mro__ if base.__module__.partition(".")[0] == kind.__module__.partition(".")[0]]
+    methods = [(name, value) for base in owners for name, value in vars(base).items() if inspect.isfunction(value)]
+    named = {name for _, method in methods for name in _names_in(inspect.unwrap(method).__code__)}
+    return [name for name, _ in methods if name not in (*HOOKS, *named) and not name.startswith("_")]
+
+
+def misspelt_hooks(kind: type) -> list[str]:
+    names = uncalled_methods(kind)
+    return [name for name in names if _LIKE_A_HOOK.fullmatch(name) or get_close_matches(name, HOOKS, cutoff=0.85)]
+
+
+def _names_in(code: CodeType) -> set[Any]:
+    inner = (_names_in(item) if isinstance(item, CodeType) else {item} for item in code.co_consts)
+    return set(code.co_names).union(*inner)
 
 
 class Callbacks:
@@ -20,7 +46,7 @@ class Callbacks:
             hook: [getattr(item, hook) for item in callbacks.values() if implements(item, hook)] for hook in HOOKS
         }
         for name, callback in callbacks.items():
-            for stray in (item for item in vars(type(callback)) if item.startswith("on_") and item not in HOOKS):
+            for stray in (item for item in uncalled_methods(type(callback)) if item.startswith("on_")):
                 log.warning(f"callbacks.{name}: {stray} is no hook, so it is never called. {suggest(stray, HOOKS)}")
         self._may_stop = any(getattr(callback, "may_stop", True) for callback in callbacks.values())
 
@@ -58,7 +84,8 @@ class Callbacks:
     def evaluation_weights(self) -> dict[str, Tensor]:
         """What stands in for the model's own tensors in evaluation and export, such as their average."""
         providers = [item for item in self._callbacks.values() if hasattr(item, "evaluation_weights")]
-        return {name: tensor for item in providers for name, tensor in item.evaluation_weights().items()}
+        own = {name: tensor for item in providers for name, tensor in item.evaluation_weights().items()}
+        return modes.evaluation_weights(self.state.model, self.state.optimizers.values()) | own
 
     @contextmanager
     def evaluation_weights_in_place(self) -> Iterator[None]:

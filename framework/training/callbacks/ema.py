@@ -17,24 +17,40 @@ class EMA:
     def __init__(self, decay: Fraction = 0.999) -> None:
         self._decay = decay
         self._averages: dict[str, Tensor] = {}
+        self._dtypes: dict[str, torch.dtype] = {}
 
     def on_start(self, run: RunState) -> None:
+        saved, buffers = self._averages, dict(run.model.named_buffers(remove_duplicate=False))
+
+        def is_averaged(name: str, tensor: Any) -> bool:
+            if not torch.is_tensor(tensor) or tensor.layout != torch.strided:
+                return False
+            if name in buffers and ((saved and name not in saved) or not tensor.isfinite().all()):
+                return False  # A mask of -inf has no average.
+            return bool(tensor.is_floating_point() or tensor.is_complex())
+
+        own = {name: tensor for name, tensor in run.model.state_dict().items() if is_averaged(name, tensor)}
+        self._dtypes = {name: tensor.dtype for name, tensor in own.items()}
+        # In half precision, a step of a thousandth would be rounded away.
         self._averages = {
-            name: self._averages[name].to(tensor.device) if name in self._averages else tensor.clone()
-            for name, tensor in run.model.state_dict().items()
-            if torch.is_tensor(tensor) and tensor.is_floating_point()
+            name: saved.get(name, tensor).to(tensor.device, _full(tensor.dtype), copy=name not in saved)
+            for name, tensor in own.items()
         }
 
     def after_update(self, run: RunState) -> None:
         current = run.model.state_dict()
         for name, average in self._averages.items():
-            average.lerp_(current[name], 1 - self._decay)
+            average.lerp_(current[name].to(average.dtype), 1 - self._decay)
 
     def evaluation_weights(self) -> dict[str, Tensor]:
-        return self._averages
+        return {name: average.to(self._dtypes.get(name, average.dtype)) for name, average in self._averages.items()}
 
     def state_dict(self) -> dict[str, Any]:
         return {"averages": self._averages}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._averages = state["averages"]
+
+
+def _full(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype.itemsize < 4 else dtype

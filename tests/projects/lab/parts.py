@@ -349,3 +349,41 @@ class Thaw:
     def after_update(self, run):
         run.model.body.requires_grad_(run.epoch > 0)
         run.model.gain = 1 + run.update / 10
+
+
+class Size(nn.Module):
+    """A loss for a model without a head."""
+
+    def forward(self, output, batch):
+        return output["scores"].square().sum()
+
+
+class FromFile(Points):
+    def __init__(self, path: str, cache_file: str):
+        super().__init__()
+        self.data_files = [path]  # A name that a builder had before Lockstep gave it a meaning.
+
+
+class ManyClasses(Points):
+    def __init__(self):
+        super().__init__(val_size=20_000)
+
+    def info(self):
+        return {"num_classes": 25_000}
+
+
+class Misspelt:
+    def after_update(self, run):
+        self.on_step_done()
+
+    def on_step_done(self):
+        pass
+
+    def on_epoch_begin(self, run):
+        pass
+
+
+class Loading(nn.Linear):
+    def __init__(self):
+        super().__init__(8, 3)
+        self.load_state_dict({"weight": torch.ones(3, 8, device="cpu"), "bias": torch.ones(3, device="cpu")})

@@ -125,10 +125,10 @@ class Probability(Net):
         return super().forward(x).sigmoid().squeeze()
 
 
-class FrozenNorm(Net):
+class NormInEval(Net):
     def __init__(self):
         super().__init__()
-        self.body.append(nn.BatchNorm1d(10)).requires_grad_(False).eval()
+        self.body.append(nn.BatchNorm1d(10)).eval()
 
     def training_step(self, batch):
         raise AssertionError

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 import framework
@@ -20,6 +21,20 @@ class Wide(nn.Module):
 
     def forward(self, batch: Mapping[str, Any]) -> dict[str, Tensor]:
         return {"scores": self.head(self.blocks(self.stem(batch["image"].flatten(1))))}
+
+
+class ManyClasses(framework.DatasetBuilder):
+    def __init__(self, rows: int) -> None:
+        self._rows = {"train": 512, "val": rows}
+
+    def load(self, split: str) -> framework.InMemory | None:
+        if not (rows := self._rows.get(split)):
+            return None
+        columns: dict[Any, Tensor] = {0: torch.randn(rows, 8), "targets": torch.randint(25_000, (rows,))}
+        return framework.InMemory(columns)
+
+    def info(self) -> dict[str, Any]:
+        return {"num_classes": 25_000}
 
 
 class PeakMemory:

@@ -53,7 +53,9 @@ class UsedParameters:
     """FSDP gives a parameter that no rank used a zero gradient, on which momentum and weight decay would still act."""
 
     def __init__(self, root: nn.Module, units: dict[nn.Module, str]) -> None:
-        self._sharded = dict(root.named_parameters())
+        self._sharded = {
+            name: parameter for name, parameter in root.named_parameters() if hasattr(parameter, "placements")
+        }
         self._used: set[str] = set()
         self._watched: set[str] = set()
         prefixes = {module: name for name, module in root.named_modules()}

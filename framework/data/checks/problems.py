@@ -1,6 +1,7 @@
-"""All that is wrong with a dataset's annotations, reported at once."""
+"""All that is wrong with a dataset's files, reported at once."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -8,7 +9,7 @@ from typing import NamedTuple
 from framework.errors import DataError
 from framework.utils.files import write_text
 
-_SHOWN = 5  # Of each kind.
+SHOWN = 5  # Of each kind.
 _KEPT = 100_000
 
 
@@ -31,7 +32,8 @@ class Kind:
 
 
 class Problems:
-    def __init__(self) -> None:
+    def __init__(self, subject: str = "the annotations") -> None:
+        self._subject = subject
         self._lines: dict[Kind, list[str]] = {}
         self._counts: dict[Kind, int] = {}
 
@@ -41,15 +43,16 @@ class Problems:
     def add(self, kind: Kind, place: str, detail: str) -> None:
         self._counts[kind] = self._counts.get(kind, 0) + 1
         if self._counts[kind] <= _KEPT:
-            self._lines.setdefault(kind, []).append(f"  {place}: {detail:.300}")
+            self._lines.setdefault(kind, []).append(f"  {place}: {detail:.400}")
 
-    def raise_if_any(self, full_list: Path) -> None:
+    def raise_if_any(self, full_list: Path | None) -> None:
         if not self:
             return
-        lines = [f"the annotations have {len(self):,} problem{'s' * (len(self) > 1)}.", *self._report(_SHOWN)]
-        if any(count > _SHOWN for count in self._counts.values()):
-            write_text(full_list, "\n".join(self._report(_KEPT)) + "\n")
-            lines.append(f"The whole list is in {full_list}")
+        lines = [f"{self._subject} have {len(self):,} problem{'s' * (len(self) > 1)}.", *self._report(SHOWN)]
+        if full_list and any(count > SHOWN for count in self._counts.values()):
+            with suppress(OSError):
+                write_text(full_list, "\n".join(self._report(_KEPT)) + "\n")
+                lines.append(f"The whole list is in {full_list}")
         raise DataError("\n".join(lines))
 
     def _report(self, shown: int) -> Iterable[str]:

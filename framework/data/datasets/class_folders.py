@@ -1,0 +1,144 @@
+"""Which images of a folder belong to which split and class."""
+
+import os
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from framework.data.builder import SPLIT_NAMES
+from framework.data.processors.image_io import SUFFIXES
+from framework.errors import DataError, abridge
+from framework.utils.console import log
+from framework.utils.files import walk
+
+Parts = tuple[str, ...]
+
+_TO_CONVERT = {".heic", ".heif", ".jxl", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".dcm", ".svg", ".psd"}
+_UNLABELLED = ("unknown", "unlabeled", "unlabelled", "images")  # torchvision's reader insists on a folder.
+
+
+class File(NamedTuple):
+    name: str  # As if the archive had been unpacked with no extra folder. Its hash decides whether it is held out.
+    path: str  # Below the root.
+    label: str | None
+
+
+def find_splits(root: Path, named: Mapping[str, str], classes: Collection[str]) -> tuple[dict[str, list[File]], bool]:
+    """Each split's files, and whether splits have folders. `named` gives those, where the config does."""
+    if named:
+        folders = {split: Path(name).expanduser().parts for split, name in named.items()}
+        found = {split: _images_in(root.joinpath(*folder), f"dataset.{split}") for split, folder in folders.items()}
+        has_folders = folders != {"train": ()}
+    else:
+        wrapper, paths = _unwrapped(_images_in(root, "dataset.root"), classes, SPLIT_NAMES)
+        if has_folders := bool(tops := _split_folders(root.joinpath(*wrapper), paths)):
+            folders = {split: (*wrapper, top) for top, split in tops.items()}
+            found = {split: [path[1:] for path in paths if path[0] == top] for top, split in tops.items()}
+        else:
+            _refuse_unknown_splits(root.joinpath(*wrapper), paths, classes)
+            folders, found = {"train": wrapper}, {"train": paths}
+    splits = {}
+    for split, paths in found.items():
+        inner, paths = _unwrapped(paths, classes)
+        shown = folders[split][-1:] if has_folders else ()
+        splits[split] = _labelled(root, split, (*folders[split], *inner), shown, paths, classes)
+    return splits, has_folders
+
+
+def _images_in(folder: Path, key: str) -> list[Parts]:
+    if not folder.is_dir():
+        remedy = "Unpack it." if folder.is_file() else "Name one with a subfolder for each class."
+        raise DataError(f"{key}: {folder.resolve()} is not a folder. {remedy}")
+    others: Counter[str] = Counter()
+    paths = sorted(_image_paths(folder, others))
+    kinds = abridge(f"{count} {suffix}" for suffix, count in others.most_common())
+    remedy = " Convert HEIC, raw and other such images to JPEG or PNG." * bool(others.keys() & _TO_CONVERT)
+    remedy += " Those in iCloud must be downloaded first." * (".icloud" in others)
+    if not paths:
+        has = f"only {kinds}.{remedy}" if others else f"of {abridge(sorted(SUFFIXES))}."
+        raise DataError(f"{key}: {folder.resolve()} holds no images, {has}")
+    if others:
+        log.warning(f"{folder}: left out files that are not images of a known kind: {kinds}.{remedy}")
+    return paths
+
+
+def _image_paths(root: Path, others: Counter[str]) -> Iterator[Parts]:
+    try:
+        for folder, names in walk(root):
+            parts = folder.relative_to(root).parts
+            for name in names:
+                if (suffix := os.path.splitext(name)[1].lower()) in SUFFIXES:
+                    yield (*parts, name)
+                else:
+                    others[suffix or name] += 1
+    except OSError as error:
+        raise DataError(f"{error.filename} cannot be read: {error.strerror}.") from None
+
+
+def _unwrapped(paths: list[Parts], classes: Collection[str], kept: Collection[str] = ()) -> tuple[Parts, list[Parts]]:
+    """Unpacking an archive often leaves a folder that holds only another."""
+    wrapper: Parts = ()
+    while len({path[0] for path in paths}) == 1 and min(map(len, paths)) > 2:
+        if (top := paths[0][0]) in classes or top.lower() in kept:
+            break
+        wrapper, paths = (*wrapper, top), [path[1:] for path in paths]
+    return wrapper, paths
+
+
+def _split_of(name: str) -> str | None:
+    """By one of its words, as in seg_train, 'Test Set' or test1."""
+    found = {SPLIT_NAMES[word] for word in re.findall(r"[a-z]+", name.lower()) if word in SPLIT_NAMES}
+    return found.pop() if len(found) == 1 else None
+
+
+def _split_folders(root: Path, paths: list[Parts]) -> dict[str, str]:
+    """Folder -> split. A class may be called `train` or `bullet_train` too, and then holds its images itself."""
+    tops = {path[0] for path in paths if len(path) > 1}
+    deep = {path[0] for path in paths if len(path) > 2}
+    splits = {top: split for top in sorted(tops) if (split := _split_of(top))}
+    exact = [top for top in splits if top.lower() in SPLIT_NAMES]
+    has_classes = any(top in deep for top, split in splits.items() if split == "train")
+    if not has_classes and len(exact) < min(2, len(tops)):
+        return {}
+    odd = sorted(tops - splits.keys()) + [path[0] for path in paths if len(path) == 1]
+    if not odd and len(set(splits.values())) == len(splits):
+        return splits
+    if len(set(splits.values())) == 1 and len(tops) > 2:  # Vehicles, each in several subfolders.
+        return {}
+    cause = f"holds split folders, and also {abridge(odd)}" if odd else f"has several for a split: {abridge(splits)}"
+    raise DataError(f"dataset.root: {root} {cause}. Name those to read in dataset.train, dataset.val and dataset.test.")
+
+
+def _refuse_unknown_splits(root: Path, paths: list[Parts], classes: Collection[str]) -> None:
+    """Folders that all hold the same subfolders may be splits of those classes, or classes in several parts."""
+    below: dict[str, set[str]] = {}
+    for path in paths:
+        below.setdefault(path[0], set()).add(path[1] if len(path) > 2 else "")
+    shared = set.intersection(*below.values())
+    if len(shared) > 1 and below.keys().isdisjoint(classes) and not any("" in names for names in below.values()):
+        raise DataError(
+            f"dataset.root: each of {abridge(below, 4)} in {root} holds {abridge(sorted(shared), 4)}, so either could "
+            f"be the classes.\nFor the inner ones, name the splits' folders, as in dataset.train={min(below)}. For the "
+            "outer ones, set dataset.train=. instead."
+        )
+
+
+def _labelled(
+    root: Path, split: str, folder: Parts, shown: Parts, paths: list[Parts], classes: Collection[str]
+) -> list[File]:
+    tops = {path[0] if len(path) > 1 else None for path in paths}
+    lone = next(iter(tops)) if len(tops) == 1 and split == "test" else None
+    has_labels = not lone or lone in classes or not (lone.lower() in _UNLABELLED or _split_of(lone) == "test")
+    if None in tops and (split != "test" or len(tops) > 1):
+        stray = root.joinpath(*folder, *next(path for path in paths if len(path) == 1))
+        remedy = "Move it into one, or out." if len(tops) > 1 else "For labels in a table, use dataset=annotations."
+        raise DataError(f"{stray} is in no class folder. {remedy}")
+
+    def label(path: Parts) -> str | None:
+        # macOS spells accents in file names with other code points than Linux does.
+        return unicodedata.normalize("NFC", path[0]) if has_labels and len(path) > 1 else None
+
+    return [File("/".join((*shown, *path)), os.path.join(*folder, *path), label(path)) for path in paths]

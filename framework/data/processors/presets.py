@@ -1,0 +1,33 @@
+"""How a pretrained model's own library resizes and crops an image. They round in different ways."""
+
+from typing import Literal
+
+import numpy as np
+import torch
+from PIL import Image
+from pydantic import BaseModel, ConfigDict, PositiveInt
+from torch import Tensor
+
+
+class Preset(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    library: Literal["pillow", "transformers"]  # timm and torchvision resize with Pillow.
+    resize: tuple[PositiveInt] | tuple[PositiveInt, PositiveInt]  # The shorter side, or the height and width.
+    interpolation: Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"]
+    crop: tuple[PositiveInt, PositiveInt]
+
+    def __call__(self, image: Image.Image) -> Tensor:
+        from torchvision.transforms.v2 import InterpolationMode, functional
+
+        size, mode = list(self.resize), InterpolationMode(self.interpolation)
+        if self.library == "pillow":
+            return as_tensor(functional.center_crop(functional.resize(image, size, mode), list(self.crop)))
+        pixels = functional.resize(as_tensor(image), size, mode)
+        top, left = ((side - kept) // 2 for side, kept in zip(pixels.shape[1:], self.crop, strict=True))
+        cropped: Tensor = functional.crop(pixels, top, left, *self.crop)
+        return cropped
+
+
+def as_tensor(image: Image.Image) -> Tensor:
+    return torch.from_numpy(np.array(image)).permute(2, 0, 1)

@@ -1,0 +1,49 @@
+"""What a user should know of a table before training on it."""
+
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+
+from framework.data.tables.rows import Layout
+from framework.data.tables.table import Split
+from framework.errors import abridge
+from framework.utils.console import log
+
+_TEXTS_TRIED = 200
+_NOTABLE = 0.05  # A share of a split.
+
+
+def column_note(layout: Layout, roles: Collection[str]) -> str:
+    used = {role: names for role, names in layout.columns.items() if role in roles}
+    unread = [*(name for role, names in layout.columns.items() if role not in used for name in names), *layout.unread]
+    note = ", ".join(f"{role} from {abridge(map(repr, names), 4)}" for role, names in used.items())
+    return note and f"{note}." + f" Not read: {abridge(unread, 8)}." * bool(unread)
+
+
+def cut_texts_note(train: Split, processor: Any) -> list[str]:
+    rows = train.rows[:: -(-len(train) // _TEXTS_TRIED)]
+    if not hasattr(processor, "cuts"):
+        return []
+    share = np.mean([processor.cuts(train.table.cell("text", row) or "") for row in rows])
+    return [f"About {share:.0%} of the texts are cut at dataset.text_processor.max_length."] * bool(share >= _NOTABLE)
+
+
+def warn_of_share(name: str, split: Split, fraction: float) -> None:
+    """Rows about one image or text stay together, so a few large groups cannot be divided as asked."""
+    table = split.table
+    groups, share = len(np.unique(table.image_ids)), len(split) / len(table)
+    if groups < len(table) / 2 and not fraction / 2 < share < 2 * fraction:
+        subject = "images" if table.has("image") or table.has("image_bytes") else "texts"
+        log.warning(
+            f"The {name} split has {share:.0%} of the rows, not {fraction:.0%}: {table.layout.origin.name} has "
+            f"{groups:,} distinct {subject} in {len(table):,} rows, and each stays in one split. Check the column, or "
+            f"name a file in dataset.{name}."
+        )
+
+
+def warn_of_overlap(name: str, split: Split, train: Split) -> None:
+    shared = np.isin(split.table.image_ids[split.rows], train.table.image_ids[train.rows])
+    if shared.mean() >= _NOTABLE:
+        subject = "an image" if split.table.has("image") or split.table.has("image_bytes") else "a text"
+        log.warning(f"{shared.mean():.0%} of the {name} split's rows have {subject} that is also trained on.")

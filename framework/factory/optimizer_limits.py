@@ -1,0 +1,62 @@
+"""What some of torch's optimizers cannot take, said before training and with the remedy."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import nn
+
+from framework.config.instantiate import Component
+from framework.config.schema import Training
+from framework.contracts import implements
+from framework.distributed.backends.base import Backend
+from framework.errors import SettingError, abridge
+from framework.optim.groups import Group
+from framework.optim.scheduled import ScheduledOptimizer
+from framework.step.train_module import TrainModule
+
+_TAKE_SPARSE = (torch.optim.SGD, torch.optim.Adagrad, torch.optim.SparseAdam)
+
+
+def suit_optimizer(entry: Component, groups: list[Group], root: TrainModule, backend: Backend) -> list[Group]:
+    """The groups as the optimizer can take them."""
+    names = {id(parameter): name.removeprefix("model.") for name, parameter in root.named_parameters()}
+    own = {names[id(p)]: p for group in groups for p in group.options["params"] if p.requires_grad}
+    embeddings = [module for module in root.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag)]
+    sparse = [name for module in embeddings if module.sparse and (name := names.get(id(module.weight))) in own]
+    is_torchs = getattr(entry.target, "__module__", "").startswith("torch.optim")
+    if backend.shards_state and entry.target in (torch.optim.Adafactor, torch.optim.Rprop):
+        raise SettingError(
+            entry.key, f"{entry.path} cannot step sharded parameters. Choose another, or use backend=ddp."
+        )
+    if sparse and is_torchs and entry.target not in _TAKE_SPARSE:
+        raise _split_up(entry, f"takes no sparse gradients, as {abridge(sparse, 3)} has", "SparseAdam", sparse)
+    if entry.target is torch.optim.SparseAdam and embeddings and sparse and (dense := own.keys() - set(sparse)):
+        raise _split_up(entry, f"takes only sparse gradients, unlike {abridge(sorted(dense), 3)}", "SparseAdam", sparse)
+    if entry.target is not torch.optim.Muon:
+        return groups
+    if others := [name for name, parameter in own.items() if parameter.dim() != 2]:
+        matrices = [name for name in own if name not in others]
+        raise _split_up(entry, f"takes only matrices, and not {abridge(others, 4)}", "Muon", matrices)
+    return [Group(name, group | {"params": [p for p in group["params"] if p.dim() == 2]}) for name, group in groups]
+
+
+def _split_up(entry: Component, problem: str, kind: str, taken: list[str | None] | list[str]) -> SettingError:
+    key, modules = f"optimizers.{kind.lower()}", ",".join(map(str, taken[:4])) + ",..." * (len(taken) > 4)
+    remedy = f"{key}._target_=torch.optim.{kind} '{key}.modules=[{modules}]'"
+    message = f"{entry.path} {problem}.\nKeep another for the rest, as in optimizer=adamw, and add {remedy}"
+    return SettingError(entry.key, message)
+
+
+def refuse_closures(
+    named: Mapping[str, ScheduledOptimizer], root: TrainModule, settings: Training, backend: Backend
+) -> None:
+    """Such an optimizer runs the passes again, and reads all parameters as one vector."""
+    obstacles = {
+        "a second optimizer": len(named) > 1,
+        "an update_rule with update()": implements(root.rule, "update"),
+        "training.precision=fp16": settings.precision == "fp16",
+        "a backend that shards, so use backend=ddp": backend.shards_state,
+    }
+    for item in (item for item in named.values() if item.needs_closure):
+        for obstacle in (name for name, holds in obstacles.items() if holds):
+            raise SettingError(item.key, f"needs a closure, which does not go with {obstacle}.")

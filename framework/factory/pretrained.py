@@ -1,0 +1,40 @@
+"""What the model's pretrained checkpoints decide. A run that has begun keeps to what it recorded, or to nothing."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from framework.config.instantiate import Component
+from framework.data.builder import ANYTHING, Needs
+
+Decisions = dict[str, dict[str, Any]]  # By a component's key: its checkpoint's name, needs and arguments.
+
+
+def decide(model: Component, recorded: Mapping[str, Any] | None) -> Decisions:
+    """With a record, only a checkpoint that has taken another's place is asked."""
+    decisions = {}
+    for part in model.with_nested():
+        before = (recorded or {}).get(part.key)
+        name = part.argument("name")
+        if before and (not name or before["name"].partition(" (")[0] == name):
+            decisions[part.key] = before
+        elif (recorded is None or before) and (found := part.ask("_checkpoint_decides")):
+            given = found["arguments"].items()
+            decisions[part.key] = found | {"arguments": {key: value for key, value in given if part.takes(key)}}
+    return decisions
+
+
+def needs_of(model: Component, decisions: Decisions) -> Needs:
+    """The inputs that the model's parts read, and how they want each processed."""
+    needs: Needs = {}
+    for part in model.with_nested():
+        silent: dict[str, Any] = {} if part.path.startswith("framework.") else {ANYTHING: {}}
+        for own in (part.ask("data_needs") or silent, decisions.get(part.key, {}).get("needs", {})):
+            for name, wanted in own.items():
+                needs[name] = needs.get(name, {}) | wanted
+    if "text" in needs and model.key not in decisions:
+        needs.get("image", {}).pop("preset", None)  # An encoder's crop could cut off what the text is about.
+    return needs
+
+
+def arguments_of(decisions: Decisions) -> dict[str, dict[str, Any]]:
+    return {key: own["arguments"] for key, own in decisions.items()}

@@ -1,0 +1,113 @@
+"""What was understood of the data: before training, and for `lockstep inspect`."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import Subset
+
+from framework.contracts import Batch
+from framework.data.builder import SPLITS
+from framework.data.loading.inspection import single_samples
+from framework.errors import DataError, abridge
+from framework.factory.datasets import Data
+from framework.records.result import Result
+from framework.run.job import Job
+from framework.targets.kinds import info_of
+from framework.utils.console import log, table
+
+_CLASSES_SHOWN, _VALUES_SHOWN = 12, 16
+
+
+def summarise_data(data: Data) -> None:
+    log.info("\n".join([*_overview(data, _CLASSES_SHOWN), *_samples(data, "train", None)]))
+
+
+def inspect_data(job: Job, samples: int) -> Result:
+    data = job.load_data(SPLITS, job.enter_world())
+    if not data.readers:
+        raise DataError(f"{job.components['dataset'].path} gave no samples. Check its path and load().")
+    log.info("\n".join(_overview(data, 100)))
+    for split in data.readers:
+        log.info("\n".join(["", *_samples(data, split, samples)]))
+    return Result({}, job.config.folder.root)
+
+
+def _overview(data: Data, classes_shown: int) -> Iterator[str]:
+    sizes = (
+        f"{split} {len(reader.dataset):,}" if hasattr(reader.dataset, "__len__") else f"{split} (a stream)"
+        for split, reader in data.readers.items()
+    )
+    yield f"Samples: {', '.join(sizes)}."
+    yield from data.builder._how_files_were_read()
+    for task in data.first_batches.get("train", {}):
+        info, train = info_of(data.info, task), data.readers["train"].dataset
+        if classes := _classes(info):
+            counts: Any = info.get("class_counts") or _counts(train if task is None else train.part(task), len(classes))
+            has_counts = isinstance(counts, list) and len(counts) == len(classes)
+            shown = (f"{name!s:.40} ({counts[n]:,})" if has_counts else name for n, name in enumerate(classes))
+            yield f"{len(classes):,} classes{f' of {task}' * bool(task)}: {abridge(shown, classes_shown)}."
+
+
+def _classes(info: Mapping[str, Any]) -> list[Any]:
+    classes, count = info.get("classes"), info.get("num_classes")
+    return list(classes if isinstance(classes, list | tuple) else range(count) if type(count) is int else ())
+
+
+def _counts(dataset: Any, classes: int) -> list[int] | None:
+    """Only where no sample has to be read."""
+    if hasattr(dataset, "samples_by_class"):
+        return list(dataset.samples_by_class)
+    whole, rows = (dataset.dataset, dataset.indices) if type(dataset) is Subset else (dataset, slice(None))
+    try:
+        labels = np.asarray(getattr(whole, "targets", None))[rows]
+        fits = len(labels) == len(dataset) and not getattr(whole, "target_transform", None) and labels.max() < classes
+        return np.bincount(labels, minlength=classes).tolist() if fits else None
+    except (TypeError, ValueError, IndexError, RuntimeError):
+        return None
+
+
+def _samples(data: Data, split: str, count: int | None) -> Iterator[str]:
+    """Without a `count`, the one that has been read already."""
+    for task, first in data.first_batches[split].items():
+        for batch in single_samples(data.readers[split], task, count) if count else [first]:
+            rows = [("", name, text) for name, text in _entries(batch, info_of(data.info, task))]
+            yield f"A sample of {split}{f' in {task}' * bool(task)}, as the model gets it:\n{table(rows)}"
+
+
+def _entries(batch: Batch, info: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    for name, value in batch.items():
+        if name not in ("task", "image_id"):
+            meaning = _meaning(value, info) if name == "targets" else ""
+            yield f"input {name}" if type(name) is int else str(name), _described(value) + meaning
+
+
+def _described(value: Any) -> str:
+    if isinstance(value, list | tuple) and len(value) == 1:
+        return _described(value[0])
+    if not isinstance(value, Tensor) or value.layout != torch.strided or value.is_nested:
+        return f"{value!r:.100}" if isinstance(value, str | int | float) else f"a {type(value).__name__}"
+    kind = f"{str(value.dtype).removeprefix('torch.')} {list(value.shape)}"
+    if value.is_complex() or not value.numel():
+        return kind
+    if value.dtype == torch.bool and value.numel() > 1:
+        return f"{kind}, {int(value.sum()):,} true"
+    if value.numel() > _VALUES_SHOWN and (value.is_floating_point() or value.dim() > 2):
+        return f"{kind}, from {value.double().min():.3g} to {value.double().max():.3g}"
+    numbers = value.flatten()[:_VALUES_SHOWN].tolist()
+    shown = " ".join(f"{number:.4g}" if isinstance(number, float) else str(number) for number in numbers)
+    return f"{kind}: {shown}{' ...' * (value.numel() > _VALUES_SHOWN)}"
+
+
+def _meaning(targets: Any, info: Mapping[str, Any]) -> str:
+    classes = _classes(info) if "classes" in info else []
+    if not isinstance(targets, Tensor) or targets.layout != torch.strided or not classes:
+        return ""
+    if targets.shape == (1, len(classes)):
+        numbers = targets[0].nonzero().flatten().tolist()
+    else:
+        numbers = targets.flatten().tolist() if targets.numel() == 1 and not targets.is_floating_point() else []
+    names = [classes[number] for number in numbers if 0 <= number < len(classes)]
+    return f" ({abridge(names, 6)})" if names else ""

@@ -1,0 +1,33 @@
+"""The update of an optimizer that asks for the loss and its gradients several times, as LBFGS does."""
+
+import torch
+from torch import Tensor
+
+from framework.data.loading.batches import LocalBatch
+from framework.step.loss_log import MicroBatchLoss
+from framework.step.runner import BeforeStep, StepRunner
+from framework.step.train_module import loss_name
+
+
+class ClosureRunner(StepRunner):
+    def run(self, update: int, local_batch: LocalBatch, before_step: BeforeStep) -> list[MicroBatchLoss]:
+        """Every call draws the same dropout, so the optimizer sees one function. The first call's loss is logged."""
+        batches, weights = self._transfer(local_batch.micro_batches), self.train_module.loss_weights
+        ((name, item),) = self.optimizers.named.items()
+        calls: list[list[MicroBatchLoss]] = []
+
+        @torch.enable_grad()
+        def closure() -> Tensor:
+            calls.append(losses := self.backward(update, local_batch, batches, weights))
+            self.optimizers.clip(name)
+            if before_step:
+                before_step(name)
+            scales = self._scales(weights, [loss.counts for loss in losses], local_batch.size)
+            total = torch.zeros((), dtype=torch.float64, device=self._device)
+            for key, value in (pair for loss in losses for pair in loss.sums.items()):
+                total += value * scales[loss_name(key)]
+            self.backend.all_reduce(total)
+            return total
+
+        self.backend.step(lambda: item.optimizer.step(closure))  # type: ignore[arg-type]
+        return calls[0] if calls else []
