@@ -119,6 +119,11 @@ def shape_of(value: Any) -> tuple[int, ...] | None:
     return value[2] if is_reference(value) else tuple(value.shape) if isinstance(value, Tensor) else None
 
 
+def dtype_of(value: Any) -> torch.dtype:
+    dtype: torch.dtype = value[3] if is_reference(value) else value.dtype
+    return dtype
+
+
 def _map_leaves(value: Any, function: Callable[[Keys, Any], Any], keys: Keys = ()) -> Any:
     if type(value) in (dict, OrderedDict):
         return {key: _map_leaves(item, function, (*keys, str(key))) for key, item in value.items()}

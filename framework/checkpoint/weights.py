@@ -1,6 +1,7 @@
 """Loading weights alone into a model, under any backend."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from framework.checkpoint.extra_state import read_extras
-from framework.checkpoint.format import SavedState, is_sharded, shape_of
+from framework.checkpoint.format import SavedState, dtype_of, is_sharded, shape_of
 from framework.checkpoint.tensors_only import readable
 from framework.errors import ConfigError, DataError, abridge, suggest
 
@@ -22,6 +23,9 @@ class _CheckpointWeights:
         self._saved = SavedState(path, trusted)
         self._entries = below(self._saved.metadata["evaluated"], part)
         self.shapes = {name: shape_of(value) for name, value in self._entries.items()}
+
+    def dtype_of(self, name: str) -> torch.dtype:
+        return dtype_of(self._entries[name])
 
     def read(self, sources: Mapping[str, str], like: Mapping[str, Any]) -> dict[str, Any]:
         wanted = readable({name: self._entries[source] for name, source in sources.items()})
@@ -38,6 +42,9 @@ class _FileWeights:
         self.shapes: dict[str, Any] = {name: tuple(self._file.get_slice(name).get_shape()) for name in names}
         self._extras = read_extras(path)
         self.shapes |= dict.fromkeys(self._extras)
+
+    def dtype_of(self, name: str) -> torch.dtype:
+        return self._file.get_tensor(name).dtype
 
     def read(self, sources: Mapping[str, str], like: Mapping[str, Any]) -> dict[str, Any]:
         return {
@@ -60,15 +67,19 @@ def _shard_like(whole: Tensor, like: Any) -> Tensor:
 
 def load_for_evaluation(model: nn.Module, losses: nn.Module, path: Path, trusted: bool) -> None:
     """The model's weights and, where its losses learn any, theirs."""
-    load_weights(model, path, {}, trusted)
+    load_weights(model, path, {}, trusted, is_same_model=True)
     source = path if path.is_dir() else path.with_name(LOSS_WEIGHTS)
     if losses.state_dict() and source.exists():
         load_what_is_there(losses, source, "losses", trusted)
 
 
-def load_weights(model: nn.Module, path: Path, mapping: Mapping[str, str], trusted: bool = False) -> None:
+def load_weights(
+    model: nn.Module, path: Path, mapping: Mapping[str, str], trusted: bool = False, is_same_model: bool = False
+) -> None:
     """Load a checkpoint or a .safetensors file: all of it, or the submodules in `mapping` (name there -> name here)."""
     source = _open(path, "model", trusted)
+    if not mapping:
+        fit_buffers(model, source.shapes, source.dtype_of, any_shape=is_same_model)
     own = model.state_dict()
     sources: dict[str, str] = {}
     for there, here in mapping.items() or [("", "")]:
@@ -92,10 +103,38 @@ def load_weights(model: nn.Module, path: Path, mapping: Mapping[str, str], trust
     ]
     if problems:
         raise ConfigError(
-            f"The weights in {path} do not fit the model: {abridge(problems, 4)}.\n"
-            "To start from a part of them, name it in checkpoint.init_mapping, such as {features: features}."
+            f"The weights in {path} do not fit the model: {abridge(problems, 4)}.\n{_remedy(source.shapes, own)}"
         )
     load_into(model, source.read(sources, own), strict=False)
+
+
+def _remedy(theirs: Mapping[str, Any], own: Mapping[str, Any]) -> str:
+    """DataParallel, torch.compile and Lightning each put a name in front."""
+    for prefix in sorted(_prefixes(dict.fromkeys(list(theirs)[-1:]))):
+        if below(theirs, prefix).keys() == own.keys():
+            return f"Their names start with '{prefix}'. Set 'checkpoint.init_mapping={{{prefix}:null}}'."
+    return "To start from a part of them, name it in checkpoint.init_mapping, such as {features: features}."
+
+
+def fit_buffers(
+    model: nn.Module, shapes: Mapping[str, Any], dtype: Callable[[str], torch.dtype], any_shape: bool
+) -> None:
+    """A forward pass may fill a buffer that was None or empty, or change its length."""
+    modules, buffers = (
+        dict(model.named_modules(remove_duplicate=False)),
+        dict(model.named_buffers(remove_duplicate=False)),
+    )
+    device = next((parameter.device for parameter in model.parameters()), None)
+    for name, shape in shapes.items():
+        prefix, _, leaf = name.rpartition(".")
+        if shape is None or (owner := modules.get(prefix)) is None:
+            continue
+        if (own := buffers.get(name)) is None:
+            if getattr(owner, leaf, "absent") is None:
+                with suppress(KeyError):  # It is an attribute, or a parameter such as a missing bias.
+                    owner.register_buffer(leaf, torch.empty(shape, dtype=dtype(name), device=device))
+        elif not is_lazy(own) and tuple(own.shape) != shape and (any_shape or not own.numel()):
+            setattr(owner, leaf, own.new_empty(shape))
 
 
 def load_what_is_there(module: nn.Module, path: Path, part: str = "model", trusted: bool = False) -> None:

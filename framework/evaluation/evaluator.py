@@ -3,6 +3,7 @@
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +17,7 @@ from framework.errors import entry
 from framework.evaluation.diagnostics import Diagnostics
 from framework.evaluation.predictions import PredictionWriter
 from framework.metrics.adapter import MetricAdapter
+from framework.step.forward import without_gradients
 from framework.step.loss_log import LossTotals, to_floats
 from framework.step.train_module import TrainModule
 from framework.step.transfer import to_device
@@ -125,7 +127,8 @@ class Evaluator:
                     seed_all(key(self.seed, "evaluate", split, step, micro_batch.number), device)
                     batch = to_device(micro_batch.batch, device)
                     with masked(self.train_module) if micro_batch.filler else nullcontext():
-                        output, sums = self.train_module(batch, device.type, len(micro_batch.indices), scored=scored)
+                        run = partial(self.train_module, batch, device.type, len(micro_batch.indices), scored=scored)
+                        output, sums = without_gradients(run)
                     if not micro_batch.filler:
                         kept[micro_batch.number] = keep(micro_batch, output, sums, batch, local_batch.size)
                 everyone = {number: value for own in self.backend.gather(kept) for number, value in own.items()}

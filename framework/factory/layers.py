@@ -1,6 +1,7 @@
 """Layers that need care before the first update: those in `eval()`, lazy ones, and BatchNorm on one sample."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from typing import Any
 
 import torch
@@ -54,6 +55,21 @@ def _is_worth_a_warning(before: dict[nn.Module, bool]) -> bool:
     if hasattr(next(iter(before)), "from_pretrained"):  # Nobody called eval() on it.
         return any(_keeps_statistics(module) and not _is_trainable(module) for module in thawed)
     return any(_keeps_statistics(module) or "Drop" in type(module).__name__ for module in thawed)
+
+
+def warn_of_unregistered(model: nn.Module) -> None:
+    """torch does not look into a plain list or dict."""
+    known = set(model.parameters())
+    for prefix, module in model.named_modules():
+        for name, value in vars(module).items():
+            items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
+            held = [item for item in islice(items, 1000) if isinstance(item, nn.Module | nn.Parameter)]
+            own = (p for item in held for p in (item.parameters() if isinstance(item, nn.Module) else [item]))
+            if any(parameter.requires_grad and parameter not in known for parameter in own):
+                log.warning(
+                    f"{f'{prefix}.{name}'.lstrip('.')} keeps layers in a plain {type(value).__name__}, so they are "
+                    "neither trained nor saved. Use nn.ModuleList, nn.ModuleDict or nn.ParameterList."
+                )
 
 
 def size_lazy_layers(train_module: TrainModule, batches: Iterable[Batch], seed: int) -> None:

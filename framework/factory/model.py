@@ -13,7 +13,7 @@ from framework.distributed.backends.base import World
 from framework.errors import SettingError, abridge
 from framework.factory.components import Components
 from framework.factory.datasets import Data, run_first
-from framework.factory.layers import set_to_train, size_lazy_layers
+from framework.factory.layers import set_to_train, size_lazy_layers, warn_of_unregistered
 from framework.factory.meta_init import building_on_meta
 from framework.factory.pretrained import arguments_of
 from framework.factory.targets import suits_targets
@@ -55,6 +55,7 @@ def build_train_module(
             rule = _build_rule(components["update_rule"], data.info)
         train_module = TrainModule(model, modules, weights, settings.precision, tasks, rule)
         set_to_train(model)  # A rule's modules keep their modes: one may be a teacher.
+        warn_of_unregistered(model)
         train_module.losses.train()
         size_lazy_layers(train_module, next(iter(data.first_batches.values())).values(), settings.seed)
         built.append(train_module)

@@ -60,3 +60,9 @@ def refuse_closures(
     for item in (item for item in named.values() if item.needs_closure):
         for obstacle in (name for name, holds in obstacles.items() if holds):
             raise SettingError(item.key, f"needs a closure, which does not go with {obstacle}.")
+
+
+def refuse_unfed_plateaus(named: Mapping[str, ScheduledOptimizer]) -> None:
+    for item in named.values():
+        if "Plateau" in type(item.scheduler).__name__ and not item.watches_validation:
+            raise SettingError(item.scheduler_key, "has no step(metrics), so it would see none. Use scheduler=plateau.")

@@ -13,7 +13,7 @@ from framework.config.tree import as_list
 from framework.distributed.backends.base import Backend
 from framework.errors import SettingError
 from framework.factory.components import RUN_LENGTH, Components
-from framework.factory.optimizer_limits import refuse_closures, suit_optimizer
+from framework.factory.optimizer_limits import refuse_closures, refuse_unfed_plateaus, suit_optimizer
 from framework.factory.speed import can_fuse
 from framework.metrics.adapter import MetricAdapter, higher_is_better
 from framework.optim.groups import Group, claim_parameters, parameter_groups
@@ -67,6 +67,7 @@ def build_optimizers(
         named[name] = _scheduled(
             name, entry, scheduler, own, length, clip_norm, shared, _plateau_mode(scheduler, metrics)
         )
+    refuse_unfed_plateaus(named)
     refuse_closures(named, train_module, settings, backend)
     scaler = torch.amp.GradScaler(backend.world.device.type, enabled=settings.precision == "fp16")
     return Optimizers(train_module, named, scaler)

@@ -19,7 +19,7 @@ from framework.config.tree import as_list, dotted, is_component
 from framework.data.processors.base import collate
 from framework.errors import ConfigError, DataError, abridge, suggest
 from framework.public import PUBLIC
-from framework.step.forward import call_model
+from framework.step.forward import call_model, without_gradients
 from framework.step.transfer import to_device
 from framework.targets.kinds import info_of, kind_of
 from framework.targets.outputs import per_sample_outputs, rows_of
@@ -70,8 +70,8 @@ class TrainedModel:
                 raise ConfigError(f"Sample {number} has {abridge(sample)}, and sample 0 has {abridge(samples[0])}.")
         batch = collate([self._item(sample, processors) for sample in samples], processors.values())
         try:
-            with torch.no_grad():
-                output = call_model(self.module, to_device(batch | ({"task": task} if task else {}), self._device))
+            batch = to_device(batch | ({"task": task} if task else {}), self._device)
+            output = without_gradients(lambda: call_model(self.module, batch))
         except (ConfigError, KeyError):
             if missing := processors.keys() - samples[0].keys():
                 raise ConfigError(f"The model needs {' and '.join(sorted(missing))} as well.") from None
@@ -135,7 +135,7 @@ def load_model(
             if trust:  # It may be a bug in the project, whose traceback helps.
                 raise
             raise DataError(f"{file} describes no model that can be built ({cause!s:.200}). Copy it again.") from cause
-    load_weights(module, file.with_name(RunFolder(".").weights.name), {})
+    load_weights(module, file.with_name(RunFolder(".").weights.name), {}, is_same_model=True)
     return TrainedModel(module.eval().to(device), info, processors, torch.device(device))
 
 

@@ -24,6 +24,8 @@ class ModelLoss(ReducedLoss):
         self.output_key, self.count_key, self.gives_mean = output_key, count_key, reduction == "mean"
 
     def forward(self, output: Output, batch: Batch) -> Any:
+        if not self.training and self.output_key not in output:
+            return {}  # A detector gives its loss only in training.
         return entry(output, self.output_key, "output")
 
     def count(self, batch: Batch) -> Tensor | None:

@@ -46,6 +46,8 @@ class TransformersModel(nn.Module):
         if pad_id is not None and getattr(given, "pad_token_id", 0) is None:
             given.pad_token_id = pad_id  # GPT-2 has none, and needs it to find where a text ends.
         self.network = transformers_zoo.build(model_class, name, given, pretrained)
+        if pad_id is not None and hasattr(self.network, "score"):
+            self.network.config.pad_token_id = pad_id  # A causal classifier reads the last token that is not this one.
         if name and pretrained and classes and "id2label" not in (config or {}):
             labels.match_head(self.network, name, classes)
         self._named_inputs, self._named_outputs, self._masks = inputs or {}, outputs or {}, attention_mask

@@ -68,11 +68,12 @@ class Optimizers:
             self.scaler.update()
             self._stepped.clear()
 
-    def advance_schedules(self, update: int, ends_epoch: bool) -> None:
+    def advance_schedules(self, update: int, epochs: int, ends_epoch: bool) -> None:
         """Also after an update in which an optimizer did not step: a rate depends on the update's number alone."""
         for item in self.named.values():
             if ends_epoch or not item.by_epoch:
-                item.advance_schedule(1, may_precede_step=update == 1 or item.by_epoch or self.scaler.is_enabled())
+                may_precede_step = update == 1 or item.by_epoch or self.scaler.is_enabled()
+                item.advance_schedule(1, epochs if item.by_epoch else update, may_precede_step)
 
     def state_dict(self) -> dict[str, Any]:
         """Two keys of a checkpoint."""
@@ -88,7 +89,7 @@ class Optimizers:
         for name, item in self.named.items():
             steps = epoch if item.by_epoch else update
             if not (state := states.get(name)):
-                item.advance_schedule(steps, may_precede_step=True)
+                item.advance_schedule(steps, steps, may_precede_step=True)
                 continue
             item.load_state_dict(state, names, steps)
             if state["scaler"] and self.scaler.is_enabled():

@@ -5,12 +5,15 @@ import math
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from framework.errors import SettingError
+from framework.optim import wrapped
 from framework.utils.console import log
 
 DEFAULT = "default"  # The name of the optimizer under the key `optimizer`.
@@ -26,6 +29,7 @@ class ScheduledOptimizer:
     clip_norm: float | None
     owners: list[str]  # For each parameter group, its key in `parameter_groups.lr`, or "".
     settings: dict[str, Any]  # Those behind the rates. A resume compares them with the checkpoint's.
+    _awaiting_groups: tuple[Mapping[str, Any], Mapping[int, str], int] | None = None
 
     @property
     def key(self) -> str:
@@ -37,7 +41,13 @@ class ScheduledOptimizer:
 
     @property
     def watches_validation(self) -> bool:
-        return isinstance(self.scheduler, ReduceLROnPlateau)
+        return isinstance(self.scheduler, ReduceLROnPlateau) or self._scheduler_takes in ("metrics", "metric")
+
+    @cached_property
+    def _scheduler_takes(self) -> str | None:
+        """The argument that its `step` insists on, if any."""
+        parameters = inspect.signature(self.scheduler.step).parameters.values() if self.scheduler else ()
+        return next((item.name for item in parameters if item.default is item.empty), None)
 
     @property
     def needs_closure(self) -> bool:
@@ -61,8 +71,14 @@ class ScheduledOptimizer:
             for parameter in group["params"]:
                 parameter.grad = None
 
-    def advance_schedule(self, steps: int, may_precede_step: bool) -> None:
+    def advance_schedule(self, steps: int, done: int, may_precede_step: bool) -> None:
+        """By `steps`, which makes `done` in all."""
         if self.scheduler is None or self.watches_validation:
+            return
+        if self._scheduler_takes == "epoch":  # timm's, which count either in `step` or in `step_update`.
+            self.scheduler.step(done)
+            if hasattr(self.scheduler, "step_update"):
+                self.scheduler.step_update(done)
             return
         if steps == 1 and not may_precede_step:
             self.scheduler.step()
@@ -76,7 +92,9 @@ class ScheduledOptimizer:
         state, names = self.optimizer.state_dict(), self._names(parameter_names)
         return {
             "recipe": self.settings,
-            "state": {names[index]: values for index, values in state["state"].items()},
+            "state": {names[index]: values for index, values in state["state"].items() if isinstance(index, int)},
+            "of no parameter": {key: value for key, value in state["state"].items() if not isinstance(key, int)},
+            "inner": wrapped.state_dict(self.optimizer, parameter_names),
             "groups": [
                 {key: value for key, value in group.items() if key != "params"} for group in state["param_groups"]
             ],
@@ -87,18 +105,23 @@ class ScheduledOptimizer:
         """Under changed settings, keep the moments, and take the rate that the new schedule gives after `steps`."""
         unchanged = saved["recipe"] == self.settings
         groups = self.optimizer.state_dict()["param_groups"]
+        self._awaiting_groups = (
+            (saved, parameter_names, steps) if unchanged and len(saved["groups"]) > len(groups) else None
+        )
         if unchanged:
             # How the step is computed suits the device, which may be another one now.
             groups = [
                 {**group, **{key: value for key, value in old.items() if key not in ("fused", "foreach", "capturable")}}
-                for group, old in zip(groups, saved["groups"], strict=True)
+                for group, old in zip(groups, saved["groups"][: len(groups)], strict=True)
             ]
         same_kind = saved["recipe"]["optimizer"]["_target_"] == self.settings["optimizer"]["_target_"]
         names = self._names(parameter_names)
         state = {index: saved["state"][name] for index, name in enumerate(names) if name in saved["state"]}
-        self.optimizer.load_state_dict({"state": state if same_kind else {}, "param_groups": groups})
+        state |= saved.get("of no parameter", {})
+        with wrapped.loading(self.optimizer, saved.get("inner", {}) if same_kind else {}, parameter_names):
+            self.optimizer.load_state_dict({"state": state if same_kind else {}, "param_groups": groups})
         if not unchanged:
-            self.advance_schedule(steps, may_precede_step=True)
+            self.advance_schedule(steps, steps, may_precede_step=True)
         elif self.scheduler is not None:
             self.scheduler.load_state_dict(saved["scheduler"])
         before, now = _rate(saved["groups"][0]), _rate(self.optimizer.param_groups[0])
@@ -108,6 +131,14 @@ class ScheduledOptimizer:
                 f"The schedule{whose} has changed: the next update's rate was {before:.3g}, and is {now:.3g}. "
                 "The result will differ from that of a run that began with these settings."
             )
+
+    def restore_added_groups(self) -> None:
+        """Once callbacks have started, and so have added theirs again."""
+        if self._awaiting_groups:
+            self.load_state_dict(*self._awaiting_groups)
+        if self._awaiting_groups:
+            message = "had a parameter group that was added during the run, and a resume would lose it."
+            raise SettingError(self.key, f"{message} Add it in a callback's on_start, which runs at each start.")
 
     def _names(self, parameter_names: Mapping[int, str]) -> list[str]:
         """In the order that numbers the parameters in the optimizer's state dict."""

@@ -3,9 +3,9 @@
 import inspect
 import re
 import traceback
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,9 @@ from framework.contracts import Batch, Output, implements
 from framework.data.items import positional_inputs
 from framework.errors import SettingError, abridge
 from framework.losses.tensor_loss import TensorLoss
+from framework.step.transfer import map_leaves
+
+T = TypeVar("T")
 
 _MISFITS = (TypeError, AttributeError, IndexError, ValueError, RuntimeError)
 _GOT_A_DICT = re.compile(r"not dict|'dict'|\(dict\b")
@@ -31,6 +34,19 @@ def call_model(model: nn.Module, batch: Batch) -> Output:
             raise SettingError("model", problem) from error
         raise
     return as_output(output, "model")
+
+
+def without_gradients(call: Callable[[], T]) -> T:
+    """For an evaluation. A model that differentiates inside its forward pass, as for forces, is run again with them."""
+    try:
+        with torch.no_grad():
+            return call()
+    except RuntimeError as error:
+        if "does not require grad" not in str(error):
+            raise
+    with torch.enable_grad():
+        result: T = map_leaves(call(), lambda leaf: leaf.detach() if isinstance(leaf, Tensor) else leaf)
+        return result
 
 
 def as_output(output: Any, key: str) -> Output:

@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import Tensor
 
-from framework.checkpoint.format import Keys, SavedState
+from framework.checkpoint.format import Keys, SavedState, dtype_of, shape_of
 from framework.checkpoint.rule_state import restore_rule, rule_state
-from framework.checkpoint.weights import load_into
+from framework.checkpoint.weights import fit_buffers, load_into
 from framework.config.schema import Training
 from framework.data.loading.loaders import Position
 from framework.errors import ConfigError, abridge
@@ -103,6 +103,8 @@ class TrainingState:
         self._check_stream(metadata["stream_world_size"])
         if not forced:
             self._check_data(metadata["data_facts"])
+        shapes = {name: shape_of(value) for name, value in metadata["weights"].items()}
+        fit_buffers(self.train_module, shapes, lambda name: dtype_of(metadata["weights"][name]), any_shape=not forced)
         own = self.train_module.state_dict()
 
         def template(keys: Keys) -> Tensor | None:

@@ -16,7 +16,7 @@ from framework.evaluation.evaluator import Evaluator
 from framework.step.runner import StepRunner
 from framework.training.data_wait import DataWait
 from framework.training.early_stop import watched_value
-from framework.training.replicas import warn_of_diverged_replicas
+from framework.training.first_update import FirstUpdateCheck
 from framework.training.reporting import Reporter
 from framework.training.state import TrainingState
 from framework.utils.console import log
@@ -63,6 +63,9 @@ class Trainer:
         self.state.callbacks.state.update, self.state.callbacks.state.epoch = progress.update, progress.last_epoch
         seed_all(key(self.settings.seed, "start"), self.state.callbacks.state.device)
         self.state.callbacks.call("on_start")
+        for item in self.state.optimizers.named.values():
+            item.restore_added_groups()
+        check = FirstUpdateCheck(self.state.train_module.model, self.step.backend)
         self._validate_if_due()
         with closing(self.loader.local_batches(progress.position, self.settings.max_epochs)) as local_batches:
             while not self.state.limit_reached(self.settings):
@@ -73,7 +76,7 @@ class Trainer:
                 self._update(self.data_wait.next(local_batches))
                 self.data_wait.end_update()
                 if progress.update == 1:
-                    warn_of_diverged_replicas(self.state.train_module.model, self.step.backend)
+                    check(self.state.optimizers)
                 if progress.update % self.settings.log_interval == 0:
                     self._log_training(new_window=True)
                 self._validate_if_due()
@@ -107,7 +110,7 @@ class Trainer:
         self._unsaved = True
         callbacks.call("after_update")
         state.last_rates = state.optimizers.rates()
-        state.optimizers.advance_schedules(progress.update, local_batch.ends_epoch)
+        state.optimizers.advance_schedules(progress.update, progress.epoch, local_batch.ends_epoch)
         if local_batch.ends_epoch:
             self._call_keyed("on_epoch_end")
         progress.stop_requested = callbacks.want_stop()

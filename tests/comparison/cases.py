@@ -139,6 +139,7 @@ def train_plainly(name, folder, averaged):
         seed(key(0, "forward", 1, 0))
         model.eval()(held_x)
     steady = [name for name, value in model.state_dict().items() if _has_average(value)]
+    steady = [name for name in steady if "spectral" not in case.model or not name.endswith(("_u", "_v"))]
     average = {name: _wide(model.state_dict()[name]).clone() for name in steady}
     for epoch in range(EPOCHS):
         for module, mode in modes.items():

@@ -61,6 +61,13 @@ def test_only_tensors_are_read(form, theirs, one_process):
     assert not Path("sprung").exists()
 
 
+def test_a_checkpoint_under_the_name_of_a_models_weights_is_not_trusted(theirs):
+    Path("theirs/model/model.safetensors").unlink()
+    theirs.rename("theirs/model/model.safetensors")
+    framework.load_model("theirs", trust=True)
+    assert not Path("sprung").exists()
+
+
 def test_a_checkpoint_of_the_first_release_gives_its_weights():
     run = ROOT / "tests/releases/format-1/run"
     words = ["model=mlp", "model.hidden=[4]", *STILL, f"checkpoint.init_from={max((run / 'checkpoints').iterdir())}"]

@@ -1,5 +1,6 @@
 """A dataset that Hugging Face's `datasets` can load."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -63,7 +64,16 @@ class HuggingFace(NamedColumns):
     def _load(self, library: Any, split: str) -> Any:
         if not any((self._folder / name).exists() for name in ("dataset_dict.json", "state.json")):
             name = str(self._folder) if self._folder.is_dir() else self.name
-            return library.load_dataset(name, self.subset, split=split, revision=self.revision)
+            load = functools.partial(library.load_dataset, name, self.subset, split=split, revision=self.revision)
+            if (dataset := load()).info.builder_name != "csv":
+                return dataset
+            # pandas would read the text 'null' as no value, and 007 as 7. Whole numbers stay ids.
+            kept = {self._columns().find(dataset.column_names).get("id")}
+            text = {
+                name: library.Value("string") if isinstance(kind, library.Value) and name not in kept else kind
+                for name, kind in dataset.features.items()
+            }
+            return load(features=library.Features(text), keep_default_na=False)
         saved = library.load_from_disk(str(self._folder))  # From save_to_disk, which knows no slices.
         splits = saved if isinstance(saved, library.DatasetDict) else {"train": saved}
         slices = library.ReadInstruction.from_spec(split).to_absolute({name: len(own) for name, own in splits.items()})

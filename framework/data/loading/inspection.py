@@ -1,5 +1,6 @@
 """A look at a few samples of each split before the first update."""
 
+import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from itertools import islice
@@ -60,15 +61,16 @@ def probe_targets(reader: SampleReader) -> dict[str, str]:
         return {}
     found, unsteady = {f"the {reader.split} split": f"{len(reader.dataset):,} samples"}, []
     for index in _spread(len(reader.dataset)):
-        item, again = (reader.read(index, 0, index) for _ in range(2))
-        if _differ(item, again):
+        item = reader.read(index, 0, index)
+        if list(_checksums(item)) != list(_checksums(reader.read(index, 0, index))):
             unsteady.append(index)
         elif target := _rounded(_target_of(item)):
             found[f"sample {index} of the {reader.split} split"] = target
     if unsteady:
         log.warning(
             f"Sample {unsteady[0]} of the {reader.split} split differs between two readings, so the result depends on "
-            "workers and interruptions. Draw from torch, numpy.random or random, and keep no generator or counter."
+            "workers and interruptions. Draw from torch, numpy.random or random, and not from a generator of your own. "
+            "Copy a stored sample before changing it."
         )
     return found
 
@@ -77,15 +79,14 @@ def _target_of(item: Any) -> Any:
     return item.get("targets") if isinstance(item, Mapping) else item[-1] if isinstance(item, tuple | list) else None
 
 
-def _differ(first: Any, second: Any) -> bool:
-    if isinstance(first, Mapping) and isinstance(second, Mapping):
-        return _differ([*first.values()], [*second.values()])
-    if isinstance(first, tuple | list) and isinstance(second, tuple | list):
-        return len(first) != len(second) or any(map(_differ, first, second))
-    if isinstance(first, torch.Tensor | np.ndarray | np.number | int | float):
+def _checksums(item: Any) -> Iterator[int]:
+    if isinstance(item, Mapping | tuple | list):
+        for part in item.values() if isinstance(item, Mapping) else item:
+            yield from _checksums(part)
+    elif isinstance(item, torch.Tensor | np.ndarray | np.number | int | float):
         with suppress(TypeError, RuntimeError):
-            return not np.array_equal(np.asarray(first), np.asarray(second), equal_nan=True)
-    return False
+            if (values := np.asarray(item)).dtype != object:
+                yield zlib.crc32(values.tobytes())
 
 
 def _rounded(target: Any) -> str | None:

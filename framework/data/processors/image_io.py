@@ -1,6 +1,7 @@
 """Reading an image file, however a camera or an editor saved it."""
 
 import io
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -39,7 +40,8 @@ def read_image(source: Path | bytes, sample_id: object = None, max_value: float 
 
 def upright_rgb(image: Image.Image, max_value: float | None = None) -> Image.Image:
     """With three 8-bit channels. What is transparent becomes white."""
-    image = ImageOps.exif_transpose(image)
+    with suppress(SyntaxError):  # Damaged EXIF data, which viewers pass over too.
+        image = ImageOps.exif_transpose(image)
     if is_deep(image.mode):  # Pillow would clip it to 255 rather than scale it.
         image = Image.fromarray(_as_bytes(np.nan_to_num(np.asarray(image)), max_value))
     if image.has_transparency_data:

@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from framework.distributed.backends.base import Materialise
 from framework.distributed.backends.process_group import ProcessGroupBackend, Transport
 from framework.distributed.backends.support.flat_gradients import has_sparse_gradients
+from framework.errors import SettingError
 
 
 class DDP(ProcessGroupBackend):
@@ -48,6 +49,15 @@ class DDP(ProcessGroupBackend):
 
     def accumulating(self) -> AbstractContextManager[Any]:
         return self._wrapped.no_sync() if self._wrapped else nullcontext()
+
+    def backward(self, loss: Tensor) -> None:
+        try:
+            loss.backward()
+        except RuntimeError as error:
+            if "ready only once" not in str(error):
+                raise
+            message = "its activation checkpoints hide their parameters from DDP. Give them use_reentrant=False."
+            raise SettingError("model", message) from error
 
     def teardown(self, failed: bool) -> None:
         self._wrapped = None

@@ -55,6 +55,9 @@ class FSDP(ProcessGroupBackend):
             """A unit is sharded as soon as it has values, so no rank ever holds the whole model."""
             visited.add(module)
             materialise(module)
+            for parameter in module.parameters(recurse=False):
+                if not parameter.is_contiguous():
+                    parameter.data = parameter.data.contiguous()
             for child in module.children():
                 if child not in visited:
                     shard(child)

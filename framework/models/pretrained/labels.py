@@ -20,15 +20,15 @@ def names_of(config: Any) -> list[str]:
 
 @torch.no_grad()
 def match_head(network: Any, name: str, classes: Sequence[Any]) -> None:
-    """Give the head's rows the dataset's order."""
-    theirs = names_of(network.config)
-    heads = [layer for layer in network.modules() if isinstance(layer, nn.Linear) and layer.out_features == len(theirs)]
-    if len(theirs) != len(classes) or not heads:
+    """Give the head's rows the dataset's order. Classes that are called 0, 1, ... mean the rows of those numbers."""
+    theirs, count = names_of(network.config), network.config.num_labels
+    heads = [layer for layer in network.modules() if isinstance(layer, nn.Linear) and layer.out_features == count]
+    if count != len(classes) or not heads:
         return
-    if (rows := rows_among(theirs, classes)) is not None:
+    if rows := rows_among(theirs, classes) or rows_among(range(count), classes):
         for parameter in heads[-1].parameters():
             parameter.copy_(parameter[rows])
-    elif list(map(str, classes)) != list(map(str, range(len(classes)))):
+    elif theirs:
         pairs = abridge((f"{ours} for {own}" for ours, own in zip(classes, theirs, strict=True)), 4)
         log.warning(f"The head of {name} has other classes, and starts with {pairs}. Order them in dataset.classes.")
     network.config.id2label = dict(enumerate(map(str, classes)))

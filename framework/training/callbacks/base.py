@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from framework.contracts import Callback, RunState, implements, methods_of
-from framework.errors import suggest
+from framework.errors import SettingError, suggest
 from framework.optim import modes
 from framework.utils.console import log
 
@@ -62,7 +62,13 @@ class Callbacks:
 
     def call(self, hook: str, *arguments: Any) -> None:
         for method in self._hooks[hook]:
-            method(self.state, *arguments)
+            try:
+                method(self.state, *arguments)
+            except ValueError as error:
+                if "more than one parameter group" not in str(error):
+                    raise
+                remedy = "To unfreeze one, requires_grad_(True) is enough; parameter_groups.lr gives it a rate."
+                raise SettingError("callbacks", f"the optimizer holds frozen parameters too. {remedy}") from error
 
     def before_step(self, optimizer: str) -> None:
         self.state.stepping = optimizer

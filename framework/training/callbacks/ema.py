@@ -25,8 +25,8 @@ class EMA:
         def is_averaged(name: str, tensor: Any) -> bool:
             if not torch.is_tensor(tensor) or tensor.layout != torch.strided:
                 return False
-            if name in buffers and ((saved and name not in saved) or not tensor.isfinite().all()):
-                return False  # A mask of -inf has no average.
+            if name in buffers and ((saved and name not in saved) or not _has_average(name, tensor)):
+                return False
             return bool(tensor.is_floating_point() or tensor.is_complex())
 
         own = {name: tensor for name, tensor in run.model.state_dict().items() if is_averaged(name, tensor)}
@@ -54,3 +54,10 @@ class EMA:
 
 def _full(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype.itemsize < 4 else dtype
+
+
+def _has_average(name: str, buffer: Tensor) -> bool:
+    """Not a mask of -inf, a queue that grows, or the vectors of a spectral norm, which must keep a length of 1."""
+    return bool(buffer.numel() and buffer.isfinite().all()) and not name.endswith(
+        ("._u", "._v", "weight_u", "weight_v")
+    )
