@@ -70,10 +70,13 @@ class DatasetBuilder:
                 entry = f"element {key}" if type(key) is int else f"'{key}'"
                 if type(items[0][key]).__module__.startswith("PIL."):
                     raise DataError(f"dataset: the items' {entry} is a PIL image. Add a transform: ToTensor.") from None
-                raise DataError(
-                    f"dataset: the items' {entry} cannot be stacked: {type(error).__name__}: {error}\n"
+                remedy = (
                     "Give every item tensors of one shape, or join them in dataset.collate_fn or a builder's collate()."
-                ) from error
+                )
+                if key == "image" and "image" in self.processors():
+                    remedy = "End dataset.image_processor's steps at one size, as with [Resize, CenterCrop]."
+                problem = f"{type(error).__name__}: {error}"
+                raise DataError(f"dataset: the items' {entry} cannot be stacked: {problem}\n{remedy}") from error
         return batch
 
 

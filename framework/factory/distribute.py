@@ -55,6 +55,7 @@ def warn_of_layout_dependence(train_module: TrainModule, settings: Training, wor
         return
     kinds = ["dropout"] * has_dropout(train_module)
     kinds += ["BatchNorm"] * (has_batch_norm(train_module) and not settings.sync_batchnorm)
+    kinds += ["gradient hooks"] * any(parameter._backward_hooks for parameter in train_module.parameters())
     kinds += ["an update rule that draws noise"] * getattr(train_module.rule, "draws_noise", False)
     size = -(-settings.batch_size // world_size)
     remedy = f"Set training.micro_batch_size={size} to get this run's result on any number."

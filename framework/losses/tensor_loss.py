@@ -111,5 +111,8 @@ def _like_scores(scores: Tensor, targets: Tensor) -> Tensor:
     if targets.shape == (1, *scores.shape):  # On one sample, squeeze() takes the batch's dimension too.
         targets = targets[0]
     if scores.shape != targets.shape:
-        raise ValueError("their shapes must be equal. Squeeze the scores in forward, or unsqueeze the targets")
+        raise ValueError(
+            "their shapes must be equal. Squeeze the scores in forward, or unsqueeze the targets. For one logit and "
+            "two classes, framework.losses.BinaryCrossEntropy takes both as they are"
+        )
     return targets.to(torch.promote_types(scores.dtype, torch.float32))  # Python's floats are collated as doubles.

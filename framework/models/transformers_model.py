@@ -41,7 +41,7 @@ class TransformersModel(nn.Module):
         super().__init__()
         self.check_arguments(name, model_class, config)
         given = transformers_zoo.make_config(name, config, {"vocab_size": vocab_size, "pad_token_id": pad_id})
-        if num_classes and "num_labels" not in (config or {}):
+        if num_classes and not {"num_labels", "transformers_version"} & set(config or {}):  # A saved config knows.
             given.num_labels = num_classes
         if pad_id is not None and getattr(given, "pad_token_id", 0) is None:
             given.pad_token_id = pad_id  # GPT-2 has none, and needs it to find where a text ends.

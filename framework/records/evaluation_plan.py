@@ -14,6 +14,8 @@ from framework.records.resume import data_paths
 from framework.utils.console import log
 from framework.utils.files import RunFolder, read_json
 
+_CUT_ANEW = "A split that is held out by a fraction is cut anew, and may hold samples that were trained on."
+
 
 @dataclass(frozen=True)
 class EvaluationPlan:
@@ -40,7 +42,9 @@ def plan_evaluation(config: Config) -> EvaluationPlan:
         log.warning(f"The code has changed since the run was trained: {abridge(changed_files)}.")
     new_data = fingerprint.changed_since(folder)
     if new_data:
-        log.warning(f"The data has changed since the run was trained: {abridge(new_data, 3)}.")
+        log.warning(f"The data has changed since the run was trained: {abridge(new_data, 3)}. {_CUT_ANEW}")
+    if fractions := [key for key in changed if key.endswith(("val_fraction", "test_fraction")) and record]:
+        log.warning(f"The run was trained with another {abridge(fractions)}. {_CUT_ANEW}")
     is_as_trained = not (changed or changed_files or new_data) and record.get("paths") == data_paths(config)
     if weights == folder.weights and is_as_trained:
         output = folder.root

@@ -7,6 +7,7 @@ from typing import Any
 from framework.checkpoint.store import CheckpointStore
 from framework.config.resolved import Config
 from framework.config.schema import Checkpoint
+from framework.errors import abridge
 from framework.utils.console import log
 from framework.utils.files import MODEL_FILE, RunFolder, read_json
 
@@ -32,11 +33,21 @@ def recorded_decisions(config: Config) -> dict[str, Any] | None:
     return dict(record.get("pretrained") or {}) if record else None
 
 
-def warn_of_other_classes(settings: Checkpoint, info: Mapping[str, Any]) -> None:
-    """With another number of classes, the weights would not have fitted."""
+def warn_of_other_meanings(settings: Checkpoint, info: Mapping[str, Any]) -> None:
+    """With another number of classes or words, the weights would not have fitted."""
+    if settings.init_mapping:
+        return
     theirs, ours = _source_info(settings).get("classes"), info.get("classes")
-    if theirs and ours and theirs != ours and not settings.init_mapping:
-        log.warning("checkpoint.init_from was trained on other classes, and its last layer still stands for those.")
+    if theirs and ours and theirs != ours:
+        remedy = f" Order yours in dataset.classes: {abridge(theirs)}." * (set(map(str, theirs)) == set(map(str, ours)))
+        log.warning(
+            f"checkpoint.init_from was trained on other classes, and its last layer still stands for those.{remedy}"
+        )
+    if "words" in info and not _source_record(settings):
+        log.warning(
+            f"checkpoint.init_from has no {MODEL_FILE} beside it, so its embeddings may stand for other words than "
+            "this dataset's. Name the whole model/ folder."
+        )
 
 
 def _source_info(settings: Checkpoint) -> dict[str, Any]:

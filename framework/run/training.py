@@ -30,7 +30,7 @@ from framework.metrics.adapter import MetricAdapter
 from framework.records import fingerprint, resume
 from framework.records.evaluation_plan import find_weights
 from framework.records.history import History
-from framework.records.init_from import warn_of_other_classes
+from framework.records.init_from import warn_of_other_meanings
 from framework.records.lock import RunLock
 from framework.records.result import Result
 from framework.records.status import StatusWriter, report_for_rank_zero
@@ -247,7 +247,7 @@ class TrainingRun:
             mapping = {name: str(to or "") for name, to in run_hash.flatten(settings.init_mapping).items()}
             load_weights(state.train_module.model, Path(weights), mapping)
             log.info(f"Starting from the weights in {weights}")
-            warn_of_other_classes(settings, state.data_facts)
+            warn_of_other_meanings(settings, state.data_facts)
 
     def _reporter(self, state: TrainingState) -> Reporter:
         if self._status is None:

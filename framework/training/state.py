@@ -19,6 +19,7 @@ from framework.step.train_module import TrainModule
 from framework.training.callbacks.base import Callbacks
 from framework.training.early_stop import Best, EarlyStopping
 from framework.training.switches import Switches
+from framework.utils.console import log
 
 _EPOCH_HOOKS = ("on_epoch_start", "on_epoch_end")
 
@@ -103,6 +104,9 @@ class TrainingState:
         self._check_stream(metadata["stream_world_size"])
         if not forced:
             self._check_data(metadata["data_facts"])
+        for key in ("classes", "words"):
+            if metadata["data_facts"].get(key) != self.data_facts.get(key) and forced:
+                log.warning(f"The dataset's {key} have changed, and the weights still stand for the earlier ones.")
         shapes = {name: shape_of(value) for name, value in metadata["weights"].items()}
         fit_buffers(self.train_module, shapes, lambda name: dtype_of(metadata["weights"][name]), any_shape=not forced)
         own = self.train_module.state_dict()

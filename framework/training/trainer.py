@@ -65,7 +65,7 @@ class Trainer:
         self.state.callbacks.call("on_start")
         for item in self.state.optimizers.named.values():
             item.restore_added_groups()
-        check = FirstUpdateCheck(self.state.train_module.model, self.step.backend)
+        check = FirstUpdateCheck(self.state.train_module.model, self.state.optimizers, self.step.backend)
         self._validate_if_due()
         with closing(self.loader.local_batches(progress.position, self.settings.max_epochs)) as local_batches:
             while not self.state.limit_reached(self.settings):
@@ -76,7 +76,7 @@ class Trainer:
                 self._update(self.data_wait.next(local_batches))
                 self.data_wait.end_update()
                 if progress.update == 1:
-                    check(self.state.optimizers)
+                    check()
                 if progress.update % self.settings.log_interval == 0:
                     self._log_training(new_window=True)
                 self._validate_if_due()

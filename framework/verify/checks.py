@@ -26,7 +26,7 @@ UNSEEDED_MODEL = "the model, a loss or a callback draws from an unseeded generat
 STATEFUL_DATA = "the dataset keeps state between items, such as a counter or a generator of its own."
 MISSING_STATE = (
     "state missing from the state dict. The model, a loss, a rule or a callback keeps a plain attribute. "
-    "Register it as a buffer, or return it from state_dict()."
+    "Register it as a persistent buffer, or return it from state_dict()."
 )
 PROCESS_DATA = "the data depends on the process: on its rank, on the order of a set, or on state kept between items."
 RANK_BRANCH = (

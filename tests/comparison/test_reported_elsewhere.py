@@ -88,6 +88,8 @@ def test_a_group_that_was_added_midway_is_not_lost_in_silence():
     [
         (own("model", "InAList"), "blocks keeps layers in a plain list"),
         (own("dataset.train", "Mutating"), "two readings"),
+        (own("model", "Counting"), "changed passes, warmth, which is not saved"),
+        (own("optimizer", "CountsItself"), "changed optimizer.steps, which is not saved"),
     ],
 )
 def test_warnings(words, warning, capsys):
@@ -122,12 +124,16 @@ def test_on_two_ranks(tmp_path):
         "transposed": [config, own("model", "Transposed"), "backend=fsdp"],
         "reentrant": [config, own("model", "Reentrant"), "backend=ddp", "backend.bucket_mb=0.0001"],
         "codebook": [config, own("model", "Codebook")],
+        "hooked": [config, own("model", "Hooked"), "training.micro_batch_size=null"],
+        "hooked_fsdp": [config, own("model", "Hooked"), "backend=fsdp"],
     }
     outcomes = run_jobs(tmp_path, 2, jobs)
     assert_finished(outcomes["transposed"])
     train(own("model", "Transposed"))
     assert runs.gap("run", "transposed") < 1e-5
     assert "use_reentrant=False" in outcomes["reentrant"][0]["error"]
+    assert "would drop the gradient hooks of first.weight" in outcomes["hooked_fsdp"][0]["error"]
+    assert "has gradient hooks, so its result depends" in Path("hooked/logs/rank0.log").read_text()
     assert "The workers hold different values of codes" in Path("codebook/logs/rank0.log").read_text()
 
 
@@ -172,3 +178,36 @@ def test_several_frames_damaged_exif_and_wrong_endings():
     red.save("d.jpg", "WEBP")
     for path in Path().glob("?.*"):
         assert read_image(path).getpixel((0, 0)) == pytest.approx((255, 0, 0), abs=2)
+
+
+def test_a_head_of_one_logit_is_exported_as_it_is():
+    import transformers
+
+    sizes = {"vocab_size": 16, "n_embd": 16, "n_layer": 1, "n_head": 2, "num_labels": 1, "pad_token_id": 15}
+    save_checkpoint(transformers.GPT2ForSequenceClassification(transformers.GPT2Config(**sizes)))
+    write_json_lines("rows.jsonl", [{"text": "a", "label": label} for label in range(2)])
+    words = ["dataset=annotations", "dataset.train=rows.jsonl", "model=transformers", "model.name=saved"]
+    words += ["model.config={num_labels:1}", "losses.cross_entropy._target_=framework.losses.BinaryCrossEntropy"]
+    run = framework.train(None, [*words, "training.max_updates=1"]).save_dir
+    assert framework.load_model(run).module.network.score.out_features == 1
+
+
+def test_what_may_leak_or_change_its_meaning_is_pointed_out(capsys):
+    def rows(labels):
+        write_json_lines("rows.jsonl", [{"text": f"a w{n}", "label": labels[n % 2]} for n in range(20)])
+
+    def output(*more):
+        words = ["dataset=annotations", "dataset.train=rows.jsonl", "model=text_only", "env.save_dir=run"]
+        framework.train(None, [*words, "model/text_encoder=bag_of_words", "training.max_updates=1", *more])
+        return capsys.readouterr().err
+
+    rows(["cat", "dog"])
+    assert "Warning" not in output()
+    assert "another dataset.test_fraction. A split" in output("run_type=test", "dataset.test_fraction=0.5")
+    reordered = output("env.save_dir=second", "checkpoint.init_from=run", "dataset.classes=[dog,cat]")
+    assert "Order yours in dataset.classes: cat, dog." in reordered
+    Path("lone").mkdir()
+    Path("lone/w.safetensors").write_bytes(Path("run/model/model.safetensors").read_bytes())
+    assert "may stand for other words" in output("env.save_dir=third", "checkpoint.init_from=lone/w.safetensors")
+    rows(["dog", "fox"])
+    assert "classes have changed" in output("checkpoint.resume=force", "training.max_updates=2")

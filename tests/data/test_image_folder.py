@@ -41,6 +41,7 @@ def test_split_folders_in_any_case_with_clutter(tmp_path, caplog):
     (tmp_path / "Train" / "red" / "loop").symlink_to(tmp_path)
     builder = framework.data.ImageFolder(tmp_path, framework.data.ImageProcessor(8))
     assert [len(builder.load(split)) for split in ("train", "val", "test")] == [6, 6, 6]
+    builder.prepare_data()
     assert "not images of a known kind: 1 .txt." in caplog.text
 
 

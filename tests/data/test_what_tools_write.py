@@ -1,7 +1,9 @@
 """Tables, folders and images as pandas, NumPy, Excel, R, archives, cameras and file servers leave them."""
 
 import json
+import os
 import shutil
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +14,7 @@ from PIL import Image
 import framework
 from framework.data.processors.image_io import read_image
 from framework.errors import DataError
+from framework.models.pretrained.images import of_timm
 from tests.support.generated import write_photos
 from tests.support.multimodal import contents, prepared, write_csv, write_json_lines
 
@@ -255,3 +258,60 @@ def test_folders_that_could_be_splits_or_classes_need_a_key():
         folder()
     assert folder(train="2019", test="2020") == (["blue", "red"], {"train": 6, "test": 6})
     assert folder(train=".", test_fraction=0) == (["2019", "2020"], {"train": 12})
+
+
+def test_splits_that_are_there_and_not_read_get_a_warning(caplog):
+    import datasets
+
+    features = datasets.Features({"text": datasets.Value("string"), "label": datasets.ClassLabel(names=["a", "a "])})
+    part = datasets.Dataset.from_dict({"text": ["x", "y"], "label": [0, 1]}, features).with_format("torch", ["label"])
+    datasets.DatasetDict(train=part, validation=part, test=part).save_to_disk("saved")
+    builder = prepared(framework.data.HuggingFace, name="saved", test="test", **TEXT)
+    read("a.csv", "text,label,subset\nx,0,train\ny,1,test\n")
+    assert (builder.info()["classes"], builder.info()["class_counts"]) == (["a", "a (1)"], [1, 1])
+    warnings = caplog.text
+    assert "set dataset.val=validation" in warnings
+    assert "dataset.test" not in warnings
+    assert "set dataset.columns.split=subset" in warnings
+
+
+def test_an_image_stays_in_one_split_under_its_absolute_and_its_relative_path():
+    write_photos(Path("images"), ("red",), 10)
+    names = [f"images/red/{number}.png" for number in range(10)]
+    write_json_lines("rows.jsonl", [{"image": name} for name in (*names, *map(os.path.abspath, names))])
+    builder = prepared(train="rows.jsonl", test_fraction=0.5, image_processor=framework.data.ImageProcessor(1))
+    for items in contents(builder).values():
+        assert set(Counter(item["id"] % 10 for item in items).values()) == {2}
+
+
+def test_tags_that_seldom_stand_alone_empty_sets_and_empty_texts():
+    assert "label_separators=' '" in refusal("a.csv", table(["clear", "clear primary water", "haze primary"], "labels"))
+    assert read("b.csv", table([{"a", "b"}, set(), {"b"}], "labels"))[0] == ["a", "b"]
+    pd.DataFrame({"text": ["a", "", "b"]}).to_csv("c.csv", index=False)
+    items = contents(prepared(train="c.csv", val_fraction=0, test_fraction=0))["train"]
+    assert [item["text"] for item in items] == ["a", "", "b"]
+
+
+def test_copies_and_masks_in_class_folders(caplog):
+    write_photos(Path("root"), each=10)
+    shutil.copytree("root", "copy")
+    shutil.move("copy", "root")
+    with pytest.raises(DataError, match="copy holds the other classes once more"):
+        folder()
+    for name in ("blue", "red"):
+        shutil.move(f"root/copy/{name}", f"root/{name}/masks")
+    folder()
+    warnings = caplog.text
+    assert "has a folder 'masks'" in warnings
+    assert "of the test split's files are copies of training files" in warnings
+
+
+def test_another_size_keeps_the_interpolation_and_crop_of_a_checkpoint():
+    import timm
+
+    settings = {"input_size": (3, 224, 224), "crop_pct": 0.875, "interpolation": "bicubic"}
+    settings |= {"mean": (0.5,) * 3, "std": (0.25,) * 3}
+    (ours := framework.data.ImageProcessor(56)).suit(of_timm(settings))
+    image = Image.fromarray(np.random.default_rng(0).integers(0, 255, (90, 130, 3), np.uint8))
+    theirs = timm.data.create_transform(**settings | {"input_size": (3, 56, 56)})
+    np.testing.assert_allclose(ours(image)["image"], theirs(image), atol=1e-5)

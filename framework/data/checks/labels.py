@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 
 from framework.data.checks.problems import SHOWN, Kind
@@ -53,7 +54,7 @@ def why_no_classes(counts: Counts, column: str, separators: str) -> str | None:
 def why_not_split(counts: Counts, column: str) -> str | None:
     """For a column of several labels a sample, in which no cell was split."""
     for separator in " /+&":
-        if joined := _joined(counts, re.escape(separator), fewest=2):
+        if joined := _joined(counts, re.escape(separator), fewest=2) or _sharing_parts(counts, separator):
             return f"'{column}' joins classes, as in '{joined:.40}'. Set \"dataset.label_separators='{separator}'\""
     return None
 
@@ -71,6 +72,13 @@ def _joined(counts: Counts, separator: str, fewest: int) -> str | None:
     parts = {name: [part.strip() for part in re.split(separator, name)] for name in counts}
     joined = [name for name, own in parts.items() if len(own) > 1 and all(part in counts for part in own)]
     return joined[0] if len(joined) >= max(fewest, len(counts) / 4) else None
+
+
+def _sharing_parts(counts: Counts, separator: str) -> str | None:
+    """An example, if most labels have a part in common with another, as tags do that seldom stand alone."""
+    uses = Counter(part for name in counts for part in set(name.split(separator)))
+    sharing = [name for name in counts if separator in name and any(uses[part] > 1 for part in name.split(separator))]
+    return sharing[0] if len(sharing) > len(counts) / 2 else None
 
 
 def _is_interval(name: str, counts: Counts) -> bool:

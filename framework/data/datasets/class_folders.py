@@ -11,7 +11,6 @@ from typing import NamedTuple
 from framework.data.builder import SPLIT_NAMES
 from framework.data.processors.image_io import SUFFIXES
 from framework.errors import DataError, abridge
-from framework.utils.console import log
 from framework.utils.files import walk
 
 Parts = tuple[str, ...]
@@ -26,14 +25,18 @@ class File(NamedTuple):
     label: str | None
 
 
-def find_splits(root: Path, named: Mapping[str, str], classes: Collection[str]) -> tuple[dict[str, list[File]], bool]:
+def find_splits(
+    root: Path, named: Mapping[str, str], classes: Collection[str], warnings: list[str]
+) -> tuple[dict[str, list[File]], bool]:
     """Each split's files, and whether splits have folders. `named` gives those, where the config does."""
     if named:
         folders = {split: Path(name).expanduser().parts for split, name in named.items()}
-        found = {split: _images_in(root.joinpath(*folder), f"dataset.{split}") for split, folder in folders.items()}
+        found = {
+            split: _images_in(root.joinpath(*folder), f"dataset.{split}", warnings) for split, folder in folders.items()
+        }
         has_folders = folders != {"train": ()}
     else:
-        wrapper, paths = _unwrapped(_images_in(root, "dataset.root"), classes, SPLIT_NAMES)
+        wrapper, paths = _unwrapped(_images_in(root, "dataset.root", warnings), classes, SPLIT_NAMES)
         if has_folders := bool(tops := _split_folders(root.joinpath(*wrapper), paths)):
             folders = {split: (*wrapper, top) for top, split in tops.items()}
             found = {split: [path[1:] for path in paths if path[0] == top] for top, split in tops.items()}
@@ -43,12 +46,13 @@ def find_splits(root: Path, named: Mapping[str, str], classes: Collection[str]) 
     splits = {}
     for split, paths in found.items():
         inner, paths = _unwrapped(paths, classes)
+        _check_subfolders(root.joinpath(*folders[split], *inner), paths, classes, warnings)
         shown = folders[split][-1:] if has_folders else ()
         splits[split] = _labelled(root, split, (*folders[split], *inner), shown, paths, classes)
     return splits, has_folders
 
 
-def _images_in(folder: Path, key: str) -> list[Parts]:
+def _images_in(folder: Path, key: str, warnings: list[str]) -> list[Parts]:
     if not folder.is_dir():
         remedy = "Unpack it." if folder.is_file() else "Name one with a subfolder for each class."
         raise DataError(f"{key}: {folder.resolve()} is not a folder. {remedy}")
@@ -61,7 +65,7 @@ def _images_in(folder: Path, key: str) -> list[Parts]:
         has = f"only {kinds}.{remedy}" if others else f"of {abridge(sorted(SUFFIXES))}."
         raise DataError(f"{key}: {folder.resolve()} holds no images, {has}")
     if others:
-        log.warning(f"{folder}: left out files that are not images of a known kind: {kinds}.{remedy}")
+        warnings.append(f"{folder}: left out files that are not images of a known kind: {kinds}.{remedy}")
     return paths
 
 
@@ -112,11 +116,30 @@ def _split_folders(root: Path, paths: list[Parts]) -> dict[str, str]:
     raise DataError(f"dataset.root: {root} {cause}. Name those to read in dataset.train, dataset.val and dataset.test.")
 
 
-def _refuse_unknown_splits(root: Path, paths: list[Parts], classes: Collection[str]) -> None:
-    """Folders that all hold the same subfolders may be splits of those classes, or classes in several parts."""
+def _subfolders(paths: list[Parts]) -> dict[str, set[str]]:
+    """Of each folder. An empty name stands for its own images."""
     below: dict[str, set[str]] = {}
     for path in paths:
         below.setdefault(path[0], set()).add(path[1] if len(path) > 2 else "")
+    return below
+
+
+def _check_subfolders(root: Path, paths: list[Parts], classes: Collection[str], warnings: list[str]) -> None:
+    below = _subfolders(paths)
+    for top, names in below.items():
+        if len(names) > 1 and names == below.keys() - {top} and top not in classes:
+            raise DataError(
+                f"{root / top} holds the other classes once more, as some archives do. Remove it, or name it in "
+                "dataset.root."
+            )
+    for name in set.intersection(*below.values()) if len(below) > 1 else ():
+        if re.search(r"mask|label|annotation|segmentation|ground.?truth", name.lower()):
+            warnings.append(f"Each class in {root} has a folder '{name}', whose files are read as its images too.")
+
+
+def _refuse_unknown_splits(root: Path, paths: list[Parts], classes: Collection[str]) -> None:
+    """Folders that all hold the same subfolders may be splits of those classes, or classes in several parts."""
+    below = _subfolders(paths)
     shared = set.intersection(*below.values())
     if len(shared) > 1 and below.keys().isdisjoint(classes) and not any("" in names for names in below.values()):
         raise DataError(
@@ -132,6 +155,10 @@ def _labelled(
     tops = {path[0] if len(path) > 1 else None for path in paths}
     lone = next(iter(tops)) if len(tops) == 1 and split == "test" else None
     has_labels = not lone or lone in classes or not (lone.lower() in _UNLABELLED or _split_of(lone) == "test")
+    if split == "val" and tops == {"images"} and "images" not in classes:
+        raise DataError(
+            f"{root.joinpath(*folder)} has no class folders. For labels in a table, use dataset=annotations."
+        )
     if None in tops and (split != "test" or len(tops) > 1):
         stray = root.joinpath(*folder, *next(path for path in paths if len(path) == 1))
         remedy = "Move it into one, or out." if len(tops) > 1 else "For labels in a table, use dataset=annotations."

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from framework.data.builder import SPLITS
+from framework.data.builder import SPLIT_NAMES, SPLITS
 from framework.data.checks.problems import Origin, Problems
+from framework.data.tables.cells import as_label
 from framework.data.tables.named_columns import NamedColumns
 from framework.data.tables.rows import Layout, Row, Source
 from framework.errors import SettingError
+from framework.utils.console import log
 from framework.utils.files import visible_files
 from framework.utils.imports import optional
 from framework.utils.pretrained import explaining_downloads
@@ -45,7 +47,7 @@ class HuggingFace(NamedColumns):
     def _rows(self, split: str, layout: Layout, problems: Problems) -> Iterator[Row]:
         library, columns = optional("datasets"), self._columns()
         with explaining_downloads(self.name):
-            dataset = self._load(library, split)
+            dataset, layout.splits = self._load(library, split)
         for name, feature in dataset.features.items():
             if isinstance(feature, library.Image):  # Its bytes are passed on as they are.
                 dataset = dataset.cast_column(name, library.Image(decode=False))
@@ -54,30 +56,46 @@ class HuggingFace(NamedColumns):
         feature = dataset.features[found[role]] if role else None
         if role == "labels" and isinstance(feature, library.ClassLabel) and role not in self.columns:
             columns = self._columns(label=found[role])  # transformers' models call their one target `labels`.
-        classes = getattr(getattr(feature, "feature", feature), "names", None)
+        classes = _distinct(getattr(getattr(feature, "feature", feature), "names", None) or []) or None
         layout.origin, layout.classes = Origin(layout.origin.name, "row"), classes
         if classes and role:
             dataset = (record | {found[role]: _named(record[found[role]], classes)} for record in dataset)
             columns.trust(classes)
         return columns.rows(enumerate(dataset, 1), layout, problems)
 
-    def _load(self, library: Any, split: str) -> Any:
+    def _warn_of_splits(self) -> None:
+        super()._warn_of_splits()
+        named = " ".join(filter(None, (self.train, self.val, self.test)))
+        for name in self._tables["train"].layout.splits if "train" in self._tables else ():
+            if (split := SPLIT_NAMES.get(name, "train")) not in self._sources and name not in named:
+                log.warning(f"The {name} split of {self.name} is not read. To use it, set dataset.{split}={name}.")
+
+    def _load(self, library: Any, split: str) -> tuple[Any, list[str]]:
+        """With the names of all the dataset's splits."""
         if not any((self._folder / name).exists() for name in ("dataset_dict.json", "state.json")):
             name = str(self._folder) if self._folder.is_dir() else self.name
             load = functools.partial(library.load_dataset, name, self.subset, split=split, revision=self.revision)
             if (dataset := load()).info.builder_name != "csv":
-                return dataset
+                return dataset, list(dataset.info.splits or ())
             # pandas would read the text 'null' as no value, and 007 as 7. Whole numbers stay ids.
             kept = {self._columns().find(dataset.column_names).get("id")}
             text = {
                 name: library.Value("string") if isinstance(kind, library.Value) and name not in kept else kind
                 for name, kind in dataset.features.items()
             }
-            return load(features=library.Features(text), keep_default_na=False)
+            return load(features=library.Features(text), keep_default_na=False), list(dataset.info.splits or ())
         saved = library.load_from_disk(str(self._folder))  # From save_to_disk, which knows no slices.
         splits = saved if isinstance(saved, library.DatasetDict) else {"train": saved}
         slices = library.ReadInstruction.from_spec(split).to_absolute({name: len(own) for name, own in splits.items()})
-        return library.concatenate_datasets([splits[own.splitname].select(range(own.from_, own.to)) for own in slices])
+        # A saved dataset keeps the format that it was last given, which may hide columns.
+        parts = [splits[own.splitname].with_format(None).select(range(own.from_, own.to)) for own in slices]
+        return library.concatenate_datasets(parts), list(splits)
+
+
+def _distinct(names: list[str]) -> list[str]:
+    """Names that differ only by a space at the end, as two kinds of crane may, stay two classes."""
+    own = list(map(as_label, names))
+    return [name if own.index(name) == number else f"{name} ({number})" for number, name in enumerate(own)]
 
 
 def _named(value: Any, classes: list[str]) -> Any:

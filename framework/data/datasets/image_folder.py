@@ -11,6 +11,7 @@ from torch.utils.data import Dataset
 from framework.config.run_hash import full_digest
 from framework.data.builder import DatasetBuilder, Fraction, check_fractions, held_out_count
 from framework.data.checks import labels
+from framework.data.checks.copies import warn_of_copies
 from framework.data.checks.images import BAD_IMAGE, image_problems
 from framework.data.checks.problems import Problems
 from framework.data.datasets.class_folders import File, find_splits
@@ -18,6 +19,7 @@ from framework.data.processors.image import ImageProcessor
 from framework.data.processors.image_io import SUFFIXES, read_image
 from framework.records.fingerprint import Folder
 from framework.targets.classes import in_order_of
+from framework.utils.console import log
 from framework.utils.files import refuse_urls, remember
 from framework.utils.seeding import key
 
@@ -51,6 +53,7 @@ class ImageFolder(DatasetBuilder):
             raise ValueError("with val or test, name the training folder in train too.")
         self._root, self._given_classes, self._data_dir = Path(root).expanduser(), classes, data_dir
         self._fractions, self._needs = {"val": val_fraction, "test": test_fraction}, model_needs or {}
+        self._warnings: list[str] = []
         self._processor = image_processor or ImageProcessor()
         self._processor.suit(self._needs.get("image", {}))
 
@@ -60,6 +63,8 @@ class ImageFolder(DatasetBuilder):
             self._data_dir and Path(self._data_dir, "annotations"),
         )
         paths = [file.path for split in self.needed_splits for file in self._splits.get(split, [])]
+        for warning in self._warnings:
+            log.warning(warning)
         passed = cache and cache / f"{full_digest([str(self._root.resolve()), paths, self._max_value])[:24]}.passed"
         if not (passed and passed.exists()):
             for number, kind, reason in image_problems(len(paths), lambda n: self._root / paths[n], self._max_value):
@@ -69,6 +74,8 @@ class ImageFolder(DatasetBuilder):
         problems.raise_if_any(cache / f"problems-{key(str(self._root)):x}.txt" if cache else None)
         if passed:
             remember(passed)
+        if self.run_type == "train":
+            warn_of_copies(self._root, {split: [file.path for file in own] for split, own in self._splits.items()})
 
     def load(self, split: str) -> Dataset[dict[str, Any]]:
         files, numbers = self._splits.get(split, []), {name: number for number, name in enumerate(self._classes)}
@@ -124,7 +131,7 @@ class ImageFolder(DatasetBuilder):
 
     @cached_property
     def _splits(self) -> dict[str, list[File]]:
-        splits, has_split_folders = find_splits(self._root, self._named, self._given_classes or ())
+        splits, has_split_folders = find_splits(self._root, self._named, self._given_classes or (), self._warnings)
         held_out = {"val": self._fractions["val"]} if has_split_folders else self._fractions
         return _hold_out(splits, {split: fraction for split, fraction in held_out.items() if split not in splits})
 

@@ -57,8 +57,8 @@ class ImageProcessor:
         if "unknown" in wanted and None in (self._given["mean"], self._given["std"]):
             raise ValueError(f"{wanted['unknown']} Set image_processor.mean and image_processor.std.")
         if "preset" in wanted and not self._given_preset:
-            is_open = self._eval in (None, _RESIZE_AND_CROP) and self._values["size"] == wanted["size"]
-            self._preset = Preset(**wanted["preset"]) if is_open else None
+            is_open = self._eval in (None, _RESIZE_AND_CROP)
+            self._preset = Preset(**wanted["preset"]).at(self._values["size"]) if is_open else None
 
     def __call__(self, image: Any, training: bool = False) -> dict[str, Tensor]:
         """`image` is a path or a Pillow image."""

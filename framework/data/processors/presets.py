@@ -17,6 +17,11 @@ class Preset(BaseModel):
     interpolation: Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"]
     crop: tuple[PositiveInt, PositiveInt]
 
+    def at(self, size: int) -> "Preset":
+        """For images of another height, with the same share cropped."""
+        resize, crop = (tuple(side * size // self.crop[0] for side in sides) for sides in (self.resize, self.crop))
+        return self.model_copy(update={"resize": resize, "crop": crop})
+
     def __call__(self, image: Image.Image) -> Tensor:
         from torchvision.transforms.v2 import InterpolationMode, functional
 

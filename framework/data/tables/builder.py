@@ -254,6 +254,11 @@ class TableBuilder(DatasetBuilder):
             problems.add(labels.ONE_CLASS, table.layout.origin.name, f"every row has the label '{targets.classes[0]}'")
 
     def _warn_of_splits(self) -> None:
+        for column in self._tables["train"].layout.split_columns if self._homes == ["train"] else ():
+            log.warning(
+                f"The column '{column}' is not read, and the splits are held out at random. If it names them, as "
+                f"train, val or test, set dataset.columns.split={column}; dataset.columns.split=null ends this warning."
+            )
         splits = {name: split for name in self.needed_splits if (split := self._split(name)) is not None}
         for name, split in splits.items():
             if name == "train" or "train" not in splits:

@@ -13,7 +13,7 @@ from framework.data.tables.lines import MAX_ROW
 
 # They come with text that is copied from a page, and show nowhere. Joiners stay: they change emoji and Persian.
 _INVISIBLE = re.compile("[\u00ad\u200b\u200e\u200f\u202a-\u202e\u2060\ufeff]")
-_WRAPPED = re.compile(r"(?:tensor|array|c)\((.*?)(?:, dtype=[^()]*)?\)|[({](.*)[)}]", re.DOTALL)
+_WRAPPED = re.compile(r"(?:tensor|array|set|c)\((.*?)(?:, dtype=[^()]*)?\)|[({](.*)[)}]", re.DOTALL)
 _LITERALS = re.compile(r"""['"]|[-\d.,\s]*$""")
 _ELEMENT = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[^\s,\[\]]+""")
 _NUMPY_SCALAR = re.compile(r"np\.\w+\(([^()]*)\)")

@@ -1,5 +1,6 @@
 """The checks of a table whose rows could all be read, by file and line."""
 
+import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -62,7 +63,16 @@ def _check_images(table: Table, folder: Path, max_value: float | None, problems:
     rows = np.flatnonzero(table.columns["image_bytes"].is_valid())
     for number, kind, reason in image_problems(len(rows), lambda n: table.cell("image_bytes", rows[n]), max_value):
         problems.add(kind, table.place_of(rows[number]), reason)
-    return find.renamed
+    return find.renamed | _also_relative(names.to_pylist(), find.renamed, folder)
+
+
+def _also_relative(names: Sequence[str], renamed: Mapping[str, str], folder: Path) -> dict[str, str]:
+    """The absolute paths of files that other rows name from the folder. Both must stay in one split."""
+    own = {name: renamed.get(name, name) for name in names}
+    if not (absolute := [name for name in names if os.path.isabs(name)]) or len(absolute) == len(names):
+        return {}
+    relative = {os.path.realpath(folder / path): path for path in own.values() if not os.path.isabs(path)}
+    return {name: path for name in absolute if (path := relative.get(os.path.realpath(own[name])))}
 
 
 def _shown(folder: Path, name: str) -> str:

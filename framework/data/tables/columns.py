@@ -7,6 +7,7 @@ from dataclasses import replace
 from itertools import chain, islice
 from typing import Any, Literal
 
+from framework.data.builder import SPLIT_NAMES
 from framework.data.checks.problems import Kind, Problems
 from framework.data.tables.cells import as_flag, as_id, as_image, as_split, as_text, filled, visible
 from framework.data.tables.label_columns import LabelReader, flag_columns, from_flags
@@ -81,6 +82,8 @@ class Columns:
         layout.columns = {role: [name] for role, name in usual.items() if role not in LABEL_ROLES}
         labels_of = self._label_reader(some, names, usual, layout, problems)
         layout.unread = [name for name in names if not any(name in own for own in layout.columns.values())]
+        if "split" not in usual and "split" not in self._named:
+            layout.split_columns = [name for name in layout.unread if _holds_splits(name, some)]
         keys: Any = None
         for index, (place, record) in enumerate(chain(first, records)):
             if record.keys() != keys:
@@ -156,6 +159,12 @@ def _refuse_two_label_columns(found: Mapping[str, str], layout: Layout, problems
     if len({_folded(name).removesuffix("s") for name in columns.values()}) > 1:
         choices = " or ".join(f"dataset.columns.{role}={name}" for role, name in columns.items())
         problems.add(UNCLEAR_LABELS, layout.origin.name, f"it has several columns of labels. Set {choices}")
+
+
+def _holds_splits(name: str, some: Sequence[Record]) -> bool:
+    if re.fullmatch(r"is_(val|valid|test|train)", _folded(name)):
+        return True
+    return all(isinstance(cell := record.get(name), str) and cell.lower() in SPLIT_NAMES for record in some)
 
 
 def _row(place: int, index: int, cells: Record, labels: list[str] | None) -> Row:

@@ -14,6 +14,7 @@ from framework.data.tables.rows import Records
 HeaderScore = Callable[[list[str]], int]  # How many of these cells name a column that is wanted.
 
 MALFORMED = Kind("Malformed rows", "In CSV and TSV, quote a cell that holds the separator, and double its own quotes.")
+SAME_NAME = Kind("Columns of one name", "Rename or remove one.")
 OPEN_QUOTES = Kind(
     "Quotation marks that can be read in two ways",
     "Set dataset.quotes=false if they are part of the text, or true if they enclose a cell of several lines.",
@@ -50,10 +51,10 @@ def delimited_records(
             return
         names = [name or f"column {number}" for number, name in enumerate(header.cells, 1)]
         for name in {name for name in names if score([name]) and names.count(name) > 1}:
-            problems.add(MALFORMED, origin.at(header.line), f"the header has '{name}' twice")
+            problems.add(SAME_NAME, origin.at(header.line), f"the header has '{name}' twice")
         needed = max(number for number, name in enumerate(header.cells, 1) if name)
         for line, cells in _rows(file, header, quotes, origin, problems):
-            if not any(map(str.strip, cells)) or _repeats(header, cells):
+            if _repeats(header, cells):
                 continue
             if len(cells) < needed or any(cells[len(names) :]):
                 problems.add(MALFORMED, origin.at(line), f"it has {len(cells)} cells, and the header has {needed}")
@@ -81,7 +82,9 @@ def _rows(
         if len(taken) > 1 and quotes is None and _look_like_rows(taken, header):
             detail = f"a quote opens here and closes on line {line + len(taken) - 1}, and each line looks like a row"
             problems.add(OPEN_QUOTES, origin.at(line), detail)
-        yield line, cells
+        # In a file of one column, that is how an empty text differs from an empty row.
+        if any(map(str.strip, cells)) or (len(header.cells) == 1 and taken[0].strip() == '""'):
+            yield line, cells
 
 
 def _find_header(file: TextIO, score: HeaderScore) -> _Header | None:

@@ -30,6 +30,8 @@ class Layout:
     classes: list[str] | None = None  # Where the file itself numbers them.
     columns: dict[str, list[str]] = field(default_factory=dict)  # By role.
     unread: list[str] = field(default_factory=list)
+    split_columns: list[str] = field(default_factory=list)  # Those of `unread` that seem to name each row's split.
+    splits: list[str] = field(default_factory=list)  # All that a Hugging Face dataset has.
 
 
 @dataclass(frozen=True)

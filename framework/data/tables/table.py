@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from framework.data.checks.problems import Origin
 from framework.data.tables.rows import Layout, Row
 
-VERSION = 2  # Of the cache. It is part of a cache's name, so a new one only makes the annotations be read again.
+VERSION = 3  # Of the cache. It is part of a cache's name, so a new one only makes the annotations be read again.
 
 _SCHEMA = pa.schema(
     {

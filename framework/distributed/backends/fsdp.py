@@ -46,6 +46,7 @@ class FSDP(ProcessGroupBackend):
 
     def wrap(self, train_module: nn.Module, materialise: Materialise) -> nn.Module:
         self._train_module = train_module
+        _refuse_gradient_hooks(train_module)
         units = self._units(train_module)
         assert dist.group.WORLD
         mesh = self._mesh = DeviceMesh.from_group(dist.group.WORLD, self.world.device.type)
@@ -118,6 +119,20 @@ class FSDP(ProcessGroupBackend):
             shown = abridge(units[module] for module in tied)
             log.info(f"{shown}: sharded with the rest of the model, since a weight is shared with another module.")
         return {module: name for module, name in units.items() if module not in tied}
+
+
+def _refuse_gradient_hooks(module: nn.Module) -> None:
+    """Sharding replaces each parameter, and leaves its hooks behind."""
+    whole = _kept_whole(module)
+    if hooked := [
+        name.removeprefix("model.")
+        for name, item in module.named_parameters()
+        if item not in whole and (item._backward_hooks or item._post_accumulate_grad_hooks)
+    ]:
+        raise ConfigError(
+            f"backend=fsdp would drop the gradient hooks of {abridge(hooked, 3)}. Use backend=ddp, or change the "
+            "weight in forward, as torch.nn.utils.parametrize does."
+        )
 
 
 def _kept_whole(module: nn.Module) -> set[Any]:

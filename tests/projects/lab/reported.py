@@ -173,3 +173,35 @@ def pack(items):
 class Unpacking(Base):
     def forward(self, packed):
         return self.last(self.first(packed.x))
+
+
+class Hooked(Base):
+    def __init__(self):
+        super().__init__()
+        self.first.weight.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01))
+
+    def middle(self, hidden, x):
+        return hidden
+
+
+class Counting(Base):
+    def __init__(self):
+        super().__init__()
+        self.passes = 0
+        self.register_buffer("warmth", torch.zeros(()), persistent=False)
+        self.register_buffer("constant", torch.ones(3), persistent=False)
+
+    def middle(self, hidden, x):
+        self.passes += self.training
+        self.warmth += self.training
+        return hidden
+
+
+class CountsItself(torch.optim.SGD):
+    def __init__(self, params, lr=0.1):
+        super().__init__(params, lr)
+        self.steps = 0
+
+    def step(self, closure=None):
+        self.steps += 1
+        return super().step(closure)
