@@ -36,10 +36,12 @@ training:
   max_minutes: null           # Save and exit with code 142 after this long; the same command goes on.
   sampling: shuffle           # shuffle, sequential, weighted (by dataset.weights) or balanced (by class).
   drop_last: false            # Leave out an epoch's last batch in training, if it is short.
+  sort_by_length: false       # Sort an update's samples before they are cut into micro-batches, to pad less.
   num_workers: null           # Loader processes a rank. null: on a GPU that lacks the data, the spare cores, up to 8.
   worker_start_method: null   # fork or spawn. null: fork on Linux, spawn elsewhere.
-  device: auto                # auto, cpu or cuda
+  device: auto                # auto, cpu, cuda, or mps for Apple's GPU, which auto leaves alone
   precision: fp32             # fp32, bf16, or fp16 with a loss scaler
+  tf32: auto                  # TensorFloat-32 on a GPU. auto leaves it as torch has it: in convolutions alone.
   deterministic: false        # Use deterministic kernels only: on a GPU, needed for equal bits.
   compile: false              # true or max-autotune: torch.compile the model and its losses, for training.
   cuda_graph: false           # auto replays updates of a model that says graph_safe; true, of any. Never run on a GPU.

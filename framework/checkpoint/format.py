@@ -6,7 +6,7 @@ The metadata says what was saved, so any layout can load it, into an optimizer t
 import io
 import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -108,6 +108,28 @@ class SavedState:
             with _plain_errors():
                 _library().load(tensors, storage_reader=tensor_reader(self._folder), no_dist=True)
         return filled
+
+
+def on_host(state: Any) -> list[Keys]:
+    """Where it holds tensors that are on the CPU."""
+    found: list[Keys] = []
+    _map_leaves(state, lambda keys, value: found.append(keys) if isinstance(value, Tensor) and value.is_cpu else None)
+    return found
+
+
+def put_on(device: torch.device, state: Any, kept_on_host: Collection[Keys] | None) -> Any:
+    """A state from a run on the CPU does not say which stay. There, only bytes do, as a generator's state must."""
+
+    def place(keys: Keys, value: Any) -> Any:
+        if not isinstance(value, Tensor) or not value.is_cpu:
+            return value
+        return (
+            value
+            if (value.dtype == torch.uint8 if kept_on_host is None else keys in kept_on_host)
+            else value.to(device)
+        )
+
+    return _map_leaves(state, place)
 
 
 def is_reference(value: Any) -> bool:

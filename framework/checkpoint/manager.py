@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -18,7 +17,9 @@ from framework.checkpoint.store import CheckpointStore, checksum
 from framework.config.schema import Checkpoint
 from framework.distributed.backends.base import Backend
 from framework.errors import LockstepError
+from framework.utils.devices import fetch
 from framework.utils.files import refresh
+from framework.utils.memory import available_memory
 
 _SMALL_STATE = 64 * 2**20  # Bytes. On a CPU, the copy of a larger one would take memory from the model.
 
@@ -83,7 +84,7 @@ class Checkpointer:
         if world.device.type == "cpu":
             return snapshot.nbytes <= _SMALL_STATE
         copies = world.coordinator.topology.local_size if self.backend.shards_state else 1
-        return 2 * copies * snapshot.nbytes <= psutil.virtual_memory().available
+        return 2 * copies * snapshot.nbytes <= available_memory()
 
     def _stage(self, update: int) -> str:
         self.confirm_lock()
@@ -140,8 +141,10 @@ def _in_thread(work: Callable[[], None]) -> tuple[threading.Thread, Future[None]
 
 def refuse_non_finite_weights(train_module: nn.Module) -> None:
     """A gradient can overflow while the loss stays finite."""
-    for name, parameter in train_module.named_parameters():
-        if not torch.isfinite(local_part(parameter)).all():
+    parameters = dict(train_module.named_parameters())
+    verdicts = fetch([torch.isfinite(local_part(parameter)).all() for parameter in parameters.values()])
+    for name, is_finite in zip(parameters, verdicts, strict=True):
+        if not is_finite:
             raise LockstepError(
                 f"the weights of {name} are not finite, so no checkpoint was written. "
                 "Lower the learning rate, or set training.clip_norm."

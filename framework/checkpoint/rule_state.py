@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
-from framework.checkpoint.format import SavedState
+from framework.checkpoint.format import SavedState, put_on
 from framework.checkpoint.store import CheckpointStore
 from framework.checkpoint.tensors_only import readable
 from framework.checkpoint.weights import below, load_into
@@ -23,14 +24,15 @@ def rule_state(rule: Any, spec: Spec) -> dict[str, Any]:
     return {"spec": spec, "state": rule.state_dict() if has_own else None}
 
 
-def restore_rule(rule: Any, spec: Spec, saved: SavedState) -> None:
+def restore_rule(rule: Any, spec: Spec, saved: SavedState, device: torch.device) -> None:
     """Under changed settings, the rule's frozen submodules stay as they were built: they may be another teacher."""
     own = saved.metadata.get("update_rule", {})
     if not isinstance(rule, nn.Module):
         if readable({"update_rule": own.get("state")}).get("update_rule") is not None and implements(
             rule, "load_state_dict"
         ):
-            rule.load_state_dict(saved.read(own["state"], lambda _: None))
+            kept = saved.metadata.get("on_host", {}).get("update_rule")
+            rule.load_state_dict(put_on(device, {"state": saved.read(own["state"], lambda _: None)}, kept)["state"])
         return
     entries, like = below(saved.metadata["weights"], "rule"), rule.state_dict()
     if own.get("spec") != spec:
@@ -42,7 +44,7 @@ def restore_rule(rule: Any, spec: Spec, saved: SavedState) -> None:
     )
 
 
-def restore_rule_beside(rule: Any, spec: Spec, weights: Path, trusted: bool) -> None:
+def restore_rule_beside(rule: Any, spec: Spec, weights: Path, device: torch.device, trusted: bool) -> None:
     """For an evaluation of `weights`: a checkpoint, or a run's `model/`, which was exported from one."""
     if not (rule.state_dict() if hasattr(rule, "state_dict") else None):
         return
@@ -51,6 +53,6 @@ def restore_rule_beside(rule: Any, spec: Spec, weights: Path, trusted: bool) -> 
         update = read_json(weights.with_name(MODEL_FILE)).get("update")
         checkpoint = CheckpointStore(RunFolder(weights.parents[1]).checkpoints).at(update)
     if checkpoint:
-        restore_rule(rule, spec, SavedState(checkpoint, trusted))
+        restore_rule(rule, spec, SavedState(checkpoint, trusted), device)
     elif not isinstance(rule, nn.Module) or any(parameter.requires_grad for parameter in rule.parameters()):
         log.warning(f"No checkpoint lies beside {weights.parent}, so update_rule lacks what it learned in training.")

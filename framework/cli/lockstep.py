@@ -65,7 +65,7 @@ def _parser() -> argparse.ArgumentParser:
     infer.add_argument("--text")
     infer.add_argument("--features", metavar="FILE", help="region features, as .npy or .npz")
     infer.add_argument("--task", help="for a model of several tasks")
-    infer.add_argument("--device", default="cpu", choices=("cpu", "cuda"))
+    infer.add_argument("--device", default="cpu", choices=("cpu", "cuda", "mps"))
     infer.add_argument("--trust", action="store_true", help="let the folder name code to run, such as a project's")
     infer.add_argument("--user-dir", metavar="FOLDER", help="where that project is, if it has moved")
     return parser

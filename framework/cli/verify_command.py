@@ -34,6 +34,8 @@ def run(options: argparse.Namespace) -> int:
         verification = Verification(config, Path(folder), options.updates, options.workers, preforked)
         if backend := verification.replaced_backend:
             print(f"The trials use backend=auto in place of {backend}. They check the experiment alone.")
+        if gpus := verification.too_few_gpus:
+            print(f"The trials run on the CPU, since {options.workers} workers need a GPU each, and there is {gpus}.")
         print(f"Comparing {options.updates} updates. Gradients differ relative to their norm, weights absolutely.\n")
         print(f"{'check':28}{'gradients':>10}{'weights':>10}  verdict", flush=True)
         for finding in verification.findings():

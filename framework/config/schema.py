@@ -42,10 +42,12 @@ class Training(Section):
     max_minutes: Amount | None
     sampling: Literal["shuffle", "sequential", "weighted", "balanced"]
     drop_last: bool
+    sort_by_length: bool
     num_workers: Whole | None
     worker_start_method: Literal["fork", "spawn"] | None
-    device: Literal["auto", "cpu", "cuda"]
+    device: Literal["auto", "cpu", "cuda", "mps"]
     precision: Literal["fp32", "bf16", "fp16"]
+    tf32: Switch
     deterministic: bool
     compile: Literal[True, False, "max-autotune"]
     cuda_graph: Switch

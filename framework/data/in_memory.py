@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from framework.errors import DataError
-from framework.utils.seeding import Draws, send
+from framework.utils.devices import CPU, move, send
+from framework.utils.seeding import Draws
 
 Transform = Callable[[dict[str, Any], Draws], dict[str, Any]]
-_CPU = torch.device("cpu")
 
 
 class InMemory(Dataset[dict[str, Any]]):
@@ -26,7 +26,7 @@ class InMemory(Dataset[dict[str, Any]]):
         lengths = {name: len(values) for name, values in self._home.items()}
         if len(set(lengths.values())) != 1:
             raise DataError(f"InMemory needs columns of one length, a row for each sample, and got {lengths}.")
-        self._columns, self._transform, self.device = self._home, transform, _CPU
+        self._columns, self._transform, self.device = self._home, transform, CPU
         self.targets = self._home.get("targets")
         self.nbytes = sum(values.nbytes for values in self._home.values() if isinstance(values, Tensor))
 
@@ -49,7 +49,7 @@ class InMemory(Dataset[dict[str, Any]]):
     def place(self, device: torch.device) -> None:
         self.device = device
         self._columns = {
-            name: values.to(device) if isinstance(values, Tensor) else values for name, values in self._home.items()
+            name: move(values, device) if isinstance(values, Tensor) else values for name, values in self._home.items()
         }
 
 

@@ -1,4 +1,4 @@
-"""A rank's share of its machine: node number, cores, device and network interface."""
+"""A rank's share of its machine: node number, cores and network interface."""
 
 import os
 import socket
@@ -11,7 +11,6 @@ from typing import Any
 
 from framework.distributed.control.address import LOOPBACK
 from framework.distributed.control.coordinator import Coordinator
-from framework.errors import ConfigError
 
 
 @dataclass(frozen=True)
@@ -54,15 +53,6 @@ def place(rank: int, ranks: list[dict[str, Any]]) -> Placement:
     return Placement(
         nodes.index(labels[rank]), len(nodes), leads_node, max(1, int(cores + 1e-6)), address, rank_zero_address
     )
-
-
-def choose_device(wanted: str, local_rank: int, visible_gpus: int) -> str:
-    if wanted == "cuda" and not visible_gpus:
-        raise ConfigError("training.device: is cuda, but no GPU is visible. Check the job's GPU request, or use auto.")
-    if wanted == "cpu" or not visible_gpus:
-        return "cpu"
-    # With one GPU a task, SLURM shows each task only its own, whatever its local rank.
-    return f"cuda:{local_rank % visible_gpus}"
 
 
 def usable_cpus() -> list[int]:

@@ -49,11 +49,11 @@ class Diagnostics:
 
     def verdicts(self, micro_batch: MicroBatch, output: Mapping[str, Any]) -> list[tuple[int, int]]:
         kind = kind_of(info_of(self.info, micro_batch.task))
-        return kind.confusion(_class_scores(output, len(micro_batch.indices)), micro_batch.batch.get("targets"))
+        return kind.confusion(class_scores(output, len(micro_batch.indices)), micro_batch.batch.get("targets"))
 
     def consider(self, micro_batch: MicroBatch, output: Mapping[str, Any]) -> None:
         """Only rank 0's own micro-batches are offered, so that no image has to travel."""
-        batch, scores = micro_batch.batch, _class_scores(output, len(micro_batch.indices))
+        batch, scores = micro_batch.batch, class_scores(output, len(micro_batch.indices))
         images = batch.get("image", batch.get(0))
         if info_of(self.info, micro_batch.task).get("real_targets"):
             return
@@ -70,7 +70,7 @@ class Diagnostics:
             kept[key] = Example(as_list(micro_batch.unread_ids)[row], image, text, own, batch["targets"][row])
 
 
-def _class_scores(output: Mapping[str, Any], samples: int) -> Tensor | None:
+def class_scores(output: Mapping[str, Any], samples: int) -> Tensor | None:
     scores = output.get("scores")
     fits = isinstance(scores, Tensor) and scores.dim() == 2 and len(scores) == samples and scores.shape[1] > 1
     return scores if fits else None

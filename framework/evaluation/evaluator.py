@@ -14,18 +14,16 @@ from framework.data.loading.loaders import DataLoader
 from framework.distributed.across_ranks import masked
 from framework.distributed.backends.base import Backend
 from framework.errors import entry
-from framework.evaluation.diagnostics import Diagnostics
+from framework.evaluation.diagnostics import Diagnostics, class_scores
 from framework.evaluation.predictions import PredictionWriter
 from framework.metrics.adapter import MetricAdapter
 from framework.step.forward import without_gradients
 from framework.step.loss_log import LossTotals, to_floats
 from framework.step.train_module import TrainModule
-from framework.step.transfer import to_device
+from framework.step.transfer import Transfer, to_host
 from framework.targets.outputs import per_sample_outputs
 from framework.utils.process_state import modes_of, scratch_buffers, set_modes
 from framework.utils.seeding import key, seed_all
-
-_CPU = torch.device("cpu")
 
 
 class _Scored(NamedTuple):
@@ -80,8 +78,8 @@ class Evaluator:
         """Write one row a sample, in the dataset's order. Return their number."""
 
         def keep(micro_batch: MicroBatch, output: Any, *_: Any) -> Any:
-            outputs = to_device(per_sample_outputs(output, len(micro_batch.indices)), _CPU)
-            return as_list(micro_batch.unread_ids), outputs, micro_batch.task
+            ids, outputs = to_host([micro_batch.unread_ids, per_sample_outputs(output, len(micro_batch.indices))])
+            return as_list(ids), outputs, micro_batch.task
 
         coordinator = self.backend.world.coordinator
         with (
@@ -96,13 +94,16 @@ class Evaluator:
         self, micro_batch: MicroBatch, output: Any, sums: dict[str, Any], batch: Any, batch_size: int
     ) -> _Scored:
         counts = self.train_module.counts(batch, len(micro_batch.indices), batch_size, self.train_module.loss_weights)
-        to_floats([sums, counts])
         adapters = {name: item for name, item in self.metrics.items() if item.for_task in (None, micro_batch.task)}
-        keys = {key for item in adapters.values() for key in item.output_keys}
-        outputs = to_device({key: entry(output, key, "output") for key in keys}, _CPU)
-        keys = {item.target_key for item in adapters.values()}
-        targets = to_device({key: entry(micro_batch.batch, key, "batch") for key in keys}, _CPU)
-        states = {name: item.state(item.read(outputs), targets[item.target_key]) for name, item in adapters.items()}
+        outputs = {key: entry(output, key, "output") for item in adapters.values() for key in item.output_keys}
+        targets = {item.target_key: entry(micro_batch.batch, item.target_key, "batch") for item in adapters.values()}
+        if (scores := class_scores(output, len(micro_batch.indices))) is not None:
+            outputs["scores"] = scores
+        targets |= {key: micro_batch.batch[key] for key in ("targets", "id") if key in micro_batch.batch}
+        sums, counts, output, targets = to_host([sums, counts, outputs, targets])
+        to_floats([sums, counts])
+        states = {name: item.state(item.read(output), targets[item.target_key]) for name, item in adapters.items()}
+        micro_batch = micro_batch._replace(batch={**micro_batch.batch, **targets})
         if self.backend.world.coordinator.rank == 0:
             self.diagnostics.consider(micro_batch, output)
         return _Scored(
@@ -118,14 +119,15 @@ class Evaluator:
         self, split: str, safe_point: Callable[[], None], keep: Callable[..., Any], scored: bool
     ) -> Generator[Any, None, None]:
         """On rank 0, what `keep` takes from each micro-batch of the split, in order. Other ranks get nothing."""
-        device = self.backend.world.device
+        transfer = Transfer(device := self.backend.world.device)
         with _evaluating(self.train_module), closing(self._one_pass(split)) as local_batches:
             for step, local_batch in enumerate(local_batches):
                 safe_point()
                 kept = {}
-                for micro_batch in local_batch.micro_batches:
+                for micro_batch, batch in zip(
+                    local_batch.micro_batches, transfer(local_batch.micro_batches), strict=True
+                ):
                     seed_all(key(self.seed, "evaluate", split, step, micro_batch.number), device)
-                    batch = to_device(micro_batch.batch, device)
                     with masked(self.train_module) if micro_batch.filler else nullcontext():
                         run = partial(self.train_module, batch, device.type, len(micro_batch.indices), scored=scored)
                         output, sums = without_gradients(run)

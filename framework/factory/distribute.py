@@ -11,6 +11,7 @@ from framework.distributed.backends.base import Backend
 from framework.distributed.sync_batchnorm import BATCH_NORMS, synchronise_batch_norms
 from framework.errors import SettingError
 from framework.factory.meta_init import Materialiser
+from framework.factory.recurrent import adapt_recurrent_layers
 from framework.factory.speed import use_channels_last, wants_channels_last
 from framework.step.train_module import TrainModule
 from framework.utils.console import log
@@ -19,6 +20,7 @@ from framework.utils.console import log
 def distribute(train_module: TrainModule, backend: Backend, settings: Training, run_type: str) -> nn.Module:
     """Return the module to call for a training pass."""
     _connect_ranks(train_module, backend, settings, run_type)
+    adapt_recurrent_layers(train_module, backend.world.device, settings.precision)
     fill = Materialiser(train_module, settings.seed) if settings.meta_init else lambda _: None
     channels_last = wants_channels_last(train_module.model, settings)
     convolutions = {module for module in train_module.model.modules() if isinstance(module, nn.Conv2d)}

@@ -16,6 +16,7 @@ from framework.data.loading.tasks import Tasks
 from framework.data.loading.workers import WorkerPool
 from framework.distributed.backends.base import Backend, World
 from framework.errors import SettingError
+from framework.utils import devices
 from framework.utils.console import log
 
 _MAX_AUTOMATIC_WORKERS = 8
@@ -24,9 +25,8 @@ _RESIDENT_SHARE = 0.1  # Of the GPU's memory. The rest is for activations and th
 
 def keep_on_device(readers: Iterable[SampleReader], settings: Training, world: World, teardown: ExitStack) -> None:
     """Move to the GPU the splits that can live there, while they take no more than their share of its memory."""
-    if world.device.type != "cuda" or settings.num_workers:
+    if settings.num_workers or not (room := _RESIDENT_SHARE * devices.memory(world.device)):
         return
-    room = _RESIDENT_SHARE * torch.cuda.get_device_properties(world.device).total_memory
     for reader in readers:
         if reader.whole_batches and isinstance(reader.dataset, InMemory) and reader.dataset.nbytes <= room:
             room -= reader.dataset.nbytes
@@ -42,8 +42,10 @@ def keep_on_device(readers: Iterable[SampleReader], settings: Training, world: W
 def loader_workers(reader: SampleReader, settings: Training, world: World) -> int:
     if (wanted := settings.num_workers) is not None:
         return wanted
-    if world.device.type == "cpu" or (isinstance(reader.dataset, InMemory) and reader.dataset.device == world.device):
-        return 0  # On a CPU, the cores are better spent on the model.
+    if not devices.has_streams(world.device) or (
+        isinstance(reader.dataset, InMemory) and reader.dataset.device == world.device
+    ):
+        return 0  # On a CPU, the cores are better spent on the model. A Mac would have to spawn its workers.
     return min(_MAX_AUTOMATIC_WORKERS, world.placement.cores - 1)
 
 
@@ -65,7 +67,9 @@ def build_loader(reader: SampleReader, settings: Training, backend: Backend, tra
 def _loader(reader: SampleReader, settings: Training, backend: Backend, training: bool) -> DataLoader:
     world = backend.world
     workers = loader_workers(reader, settings, world)
-    pool = WorkerPool(world.coordinator, workers, settings.worker_start_method, pin_memory=world.device.type == "cuda")
+    pool = WorkerPool(
+        world.coordinator, workers, settings.worker_start_method, pin_memory=devices.has_streams(world.device)
+    )
     splitter = MicroBatchSplitter(settings.micro_batch_size, world.coordinator.rank, world.coordinator.world_size)
     drop_last = training and settings.drop_last
     if drop_last and (fewest := min(_sizes(reader), default=settings.batch_size)) < settings.batch_size:

@@ -20,9 +20,10 @@ from framework.data.processors.base import collate
 from framework.errors import ConfigError, DataError, abridge, suggest
 from framework.public import PUBLIC
 from framework.step.forward import call_model, without_gradients
-from framework.step.transfer import to_device
+from framework.step.transfer import to_device, to_host
 from framework.targets.kinds import info_of, kind_of
 from framework.targets.outputs import per_sample_outputs, rows_of
+from framework.utils import devices
 from framework.utils.files import MODEL_FILE, RunFolder, read_json
 from framework.utils.process_state import restoring_randomness
 
@@ -76,7 +77,7 @@ class TrainedModel:
             if missing := processors.keys() - samples[0].keys():
                 raise ConfigError(f"The model needs {' and '.join(sorted(missing))} as well.") from None
             raise
-        outputs = to_device(per_sample_outputs(output, len(samples)), torch.device("cpu"))
+        outputs = to_host(per_sample_outputs(output, len(samples)))
         return rows_of(kind_of(info_of(self.info, task)).decode(outputs.get("scores")) | outputs)
 
     def _processors_of(self, task: str | None) -> Mapping[str, Any]:
@@ -108,6 +109,8 @@ def load_model(
 
     With `trust`, it may name any code, such as a project's. That is sought in `user_dir`, or where it was at training.
     """
+    if (kind := torch.device(device).type) in ("cuda", "mps") and not devices.accelerator(kind):
+        raise ConfigError(f"The device is {device}, but no such GPU is visible. Leave it out, to use the CPU.")
     file = _find_description(Path(path).expanduser())
     saved = read_json(file)
     specs = {key: saved.get(key) for key in ("model", "processors")}

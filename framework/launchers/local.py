@@ -1,6 +1,5 @@
 """The default launcher: this machine, or the processes that torchrun, SLURM, MPI, Horovod or Kubernetes started."""
 
-import torch
 from pydantic import PositiveInt
 
 from framework.config.resolved import Config
@@ -16,6 +15,7 @@ from framework.launchers.processes.prefork import PreforkedWorker, dismiss
 from framework.records.result import Result
 from framework.run.training import show_finished
 from framework.run.worker import run_worker
+from framework.utils import devices
 from framework.utils.console import log
 
 
@@ -102,7 +102,7 @@ def _match_workers_and_gpus(config: Config, workers: int) -> None:
         f"There are {workers} workers on a node with {gpus} GPUs. "
         f"Use --ntasks-per-node={gpus} or 1, and leave launcher.nproc_per_node out."
     )
-    if workers < gpus and workers < torch.cuda.device_count():
+    if workers < gpus and workers < devices.count():
         log.warning(message)
     elif workers > gpus and (settings.backend or {}).get("transport") != "gloo":
         raise ConfigError(message)

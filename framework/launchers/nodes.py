@@ -3,13 +3,10 @@
 import os
 from dataclasses import dataclass
 
-import torch
-
 from framework.config.resolved import Config
 from framework.config.schema import Training, components_of
 from framework.distributed.control.address import RendezvousAddress
 from framework.distributed.environment import read_topology
-from framework.distributed.placement import choose_device
 from framework.distributed.signals import handling_stop_signals, pausing_descendants
 from framework.distributed.topology import Topology
 from framework.errors import ConfigError, SettingError
@@ -18,6 +15,7 @@ from framework.launchers.processes.group import WorkerGroup
 from framework.launchers.processes.prefork import PreforkedWorker
 from framework.records import resume
 from framework.records.result import Result
+from framework.utils import devices
 
 
 @dataclass(frozen=True)
@@ -45,9 +43,9 @@ class Node:
 
 
 def workers_for(requested: int | None, settings: Training, components: Components) -> int:
-    gpus = torch.cuda.device_count()
-    on_gpu = choose_device(settings.device, 0, gpus) != "cpu"
-    return requested or min(gpus if on_gpu else 1, _world_limit(components) or gpus or 1)
+    devices.choose(settings.device)  # It refuses one that is absent.
+    gpus = devices.count(settings.device)
+    return requested or min(gpus or 1, _world_limit(components) or gpus or 1)
 
 
 def check_world(world_size: int, components: Components) -> None:

@@ -107,7 +107,7 @@ class TransformersModel(nn.Module):
             raise SettingError(f"model.inputs.{key}", f"the batch has no '{key}'. {suggest(key, batch)}")
         renamed = {self._inputs.get(key, key): value for key, value in batch.items()}
         if isinstance(mask := renamed.get("attention_mask"), Tensor) and mask.dtype == torch.bool and mask.dim() == 2:
-            renamed["attention_mask"] = mask.long()  # As tokenizers give it. Some models subtract it from 1.
+            renamed["attention_mask"] = transformers_zoo.attention_mask(self.network, mask)
         output = self.network(**{key: value for key, value in renamed.items() if key in self._accepted})
         for key in self._named_outputs.keys() - output.keys() if is_complete else ():
             raise SettingError(f"model.outputs.{key}", f"the model gives no '{key}'. {suggest(key, output)}")

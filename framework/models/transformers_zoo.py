@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from framework.data.builder import Needs
 from framework.errors import abridge, suggest
@@ -14,6 +15,8 @@ from framework.utils.pretrained import fetching
 
 # Keys that can name code to download and run. A saved model's config is not trusted with them.
 _NAMING_CODE = ("auto_map", "attn_implementation", "experts_implementation", "quantization_config", "use_kernels")
+_TAKING_WHOLE_MASKS = ("bert", "camembert", "distilbert", "electra", "roberta", "xlm-roberta")
+_MASKED = -30_000  # Added to a score. Half precision holds it too.
 
 
 def library() -> Any:
@@ -87,6 +90,17 @@ def text_needs(name: str | None, settings: Mapping[str, Any] | None, defaults: M
         {"max_length": config.max_position_embeddings - 2} if getattr(config, "max_position_embeddings", 0) > 4 else {}
     )
     return {"text": ({"tokenizer": name} if name else {}) | most}
+
+
+def attention_mask(network: Any, mask: Tensor) -> Tensor:
+    """Given a mask of two dimensions, the library looks whether it masks anything, and so waits for the GPU."""
+    if (
+        mask.is_cpu
+        or network.config.model_type not in _TAKING_WHOLE_MASKS
+        or getattr(network.config, "is_decoder", False)
+    ):
+        return mask.long()  # As tokenizers give it. Some models subtract it from 1.
+    return (~mask[:, None, None, :]).to(network.dtype) * _MASKED
 
 
 def check_vocabulary(network: Any, vocab_size: int | None) -> None:

@@ -4,6 +4,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from framework.checkpoint.rule_state import restore_rule_beside
 from framework.checkpoint.weights import load_for_evaluation
 from framework.data.builder import SPLITS
@@ -43,7 +45,7 @@ def evaluate(job: Job) -> Result:
     job.log_to(output)
     backend = job.start_backend(world)
     distribute(train_module, backend, settings.training, settings.run_type)
-    _load(job, train_module, Path(plan.source), plan.is_own)
+    _load(job, train_module, Path(plan.source), backend.world.device, plan.is_own)
     batching = settings.training
     if predicting and data.may_reorder and any("id" not in keys for keys in data.keys[split].values()):
         batching = batching.model_copy(update={"micro_batch_size": 1})  # Only then is each row's sample known.
@@ -72,14 +74,14 @@ def evaluate(job: Job) -> Result:
     return announce(results, output)
 
 
-def _load(job: Job, train_module: TrainModule, source: Path, trusted: bool) -> None:
+def _load(job: Job, train_module: TrainModule, source: Path, device: torch.device, trusted: bool) -> None:
     """A run that is still training may prune the checkpoint while it is read; there is then a newer one."""
     for attempts_left in reversed(range(_LOAD_ATTEMPTS)):
         with job.coordinator.no_timeout():
             weights = Path(job.coordinator.on_rank_zero("find weights", lambda: str(find_weights(source))))
         try:
             load_for_evaluation(train_module.model, train_module.losses, weights, trusted)
-            restore_rule_beside(train_module.rule, job.config.settings.update_rule, weights, trusted)
+            restore_rule_beside(train_module.rule, job.config.settings.update_rule, weights, device, trusted)
             loaded = True
         except Exception:
             if weights.exists() or not attempts_left:

@@ -13,13 +13,14 @@ from framework.config.resolved import Config
 from framework.config.schema import Training
 from framework.distributed.backends.base import Backend, World
 from framework.distributed.control.coordinator import Coordinator
-from framework.distributed.placement import choose_device, find_placement
+from framework.distributed.placement import find_placement
 from framework.factory.components import Components
 from framework.factory.datasets import Data, load_data
 from framework.factory.pretrained import decide
 from framework.factory.targets import with_target_kinds
 from framework.records.init_from import inherited_words, recorded_decisions
 from framework.records.result import Result, describe
+from framework.utils import devices
 from framework.utils.console import file_output, log
 from framework.utils.files import RunFolder
 
@@ -36,11 +37,15 @@ class Job:
         """Wait for every rank to start, and take this rank's share of its machine."""
         topology, settings = self.coordinator.topology, self.config.settings
         placement = find_placement(self.coordinator)
-        device = choose_device(settings.training.device, topology.local_rank, torch.cuda.device_count())
+        device = devices.choose(settings.training.device, topology.local_rank)
+        if settings.training.device == "auto" and devices.accelerator("mps"):
+            log.info("Training on the CPU. For this Mac's GPU, set training.device=mps.")
         prepares = placement.leads_node if settings.distributed.prepare_on == "node" else topology.rank == 0
-        world = World(self.coordinator, placement, torch.device(device), prepares)
-        if world.device.type == "cuda" and torch.cuda.is_initialized():
-            self.teardown.callback(torch.cuda.set_device, torch.cuda.current_device())
+        world = World(self.coordinator, placement, device, prepares)
+        devices.activate(device, self.teardown)
+        devices.check_precision(device, settings.training.precision)
+        if settings.training.tf32 != "auto":
+            devices.allow_tf32(settings.training.tf32, self.teardown)
         _configure_torch(settings.training, world)
         return world
 
@@ -89,8 +94,6 @@ def _configure_torch(settings: Training, world: World) -> None:
     threads = torch.get_num_threads()
     # Also to the same number: after a fork this renews torch's thread pool, which autograd's threads would race to do.
     torch.set_num_threads(threads if "OMP_NUM_THREADS" in os.environ else min(threads, world.placement.cores))
-    if world.device.type == "cuda":
-        torch.cuda.set_device(world.device)
     if settings.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)

@@ -16,7 +16,7 @@ from framework.distributed.control.coordinator import Coordinator
 from framework.distributed.control.state import Limits
 from framework.distributed.signals import acknowledge, handling_stop_signals
 from framework.distributed.topology import Topology
-from framework.errors import ConfigError, DataError, Failure, Interrupted, LockstepError
+from framework.errors import ConfigError, DataError, Failure, Interrupted, LockstepError, SettingError
 from framework.factory.components import Components
 from framework.records.result import Result
 from framework.run.doctor import diagnose
@@ -25,6 +25,7 @@ from framework.run.job import Job
 from framework.run.summary import inspect_data
 from framework.run.training import TrainingRun
 from framework.utils.console import screen_output, show_error
+from framework.utils.devices import is_out_of_memory
 
 TEARDOWN_SECONDS = 6  # After a failure. The main thread may be in a collective or a download that never returns.
 FINISHED_TEARDOWN_SECONDS = 120
@@ -82,7 +83,24 @@ def _work(job: Job) -> Result:
         return diagnose(job)
     if job.config.inspects:
         return inspect_data(job, job.config.inspects)
-    return TrainingRun(job).run() if job.config.settings.run_type == "train" else evaluate(job)
+    try:
+        return TrainingRun(job).run() if job.config.settings.run_type == "train" else evaluate(job)
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        raise _out_of_memory(job, error) from error
+
+
+def _out_of_memory(job: Job, error: RuntimeError) -> SettingError:
+    training = job.config.settings.training
+    size = min(training.micro_batch_size or training.batch_size, training.batch_size)
+    size = size if training.micro_batch_size else -(-size // job.coordinator.world_size)
+    remedy = "Try training.precision=bf16, or several GPUs with backend=fsdp."
+    if size > 1:
+        remedy = f"Set training.micro_batch_size={size // 2}; each update keeps its {training.batch_size} samples."
+    cause = ". ".join(str(error).split(". ")[:2])
+    message = f"rank {job.coordinator.rank} ran out of memory, with micro-batches of {size}: {cause:.200}.\n{remedy}"
+    return SettingError("training.micro_batch_size", message)
 
 
 def _shared_settings(config: Config) -> dict[str, object]:

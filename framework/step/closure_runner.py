@@ -23,7 +23,7 @@ class ClosureRunner(StepRunner):
             if before_step:
                 before_step(name)
             scales = self._scales(weights, [loss.counts for loss in losses], local_batch.size)
-            total = torch.zeros((), dtype=torch.float64, device=self._device)
+            total = torch.zeros((), device=self._device)
             for key, value in (pair for loss in losses for pair in loss.sums.items()):
                 total += value * scales[loss_name(key)]
             self.backend.all_reduce(total)

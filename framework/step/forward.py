@@ -15,6 +15,7 @@ from framework.data.items import positional_inputs
 from framework.errors import SettingError, abridge
 from framework.losses.tensor_loss import TensorLoss
 from framework.step.transfer import map_leaves
+from framework.utils.devices import is_out_of_memory
 
 T = TypeVar("T")
 
@@ -87,7 +88,7 @@ def _model_problem(model: nn.Module, arguments: list[Any], got_dict: bool, error
         return f"{forward} cannot take the items, which give it {given}.\n{remedy}"
     if got_dict and ("batch" in signature.parameters or not _GOT_A_DICT.search(str(error))):
         return None
-    if isinstance(error, torch.OutOfMemoryError) or not (got_dict or _GOT_OTHER_TENSORS.search(str(error))):
+    if is_out_of_memory(error) or not (got_dict or _GOT_OTHER_TENSORS.search(str(error))):
         return None
     if not got_dict and not isinstance(error, TypeError | IndexError):
         remedy = "Fit the model's sizes to the items, or the items' shape and type to the model."
@@ -95,7 +96,7 @@ def _model_problem(model: nn.Module, arguments: list[Any], got_dict: bool, error
 
 
 def _loss_problem(loss: nn.Module, output: Output, batch: Batch, error: Exception) -> str | None:
-    if isinstance(loss, TensorLoss) and not isinstance(error, torch.OutOfMemoryError):
+    if isinstance(loss, TensorLoss) and not is_out_of_memory(error):
         found = {"scores": output.get(loss.output_key), "targets": batch.get(loss.target_key)}
         given = " and ".join(f"{name} {_described(value)}" for name, value in found.items() if value is not None)
         return f"{getattr(loss.loss, '__name__', type(loss.loss).__name__)} cannot take {given}: {_cause(error)}"

@@ -12,6 +12,7 @@ from framework.data.loading.batches import as_list
 from framework.distributed.backends.base import Backend
 from framework.errors import Failure, RunFailed, abridge
 from framework.step.train_module import loss_name
+from framework.utils.devices import fetch
 
 MAX_PENDING_UPDATES = 500
 
@@ -44,9 +45,12 @@ class LossTotals:
 def to_floats(mappings: Iterable[dict[str, Any]]) -> None:
     """Replace the tensors in these dicts by numbers, with one wait for the device."""
     slots = [(mapping, key) for mapping in mappings for key, value in mapping.items() if torch.is_tensor(value)]
-    if slots:
-        numbers = torch.stack([mapping[key].reshape(()).double() for mapping, key in slots]).tolist()
-        for (mapping, key), number in zip(slots, numbers, strict=True):
+    kinds: dict[tuple[torch.device, torch.dtype], list[tuple[dict[str, Any], str]]] = {}
+    for mapping, key in slots:
+        kinds.setdefault((mapping[key].device, mapping[key].dtype), []).append((mapping, key))
+    stacked = fetch([torch.stack([mapping[key].reshape(()) for mapping, key in own]) for own in kinds.values()])
+    for own, numbers in zip(kinds.values(), stacked, strict=True):
+        for (mapping, key), number in zip(own, numbers.double().tolist(), strict=True):
             mapping[key] = number
 
 

@@ -17,6 +17,7 @@ from framework.optim.optimizers import Optimizers
 from framework.step.loss_log import MicroBatchLoss
 from framework.step.train_module import Scales, Sums, TrainModule
 from framework.step.transfer import Transfer
+from framework.utils.devices import send
 from framework.utils.process_state import scratch_buffers
 from framework.utils.seeding import key, seed_all
 
@@ -130,5 +131,5 @@ class StepRunner:
     def _total(self, counts: list[Any]) -> Tensor:
         total = sum(counts[1:], counts[0]) if counts else 0
         if isinstance(total, Tensor):
-            return total.to(self._device, torch.float32).reshape(())
+            return send(total.float(), self._device).reshape(()) if total.is_cpu else total.float().reshape(())
         return torch.full((), float(total), dtype=torch.float32, device=self._device)

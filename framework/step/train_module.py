@@ -1,7 +1,6 @@
 """The model, its losses and its update rule as one module: what a backend wraps, and a checkpoint holds."""
 
 from collections.abc import Callable, Collection, Mapping
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -12,8 +11,8 @@ from framework.data.loading.batches import task_of
 from framework.errors import SettingError, abridge
 from framework.losses.reduction import ReducedLoss, sum_from_mean
 from framework.step.forward import as_output, call_loss, call_model
+from framework.utils.devices import PRECISIONS, autocast
 
-PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 Sums = dict[str, Tensor]  # By a loss's name, or by `name/part` for a loss that gives several.
 Scales = Mapping[str, Tensor | float]  # For each loss, its weight divided by its count over the whole update.
 
@@ -60,7 +59,7 @@ class TrainModule(nn.Module):
 
         The batch comes first and the rule runs in here, because DDP, FSDP and XLA hook this call.
         """
-        with torch.autocast(device_type, self._dtype) if self._dtype else nullcontext():
+        with autocast(device_type, self._dtype):
             if scales is None:
                 return self._run(batch, samples, None, tuple(self.losses) if scored else ())
             _, sums = (self._compiled or self._run)(batch, samples, phase, tuple(scales))

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from framework.contracts import Batch
 from framework.data.loading.batches import MicroBatch
+from framework.utils import devices
 
 _UPDATES_AHEAD = 3
 
@@ -37,10 +38,16 @@ def to_device(value: Any, device: torch.device) -> Any:
 
     def move(leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
-            return leaf.to(device, non_blocking=device.type == "cuda")
+            return devices.move(leaf, device)
         return leaf.to(device) if callable(getattr(leaf, "to", None)) else leaf
 
     return map_leaves(value, move)
+
+
+def to_host(value: Any) -> Any:
+    """With one wait for the device."""
+    copies = iter(devices.fetch(tensors_in(value)))
+    return map_leaves(value, lambda leaf: next(copies) if isinstance(leaf, Tensor) else to_device(leaf, devices.CPU))
 
 
 class Transfer:
@@ -48,27 +55,28 @@ class Transfer:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._queued: deque[torch.cuda.Event] = deque()
+        self._stream = torch.Stream(device) if devices.has_streams(device) else None
+        self._queued: deque[torch.Event] = deque()
+        self.overlaps = True
 
     def __call__(self, micro_batches: list[MicroBatch]) -> list[Batch]:
         batches = [micro_batch.batch for micro_batch in micro_batches]
         if self._stream is None:
             return [to_device(batch, self._device) for batch in batches]
-        main = torch.cuda.current_stream(self._device)
+        main = torch.accelerator.current_stream(self._device)
         # The host may run ahead, but not far: each update in the queue holds its batch in the GPU's memory.
         self._queued.append(main.record_event())
         if len(self._queued) > _UPDATES_AHEAD:
             self._queued.popleft().synchronize()
-        if any(tensor.is_cpu for tensor in tensors_in(batches)):
-            with torch.cuda.stream(self._stream):
+        if self.overlaps and any(tensor.is_cpu for tensor in tensors_in(batches)):
+            with self._stream:
                 batches = map_leaves(batches, lambda leaf: self._copy(leaf, main))
             main.wait_stream(self._stream)
         return [to_device(batch, self._device) for batch in batches]
 
-    def _copy(self, leaf: Any, user: torch.cuda.Stream) -> Any:
+    def _copy(self, leaf: Any, user: torch.Stream) -> Any:
         if not isinstance(leaf, Tensor) or not leaf.is_cpu or leaf.layout != torch.strided:
             return leaf
-        copy = leaf.to(self._device, non_blocking=True)
+        copy = devices.move(leaf, self._device)
         copy.record_stream(user)
         return copy

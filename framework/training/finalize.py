@@ -27,7 +27,9 @@ def finalize(trainer: Trainer, folder: RunFolder, description: Mapping[str, Any]
         log.info(f"Using the weights of update {update_of(chosen)}, the best on val.")
         with trainer.checkpointer.backend.plain_state():
             load_for_evaluation(state.train_module.model, state.train_module.losses, chosen, trusted=True)
-            restore_rule_beside(state.train_module.rule, state.rule_spec, chosen, trusted=True)
+            restore_rule_beside(
+                state.train_module.rule, state.rule_spec, chosen, state.callbacks.state.device, trusted=True
+            )
     results = {}
     with state.callbacks.evaluation_weights_in_place() if is_last else nullcontext():
         if "val" in trainer.evaluator.loaders:

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from framework.checkpoint.format import Keys, SavedState, dtype_of, shape_of
+from framework.checkpoint.format import Keys, SavedState, dtype_of, on_host, put_on, shape_of
 from framework.checkpoint.rule_state import restore_rule, rule_state
 from framework.checkpoint.weights import fit_buffers, load_into
 from framework.config.schema import Training
@@ -80,13 +80,18 @@ class TrainingState:
     def state_dict(self) -> dict[str, Any]:
         weights = self.train_module.state_dict()
         stand_ins = {f"model.{name}": tensor for name, tensor in self.callbacks.evaluation_weights().items()}
+        own = {
+            "update_rule": rule_state(self.train_module.rule, self.rule_spec),
+            "callbacks": self.callbacks.state_dict(),
+        }
+        is_on_device = self.callbacks.state.device.type != "cpu"
         return {
             "weights": weights,
+            **own,
+            "on_host": {name: on_host(part) for name, part in own.items() if is_on_device},
             **self.optimizers.state_dict(),
-            "update_rule": rule_state(self.train_module.rule, self.rule_spec),
             "switches": self._switches.state_dict(),
             "rates": self.last_rates,
-            "callbacks": self.callbacks.state_dict(),
             "evaluated": {**weights, **stand_ins},  # The same tensors again, which are stored once.
             "progress": asdict(self.progress) | {"last_rate": self.last_rates.get("lr", 0.0)},
             "best": asdict(self.early_stopping.best),
@@ -119,7 +124,8 @@ class TrainingState:
         weights = {name: value for name, value in metadata["weights"].items() if not name.startswith("rule.")}
         of_rule = {name: value for name, value in own.items() if name.startswith("rule.")}
         self._load_weights(saved.read(weights, template) | of_rule, checkpoint)
-        restore_rule(self.train_module.rule, self.rule_spec, saved)
+        device = self.callbacks.state.device
+        restore_rule(self.train_module.rule, self.rule_spec, saved, device)
         position = dict(metadata["progress"])
         self.last_rates = {"lr": position.pop("last_rate")}
         self.progress, self.last_rates = Progress(**position), metadata.get("rates", self.last_rates)
@@ -128,7 +134,8 @@ class TrainingState:
         # Other hooks run again at a resume, and set what they need.
         if "switches" in metadata and (self.rule_spec or any(map(self.callbacks.has, _EPOCH_HOOKS))):
             self._switches.load_state_dict(metadata["switches"])
-        self.callbacks.load_state_dict(saved.read(metadata["callbacks"], template))
+        kept = metadata.get("on_host", {}).get("callbacks")
+        self.callbacks.load_state_dict(put_on(device, saved.read(metadata["callbacks"], template), kept))
         self.losses.window = LossTotals(**metadata["window"])
         if self.early_stopping.is_on and metadata["watched"] == self.early_stopping.settings.metric:
             self.early_stopping.best = Best(**metadata["best"])

@@ -24,7 +24,8 @@ class _Screen(logging.Handler):
         warning = record.levelno >= logging.WARNING
         with suppress(OSError):  # A closed terminal must not end the run before it saves.
             stream = sys.stderr if warning else sys.stdout
-            stream.write(("Warning: " if warning else "") + record.getMessage() + "\n")
+            line, encoding = "Warning: " * warning + record.getMessage(), getattr(stream, "encoding", None) or "utf-8"
+            stream.write(line.encode(encoding, "backslashreplace").decode(encoding) + "\n")
             stream.flush()
 
 
@@ -44,7 +45,7 @@ def screen_output(is_main_process: bool) -> Iterator[None]:
 @contextmanager
 def file_output(path: Path) -> Iterator[None]:
     path.parent.mkdir(parents=True, exist_ok=True)
-    handler = logging.FileHandler(path, encoding="utf-8")
+    handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
     log.addHandler(handler)
     try:

@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from framework.utils.imports import optional
+from framework.utils import devices
 
 T = TypeVar("T")
 
@@ -42,10 +42,8 @@ def seed_all(seed: int, device: torch.device | None = None) -> None:
     torch.default_generator.manual_seed(seed)
     np.random.seed(seed >> 31)
     random.seed(seed)
-    if device is not None and device.type == "cuda":
-        torch.cuda.manual_seed(seed)
-    elif device is not None and device.type == "xla":
-        optional("torch_xla").manual_seed(seed)
+    if device is not None and device.type != "cpu":
+        devices.seed(device, seed)
 
 
 class SparingSeeder:
@@ -104,9 +102,4 @@ class Draws:
         return mix(streams[:, None] + steps).reshape(len(streams), *shape)
 
     def _on_device(self, values: NDArray[np.generic]) -> Tensor:
-        return send(torch.from_numpy(values), self._device)
-
-
-def send(small: Tensor, device: torch.device) -> Tensor:
-    """Copy to the device without waiting for the work that is queued there."""
-    return small.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else small
+        return devices.send(torch.from_numpy(values), self._device)

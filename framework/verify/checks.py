@@ -6,14 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-import torch
-
 from framework.config.resolved import Config
 from framework.data.loading.sampler import MicroBatchSplitter
 from framework.distributed.across_ranks import AcrossRanks
 from framework.errors import LockstepError
 from framework.factory.components import Components, experiment_scope
 from framework.launchers.processes.prefork import PreforkedWorker
+from framework.utils import devices
 from framework.verify.trials import Difference, Trace, Trials, compare
 
 Verdict = Literal["ok", "warning", "FAULT"]
@@ -64,7 +63,10 @@ class Verification:
         # Fixed micro-batches for all trials, so that what they leave of a difference is a fault and not a known limit.
         pinned = settings.micro_batch_size or -(-settings.batch_size // workers)
         self._micro = None if settings.sync_batchnorm or _has_loss_across_ranks(components) else pinned
-        on_gpu = settings.device != "cpu" and torch.cuda.device_count() >= workers
+        with experiment_scope(config):
+            devices.choose(settings.device)
+        gpus = devices.count(settings.device)
+        on_gpu, self.too_few_gpus = gpus >= workers, gpus if gpus < workers else 0
         self._recut = 1e-2 if settings.precision == "fp32" else 1e-1
         self._same = self._recut if on_gpu and not settings.deterministic else 0.0
         self._relaid = self._recut if self._micro is None else max(self._same, self._recut / 100)

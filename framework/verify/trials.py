@@ -17,6 +17,7 @@ from framework.config.schema import Settings
 from framework.errors import Interrupted
 from framework.launchers.processes.prefork import PreforkedWorker
 from framework.launchers.start import start
+from framework.utils import devices
 from framework.utils.process_state import restoring_process_state
 
 Trace = dict[int, list[dict[str, Any]]]  # Update -> each rank's record.
@@ -62,7 +63,7 @@ class Trials:
         values["checkpoint"] |= {"resume": "force", "max_to_keep": 1}  # The probe's arguments change at each stop.
         values["distributed"]["timeout"] = min(values["distributed"]["timeout"], _HANG_SECONDS)
         values["training"] |= {"micro_batch_size": micro, "evaluation_interval": _NEVER, "max_minutes": None}
-        if torch.cuda.device_count() < self.workers:
+        if devices.count(self.config.settings.training.device) < self.workers:
             values["training"]["device"] = "cpu"
         return self.config.model_copy(update={"settings": Settings.model_validate(values), "quiet": True})
 

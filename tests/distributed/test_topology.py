@@ -1,10 +1,12 @@
 import socket
 
 import pytest
+import torch
 
 from framework.distributed.environment import read_topology, slurm_gpus_on_node, unused_slurm_nodes
-from framework.distributed.placement import choose_device, place
+from framework.distributed.placement import place
 from framework.errors import ConfigError
+from framework.utils import devices
 from framework.utils.network import addresses_of
 from tests.support import runs
 
@@ -128,11 +130,14 @@ def test_open_mpi_variables_alone_name_the_missing_setting(tmp_path, monkeypatch
         runs.train(tmp_path / "run")
 
 
-def test_a_task_that_sees_one_gpu_uses_it_whatever_its_local_rank():
-    assert [choose_device("auto", local_rank, 1) for local_rank in range(4)] == ["cuda:0"] * 4
-    assert [choose_device("auto", local_rank, 4) for local_rank in range(4)] == [f"cuda:{n}" for n in range(4)]
-    with pytest.raises(ConfigError, match="no GPU is visible"):
-        choose_device("cuda", 0, 0)
+def test_a_task_that_sees_one_gpu_uses_it_whatever_its_local_rank(monkeypatch):
+    monkeypatch.setattr("torch.accelerator.current_accelerator", lambda: torch.device("cuda"))
+    for visible, expected in ((1, [0] * 4), (4, [0, 1, 2, 3])):
+        monkeypatch.setattr("torch.cuda.device_count", lambda visible=visible: visible)
+        assert [str(devices.choose("auto", local_rank)) for local_rank in range(4)] == [f"cuda:{n}" for n in expected]
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 0)
+    with pytest.raises(ConfigError, match="no such GPU is visible"):
+        devices.choose("cuda")
 
 
 def member(host, cpus, addresses=("127.0.0.1", "127.0.0.1"), quota=None):

@@ -17,6 +17,7 @@ from framework.distributed.backends.support.flat_gradients import FlatGradients
 from framework.distributed.control.coordinator import Coordinator
 from framework.distributed.placement import Placement
 from framework.errors import ConfigError
+from framework.utils import devices
 
 
 @dataclass(frozen=True)
@@ -145,12 +146,12 @@ class Backend:
         with self._undoing:
             if train_module is not None:
                 train_module.zero_grad()
-                if self.world.device.type == "cuda":
+                if self.world.device.type not in ("cpu", "xla"):
                     # After an error on the device, every call raises it again, which must not replace the first cause.
                     with suppress(RuntimeError) if failed else nullcontext():
                         train_module.cpu()
                         gc.collect()
-                        torch.cuda.empty_cache()
+                        devices.release_memory(self.world.device)
 
     @property
     def _undoing(self) -> ExitStack:
@@ -192,8 +193,8 @@ class Backend:
         for members in by_type.values():
             flat = torch.cat([tensor.flatten() for tensor in members])
             self.broadcast(flat.view(torch.uint8), 0)
-            for tensor, part in zip(members, flat.split([tensor.numel() for tensor in members]), strict=True):
-                tensor.copy_(part.view_as(tensor))
+            parts = flat.split([tensor.numel() for tensor in members])
+            torch._foreach_copy_(members, [part.view_as(tensor) for tensor, part in zip(members, parts, strict=True)])
 
 
 def _set_variable(name: str, value: object) -> None:

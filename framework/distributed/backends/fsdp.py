@@ -56,6 +56,9 @@ class FSDP(ProcessGroupBackend):
             """A unit is sharded as soon as it has values, so no rank ever holds the whole model."""
             visited.add(module)
             materialise(module)
+            if isinstance(module, nn.RNNBase):
+                # On CUDA it would move the gathered weights into cuDNN's buffer, which FSDP never fills again.
+                module.flatten_parameters = _leave_in_place  # type: ignore[method-assign]
             for parameter in module.parameters(recurse=False):
                 if not parameter.is_contiguous():
                     parameter.data = parameter.data.contiguous()
@@ -133,6 +136,10 @@ def _refuse_gradient_hooks(module: nn.Module) -> None:
             f"backend=fsdp would drop the gradient hooks of {abridge(hooked, 3)}. Use backend=ddp, or change the "
             "weight in forward, as torch.nn.utils.parametrize does."
         )
+
+
+def _leave_in_place() -> None:
+    pass
 
 
 def _kept_whole(module: nn.Module) -> set[Any]:

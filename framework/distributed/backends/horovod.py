@@ -44,13 +44,21 @@ class Horovod(Backend):
 
     def all_reduce(self, tensor: Tensor) -> None:
         # Horovod cannot sum bf16, and takes only what is contiguous.
-        summed = tensor.detach().to(torch.float32 if tensor.dtype == torch.bfloat16 else tensor.dtype).contiguous()
+        dtype = torch.float32 if tensor.dtype == torch.bfloat16 else tensor.dtype
+        summed = tensor.detach().to(self._device_for(tensor), dtype).contiguous()
         self._await(self._hvd.allreduce_async_(summed, name=_name(summed), op=self._hvd.Sum))
-        if summed.data_ptr() != tensor.data_ptr():
+        if (summed.device, summed.dtype) != (tensor.device, tensor.dtype) or not tensor.is_contiguous():
             tensor.copy_(summed)
 
     def broadcast(self, data: Tensor, source: int) -> None:
-        self._await(self._hvd.broadcast_async_(data, source, name=f"{_name(data)} from {source}"))
+        sent = data.to(self._device_for(data))
+        self._await(self._hvd.broadcast_async_(sent, source, name=f"{_name(data)} from {source}"))
+        if sent is not data:
+            data.copy_(sent)
+
+    def _device_for(self, tensor: Tensor) -> torch.device:
+        """A Horovod that was built without CUDA, as by tools/install-horovod, sums on the host."""
+        return tensor.device if tensor.is_cuda and self._hvd.cuda_built() else torch.device("cpu")
 
     def _await(self, handle: int) -> None:
         """Horovod's own wait keeps a core busy, and never ends if the other rank has frozen."""

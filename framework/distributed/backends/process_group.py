@@ -11,7 +11,7 @@ import torch.distributed.nn  # Imported later, it would bind our group as a defa
 from torch import Tensor
 
 from framework.distributed.backends.base import Backend, World
-from framework.errors import ConfigError
+from framework.errors import ConfigError, SettingError
 from framework.utils.network import interface_of
 
 Transport = Literal["auto", "gloo", "nccl"]
@@ -31,6 +31,9 @@ class ProcessGroupBackend(Backend):
         coordinator, on_gpu = world.coordinator, world.device.type == "cuda"
         if self._transport == "nccl" and not on_gpu:
             raise ConfigError("backend.transport: nccl needs GPUs. Use auto or gloo.")
+        if world.device.type not in ("cpu", "cuda"):
+            message = f"backend {type(self).__name__} cannot sum gradients on {world.device.type}."
+            raise SettingError("training.device", f"{message} Use one worker and backend=single, or the cpu.")
         self._uses_nccl = on_gpu and self._transport != "gloo"
         if self._uses_nccl:
             self._refuse_shared_gpus()
@@ -111,5 +114,5 @@ class ProcessGroupBackend(Backend):
         if len(set(gpus)) < len(gpus):
             raise ConfigError(
                 f"{len(gpus)} workers have only {len(set(gpus))} GPUs, and NCCL needs one each.\n"
-                "Start fewer workers, or let them share with backend=ddp backend.transport=gloo."
+                "Start fewer workers, set training.device=cpu, or share with backend=ddp backend.transport=gloo."
             )

@@ -33,7 +33,7 @@ class XLA(Single):
             yield "training.precision", "backend=xla has no loss scaling. Use bf16."
         if training.compile:
             yield "training.compile", "backend=xla compiles every update itself. Turn this off."
-        if training.device == "cuda":
+        if training.device in ("cuda", "mps"):
             yield "training.device", "backend=xla takes the device that PJRT_DEVICE names. Use auto."
 
     def setup(self, world: World) -> None:

@@ -106,7 +106,8 @@ class TransformersEncoder(Encoder):
 
     def forward(self, batch: Batch) -> Encoded:
         mask = read(batch, "text_mask")
-        output = self.network(input_ids=read(batch, "input_ids"), attention_mask=mask.long() if self._masks else None)
+        attention_mask = transformers_zoo.attention_mask(self.network, mask) if self._masks else None
+        output = self.network(input_ids=read(batch, "input_ids"), attention_mask=attention_mask)
         return Encoded(output.last_hidden_state, mask, self._pooled(output, mask))
 
     def _pooled(self, output: Any, mask: Tensor) -> Any:

@@ -10,6 +10,7 @@ from framework.models.base import Composed, encode, size_of, words_of
 from framework.models.encoders.base import read
 from framework.models.encoders.text import TransformersEncoder
 from framework.models.heads import HeadMap, Heads, States
+from framework.models.transformers_zoo import attention_mask
 
 
 class MMBT(Composed):
@@ -41,7 +42,7 @@ class MMBT(Composed):
         positions = torch.cat([torch.arange(part.shape[1], device=words.device) for part in parts])
         inputs = {
             "inputs_embeds": torch.cat(parts, 1),
-            "attention_mask": torch.cat([read(batch, "text_mask"), image.mask], 1),
+            "attention_mask": attention_mask(network, torch.cat([read(batch, "text_mask"), image.mask], 1)),
             "position_ids": (positions + self._first_position).expand(len(words), -1),
         }
         if self._has_segments:

@@ -208,3 +208,5 @@ class GraphRunner(StepRunner):
             extra=EVERY_RANK if rank == 0 else FILE_ONLY,
         )
         self._gave_up, self._recordings = True, {}
+        # After a failed capture, older torch believes that it goes on, and frees no block that two streams have used.
+        self._transfer.overlaps = False

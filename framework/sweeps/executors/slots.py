@@ -50,9 +50,9 @@ def allocation_slots(nodes: int, at_once: int | None) -> list[Slot]:
 
 
 def visible_gpus() -> list[str]:
-    import torch
+    from framework.utils import devices
 
-    count, listed = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
+    count, listed = devices.count("cuda"), os.environ.get("CUDA_VISIBLE_DEVICES")
     return [name.strip() for name in listed.split(",")][:count] if listed else [str(number) for number in range(count)]
 
 

@@ -39,8 +39,11 @@ class EMA:
 
     def after_update(self, run: RunState) -> None:
         current = run.model.state_dict()
+        kinds: dict[type, list[tuple[Tensor, Tensor]]] = {}  # Sharded tensors cannot be in one list with whole ones.
         for name, average in self._averages.items():
-            average.lerp_(current[name].to(average.dtype), 1 - self._decay)
+            kinds.setdefault(type(average), []).append((average, current[name].to(average.dtype)))
+        for pairs in kinds.values():
+            torch._foreach_lerp_([average for average, _ in pairs], [own for _, own in pairs], 1 - self._decay)
 
     def evaluation_weights(self) -> dict[str, Tensor]:
         return {name: average.to(self._dtypes.get(name, average.dtype)) for name, average in self._averages.items()}

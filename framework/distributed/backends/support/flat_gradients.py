@@ -42,16 +42,14 @@ class _Buffer:
 
     def sum(self, all_reduce: Callable[[Tensor], None]) -> None:
         self._used.fill_(1)
-        has_all = True
-        for number, (parameter, view) in enumerate(zip(self._parameters, self._views, strict=True)):
-            if parameter.grad is None:
-                has_all = False
-                view.zero_()
-                self._used[number].zero_()
-            else:
-                view.copy_(parameter.grad.to_dense() if parameter.grad.is_sparse else parameter.grad)
+        gradients = [parameter.grad for parameter in self._parameters]
+        present = [(view, own.to_dense()) for view, own in zip(self._views, gradients, strict=True) if own is not None]
+        if present:
+            torch._foreach_copy_(*map(list, zip(*present, strict=True)))  # type: ignore[arg-type]
+        if unused := [number for number, gradient in enumerate(gradients) if gradient is None]:
+            torch._foreach_zero_([part for number in unused for part in (self._views[number], self._used[number])])
         all_reduce(self._flat)
         # A rank that used every parameter need not wait for the device.
-        used = [True] * len(self._views) if has_all else self._used.tolist()
+        used = self._used.tolist() if unused else [True] * len(self._views)
         for parameter, view, is_used in zip(self._parameters, self._views, used, strict=True):
             parameter.grad = view if is_used else None

@@ -1,0 +1,239 @@
+"""Every shipped part on the second device, in a process of its own: python -m tests.devices.suite [NAME ...]"""
+
+import json
+import sys
+import traceback
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+
+import framework
+from framework.distributed.backends.horovod import Horovod
+from framework.utils import devices
+from tests.devices import second_device
+from tests.support import runs
+from tests.support.multimodal import CONV, TINY, WORDS, shop, write_coco, write_shop, write_vqa
+
+SHOP, SMALL = shop("shop"), "dataset.image_processor.size=16"
+OWN = "tests.devices.suite"
+
+
+def jobs():
+    digits = ["config=digits", "model=mlp"]
+    timm = ["model=image_only", "model.image_encoder.name=resnet10t", "model.image_encoder.pretrained=false"]
+    tasks = "{a:{_target_:lab.parts.Points},b:{_target_:lab.parts.Points,size:9}}"
+    return {
+        **{name: [*SHOP, *words] for name, words in TINY.items()},
+        **{name: [f"config={name}"] for name in ("digits", "digits_gan", "digits_distillation")},
+        "gradient penalty": ["config=digits_gan", "update_rule.gradient_penalty=1"],
+        "timm": [*SHOP, *timm],
+        "torchvision": [*SHOP, "model=torchvision", "model.name=shufflenet_v2_x0_5", "dataset.image_processor.size=40"],
+        "bert classifier": [
+            *SHOP,
+            *TINY["transformers"][:2],
+            TINY["transformers"][3].replace("visual_bert,visual_embedding_dim:6", "bert"),
+        ],
+        "pretraining": [*SHOP, *TINY["mmbt"], "objective=pretraining"],
+        "contrastive": [
+            "dataset=coco_captions",
+            "dataset.root=coco",
+            SMALL,
+            "model=dual_encoder",
+            "objective=contrastive",
+            *CONV,
+            *WORDS,
+        ],
+        "vqa": ["dataset=vqa2", "dataset.root=vqa", SMALL, *TINY["butd"][:3], *CONV, *WORDS, "objective=vqa"],
+        "multi label": [
+            *SHOP,
+            "dataset.columns.label=null",
+            "dataset.columns.labels=category",
+            *TINY["concat"],
+            "objective=multi_label",
+        ],
+        "mixture": [f"config={runs.NOISY}", "dataset=mixture", f"dataset.datasets={tasks}", "callbacks.witness=null"],
+        "metrics and weights": [
+            *SHOP,
+            *TINY["concat"],
+            "metrics=[f1,roc_auc]",
+            "losses.cross_entropy.class_weights=balanced",
+        ],
+        "torch loss": [f"config={runs.LAB}/configs/plain.yaml"],
+        "average": [*digits, "callbacks.it._target_=framework.training.EMA", "training.clip_norm=1"],
+        "profiler": [*digits, "callbacks.it={_target_:framework.training.Profiler,skip:1,updates:1}"],
+        "bf16": [*SHOP, *TINY["cnn_lstm"], "training.precision=bf16", f"callbacks.it._target_={OWN}.WatchesLSTM"],
+        "recurrent dropout": [*digits, f"model={{_target_:{OWN}.Stacked}}"],
+        "callback's tensors": [*digits, f"callbacks.it._target_={OWN}.Summing"],
+        "count on the host": [*digits, f"losses.cross_entropy._target_={OWN}.CountsOnHost"],
+    }
+
+
+def _unsorted_floats(mappings):
+    values = [value for mapping in mappings for value in mapping.values() if torch.is_tensor(value)]
+    torch.stack([value.reshape(()).double() for value in values])
+
+
+# Each was once in the product. With it back, the named job must fail.
+PLANTED = {
+    "text_only": ("framework.models.transformers_zoo.attention_mask", lambda network, mask: mask),
+    "callback's tensors": ("framework.training.state.put_on", lambda device, state, kept: state),
+    "count on the host": ("framework.step.loss_log.to_floats", _unsorted_floats),
+}
+
+
+class Watch:
+    """Updates 2 and 3 are ordinary: nothing is logged, saved or evaluated between them."""
+
+    may_stop, waits, stop_at = False, None, None
+
+    def after_update(self, run):
+        assert {parameter.device.type for parameter in run.model.parameters()} == {run.device.type}
+        if run.update == 1:
+            second_device.WAITS.clear()
+        elif run.update == 3:
+            Watch.waits = sorted(set(second_device.WAITS))
+        if run.update == Watch.stop_at:
+            run._coordinator.request_pause(15)
+
+
+class Summing:
+    may_stop, total = False, None
+
+    def __init__(self):
+        self.on_host = torch.zeros(2)
+
+    def after_update(self, run):
+        bias = run.model.classifier.bias.detach()
+        self.total, self.on_host = (
+            bias.clone() if self.total is None else self.total + bias,
+            self.on_host + torch.ones(2),
+        )
+
+    def state_dict(self):
+        return vars(self)
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+class CountsOnHost(framework.losses.CrossEntropy):
+    def count(self, batch):
+        return torch.tensor(len(batch["targets"]))
+
+
+class WatchesLSTM:
+    may_stop = False
+
+    def on_start(self, run):
+        inner = torch.lstm
+
+        def lstm(*arguments):
+            assert not torch.is_autocast_enabled(run.device.type), "cuDNN would compute in fp16"
+            return inner(*arguments)
+
+        self._patch = mock.patch.object(torch._VF, "lstm", lstm, create=True)
+        self._patch.start()
+
+    def close(self):
+        self._patch.stop()
+
+
+class Stacked(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gru, self.head = torch.nn.GRU(8, 8, 2, dropout=0.5, batch_first=True), torch.nn.Linear(8, 10)
+
+    def forward(self, batch):
+        inner = torch.gru
+
+        def gru(input, state, weights, has_biases, layers, dropout, *rest):
+            assert not (dropout and not input.is_cpu), "cuDNN would make its generator anew, and wait"
+            return inner(input, state, weights, has_biases, layers, dropout, *rest)
+
+        with mock.patch.object(torch._VF, "gru", gru, create=True):
+            return self.head(self.gru(batch["image"][:, 0])[0][:, -1])
+
+
+def train(folder, words, device, stop_at=None):
+    config = next((word.removeprefix("config=") for word in words if word.startswith("config=")), None)
+    short = [
+        "training.max_updates=5",
+        "training.batch_size=6",
+        "training.micro_batch_size=null",
+        "training.log_interval=4",
+    ]
+    own = [f"callbacks.watch._target_={OWN}.Watch", f"env.save_dir={folder}", f"training.device={device}"]
+    Watch.stop_at = stop_at
+    with suppress(framework.Interrupted):
+        rest = [word for word in words if not word.startswith("config=")]
+        return framework.train(config, [*rest, *short, *own, f"env.user_dir={runs.LAB}"])
+
+
+def check(name, words):
+    """Train, stop, go on, evaluate, export and predict. Return what is to be compared."""
+    whole = train(f"{name}-whole", words, "auto")
+    waits = Watch.waits
+    train(name, words, "auto", stop_at=4)
+    train(name, words, "auto")
+    second_device.WAITS.clear()
+    framework.train(f"{name}/config.yaml", ["run_type=predict", "prediction.split=val"])
+    if words[: len(SHOP)] == SHOP:
+        sample = {"image": "shop/photos/0.png", "features": "shop/features/0.npz", "text": "a small one"}
+        model = framework.load_model(name, device="second")
+        model.predict(**{key: value for key, value in sample.items() if key in model._processors})
+    losses = [result["val"]["loss"] for result in (whole, train(f"{name}-cpu", words, "cpu"))]
+    return {"waits": waits, "resumed": runs.gap(name, f"{name}-whole"), "losses": losses}
+
+
+def evaluation_waits():
+    """For each of the six batches of digits' val split."""
+    train("scored", ["config=digits", "metrics=f1"], "auto")
+    second_device.WAITS.clear()
+    framework.train("scored/config.yaml", ["run_type=val", "training.batch_size=30"])
+    return {"waits": [wait for wait in second_device.WAITS if "evaluat" in wait or "synchronize" in wait]}
+
+
+def horovod_without_cuda():
+    def double(tensor, *_, **__):
+        assert tensor.is_cpu, "Horovod has not been built with GPU support"
+        tensor.mul_(2)
+
+    backend, tensor = Horovod(), torch.ones(3, device="second")
+    backend._hvd = SimpleNamespace(
+        allreduce_async_=double, broadcast_async_=double, Sum=0, poll=lambda _: 1, synchronize=id
+    )
+    backend.all_reduce(tensor)
+    backend.broadcast(tensor, 0)
+    return {"values": tensor.tolist()}
+
+
+def attempt(function, *arguments, patch=None):
+    with ExitStack() as stack:
+        if patch:
+            stack.enter_context(mock.patch(*patch))
+        try:
+            return function(*arguments)
+        except Exception:
+            return {"error": traceback.format_exc()}
+
+
+def main(names):
+    write_shop("shop", 48)
+    write_coco("coco")
+    write_vqa("vqa")
+    devices.synchronize = lambda _: second_device.note_wait("synchronize")
+    chosen = {name: words for name, words in jobs().items() if name in (names or [name])}
+    found = {name: attempt(check, name, words) for name, words in chosen.items()}
+    for name in PLANTED.keys() & chosen.keys():
+        found[f"planted in {name}"] = attempt(check, f"planted in {name}", chosen[name], patch=PLANTED[name])
+    found |= {function.__name__: attempt(function) for function in (evaluation_waits, horovod_without_cuda)}
+    Path("outcomes.json").write_text(json.dumps(found))
+
+
+if __name__ == "__main__":
+    from tests.devices import suite  # The module that configs name, and not a second copy of it.
+
+    suite.main(sys.argv[1:])
