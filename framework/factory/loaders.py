@@ -8,14 +8,16 @@ import torch
 from framework.config.schema import Training
 from framework.data.in_memory import InMemory
 from framework.data.loading.batches import SampleReader
+from framework.data.loading.lengths import SortingSampler
 from framework.data.loading.loaders import DataLoader, IndexedLoader
-from framework.data.loading.sampler import BatchSampler, MicroBatchSplitter
+from framework.data.loading.sampler import BatchSampler, MicroBatchSplitter, Sampler
 from framework.data.loading.sampling import sampling_weights
 from framework.data.loading.streams import StreamLoader, StreamReader, is_stream
 from framework.data.loading.tasks import Tasks
 from framework.data.loading.workers import WorkerPool
 from framework.distributed.backends.base import Backend, World
 from framework.errors import SettingError
+from framework.factory.padding import has_lengths
 from framework.utils import devices
 from framework.utils.console import log
 
@@ -74,25 +76,27 @@ def _loader(reader: SampleReader, settings: Training, backend: Backend, training
     drop_last = training and settings.drop_last
     if drop_last and (fewest := min(_sizes(reader), default=settings.batch_size)) < settings.batch_size:
         raise SettingError("training.drop_last", f"would leave nothing of {fewest} samples. Lower training.batch_size.")
+    sorts = training and settings.sort_by_length and has_lengths(reader)
     if is_stream(reader.dataset):
         if training and settings.sampling in ("weighted", "balanced"):
             raise SettingError("training.sampling", f"{settings.sampling} needs a dataset with indices, not a stream.")
         # Evaluation keeps the dataset's order, which shards would mix.
         sharded = training and hasattr(reader.dataset, "shard")
         return StreamLoader(StreamReader(reader, settings.batch_size, splitter, sharded), pool, backend, drop_last)
+    with world.coordinator.no_timeout():  # Balancing may read every sample.
+        sampler = _sampler(reader, settings, training, drop_last)
+    return IndexedLoader(reader, SortingSampler(sampler, reader.dataset) if sorts else sampler, splitter, pool)
+
+
+def _sampler(reader: SampleReader, settings: Training, training: bool, drop_last: bool) -> Sampler:
     sampling = settings.sampling if training else "sequential"
     seed = None if sampling == "sequential" else settings.seed
-    if isinstance(reader.dataset, Tasks):
-        if sampling in ("weighted", "balanced"):
-            raise SettingError("training.sampling", f"{sampling} is not for a mixture. See dataset.sampling.")
-        return IndexedLoader(
-            reader, reader.dataset.sampler(settings.batch_size, seed, training, drop_last), splitter, pool
-        )
-    with world.coordinator.no_timeout():  # Balancing may read every sample.
-        sampler = BatchSampler(
-            len(reader.dataset), settings.batch_size, seed, sampling_weights(sampling, reader), drop_last
-        )
-    return IndexedLoader(reader, sampler, splitter, pool)
+    if not isinstance(reader.dataset, Tasks):
+        weights = sampling_weights(sampling, reader)
+        return BatchSampler(len(reader.dataset), settings.batch_size, seed, weights, drop_last)
+    if sampling in ("weighted", "balanced"):
+        raise SettingError("training.sampling", f"{sampling} is not for a mixture. See dataset.sampling.")
+    return reader.dataset.sampler(settings.batch_size, seed, training, drop_last)
 
 
 def short_batches(reader: SampleReader, settings: Training) -> list[int]:

@@ -100,7 +100,11 @@ def attention_mask(network: Any, mask: Tensor) -> Tensor:
         or getattr(network.config, "is_decoder", False)
     ):
         return mask.long()  # As tokenizers give it. Some models subtract it from 1.
-    return (~mask[:, None, None, :]).to(network.dtype) * _MASKED
+    return additive_mask(mask, network.dtype)
+
+
+def additive_mask(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    return (~mask[:, None, None, :]).to(dtype) * _MASKED
 
 
 def check_vocabulary(network: Any, vocab_size: int | None) -> None:

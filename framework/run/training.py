@@ -24,6 +24,7 @@ from framework.factory.layers import guard_batch_norm, refuse_renormalising
 from framework.factory.loaders import build_loader, keep_on_device, short_batches, slow_data_remedy
 from framework.factory.model import build_train_module, refuse_untrained_tasks
 from framework.factory.optimizers import RunLength, build_optimizers
+from framework.factory.padding import advise_on_padding
 from framework.factory.speed import choose_recorder
 from framework.factory.trainers import build_callbacks, build_early_stopping, build_runner, refuse_watching_without_val
 from framework.metrics.adapter import MetricAdapter
@@ -161,6 +162,7 @@ class TrainingRun:
         recorder = choose_recorder(train_module, backend, settings, optimizers)
         wrapped = distribute(train_module, backend, settings, "train")
         guard_batch_norm(train_module.model, short_batches(data.readers["train"], settings), settings, world.size)
+        advise_on_padding(data, settings, world.size, has_graphs=recorder is not None)
         keep_on_device(data.readers.values(), settings, world, job.teardown)
         loader = build_loader(data.readers["train"], settings, backend, training=True)
         state = self._build_state(train_module, data, metrics, loader.updates_per_epoch, backend)

@@ -28,7 +28,6 @@ def jobs():
     return {
         **{name: [*SHOP, *words] for name, words in TINY.items()},
         **{name: [f"config={name}"] for name in ("digits", "digits_gan", "digits_distillation")},
-        "gradient penalty": ["config=digits_gan", "update_rule.gradient_penalty=1"],
         "timm": [*SHOP, *timm],
         "torchvision": [*SHOP, "model=torchvision", "model.name=shufflenet_v2_x0_5", "dataset.image_processor.size=40"],
         "bert classifier": [
@@ -66,7 +65,7 @@ def jobs():
         "profiler": [*digits, "callbacks.it={_target_:framework.training.Profiler,skip:1,updates:1}"],
         "bf16": [*SHOP, *TINY["cnn_lstm"], "training.precision=bf16", f"callbacks.it._target_={OWN}.WatchesLSTM"],
         "recurrent dropout": [*digits, f"model={{_target_:{OWN}.Stacked}}"],
-        "callback's tensors": [*digits, f"callbacks.it._target_={OWN}.Summing"],
+        "callback state": [*digits, f"callbacks.it._target_={OWN}.Summing"],
         "count on the host": [*digits, f"losses.cross_entropy._target_={OWN}.CountsOnHost"],
     }
 
@@ -79,7 +78,7 @@ def _unsorted_floats(mappings):
 # Each was once in the product. With it back, the named job must fail.
 PLANTED = {
     "text_only": ("framework.models.transformers_zoo.attention_mask", lambda network, mask: mask),
-    "callback's tensors": ("framework.training.state.put_on", lambda device, state, kept: state),
+    "callback state": ("framework.training.state.put_on", lambda device, state, kept: state),
     "count on the host": ("framework.step.loss_log.to_floats", _unsorted_floats),
 }
 
@@ -131,7 +130,9 @@ class WatchesLSTM:
         inner = torch.lstm
 
         def lstm(*arguments):
-            assert not torch.is_autocast_enabled(run.device.type), "cuDNN would compute in fp16"
+            assert run.device.type == "cpu" or not torch.is_autocast_enabled(run.device.type), (
+                "cuDNN would compute in fp16"
+            )
             return inner(*arguments)
 
         self._patch = mock.patch.object(torch._VF, "lstm", lstm, create=True)

@@ -8,6 +8,7 @@ from typing import Any
 from torch.utils.data import Dataset
 
 from framework.data.items import as_dict
+from framework.data.loading.lengths import Lengths
 from framework.data.loading.mixture_sampler import MixtureSampler, Sampling
 
 
@@ -27,6 +28,17 @@ class Tasks(Dataset[dict[str, Any]]):
         name = self._names[bisect_right(self._bounds, index) - 1]
         own = index - self.starts[name]
         return {"id": own, **as_dict(self._parts[name][own]), "task": name}
+
+    @property
+    def lengths(self) -> Lengths | None:
+        """A batch is from one task, so those that have none keep their order."""
+        own = [getattr(part, "lengths", None) for part in self._parts.values()]
+
+        def measure(index: int) -> int:
+            task = bisect_right(self._bounds, index) - 1
+            return 0 if (lengths := own[task]) is None else int(lengths[index - self._bounds[task]])
+
+        return Lengths(measure) if any(lengths is not None for lengths in own) else None
 
     def part(self, task: str) -> Any:
         return self._parts[task]

@@ -1,4 +1,4 @@
-"""Texts to token numbers, padded to a few lengths so that a CUDA graph serves many batches."""
+"""Texts to token numbers, padded to the longest, or to a few lengths so that a CUDA graph serves many batches."""
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -25,16 +25,16 @@ class TextProcessor:
         self,
         tokenizer: str | dict[str, Any] | None = None,
         max_length: Annotated[int, Field(ge=3)] = 128,
-        buckets: Sequence[PositiveInt] = (16, 32, 64),
+        buckets: Sequence[PositiveInt] | None = (16, 32, 64),
         min_count: PositiveInt = 1,
         max_words: PositiveInt = 30_000,
         words: list[str] | None = None,
         mask_probability: Annotated[float, Field(ge=0, le=1)] = 0.0,
         padding: Literal["right", "left", "full"] | None = None,
     ) -> None:
-        self._padding = padding
+        self.padding = padding
         self._pretrained, self._words, self._max_length = tokenizer, words, max_length
-        self._lengths = sorted({*(length for length in buckets if length < max_length), max_length})
+        self._buckets = buckets
         self._min_count, self._max_words, self._mask_probability = min_count, max_words, mask_probability
 
     def suit(self, wanted: Mapping[str, Any]) -> None:
@@ -43,11 +43,11 @@ class TextProcessor:
             self._pretrained = wanted.get("tokenizer")
             self._words = None if self._pretrained else wanted.get("words")
         if (most := wanted.get("max_length", self._max_length)) < self._max_length:
-            self._max_length, self._lengths = most, [*(length for length in self._lengths if length < most), most]
-        if self._padding is None and (padding := wanted.get("padding")):
-            self._padding = padding
+            self._max_length = most
+        if self.padding is None and (padding := wanted.get("padding")):
+            self.padding = padding
             if padding == "full":  # The model reads its last position, whatever the config's length.
-                self._max_length, self._lengths = most, [most]
+                self._max_length, self._buckets = most, []
 
     @property
     def lacks_words(self) -> bool:
@@ -67,6 +67,20 @@ class TextProcessor:
         numbers = torch.tensor(self._tokenizer.encode(text, self._max_length))
         return {"text": text} | (self._masked(numbers) if self._mask_probability else {"input_ids": numbers})
 
+    def length(self, text: str) -> int:
+        return len(self._tokenizer.encode(text, self._max_length))
+
+    def width(self, longest: int) -> int:
+        """What a micro-batch is padded to."""
+        longest = self._max_length if self.padding == "full" else longest
+        return next(length for length in self.buckets or [longest] if length >= longest)
+
+    @property
+    def buckets(self) -> list[int] | None:
+        if self._buckets is None:
+            return None
+        return sorted({*(length for length in self._buckets if length < self._max_length), self._max_length})
+
     def cuts(self, text: str) -> bool:
         return len(self._tokenizer.encode(text, self._max_length + 1)) > self._max_length
 
@@ -74,10 +88,8 @@ class TextProcessor:
         if "input_ids" not in items[0]:
             return {}
         lengths = torch.tensor([len(item["input_ids"]) for item in items])
-        longest = self._lengths[-1] if self._padding == "full" else int(lengths.max())
-        width = next(length for length in self._lengths if length >= longest)
-        mask = torch.arange(width) < lengths[:, None]
-        mask = mask.flip(1) if self._padding == "left" else mask
+        mask = torch.arange(self.width(int(lengths.max()))) < lengths[:, None]
+        mask = mask.flip(1) if self.padding == "left" else mask
 
         def padded(name: str, filling: int) -> Tensor:
             return torch.full(mask.shape, filling).masked_scatter_(mask, torch.cat([item[name] for item in items]))
@@ -95,7 +107,7 @@ class TextProcessor:
     def export_arguments(self) -> dict[str, Any]:
         """With the whole tokenizer in place of its name, so that no download is needed."""
         tokenizer = self._tokenizer.saved if isinstance(self._tokenizer, Pretrained) else None
-        lengths = {"max_length": self._max_length, "buckets": self._lengths, "padding": self._padding}
+        lengths = {"max_length": self._max_length, "buckets": self.buckets, "padding": self.padding}
         return {"tokenizer": tokenizer, "words": self._words, "mask_probability": 0.0} | lengths
 
     @cached_property

@@ -11,9 +11,11 @@ import pyarrow.compute as pc
 import torch
 from torch.utils.data import Dataset
 
+from framework.data.loading.lengths import Lengths
 from framework.data.processors.base import Processor
 from framework.data.processors.image import ImageProcessor
 from framework.data.processors.image_io import read_image
+from framework.data.processors.text import TextProcessor
 from framework.data.tables.checks import label_counts
 from framework.data.tables.table import Split
 from framework.errors import DataError
@@ -60,6 +62,13 @@ class Samples(Dataset[dict[str, Any]]):
         if self.mismatch or not self.kind or self.kind.role != "label":
             return ()
         return pc.index_in(pc.list_flatten(self.split.column("labels")), pa.array(self.kind.classes)).to_numpy()
+
+    @property
+    def lengths(self) -> Lengths | None:
+        """For `training.sort_by_length`."""
+        if not isinstance(text := self.processors.get("text"), TextProcessor):
+            return None
+        return Lengths(lambda index: text.length(self.split.table.cell("text", int(self.split.rows[index]))))
 
     @property
     def samples_by_class(self) -> list[int]:

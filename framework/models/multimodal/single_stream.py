@@ -117,13 +117,12 @@ class ViLT(Composed):
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         patches, text = self._patches(read(batch, "image")), read(batch, "input_ids")
-        output = self.network(
-            input_ids=text,
-            attention_mask=read(batch, "text_mask").long(),
-            image_embeds=patches,
-            pixel_mask=text.new_ones(patches.shape[:2]),
-        )
-        return self.heads(States(output.pooler_output, output.last_hidden_state[:, : text.shape[1]]), batch)
+        network, seen = self.network, text.new_ones(patches.shape[:2])
+        # Its own forward looks whether the mask masks anything, and so waits for the GPU.
+        tokens, mask = network.embeddings(text, read(batch, "text_mask").long(), None, None, seen, None, patches)
+        hidden = network.encoder(tokens, attention_mask=transformers_zoo.additive_mask(mask.bool(), tokens.dtype))[0]
+        hidden = network.layernorm(hidden)
+        return self.heads(States(network.pooler(hidden), hidden[:, : text.shape[1]]), batch)
 
     def _patches(self, image: Tensor) -> Tensor:
         """The library's own way allows images of several sizes, and for that shuffles patches and waits for the GPU."""

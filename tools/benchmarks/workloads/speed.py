@@ -45,12 +45,12 @@ def resnet18() -> nn.Module:
 class Bert(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        layer = nn.TransformerEncoderLayer(768, 12, 3072, activation="gelu", batch_first=True, norm_first=True)
-        self.embedding, self.head = nn.Embedding(30522, 768), nn.Linear(768, CLASSES)
-        self.body = nn.TransformerEncoder(layer, 12, enable_nested_tensor=False)
+        import transformers
+
+        self.network = transformers.BertForSequenceClassification(transformers.BertConfig(num_labels=CLASSES))
 
     def forward(self, tokens: Tensor) -> Tensor:
-        return self.head(self.body(self.embedding(tokens))[:, 0])
+        return self.network(tokens).logits
 
 
 @dataclass(frozen=True)

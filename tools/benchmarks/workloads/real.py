@@ -1,0 +1,46 @@
+"""The fine-tuning jobs that every contender runs, and the clock that times them all."""
+
+import json
+import re
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+IMAGE_SIZE, MAX_LENGTH = 160, 128
+
+
+@dataclass(frozen=True)
+class Job:
+    model: str
+    batch_size: int
+    updates: int
+    rate: float
+    held_out: int
+    is_text: bool = False
+    enlarged: tuple[int, int] | None = None
+
+
+JOBS = {
+    "banking77": Job("sentence-transformers/all-MiniLM-L6-v2", 64, 40, 4e-4, 512, is_text=True),
+    "flowers": Job("vit_small_patch16_224.augreg_in21k_ft_in1k", 16, 12, 1e-4, 96),
+    "flowers-resnet": Job("resnet18.a1_in1k", 32, 16, 1e-3, 128),
+    "photographs": Job("resnet18.a1_in1k", 16, 8, 1e-3, 32, enlarged=(4032, 3024)),
+}
+
+
+class Timer:
+    """A callback of Lockstep, which the peers call too. The first update is not timed."""
+
+    may_stop = False
+
+    def __init__(self) -> None:
+        self._times: list[float] = []
+
+    def after_update(self, _: object = None) -> None:
+        self._times.append(time.perf_counter())
+
+    def on_end(self, _: object = None, accuracy: float | None = None) -> None:
+        seconds = (self._times[-1] - self._times[0]) / (len(self._times) - 1)
+        (peak,) = re.findall(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())
+        figures = {"seconds": seconds, "megabytes": int(peak) / 1024, "accuracy": accuracy}
+        Path("figures.json").write_text(json.dumps(figures))
