@@ -1,6 +1,7 @@
 """The `train` command."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 
@@ -31,6 +32,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _train(arguments: Sequence[str], owns_process: bool) -> int | None:
+    if owns_process and sys.platform == "linux":
+        # Large tensors get fresh memory in each update. Torch then asks for huge pages, which take far fewer faults.
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     parser = Parser(
         prog="train",
         usage="train config=NAME_OR_FILE [key=value ...] [--cfg job] [-m]",

@@ -43,6 +43,7 @@ class Training(Section):
     sampling: Literal["shuffle", "sequential", "weighted", "balanced"]
     drop_last: bool
     sort_by_length: bool
+    precompute_frozen: bool
     num_workers: Whole | None
     worker_start_method: Literal["fork", "spawn"] | None
     device: Literal["auto", "cpu", "cuda", "mps"]

@@ -1,12 +1,14 @@
 """Telling a run that would compute mostly padding what to set."""
 
 import numpy as np
+from torch import nn
 
 from framework.config.schema import Training
 from framework.data.loading.batches import SampleReader
 from framework.data.loading.sampler import MicroBatchSplitter, permute
 from framework.data.loading.streams import is_stream
 from framework.data.processors.text import TextProcessor
+from framework.distributed.backends.base import World
 from framework.factory.datasets import Data
 from framework.utils.console import log
 
@@ -18,7 +20,7 @@ def has_lengths(reader: SampleReader) -> bool:
     return not is_stream(reader.dataset) and getattr(reader.dataset, "lengths", None) is not None
 
 
-def advise_on_padding(data: Data, settings: Training, world_size: int, has_graphs: bool) -> None:
+def advise_on_padding(data: Data, model: nn.Module, settings: Training, world: World, has_graphs: bool) -> None:
     reader, processor = data.readers["train"], getattr(data.builder, "text_processor", None)
     if not has_lengths(reader):
         if settings.sort_by_length and (is_stream(reader.dataset) or data.may_reorder):
@@ -30,7 +32,9 @@ def advise_on_padding(data: Data, settings: Training, world_size: int, has_graph
         if processor.buckets is None:
             log.warning("Each length of text is compiled or recorded anew. Set a few dataset.text_processor.buckets.")
         return
-    if (share := _padding_share(reader, processor, settings, world_size)) <= 0.5:
+    if world.device.type == "cpu" and getattr(getattr(model, "text_encoder", None), "packed", False):
+        return
+    if (share := _padding_share(reader, processor, settings, world.size)) <= 0.5:
         return
     keys = ["dataset.text_processor.buckets=null"] * (processor.buckets is not None)
     keys += ["training.sort_by_length=true"] * (not settings.sort_by_length)

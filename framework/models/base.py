@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from framework.contracts import Batch
+from framework.errors import ConfigError
 from framework.models.encoders.base import Encoded
 from framework.models.heads import Heads
 
@@ -24,6 +25,15 @@ class Composed(nn.Module):
 def encode(encoder: nn.Module, batch: Batch) -> Encoded:
     """A user's encoder may give a plain tuple."""
     return Encoded(*encoder(batch))
+
+
+def encode_pooled(encoder: nn.Module, batch: Batch) -> Tensor:
+    if (key := getattr(encoder, "precomputed", None)) is None or key not in batch:
+        return encode(encoder, batch).pooled
+    if any(parameter.requires_grad for parameter in encoder.parameters()):
+        raise ConfigError("training.precompute_frozen: an encoder has been unfrozen since its vectors were computed.")
+    pooled: Tensor = batch[key]
+    return pooled
 
 
 def size_of(encoder: Any) -> int:

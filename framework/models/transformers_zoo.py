@@ -104,7 +104,8 @@ def attention_mask(network: Any, mask: Tensor) -> Tensor:
 
 
 def additive_mask(mask: Tensor, dtype: torch.dtype) -> Tensor:
-    return (~mask[:, None, None, :]).to(dtype) * _MASKED
+    """From a mask of each text's tokens, or of its pairs of tokens."""
+    return (~mask.reshape(len(mask), 1, -1, mask.shape[-1])).to(dtype) * _MASKED
 
 
 def check_vocabulary(network: Any, vocab_size: int | None) -> None:

@@ -18,8 +18,10 @@ from framework.distributed.backends.base import Backend, World
 from framework.errors import DataError, LockstepError, SettingError, abridge
 from framework.factory.data_files import fingerprint_of
 from framework.factory.datasets import Data
+from framework.factory.decoded_images import keep_decoded_images
 from framework.factory.distribute import distribute, warn_of_layout_dependence
 from framework.factory.evaluators import build_evaluator, build_metrics, labelled_splits
+from framework.factory.frozen import precompute_frozen
 from framework.factory.layers import guard_batch_norm, refuse_renormalising
 from framework.factory.loaders import build_loader, keep_on_device, short_batches, slow_data_remedy
 from framework.factory.model import build_train_module, refuse_untrained_tasks
@@ -162,7 +164,8 @@ class TrainingRun:
         recorder = choose_recorder(train_module, backend, settings, optimizers)
         wrapped = distribute(train_module, backend, settings, "train")
         guard_batch_norm(train_module.model, short_batches(data.readers["train"], settings), settings, world.size)
-        advise_on_padding(data, settings, world.size, has_graphs=recorder is not None)
+        advise_on_padding(data, train_module.model, settings, world, has_graphs=recorder is not None)
+        keep_decoded_images(data.readers, settings, world, job.teardown)
         keep_on_device(data.readers.values(), settings, world, job.teardown)
         loader = build_loader(data.readers["train"], settings, backend, training=True)
         state = self._build_state(train_module, data, metrics, loader.updates_per_epoch, backend)
@@ -175,6 +178,8 @@ class TrainingRun:
             resume.adopt_settings(self._config, job.components.code, data.savable_info, data.pretrained)
             fingerprint.keep(self._folder, self._fingerprint)
         state.optimizers.enter_training_mode()
+        if not state.limit_reached(settings):
+            precompute_frozen(train_module, data.readers["train"], settings, backend)
         wrapped = backend.begin_training(wrapped, state.optimizers.first, settings)
         step = build_runner(recorder, train_module, wrapped, state.optimizers, backend, settings)
         job.teardown.callback(step.close)

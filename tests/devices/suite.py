@@ -28,6 +28,8 @@ def jobs():
     return {
         **{name: [*SHOP, *words] for name, words in TINY.items()},
         **{name: [f"config={name}"] for name in ("digits", "digits_gan", "digits_distillation")},
+        "precomputed": [*SHOP, *TINY["concat"], "model.image_encoder.frozen=true", "training.precompute_frozen=true"],
+        "sorted": [*SHOP, *TINY["text_only"], "dataset.text_processor.buckets=null", "training.sort_by_length=true"],
         "timm": [*SHOP, *timm],
         "torchvision": [*SHOP, "model=torchvision", "model.name=shufflenet_v2_x0_5", "dataset.image_processor.size=40"],
         "bert classifier": [
@@ -227,9 +229,11 @@ def main(names):
     write_vqa("vqa")
     devices.synchronize = lambda _: second_device.note_wait("synchronize")
     chosen = {name: words for name, words in jobs().items() if name in (names or [name])}
-    found = {name: attempt(check, name, words) for name, words in chosen.items()}
-    for name in PLANTED.keys() & chosen.keys():
-        found[f"planted in {name}"] = attempt(check, f"planted in {name}", chosen[name], patch=PLANTED[name])
+    planted = PLANTED.keys() & chosen.keys()
+    found = {
+        "jobs": {name: attempt(check, name, words) for name, words in chosen.items()},
+        "planted": {name: attempt(check, f"planted in {name}", chosen[name], patch=PLANTED[name]) for name in planted},
+    }
     found |= {function.__name__: attempt(function) for function in (evaluation_waits, horovod_without_cuda)}
     Path("outcomes.json").write_text(json.dumps(found))
 

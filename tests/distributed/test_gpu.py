@@ -6,8 +6,10 @@ import pytest
 import torch
 
 import framework
+from framework.factory.recurrent import adapt_recurrent_layers
 from tests.step.cases import WITNESS
 from tests.support import runs
+from tests.support.multimodal import TINY, shop, write_shop
 from tests.support.ranks import assert_finished, run_jobs
 
 pytestmark = pytest.mark.gpu
@@ -75,3 +77,72 @@ def test_two_gloo_ranks_on_one_card_agree_with_one_and_tear_down(tmp_path):
     assert not any(rank["left"] for ranks in outcomes.values() for rank in ranks)
     runs.train(tmp_path / "one", *CUDA)
     assert runs.gap(tmp_path / "one", tmp_path / "ddp") < 1e-5
+
+
+RECURRENT = "model={_target_:tests.devices.parts.Recurrent,dropout:0.5}"
+
+
+class Sums:
+    total = None
+
+    def after_update(self, run):
+        bias = next(run.model.parameters()).detach()
+        self.total = bias.clone() if self.total is None else self.total + bias
+
+    def state_dict(self):
+        return {"total": self.total}
+
+    def load_state_dict(self, state):
+        self.total = state["total"]
+
+
+class CountsOnHost(framework.losses.CrossEntropy):
+    def count(self, batch):
+        return torch.tensor(len(batch["targets"]))
+
+
+@pytest.mark.parametrize("name", ["text_only", "mmbt", "vilt", "vilbert", "cnn_lstm", "recurrent dropout"])
+def test_transformers_and_recurrent_layers_make_no_sync(name):
+    write_shop("shop")
+    config, words = (None, [*shop("shop"), *TINY[name]]) if name in TINY else ("digits", [RECURRENT])
+    words += ["training.batch_size=16", f"callbacks.forbid._target_={__name__}.ForbidsSyncs", "training.num_workers=0"]
+    try:
+        runs.train("run", *CUDA, *words, "training.precision=bf16", config=config)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert runs.status("run")["state"] == "finished"
+
+
+def test_bf16_runs_no_lstm_in_fp16():
+    adapt_recurrent_layers(lstm := torch.nn.LSTM(4, 4).cuda(), torch.device("cuda"), "bf16")
+    with torch.autocast("cuda", torch.bfloat16):
+        assert lstm(torch.randn(2, 3, 4, device="cuda"))[0].dtype == torch.float32
+
+
+def test_a_callbacks_tensors_an_average_and_a_count_on_the_host_resume_and_leave_the_generator_alone():
+    words = [
+        *CUDA,
+        f"callbacks.sums._target_={__name__}.Sums",
+        f"losses.cross_entropy._target_={__name__}.CountsOnHost",
+    ]
+    words += ["callbacks.average._target_=framework.training.EMA", "checkpoint.background=auto"]
+    before = torch.cuda.get_rng_state()
+    runs.train("whole", *words)
+    runs.interrupt("run", 5, *words)
+    runs.train("run", *words)
+    assert runs.gap("run", "whole") == 0
+    assert torch.equal(torch.cuda.get_rng_state(), before)
+
+
+def test_a_failed_capture_leaks_no_memory():
+    words = [
+        *CUDA,
+        "model={_target_:tests.step.test_cuda_graphs.Flawed,flaw:reads a value}",
+        "training.cuda_graph=true",
+    ]
+    peaks = []
+    for updates in (30, 30, 600):
+        torch.cuda.reset_peak_memory_stats()
+        runs.train(f"run{len(peaks)}", *words, f"training.max_updates={updates}")
+        peaks.append(torch.cuda.max_memory_reserved())
+    assert peaks[2] <= peaks[1] + 2**22

@@ -56,21 +56,24 @@ def contenders(name: str, folder: Path) -> dict[str, list[str]]:
         train += ["dataset=annotations", f"dataset.train={folder}/train.csv", f"dataset.test={folder}/test.csv"]
         train += ["dataset.columns.label=category", f"dataset.text_processor.max_length={MAX_LENGTH}"]
         train += ["model=text_only", f"model.text_encoder.name={job.model}", "training.clip_norm=1"]
-        best = ["dataset.text_processor.buckets=null", "training.sort_by_length=true", "training.micro_batch_size=16"]
-        peers = {"Trainer, default": [*peer, "default"], "Trainer, best": [*peer, "best"]}
-    else:
-        train += ["dataset=image_folder", f"dataset.root={folder}", f"dataset.image_processor.size={IMAGE_SIZE}"]
-        train += ["model=image_only", f"model.image_encoder.name={job.model}"]
-        best = ["dataset.image_processor.draft=true"]
-        peers = {"Lightning, default": [*peer, "default"], "Lightning, best": [*peer, "best"]}
-    if not job.is_text and not job.enlarged:  # The flowers are too small to be decoded any smaller.
-        return {"Lockstep": train, **peers}
-    return {"Lockstep, best": [*train, *best], "Lockstep, default": train, **peers}
+        unpadded = [*train, "dataset.text_processor.buckets=null"]
+        return {
+            "Lockstep, packed": [*unpadded, "model.text_encoder.packed=true"],
+            "Lockstep, sorted": [*unpadded, "training.sort_by_length=true", "training.micro_batch_size=16"],
+            "Lockstep, default": train,
+            **{f"Trainer, {mode}": [*peer, mode] for mode in ("default", "best")},
+        }
+    train += ["dataset=image_folder", f"dataset.root={folder}", f"dataset.image_processor.size={IMAGE_SIZE}"]
+    train += ["model=image_only", f"model.image_encoder.name={job.model}"]
+    # The flowers are too small to be decoded any smaller.
+    draft = {"Lockstep, draft": [*train, "dataset.image_processor.draft=true"]} if job.enlarged else {}
+    return draft | {"Lockstep, default": train} | {f"Lightning, {mode}": [*peer, mode] for mode in ("default", "best")}
 
 
 def measure(command: list[str]) -> Figures:
     with tempfile.TemporaryDirectory() as folder:
         env = {"OMP_NUM_THREADS": "1", "PYTHONPATH": IMPORT_PATH, "LOCKSTEP_DATA_DIR": folder}
+        env |= {"THP_MEM_ALLOC_ENABLE": "1"} if command[-1] == "best" else {}  # As `train` sets it.
         done = subprocess.run(command, cwd=folder, env=os.environ | env, capture_output=True, text=True, timeout=3600)
         if done.returncode:
             sys.exit(f"{' '.join(command)}\n{done.stdout}{done.stderr}")

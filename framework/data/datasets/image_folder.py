@@ -16,7 +16,8 @@ from framework.data.checks.images import BAD_IMAGE, image_problems
 from framework.data.checks.problems import Problems
 from framework.data.datasets.class_folders import File, find_splits
 from framework.data.processors.image import ImageProcessor
-from framework.data.processors.image_io import SUFFIXES, read_image
+from framework.data.processors.image_io import SUFFIXES
+from framework.data.processors.image_reader import ImageReader
 from framework.records.fingerprint import Folder
 from framework.targets.classes import in_order_of
 from framework.utils.console import log
@@ -84,7 +85,9 @@ class ImageFolder(DatasetBuilder):
             problems.raise_if_any(None)
         targets = [None if file.label is None else numbers.get(file.label) for file in files]
         targets = [None] * len(files) if None in targets else targets
-        return _Images(self._root, [file.path for file in files], targets, self._processor, self.augments(split))
+        return _Images(
+            self._root, [file.path for file in files], targets, ImageReader(self._processor, self.augments(split))
+        )
 
     def processors(self) -> dict[str, ImageProcessor]:
         return {"image": self._processor}
@@ -155,13 +158,22 @@ class _Images(Dataset[dict[str, Any]]):
     root: Path
     paths: list[str]
     targets: list[Any]
-    processor: ImageProcessor
-    training: bool
+    image_reader: ImageReader
 
     def __len__(self) -> int:
         return len(self.paths)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        path = self.paths[index]
-        image = read_image(self.root / path, path, getattr(self.processor, "max_value", None))
-        return {"id": path, **self.processor(image, self.training), "targets": self.targets[index]}
+        image = self.image_reader(*self.image_source(index), lambda: index)
+        return {"id": self.paths[index], **image, "targets": self.targets[index]}
+
+    def image_source(self, index: int) -> tuple[Path, str]:
+        return self.root / self.paths[index], self.paths[index]
+
+    @property
+    def distinct_images(self) -> int:
+        return len(self.paths)
+
+    @property
+    def fixed_inputs(self) -> set[str]:
+        return {"image"} if self.image_reader.is_fixed else set()

@@ -63,6 +63,7 @@ class SampleReader:
     collate: Callable[[Sequence[Any]], Any]
     whole_batches: bool = False  # The dataset's get_batch takes the place of its items and of `collate`.
     state: DatasetState = field(default_factory=DatasetState)
+    precomputed: dict[str, torch.Tensor] = field(default_factory=dict)  # Further entries, with a row for each sample.
     _seeder: SparingSeeder = field(default_factory=SparingSeeder)
 
     def seed_for(self, *place: int | str) -> None:
@@ -79,7 +80,9 @@ class SampleReader:
     def read_batch(self, indices: Sequence[int], epoch: int, draws: Sequence[int]) -> Batch:
         self.state.set_epoch(epoch, self.seed)
         if not self.whole_batches:
-            return self._seeder.watching(lambda: self.join(self._items(indices, epoch, draws)))
+            batch = self._seeder.watching(lambda: self.join(self._items(indices, epoch, draws)))
+            more = {name: rows[list(indices)] for name, rows in self.precomputed.items()}
+            return {**batch, **more} if more else batch
         device = self.dataset.device if isinstance(self.dataset, InMemory) else _CPU
         seed_all(key(self.seed, self.split, epoch, draws[0], "batch"), device)
         try:

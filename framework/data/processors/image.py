@@ -1,5 +1,6 @@
 """Images to tensors, through `transforms.v2` steps that are plain data, so that a saved model runs no foreign code."""
 
+import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
@@ -20,6 +21,8 @@ Steps = list[Any]  # Each is a name, {name: arguments}, or a callable.
 
 _DEFAULTS = {"size": 224, "mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}  # ImageNet's.
 _RESIZE_AND_CROP = ["Resize", "CenterCrop"]  # With no arguments, they are left to a pretrained model.
+_FIXED = ("Resize", "CenterCrop", "Grayscale", "Pad", "RGB")
+_AT_ANY_SIZE = ("RandomHorizontalFlip", "RandomVerticalFlip", "ColorJitter", "Grayscale", "RandomGrayscale")
 _DONE_LAST = ("Normalize", "ToDtype", "ConvertImageDtype", "ToTensor", "ToImage", "PILToTensor", "ToPILImage")
 
 
@@ -27,7 +30,7 @@ class ImageProcessor:
     """Runs `train` or `eval` on an upright RGB image of bytes, then scales it to 0..1 and normalises it.
 
     Without steps, an image is resized to a square of `size`, which crops and mirrors nothing that a text may refer to.
-    A pretrained model's `preset` takes the place of that.
+    A pretrained model's `preset` takes the place of that. With `draft`, a large JPEG is decoded at a reduced size.
     """
 
     def __init__(
@@ -39,7 +42,9 @@ class ImageProcessor:
         std: list[PositiveFloat] | None = None,
         max_value: PositiveFloat | None = None,
         preset: dict[str, Any] | None = None,
+        draft: bool = False,
     ) -> None:
+        self._draft = draft
         self._given: dict[str, Any] = {"size": size, "mean": mean, "std": std}
         self._train, self._eval, self.max_value = train, eval, max_value
         self._preset = self._given_preset = Preset(**preset) if preset else None
@@ -67,13 +72,47 @@ class ImageProcessor:
         if isinstance(image, Image.Image):
             image = upright_rgb(image, self.max_value)
         else:
-            image = read_image(Path(image), max_value=self.max_value)
-        if self._preset and not (training and self._train is not None):
-            pixels = self._preset(image)
-        else:
-            pixels = as_tensor(image)
-            for step in self._pipelines[training]:
-                pixels = step(pixels)
+            image = self._read(Path(image), None, training)
+        return self._normalised(self._pixels(image, training))
+
+    def _read(self, source: Path | bytes, sample_id: object, training: bool) -> Image.Image:
+        # With twice the pixels that are needed, the resizing that follows hides how coarsely the decoder scales.
+        needed = self._side_needed(training) if self._draft else None
+        return read_image(source, sample_id, self.max_value, needed and 2 * needed)
+
+    def _side_needed(self, training: bool) -> int | None:
+        """None unless the first step that cares for an image's size sets it."""
+        if preset := self._preset_for(training):
+            return max(preset.resize)
+        step: Any
+        for step in self._pipelines[training]:
+            if (name := type(step).__name__) == "Resize" and step.size:
+                return int(max(step.size))
+            if name == "RandomResizedCrop":  # Its smallest crop.
+                return math.ceil(
+                    max(step.size) * math.sqrt(max(step.ratio[1], 1 / step.ratio[0]) / max(step.scale[0], 1e-6))
+                )
+            if name not in _AT_ANY_SIZE:
+                break
+        return None
+
+    def _preset_for(self, training: bool) -> Preset | None:
+        return None if training and self._train is not None else self._preset
+
+    def _is_fixed(self, training: bool) -> bool:
+        """Whether an image gives the same pixels each time."""
+        steps = () if self._preset_for(training) else self._pipelines[training]
+        return all(type(step).__name__ in _FIXED and type(step).__module__.startswith("torchvision") for step in steps)
+
+    def _pixels(self, image: Image.Image, training: bool) -> Tensor:
+        if preset := self._preset_for(training):
+            return preset(image)
+        pixels = as_tensor(image)
+        for step in self._pipelines[training]:
+            pixels = step(pixels)
+        return pixels
+
+    def _normalised(self, pixels: Tensor) -> dict[str, Tensor]:
         scaled = pixels if pixels.is_floating_point() else pixels * (1 / 255)
         mean, std = self._statistics
         return {"image": ((scaled - mean) / std).contiguous()}
@@ -84,7 +123,8 @@ class ImageProcessor:
 
     def export_arguments(self) -> dict[str, Any]:
         preset = self._preset and self._preset.model_dump(mode="json")
-        return self._values | {"train": None, "eval": self._eval, "max_value": self.max_value, "preset": preset}
+        own = {"train": None, "eval": self._eval, "max_value": self.max_value, "preset": preset, "draft": self._draft}
+        return self._values | own
 
     @cached_property
     def _statistics(self) -> tuple[Tensor, ...]:

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 from framework.errors import DataError
 
@@ -25,10 +25,14 @@ _NOT_IMAGES = {
 }
 
 
-def read_image(source: Path | bytes, sample_id: object = None, max_value: float | None = None) -> Image.Image:
-    """From a file, or from the bytes that a table holds."""
+def read_image(
+    source: Path | bytes, sample_id: object = None, max_value: float | None = None, shortest: int | None = None
+) -> Image.Image:
+    """From a file, or from the bytes that a table holds. A JPEG may be halved while its sides stay above `shortest`."""
     try:
         with open_image(source) as file:
+            if shortest:
+                file.draft(None, (shortest, shortest))
             file.load()
             return upright_rgb(file, max_value)
     except UNREADABLE as error:
@@ -39,9 +43,12 @@ def read_image(source: Path | bytes, sample_id: object = None, max_value: float 
 
 
 def upright_rgb(image: Image.Image, max_value: float | None = None) -> Image.Image:
-    """With three 8-bit channels. What is transparent becomes white."""
+    """With three 8-bit channels. What is transparent becomes white. One that needs no change is not copied."""
     with suppress(SyntaxError):  # Damaged EXIF data, which viewers pass over too.
-        image = ImageOps.exif_transpose(image)
+        if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
+            image = ImageOps.exif_transpose(image)
+        elif image.mode == "RGB" and not image.has_transparency_data:
+            return image
     if is_deep(image.mode):  # Pillow would clip it to 255 rather than scale it.
         image = Image.fromarray(_as_bytes(np.nan_to_num(np.asarray(image)), max_value))
     if image.has_transparency_data:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +14,7 @@ from torch.utils.data import Dataset
 
 from framework.data.loading.lengths import Lengths
 from framework.data.processors.base import Processor
-from framework.data.processors.image import ImageProcessor
-from framework.data.processors.image_io import read_image
+from framework.data.processors.image_reader import ImageReader
 from framework.data.processors.text import TextProcessor
 from framework.data.tables.checks import label_counts
 from framework.data.tables.table import Split
@@ -45,16 +45,43 @@ class Samples(Dataset[dict[str, Any]]):
             item["targets"] = int(described == row)
         elif self.kind:
             item["targets"] = self.kind.encode(table.cell("labels", row))
-        if process := self.processors.get("image"):
-            name = table.cell("image", row)
-            source = self.images / name if name else table.cell("image_bytes", row)
-            image = read_image(source, item["id"], getattr(process, "max_value", None))
-            item |= process(image, self.training) if isinstance(process, ImageProcessor) else process(image)
+        if self.image_reader:
+            item |= self.image_reader(*self.image_source(index), lambda: self._image_slot(item["image_id"]))
         if process := self.processors.get("features"):
             item |= process(self.features / table.cell("features", row))
         if process := self.processors.get("text"):
             item |= process(table.cell("text", described))
         return item
+
+    @cached_property
+    def image_reader(self) -> ImageReader | None:
+        return ImageReader(self.processors["image"], self.training) if "image" in self.processors else None
+
+    def image_source(self, index: int) -> tuple[Path | bytes, object]:
+        table, row = self.split.table, int(self.split.rows[index])
+        name = table.cell("image", row)
+        return self.images / name if name else table.cell("image_bytes", row), table.id_of(row)
+
+    @property
+    def distinct_images(self) -> int:
+        return len(self._image_ids)
+
+    @cached_property
+    def _image_ids(self) -> Any:
+        return np.unique(self.split.table.image_ids[self.split.rows])
+
+    def _image_slot(self, image_id: int) -> int:
+        return int(np.searchsorted(self._image_ids, image_id))
+
+    @property
+    def fixed_inputs(self) -> set[str]:
+        """Those that are the same in every epoch."""
+        text = self.processors.get("text")
+        is_fixed = {
+            "image": self.image_reader and self.image_reader.is_fixed,
+            "text": type(text) is TextProcessor and not text._mask_probability and not self.mismatch,
+        }
+        return {name for name, holds in is_fixed.items() if holds}
 
     @property
     def targets(self) -> Any:

@@ -18,6 +18,7 @@ class Encoder(nn.Module):
     """Any module with a `size`, whose `forward(batch)` gives (tokens, mask, pooled), can stand in for one."""
 
     size: int
+    precomputed: str | None = None  # The entry of a training batch that holds its pooled vectors.
     _frozen = False
 
     def freeze_if(self, frozen: bool) -> None:

@@ -8,9 +8,10 @@ from torch import Tensor, nn
 
 from framework.contracts import Batch
 from framework.data.builder import Needs
-from framework.errors import ConfigError
+from framework.errors import ConfigError, abridge
 from framework.models import transformers_zoo
 from framework.models.encoders.base import Encoded, Encoder, masked_mean, read
+from framework.models.encoders.packing import FIRST_POSITIONS, run_packed
 from framework.models.pretrained import texts
 
 
@@ -73,10 +74,14 @@ class TransformersEncoder(Encoder):
         frozen: bool = False,
         vocab_size: int | None = None,
         pad_id: int | None = None,
+        packed: bool = False,
     ) -> None:
         super().__init__()
         defaults = {"model_type": "bert", "vocab_size": vocab_size, "pad_token_id": pad_id}
         self._config = transformers_zoo.make_config(name, config, defaults)
+        self.packed = packed
+        if packed and (self._config.model_type not in FIRST_POSITIONS or getattr(self._config, "is_decoder", False)):
+            raise ValueError(f"packed is for the encoders {abridge(FIRST_POSITIONS)}, not {self._config.model_type}.")
         network = transformers_zoo.build("AutoModel", name, self._config, pretrained)
         transformers_zoo.check_vocabulary(network, vocab_size)
         self.network = network.get_encoder() if self._config.is_encoder_decoder else network
@@ -106,16 +111,22 @@ class TransformersEncoder(Encoder):
 
     def forward(self, batch: Batch) -> Encoded:
         mask = read(batch, "text_mask")
+        if self.packed and mask.is_cpu and not torch.compiler.is_compiling():  # A GPU would be asked for the lengths.
+            tokens, pooler = (
+                run_packed(self.network, read(batch, "input_ids"), mask),
+                getattr(self.network, "pooler", None),
+            )
+            return Encoded(tokens, mask, self._pooled(tokens, mask, pooler and pooler(tokens)))
         attention_mask = transformers_zoo.attention_mask(self.network, mask) if self._masks else None
         output = self.network(input_ids=read(batch, "input_ids"), attention_mask=attention_mask)
-        return Encoded(output.last_hidden_state, mask, self._pooled(output, mask))
-
-    def _pooled(self, output: Any, mask: Tensor) -> Any:
         tokens = output.last_hidden_state
+        return Encoded(tokens, mask, self._pooled(tokens, mask, getattr(output, "pooler_output", None)))
+
+    def _pooled(self, tokens: Tensor, mask: Tensor, own: Tensor | None) -> Any:
         if self._pooling == "own":
-            if getattr(output, "pooler_output", None) is None:
+            if own is None:
                 raise ConfigError(f"model: {self._config.model_type} has no pooling of its own. Choose another.")
-            return output.pooler_output
+            return own
         if self._pooling == "first":
             return tokens[:, 0]
         if self._pooling == "max":

@@ -6,8 +6,8 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from framework.contracts import Batch
-from framework.models.base import Composed, encode, size_of, words_of
-from framework.models.heads import HeadMap, Heads, States
+from framework.models.base import Composed, encode, encode_pooled, size_of, words_of
+from framework.models.heads import HeadMap, Heads, MaskedLanguageHead, States
 from framework.models.multimodal.fusions import FUSIONS, FusionName
 
 
@@ -22,6 +22,7 @@ class Unimodal(Composed):
             raise ValueError("it takes an image_encoder or a text_encoder, and not both.")
         self.image_encoder, self.text_encoder = image_encoder, text_encoder
         self.heads = Heads(heads, size_of(self._encoder), words_of(text_encoder) if text_encoder else None)
+        self.reads_pooled = not any(isinstance(head, MaskedLanguageHead) for head in self.heads.values())
         self._declare()
 
     @property
@@ -31,12 +32,16 @@ class Unimodal(Composed):
         return encoder
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
+        if getattr(self._encoder, "precomputed", None):
+            return self.heads(States(encode_pooled(self._encoder, batch)), batch)
         encoded = encode(self._encoder, batch)
         return self.heads(States(encoded.pooled, encoded.tokens), batch)
 
 
 class Fused(Composed):
     """Joins the two encoders' pooled vectors with a `fusion`."""
+
+    reads_pooled = True
 
     def __init__(
         self,
@@ -55,12 +60,14 @@ class Fused(Composed):
         self._declare()
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
-        image, text = encode(self.image_encoder, batch).pooled, encode(self.text_encoder, batch).pooled
+        image, text = encode_pooled(self.image_encoder, batch), encode_pooled(self.text_encoder, batch)
         return self.heads(States(self.fusion(self.image_norm(image), self.text_norm(text))), batch)
 
 
 class LateFusion(Composed):
     """Each modality has heads of its own, and their scores are averaged: neither can change what the other means."""
+
+    reads_pooled = True
 
     def __init__(self, image_encoder: nn.Module, text_encoder: nn.Module, heads: HeadMap) -> None:
         super().__init__()
@@ -70,8 +77,8 @@ class LateFusion(Composed):
         self._declare()
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
-        image = self.heads(States(encode(self.image_encoder, batch).pooled), batch)
-        text = self.text_heads(States(encode(self.text_encoder, batch).pooled), batch)
+        image = self.heads(States(encode_pooled(self.image_encoder, batch)), batch)
+        text = self.text_heads(States(encode_pooled(self.text_encoder, batch)), batch)
         return {name: (image[name] + text[name]) / 2 for name in image}
 
 
@@ -80,6 +87,8 @@ class DualEncoder(Composed):
 
     Either input may be left out. With both, it gives their `similarity`, and any heads see their product.
     """
+
+    reads_pooled = True
 
     def __init__(
         self, image_encoder: nn.Module, text_encoder: nn.Module, heads: HeadMap | None = None, size: PositiveInt = 256
@@ -95,9 +104,9 @@ class DualEncoder(Composed):
         has_text, has_image = "input_ids" in batch, "image" in batch or "features" in batch
         output = {}
         if has_image or not has_text:
-            output["image_embeds"] = _unit(self.image_projection(encode(self.image_encoder, batch).pooled))
+            output["image_embeds"] = _unit(self.image_projection(encode_pooled(self.image_encoder, batch)))
         if has_text:
-            output["text_embeds"] = _unit(self.text_projection(encode(self.text_encoder, batch).pooled))
+            output["text_embeds"] = _unit(self.text_projection(encode_pooled(self.text_encoder, batch)))
         if has_image and has_text:
             product = output["image_embeds"] * output["text_embeds"]
             output |= {"similarity": product.sum(1), **self.heads(States(product * product.shape[1]), batch)}

@@ -7,7 +7,7 @@ defaults:
   - scheduler: warmup_cosine
 
 dataset:
-  image_processor: {size: 160}
+  image_processor: {size: 160, draft: true}
 model:
   image_encoder: {name: vit_small_patch16_224.augreg_in21k_ft_in1k}
 optimizer:

@@ -21,7 +21,7 @@ class Job:
 
 
 JOBS = {
-    "banking77": Job("sentence-transformers/all-MiniLM-L6-v2", 64, 40, 4e-4, 512, is_text=True),
+    "banking77": Job("sentence-transformers/all-MiniLM-L6-v2", 64, 24, 4e-4, 512, is_text=True),
     "flowers": Job("vit_small_patch16_224.augreg_in21k_ft_in1k", 16, 12, 1e-4, 96),
     "flowers-resnet": Job("resnet18.a1_in1k", 32, 16, 1e-3, 128),
     "photographs": Job("resnet18.a1_in1k", 16, 8, 1e-3, 32, enlarged=(4032, 3024)),
@@ -29,12 +29,15 @@ JOBS = {
 
 
 class Timer:
-    """A callback of Lockstep, which the peers call too. The first update is not timed."""
+    """A callback of Lockstep, which the peers call too."""
 
     may_stop = False
 
     def __init__(self) -> None:
         self._times: list[float] = []
+
+    def on_start(self, _: object = None) -> None:
+        self.after_update()
 
     def after_update(self, _: object = None) -> None:
         self._times.append(time.perf_counter())

@@ -1,6 +1,7 @@
 """One run of a peer: python -m workloads.real_peers WORKLOAD FOLDER default|best"""
 
 import csv
+import functools
 import sys
 from pathlib import Path
 from typing import Any
@@ -40,9 +41,15 @@ def with_trainer(job: Job, folder: Path, best: bool, timer: Timer) -> float:
             return {"loss": nn.functional.cross_entropy(scores, labels), "logits": scores}
 
     class Timing(transformers.TrainerCallback):
+        def on_epoch_begin(self, *_: Any, **__: Any) -> None:
+            timer.on_start()
+
         def on_step_end(self, *_: Any, **__: Any) -> None:
             timer.after_update()
 
+    # It would group fewer batches at once in this short epoch than in a whole one, and so pad more.
+    grouping = transformers.trainer_pt_utils
+    grouping.get_length_grouped_indices = functools.partial(grouping.get_length_grouped_indices, mega_batch_mult=50)
     arguments = transformers.TrainingArguments(
         "out",
         per_device_train_batch_size=job.batch_size,
@@ -78,6 +85,9 @@ def with_lightning(job: Job, folder: Path, best: bool, timer: Timer) -> float:
 
         def training_step(self, batch: Any, _: int) -> Tensor:
             return nn.functional.cross_entropy(self.network(batch[0]), batch[1])
+
+        def on_train_epoch_start(self) -> None:
+            timer.on_start()
 
         def on_train_batch_end(self, *_: object) -> None:
             timer.after_update()

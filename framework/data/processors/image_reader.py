@@ -1,0 +1,48 @@
+"""From the files of a split to processed images, through memory for those that were decoded before."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from framework.data.processors.base import Item
+from framework.data.processors.image import ImageProcessor
+from framework.data.processors.image_io import read_image
+from framework.utils.shared_arrays import SharedArrays
+
+
+@dataclass
+class ImageReader:
+    """What is kept is an image after its steps or, where those draw at random, before them."""
+
+    processor: Any
+    training: bool
+    kept: SharedArrays | None = None
+
+    @property
+    def can_keep(self) -> bool:
+        return type(self.processor) is ImageProcessor
+
+    @property
+    def is_fixed(self) -> bool:
+        return self.can_keep and self.processor._is_fixed(self.training)
+
+    def __call__(self, source: Path | bytes, sample_id: object, slot: Callable[[], int]) -> Item:
+        process: Any = self.processor
+        if not isinstance(process, ImageProcessor):
+            return dict(process(read_image(source, sample_id, getattr(process, "max_value", None))))
+        if self.kept is None:
+            return process(process._read(source, sample_id, self.training), self.training)
+        if (array := self.kept.get(slot())) is None:
+            self.kept.put(slot(), array := self.decode(source, sample_id))
+        if self.is_fixed:
+            return process._normalised(torch.from_numpy(array))
+        return process(Image.fromarray(array), self.training)
+
+    def decode(self, source: Path | bytes, sample_id: object) -> Any:
+        image = self.processor._read(source, sample_id, self.training)
+        return self.processor._pixels(image, self.training).numpy() if self.is_fixed else np.asarray(image)

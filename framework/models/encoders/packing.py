@@ -1,0 +1,41 @@
+"""Several texts in one row, so that a transformer computes almost no padding."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from framework.models import transformers_zoo
+
+# The models that take positions and a mask for each pair of tokens, with the number of their first position.
+FIRST_POSITIONS = {"bert": 0, "distilbert": 0, "electra": 0, "roberta": 2, "xlm-roberta": 2}
+
+
+def run_packed(network: Any, input_ids: Tensor, mask: Tensor) -> Tensor:
+    """The last hidden states, as if each text had had its own row. Those of padding are zero."""
+    lengths = mask.sum(1).tolist()
+    starts, rows = _first_fit(lengths, width := max(lengths))
+    texts, columns = mask.nonzero(as_tuple=True)
+    places = (torch.tensor(starts)[:, None] + mask.cumsum(1) - 1)[mask]
+
+    def packed(values: Tensor, filling: int) -> Tensor:
+        return torch.full((rows * width,), filling).index_put_((places,), values).view(rows, width)
+
+    owners = packed(texts, -1)
+    hidden: Tensor = network(
+        input_ids=packed(input_ids[mask], 0),
+        position_ids=packed(columns + FIRST_POSITIONS[network.config.model_type], 0),
+        attention_mask=transformers_zoo.additive_mask(owners[:, :, None] == owners[:, None, :], network.dtype),
+    ).last_hidden_state
+    return hidden.new_zeros(*mask.shape, hidden.shape[2]).index_put((texts, columns), hidden.flatten(0, 1)[places])
+
+
+def _first_fit(lengths: list[int], width: int) -> tuple[list[int], int]:
+    """Where each text starts, counted through all rows, and the number of rows. The longest are placed first."""
+    starts, used = [0] * len(lengths), list[int]()
+    for text in sorted(range(len(lengths)), key=lambda text: -lengths[text]):
+        row = next((row for row, taken in enumerate(used) if taken + lengths[text] <= width), len(used))
+        used += [0] * (row == len(used))
+        starts[text] = row * width + used[row]
+        used[row] += lengths[text]
+    return starts, len(used)
