@@ -78,7 +78,8 @@ def _sharing_parts(counts: Counts, separator: str) -> str | None:
     """An example, if most labels have a part in common with another, as tags do that seldom stand alone."""
     uses = Counter(part for name in counts for part in set(name.split(separator)))
     sharing = [name for name in counts if separator in name and any(uses[part] > 1 for part in name.split(separator))]
-    return sharing[0] if len(sharing) > len(counts) / 2 else None
+    sizes = {name.count(separator) for name in counts}  # 'small red' and 'large red' may well be two classes.
+    return sharing[0] if len(sharing) > len(counts) / 2 and len(sizes) > 2 else None
 
 
 def _is_interval(name: str, counts: Counts) -> bool:
