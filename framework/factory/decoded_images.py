@@ -1,7 +1,7 @@
 """Keeping the decoded images of small splits in memory, once a node."""
 
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from framework.config.schema import Training
@@ -33,7 +33,8 @@ def keep_decoded_images(readers: Mapping[str, SampleReader], settings: Training,
             with world.coordinator.no_timeout():
                 size = _slot_bytes(part)
             if size * part.distinct_images <= room:
-                kept, room = SharedArrays.create(part.distinct_images, size), room - size * part.distinct_images
+                with suppress(OSError):  # A limit of the job's, on the size of files or of the address space.
+                    kept, room = SharedArrays.create(part.distinct_images, size), room - size * part.distinct_images
         for node, address in world.coordinator.gather("decoded images", [world.placement.node, kept and kept.address]):
             if node == world.placement.node and address and not kept:
                 kept = SharedArrays.open(*address)

@@ -1,10 +1,13 @@
 """Telling a run that would compute mostly padding what to set."""
 
+from collections.abc import Sized
+
 import numpy as np
 from torch import nn
 
 from framework.config.schema import Training
 from framework.data.loading.batches import SampleReader
+from framework.data.loading.lengths import Lengths
 from framework.data.loading.sampler import MicroBatchSplitter, permute
 from framework.data.loading.streams import is_stream
 from framework.data.processors.text import TextProcessor
@@ -17,7 +20,9 @@ _FEWEST_TOKENS = 500  # In an update. Fewer take no time, however they are padde
 
 
 def has_lengths(reader: SampleReader) -> bool:
-    return not is_stream(reader.dataset) and getattr(reader.dataset, "lengths", None) is not None
+    if is_stream(reader.dataset) or (lengths := getattr(reader.dataset, "lengths", None)) is None:
+        return False
+    return isinstance(lengths, Lengths) or (isinstance(lengths, Sized) and len(lengths) == len(reader.dataset))
 
 
 def advise_on_padding(data: Data, model: nn.Module, settings: Training, world: World, has_graphs: bool) -> None:

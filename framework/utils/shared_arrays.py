@@ -25,8 +25,12 @@ class SharedArrays:
     def create(cls, slots: int, slot_bytes: int) -> Self:
         """Memory is taken only as slots are filled."""
         descriptor = os.memfd_create(f"lockstep-{secrets.token_hex(8)}")
-        os.ftruncate(descriptor, slots * (_HEADER + slot_bytes))
-        return cls(descriptor, slot_bytes)
+        try:
+            os.ftruncate(descriptor, slots * (_HEADER + slot_bytes))
+            return cls(descriptor, slot_bytes)
+        except OSError:
+            os.close(descriptor)
+            raise
 
     @property
     def address(self) -> tuple[str, str, int]:

@@ -6,6 +6,7 @@ import re
 import pytest
 
 from tests.support import docs, runs
+from tests.support.generated import write_photos
 from tests.support.processes import BIN, ROOT
 
 pytestmark = pytest.mark.cluster
@@ -14,6 +15,7 @@ LINES = [line for page in docs.PAGES for line in docs.commands(page) if docs.run
 # Lines marked "# on HOST" run together.
 TOGETHER = [line for line in LINES if "# on " in line]
 GROUPS = [TOGETHER, *([line] for line in LINES if line not in TOGETHER and not line.startswith("python"))]
+REAL_WORK = [line for line in LINES if "real_work.py" in line]
 TOOLS = {
     "tools/chaos.py": (["--trials=3"], "3 of 3 trials passed"),
     "tools/benchmarks/annotations.py": (["2000"], r"each rank loads +[\d.]+ s .* adds \d+ MB"),
@@ -52,8 +54,19 @@ def test_a_documented_launch(cluster, start, tmp_path, lines):
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("line", [line for line in LINES if line.startswith("python")])
+@pytest.mark.parametrize("line", [line for line in LINES if line.startswith("python") and line not in REAL_WORK])
 def test_a_documented_tool(start, line):
     _, script, *words = line.split()
     shortening, expected = TOOLS[script]
     assert re.search(expected, start(BIN / "python", ROOT / script, *words, *shortening).expect(0, deadline=550))
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("line", REAL_WORK)
+def test_the_benchmark_of_real_work(start, tmp_path, line):
+    for photo in write_photos(tmp_path / "flower_photos", ("blue", "green", "grey", "red", "white"), 32).glob("*/*"):
+        photo.rename(photo.with_suffix(".jpg"))
+    _, script, *words = line.split()
+    shortening = ["flowers-resnet", "--rounds=1", "--updates=1"]
+    output = start(BIN / "python", ROOT / script, *words, *shortening).expect(0, 550)
+    assert re.search(r"Lightning, best +[\d.]+ ", output)

@@ -83,10 +83,10 @@ def measure(command: list[str]) -> Figures:
     return figures
 
 
-def compare(name: str, source: Path, rounds: int) -> None:
+def compare(name: str, source: Path, rounds: int, updates: int | None) -> None:
     job = JOBS[name]
     with tempfile.TemporaryDirectory() as folder:
-        (write_texts if job.is_text else write_images)(source, Path(folder), job, job.updates)
+        (write_texts if job.is_text else write_images)(source, Path(folder), job, updates or job.updates)
         commands = contenders(name, Path(folder))
         names, runs = list(commands), {contender: list[Figures]() for contender in commands}
         for turn in range(rounds):
@@ -106,13 +106,14 @@ def main() -> None:
     parser.add_argument("--banking77", type=Path, help="the folder with train.csv and test.csv")
     parser.add_argument("--flowers", type=Path, help="the folder with a subfolder for each kind of flower")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--updates", type=int, help="in place of each workload's own number")
     options = parser.parse_args()
     sources = {name: options.banking77 if job.is_text else options.flowers for name, job in JOBS.items()}
     for name in options.workloads or JOBS:
         if not sources.get(name):
             parser.error(f"{name} is no workload, or the folder of its data is not given")
     for name in options.workloads or JOBS:
-        compare(name, sources[name], options.rounds)
+        compare(name, sources[name], options.rounds, options.updates)
 
 
 if __name__ == "__main__":

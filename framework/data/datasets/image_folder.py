@@ -86,7 +86,10 @@ class ImageFolder(DatasetBuilder):
         targets = [None if file.label is None else numbers.get(file.label) for file in files]
         targets = [None] * len(files) if None in targets else targets
         return _Images(
-            self._root, [file.path for file in files], targets, ImageReader(self._processor, self.augments(split))
+            self._root,
+            [file.path for file in files],
+            targets,
+            ImageReader(self._processor, self.augments(split), always_tells_training=True),
         )
 
     def processors(self) -> dict[str, ImageProcessor]:

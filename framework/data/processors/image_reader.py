@@ -21,6 +21,7 @@ class ImageReader:
 
     processor: Any
     training: bool
+    always_tells_training: bool = False  # A table gives a processor of another class the image alone.
     kept: SharedArrays | None = None
 
     @property
@@ -34,7 +35,8 @@ class ImageReader:
     def __call__(self, source: Path | bytes, sample_id: object, slot: Callable[[], int]) -> Item:
         process: Any = self.processor
         if not isinstance(process, ImageProcessor):
-            return dict(process(read_image(source, sample_id, getattr(process, "max_value", None))))
+            image = read_image(source, sample_id, getattr(process, "max_value", None))
+            return dict(process(image, self.training) if self.always_tells_training else process(image))
         if self.kept is None:
             return process(process._read(source, sample_id, self.training), self.training)
         if (array := self.kept.get(slot())) is None:

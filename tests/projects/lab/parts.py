@@ -140,7 +140,7 @@ class Net(nn.Module):
         if not self.training:
             strike("eval")
         scores = self.head(self.body(batch["x"]))
-        self.passes += 1
+        self.passes += bool(self.flaw)
         if self.flaw == "raises" and self.passes == 9:
             raise RuntimeError("this [trial] is doomed")
         if self.flaw == "hidden state":
