@@ -79,14 +79,16 @@ def test_the_hint_names_keys_that_end_it(capsys):
 
 
 @pytest.mark.parametrize("kind", ["bert", "roberta", "electra", "xlm-roberta", "distilbert"])
-def test_packed_texts_give_the_librarys_states_and_gradients(kind):
+@pytest.mark.parametrize("left", [False, True])
+def test_packed_texts_give_the_librarys_states_and_gradients(kind, left):
     config = {"model_type": kind, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
-    encoder = framework.models.TransformersEncoder(config=config, vocab_size=30, pad_id=1, packed=True).eval()
+    encoder = framework.models.TransformersEncoder(config=config, vocab_size=30, pad_id=int(left), packed=True).eval()
     mask = torch.arange(12) < torch.tensor([3, 11, 1, 7, 4, 4, 2])[:, None]
-    ids, weights = torch.randint(2, 30, mask.shape).where(mask, 1), torch.randn(int(mask.sum()), 16)
+    mask = mask.flip(1) if left else mask
+    ids, weights = torch.randint(2, 30, mask.shape).where(mask, int(left)), torch.randn(int(mask.sum()), 16)
     rows = []
     encoder.network.register_forward_hook(lambda _, __, output: rows.append(len(output[0])))
-    ours, theirs = encoder({"input_ids": ids, "text_mask": mask}).tokens, encoder.network(ids, mask.long())[0]
+    ours, theirs = encoder({"input_ids": ids, "text_mask": mask.long()}).tokens, encoder.network(ids, mask.long())[0]
     assert rows == [3, 7]
     torch.testing.assert_close(ours[mask], theirs[mask])
     gradients = [torch.autograd.grad((own[mask] * weights).sum(), [*encoder.parameters()]) for own in (ours, theirs)]
@@ -172,3 +174,11 @@ def test_two_ranks_agree_with_one(tmp_path):
     )
     train("one", *words)
     assert runs.gap("one", "two") < 1e-4
+
+
+@pytest.mark.slow
+def test_spawned_loader_workers_read_a_table():
+    words = [*UNPADDED, AUGMENTED, "dataset.val_fraction=0", "dataset.test_fraction=0"]
+    train("here", *words)
+    train("spawned", *words, "training.num_workers=1", "training.worker_start_method=spawn")
+    assert runs.gap("here", "spawned") == 0

@@ -134,3 +134,11 @@ def test_an_average_takes_one_operation_for_all_tensors():
     assert [event.name for event in profile.events() if "lerp" in event.name and not event.cpu_parent] == [
         "aten::_foreach_lerp_"
     ]
+
+
+@pytest.mark.gpu
+def test_verify_with_more_workers_than_gpus_passes_on_the_cpu(capsys):
+    from framework.cli.lockstep import main
+
+    assert not main(["verify", "config=digits", "--updates=4", f"--workers={torch.cuda.device_count() + 1}"])
+    assert "The trials run on the CPU" in capsys.readouterr().out

@@ -57,6 +57,10 @@ class TableBuilder(DatasetBuilder):
         self.image_processor.suit(self.model_needs.get("image", {}))
         self.text_processor.suit({"words": self.words} | self.model_needs.get("text", {}))
 
+    def __getstate__(self) -> dict[str, Any]:
+        """For a spawned loader worker, which calls `collate`. The sources hold closures, and can be found again."""
+        return {name: value for name, value in vars(self).items() if name != "_sources"}
+
     def sources(self) -> dict[str, Source]:
         """By split. `train` is there, and no file has been opened."""
         raise NotImplementedError

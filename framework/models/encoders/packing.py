@@ -7,12 +7,13 @@ from torch import Tensor
 
 from framework.models import transformers_zoo
 
-# The models that take positions and a mask for each pair of tokens, with the number of their first position.
-FIRST_POSITIONS = {"bert": 0, "distilbert": 0, "electra": 0, "roberta": 2, "xlm-roberta": 2}
+# The models that take positions, and a mask for each pair of tokens.
+PACKABLE = ("bert", "distilbert", "electra", "roberta", "xlm-roberta")
 
 
 def run_packed(network: Any, input_ids: Tensor, mask: Tensor) -> Tensor:
     """The last hidden states, as if each text had had its own row. Those of padding are zero."""
+    mask = mask.bool()
     lengths = mask.sum(1).tolist()
     starts, rows = _first_fit(lengths, width := max(lengths))
     texts, columns = mask.nonzero(as_tuple=True)
@@ -21,10 +22,13 @@ def run_packed(network: Any, input_ids: Tensor, mask: Tensor) -> Tensor:
     def packed(values: Tensor, filling: int) -> Tensor:
         return torch.full((rows * width,), filling).index_put_((places,), values).view(rows, width)
 
-    owners = packed(texts, -1)
+    owners, positions = packed(texts, -1), columns
+    if network.config.model_type.endswith("roberta"):  # It counts the tokens that are not its padding, from that id on.
+        counted = input_ids != (first := network.config.pad_token_id)
+        positions = (counted.cumsum(1) * counted + first)[mask]
     hidden: Tensor = network(
         input_ids=packed(input_ids[mask], 0),
-        position_ids=packed(columns + FIRST_POSITIONS[network.config.model_type], 0),
+        position_ids=packed(positions, 0),
         attention_mask=transformers_zoo.additive_mask(owners[:, :, None] == owners[:, None, :], network.dtype),
     ).last_hidden_state
     return hidden.new_zeros(*mask.shape, hidden.shape[2]).index_put((texts, columns), hidden.flatten(0, 1)[places])

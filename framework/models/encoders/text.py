@@ -11,7 +11,7 @@ from framework.data.builder import Needs
 from framework.errors import ConfigError, abridge
 from framework.models import transformers_zoo
 from framework.models.encoders.base import Encoded, Encoder, masked_mean, read
-from framework.models.encoders.packing import FIRST_POSITIONS, run_packed
+from framework.models.encoders.packing import PACKABLE, run_packed
 from framework.models.pretrained import texts
 
 
@@ -80,8 +80,8 @@ class TransformersEncoder(Encoder):
         defaults = {"model_type": "bert", "vocab_size": vocab_size, "pad_token_id": pad_id}
         self._config = transformers_zoo.make_config(name, config, defaults)
         self.packed = packed
-        if packed and (self._config.model_type not in FIRST_POSITIONS or getattr(self._config, "is_decoder", False)):
-            raise ValueError(f"packed is for the encoders {abridge(FIRST_POSITIONS)}, not {self._config.model_type}.")
+        if packed and (self._config.model_type not in PACKABLE or getattr(self._config, "is_decoder", False)):
+            raise ValueError(f"packed is for the encoders {abridge(PACKABLE)}, not {self._config.model_type}.")
         network = transformers_zoo.build("AutoModel", name, self._config, pretrained)
         transformers_zoo.check_vocabulary(network, vocab_size)
         self.network = network.get_encoder() if self._config.is_encoder_decoder else network
