@@ -67,6 +67,21 @@ checkpoint:
   max_to_keep: 2       # The newest checkpoints, besides the best. null keeps all.
   background: auto     # Write from a copy while training goes on. auto: on a GPU, or for a state up to 64 MB.
 
+generation:                    # For a model that writes. A null penalty is the pretrained checkpoint's own, if any.
+  max_new_tokens: 128
+  min_new_tokens: null
+  num_beams: 1                 # 1 takes the likeliest token at each step.
+  length_penalty: null         # For beams: a text's score is divided by its length to this power.
+  repetition_penalty: null
+  no_repeat_ngram_size: null
+  do_sample: false             # Draw each token. The draws are keyed by the prompt and the seed.
+  temperature: 1.0
+  top_k: null
+  top_p: null
+  seed: null                   # null: training.seed.
+  val_prompts: null            # Write texts for only this many prompts of val, spread over it. null: for all.
+  examples: 4                  # Texts that the loggers get at each evaluation.
+
 prediction:
   split: test          # The split that run_type=predict reads.
   format: jsonl        # jsonl, csv, or vqa for the VQA challenge's server.

@@ -53,6 +53,9 @@ class Logger(Protocol):
     def log_pictures(self, update: int, split: str, pictures: Mapping[str, Image]) -> None:
         """Optional: after each evaluation of a classifier."""
 
+    def log_texts(self, update: int, split: str, texts: Sequence[Mapping[str, Any]]) -> None:
+        """Optional: after each evaluation of a model that writes. Each has its `prompt`, `text` and `references`."""
+
     def close(self) -> None: ...
 
 

@@ -115,7 +115,16 @@ def test_the_converted_script_ends_with_the_scripts_weights():
 @pytest.mark.parametrize("choice", SHIPPED_OPTIONS)
 def test_every_shipped_option_trains(choice, stand_ins):
     group, _, option = choice.partition("=")
+    writes = [
+        "dataset=chat",
+        "model=causal_lm",
+        "objective=language_model",
+        "dataset.train=chats.jsonl",
+        "model.name=any",
+    ]
+    writes_after = ["dataset.train=SHAKESPEARE/input.txt"] if option == "text" else []
     needs = {
+        "dataset=text": writes,
         "model=torchvision": ["dataset=image_folder", "dataset.root=photos"],
         "model=dual_encoder": [*shop("shop"), "objective=contrastive", "training.micro_batch_size=null"],
         "model=transformers": [*shop("shop"), "model.name=null"],
@@ -134,10 +143,14 @@ def test_every_shipped_option_trains(choice, stand_ins):
             "model.num_classes=10",
         ],
         "model=gan": ["update_rule=adversarial", "update_rule.latent_size=32"],
+        **dict.fromkeys(("dataset=chat", "model=causal_lm"), writes),
+        **{f"metrics={name}": writes for name in ("bleu", "rouge", "cider", "exact_match", "answer_accuracy")},
+        **{f"model={name}": [*writes, choice, "model.name=any"] for name in ("seq2seq", "image_to_text")},
         "scheduler=multi_step": ["scheduler.milestones=[1]"],
     }
     usual = [*shop("shop"), "model=concat"] if group.startswith("model") and option not in ("mlp", "convnet") else []
-    words = ["config=digits", *needs.get(choice, usual), choice, "training.max_updates=2"]
+    chosen = needs.get(choice, usual)
+    words = ["config=digits", *chosen, *[choice] * (choice not in chosen), *writes_after, "training.max_updates=2"]
     measured = framework.train("digits", [*words[1:], *stand_ins(words)])
     assert 0 < measured["val"]["loss"] < 100
 
@@ -187,6 +200,7 @@ def test_the_reference_lists_exactly_the_public_names_and_their_arguments():
         "tasks",
         "vocab_size",
         "pad_id",
+        "eos_id",
         "feature_size",
     }
     shared = next(line for line in text.splitlines() if line.startswith("| Each of these five"))

@@ -3,6 +3,8 @@
 import argparse
 from typing import Any
 
+from framework.config.composition.overrides import parse_overrides
+from framework.errors import ConfigError
 from framework.utils.files import to_json
 from framework.utils.imports import heavy_imports
 
@@ -16,9 +18,11 @@ def run(options: argparse.Namespace) -> None:
         from framework.inference.model import load_model
         from framework.targets.kinds import info_of, kind_of
 
-    model = load_model(options.run, device=options.device, trust=options.trust, user_dir=options.user_dir)
+    model = load_model(
+        options.run, device=options.device, trust=options.trust, user_dir=options.user_dir, base=options.base
+    )
     inputs = {name: value for name in ("image", "text", "features") if (value := getattr(options, name)) is not None}
-    row: dict[str, Any] = model.predict(options.task, **inputs)
+    row: dict[str, Any] = model.predict_batch([inputs], options.task, _generation(options.overrides))[0]
     if "prediction" in row:  # Thousands of scores would bury the answer.
         chances = kind_of(info_of(model.info, options.task)).probabilities(torch.tensor([row.pop("scores")]))
         best = sorted(chances, key=lambda name: -float(chances[name]))[:_TOP]
@@ -26,3 +30,10 @@ def run(options: argparse.Namespace) -> None:
     if "similarity" in row:
         row = {name: value for name, value in row.items() if not name.endswith("_embeds")}
     print(to_json(row))
+
+
+def _generation(overrides: list[str]) -> dict[str, Any]:
+    parsed = parse_overrides(overrides)
+    for override in (override for override in parsed if override.path[:-1] != ("generation",)):
+        raise ConfigError(f"{override.key}: only keys under generation can be set here, as in generation.num_beams=4.")
+    return {override.path[-1]: override.value for override in parsed}

@@ -66,6 +66,15 @@ def _parser() -> argparse.ArgumentParser:
     infer.add_argument("--features", metavar="FILE", help="region features, as .npy or .npz")
     infer.add_argument("--task", help="for a model of several tasks")
     infer.add_argument("--device", default="cpu", choices=("cpu", "cuda", "mps"))
-    infer.add_argument("--trust", action="store_true", help="let the folder name code to run, such as a project's")
-    infer.add_argument("--user-dir", metavar="FOLDER", help="where that project is, if it has moved")
+    infer.add_argument("overrides", nargs="*", metavar="generation.KEY=VALUE", help="for a model that writes")
+    export = commands.add_parser("export", help="write a trained model in another library's format")
+    export.add_argument("run", metavar="FOLDER", help="a finished run, or a copy of its model/")
+    export.add_argument("--format", required=True, choices=("transformers", "peft"), help="whole, or the adapter alone")
+    export.add_argument("--to", required=True, metavar="FOLDER", help="a new or empty folder")
+    for command in (infer, export):
+        command.add_argument("--base", metavar="FOLDER", help="the base model of model.lora, if it is not in the cache")
+        command.add_argument(
+            "--trust", action="store_true", help="let the folder name code to run, such as a project's"
+        )
+        command.add_argument("--user-dir", metavar="FOLDER", help="where that project is, if it has moved")
     return parser

@@ -16,7 +16,7 @@ RUNTIME_SETTINGS = (
     *("launcher", "backend", "distributed", "env", "loggers", "run_type", "prediction"),
     *("checkpoint.resume", "checkpoint.max_to_keep", "checkpoint.background", "training.cuda_graph"),
     *("training.num_workers", "training.worker_start_method", "training.device", "training.max_minutes"),
-    *("training.log_interval", "training.checkpoint_interval", "training.checkpoint_minutes"),
+    *("training.log_interval", "training.checkpoint_interval", "training.checkpoint_minutes", "generation.examples"),
 )
 _RUNTIME_PREFIXES = tuple(f"{name}." for name in RUNTIME_SETTINGS)
 LENGTHS = ("training.max_epochs", "training.max_updates")
@@ -42,6 +42,8 @@ def hashed_settings(settings: Settings) -> dict[str, Any]:
         values[key] = {name: spec for name, spec in values[key].items() if spec is not None}
     if values["update_rule"] is None:  # Unlike `scheduler`, it came after the first release had named its folders.
         del values["update_rule"]
+    if (values["model"] or {}).get("lora") == {}:  # It turns adapters on, and an empty map leaves no key.
+        values["model"]["lora"] = True
     defaults = _plain_defaults()
     return {
         key: _canonical(value)

@@ -81,6 +81,32 @@ class Prediction(Section):
     format: Literal["jsonl", "csv", "vqa"]
 
 
+class Generation(Section):
+    max_new_tokens: Count
+    min_new_tokens: Whole | None
+    num_beams: Count
+    length_penalty: Annotated[float, Field(allow_inf_nan=False)] | None
+    repetition_penalty: Amount | None
+    no_repeat_ngram_size: Whole | None
+    do_sample: bool
+    temperature: Amount
+    top_k: Count | None
+    top_p: Annotated[Amount, Field(le=1)] | None
+    seed: Whole | None
+    val_prompts: Count | None
+    examples: Whole
+
+    def problems(self) -> Iterator[tuple[str, str]]:
+        """Keys that would do nothing."""
+        changed = {"temperature": self.temperature != 1, "top_k": self.top_k, "top_p": self.top_p}
+        for name in filter(changed.get, changed) if not self.do_sample else ():
+            yield f"generation.{name}", "is for sampling. Set generation.do_sample=true, or leave it out."
+        if self.do_sample and self.num_beams > 1:
+            yield "generation.num_beams", "beams do not go with sampling. Set it to 1, or generation.do_sample=false."
+        if (self.min_new_tokens or 0) > self.max_new_tokens:
+            yield "generation.min_new_tokens", f"is above generation.max_new_tokens, {self.max_new_tokens}."
+
+
 class Distributed(Section):
     heartbeat_timeout: Amount
     timeout: Amount
@@ -109,6 +135,7 @@ class Settings(Section):
     loggers: dict[str, Component | None]
     training: Training
     checkpoint: Checkpoint
+    generation: Generation
     prediction: Prediction
     distributed: Distributed
     backend: Component | None
@@ -166,6 +193,7 @@ def _inconsistencies(settings: Settings) -> Iterator[tuple[str, str]]:
         if getattr(settings, key) is None and key not in optional:
             yield key, f"is not set. Choose one with {key}=NAME (see `lockstep list`), or give it a _target_."
     yield from _optimizer_problems(settings)
+    yield from settings.generation.problems()
     for key, spec in components_of(settings).items():
         if not is_component(spec):
             odd = [name for name in spec if "target" in name.lower() and name != "target_key"]

@@ -11,7 +11,7 @@ from framework.errors import ConfigError, SettingError
 COMPONENTS = ("dataset", "model", "optimizer", "scheduler", "update_rule", "backend", "launcher")
 COMPONENT_MAPS = ("losses", "metrics", "callbacks", "loggers", "optimizers")
 
-_SECTIONS = ("parameter_groups", "training", "checkpoint", "prediction", "distributed", "env", "hydra")
+_SECTIONS = ("parameter_groups", "training", "checkpoint", "generation", "prediction", "distributed", "env", "hydra")
 _ALIAS = re.compile(r"\$\{(\w[\w.]*)\}")
 
 KeyPath = tuple[Any, ...]

@@ -57,6 +57,10 @@ class DatasetBuilder:
         """Lines for the summary before a run."""
         return []
 
+    def _sample_as_text(self, batch: Mapping[Any, Any]) -> list[tuple[str, str]]:
+        """Names and descriptions that show a batch of one sample better than its tensors do."""
+        return []
+
     def collate(self, items: Sequence[Any]) -> Mapping[Any, Any]:
         """Join items into a batch. A key that is None in every item, like a missing label, is left out."""
         items = items if type(items[0]) is dict else [as_dict(item) for item in items]

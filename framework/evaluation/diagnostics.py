@@ -29,6 +29,7 @@ class TaskDiagnostics:
     confusion: Counter[tuple[int, int]] = field(default_factory=Counter)  # By (target, prediction).
     examples: dict[int, Example] = field(default_factory=dict)  # By a hash of the index: the same ones each time.
     totals: Counter[int] = field(default_factory=Counter)  # By target.
+    texts: list[dict[str, Any]] = field(default_factory=list)  # Each has its prompt, text and references.
     followed: set[int] | None = None  # With very many pairs, only those among the commonest classes so far are kept.
 
     def count(self, verdicts: list[tuple[int, int]]) -> None:

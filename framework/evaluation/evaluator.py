@@ -15,13 +15,14 @@ from framework.distributed.across_ranks import masked
 from framework.distributed.backends.base import Backend
 from framework.errors import entry
 from framework.evaluation.diagnostics import Diagnostics, class_scores
+from framework.evaluation.generation import PromptPass, Written, reads_text
 from framework.evaluation.predictions import PredictionWriter
 from framework.metrics.adapter import MetricAdapter
 from framework.step.forward import without_gradients
 from framework.step.loss_log import LossTotals, to_floats
 from framework.step.train_module import TrainModule
 from framework.step.transfer import Transfer, to_host
-from framework.targets.outputs import per_sample_outputs
+from framework.targets.outputs import per_sample_outputs, rows_of
 from framework.utils.process_state import modes_of, scratch_buffers, set_modes
 from framework.utils.seeding import key, seed_all
 
@@ -43,8 +44,9 @@ class Evaluator:
     metrics: Mapping[str, MetricAdapter]
     seed: int
     info: Mapping[str, Any]
+    prompts: Mapping[str, PromptPass] = field(default_factory=dict)  # By split.
     diagnostics: Diagnostics = field(init=False)  # Of the latest `score`, on rank 0.
-    _open: dict[str, Generator[LocalBatch, None, None]] = field(default_factory=dict)
+    _open: dict[DataLoader, Generator[LocalBatch, None, None]] = field(default_factory=dict)
 
     def close(self) -> None:
         while self._open:
@@ -55,7 +57,9 @@ class Evaluator:
         totals, samples, fed, self.diagnostics = LossTotals(), 0, set[str](), Diagnostics(self.info)
         for adapter in self.metrics.values():
             adapter.reset()
-        with closing(self._micro_batches(split, safe_point, self._score_micro_batch, scored=True)) as micro_batches:
+        with closing(
+            self._micro_batches(split, self.loaders[split], safe_point, self._score_micro_batch, True)
+        ) as micro_batches:
             for micro_batch in micro_batches:
                 samples += micro_batch.samples
                 totals.add(micro_batch.sums, micro_batch.counts)
@@ -63,6 +67,9 @@ class Evaluator:
                 fed |= micro_batch.states.keys()
                 for name, state in micro_batch.states.items():
                     self.metrics[name].merge(state)
+        if split in self.prompts:
+            written, of_text = self._score_texts(split, safe_point)
+            samples, fed = written if of_text else samples, fed | of_text
 
         def compute() -> dict[str, Any]:
             values: dict[str, Any] = totals.means(self.train_module.loss_weights) if totals.sums else {}
@@ -82,19 +89,49 @@ class Evaluator:
             return as_list(ids), outputs, micro_batch.task
 
         coordinator = self.backend.world.coordinator
-        with (
-            writer.open(coordinator.rank == 0),
-            closing(self._micro_batches(split, safe_point, keep, scored=False)) as micro_batches,
-        ):
-            for kept in micro_batches:
+        if split in self.prompts:
+            outputs = self._written(split, safe_point)
+        else:
+            outputs = self._micro_batches(split, self.loaders[split], safe_point, keep, scored=False)
+        with writer.open(coordinator.rank == 0), closing(outputs):
+            for kept in outputs:
                 writer.add(*kept)
         return coordinator.on_rank_zero(f"predictions of {split}", lambda: writer.rows)
+
+    def _score_texts(self, split: str, safe_point: Callable[[], None]) -> tuple[int, set[str]]:
+        """Return the number of texts, and the metrics that got some."""
+        count, fed = 0, set[str]()
+        with closing(self._written(split, safe_point)) as micro_batches:
+            for _, columns, task in micro_batches:
+                count += len(columns["text"])
+                shown = self.diagnostics.of(task).texts
+                shown += rows_of(columns)[: self.prompts[split].examples - len(shown)]
+                for name, adapter in self.metrics.items():
+                    if reads_text(adapter) and adapter.for_task in (None, task):
+                        adapter.merge(adapter.state(adapter.read(columns), columns["references"]))
+                        fed.add(name)
+        return count, fed
+
+    def _written(self, split: str, safe_point: Callable[[], None]) -> Generator[Any, None, None]:
+        prompts, unfinished, total = self.prompts[split], 0, 0
+
+        def keep(micro_batch: MicroBatch, output: Any, *_: Any) -> Written:
+            return prompts.read(micro_batch.batch, to_host(output), micro_batch.task)
+
+        with closing(self._micro_batches(split, prompts.loader, safe_point, keep, scored=False)) as micro_batches:
+            for written in micro_batches:
+                unfinished, total = unfinished + written.unfinished, total + len(written.ids)
+                yield written.ids, written.columns, written.task
+        if total > prompts.examples:
+            prompts.warn_of_unfinished(unfinished, total, split)
 
     def _score_micro_batch(
         self, micro_batch: MicroBatch, output: Any, sums: dict[str, Any], batch: Any, batch_size: int
     ) -> _Scored:
         counts = self.train_module.counts(batch, len(micro_batch.indices), batch_size, self.train_module.loss_weights)
         adapters = {name: item for name, item in self.metrics.items() if item.for_task in (None, micro_batch.task)}
+        if "scored" in batch:  # Their texts come from the pass over the prompts.
+            adapters = {name: item for name, item in adapters.items() if not reads_text(item)}
         outputs = {key: entry(output, key, "output") for item in adapters.values() for key in item.output_keys}
         targets = {item.target_key: entry(micro_batch.batch, item.target_key, "batch") for item in adapters.values()}
         if (scores := class_scores(output, len(micro_batch.indices))) is not None:
@@ -116,11 +153,11 @@ class Evaluator:
         )
 
     def _micro_batches(
-        self, split: str, safe_point: Callable[[], None], keep: Callable[..., Any], scored: bool
+        self, split: str, loader: DataLoader, safe_point: Callable[[], None], keep: Callable[..., Any], scored: bool
     ) -> Generator[Any, None, None]:
         """On rank 0, what `keep` takes from each micro-batch of the split, in order. Other ranks get nothing."""
         transfer = Transfer(device := self.backend.world.device)
-        with _evaluating(self.train_module), closing(self._one_pass(split)) as local_batches:
+        with _evaluating(self.train_module), closing(self._one_pass(loader)) as local_batches:
             for step, local_batch in enumerate(local_batches):
                 safe_point()
                 kept = {}
@@ -136,15 +173,15 @@ class Evaluator:
                 everyone = {number: value for own in self.backend.gather(kept) for number, value in own.items()}
                 yield from (everyone[number] for number in sorted(everyone))
 
-    def _one_pass(self, split: str) -> Generator[LocalBatch, None, None]:
+    def _one_pass(self, loader: DataLoader) -> Generator[LocalBatch, None, None]:
         """Only a loader that has reached the end of a pass is kept for the next."""
-        local_batches = self._open.pop(split) if split in self._open else self.loaders[split].first_epoch_forever()
+        local_batches = self._open.pop(loader) if loader in self._open else loader.first_epoch_forever()
         with ExitStack() as unfinished:
             unfinished.callback(local_batches.close)
             for local_batch in local_batches:
                 yield local_batch
                 if local_batch.ends_epoch:
-                    self._open[split] = local_batches
+                    self._open[loader] = local_batches
                     unfinished.pop_all()
                     return
 

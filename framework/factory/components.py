@@ -17,6 +17,7 @@ from framework.distributed.backends.base import Backend
 from framework.errors import SettingError, suggest
 from framework.factory.entry_keys import entry_keys
 from framework.losses.tensor_loss import is_torch_loss
+from framework.models.lora.options import lora_options
 from framework.training.callbacks.base import HOOKS, misspelt_hooks
 from framework.utils.process_state import restoring_process_state
 
@@ -63,6 +64,10 @@ class Components:
             if group in _INJECTED:
                 component.require(_INJECTED[group])
         self._refuse_forgotten_default(config.origins)
+        self._refuse_classes_of_a_writer()
+        self.lora = lora_options(self["model"].options.get("lora"))
+        if self.lora is not None and config.settings.training.meta_init:
+            raise SettingError("training.meta_init", "would lose the weights that model.lora adapts. Turn it off.")
         self._ask_backend(config.settings.training if config.settings.run_type == "train" else None)
         self.rates = self._numbers("parameter_groups.lr", config.settings.parameter_groups.lr)
         self.code = projects.code_in_use(config.user_projects) if known is None else {}
@@ -108,6 +113,11 @@ class Components:
             if is_torch_loss(loss.target) and not loss.options.keys() & {"output_key", "target_key", "for_task"}:
                 remedy = "Set losses.cross_entropy=null or, for their sum, losses.cross_entropy.weight=1."
                 raise SettingError(loss.key, f"would be added to the default loss, cross_entropy.\n{remedy}")
+
+    def _refuse_classes_of_a_writer(self) -> None:
+        target, default = self["model"].target, self.get("losses.cross_entropy")
+        if default and inspect.isclass(target) and target.__module__.startswith("framework.models.language"):
+            raise SettingError("model", "it writes text, and the loss is for classes. Add objective=language_model.")
 
     def _ask_backend(self, training: Training | None) -> None:
         backend = self["backend"].build({"world_size": 1})

@@ -25,4 +25,6 @@ def entry_keys(key: str, target: Any, spec: Mapping[str, Any]) -> Mapping[str, A
         # A number under `weight` scales the loss. Anything else is torch's weight of each class.
         scale = {"weight": float} if isinstance(spec.get("weight"), int | float | str) else {}
         return scale | {"for_task": str, "output_key": str, "target_key": str}
+    if key == "model" and getattr(target, "__module__", "").startswith("framework.models"):
+        return {"lora": dict[str, Any] | bool | None}
     return _BY_GROUP.get(group, {})

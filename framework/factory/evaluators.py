@@ -6,12 +6,13 @@ from typing import Any
 from torch import nn
 
 from framework.config.instantiate import Component
-from framework.config.schema import Training
+from framework.config.schema import Settings
 from framework.distributed.backends.base import Backend
 from framework.errors import OTHER_OBJECTIVE, ConfigError, SettingError, abridge, suggest
 from framework.evaluation.evaluator import Evaluator
 from framework.factory.components import Components
 from framework.factory.datasets import Data
+from framework.factory.generation import build_prompt_passes, prompts_of
 from framework.factory.loaders import build_loader
 from framework.factory.metric_limits import refuse_outsized
 from framework.factory.targets import suits_targets
@@ -75,6 +76,7 @@ def missing_labels(split: str, data: Data, train_module: TrainModule, metrics: d
         ]
         needed = {getattr(reader, "target_key", None) for reader in readers}
         needed |= {"targets"} & data.keys.get("train", {}).get(task, set())
+        needed -= {"references"} if prompts_of(data.readers[split]) else set()
         missing |= {str(name) for name in needed if name} - keys
     return missing
 
@@ -85,11 +87,13 @@ def build_evaluator(
     train_module: TrainModule,
     metrics: dict[str, MetricAdapter],
     backend: Backend,
-    settings: Training,
+    settings: Settings,
 ) -> Evaluator:
     """Close it, to end its loader workers."""
-    loaders = {split: build_loader(data.readers[split], settings, backend, training=False) for split in splits}
-    return Evaluator(train_module, backend, loaders, metrics, settings.seed, data.info)
+    training = settings.training
+    loaders = {split: build_loader(data.readers[split], training, backend, training=False) for split in splits}
+    prompts = build_prompt_passes(splits, data, train_module.model, metrics, backend, settings)
+    return Evaluator(train_module, backend, loaders, metrics, training.seed, data.info, prompts)
 
 
 def labelled_splits(data: Data, train_module: TrainModule, metrics: dict[str, MetricAdapter]) -> list[str]:

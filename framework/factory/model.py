@@ -19,6 +19,7 @@ from framework.factory.pretrained import arguments_of
 from framework.factory.targets import suits_targets
 from framework.losses.contrastive import Contrastive
 from framework.losses.tensor_loss import TensorLoss, is_torch_loss
+from framework.models.lora.adapters import add_lora, describe_adapters
 from framework.models.transformers_model import TransformersModel
 from framework.step.train_module import TrainModule
 from framework.targets.kinds import info_of
@@ -49,11 +50,16 @@ def build_train_module(
         if isinstance(model, TransformersModel) and model.temperature and "model" in data.pretrained:
             data.pretrained["model"].setdefault("temperature", model.temperature)
         modules = {name: _build_loss(loss, info_of(data.info, tasks[name]), data) for name, loss in losses.items()}
+        adapters = {}
+        if components.lora is not None:
+            seed_all(key(settings.seed, "lora"), world.device)
+            adapters = describe_adapters(add_lora(model, components.lora))
         rule = None
         if "update_rule" in components:
             seed_all(key(settings.seed, "rule"), world.device)
             rule = _build_rule(components["update_rule"], data.info)
         train_module = TrainModule(model, modules, weights, settings.precision, tasks, rule)
+        train_module.adapters = adapters
         set_to_train(model)  # A rule's modules keep their modes: one may be a teacher.
         warn_of_unregistered(model)
         train_module.losses.train()

@@ -3,9 +3,9 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from pydantic import BaseModel, Field, StrictInt, ValidationError
@@ -14,10 +14,17 @@ from torch import nn
 from framework.checkpoint.weights import load_weights
 from framework.config import projects
 from framework.config.instantiate import Component
+from framework.config.schema import Generation
 from framework.config.snapshot import moved_with
 from framework.config.tree import as_list, dotted, is_component
 from framework.data.processors.base import collate
+from framework.data.processors.chat import ChatProcessor
 from framework.errors import ConfigError, DataError, abridge, suggest
+from framework.evaluation.generation import texts_of
+from framework.inference.base_models import Base, find_bases, with_bases
+from framework.inference.writing import generation_settings, prompt_batch
+from framework.models.lora.adapters import Adapted, add_lora
+from framework.models.lora.options import lora_options
 from framework.public import PUBLIC
 from framework.step.forward import call_model, without_gradients
 from framework.step.transfer import to_device, to_host
@@ -43,11 +50,20 @@ class _Info(BaseModel):
     tasks: dict[str, dict[str, Any]] | list[Any] = {}
 
 
+class _BaseModel(BaseModel):
+    library: Literal["transformers", "timm"]
+    name: str
+    revision: str | None
+
+
 class _Description(BaseModel):
     model: _Spec
     processors: dict[str, dict[str, Any]]
     info: _Info | None = None
     user_dir: str | list[str] | None = None
+    generation: Generation | None = None
+    adapted: dict[str, list[str]] | None = None
+    base_models: dict[Literal["", "image_encoder", "text_encoder"], _BaseModel] = {}
 
 
 @dataclass(frozen=True, repr=False)
@@ -56,16 +72,26 @@ class TrainedModel:
     info: Mapping[str, Any]  # The dataset's, at training.
     _processors: Mapping[str, Any]
     _device: torch.device
+    _generation: Mapping[str, Any] = field(default_factory=dict)
+    _adapted: Mapping[str, Adapted] = field(default_factory=dict)
+    _base_models: Mapping[str, Any] = field(default_factory=dict)
 
     def predict(self, task: str | None = None, **inputs: Any) -> dict[str, Any]:
         """One sample's row, as in a prediction file: `predict(image=PATH, text="...")`."""
-        return self.predict_batch([inputs], task)[0]
+        generation = inputs.pop("generation", None) if self._generation else None
+        return self.predict_batch([inputs], task, generation)[0]
 
-    def predict_batch(self, samples: Sequence[Mapping[str, Any]], task: str | None = None) -> list[dict[str, Any]]:
-        """A row for each sample's inputs, from one forward pass."""
+    def predict_batch(
+        self, samples: Sequence[Mapping[str, Any]], task: str | None = None, generation: Mapping[str, Any] | None = None
+    ) -> list[dict[str, Any]]:
+        """A row for each sample's inputs, from one forward pass. `generation` changes the run's keys of that name."""
         if not samples:
             return []
         processors = self._processors_of(task)
+        if isinstance(chat := processors.get("text"), ChatProcessor):
+            return self._write(samples, chat, generation_settings(self._generation, generation or {}))
+        if generation:
+            raise ConfigError("generation is for a model that writes text, and this one does not.")
         for number, sample in enumerate(samples):
             if sample.keys() != samples[0].keys():
                 raise ConfigError(f"Sample {number} has {abridge(sample)}, and sample 0 has {abridge(samples[0])}.")
@@ -79,6 +105,13 @@ class TrainedModel:
             raise
         outputs = to_host(per_sample_outputs(output, len(samples)))
         return rows_of(kind_of(info_of(self.info, task)).decode(outputs.get("scores")) | outputs)
+
+    def _write(
+        self, samples: Sequence[Mapping[str, Any]], processor: ChatProcessor, generation: dict[str, Any]
+    ) -> list[dict[str, Any]]:
+        batch = to_device(prompt_batch(samples, processor) | {"generation": generation}, self._device)
+        output = to_host(without_gradients(lambda: call_model(self.module, batch)))
+        return [{"text": text} for text in texts_of(output, processor)]
 
     def _processors_of(self, task: str | None) -> Mapping[str, Any]:
         tasks = self.info.get("tasks", {})
@@ -104,10 +137,12 @@ def load_model(
     device: str | torch.device = "cpu",
     trust: bool = False,
     user_dir: str | os.PathLike[str] | None = None,
+    base: Base = None,
 ) -> TrainedModel:
     """Load a finished run, or a copy of its `model/`.
 
     With `trust`, it may name any code, such as a project's. That is sought in `user_dir`, or where it was at training.
+    The base model of `model.lora` comes from the folder `base`, or from the hub's cache.
     """
     if (kind := torch.device(device).type) in ("cuda", "mps") and not devices.accelerator(kind):
         raise ConfigError(f"The device is {device}, but no such GPU is visible. Leave it out, to use the CPU.")
@@ -119,7 +154,10 @@ def load_model(
         _refuse_foreign_code(specs, file)
     at_training = [moved_with(str(folder), file.resolve().parent.parent) for folder in as_list(saved.get("user_dir"))]
     folders = [Path(folder).expanduser().resolve() for folder in as_list(user_dir) or at_training]
-    info = saved.get("info") or {}
+    info, bases = saved.get("info") or {}, saved.get("base_models") or {}
+    base_folders = find_bases(bases, base, trust)
+    is_ours = str(saved["model"]["_target_"]).startswith("framework.models.")
+    lora = lora_options(saved["model"].pop("lora", None)) if is_ours else None
 
     def error(key: str, message: str) -> ConfigError:
         return ConfigError(f"{file}: {key}: {message.replace('set env.user_dir', 'set user_dir (--user-dir)')}")
@@ -133,13 +171,19 @@ def load_model(
     with in_reach, restoring_randomness():
         injected = {name: value for name, value in info.items() if trust or name not in _NAMING_FILES}
         try:
-            module, processors = build("model", specs["model"], injected), build("processors", specs["processors"], {})
+            module = build("model", with_bases(saved["model"], bases, base_folders), injected)
+            processors = build("processors", specs["processors"], {})
+            for path in (path for path in bases if bases[path]["library"] == "timm"):
+                module.get_submodule(path)._load_base(base_folders[path] / "model.safetensors")
+            adapted = {} if lora is None else add_lora(module, lora, saved.get("adapted"))
         except (TypeError, AttributeError, LookupError, RuntimeError, AssertionError) as cause:
             if trust:  # It may be a bug in the project, whose traceback helps.
                 raise
             raise DataError(f"{file} describes no model that can be built ({cause!s:.200}). Copy it again.") from cause
     load_weights(module, file.with_name(RunFolder(".").weights.name), {}, is_same_model=True)
-    return TrainedModel(module.eval().to(device), info, processors, torch.device(device))
+    return TrainedModel(
+        module.eval().to(device), info, processors, torch.device(device), saved.get("generation") or {}, adapted, bases
+    )
 
 
 def _check_types(saved: dict[str, Any], file: Path) -> None:

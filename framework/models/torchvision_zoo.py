@@ -8,6 +8,7 @@ from torch import Tensor
 from framework.data.builder import Needs
 from framework.errors import suggest
 from framework.models.pretrained import images
+from framework.models.pretrained.sources import Source, note_source
 from framework.utils.pretrained import explaining_downloads
 
 # These two return extra outputs in training unless told otherwise, and their pretrained weights want other inputs.
@@ -54,6 +55,7 @@ def build(name: str, weights: str | None, options: dict[str, Any] | None) -> tup
         return _models().get_model(name, weights=None, **options), options
     with explaining_downloads(f"{name} ({weights})"):
         network = _models().get_model(name, weights=weights, **options)
+    note_source(network.parameters(), Source(None, name))
     if name in _INCEPTIONS:
         network.aux_logits, network.AuxLogits = False, None
     implied = {key: getattr(network, key) for key in ("transform_input", "image_size") if hasattr(network, key)}

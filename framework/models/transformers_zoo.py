@@ -9,13 +9,14 @@ from torch import Tensor
 
 from framework.data.builder import Needs
 from framework.errors import abridge, suggest
+from framework.models.pretrained.sources import Source, note_source
 from framework.utils.console import log
 from framework.utils.imports import optional
 from framework.utils.pretrained import fetching
 
 # Keys that can name code to download and run. A saved model's config is not trusted with them.
 _NAMING_CODE = ("auto_map", "attn_implementation", "experts_implementation", "quantization_config", "use_kernels")
-_TAKING_WHOLE_MASKS = ("bert", "camembert", "distilbert", "electra", "roberta", "xlm-roberta")
+_TAKING_WHOLE_MASKS = ("bert", "camembert", "distilbert", "electra", "roberta", "xlm-roberta", "t5")
 _MASKED = -30_000  # Added to a score. Half precision holds it too.
 
 
@@ -45,23 +46,38 @@ def make_config(name: str | None, settings: Mapping[str, Any] | None, defaults: 
     return config
 
 
-def build(class_name: str, name: str | None, config: Any, pretrained: bool) -> Any:
+def derived_config(name: str | None, settings: Mapping[str, Any] | None, defaults: Mapping[str, Any]) -> Any:
+    """As `make_config`, but a new model's other settings, such as the size of a head, follow from those given."""
+    config = make_config(name, settings, defaults)
+    if name or "transformers_version" in (settings or {}):
+        return config
+    given = {*defaults, *_harmless(settings or {}), "bos_token_id", "eos_token_id"} - {"model_type"}
+    values = {config.attribute_map.get(key, key): getattr(config, key) for key in given if hasattr(config, key)}
+    try:
+        return type(config)(**values)
+    except optional("huggingface_hub.errors").StrictDataclassError as error:
+        raise ValueError(f"config: {' '.join(str(error).split())}") from None
+
+
+def build(class_name: str, name: str | None, config: Any, pretrained: bool, dtype: torch.dtype = torch.float32) -> Any:
     kind = model_class(class_name)
     if not (name and pretrained):
         is_auto = hasattr(kind, "from_config")
-        return kind.from_config(config, trust_remote_code=False, dtype=torch.float32) if is_auto else kind(config)
+        return kind.from_config(config, trust_remote_code=False, dtype=dtype) if is_auto else kind(config)
     log.info(f"Loading the pretrained {name}")
     with fetching(name):
         network, report = kind.from_pretrained(
             name,
             config=config,
-            dtype=torch.float32,
+            dtype=dtype,
             trust_remote_code=False,
             ignore_mismatched_sizes=True,
             output_loading_info=True,
         )
     if new := sorted({*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])}):
         log.info(f"{name} has no fitting weights for {abridge(new, 4)}, which start at random.")
+    loaded = (parameter for key, parameter in network.named_parameters() if key not in new)
+    note_source(loaded, Source("transformers", name))
     return network.train()
 
 

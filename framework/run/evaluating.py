@@ -49,7 +49,9 @@ def evaluate(job: Job) -> Result:
     batching = settings.training
     if predicting and data.may_reorder and any("id" not in keys for keys in data.keys[split].values()):
         batching = batching.model_copy(update={"micro_batch_size": 1})  # Only then is each row's sample known.
-    evaluator = build_evaluator([split], data, train_module, metrics, backend, batching)
+    evaluator = build_evaluator(
+        [split], data, train_module, metrics, backend, settings.model_copy(update={"training": batching})
+    )
     job.teardown.callback(evaluator.close)
 
     def safe_point() -> None:

@@ -73,7 +73,8 @@ def _samples(data: Data, split: str, count: int | None) -> Iterator[str]:
     """Without a `count`, the one that has been read already."""
     for task, first in data.first_batches[split].items():
         for batch in single_samples(data.readers[split], task, count) if count else [first]:
-            rows = [("", name, text) for name, text in _entries(batch, info_of(data.info, task))]
+            entries = data.builder._sample_as_text(batch) or _entries(batch, info_of(data.info, task))
+            rows = [("", name, text) for name, text in entries]
             yield f"A sample of {split}{f' in {task}' * bool(task)}, as the model gets it:\n{table(rows)}"
 
 

@@ -22,6 +22,7 @@ from framework.factory.decoded_images import keep_decoded_images
 from framework.factory.distribute import distribute, warn_of_layout_dependence
 from framework.factory.evaluators import build_evaluator, build_metrics, labelled_splits
 from framework.factory.frozen import precompute_frozen
+from framework.factory.generation import describe_generation
 from framework.factory.layers import guard_batch_norm, refuse_renormalising
 from framework.factory.loaders import build_loader, keep_on_device, short_batches, slow_data_remedy
 from framework.factory.model import build_train_module, refuse_untrained_tasks
@@ -97,7 +98,8 @@ class TrainingRun:
         refuse_untrained_tasks(train_module, data)
         description = {"model": specs.describe(train_module.model), "processors": data.processors}
         description |= {"info": data.savable_info, "user_dir": self._config.settings.env.user_dir}
-        description |= {"pretrained": data.pretrained}
+        description |= {"pretrained": data.pretrained} | describe_generation(self._config.settings, data)
+        description |= train_module.adapters
         trainer = self._build_trainer(train_module, data, world)
         job.stops_at_safe_points = True
         trainer.run()
@@ -183,7 +185,7 @@ class TrainingRun:
         wrapped = backend.begin_training(wrapped, state.optimizers.first, settings)
         step = build_runner(recorder, train_module, wrapped, state.optimizers, backend, settings)
         job.teardown.callback(step.close)
-        evaluator = build_evaluator(scored, data, train_module, metrics, backend, settings)
+        evaluator = build_evaluator(scored, data, train_module, metrics, backend, self._config.settings)
         job.teardown.callback(evaluator.close)
         return Trainer(
             settings=settings,
@@ -272,7 +274,9 @@ class TrainingRun:
     def _describe(self, train_module: TrainModule, backend: Backend) -> None:
         world, world_size = backend.world, self._coordinator.world_size
         parameters = sum(p.numel() for p in train_module.model.parameters())
-        log.info(f"Model: {self._job.components['model'].target.__name__}, {parameters:,} parameters.")
+        trained = sum(p.numel() for p in train_module.model.parameters() if p.requires_grad)
+        share = f", of which {trained:,} are trained" * (self._job.components.lora is not None)
+        log.info(f"Model: {self._job.components['model'].target.__name__}, {parameters:,} parameters{share}.")
         log.info(
             f"Workers: {world_size}, nodes: {world.placement.nodes}, backend: {type(backend).__name__.lower()}, "
             f"device: {world.device.type}, threads a worker: {torch.get_num_threads()}."

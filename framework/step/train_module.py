@@ -32,6 +32,7 @@ class TrainModule(nn.Module):
         self.losses = nn.ModuleDict(losses)
         self.rule = rule  # If it is a module, its state is saved under `rule.`, and so stays out of the model's.
         self.loss_weights = weights
+        self.adapters: dict[str, Any] = {}  # What `model/` records of `model.lora`.
         self._tasks = tasks  # Of the losses that are for one task of a mixture.
         self._dtype = PRECISIONS[precision]
         reduced = {name: loss for name, loss in losses.items() if isinstance(loss, ReducedLoss)}

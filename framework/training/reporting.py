@@ -94,6 +94,9 @@ class RankZeroReporter(Reporter):
             drawn = plots.draw(diagnostics)
             for logger in loggers:
                 logger.log_pictures(update, split, drawn)
+        if texts := [text for task in diagnostics.tasks.values() for text in task.texts]:
+            for logger in (logger for logger in self._loggers if implements(logger, "log_texts")):
+                logger.log_texts(update, split, texts)
 
     def close(self) -> None:
         self._closing.close()

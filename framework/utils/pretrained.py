@@ -10,15 +10,20 @@ from framework.utils.imports import optional
 
 @contextmanager
 def fetching(name: str) -> Iterator[Any]:
-    """Yield transformers, kept quiet: every rank would draw its progress bars and tables."""
+    with quiet_transformers() as transformers, explaining_downloads(name):
+        yield transformers
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[Any]:
+    """Every rank would draw its progress bars and tables."""
     transformers = optional("transformers")
     logging = transformers.utils.logging
     verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     try:
-        with explaining_downloads(name):
-            yield transformers
+        yield transformers
     finally:
         logging.set_verbosity(verbosity)
         if had_bars:

@@ -12,6 +12,7 @@ from framework.checkpoint.export import save_tensors
 from framework.checkpoint.format import is_sharded
 from framework.checkpoint.weights import load_what_is_there
 from framework.contracts import RunState
+from framework.data.processors.token_batches import UNSCORED
 from framework.factory.distribute import has_batch_norm, has_dropout
 
 _SKETCH = 2048  # Values kept of each tensor.
@@ -71,6 +72,7 @@ def _data_sums(batches: Iterable[Mapping[str, Any]]) -> dict[str, float]:
         for name, value in batch.items():
             if torch.is_tensor(value) and value.dim() and value.numel():
                 rows = value.cpu().reshape(len(value), -1).double().nan_to_num()
+                rows = rows.masked_fill(rows == UNSCORED, 0)  # How far targets are padded depends on the micro-batch.
                 weights = torch.arange(1, rows.shape[1] + 1, dtype=torch.float64).sin()
                 sums[name] = sums.get(name, 0.0) + float((rows @ weights).square().sum())
     return sums

@@ -21,6 +21,9 @@ SHORTENED = {
     "hateful_memes": ["dataset.root=MEMES"],
     "coco_retrieval": ["dataset.root=COCO", "training.batch_size=16"],
     "caption_matching": ["dataset.root=COCO"],
+    "shakespeare": ["dataset.root=SHAKESPEARE"],
+    "e2e": ["dataset.root=E2E"],
+    "coco_captioning": ["dataset.root=COCO"],
 }
 
 

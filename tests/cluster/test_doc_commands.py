@@ -7,6 +7,7 @@ import pytest
 
 from tests.support import docs, runs
 from tests.support.generated import write_photos
+from tests.support.multimodal import write_csv
 from tests.support.processes import BIN, ROOT
 
 pytestmark = pytest.mark.cluster
@@ -16,6 +17,7 @@ LINES = [line for page in docs.PAGES for line in docs.commands(page) if docs.run
 TOGETHER = [line for line in LINES if "# on " in line]
 GROUPS = [TOGETHER, *([line] for line in LINES if line not in TOGETHER and not line.startswith("python"))]
 REAL_WORK = [line for line in LINES if "real_work.py" in line]
+LANGUAGE_MODELS = [line for line in LINES if "language_models.py" in line]
 TOOLS = {
     "tools/chaos.py": (["--trials=3"], "3 of 3 trials passed"),
     "tools/benchmarks/annotations.py": (["2000"], r"each rank loads +[\d.]+ s .* adds \d+ MB"),
@@ -54,7 +56,9 @@ def test_a_documented_launch(cluster, start, tmp_path, lines):
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("line", [line for line in LINES if line.startswith("python") and line not in REAL_WORK])
+@pytest.mark.parametrize(
+    "line", [line for line in LINES if line.startswith("python") and line not in REAL_WORK + LANGUAGE_MODELS]
+)
 def test_a_documented_tool(start, line):
     _, script, *words = line.split()
     shortening, expected = TOOLS[script]
@@ -70,3 +74,13 @@ def test_the_benchmark_of_real_work(start, tmp_path, line):
     shortening = ["flowers-resnet", "--rounds=1", "--updates=1"]
     output = start(BIN / "python", ROOT / script, *words, *shortening).expect(0, 550)
     assert re.search(r"Lightning, best +[\d.]+ ", output)
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("line", LANGUAGE_MODELS)
+def test_the_benchmark_of_language_models(start, tmp_path, line):
+    (tmp_path / "E2E").mkdir()
+    write_csv(tmp_path / "E2E" / "trainset.csv", [{"mr": f"name[{number}]", "ref": "A pub."} for number in range(32)])
+    _, script, *words = line.split()
+    output = start(BIN / "python", ROOT / script, *words, "e2e", "--rounds=1", "--updates=1").expect(0, 550)
+    assert re.search(r"TRL, grouped +[\d.]+ ", output)

@@ -14,7 +14,7 @@ import framework
 from framework.distributed.backends.horovod import Horovod
 from framework.utils import devices
 from tests.devices import second_device
-from tests.support import runs
+from tests.support import runs, writers
 from tests.support.multimodal import CONV, TINY, WORDS, shop, write_coco, write_shop, write_vqa
 
 SHOP, SMALL = shop("shop"), "dataset.image_processor.size=16"
@@ -25,6 +25,7 @@ def jobs():
     digits = ["config=digits", "model=mlp"]
     timm = ["model=image_only", "model.image_encoder.name=resnet10t", "model.image_encoder.pretrained=false"]
     tasks = "{a:{_target_:lab.parts.Points},b:{_target_:lab.parts.Points,size:9}}"
+    small = "dataset.image_processor={_target_:framework.data.ImageProcessor,size:16}"
     return {
         **{name: [*SHOP, *words] for name, words in TINY.items()},
         **{name: [f"config={name}"] for name in ("digits", "digits_gan", "digits_distillation")},
@@ -62,6 +63,15 @@ def jobs():
             "metrics=[f1,roc_auc]",
             "losses.cross_entropy.class_weights=balanced",
         ],
+        "causal_lm": [*writers.on("models/llama", "turns.jsonl"), "model.lora=true", "metrics=[bleu,rouge,cider]"],
+        "padded": [*writers.on("models/gpt2", "pairs.jsonl"), "dataset.packing=false", "generation.do_sample=true"],
+        "seq2seq": [*writers.on("models/t5", "pairs.jsonl", "seq2seq"), "metrics=[exact_match,answer_accuracy]"],
+        "image_to_text": [
+            *writers.on("models/llama", "pictures.jsonl", "image_to_text"),
+            *CONV,
+            "model.image_tokens=4",
+            small,
+        ],
         "torch loss": [f"config={runs.LAB}/configs/plain.yaml"],
         "average": [*digits, "callbacks.it._target_=framework.training.EMA", "training.clip_norm=1"],
         "profiler": [*digits, "callbacks.it={_target_:framework.training.Profiler,skip:1,updates:1}"],
@@ -86,15 +96,15 @@ PLANTED = {
 
 
 class Watch:
-    """Updates 2 and 3 are ordinary: nothing is logged, saved or evaluated between them."""
+    """Updates 3 and 4 are ordinary: nothing is checked, logged, saved or evaluated between them."""
 
     may_stop, waits, stop_at = False, None, None
 
     def after_update(self, run):
         assert {parameter.device.type for parameter in run.model.parameters()} == {run.device.type}
-        if run.update == 1:
+        if run.update == 2:
             second_device.WAITS.clear()
-        elif run.update == 3:
+        elif run.update == 4:
             Watch.waits = sorted(set(second_device.WAITS))
         if run.update == Watch.stop_at:
             run._coordinator.request_pause(15)
@@ -227,6 +237,10 @@ def main(names):
     write_shop("shop", 48)
     write_coco("coco")
     write_vqa("vqa")
+    writers.save_models("models")
+    writers.write_pictures(".", 30)
+    for name, turns in (("pairs", 1), ("turns", 2)):
+        writers.write_chats(f"{name}.jsonl", writers.conversations(30, turns))
     devices.synchronize = lambda _: second_device.note_wait("synchronize")
     chosen = {name: words for name, words in jobs().items() if name in (names or [name])}
     planted = PLANTED.keys() & chosen.keys()

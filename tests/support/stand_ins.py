@@ -1,9 +1,10 @@
 """Generated data and tiny random encoders, in the places where shipped configs and the docs name real ones."""
 
+import gzip
 from pathlib import Path
 
 from framework.config.composition.compose import compose
-from tests.support import multimodal
+from tests.support import multimodal, writers
 from tests.support.generated import write_fashion, write_photos
 
 _BERT = "hidden_size:16,num_hidden_layers:1,num_attention_heads:2,intermediate_size:16"
@@ -23,13 +24,22 @@ def write_all():
     multimodal.write_coco("COCO")
     multimodal.write_vqa("VQA")
     multimodal.write_memes("MEMES")
+    writers.save_models("models")
+    writers.write_chats("chats.jsonl", chats := writers.conversations(40))
+    for folder in ("SHAKESPEARE", "E2E"):
+        Path(folder).mkdir()
+    Path("SHAKESPEARE/input.txt").write_text("\n".join(turn["content"] for turns in chats * 3 for turn in turns))
+    for first, name in ((0, "trainset.csv"), (32, "devset.csv"), (36, "testset_w_refs.csv")):
+        pairs = [{"mr": question["content"], "ref": answer["content"]} for question, answer in chats[first:]]
+        multimodal.write_csv(f"E2E/{name}", pairs[: 4 if first else 32])
+    Path("E2E/trainset.csv.gz").write_bytes(gzip.compress(Path("E2E/trainset.csv").read_bytes()))
 
 
 def offline(experiment, words):
     """The overrides with which a config downloads nothing, and takes no time."""
     settings = compose(experiment, words).settings
     model, found = settings.model, []
-    if "name" in model.get("image_encoder", {}):
+    if "name" in (model.get("image_encoder") or {}):
         kind = "timm" if "Timm" in model["image_encoder"]["_target_"] else "torchvision"
         own = {"timm": ["name=test_resnet", "pretrained=false"], "torchvision": ["name=squeezenet1_1", "weights=null"]}
         found += [f"model.image_encoder.{word}" for word in own[kind]]
@@ -39,12 +49,21 @@ def offline(experiment, words):
     if kind in ("VisualBERT", "ViLT", "TransformersModel"):
         extra = {"ViLT": ",patch_size:16", "TransformersModel": ",model_type:bert"}.get(kind, "")
         found += ["model.name=null", f"model.config={{{_BERT}{extra}}}"]
+    if kind in ("CausalLM", "Seq2Seq", "ImageToText"):
+        found += _tiny_writer(kind, model, settings.dataset)
     found += {"ViLBERT": ["model.size=16", "model.layers=1"], "TopDown": ["model.size=16"]}.get(kind, [])
     if "EasyVQA" in settings.dataset["_target_"]:  # Scoring its 9,673 test questions is what would take long.
         found += ["dataset._target_=framework.data.Annotations", *multimodal.shop("shop")[1:6]]
         own = {key: value for key, value in settings.dataset.items() if key != "_target_"}
         found += [f"dataset.{key}={_inline(value)}" for key, value in own.items()]
     return found + ["dataset.image_processor.size=32"] * ("image_processor" in settings.dataset)
+
+
+def _tiny_writer(kind, model, dataset):
+    tiny = "t5" if kind == "Seq2Seq" else "gpt2" if "gpt2" in str(model["name"]) else "llama"
+    tiny = "llava" if kind == "ImageToText" and not model.get("image_encoder") else tiny
+    found = ["generation.max_new_tokens=4", *["dataset.image_options=null"] * ("image_options" in dataset)]
+    return found + [f"model.name={Path('models', tiny).absolute()}"] * bool(model["name"])
 
 
 def _inline(value):

@@ -73,13 +73,15 @@ def contenders(name: str, folder: Path) -> dict[str, list[str]]:
 def measure(command: list[str]) -> Figures:
     with tempfile.TemporaryDirectory() as folder:
         env = {"OMP_NUM_THREADS": "1", "PYTHONPATH": IMPORT_PATH, "LOCKSTEP_DATA_DIR": folder}
-        env |= {"THP_MEM_ALLOC_ENABLE": "1"} if command[-1] == "best" else {}  # As `train` sets it.
+        env |= (
+            {"THP_MEM_ALLOC_ENABLE": "1"} if command[-1] in ("best", "padding-free", "grouped") else {}
+        )  # As `train` sets it.
         done = subprocess.run(command, cwd=folder, env=os.environ | env, capture_output=True, text=True, timeout=3600)
         if done.returncode:
             sys.exit(f"{' '.join(command)}\n{done.stdout}{done.stderr}")
         figures: Figures = json.loads(Path(folder, "figures.json").read_text())
         if (result := Path(folder, "run/result.json")).exists():
-            figures["accuracy"] = json.loads(result.read_text())["test"]["accuracy"]
+            figures |= json.loads(result.read_text())["test"]
     return figures
 
 
@@ -87,17 +89,20 @@ def compare(name: str, source: Path, rounds: int, updates: int | None) -> None:
     job = JOBS[name]
     with tempfile.TemporaryDirectory() as folder:
         (write_texts if job.is_text else write_images)(source, Path(folder), job, updates or job.updates)
-        commands = contenders(name, Path(folder))
-        names, runs = list(commands), {contender: list[Figures]() for contender in commands}
-        for turn in range(rounds):
-            for contender in names[turn % len(names) :] + names[: turn % len(names)]:
-                runs[contender].append(measure(commands[contender]))
-    print(f"\n{name:22} s an update (range)   ratio (range)       peak MB  accuracy")
+        race(name, contenders(name, Path(folder)), rounds, "accuracy")
+
+
+def race(name: str, commands: dict[str, list[str]], rounds: int, score: str) -> None:
+    names, runs = list(commands), {contender: list[Figures]() for contender in commands}
+    for turn in range(rounds):
+        for contender in names[turn % len(names) :] + names[: turn % len(names)]:
+            runs[contender].append(measure(commands[contender]))
+    print(f"\n{name:22} s an update (range)   ratio (range)       peak MB {score:>9}")
     for contender, own in runs.items():
         times = [run["seconds"] for run in own]
         ratios = [theirs / ours["seconds"] for theirs, ours in zip(times, runs[names[0]], strict=True)]
-        peak, accuracy = (statistics.median(run[figure] for run in own) for figure in ("megabytes", "accuracy"))
-        print(f"{contender:22} {spread(times):21} {spread(ratios):19} {peak:7.0f} {accuracy:9.3f}", flush=True)
+        peak, scored = (statistics.median(run[figure] for run in own) for figure in ("megabytes", score))
+        print(f"{contender:22} {spread(times):21} {spread(ratios):19} {peak:7.0f} {scored:9.3f}", flush=True)
 
 
 def main() -> None:

@@ -13,7 +13,7 @@ from framework.data.checks.problems import Kind, Origin, Problems
 from framework.data.tables.builder import TableBuilder
 from framework.data.tables.cells import as_text
 from framework.data.tables.records import READ_ERRORS, open_text, reason_of
-from framework.data.tables.rows import Layout, Row, Source
+from framework.data.tables.rows import Layout, Records, Row, Source
 from framework.utils.files import refuse_urls
 
 _NOT_OFFICIAL = Kind("Files that are missing or not in the official layout", "Unpack the downloads in dataset.root.")
@@ -44,11 +44,7 @@ class _Official(TableBuilder):
     def _source(self, files: list[Path], unit: str, rows: Callable[[Layout], Iterator[Row]]) -> Source:
         def read(layout: Layout, problems: Problems) -> Iterator[Row]:
             layout.origin = Origin(str(files[0]), unit)
-            try:
-                yield from rows(layout)
-            except (*READ_ERRORS, ValueError, LookupError, TypeError) as error:
-                reason = f"it lacks {error}" if isinstance(error, KeyError) else reason_of(error)
-                problems.add(_NOT_OFFICIAL, str(getattr(error, "filename", None) or files[0]), reason)
+            return _checked(rows(layout), files[0], problems)
 
         return Source(str(files[0]), read, files, self._folder(self.images), self._folder(self.features))
 
@@ -68,10 +64,8 @@ class COCOCaptions(_Official):
         path = self._file(f"captions_{name}.json")
 
         def rows(layout: Layout) -> Iterator[Row]:
-            content = _read_json(path)
-            files = {image["id"]: f"{name}/{image['file_name']}" for image in content["images"]}
-            for place, caption in enumerate(content["annotations"], 1):
-                yield Row(place, caption["id"], files[caption["image_id"]], as_text(caption["caption"]).strip())
+            for place, own in _captions(path, name):
+                yield Row(place, own["id"], own["image"], own["caption"])
 
         return self._source([path], "caption", rows)
 
@@ -107,6 +101,26 @@ class VQA2(_Official):
         if not self.reads_all and "image" not in self.required_inputs:
             return official
         return next((name for name in names if (self._folder(self.images) / name).exists()), official)
+
+
+def caption_records(path: Path, subset: str, layout: Layout, problems: Problems) -> Records:
+    layout.origin = Origin(str(path), "caption")
+    return _checked(_captions(path, subset), path, problems)
+
+
+def _captions(path: Path, subset: str) -> Records:
+    content = _read_json(path)
+    files = {image["id"]: f"{subset}/{image['file_name']}" for image in content["images"]}
+    for place, own in enumerate(content["annotations"], 1):
+        yield place, {"id": own["id"], "image": files[own["image_id"]], "caption": as_text(own["caption"]).strip()}
+
+
+def _checked(rows: Iterator[Any], path: Path, problems: Problems) -> Iterator[Any]:
+    try:
+        yield from rows
+    except (*READ_ERRORS, ValueError, LookupError, TypeError) as error:
+        reason = f"it lacks {error}" if isinstance(error, KeyError) else reason_of(error)
+        problems.add(_NOT_OFFICIAL, str(getattr(error, "filename", None) or path), reason)
 
 
 def _read_json(path: Path) -> Any:

@@ -66,6 +66,9 @@ class Mixture(DatasetBuilder):
     def _how_files_were_read(self) -> list[str]:
         return [f"{name}: {note}" for name, member in self._members.items() for note in member._how_files_were_read()]
 
+    def _sample_as_text(self, batch: Mapping[str, Any]) -> list[tuple[str, str]]:
+        return self._members[batch["task"]]._sample_as_text(batch)
+
     def info(self) -> dict[str, Any]:
         tasks = {name: dict(member.info()) for name, member in self._members.items()}
         values: dict[str, list[Any]] = {}

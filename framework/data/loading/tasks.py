@@ -10,6 +10,7 @@ from torch.utils.data import Dataset
 from framework.data.items import as_dict
 from framework.data.loading.lengths import Lengths
 from framework.data.loading.mixture_sampler import MixtureSampler, Sampling
+from framework.data.processors.chat import ChatProcessor
 
 
 class Tasks(Dataset[dict[str, Any]]):
@@ -39,6 +40,13 @@ class Tasks(Dataset[dict[str, Any]]):
             return 0 if (lengths := own[task]) is None else int(lengths[index - self._bounds[task]])
 
         return Lengths(measure) if any(lengths is not None for lengths in own) else None
+
+    @property
+    def prompts(self) -> "Tasks | None":
+        """What text is generated from, where every task has that."""
+        own = {name: getattr(part, "prompts", None) for name, part in self._parts.items()}
+        is_whole = all(isinstance(getattr(part, "processor", None), ChatProcessor) for part in own.values())
+        return Tasks(own, self._sampling, self._weights) if own and is_whole else None
 
     def part(self, task: str) -> Any:
         return self._parts[task]

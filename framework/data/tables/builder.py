@@ -23,7 +23,7 @@ from framework.data.tables.cache import Cache
 from framework.data.tables.notes import column_note, cut_texts_note, warn_of_overlap, warn_of_share
 from framework.data.tables.rows import LABEL_ROLES, Source
 from framework.data.tables.samples import MATCH_CLASSES, Samples
-from framework.data.tables.splitting import divide
+from framework.data.tables.splitting import divide, fractions_for
 from framework.data.tables.table import Split, Table
 from framework.errors import abridge
 from framework.records.fingerprint import Listed
@@ -196,10 +196,7 @@ class TableBuilder(DatasetBuilder):
 
     @property
     def _fractions(self) -> dict[str, float]:
-        """A test split is held out only where one file is all there is."""
-        if len(self._sources) == 1:
-            return {"val": self.val_fraction, "test": self.test_fraction}
-        return {} if "val" in self._sources else {"val": self.val_fraction}
+        return fractions_for(self._sources, self.val_fraction, self.test_fraction)
 
     @cached_property
     def _divided(self) -> dict[str, Split]:

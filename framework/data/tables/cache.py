@@ -36,16 +36,11 @@ class Cache:
         layout = Layout(Origin(source.name))
         try:
             with replacing(path) as partial:
-                write_table(partial, source.read(layout, problems), layout)
-                table = Table(partial)
-                files = check_table(table, source, self._inputs, self._max_value, problems)
+                table = self._fill(partial, source, layout, problems)
                 if not len(table) and len(problems) == before:
                     problems.add(EMPTY, source.name, "it has none below its header")
                 if len(problems) > before:
                     raise _Faulty
-                if files:
-                    with replacing(partial) as renamed:
-                        write_with_files(renamed, table, files)
         except _Faulty:
             return table  # Still mapped, for the checks that compare splits.
         except OSError as error:
@@ -67,13 +62,22 @@ class Cache:
             write_text(path, json.dumps(compute()))
         return json.loads(path.read_bytes())
 
+    def _fill(self, path: Path, source: Source, layout: Layout, problems: Problems) -> Table:
+        before = len(problems)
+        write_table(path, source.read(layout, problems), layout)
+        table = Table(path)
+        if (files := check_table(table, source, self._inputs, self._max_value, problems)) and len(problems) == before:
+            with replacing(path) as renamed:
+                write_with_files(renamed, table, files)
+        return table
+
     def _path_of(self, source: Source) -> Path:
         folders = [os.path.abspath(folder) for folder in (source.images, source.features)]
-        about = [VERSION, source.name, source.options, folders, self._inputs, list(map(_stamp, source.files))]
+        about = [VERSION, source.name, source.options, folders, self._inputs, list(map(stamp, source.files))]
         return self.folder / f"{full_digest([*about, self._max_value])[:24]}.arrow"
 
 
-def _stamp(path: Path) -> list[Any]:
+def stamp(path: Path) -> list[Any]:
     try:
         with path.open("rb") as file:  # Opening makes a network file system look again.
             status = os.fstat(file.fileno())

@@ -43,7 +43,7 @@ class Columns:
         self._required, self._labels = set(required), labels
         for role in (role for role, name in named.items() if isinstance(name, list) and role not in LABEL_ROLES[:2]):
             raise ValueError(f"columns.{role} takes one column. Only label and labels take a column for each class.")
-        own = {role: [_folded(name) for name in _listed(names)] for role, names in self._named.items()}
+        own = {role: [folded(name) for name in _listed(names)] for role, names in self._named.items()}
         taken = {name for names in own.values() for name in names}
         self._names_labels = any(own.get(role) for role in LABEL_ROLES)
         self._candidates = {
@@ -60,7 +60,7 @@ class Columns:
 
     def find(self, names: Iterable[str]) -> dict[str, str]:
         """Role -> column."""
-        present = {_folded(name): name for name in reversed(list(names))}
+        present = {folded(name): name for name in reversed(list(names))}
         return {
             role: present[name]
             for role, candidates in self._candidates.items()
@@ -138,7 +138,7 @@ class Columns:
         if role := self.label_role(found):
             if not isinstance(self._named.get(role), list):
                 return []
-            present = {_folded(name): name for name in names}
+            present = {folded(name): name for name in names}
             if missing := [name for name in self._candidates[role] if name not in present]:
                 problems.add(MISSING_COLUMN, layout.origin.name, f"no {abridge(missing)}, only {abridge(names)}")
             return [present[name] for name in self._candidates[role] if name in present]
@@ -156,13 +156,13 @@ class Columns:
 def _refuse_two_label_columns(found: Mapping[str, str], layout: Layout, problems: Problems) -> None:
     """`answer` beside `answers` is one of them, and so is `label` beside `labels`."""
     columns = {role: found[role] for role in LABEL_ROLES if role in found}
-    if len({_folded(name).removesuffix("s") for name in columns.values()}) > 1:
+    if len({folded(name).removesuffix("s") for name in columns.values()}) > 1:
         choices = " or ".join(f"dataset.columns.{role}={name}" for role, name in columns.items())
         problems.add(UNCLEAR_LABELS, layout.origin.name, f"it has several columns of labels. Set {choices}")
 
 
 def _holds_splits(name: str, some: Sequence[Record]) -> bool:
-    if re.fullmatch(r"is_(val|valid|test|train)", _folded(name)):
+    if re.fullmatch(r"is_(val|valid|test|train)", folded(name)):
         return True
     return all(isinstance(cell := record.get(name), str) and cell.lower() in SPLIT_NAMES for record in some)
 
@@ -183,5 +183,5 @@ def _listed(names: str | list[str] | None) -> list[str]:
     return names if isinstance(names, list) else [names] if names else []
 
 
-def _folded(name: str) -> str:
+def folded(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", visible(name).casefold())

@@ -32,7 +32,7 @@ _CONVERSIONS = {
 
 def read_records(path: Path, score: HeaderScore, quotes: bool | None, layout: Layout, problems: Problems) -> Records:
     """A file that cannot be read to its end is a problem too, not an exception."""
-    kind = (path.with_suffix("") if path.suffix.lower() in _OPENERS else path).suffix.lower()
+    kind = kind_of(path)
     try:
         if reason := _why_no_table(path, kind):
             problems.add(UNREADABLE, str(path), reason)
@@ -50,6 +50,10 @@ def read_records(path: Path, score: HeaderScore, quotes: bool | None, layout: La
         problems.add(TOO_LONG, layout.origin.at(error.number), str(error))
     except READ_ERRORS as error:
         problems.add(NOT_UTF8 if isinstance(error, UnicodeDecodeError) else UNREADABLE, str(path), reason_of(error))
+
+
+def kind_of(path: Path) -> str:
+    return (path.with_suffix("") if path.suffix.lower() in _OPENERS else path).suffix.lower()
 
 
 def reason_of(error: Exception) -> str:

@@ -1,12 +1,19 @@
 """Which rows of which table make each split."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 import pyarrow.compute as pc
 
 from framework.data.builder import SPLITS, held_out_count
 from framework.data.tables.table import Split, Table
+
+
+def fractions_for(named: Collection[str], val: float, test: float) -> dict[str, float]:
+    """What to hold out, given the splits that have files. A test split only where one file is all there is."""
+    if len(named) == 1:
+        return {"val": val, "test": test}
+    return {} if "val" in named else {"val": val}
 
 
 def divide(table: Table, fractions: Mapping[str, float]) -> dict[str, Split]:

@@ -35,7 +35,7 @@ _CHUNK_ROWS, _CHUNK_BYTES = 16_384, 2**26
 
 
 def write_table(path: Path, rows: Iterable[Row], layout: Layout) -> None:
-    _write(path, map(_as_batch, _chunks(rows)), layout)
+    write_batches(path, map(_as_batch, _chunks(rows)), layout)
 
 
 def write_with_files(path: Path, table: "Table", files: Mapping[str, Mapping[str, str]]) -> None:
@@ -49,19 +49,19 @@ def write_with_files(path: Path, table: "Table", files: Mapping[str, Mapping[str
         if found := files.get("image"):
             columns["image"] = pa.array([found.get(name, name) for name in images], pa.string())
             pairs = zip(images, batch["image_id"].to_pylist(), strict=True)
-            columns["image_id"] = pa.array([_subject(found[name]) if name in found else old for name, old in pairs])
+            columns["image_id"] = pa.array([subject_id(found[name]) if name in found else old for name, old in pairs])
         return pa.record_batch(list(columns.values()), _SCHEMA)
 
-    _write(path, (renamed(batch) for batch in table.columns.to_batches() if len(batch)), table.layout)
+    write_batches(path, (renamed(batch) for batch in table.columns.to_batches() if len(batch)), table.layout)
 
 
-def _write(path: Path, batches: Iterable[pa.RecordBatch], layout: Layout) -> None:
-    with pa.OSFile(str(path), "wb") as file, pa.ipc.new_file(file, _SCHEMA) as writer:
+def write_batches(path: Path, batches: Iterable[pa.RecordBatch], layout: Layout, schema: pa.Schema = _SCHEMA) -> None:
+    with pa.OSFile(str(path), "wb") as file, pa.ipc.new_file(file, schema) as writer:
         for batch in batches:
             writer.write_batch(batch)
         # The layout is known only now, so it travels with a last, empty batch.
         about = json.dumps(list(vars(layout).values()))
-        writer.write_batch(pa.RecordBatch.from_pylist([], _SCHEMA), custom_metadata={"layout": about})
+        writer.write_batch(pa.RecordBatch.from_pylist([], schema), custom_metadata={"layout": about})
 
 
 def _chunks(rows: Iterable[Row]) -> Iterator[list[Row]]:
@@ -84,7 +84,7 @@ def _as_batch(rows: list[Row]) -> pa.RecordBatch:
         [type(value) is int for value in ids],
         [image if isinstance(image, str) else None for image in images],
         [image if isinstance(image, bytes) else None for image in images],
-        [_subject(row.image or row.features or row.text or str(row.id)) for row in rows],
+        [subject_id(row.image or row.features or row.text or str(row.id)) for row in rows],
         *(texts, labels, features, splits),
     ]
     return pa.record_batch(
@@ -92,7 +92,7 @@ def _as_batch(rows: list[Row]) -> pa.RecordBatch:
     )
 
 
-def _subject(name: str | bytes) -> int:
+def subject_id(name: str | bytes) -> int:
     content = name if isinstance(name, bytes) else unicodedata.normalize("NFC", name).replace("\\", "/").encode()
     return int.from_bytes(hashlib.blake2b(content.removeprefix(b"./"), digest_size=8).digest()) >> 1
 
@@ -106,7 +106,7 @@ class Table:
             last = reader.get_batch_with_custom_metadata(reader.num_record_batches - 1)
         origin, *rest = json.loads(last.custom_metadata["layout"])
         self.layout = Layout(Origin(*origin), *rest)
-        self._by_name = {name: self.columns[name] for name in _SCHEMA.names}
+        self._by_name = {name: self.columns[name] for name in self.columns.column_names}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Table, (self.path,)  # A spawned loader worker maps the file too, and gets no copy.

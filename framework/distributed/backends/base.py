@@ -54,6 +54,7 @@ class Backend:
 
     max_world_size: int | None = None
     shards_state = False  # Whether each rank holds, and must save, a part of the state.
+    shards_passes = False  # Whether a forward pass holds collectives, so that all ranks must decode equally long.
     verifiable = True  # Whether `lockstep verify` can run it on several workers, and read its gradients.
     keeps_strides = True  # Whether parameters may be channels-last. Shards have to be contiguous.
     saving_group: Any = None  # If so, a process group for the saves alone, since they run beside training.

@@ -24,7 +24,7 @@ from framework.utils.process_state import RandomState, restoring_randomness, scr
 class FSDP(ProcessGroupBackend):
     """Trains with `fully_shard`. Each of `shard_modules` is gathered only while it runs; the rest, for a whole pass."""
 
-    shards_state = True
+    shards_state = shards_passes = True
     keeps_strides = False
     _used: UsedParameters | None = None
     _mesh: DeviceMesh | None = None
@@ -118,6 +118,11 @@ class FSDP(ProcessGroupBackend):
         whole = tuple(f"{name}." for name in getattr(train_module.rule, "second_order", ()))
         units = _of_other_types(modules) | units
         units = {module: name for module, name in units.items() if not f"{name}.".startswith(whole)}
+        # One rank's batch may have images while another's has none.
+        skipped = {
+            inner for part in modules.values() for own in getattr(part, "_image_modules", ()) for inner in own.modules()
+        }
+        units = {module: name for module, name in units.items() if module not in skipped}
         if tied := [module for module in units if _shares_weights(module, train_module)]:
             shown = abridge(units[module] for module in tied)
             log.info(f"{shown}: sharded with the rest of the model, since a weight is shared with another module.")

@@ -1,9 +1,11 @@
 """The image models of torchvision and timm, without their classifiers."""
 
+import functools
 import math
 from collections import OrderedDict
 from collections.abc import Sequence
 from itertools import takewhile
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -17,6 +19,7 @@ from framework.models import torchvision_zoo
 from framework.models.encoders.base import Encoded, Encoder, read
 from framework.models.encoders.image import from_map, from_tokens
 from framework.models.pretrained import images
+from framework.models.pretrained.sources import Source, note_source
 from framework.utils.imports import optional
 from framework.utils.pretrained import explaining_downloads
 
@@ -106,8 +109,11 @@ class TimmEncoder(_Backbone):
         known = timm.get_pretrained_cfg(name)
         if known and known.fixed_input_size and list(known.input_size) != list(image_shape):
             options.setdefault("img_size", list(image_shape[1:]))
+        self._create = functools.partial(timm.create_model, name, **{"num_classes": 0} | options)
         with explaining_downloads(name):
-            self.network = timm.create_model(name, pretrained, **{"num_classes": 0} | options)
+            self.network = self._create(pretrained)
+        if pretrained and known and known.hf_hub_id:
+            note_source(self.network.parameters(), Source("timm", known.hf_hub_id))
         # A head that widens the features, as MobileNet's does, gives vectors of another size than the tokens'.
         widths = (getattr(self.network, size, None) for size in ("num_features", "head_hidden_size"))
         self._has_own_pooling = pooling == "own" and len(set(widths) - {None}) == 1
@@ -147,6 +153,12 @@ class TimmEncoder(_Backbone):
             pooled = features.mean(1)
         leading = getattr(self.network, "num_prefix_tokens", int(hasattr(self.network, "cls_token")))
         return _from_patches(features, leading, self._grid, pooled)
+
+    def _load_base(self, file: Path) -> None:
+        """For a saved model that left its pretrained weights out."""
+        self.network = self._create(True, pretrained_cfg_overlay={"file": str(file)})
+        note_source(self.network.parameters(), Source("timm", str(file.parent)))
+        self.train().freeze_if(self._frozen)
 
     def export_arguments(self) -> dict[str, Any]:
         return {"pretrained": False, "pooling": self._pooling}

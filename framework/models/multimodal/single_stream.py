@@ -12,6 +12,7 @@ from framework.models import transformers_zoo
 from framework.models.base import Composed, encode, size_of
 from framework.models.encoders.base import read
 from framework.models.heads import HeadMap, Heads, States
+from framework.models.pretrained.sources import Source, note_source, source_of
 
 _LIKE_BERT = (
     *("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size", "hidden_act"),
@@ -80,6 +81,8 @@ def _from_bert(bert: Any, image_size: int) -> Any:
         weights[f"embeddings.visual_{name}.weight"] = weights[f"embeddings.{name}.weight"]
     new = {name: value for name, value in network.state_dict().items() if "visual_projection" in name}
     network.load_state_dict(weights | new)
+    if source := source_of(next(bert.parameters())):  # Its own weights are no checkpoint's, so they are always saved.
+        note_source((own for name, own in network.named_parameters() if name not in new), Source(None, source.name))
     return network
 
 

@@ -1,6 +1,6 @@
 """The default logger."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,5 +28,16 @@ class TensorBoard:
         for name, picture in pictures.items():
             self._writer.add_image(f"{name}/{split}", np.asarray(picture), update, dataformats="HWC")
 
+    def log_texts(self, update: int, split: str, texts: Sequence[Mapping[str, Any]]) -> None:
+        for number, own in enumerate(texts, 1):
+            parts = {"Prompt": own["prompt"], "Text": own["text"], "Reference": "".join(own["references"][:1])}
+            page = "\n\n".join(f"**{name}**\n\n{_verbatim(text)}" for name, text in parts.items())
+            self._writer.add_text(f"texts/{split}/{number}", page, update)
+
     def close(self) -> None:
         self._writer.close()
+
+
+def _verbatim(text: str) -> str:
+    """TensorBoard reads Markdown, in which an indented block stays text."""
+    return "\n".join(f"    {line}" for line in text.splitlines())

@@ -139,3 +139,12 @@ class SigmoidGAN(nn.Module):
         super().__init__()
         self.generator = nn.Linear(32, 64)
         self.discriminator = nn.Sequential(nn.Flatten(), nn.Linear(64, 1), nn.Sigmoid(), nn.Flatten(0))
+
+
+class Bigrams(nn.Module):
+    def __init__(self, vocab_size):
+        super().__init__()
+        self.table = nn.Embedding(vocab_size, vocab_size)
+
+    def forward(self, batch):
+        return self.table(batch["input_ids"])

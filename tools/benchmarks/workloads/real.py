@@ -6,7 +6,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-IMAGE_SIZE, MAX_LENGTH = 160, 128
+IMAGE_SIZE, MAX_LENGTH, LORA_RANK = 160, 128, 8
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,10 @@ JOBS = {
     "flowers-resnet": Job("resnet18.a1_in1k", 32, 16, 1e-3, 128),
     "photographs": Job("resnet18.a1_in1k", 16, 8, 1e-3, 32, enlarged=(4032, 3024)),
 }
+WRITING_JOBS = {
+    "e2e": Job("distilbert/distilgpt2", 16, 6, 1e-3, 16),
+    "gsm8k": Job("HuggingFaceTB/SmolLM2-135M-Instruct", 8, 4, 1e-3, 8),
+}
 
 
 class Timer:
@@ -42,8 +46,8 @@ class Timer:
     def after_update(self, _: object = None) -> None:
         self._times.append(time.perf_counter())
 
-    def on_end(self, _: object = None, accuracy: float | None = None) -> None:
+    def on_end(self, _: object = None, **scores: float) -> None:
         seconds = (self._times[-1] - self._times[0]) / (len(self._times) - 1)
         (peak,) = re.findall(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())
-        figures = {"seconds": seconds, "megabytes": int(peak) / 1024, "accuracy": accuracy}
+        figures = {"seconds": seconds, "megabytes": int(peak) / 1024, **scores}
         Path("figures.json").write_text(json.dumps(figures))

@@ -1,0 +1,2 @@
+# Adds BLEU, from sacrebleu
+bleu: {_target_: framework.metrics.BLEU}

@@ -1,0 +1,2 @@
+# Adds CIDEr-D
+cider: {_target_: framework.metrics.CIDEr}

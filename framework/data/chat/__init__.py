@@ -1,0 +1,1 @@
+"""Conversations: from the rows of a file to samples."""

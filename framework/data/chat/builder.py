@@ -1,0 +1,106 @@
+"""What the datasets of models that write share: the tokenizer, the length, and how a sample is shown."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import Any
+
+from pydantic import PositiveInt
+
+from framework.contracts import Batch
+from framework.data.builder import DatasetBuilder, Fraction, check_fractions
+from framework.data.processors.base import Item
+from framework.data.processors.chat import ChatProcessor
+from framework.data.processors.text_format import CHARACTERS
+from framework.data.processors.token_batches import UNSCORED
+
+_USUAL_LENGTH, _CHARACTERS_SHOWN = 2048, 400
+
+
+@dataclass(kw_only=True, eq=False)
+class TokenBuilder(DatasetBuilder):
+    data_dir: str
+    model_needs: dict[str, dict[str, Any]] = field(default_factory=dict)
+    root: str = "."
+    tokenizer: str | None = None
+    characters: list[str] | None = None  # Those of a trained run.
+    max_length: PositiveInt | None = None
+    packing: bool = True
+    val_fraction: Fraction = 0.1
+    test_fraction: Fraction = 0.1
+
+    def __post_init__(self) -> None:
+        check_fractions(self.val_fraction, self.test_fraction)
+        if (most := self._needs.get("positions")) and self._length > most:
+            raise ValueError(f"max_length is {self.max_length:,}, and the model has {most:,} positions.")
+        if self.tokenizer == CHARACTERS and self._needs.get("is_pretrained"):
+            raise ValueError("a pretrained model needs its own tokenizer. Set dataset.tokenizer=null.")
+
+    @property
+    def processor(self) -> ChatProcessor:
+        raise NotImplementedError
+
+    def processors(self) -> dict[str, ChatProcessor]:
+        return {"text": self.processor}
+
+    def collate(self, items: Sequence[Item]) -> Item:
+        return self.processor.collate(items, self.packing)
+
+    def info(self) -> dict[str, Any]:
+        return self.processor.info() | ({"characters": self._characters} if self._by_characters else {})
+
+    @property
+    def _needs(self) -> Mapping[str, Any]:
+        return self.model_needs.get("tokens", {})
+
+    @property
+    def _tokenizer_name(self) -> str:
+        return self.tokenizer or self._needs.get("tokenizer") or CHARACTERS
+
+    @property
+    def _by_characters(self) -> bool:
+        return self._tokenizer_name == CHARACTERS
+
+    @property
+    def _characters(self) -> list[str]:
+        return self.characters or sorted(self._find_characters())
+
+    def _find_characters(self) -> Collection[str]:
+        raise NotImplementedError
+
+    @property
+    def _length(self) -> int:
+        return self.max_length or min(self._needs.get("positions") or _USUAL_LENGTH, _USUAL_LENGTH)
+
+    def _sample_as_text(self, batch: Batch) -> list[tuple[str, str]]:
+        ids, about = batch["input_ids"][0].tolist(), [("id", repr(batch["id"][0]))]
+        images = [(name, f"{list(tensor.shape)}") for name, tensor in batch.get("vision", {}).items()]
+        if "image_mask" in batch.get("per_token", {}):
+            ids = batch["input_ids"][0].masked_fill(batch["per_token"]["image_mask"][0], -1).tolist()
+        if "targets" not in batch:
+            return [*about, ("prompt", self._shown(ids, [False] * len(ids))), *images]
+        targets = batch["targets"][0].tolist()
+        scored = [target != UNSCORED for target in targets]
+        if self.processor.encoder.seq2seq:
+            texts = [("source", self._shown(ids, [False] * len(ids))), ("answer", self._shown(targets, scored))]
+        else:
+            texts = [("text", self._shown([*ids, targets[-1]], [False, *scored]))]
+        return [*about, *texts, ("scored", f"{sum(scored):,} tokens, those in ⟦ ⟧"), *images]
+
+    def _shown(self, ids: list[int], scored: list[bool]) -> str:
+        decode, parts = self.processor.format.tokenizer.decode, []
+        for is_scored, pairs in groupby(zip(ids, scored, strict=True), lambda pair: pair[1]):
+            runs = [(number, len(list(same))) for number, same in groupby(number for number, _ in pairs)]
+            text = ""
+            for is_long, alike in groupby(runs, lambda run: run[1] > 8 or run[0] < 0):  # The tokens of an image.
+                if is_long:
+                    text += "".join(f"({count} x {decode([n]) if n >= 0 else '<image>'})" for n, count in alike)
+                else:
+                    text += decode([number for number, count in alike for _ in range(count)])
+            text = (
+                text
+                if len(text) < 2 * _CHARACTERS_SHOWN
+                else f"{text[:_CHARACTERS_SHOWN]} ... {text[-_CHARACTERS_SHOWN:]}"
+            )
+            parts.append(f"⟦{text}⟧" if is_scored else text)
+        return repr("".join(parts))[1:-1]

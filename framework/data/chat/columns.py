@@ -1,0 +1,143 @@
+"""From a user's records to conversations: which column plays which role."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain, islice
+from typing import Any, Literal, NamedTuple
+
+from framework.data.chat.messages import Images, UnknownRole, as_content, as_images, as_messages
+from framework.data.checks.problems import Kind, Problems
+from framework.data.processors.chat_template import Message
+from framework.data.tables.cells import as_id, as_split, as_text
+from framework.data.tables.checks import DUPLICATE_ID
+from framework.data.tables.columns import BAD_CELL, folded
+from framework.data.tables.rows import Layout, Records
+from framework.errors import abridge
+
+Role = Literal["id", "messages", "system", "history", "prompt", "input", "completion", "image", "images", "split"]
+Named = dict[Role, str | None]
+Record = Mapping[str, Any]
+
+_USUAL_NAMES = {
+    "id": ("id", "question_id"),
+    "messages": ("messages", "conversations", "conversation"),
+    "system": ("system", "system_prompt"),
+    "history": ("history",),
+    "prompt": ("prompt", "instruction", "question", "query"),
+    "input": ("input", "context"),
+    "completion": ("completion", "output", "response", "answers", "answer", "caption", "captions"),
+    "image": ("images", "image", "img", "image_path", "file_name", "filename"),
+    "split": ("split",),
+}
+_FIRST_ROWS = 1000
+
+MISSING_COLUMN = Kind(
+    "Missing columns",
+    "Name yours as in dataset.columns.messages=dialogue, or in dataset.columns.prompt and .completion.",
+)
+UNKNOWN_ROLE = Kind("Unknown roles", "Write system, user, assistant or tool; or ShareGPT's human and gpt.")
+UNREAD_IMAGES = Kind(
+    "Images for a model that reads none", "Use model=image_to_text, or set dataset.columns.image=null."
+)
+
+
+class Conversation(NamedTuple):
+    place: int
+    id: str | int
+    messages: list[Message]
+    images: Images
+    split: str | None
+
+
+class ChatColumns:
+    def __init__(self, named: Named, reads_images: bool) -> None:
+        self._named = {"image" if role == "images" else str(role): name for role, name in named.items()}
+        self._reads_images = reads_images
+        own = {role: [folded(name)] if name else [] for role, name in self._named.items()}
+        taken = set(chain.from_iterable(own.values()))
+        usual = {role: [name for name in names if name not in taken] for role, names in _USUAL_NAMES.items()}
+        self._candidates = usual | ({"messages": []} if own.get("prompt") or own.get("completion") else {}) | own
+
+    def score(self, header: list[str]) -> int:
+        return len(self.find(header))
+
+    def find(self, names: Iterable[str]) -> dict[str, str]:
+        """Role -> column."""
+        present = {folded(name): name for name in reversed(list(names))}
+        found = {role: present[name] for role, own in self._candidates.items() for name in own[::-1] if name in present}
+        if "messages" in found:
+            return {role: found[role] for role in ("id", "messages", "system", "image", "split") if role in found}
+        if "prompt" not in found and "input" in found:
+            found["prompt"] = found.pop("input")
+        return found
+
+    def conversations(self, records: Records, layout: Layout, problems: Problems) -> Iterator[Conversation]:
+        """A list of completions gives a conversation for each."""
+        first = list(islice(records, _FIRST_ROWS))
+        if not first or not self._has_columns(
+            list(dict.fromkeys(key for _, own in first for key in own)), layout, problems
+        ):
+            return
+        places: dict[str | int, int] = {}
+        for index, (place, record) in enumerate(chain(first, records)):
+            cells = {role: record[name] for role, name in self.find(record).items() if record[name] is not None}
+            try:
+                number = as_id(cells.get("id")) if "id" in layout.columns else index
+                if places.setdefault(number, place) != place:
+                    earlier = f"{layout.origin.unit} {places[number]}"
+                    problems.add(DUPLICATE_ID, layout.origin.at(place), f"'{number}' is also the id of {earlier}")
+                split = as_split(cells.get("split")) if "split" in layout.columns else None
+                variants, images, parts = self._read(cells)
+            except ValueError as error:
+                problems.add(
+                    UNKNOWN_ROLE if type(error) is UnknownRole else BAD_CELL, layout.origin.at(place), str(error)
+                )
+                continue
+            if (images or parts) and not self._reads_images:
+                problems.add(UNREAD_IMAGES, layout.origin.at(place), "it has an image")
+                continue
+            yield from (Conversation(place, number, messages, images, split) for messages in variants)
+
+    def _has_columns(self, names: list[str], layout: Layout, problems: Problems) -> bool:
+        found, before = self.find(names), len(problems)
+        layout.columns = {role: [name] for role, name in found.items()}
+        layout.unread = [name for name in names if name not in found.values()]
+        for role, name in self._named.items():
+            if name and role not in (*found, "completion", "split"):  # A file of new prompts has no completions.
+                problems.add(MISSING_COLUMN, layout.origin.name, f"no '{name}' for the {role}, only {abridge(names)}")
+        if len(problems) == before and not found.keys() & {"messages", "prompt", "image"}:
+            problems.add(MISSING_COLUMN, layout.origin.name, f"no 'messages' or 'prompt', only {abridge(names)}")
+        return len(problems) == before
+
+    def _read(self, cells: Record) -> tuple[list[list[Message]], Images, int]:
+        images, listed = as_images(cells.get("image")), cells.get("messages", cells.get("prompt"))
+        if "messages" in cells or isinstance(listed, list):
+            messages, held, parts = as_messages(listed, self._reads_images)
+            if held and images:
+                raise ValueError("it has images both in its messages and in a column")
+        else:
+            messages, held, parts = self._question(cells, bool(images)), [], 0
+        if (system := as_text(cells.get("system"), "system prompt")).strip() and messages[0]["role"] != "system":
+            messages.insert(0, {"role": "system", "content": system})
+        return [messages + answer for answer in self._answers(cells.get("completion"))], images or held, parts
+
+    def _question(self, cells: Record, has_images: bool) -> list[Message]:
+        """Alpaca's rows give an instruction and, below it, its input."""
+        texts = [as_content(cells.get(role), role, self._reads_images) for role in ("prompt", "input")]
+        if not (question := "\n\n".join(text for text in texts if text.strip())) and not has_images:
+            raise ValueError("its prompt is empty")
+        history = cells.get("history") or []
+        if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+            raise ValueError("its history is no list of [prompt, answer]; dataset.columns.history=null ignores that")
+        turns = [turn for pair in history for turn in zip(("user", "assistant"), map(as_text, pair), strict=True)]
+        return [{"role": role, "content": text} for role, text in (*turns, ("user", question))]
+
+    def _answers(self, cell: Any) -> list[list[Message]]:
+        if isinstance(cell, list) and cell and isinstance(cell[0], Mapping) and "answer" not in cell[0]:
+            return [as_messages(cell, self._reads_images)[0]]
+        given = (one.get("answer") if isinstance(one, Mapping) else one for one in _listed(cell))
+        texts = [text for one in given if (text := as_text(one, "completion")).strip()]
+        return [[{"role": "assistant", "content": text}] for text in texts] or [[]]
+
+
+def _listed(cell: Any) -> list[Any]:
+    return cell if isinstance(cell, list) else [cell]

@@ -1,0 +1,165 @@
+"""Conversations in an Arrow file, checked against the model's template and length on their way into it."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from framework.data.chat.columns import Conversation
+from framework.data.checks.images import BAD_IMAGE, image_problems
+from framework.data.checks.paths import FileFinder
+from framework.data.checks.problems import Kind, Problems
+from framework.data.processors.chat import ChatProcessor
+from framework.data.processors.chat_template import Message, TemplateError
+from framework.data.processors.image_io import SUFFIXES
+from framework.data.tables.cache import Cache
+from framework.data.tables.rows import Layout, Source
+from framework.data.tables.table import Table, subject_id, write_batches
+
+NO_ANSWER = Kind(
+    "Rows with no assistant turn",
+    "Give each an answer, or remove it. Name a column of answers as in dataset.columns.completion=summary.",
+)
+IMAGE_COUNT = Kind("Rows whose images differ from their text's", "Write <image> once for each, or not at all.")
+CUT_OFF = Kind("Rows whose scored tokens would all be cut off", "Raise dataset.max_length, or shorten or remove them.")
+CUT_IMAGES = Kind("Rows whose images would be cut off", "Raise dataset.max_length, or shorten or remove them.")
+NO_TEMPLATE = Kind(
+    "Rows that the chat template cannot take",
+    "Correct them, or set dataset.template to a .jinja file or to 'transcript', which suits any model.",
+)
+
+_SCHEMA = pa.schema(
+    {
+        "place": pa.int64(),
+        "id": pa.string(),
+        "id_is_number": pa.bool_(),
+        "image_id": pa.int64(),  # The same for all rows that must stay in one split.
+        "prompt_id": pa.int64(),
+        "messages": pa.large_string(),
+        "answer": pa.large_string(),  # The last one, which `messages` lacks.
+        "images": pa.list_(pa.struct({"path": pa.string(), "bytes": pa.large_binary()})),
+        "length": pa.int32(),
+        "is_cut": pa.bool_(),
+        "is_unknown": pa.bool_(),  # Whether the tokenizer lacks a character of its answers.
+        "split": pa.string(),
+    }
+)
+_CHUNK_ROWS, _CHUNK_BYTES = 4096, 2**26
+
+
+class ChatCache(Cache):
+    def __init__(self, data_dir: str, processor: ChatProcessor, predicts: bool, max_value: float | None) -> None:
+        super().__init__(data_dir, (), max_value)
+        self._processor, self._predicts = processor, predicts
+
+    def _fill(self, path: Path, source: Source, layout: Layout, problems: Problems) -> Table:
+        find = FileFinder(source.images, SUFFIXES)
+        conversations: Any = source.read(layout, problems)
+        rows = (self._row(one, find, layout.origin.at(one.place), problems) for one in conversations)
+        write_batches(path, _batches(filter(None, rows)), layout, _SCHEMA)
+        self._check_images(table := Table(path), source.images, problems)
+        return table
+
+    def _row(self, one: Conversation, find: FileFinder, place: str, problems: Problems) -> dict[str, Any] | None:
+        prompt, answer = self._divided(one.messages)
+        try:
+            images = [{"bytes": image} if isinstance(image, bytes) else _named(image, find) for image in one.images]
+        except ValueError as error:
+            problems.add(BAD_IMAGE, place, str(error))
+            return None
+        try:
+            facts = self._measured(prompt, answer, len(images), place, problems)
+        except ValueError as error:
+            problems.add(NO_TEMPLATE if type(error) is TemplateError else IMAGE_COUNT, place, str(error))
+            return None
+        names = [subject_id(image.get("path") or image["bytes"]) for image in images]
+        messages = json.dumps(prompt, ensure_ascii=False)
+        return facts | {
+            "place": one.place,
+            "id": str(one.id),
+            "id_is_number": type(one.id) is int,
+            "image_id": names[0] if names else _hashed(_first_questions(prompt)),
+            "prompt_id": _hashed(f"{names}{messages}"),
+            "messages": messages,
+            "answer": answer and json.dumps(answer, ensure_ascii=False),
+            "images": images,
+            "split": one.split,
+        }
+
+    def _divided(self, messages: list[Message]) -> tuple[list[Message], Message | None]:
+        """Into the last answer and all before it. A question after it is dropped, unless it is to be answered."""
+        answers = [n for n, own in enumerate(messages) if own["role"] == "assistant" and own.get("weight", 1)]
+        answers = [number for number in answers if number and messages[number]["content"].strip()]
+        if not answers or (self._predicts and messages[-1]["role"] != "assistant"):
+            return messages[: len(messages) - (messages[-1]["role"] == "assistant")] or messages, None
+        return messages[: answers[-1]], messages[answers[-1]]
+
+    def _measured(
+        self, prompt: list[Message], answer: Message | None, images: int, place: str, problems: Problems
+    ) -> dict[str, Any]:
+        processor, encoder = self._processor, self._processor.encoder
+        if answer is None or self._predicts:
+            return {"length": len(encoder.prompt(processor.framed(prompt, images))[1])}
+        encoded = encoder.encode(processor.framed([*prompt, answer], images))
+        if not encoded.scored:
+            problems.add(CUT_OFF, place, f"its first answer starts after {encoder.max_length:,} tokens")
+        elif encoded.loses_images:
+            problems.add(CUT_IMAGES, place, f"no answer follows its last image within {encoder.max_length:,} tokens")
+        unknown = processor.format.tokenizer.unk_token_id
+        is_unknown = any(unknown in encoded.ids[span.start : span.stop] for span in encoded.scored)
+        length = len(encoded.ids) + len(encoded.source or ())
+        return {
+            "length": length,
+            "is_cut": encoded.is_cut,
+            "is_unknown": is_unknown and unknown not in processor.stop_ids,
+        }
+
+    def _check_images(self, table: Table, folder: Path, problems: Problems) -> None:
+        """Each file once, however many rows name it."""
+        lists = table.columns["images"]
+        owners, images = pc.list_parent_indices(lists).to_numpy(), pc.list_flatten(lists)
+        paths = pc.struct_field(images, "path").to_pylist() if len(images) else []
+        distinct = list({path or number: number for number, path in reversed(list(enumerate(paths)))}.values())[::-1]
+
+        def source(number: int) -> Path | bytes:
+            path = paths[distinct[number]]
+            return folder / path if path else images[distinct[number]]["bytes"].as_py()
+
+        for number, kind, reason in image_problems(len(distinct), source, self._max_value):
+            path = paths[distinct[number]]
+            problems.add(
+                kind, table.place_of(owners[distinct[number]]), f"{folder / path}: {reason}" if path else reason
+            )
+
+
+def _named(name: str, find: FileFinder) -> dict[str, Any]:
+    try:
+        find(name)
+    except ValueError as error:
+        raise ValueError(f"{name:.120}: {error}") from None
+    return {"path": find.renamed.get(name, name)}
+
+
+def _first_questions(prompt: Sequence[Message]) -> str:
+    """Many conversations open with the same greeting, so the second question counts too."""
+    return "\n".join([message["content"] for message in prompt if message["role"] == "user"][:2])
+
+
+def _hashed(text: str) -> int:
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest()) >> 1
+
+
+def _batches(rows: Iterable[dict[str, Any]]) -> Iterator[pa.RecordBatch]:
+    chunk, size = [], 0
+    for row in rows:
+        chunk.append(row)
+        size += len(row["messages"]) + sum(len(image.get("bytes", "")) for image in row["images"])
+        if len(chunk) == _CHUNK_ROWS or size > _CHUNK_BYTES:
+            yield pa.RecordBatch.from_pylist(chunk, _SCHEMA)
+            chunk, size = [], 0
+    if chunk:
+        yield pa.RecordBatch.from_pylist(chunk, _SCHEMA)

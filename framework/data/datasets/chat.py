@@ -1,0 +1,239 @@
+"""A user's files of conversations, instructions, or prompts with their completions."""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow.compute as pc
+
+from framework.config.run_hash import digest, full_digest
+from framework.data.builder import SPLITS
+from framework.data.chat.builder import TokenBuilder
+from framework.data.chat.columns import ChatColumns, Named
+from framework.data.chat.samples import Conversations, Prompts
+from framework.data.chat.table import NO_ANSWER, ChatCache
+from framework.data.checks.problems import Problems
+from framework.data.datasets.coco import caption_records
+from framework.data.processors.chat import ChatProcessor
+from framework.data.processors.chat_template import TRANSCRIPT, TemplateError
+from framework.data.processors.image import ImageProcessor
+from framework.data.processors.text_format import TextFormat
+from framework.data.tables.notes import column_note
+from framework.data.tables.records import READ_ERRORS, read_records, reason_of
+from framework.data.tables.rows import Layout, Source
+from framework.data.tables.splitting import divide, fractions_for
+from framework.data.tables.table import Split, Table
+from framework.errors import SettingError, abridge
+from framework.records.fingerprint import Listed
+from framework.utils.console import log
+from framework.utils.files import refuse_urls
+
+_COCO_CAPTIONS = re.compile(r"captions_(\w+20\d\d)\.json(\.gz)?")
+_NOTABLE = 0.05  # A share of a split.
+
+
+@dataclass(kw_only=True, eq=False)
+class Chat(TokenBuilder):
+    """JSONL, JSON, CSV, TSV or Parquet. The model's chat template applies, and the assistant's tokens are scored."""
+
+    train: str
+    val: str | None = None
+    test: str | None = None
+    images: str | None = None
+    columns: Named = field(default_factory=dict)
+    quotes: bool | None = None
+    template: str | None = None
+    system: str | None = None
+    prompt_prefix: str = ""
+    prompt_suffix: str = ""
+    image_processor: ImageProcessor | None = None
+    image_options: dict[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        refuse_urls({name: getattr(self, name) for name in (*SPLITS, "root", "images")})
+        if self.image_options and not self._needs.get("own_images"):
+            raise ValueError("image_options is for a pretrained model's own processor. Use image_processor.")
+        if self.image_processor and not self._needs.get("image_tokens"):
+            raise ValueError("image_processor is for a model with an image_encoder. For others, use image_options.")
+        if self._needs.get("image_tokens"):
+            self.image_processor = self.image_processor or ImageProcessor()
+            self.image_processor.suit(self.model_needs.get("image", {}))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """For a spawned loader worker, which calls `collate`. The sources hold closures, and can be found again."""
+        return {name: value for name, value in vars(self).items() if name != "_sources"}
+
+    def prepare_data(self) -> None:
+        try:
+            self._checker.stop_ids  # noqa: B018
+        except TemplateError as error:
+            remedy = "Name a .jinja file that ends each answer with a special token, or 'transcript'."
+            raise SettingError("dataset.template", f"{error}.\n{remedy}") from None
+        except ValueError as error:
+            raise SettingError("dataset", str(error)) from None
+        problems = Problems("the conversations")
+        self._tables = {name: self._cache.prepare(self._sources[name], problems) for name in self._homes}
+        for name in self._tables if self.run_type != "predict" else ():
+            self._check_answers(name, problems)
+        problems.raise_if_any(self._cache.folder / f"problems-{digest(self._sources['train'].name)}.txt")
+        if self.run_type != "predict":
+            self._warn_of_splits()
+        self.processor  # noqa: B018 - This finds the characters, for the other ranks.
+
+    def load(self, split: str) -> Conversations | Prompts | None:
+        if not (rows := self._split(split)):
+            return None
+        arguments = rows, self._sources[self._home_of(split)].images, self.processor
+        if self.run_type == "predict" or rows.column("answer").null_count:
+            return Prompts(*arguments)
+        return Conversations(*arguments, self.augments(split))
+
+    @cached_property
+    def processor(self) -> ChatProcessor:
+        return self._processor(TextFormat(self._characters)) if self._by_characters else self._checker
+
+    def data_files(self) -> list[Any]:
+        files: list[Any] = [path for name in self._homes for path in self._sources[name].files]
+        for name, table in self._tables.items():
+            if len(images := pc.list_flatten(table.columns["images"])):
+                paths = pc.struct_field(images, "path").unique().drop_null().to_pylist()
+                files.append(Listed(self._sources[name].images, paths))
+        return files + [self._path(self.template or "")] * self._names_template_file
+
+    def _how_files_were_read(self) -> list[str]:
+        notes = {column_note(table.layout, table.layout.columns) for table in self._tables.values()}
+        lacks = not self.processor.encoder.chat_template and not self.processor.encoder.seq2seq
+        plain = "The model has no chat template, so each completion follows its prompt as it is."
+        return [f"Columns: {note}" for note in sorted(notes)] + [plain] * lacks
+
+    @cached_property
+    def _checker(self) -> ChatProcessor:
+        """A character is one token whether or not it is known, so rows can be measured before any is."""
+        if self._by_characters:
+            return self._processor(TextFormat([]))
+        return self._processor(
+            TextFormat(self._tokenizer_name, self._needs.get("own_images", False), self.image_options)
+        )
+
+    def _processor(self, format: TextFormat) -> ChatProcessor:
+        kinds = {name: self._needs[name] for name in ("seq2seq", "own_images", "image_tokens") if name in self._needs}
+        texts = self._template, self.system, self.prompt_prefix, self.prompt_suffix
+        return ChatProcessor(format, self._length, *texts, image_processor=self.image_processor, **kinds)
+
+    @property
+    def _names_template_file(self) -> bool:
+        return self.template not in (None, "transcript") and "{" not in str(self.template)
+
+    @cached_property
+    def _template(self) -> str | None:
+        if not self._names_template_file:
+            return TRANSCRIPT if self.template == "transcript" else self.template
+        try:
+            return self._path(str(self.template)).read_text(encoding="utf-8-sig")
+        except READ_ERRORS as error:
+            problem = f"{self.template}: {reason_of(error)}. Name a .jinja file, or 'transcript'."
+            raise SettingError("dataset.template", problem) from None
+
+    def _find_characters(self) -> list[str]:
+        table = self._tables["train"]
+
+        def find() -> list[str]:
+            found = set("".join(filter(None, (self.system, self.prompt_prefix, self.prompt_suffix, self._template))))
+            for row in range(len(table)):
+                turns = [*json.loads(table.cell("messages", row)), json.loads(table.cell("answer", row) or "{}")]
+                found.update(*(turn.get("content", "") for turn in turns))
+            return sorted(found.union("SystemUserAssistantTool\n" if self._template else ""))
+
+        return list(self._cache.remembered(table, "characters", find))
+
+    @cached_property
+    def _sources(self) -> dict[str, Source]:
+        checked = self._checker.export_arguments() | {"image_processor": None, "predicts": self.run_type == "predict"}
+        options = {"chat": full_digest(checked), "columns": self.columns, "quotes": self.quotes}
+        return {split: self._source(self._path(name), options) for split in SPLITS if (name := getattr(self, split))}
+
+    def _source(self, path: Path, options: dict[str, Any]) -> Source:
+        columns, coco = ChatColumns(self.columns, self._checker.reads_images), _COCO_CAPTIONS.fullmatch(path.name)
+
+        def read(layout: Layout, problems: Problems) -> Iterator[Any]:
+            if coco:
+                return columns.conversations(caption_records(path, coco[1], layout, problems), layout, problems)
+            return columns.conversations(
+                read_records(path, columns.score, self.quotes, layout, problems), layout, problems
+            )
+
+        beside = path.parent.parent if coco and path.parent.name == "annotations" else path.parent
+        images = self._path(self.images) if self.images else beside
+        return Source(str(path), read, [path], images, images, options)
+
+    def _path(self, name: str) -> Path:
+        return Path(self.root).expanduser() / Path(name).expanduser()
+
+    @cached_property
+    def _cache(self) -> ChatCache:
+        max_value = self.image_processor and self.image_processor.max_value
+        return ChatCache(self.data_dir, self._checker, self.run_type == "predict", max_value or None)
+
+    def _home_of(self, split: str) -> str:
+        return split if split in self._sources else "train"
+
+    @property
+    def _homes(self) -> list[str]:
+        return [name for name in self._sources if name in map(self._home_of, self.needed_splits)]
+
+    @cached_property
+    def _tables(self) -> dict[str, Table]:
+        return {name: self._cache.open(self._sources[name]) for name in self._homes}
+
+    @cached_property
+    def _divided(self) -> dict[str, Split]:
+        return divide(self._tables["train"], fractions_for(self._sources, self.val_fraction, self.test_fraction))
+
+    def _split(self, name: str) -> Split | None:
+        return self._divided.get(name) if self._home_of(name) == "train" else Split(self._tables[name])
+
+    def _check_answers(self, home: str, problems: Problems) -> None:
+        """A split other than train may have none at all."""
+        table = self._tables[home]
+        for name in (name for name in self.needed_splits if self._home_of(name) == home and len(table)):
+            rows = self._split(name) or Split(table, np.zeros(len(table), bool))
+            lacking = rows.rows[np.asarray(rows.column("answer").is_null(), bool)]
+            is_held_out = home == "train" and not table.has("split")
+            if len(lacking) == len(rows) and name != "train" and not is_held_out:
+                continue
+            if not table.layout.columns.keys() & {"messages", "completion"}:
+                problems.add(
+                    NO_ANSWER, table.layout.origin.name, f"no 'completion', only {abridge(table.layout.unread)}"
+                )
+                return
+            for row in lacking.tolist():
+                problems.add(NO_ANSWER, table.place_of(row), "nothing in it would be scored")
+
+    def _warn_of_splits(self) -> None:
+        splits = {name: rows for name in self.needed_splits if (rows := self._split(name))}
+        limit = f"at {self._length:,} tokens (dataset.max_length)"
+        for name, rows in splits.items():
+            if len(cut := _flagged(rows, "is_cut")):
+                first = rows.table.place_of(cut[0])
+                log.warning(
+                    f"{len(cut):,} of {len(rows):,} rows of {name} are cut short {limit}; the first is {first}."
+                )
+            if len(odd := _flagged(rows, "is_unknown")) and not self._by_characters:
+                log.warning(
+                    f"The answers of {len(odd):,} of {len(rows):,} rows of {name} have characters that the tokenizer "
+                    f"lacks, and that the model cannot write; the first is {rows.table.place_of(odd[0])}."
+                )
+            if name != "train" and "train" in splits:
+                shared = np.isin(rows.column("prompt_id"), splits["train"].column("prompt_id")).mean()
+                if shared >= _NOTABLE:
+                    log.warning(f"{shared:.0%} of the {name} split's rows have a prompt that is also trained on.")
+
+
+def _flagged(split: Split, column: str) -> Any:
+    return split.rows[np.asarray(split.column(column).fill_null(False), bool)]

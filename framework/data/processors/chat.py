@@ -1,0 +1,166 @@
+"""Conversations and their images as items, and written tokens as text."""
+
+import os
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image
+from pydantic import PositiveInt
+
+from framework.data.processors.base import Item
+from framework.data.processors.chat_encoder import ChatEncoder, Encoded
+from framework.data.processors.chat_template import IMAGE, Message, with_images_marked
+from framework.data.processors.image import ImageProcessor
+from framework.data.processors.image_io import read_image, upright_rgb
+from framework.data.processors.text_format import TextFormat
+from framework.data.processors.token_batches import UNSCORED, collate_tokens
+from framework.errors import DataError
+from framework.utils.seeding import key
+
+_CONTEXT = 2  # Tokens before an answer, by which it is found again among the tokens of images.
+
+
+class ChatProcessor:
+    """The dataset makes it. Images go to the model's own processor or, with `image_tokens`, to `image_processor`."""
+
+    def __init__(
+        self,
+        tokenizer: dict[str, str] | TextFormat,
+        max_length: PositiveInt,
+        template: str | None = None,
+        system: str | None = None,
+        prompt_prefix: str = "",
+        prompt_suffix: str = "",
+        seq2seq: bool = False,
+        continues: bool = False,
+        own_images: bool = False,
+        image_tokens: PositiveInt | None = None,
+        image_processor: ImageProcessor | None = None,
+    ) -> None:
+        self.format = tokenizer if isinstance(tokenizer, TextFormat) else TextFormat(tokenizer, own_images)
+        self.encoder = ChatEncoder(self.format, template, max_length, seq2seq, own_images, bool(image_tokens))
+        self.system, self.prefix, self.suffix, self.continues = system, prompt_prefix, prompt_suffix, continues
+        self._image_tokens, self._image_processor = image_tokens, image_processor
+        self.reads_images = own_images or bool(image_tokens)
+
+    def export_arguments(self) -> dict[str, Any]:
+        encoder = self.encoder
+        return {
+            "tokenizer": self.format.files,
+            "max_length": encoder.max_length,
+            "template": encoder.template,
+            "system": self.system,
+            "prompt_prefix": self.prefix,
+            "prompt_suffix": self.suffix,
+            "seq2seq": encoder.seq2seq,
+            "continues": self.continues,
+            "own_images": encoder.takes_parts,
+            "image_tokens": self._image_tokens,
+            "image_processor": self._image_processor,
+        }
+
+    def info(self) -> dict[str, Any]:
+        tokenizer = self.format.tokenizer
+        pad_id = next((number for number in (tokenizer.pad_token_id, tokenizer.eos_token_id) if number is not None), 0)
+        info = {"vocab_size": len(tokenizer), "pad_id": pad_id, "eos_id": tokenizer.eos_token_id}
+        return info | ({"image_shape": self._image_processor.shape} if self._image_processor else {})
+
+    @property
+    def stop_ids(self) -> list[int]:
+        return [self.format.tokenizer.eos_token_id] if self.continues else self.encoder.stop_ids
+
+    def framed(self, messages: Sequence[Message], images: int) -> list[Message]:
+        """With the system prompt, the text around each question, and a mark for each image."""
+        own = [
+            message | {"content": self.prefix + message["content"] + self.suffix}
+            if message["role"] == "user"
+            else message
+            for message in messages
+        ]
+        if self.system and own[0]["role"] != "system":
+            own.insert(0, {"role": "system", "content": self.system})
+        return with_images_marked(own, images) if self.reads_images else own
+
+    def example(
+        self, messages: Sequence[Message], images: Sequence[Any] = (), training: bool = False
+    ) -> dict[str, Any]:
+        """The item on which a loss is taken."""
+        encoded = self.encoder.encode(self.framed(messages, len(images)))
+        if encoded.source is not None:
+            return {"input_ids": torch.tensor(encoded.source), "targets": torch.tensor(encoded.ids)}
+        item = self._inputs(encoded.text, encoded.ids, self._read(images, training), training)
+        ids, spans = item["input_ids"], _found_again(encoded, item["input_ids"].tolist()) if images else encoded.scored
+        targets = torch.full((length := spans[-1].stop - 1,), UNSCORED)
+        for span in spans:
+            targets[span.start - 1 : span.stop - 1] = ids[span.start : span.stop]
+        per_token = {name: row[:length] for name, row in item.get("per_token", {}).items()}
+        return item | {"input_ids": ids[:length], "targets": targets, "per_token": per_token}
+
+    def prompt(self, messages: Sequence[Message], images: Sequence[Any] = ()) -> dict[str, Any]:
+        """The item from which an answer is written."""
+        if self.continues:
+            return self.continuation(self.encoder.opening(messages[-1]["content"]))
+        text, ids = self.encoder.prompt(self.framed(messages, len(images)))
+        pictures = self._read(images, False)
+        noise_key = key(*ids, *(zlib.crc32(picture.tobytes()) for picture in pictures))
+        return self._inputs(text, ids, pictures, False) | {"noise_key": noise_key}
+
+    def continuation(self, ids: list[int]) -> dict[str, Any]:
+        return {"input_ids": torch.tensor(ids), "noise_key": key(*ids)}
+
+    def collate(self, items: Sequence[Item], packed: bool = False) -> dict[str, Any]:
+        return collate_tokens(items, packed) | ({} if "targets" in items[0] else {"stop_ids": self.stop_ids})
+
+    def decode(self, ids: Sequence[int]) -> str:
+        text: str = self.format.tokenizer.decode(list(ids), skip_special_tokens=True)
+        return text if self.continues else text.strip()
+
+    def _read(self, images: Sequence[Any], training: bool) -> list[Image.Image]:
+        ours = self._image_processor
+
+        def read(image: Any) -> Image.Image:
+            if isinstance(image, Image.Image):
+                return upright_rgb(image, ours.max_value if ours else None)
+            if not isinstance(image, str | os.PathLike | bytes):
+                raise DataError(f"An image must be a path or a Pillow image, not {type(image).__name__}.")
+            source = image if isinstance(image, bytes) else Path(image)
+            return ours._read(source, None, training) if ours else read_image(source)
+
+        return list(map(read, images))
+
+    def _inputs(self, text: str, ids: list[int], images: list[Image.Image], training: bool) -> dict[str, Any]:
+        if not images:
+            return {"input_ids": torch.tensor(ids)}
+        if self._image_processor is None:
+            return self._by_own_processor(text, images)
+        is_image = torch.tensor(ids) == self.encoder.backend.token_to_id(IMAGE)
+        repeats = torch.where(is_image, self._image_tokens or 1, 1)
+        return {
+            "input_ids": torch.tensor(ids).masked_fill(is_image, 0).repeat_interleave(repeats),
+            "per_token": {"image_mask": is_image.repeat_interleave(repeats)},
+            "vision": {"image": torch.stack([self._image_processor(image, training)["image"] for image in images])},
+        }
+
+    def _by_own_processor(self, text: str, images: list[Image.Image]) -> dict[str, Any]:
+        given = dict(self.format.processor(text=[text], images=[images], add_special_tokens=False, return_tensors="pt"))
+        ids, _ = given.pop("input_ids")[0], given.pop("attention_mask", None)
+        per_token = {name: given.pop(name)[0] for name in list(given) if name.endswith("token_type_ids")}
+        return {"input_ids": ids, "per_token": per_token, "vision": given}
+
+
+def _found_again(encoded: Encoded, expanded: list[int]) -> list[range]:
+    """The scored spans, once each image has become many tokens. Those only ever move an answer further back."""
+    spans, shift = [], 0
+    for span in encoded.scored:
+        before = min(_CONTEXT, span.start) if encoded.text else 0
+        sought = encoded.ids[span.start - before : span.stop]
+        shifts = range(shift, len(expanded) - span.stop + 1) if encoded.text else [len(expanded) - span.stop]
+        found = next((own for own in shifts if expanded[span.start - before + own : span.stop + own] == sought), None)
+        if found is None:
+            raise DataError("The model's processor changes the tokens of an answer, so they cannot be scored.")
+        shift = found
+        spans.append(range(span.start + shift, span.stop + shift))
+    return spans

@@ -1,0 +1,84 @@
+"""The passes over a split's prompts, in which text is generated."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+from torch.utils.data import Subset
+
+from framework.config.schema import Settings
+from framework.data.loading.batches import SampleReader
+from framework.data.loading.tasks import Tasks
+from framework.data.processors.chat import ChatProcessor
+from framework.distributed.backends.base import Backend
+from framework.evaluation.generation import PromptPass, reads_text
+from framework.factory.datasets import Data
+from framework.factory.loaders import build_loader
+from framework.metrics.adapter import MetricAdapter
+
+
+def prompts_of(reader: SampleReader) -> Any:
+    """None unless the split is one of `dataset=chat` or `dataset=text`, or a mixture of those."""
+    prompts = getattr(reader.dataset, "prompts", None)
+    return prompts if prompts is not None and _processor_of(prompts) else None
+
+
+def describe_generation(settings: Settings, data: Data) -> dict[str, Any]:
+    """For `model/`."""
+    return {"generation": _resolved(settings)} if prompts_of(data.readers["train"]) else {}
+
+
+def build_prompt_passes(
+    splits: Sequence[str],
+    data: Data,
+    model: nn.Module,
+    metrics: Mapping[str, MetricAdapter],
+    backend: Backend,
+    settings: Settings,
+) -> dict[str, PromptPass]:
+    """Over all prompts for a prediction or a metric of text, and otherwise over the few that the loggers show."""
+    passes, generation, writes = {}, settings.generation, hasattr(model, "_write")
+    scoring = [name for name, adapter in metrics.items() if reads_text(adapter)]
+    shown = generation.examples * (writes and settings.run_type == "train" and any(settings.loggers.values()))
+    for split in splits:
+        if (prompts := prompts_of(reader := data.readers[split])) is None:
+            continue
+        if settings.run_type == "predict":
+            count = len(prompts)
+        else:
+            count = ((split == "val" and generation.val_prompts) or len(prompts)) if scoring else shown
+        if count:
+            given = _resolved(settings) | {"synced": backend.shards_passes and backend.world.size > 1}
+            collate = functools.partial(_with_generation, reader.collate, given)
+            own = replace(reader, dataset=_spread(prompts, count), collate=collate)
+            batching = settings.training if count > shown else settings.training.model_copy(update={"num_workers": 0})
+            loader = build_loader(own, batching, backend, training=False)
+            passes[split] = PromptPass(loader, _processor_of(prompts), generation.max_new_tokens, generation.examples)
+    return passes
+
+
+def _resolved(settings: Settings) -> dict[str, Any]:
+    given = settings.generation
+    return given.model_dump() | {"seed": settings.training.seed if given.seed is None else given.seed}
+
+
+def _with_generation(collate: Callable[[Sequence[Any]], Any], generation: dict[str, Any], items: Sequence[Any]) -> Any:
+    return {**collate(items), "generation": generation}
+
+
+def _processor_of(prompts: Any) -> Any:
+    first = prompts.part(next(iter(prompts.starts))) if isinstance(prompts, Tasks) else prompts
+    return processor if isinstance(processor := getattr(first, "processor", None), ChatProcessor) else None
+
+
+def _spread(prompts: Any, count: int) -> Any:
+    """Of a mixture, that many of each task."""
+    if isinstance(prompts, Tasks):
+        return Tasks({task: _spread(prompts.part(task), count) for task in prompts.starts}, "proportional", None)
+    return (
+        Subset(prompts, [number * len(prompts) // count for number in range(count)])
+        if count < len(prompts)
+        else prompts
+    )

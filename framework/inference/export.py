@@ -1,0 +1,91 @@
+"""A trained model in the format of transformers or peft, for use without Lockstep."""
+
+import shutil
+import uuid
+from pathlib import Path
+from typing import Any, Literal
+
+from framework.data.processors.chat import ChatProcessor
+from framework.data.processors.text import TextProcessor
+from framework.errors import ConfigError
+from framework.inference.model import TrainedModel
+from framework.models.language.base import LanguageModel
+from framework.models.transformers_model import TransformersModel
+from framework.utils.console import log
+from framework.utils.imports import optional
+from framework.utils.pretrained import quiet_transformers
+
+Format = Literal["transformers", "peft"]
+
+
+def refuse_taken(folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise ConfigError(f"{folder} exists, and is no empty folder. Name another with --to.")
+
+
+def export(model: TrainedModel, format: Format, folder: Path) -> None:
+    """It merges the adapters into `model`. The folder appears only once it is whole."""
+    module = model.module
+    if not isinstance(module, LanguageModel | TransformersModel) or getattr(module, "image_encoder", None):
+        raise ConfigError(
+            f"This {type(module).__name__} has layers that transformers has no class for. Only causal_lm, seq2seq, "
+            "model=transformers and a pretrained image_to_text can be exported. Ship the run's model/ instead."
+        )
+    partial = folder.with_name(f".{folder.name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        with quiet_transformers():
+            (_save_adapter if format == "peft" else _save_whole)(model, partial)
+            _save_tokenizer(model, partial)
+        partial.replace(folder)
+    except OSError as error:
+        raise ConfigError(f"{folder} cannot be written: {error.strerror or error}.") from None
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def _save_adapter(model: TrainedModel, folder: Path) -> None:
+    if "" not in model._adapted or not model._base_models:
+        raise ConfigError("The run trained no adapters on a pretrained model (model.lora). Use --format transformers.")
+    wrapped, base = model._adapted[""].peft_model, model._base_models[""]
+    config = wrapped.peft_config["default"]
+    config.base_model_name_or_path, config.revision = base["name"], base["revision"]
+    kind = {"CausalLM": "CAUSAL_LM", "Seq2Seq": "SEQ_2_SEQ_LM"}.get(type(model.module).__name__)
+    wrapped.save_pretrained(folder, save_embedding_layers=False)
+    if kind:
+        config.task_type, config.inference_mode = kind, True
+        config.save_pretrained(folder)
+    (folder / "README.md").unlink(missing_ok=True)  # A form with every answer left open.
+
+
+def _save_whole(model: TrainedModel, folder: Path) -> None:
+    module: Any = model.module
+    network = model._adapted[""].peft_model.merge_and_unload() if "" in model._adapted else module.network
+    classes = model.info.get("classes")
+    if isinstance(classes, list) and len(classes) == getattr(network.config, "num_labels", None):
+        network.config.id2label = dict(enumerate(map(str, classes)))
+        network.config.label2id = {str(name): number for number, name in enumerate(classes)}
+    if isinstance(processor := model._processors.get("text"), ChatProcessor):
+        own = network.generation_config.eos_token_id
+        ends = [*processor.stop_ids, *(own if isinstance(own, list) else [] if own is None else [own])]
+        network.generation_config.eos_token_id = list(dict.fromkeys(ends))
+        network.generation_config.pad_token_id = model.info["pad_id"]
+    network.save_pretrained(folder)
+
+
+def _save_tokenizer(model: TrainedModel, folder: Path) -> None:
+    processor = model._processors.get("text")
+    if isinstance(processor, ChatProcessor):
+        own = processor.format.processor
+        own.chat_template = processor.encoder.chat_template
+        own.save_pretrained(folder)
+        for name, text in processor.export_arguments().items():
+            if name in ("system", "prompt_prefix", "prompt_suffix") and text:
+                log.warning(f"The export does not add dataset.{name}, {text!r}. Write it into your prompts.")
+    elif isinstance(processor, TextProcessor) and isinstance(saved := processor.export_arguments()["tokenizer"], dict):
+        backend = optional("tokenizers").Tokenizer.from_str(saved["definition"])
+        pad = backend.id_to_token(saved["pad_id"])
+        optional("transformers").PreTrainedTokenizerFast(tokenizer_object=backend, pad_token=pad).save_pretrained(
+            folder
+        )
+    if "image" in model._processors:
+        log.warning("The export has no image processor. The run's model/model.json has the size, mean and deviation.")

@@ -1,0 +1,59 @@
+"""From what a caller gives a model that writes to a batch of prompts."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pydantic import ValidationError
+
+from framework.config.schema import Generation, wrong_value
+from framework.data.chat.messages import as_content, as_messages
+from framework.data.processors.chat import ChatProcessor
+from framework.errors import ConfigError, DataError, abridge, suggest
+
+_INPUTS = ("text", "prompt", "messages", "image", "images")
+
+
+def generation_settings(saved: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """The run's, with the caller's changes. A choice of sampling or beams ends the other."""
+    for name in changes.keys() - Generation.model_fields.keys():
+        raise ConfigError(f"generation.{name}: unknown key. {suggest(name, Generation.model_fields, shown=24)}")
+    values = dict(saved) | ({"num_beams": 1} if changes.get("do_sample") else {})
+    if changes.get("do_sample") is False or changes.get("num_beams", 1) != 1:
+        values |= {"do_sample": False, "temperature": 1.0, "top_k": None, "top_p": None}
+    try:
+        settings = Generation(**values | dict(changes))
+    except ValidationError as invalid:
+        first = invalid.errors()[0]
+        raise ConfigError(f"generation.{first['loc'][0]}: {wrong_value(first['msg'], first['input'])}") from None
+    for key, message in settings.problems():
+        raise ConfigError(f"{key}: {message}")
+    return settings.model_dump() | {"synced": False}
+
+
+def prompt_batch(samples: Sequence[Mapping[str, Any]], processor: ChatProcessor) -> dict[str, Any]:
+    try:
+        return processor.collate([_item(sample, processor) for sample in samples])
+    except ValueError as error:
+        raise DataError(f"The prompt cannot be used: {error}.") from None
+
+
+def _item(sample: Mapping[str, Any], processor: ChatProcessor) -> dict[str, Any]:
+    inputs = _INPUTS[: 5 if processor.reads_images else 2 if processor.continues else 3]
+    for name in sample.keys() - set(inputs):
+        raise ConfigError(f"The model takes no {name}. {suggest(name, inputs)}")
+    texts = [name for name in _INPUTS[:3] if name in sample]
+    if not sample or len(texts) > 1:
+        raise ConfigError(
+            f"Give the model one of {abridge(inputs)}" + ", or a text and images" * processor.reads_images + "."
+        )
+    given = sample.get("images", sample.get("image"))
+    images = list(given) if isinstance(given, list | tuple) else [] if given is None else [given]
+    if "messages" not in sample:
+        text = as_content(sample[texts[0]], "text", processor.reads_images) if texts else ""
+        return processor.prompt([{"role": "user", "content": text}], images)
+    messages, held, parts = as_messages(sample["messages"], processor.reads_images)
+    if messages[-1]["role"] == "assistant":
+        raise ValueError("its last turn is the assistant's, so there is nothing to answer")
+    if parts and not processor.reads_images:
+        raise ValueError("it has an image, and the model reads none")
+    return processor.prompt(messages, images or held)

@@ -1,0 +1,24 @@
+"""The loss of a model that writes."""
+
+from torch import Tensor, nn
+
+from framework.contracts import Batch, Output
+from framework.data.processors.token_batches import UNSCORED
+from framework.errors import entry
+
+
+class LanguageModelLoss(nn.Module):
+    """Cross-entropy in nats a scored token: a model's `token_loss` or, for one of your own, from its `scores`."""
+
+    target_key = "targets"
+
+    def forward(self, output: Output, batch: Batch) -> Tensor:
+        if "token_loss" in output:
+            summed: Tensor = output["token_loss"]
+            return summed
+        scores, targets = entry(output, "scores", "output"), entry(batch, "targets", "batch")
+        return nn.functional.cross_entropy(scores.flatten(0, -2).float(), targets.flatten(), reduction="sum")
+
+    def count(self, batch: Batch) -> Tensor:
+        count: Tensor = (entry(batch, "targets", "batch") != UNSCORED).sum()
+        return count

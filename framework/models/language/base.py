@@ -1,0 +1,142 @@
+"""What the models that write share."""
+
+from typing import Any, ClassVar, Literal
+
+import torch
+from torch import Tensor, nn
+
+from framework.contracts import Batch
+from framework.data.builder import Needs
+from framework.errors import ConfigError
+from framework.models import transformers_zoo
+from framework.models.language.decoding import Decoder, Row, checkpoint_defaults, set_defaults
+from framework.models.language.packing import Layout, prepare_packing
+from framework.models.language.token_loss import token_loss
+from framework.utils.console import log
+
+Dtype = Literal["float32", "bfloat16"]
+
+
+class LanguageModel(nn.Module):
+    """Gives `token_loss`, the sum over a micro-batch's scored tokens; or, for a batch of prompts, `tokens`."""
+
+    _model_class: ClassVar[str] = "AutoModelForCausalLM"
+    _new_type: ClassVar[str] = "gpt2"
+
+    def __init__(
+        self,
+        name: str | None = None,
+        pretrained: bool = True,
+        config: dict[str, Any] | None = None,
+        dtype: Dtype = "float32",
+        activation_checkpointing: bool = False,
+        generation_defaults: dict[str, Any] | None = None,
+        vocab_size: int | None = None,
+        pad_id: int | None = None,
+        eos_id: int | None = None,
+    ) -> None:
+        super().__init__()
+        tokens = {"vocab_size": vocab_size, "pad_token_id": pad_id, "eos_token_id": eos_id}
+        given = transformers_zoo.derived_config(name, config, {"model_type": self._new_type, **tokens})
+        if given.is_encoder_decoder and getattr(given, "decoder_start_token_id", None) is None:
+            given.decoder_start_token_id = pad_id
+        self.network = transformers_zoo.build(self._class_name(), name, given, pretrained, getattr(torch, dtype))
+        transformers_zoo.check_vocabulary(self.network, vocab_size)
+        if generation_defaults is None:
+            generation_defaults = checkpoint_defaults(self.network)
+        self._defaults = set_defaults(self.network, generation_defaults)
+        self._packs, self._has_said_so = prepare_packing(self.network), False
+        _fuse_activations(self.network)
+        if activation_checkpointing:
+            newer = getattr(self.network, "activation_checkpointing_enable", None)
+            (newer or self.network.gradient_checkpointing_enable)({"use_reentrant": False})
+
+    @classmethod
+    def data_needs(
+        cls, name: str | None = None, pretrained: bool = True, config: dict[str, Any] | None = None
+    ) -> Needs:
+        given = transformers_zoo.make_config(name, config, {"model_type": cls._new_type})
+        cls._check_kind(given)
+        own = {"tokenizer": name, "is_pretrained": bool(name and pretrained), "positions": _positions(given)}
+        return {"tokens": own | {"seq2seq": given.is_encoder_decoder}}
+
+    @classmethod
+    def _check_kind(cls, config: Any) -> None:
+        raise NotImplementedError
+
+    def _class_name(self) -> str:
+        return self._model_class
+
+    def forward(self, batch: Batch) -> dict[str, Any]:
+        if "generation" in batch:
+            return {"tokens": self._write(batch)}
+        if "scored" not in batch:
+            raise ConfigError(f"model: {type(self).__name__} needs the batches of dataset=chat or dataset=text.")
+        if batch["packed"] and not self._packs and not self._has_said_so:
+            self._has_said_so = True
+            log.info(f"A {self.network.config.model_type} cannot keep packed samples apart, so they are padded.")
+        inputs, places = self._training_inputs(batch)
+        return {
+            "token_loss": token_loss(
+                self.network, inputs | {"use_cache": False}, places, batch["targets"][batch["scored"]]
+            )
+        }
+
+    def _training_inputs(self, batch: Batch) -> tuple[dict[str, Any], tuple[Tensor, Tensor]]:
+        """With the rows and columns of the states that are scored."""
+        rows = {"input_ids": batch["input_ids"], **batch.get("per_token", {})}
+        if not self._packs:
+            return self._with_images(rows, batch) | {"attention_mask": batch["text_mask"].long()}, batch["scored"]
+        layout = Layout(batch["text_lengths"], batch["packed"], batch["input_ids"].device)
+        rows = {name: layout.arrange(values) for name, values in rows.items()}
+        return self._with_images(rows, batch) | layout.arguments(), layout.places(*batch["scored"])
+
+    def _with_images(self, rows: dict[str, Tensor], batch: Batch) -> dict[str, Any]:
+        return rows
+
+    def _write(self, batch: Batch) -> list[list[int]]:
+        prompts = zip(batch["input_ids"].tolist(), batch["text_lengths"], batch["noise_key"], strict=True)
+        rows = [Row(ids[:length], noise_key, []) for ids, length, noise_key in prompts]
+        own = self._defaults.get("eos_token_id", [])
+        stop_ids = [*batch["stop_ids"], *(own if isinstance(own, list) else [own])]
+        device = batch["input_ids"].device
+        decoder = Decoder(
+            self.network,
+            batch["generation"],
+            self._defaults,
+            stop_ids,
+            device,
+            lambda own: self._prompt_inputs(own, batch),
+        )
+        decoder.write(rows, self._room(batch))
+        return [row.written for row in rows]
+
+    def _room(self, batch: Batch) -> int | None:
+        """For a prompt and its answer together. None where a text cannot be written in rounds."""
+        return _positions(self.network.config)
+
+    def _prompt_inputs(self, prompts: dict[str, Tensor], batch: Batch) -> dict[str, Any]:
+        return prompts
+
+    def _refuse_overflow(self, prompt: int, batch: Batch) -> None:
+        most, positions = batch["generation"]["max_new_tokens"], _positions(self.network.config)
+        if positions and prompt + most > positions:
+            raise ConfigError(
+                f"generation.max_new_tokens: {most:,} after a prompt of {prompt:,} tokens are more than the model's "
+                f"{positions:,} positions. Lower it."
+            )
+
+    def export_arguments(self) -> dict[str, Any]:
+        own = {"generation_defaults": self._defaults, "activation_checkpointing": False}
+        return transformers_zoo.saved_config(self.network.config) | own
+
+
+def _positions(config: Any) -> int | None:
+    return getattr(config.get_text_config(), "max_position_embeddings", None)
+
+
+def _fuse_activations(network: nn.Module) -> None:
+    """GPT-2's GELU is eight operations in Python, each of which keeps a tensor. Torch has the same function as one."""
+    for name, module in list(network.named_modules()):
+        if type(module).__name__ == "NewGELUActivation":
+            network.set_submodule(name, nn.GELU("tanh"))

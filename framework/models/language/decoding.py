@@ -1,0 +1,132 @@
+"""Writing tokens with transformers' `generate`, so that a row's text depends on no other row."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from framework.models import transformers_zoo
+from framework.utils import devices
+from framework.utils.pretrained import quiet_transformers
+from framework.utils.seeding import key
+
+_PASSED_ON = ("num_beams", "length_penalty", "repetition_penalty", "no_repeat_ngram_size")
+# From the prompts as tensors: all that `generate` is to read.
+Inputs = Callable[[dict[str, Tensor]], dict[str, Any]]
+
+
+@dataclass
+class Row:
+    prompt: list[int]
+    noise_key: int
+    written: list[int]
+    is_done: bool = False
+
+
+@dataclass
+class Decoder:
+    network: Any
+    settings: Mapping[str, Any]  # Those under `generation`, and `synced` where weights are sharded.
+    defaults: Mapping[str, Any]  # The checkpoint's.
+    stop_ids: Sequence[int]
+    device: torch.device
+    inputs: Inputs
+
+    def write(self, rows: list[Row], positions: int | None) -> None:
+        """A text that would outgrow the model's positions is written in rounds, each from its last tokens."""
+        most = self.settings["max_new_tokens"]
+        fits = [not positions or len(row.prompt) + most <= positions for row in rows]
+        self._rounds([row for row, own in zip(rows, fits, strict=True) if own], most, None)
+        if positions:
+            step = max(1, min(most, positions // 8))
+            self._rounds([row for row, own in zip(rows, fits, strict=True) if not own], step, max(1, positions - step))
+
+    def _rounds(self, rows: list[Row], step: int, context: int | None) -> None:
+        for written in range(0, self.settings["max_new_tokens"], step):
+            rows = [row for row in rows if not row.is_done]
+            if not self._on_any_rank(bool(rows)):
+                return
+            own = rows or [Row([0], 0, [])]  # This rank has to join the others' gathers.
+            count = min(step, self.settings["max_new_tokens"] - written)
+            for row, tokens in zip(own, self._generate(own, context, written, count), strict=True):
+                end = next((place for place, token in enumerate(tokens) if token in self.stop_ids), None)
+                row.written += tokens[:end]
+                row.is_done = end is not None
+
+    def _generate(self, rows: list[Row], context: int | None, written: int, count: int) -> list[list[int]]:
+        texts = [(row.prompt + row.written)[-context if context else 0 :] for row in rows]
+        is_causal = not self.network.config.is_encoder_decoder
+        inputs = {name: devices.send(rows, self.device) for name, rows in _padded(texts, is_causal).items()}
+        options = dict(self.defaults) | {name: own for name in _PASSED_ON if (own := self.settings[name]) is not None}
+        if (fewest := (self.settings["min_new_tokens"] or 0) - written) > 0:
+            options["min_new_tokens"] = min(fewest, count)
+        options |= {"max_new_tokens": count, "do_sample": False, "synced_gpus": self.settings["synced"]}
+        options |= {"eos_token_id": list(self.stop_ids), "pad_token_id": self.stop_ids[0], "use_cache": True}
+        with quiet_transformers() as library:
+            choosers = self._sampling(library, rows, written) if self.settings["do_sample"] else []
+            output = self.network.generate(
+                **self.inputs(inputs), **options, logits_processor=library.LogitsProcessorList(choosers)
+            )
+        tokens: list[list[int]] = output[:, inputs["input_ids"].shape[1] if is_causal else 1 :].tolist()
+        return tokens
+
+    def _sampling(self, library: Any, rows: list[Row], written: int) -> list[Any]:
+        temperature, top_k, top_p = (self.settings[name] for name in ("temperature", "top_k", "top_p"))
+        steps = [library.TemperatureLogitsWarper(float(temperature))]
+        steps += [library.TopKLogitsWarper(top_k)] if top_k else []
+        steps += [library.TopPLogitsWarper(top_p)] if top_p else []
+        keys = [key(self.settings["seed"], "generate", row.noise_key, written) for row in rows]
+        return [*steps, _GumbelNoise(keys, self.device)]
+
+    def _on_any_rank(self, flag: bool) -> bool:
+        if not self.settings["synced"]:
+            return flag
+        dist.all_reduce(total := torch.full((), float(flag), device=self.device))
+        return bool(total)
+
+
+class _GumbelNoise:
+    """With it, the highest score is a draw from the softmax. Each row has a generator of its own."""
+
+    def __init__(self, keys: Sequence[int], device: torch.device) -> None:
+        self._device = device if device.type == "cuda" else devices.CPU
+        self._generators = [torch.Generator(self._device).manual_seed(own) for own in keys]
+
+    def __call__(self, _: Tensor, scores: Tensor) -> Tensor:
+        # Single precision is too coarse near 1, where the draws of the rare tokens win.
+        shape: dict[str, Any] = {"size": scores.shape[1:], "dtype": torch.float64, "device": self._device}
+        uniform = torch.stack([torch.rand(**shape, generator=own) for own in self._generators])
+        return scores - uniform.log_().neg_().log_().float().to(scores.device)
+
+
+def _padded(texts: list[list[int]], on_the_left: bool) -> dict[str, Tensor]:
+    """With a row's own first token, so that a penalty on repetition sees no token that the row lacks."""
+    width, side = max(map(len, texts)), "left" if on_the_left else "right"
+    mask = pad_sequence([torch.ones(len(text), dtype=torch.long) for text in texts], True, 0, side)
+    fill = [text[:1] * (width - len(text)) for text in texts]
+    ids = [own + text if on_the_left else text + own for own, text in zip(fill, texts, strict=True)]
+    return {"input_ids": torch.tensor(ids), "attention_mask": mask}
+
+
+def checkpoint_defaults(network: Any) -> dict[str, Any]:
+    """Its special tokens and penalties hold. Whether to sample, and how long to write, is the config's to say."""
+    names = [f"{kind}_token_id" for kind in ("bos", "eos", "decoder_start", "forced_bos", "forced_eos")]
+    names += ["suppress_tokens", "bad_words_ids", "early_stopping", *_PASSED_ON[1:]]
+    own = network.generation_config
+    return {name: value for name in names if (value := getattr(own, name, None)) is not None}
+
+
+def set_defaults(network: Any, defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """Return those that are known. The network keeps only its special tokens, so that nothing else acts unseen."""
+    library = transformers_zoo.library()
+    with quiet_transformers():
+        network.generation_config = library.GenerationConfig()
+        vars(network.generation_config).update(defaults)
+        known = checkpoint_defaults(network)
+        tokens = {name: value for name, value in known.items() if name.endswith("_token_id")}
+        network.generation_config = library.GenerationConfig(**tokens)
+    return known

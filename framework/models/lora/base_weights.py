@@ -1,0 +1,73 @@
+"""Leaving a base model's weights out of a state dict, which holds their name, revision and checksum instead."""
+
+import functools
+import json
+import zlib
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from framework.errors import ConfigError
+
+_ENTRY = "base_model"
+
+
+def checksum(tensors: Iterable[Tensor]) -> str:
+    total = 0
+    for tensor in tensors:
+        total = zlib.crc32(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data, total)
+    return f"{total:08x}"
+
+
+def leave_out(part: nn.Module, names: Collection[str], record: Mapping[str, Any]) -> None:
+    """Checkpoints, averages and `model/` all start from the state dict, and every way of loading passes these hooks."""
+    base = _Base(frozenset(names), dict(record))
+    part.register_state_dict_post_hook(functools.partial(_Base.save, base))
+    part.register_load_state_dict_pre_hook(functools.partial(_Base.check, base))
+    part.register_load_state_dict_post_hook(functools.partial(_Base.excuse, base))
+
+
+@dataclass
+class _Base:
+    names: frozenset[str]
+    record: dict[str, Any]
+    prefix: str = ""  # Of the state dict that is being loaded.
+
+    def save(self, part: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
+        for name, parameter in part.named_parameters(remove_duplicate=False):
+            if name in self.names:
+                if parameter.requires_grad:
+                    raise ConfigError(
+                        f"model.lora: {name} has been unfrozen, and checkpoints leave it out. To train a layer whole, "
+                        "list it in model.lora.modules_to_save."
+                    )
+                state.pop(prefix + name, None)
+        state[prefix + _ENTRY] = json.dumps(self.record)
+
+    def check(self, _: nn.Module, state: dict[str, Any], prefix: str, *__: Any) -> None:
+        self.prefix = prefix
+        if (saved := json.loads(state.pop(prefix + _ENTRY, "null"))) and saved["checksum"] != self.record["checksum"]:
+            raise ConfigError(
+                f"The base model has changed since training: the adapters were trained on {_shown(saved)}, and "
+                f"{_shown(self.record)} has other weights.\n{fetch_remedy(saved)}\n"
+                "Then name the folder as base (--base) or, for a run, as the model's name with checkpoint.resume=force."
+            )
+
+    def excuse(self, _: nn.Module, incompatible: Any) -> None:
+        missing = incompatible.missing_keys
+        missing[:] = [
+            key for key in missing if not (key.startswith(self.prefix) and key[len(self.prefix) :] in self.names)
+        ]
+
+
+def fetch_remedy(record: Mapping[str, Any]) -> str:
+    if not record["revision"]:
+        return f"Find a copy of {record['name']} as it was."
+    return f"Fetch it with: hf download {record['name']} --revision {record['revision']} --local-dir FOLDER"
+
+
+def _shown(record: Mapping[str, Any]) -> str:
+    return str(record["name"]) + (f" (revision {record['revision']:.12})" if record["revision"] else "")

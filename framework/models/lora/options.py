@@ -1,0 +1,35 @@
+"""The keys of `model.lora`, which are peft's."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from framework.errors import SettingError, suggest
+from framework.utils.imports import require
+
+# The others rewrite the base model, read files, or are Lockstep's to set.
+OPTIONS = (
+    *("r", "lora_alpha", "lora_dropout", "target_modules", "exclude_modules", "modules_to_save", "bias", "use_rslora"),
+    *("use_dora", "rank_pattern", "alpha_pattern", "layers_to_transform", "layers_pattern", "init_lora_weights"),
+)
+_FOUND_ANYWAY = ("task_type", "fan_in_fan_out")
+
+
+def lora_options(given: Mapping[str, Any] | bool | None) -> dict[str, Any] | None:
+    """Checked, before anything is fetched."""
+    if given is None or given is False:
+        return None
+    require("peft")
+    options = {} if given is True else {name: value for name, value in given.items() if name not in _FOUND_ANYWAY}
+    for name in options.keys() - OPTIONS:
+        longer = [known for known in OPTIONS if known == f"lora_{name}"] or ["r"] * (name == "rank")
+        raise SettingError(f"model.lora.{name}", f"unknown key. {suggest((longer or [name])[0], OPTIONS, shown=24)}")
+    if options.get("init_lora_weights", True) not in (True, False, "gaussian"):
+        raise SettingError(
+            "model.lora.init_lora_weights", "should be true, false or gaussian, which keep the base model."
+        )
+    if type(rank := options.get("r", 1)) is not int or rank < 1:
+        raise SettingError("model.lora.r", f"should be a whole number above 0, not {rank!r}.")
+    for name in ("lora_alpha", "lora_dropout"):
+        if type(value := options.get(name, 0)) not in (int, float) or value < 0:
+            raise SettingError(f"model.lora.{name}", f"should be a number that is not negative, not {value!r}.")
+    return options
