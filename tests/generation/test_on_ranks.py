@@ -58,7 +58,7 @@ def two(folder, jobs):
             listed |= {f"{name}-{backend}#first": [*job, "training.max_updates=1"]} if name == "llama" else {}
             listed[f"{name}-{backend}"] = job
             listed[f"{name}-{backend}#predict"] = [*job, "run_type=predict", "prediction.split=val"]
-    return run_jobs(folder, 2, listed)
+    return run_jobs(folder, 2, listed, deadline=240)
 
 
 @pytest.mark.parametrize("name", SHARDED)

@@ -56,7 +56,9 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def three(folder):
     jobs = {f"{name}-{packing}": job(folder, name, packing) for name in MODELS for packing in (True, False)}
-    return run_jobs(folder, 3, {name: [f"config={folder / 'empty.yaml'}", *words] for name, words in jobs.items()})
+    return run_jobs(
+        folder, 3, {name: [f"config={folder / 'empty.yaml'}", *words] for name, words in jobs.items()}, deadline=200
+    )
 
 
 @pytest.mark.parametrize("name", MODELS)

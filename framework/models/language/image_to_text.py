@@ -38,6 +38,7 @@ class ImageToText(LanguageModel):
             name, pretrained, config, dtype, activation_checkpointing, generation_defaults, vocab_size, pad_id, eos_id
         )
         self.image_encoder, self._image_tokens = image_encoder, image_tokens
+        self.network.get_input_embeddings().register_forward_hook(_with_gradient)
         if image_encoder is not None:
             size, width = size_of(image_encoder), self.network.get_input_embeddings().embedding_dim
             self.projection = nn.Sequential(nn.LayerNorm(size), nn.Linear(size, width))
@@ -101,6 +102,11 @@ class ImageToText(LanguageModel):
             for name, rows in batch.get("per_token", {}).items()
         }
         return prompts | self._with_images({"input_ids": ids, **per_token}, batch)
+
+
+def _with_gradient(_: nn.Module, __: Any, words: Tensor) -> Tensor:
+    """FSDP sums a layer's gradients later if its input needs none, which must not depend on a rank's having images."""
+    return words.requires_grad_().clone() if torch.is_grad_enabled() and not words.requires_grad else words
 
 
 def _pooled(tokens: Tensor, count: int) -> Tensor:
