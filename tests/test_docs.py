@@ -177,6 +177,11 @@ def test_the_tutorial_learns_and_shows_its_pictures(stand_ins, capsys):
     assert (confusion == (9, 105, 218)).all(2).sum() > 3 * 30 * 30  # Cells that hold all of their row.
 
 
+def test_the_chat_tutorial_is_short():
+    (experiment,) = [text for _, text in docs.blocks(ROOT / "docs" / "tutorial-chat.md") if docs.write_if_file(text)]
+    assert len(experiment.splitlines()) <= 12
+
+
 def test_every_shipped_experiment_starts_with_its_command():
     for name, path in projects.group_options("", projects.search_path([])).items():
         assert path.read_text().startswith(f"# train config={name}")

@@ -21,7 +21,7 @@ def generation_settings(saved: Mapping[str, Any], changes: Mapping[str, Any]) ->
     if changes.get("do_sample") is False or changes.get("num_beams", 1) != 1:
         values |= {"do_sample": False, "temperature": 1.0, "top_k": None, "top_p": None}
     try:
-        settings = Generation(**values | dict(changes))
+        settings = Generation.model_validate(values | dict(changes))
     except ValidationError as invalid:
         first = invalid.errors()[0]
         raise ConfigError(f"generation.{first['loc'][0]}: {wrong_value(first['msg'], first['input'])}") from None

@@ -55,7 +55,9 @@ class ChatColumns:
         own = {role: [folded(name)] if name else [] for role, name in self._named.items()}
         taken = set(chain.from_iterable(own.values()))
         usual = {role: [name for name in names if name not in taken] for role, names in _USUAL_NAMES.items()}
-        self._candidates = usual | ({"messages": []} if own.get("prompt") or own.get("completion") else {}) | own
+        self._candidates: dict[str, list[str]] = (
+            usual | ({"messages": []} if own.get("prompt") or own.get("completion") else {}) | own
+        )
 
     def score(self, header: list[str]) -> int:
         return len(self.find(header))

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -47,7 +47,7 @@ class ChatEncoder:
     def stop_ids(self) -> list[int]:
         """The end of a text, and the mark with which the template ends an answer."""
         exchange = [{"role": role, "content": "Hello"} for role in ("user", "assistant")]
-        probe = ChatEncoder(**self.__getstate__() | {"max_length": 2**20})
+        probe = replace(self, max_length=2**20)
         vars(probe)["backend"] = self.backend
         return sorted({self.format.tokenizer.eos_token_id, probe.encode(exchange).ids[-1]} - {None})
 

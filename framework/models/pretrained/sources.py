@@ -34,7 +34,7 @@ def record_of(source: Source) -> dict[str, str | None]:
     if os.path.isdir(source.name):
         return {"library": source.library, "name": os.path.abspath(source.name), "revision": None}
     folder = cached_folder(source.name, None)
-    return {"library": source.library, "name": source.name, "revision": folder and folder.name}
+    return {"library": source.library, "name": source.name, "revision": folder.name if folder else None}
 
 
 def cached_folder(name: str, revision: str | None) -> Path | None:
