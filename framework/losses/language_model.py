@@ -12,6 +12,9 @@ class LanguageModelLoss(nn.Module):
 
     target_key = "targets"
 
+    def __init__(self) -> None:
+        super().__init__()
+
     def forward(self, output: Output, batch: Batch) -> Tensor:
         if "token_loss" in output:
             summed: Tensor = output["token_loss"]

@@ -71,6 +71,7 @@ def build(class_name: str, name: str | None, config: Any, pretrained: bool, dtyp
             config=config,
             dtype=dtype,
             trust_remote_code=False,
+            use_kernels=False,  # On a GPU, the first eval() would download code, and round otherwise from then on.
             ignore_mismatched_sizes=True,
             output_loading_info=True,
         )
