@@ -182,7 +182,13 @@ def load_model(
             raise DataError(f"{file} describes no model that can be built ({cause!s:.200}). Copy it again.") from cause
     load_weights(module, file.with_name(RunFolder(".").weights.name), {}, is_same_model=True)
     return TrainedModel(
-        module.eval().to(device), info, processors, torch.device(device), saved.get("generation") or {}, adapted, bases
+        devices.place(module.eval(), torch.device(device)),
+        info,
+        processors,
+        torch.device(device),
+        saved.get("generation") or {},
+        adapted,
+        bases,
     )
 
 

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from framework.errors import SettingError
 from framework.utils.imports import optional
@@ -82,6 +82,18 @@ def seed(device: torch.device, value: int) -> None:
 def has_streams(device: torch.device) -> bool:
     """And with them, pinned memory."""
     return device.type not in _COPIED_AT_ONCE and hasattr(_module(device.type), "Stream")
+
+
+def place(module: nn.Module, device: torch.device) -> nn.Module:
+    """Moving to a device such as XLA makes a new parameter for each name, which would untie those that share one."""
+    first_names = {parameter: name for name, parameter in module.named_parameters()}
+    ties = [(name, first_names[parameter]) for name, parameter in module.named_parameters(remove_duplicate=False)]
+    module.to(device)
+    for name, first in ties:
+        owner, _, attribute = name.rpartition(".")
+        if module.get_parameter(name) is not module.get_parameter(first):
+            setattr(module.get_submodule(owner), attribute, module.get_parameter(first))
+    return module
 
 
 def move(tensor: Tensor, device: torch.device) -> Tensor:

@@ -173,7 +173,7 @@ class Backend:
         self._train_module = train_module
         for module in train_module.modules():
             materialise(module)
-        return train_module.to(self.world.device)
+        return devices.place(train_module, self.world.device)
 
     def _share_buffers(self) -> None:
         """Rank 0's buffers, such as BatchNorm's running statistics, become everyone's."""

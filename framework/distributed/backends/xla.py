@@ -60,15 +60,7 @@ class XLA(Single):
         return False
 
     def wrap(self, train_module: nn.Module, materialise: Materialise) -> nn.Module:
-        for module in train_module.modules():
-            materialise(module)
-        # Moving to XLA makes a new parameter for each name, which would untie those that share one.
-        first_names = {parameter: name for name, parameter in train_module.named_parameters()}
-        ties = [(name, first_names[item]) for name, item in train_module.named_parameters(remove_duplicate=False)]
-        self._place(train_module, lambda _: None)
-        for name, first in ties:
-            owner, _, attribute = name.rpartition(".")
-            setattr(train_module.get_submodule(owner), attribute, train_module.get_parameter(first))
+        self._place(train_module, materialise)
         train_module.register_forward_pre_hook(self._before_pass)
         train_module.register_forward_hook(self._after_pass)
         return train_module
