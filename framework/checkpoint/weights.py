@@ -110,6 +110,11 @@ def load_weights(
 
 def _remedy(theirs: Mapping[str, Any], own: Mapping[str, Any]) -> str:
     """DataParallel, torch.compile and Lightning each put a name in front."""
+    if len({any(".lora_A." in name for name in names) for names in (theirs, own)}) > 1:
+        return (
+            "Only one of the two has model.lora. Write the other run with `lockstep export RUN --format transformers`, "
+            "and give that folder as the model's name."
+        )
     for prefix in sorted(_prefixes(dict.fromkeys(list(theirs)[-1:]))):
         if below(theirs, prefix).keys() == own.keys():
             return f"Their names start with '{prefix}'. Set 'checkpoint.init_mapping={{{prefix}:null}}'."

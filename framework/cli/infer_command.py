@@ -21,7 +21,11 @@ def run(options: argparse.Namespace) -> None:
     model = load_model(
         options.run, device=options.device, trust=options.trust, user_dir=options.user_dir, base=options.base
     )
-    inputs = {name: value for name in ("image", "text", "features") if (value := getattr(options, name)) is not None}
+    inputs = {"features": options.features} if options.features is not None else {}
+    for name in ("image", "text"):
+        if len(given := getattr(options, name) or []) > 1 and (name == "text" or not model._generation):
+            raise ConfigError(f"--{name} is given {len(given)} times, and the model takes one.")
+        inputs |= {name: given if len(given) > 1 else given[0]} if given else {}
     row: dict[str, Any] = model.predict_batch([inputs], options.task, _generation(options.overrides))[0]
     if "prediction" in row:  # Thousands of scores would bury the answer.
         chances = kind_of(info_of(model.info, options.task)).probabilities(torch.tensor([row.pop("scores")]))

@@ -116,7 +116,11 @@ class TrainedModel:
     def _processors_of(self, task: str | None) -> Mapping[str, Any]:
         tasks = self.info.get("tasks", {})
         if task not in (tasks or [None]):
-            problem = f"has the tasks {abridge(tasks)}. Name one of them." if tasks else "has no tasks. Name none."
+            problem = (
+                f"has the tasks {abridge(tasks)}. Name one of them."
+                if tasks
+                else "has no tasks. Name none, and give inputs by name, as in text=."
+            )
             raise ConfigError(f"The model {problem}")
         own: Mapping[str, Any] = self._processors.get(task, {}) if task else self._processors
         return own

@@ -222,3 +222,47 @@ def test_a_file_that_is_no_text_is_named(content, message):
     Path("input.txt").write_bytes(content)
     with pytest.raises(framework.DataError, match=rf"input\.txt.*{message}"):
         prepared(framework.data.Text, train="input.txt")
+
+
+def test_turns_that_are_meant_as_context_are_not_scored(models):
+    (one, two), (three, four) = TURNS
+    layouts = [
+        ([{"prompt": [one, two, three], "completion": [four]}], {}),
+        (
+            [{"messages": [one, two, three], "reply": four["content"]}],
+            {"columns": {"messages": "messages", "completion": "reply"}},
+        ),
+        *(([{"messages": [one, two | {key: False}, three, four]}], {}) for key in ("weight", "train")),
+    ]
+    for number, (rows, arguments) in enumerate(layouts):
+        write_json_lines(f"{number}.jsonl", rows)
+        (shown,) = scored_texts(read(models, f"{number}.jsonl", **arguments))
+        assert (shown.count("⟦"), "a mat" in shown, shown.endswith('⟦and "fast"<|stop|>⟧')) == (1, True, True)
+
+
+def test_questions_beside_an_instruction_and_squads_answers_are_read(models):
+    write_json_lines(
+        "rows.jsonl", [{"instruction": "a", "question": "cat", "answers": {"text": ["mat"], "answer_start": [0]}}]
+    )
+    assert scored_texts(read(models, "rows.jsonl", "gpt2")) == [r"a\n\ncat⟦mat<|end|>⟧"]
+
+
+def test_rows_that_share_their_examples_are_held_out_by_their_question(models):
+    write_chats("rows.jsonl", [[*TURNS[0], *TURNS[1], *turns] for turns in conversations(30)])
+    builder = read(models, "rows.jsonl", val_fraction=0.1, test_fraction=0.1)
+    assert [len(builder.load(split)) for split in ("train", "val", "test")] == [24, 3, 3]
+
+
+@pytest.mark.parametrize(
+    ("rows", "arguments", "message"),
+    [
+        ([{"messages": TURNS[0]}] * 30, {"val_fraction": 0.1}, "The val split has 0% of the rows"),
+        ([{"messages": TURNS[0], "tools": []}], {}, "'tools' of rows.jsonl is not given to the template"),
+        ([{"messages": TURNS[0], "photo": "0.png"}], {"name": "llava"}, "If one of photo has them"),
+        ([{"messages": [TURNS[0][0], TURNS[0][1] | {"reasoning_content": "hm"}]}], {}, "text that the chat template"),
+    ],
+)
+def test_what_would_be_lost_is_pointed_out(models, rows, arguments, message, caplog):
+    write_json_lines("rows.jsonl", rows)
+    read(models, "rows.jsonl", **arguments)
+    assert message in caplog.text

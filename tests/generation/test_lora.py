@@ -49,6 +49,9 @@ def test_updates_are_those_of_peft_in_a_plain_loop(models):
         ("llama", "causal_lm", "{r:4,use_dora:true,modules_to_save:[norm]}"),
         ("gpt2", "causal_lm", "true"),
         ("gpt2", "causal_lm", "null"),
+        ("gpt2", "causal_lm", "{target_modules:[c_attn,wte]}"),
+        ("gpt2", "causal_lm", "{target_modules:[c_attn,lm_head]}"),
+        ("gpt2", "causal_lm", "{modules_to_save:[lm_head]}"),
         ("t5", "seq2seq", "{target_modules:[q,wo]}"),
         ("llava", "image_to_text", "{r:2}"),
     ],
@@ -190,3 +193,30 @@ def test_a_model_with_no_pretrained_weights_or_an_unfrozen_base_is_refused(model
     train("run", *on(models / "llama", "rows.jsonl"), "model.lora=true")
     with pytest.raises(framework.ConfigError, match="has been unfrozen"):
         framework.load_model("run").module.requires_grad_(True).state_dict()
+
+
+def test_weights_that_would_mean_something_else_are_refused(models):
+    write_chats("rows.jsonl", conversations(4))
+    words = on(models / "llama", "rows.jsonl")
+    train("run", *words, "model.lora.r=4")
+    with pytest.raises(framework.ConfigError, match=r"trained at the scale 2\.0, and would now act at 16\.0"):
+        train("other", *words, "model.lora={r:4,lora_alpha:64}", "checkpoint.init_from=run")
+    with pytest.raises(framework.ConfigError, match=r"Only one of the two has model\.lora"):
+        train("other", *words, "checkpoint.init_from=run")
+    with pytest.raises(framework.ConfigError, match="is a run or an adapter"):
+        train("other", *words, "model.name=run")
+
+
+@pytest.mark.parametrize("settings", ["{num_beams:2,no_repeat_ngram_size:1}", "{do_sample:true,temperature:0.5}"])
+def test_an_export_writes_as_the_run_did(models, settings, caplog):
+    import transformers
+
+    write_chats("rows.jsonl", conversations(4))
+    train("run", *on(models / "llama", "rows.jsonl"), "model.lora=true", f"generation={settings}")
+    ours, theirs = framework.load_model("run"), transformers.GenerationConfig.from_pretrained(exported("transformers"))
+    for name in ("num_beams", "no_repeat_ngram_size", "do_sample", "max_new_tokens"):
+        assert getattr(theirs, name) == ours._generation[name]
+    assert theirs.eos_token_id == [1, 3]
+    assert not ours.module.network.use_kernels
+    exported("peft")
+    assert "Give generate() eos_token_id=[1, 3]" in caplog.text

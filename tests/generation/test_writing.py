@@ -140,3 +140,23 @@ def test_a_mixture_of_chats_scores_each_task(models):
     assert Counter(row["task"] for row in rows) == {"a": 3, "b": 4}
     assert framework.load_model("run").predict(rows[0]["task"], text=rows[0]["prompt"])["text"] == rows[0]["text"]
     assert runs.status("run")["state"] == "finished"
+
+
+def test_a_prediction_answers_the_last_question_and_says_what_it_cuts(models, capsys):
+    chats = write_chats("rows.jsonl", conversations(2, turns=2))
+    train("run", *on(models / "llama", "rows.jsonl"))
+    waiting = [*chats[1][:-1], {"role": "assistant", "content": ""}]
+    write_chats("new.jsonl", [waiting, waiting[:-1], [{"role": "user", "content": "xq " * 200}]])
+    first, second, _ = predictions("run", "dataset.val=new.jsonl")
+    assert first | {"id": 1} == second
+    assert (first["prompt"], first["references"]) == (waiting[-2]["content"], [])
+    assert "room for the last 250, and loses its start" in capsys.readouterr().err
+
+
+def test_infer_takes_several_images(models, tmp_path, capsys):
+    writers.write_pictures(tmp_path)
+    train("run", *on(models / "llava", "pictures.jsonl", "image_to_text"), *STILL)
+    assert lockstep.main(["infer", "run", "--image=0-0.png", "--image=1-0.png", "--text=a"]) == 0
+    model, shown = framework.load_model("run"), json.loads(capsys.readouterr().out.splitlines()[-1])
+    assert shown == model.predict(images=["0-0.png", "1-0.png"], text="a") != model.predict(image="1-0.png", text="a")
+    assert lockstep.main(["infer", "run", "--text=a", "--text=b"]) == 2

@@ -67,7 +67,11 @@ class ChatColumns:
         present = {folded(name): name for name in reversed(list(names))}
         found = {role: present[name] for role, own in self._candidates.items() for name in own[::-1] if name in present}
         if "messages" in found:
-            return {role: found[role] for role in ("id", "messages", "system", "image", "split") if role in found}
+            kept = ("id", "messages", "system", "image", "split", *["completion"] * ("completion" in self._named))
+            return {role: found[role] for role in kept if role in found}
+        if folded(found.get("prompt", "")) == "instruction" and not {"prompt", "input"} & self._named.keys():
+            question = next((present[name] for name in ("question", "query") if name in present), None)
+            found = {"input": question} | found if question else found
         if "prompt" not in found and "input" in found:
             found["prompt"] = found.pop("input")
         return found
@@ -116,6 +120,10 @@ class ChatColumns:
             messages, held, parts = as_messages(listed, self._reads_images)
             if held and images:
                 raise ValueError("it has images both in its messages and in a column")
+            if as_text(cells.get("input"), "input").strip():
+                raise ValueError("its prompt is a list of turns, with no place for its input (dataset.columns.input)")
+            if "completion" in cells:  # As in TRL, only that is scored.
+                messages = [own | {"weight": 0} if own["role"] == "assistant" else own for own in messages]
         else:
             messages, held, parts = self._question(cells, bool(images)), [], 0
         if (system := as_text(cells.get("system"), "system prompt")).strip() and messages[0]["role"] != "system":
@@ -136,10 +144,10 @@ class ChatColumns:
     def _answers(self, cell: Any) -> list[list[Message]]:
         if isinstance(cell, list) and cell and isinstance(cell[0], Mapping) and "answer" not in cell[0]:
             return [as_messages(cell, self._reads_images)[0]]
-        given = (one.get("answer") if isinstance(one, Mapping) else one for one in _listed(cell))
+        if isinstance(cell, Mapping) and "answer_start" in cell:  # SQuAD's.
+            cell = cell.get("text")
+        given = (
+            [one.get("answer") if isinstance(one, Mapping) else one for one in cell] if type(cell) is list else [cell]
+        )
         texts = [text for one in given if (text := as_text(one, "completion")).strip()]
         return [[{"role": "assistant", "content": text}] for text in texts] or [[]]
-
-
-def _listed(cell: Any) -> list[Any]:
-    return cell if isinstance(cell, list) else [cell]

@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from framework.data.processors.chat_template import IMAGE, Message
-from framework.data.tables.cells import as_image, as_list, as_text, visible
+from framework.data.tables.cells import as_flag, as_image, as_list, as_text, visible
 
 MAX_TURNS = 10_000
 _ROLES = {"system": "system", "developer": "system", "user": "user", "human": "user", "prompter": "user"}
@@ -74,9 +74,11 @@ def _message(turn: Mapping[str, Any], slots: list[str | bytes | None], marks_ima
         text = "".join(_part(part, slots) for part in content)
     else:
         text = as_content(content, "content", marks_images)
-    is_skipped = str(turn.get("weight")) in ("0", "0.0")  # OpenAI's way to leave a turn unscored.
+    given = next((turn[key] for key in ("weight", "train", "training") if turn.get(key) is not None), 1)
+    if (is_scored := as_flag(given)) is None:
+        raise ValueError(f"a turn has the weight {given!r:.20}, and can only be scored (1) or not (0)")
     thoughts = {"reasoning_content": as_text(turn["reasoning_content"])} if turn.get("reasoning_content") else {}
-    return {"role": role, "content": text} | thoughts | ({"weight": 0} if is_skipped else {})
+    return {"role": role, "content": text} | thoughts | ({} if is_scored else {"weight": 0})
 
 
 def _part(part: Any, slots: list[str | bytes | None]) -> str:

@@ -14,7 +14,7 @@ from framework.data.checks.images import BAD_IMAGE, image_problems
 from framework.data.checks.paths import FileFinder
 from framework.data.checks.problems import Kind, Problems
 from framework.data.processors.chat import ChatProcessor
-from framework.data.processors.chat_template import Message, TemplateError
+from framework.data.processors.chat_template import IMAGE, Message, TemplateError
 from framework.data.processors.image_io import SUFFIXES
 from framework.data.tables.cache import Cache
 from framework.data.tables.rows import Layout, Source
@@ -44,6 +44,7 @@ _SCHEMA = pa.schema(
         "images": pa.list_(pa.struct({"path": pa.string(), "bytes": pa.large_binary()})),
         "length": pa.int32(),
         "is_cut": pa.bool_(),
+        "is_changed": pa.bool_(),  # Whether the template leaves out some of its text.
         "is_unknown": pa.bool_(),  # Whether the tokenizer lacks a character of its answers.
         "split": pa.string(),
     }
@@ -82,7 +83,9 @@ class ChatCache(Cache):
             "place": one.place,
             "id": str(one.id),
             "id_is_number": type(one.id) is int,
-            "image_id": names[0] if names else _hashed(_first_questions(prompt)),
+            "image_id": names[0]
+            if names
+            else _hashed(repr([own["content"] for own in prompt if own["role"] == "user"])),
             "prompt_id": _hashed(f"{names}{messages}"),
             "messages": messages,
             "answer": answer and json.dumps(answer, ensure_ascii=False),
@@ -94,7 +97,7 @@ class ChatCache(Cache):
         """Into the last answer and all before it. A question after it is dropped, unless it is to be answered."""
         answers = [n for n, own in enumerate(messages) if own["role"] == "assistant" and own.get("weight", 1)]
         answers = [number for number in answers if number and messages[number]["content"].strip()]
-        if not answers or (self._predicts and messages[-1]["role"] != "assistant"):
+        if not answers or (self._predicts and answers[-1] < len(messages) - 1):
             return messages[: len(messages) - (messages[-1]["role"] == "assistant")] or messages, None
         return messages[: answers[-1]], messages[answers[-1]]
 
@@ -104,7 +107,7 @@ class ChatCache(Cache):
         processor, encoder = self._processor, self._processor.encoder
         if answer is None or self._predicts:
             return {"length": len(encoder.prompt(processor.framed(prompt, images))[1])}
-        encoded = encoder.encode(processor.framed([*prompt, answer], images))
+        encoded = encoder.encode(messages := processor.framed([*prompt, answer], images))
         if not encoded.scored:
             problems.add(CUT_OFF, place, f"its first answer starts after {encoder.max_length:,} tokens")
         elif encoded.loses_images:
@@ -115,6 +118,7 @@ class ChatCache(Cache):
         return {
             "length": length,
             "is_cut": encoded.is_cut,
+            "is_changed": not encoded.is_cut and _loses_text(messages[: len(messages) - encoder.seq2seq], encoded.text),
             "is_unknown": is_unknown and unknown not in processor.stop_ids,
         }
 
@@ -144,9 +148,9 @@ def _named(name: str, find: FileFinder) -> dict[str, Any]:
     return {"path": find.renamed.get(name, name)}
 
 
-def _first_questions(prompt: Sequence[Message]) -> str:
-    """Many conversations open with the same greeting, so the second question counts too."""
-    return "\n".join([message["content"] for message in prompt if message["role"] == "user"][:2])
+def _loses_text(messages: Sequence[Message], rendered: str) -> bool:
+    texts = (message.get(key, "") for message in messages for key in ("content", "reasoning_content"))
+    return bool(rendered) and any(part.strip() not in rendered for text in texts for part in text.split(IMAGE))
 
 
 def _hashed(text: str) -> int:

@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 
 from framework.config.run_hash import digest, full_digest
 from framework.data.builder import SPLITS
+from framework.data.chat import notes
 from framework.data.chat.builder import TokenBuilder
 from framework.data.chat.columns import ChatColumns, Named
 from framework.data.chat.samples import Conversations, Prompts
@@ -30,11 +31,9 @@ from framework.data.tables.splitting import divide, fractions_for
 from framework.data.tables.table import Split, Table
 from framework.errors import SettingError, abridge
 from framework.records.fingerprint import Listed
-from framework.utils.console import log
 from framework.utils.files import refuse_urls
 
 _COCO_CAPTIONS = re.compile(r"captions_(\w+20\d\d)\.json(\.gz)?")
-_NOTABLE = 0.05  # A share of a split.
 
 
 @dataclass(kw_only=True, eq=False)
@@ -107,10 +106,10 @@ class Chat(TokenBuilder):
         return files + [self._path(self.template or "")] * self._names_template_file
 
     def _how_files_were_read(self) -> list[str]:
-        notes = {column_note(table.layout, table.layout.columns) for table in self._tables.values()}
+        columns = {column_note(table.layout, table.layout.columns) for table in self._tables.values()}
         lacks = not self.processor.encoder.chat_template and not self.processor.encoder.seq2seq
         plain = "The model has no chat template, so each completion follows its prompt as it is."
-        return [f"Columns: {note}" for note in sorted(notes)] + [plain] * lacks
+        return [f"Columns: {note}" for note in sorted(columns)] + [plain] * lacks
 
     @cached_property
     def _checker(self) -> ChatProcessor:
@@ -193,7 +192,11 @@ class Chat(TokenBuilder):
 
     @cached_property
     def _divided(self) -> dict[str, Split]:
-        return divide(self._tables["train"], fractions_for(self._sources, self.val_fraction, self.test_fraction))
+        return divide(self._tables["train"], self._fractions)
+
+    @property
+    def _fractions(self) -> dict[str, float]:
+        return fractions_for(self._sources, self.val_fraction, self.test_fraction)
 
     def _split(self, name: str) -> Split | None:
         return self._divided.get(name) if self._home_of(name) == "train" else Split(self._tables[name])
@@ -209,7 +212,9 @@ class Chat(TokenBuilder):
                 continue
             if not table.layout.columns.keys() & {"messages", "completion"}:
                 problems.add(
-                    NO_ANSWER, table.layout.origin.name, f"no 'completion', only {abridge(table.layout.unread)}"
+                    NO_ANSWER,
+                    table.layout.origin.name,
+                    f"no '{self.columns.get('completion') or 'completion'}', only {abridge(table.layout.unread)}",
                 )
                 return
             for row in lacking.tolist():
@@ -217,23 +222,10 @@ class Chat(TokenBuilder):
 
     def _warn_of_splits(self) -> None:
         splits = {name: rows for name in self.needed_splits if (rows := self._split(name))}
-        limit = f"at {self._length:,} tokens (dataset.max_length)"
         for name, rows in splits.items():
-            if len(cut := _flagged(rows, "is_cut")):
-                first = rows.table.place_of(cut[0])
-                log.warning(
-                    f"{len(cut):,} of {len(rows):,} rows of {name} are cut short {limit}; the first is {first}."
-                )
-            if len(odd := _flagged(rows, "is_unknown")) and not self._by_characters:
-                log.warning(
-                    f"The answers of {len(odd):,} of {len(rows):,} rows of {name} have characters that the tokenizer "
-                    f"lacks, and that the model cannot write; the first is {rows.table.place_of(odd[0])}."
-                )
+            notes.warn_of_rows(name, rows, self._length, self._by_characters)
             if name != "train" and "train" in splits:
-                shared = np.isin(rows.column("prompt_id"), splits["train"].column("prompt_id")).mean()
-                if shared >= _NOTABLE:
-                    log.warning(f"{shared:.0%} of the {name} split's rows have a prompt that is also trained on.")
-
-
-def _flagged(split: Split, column: str) -> Any:
-    return split.rows[np.asarray(split.column(column).fill_null(False), bool)]
+                notes.warn_of_overlap(name, rows, splits["train"])
+        if self.run_type == "train" and "train" in splits:
+            notes.warn_of_unread(self._tables["train"], self._checker.reads_images)
+            notes.warn_of_shares(self._tables["train"], self._divided, self._fractions)

@@ -18,6 +18,7 @@ from framework.data.processors.image_io import read_image, upright_rgb
 from framework.data.processors.text_format import TextFormat
 from framework.data.processors.token_batches import UNSCORED, collate_tokens
 from framework.errors import DataError
+from framework.utils.console import EVERY_RANK, log
 from framework.utils.seeding import key
 
 _CONTEXT = 2  # Tokens before an answer, by which it is found again among the tokens of images.
@@ -44,6 +45,7 @@ class ChatProcessor:
         self.encoder = ChatEncoder(self.format, template, max_length, seq2seq, own_images, bool(image_tokens))
         self.system, self.prefix, self.suffix, self.continues = system, prompt_prefix, prompt_suffix, continues
         self._image_tokens, self._image_processor = image_tokens, image_processor
+        self._has_warned = False
         self.reads_images = own_images or bool(image_tokens)
 
     def export_arguments(self) -> dict[str, Any]:
@@ -104,6 +106,9 @@ class ChatProcessor:
         if self.continues:
             return self.continuation(self.encoder.opening(messages[-1]["content"]))
         text, ids = self.encoder.prompt(self.framed(messages, len(images)))
+        if self.encoder.seq2seq and len(ids) == self.encoder.max_length and not self._has_warned:
+            self._has_warned = True
+            log.warning(f"A prompt loses its end after {len(ids):,} tokens (dataset.max_length).", extra=EVERY_RANK)
         pictures = self._read(images, False)
         noise_key = key(*ids, *(zlib.crc32(picture.tobytes()) for picture in pictures))
         return self._inputs(text, ids, pictures, False) | {"noise_key": noise_key}

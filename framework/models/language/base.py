@@ -1,5 +1,6 @@
 """What the models that write share."""
 
+from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 import torch
@@ -9,10 +10,11 @@ from framework.contracts import Batch
 from framework.data.builder import Needs
 from framework.errors import ConfigError
 from framework.models import transformers_zoo
-from framework.models.language.decoding import Decoder, Row, checkpoint_defaults, set_defaults
+from framework.models.language.decoding import Decoder, Row, checkpoint_defaults, round_size, set_defaults
 from framework.models.language.packing import Layout, prepare_packing
 from framework.models.language.token_loss import token_loss
-from framework.utils.console import log
+from framework.utils.console import EVERY_RANK, log
+from framework.utils.files import MODEL_FILE
 
 Dtype = Literal["float32", "bfloat16"]
 
@@ -45,11 +47,21 @@ class LanguageModel(nn.Module):
         if generation_defaults is None:
             generation_defaults = checkpoint_defaults(self.network)
         self._defaults = set_defaults(self.network, generation_defaults)
-        self._packs, self._has_said_so = prepare_packing(self.network), False
+        self._packs, self._has_said_so, self._has_warned = prepare_packing(self.network), False, False
         _fuse_activations(self.network)
         if activation_checkpointing:
             newer = getattr(self.network, "activation_checkpointing_enable", None)
             (newer or self.network.gradient_checkpointing_enable)({"use_reentrant": False})
+
+    @staticmethod
+    def check_arguments(name: str | None = None) -> None:
+        """transformers would say only that such a folder has no config."""
+        own = (MODEL_FILE, "run.json", "adapter_config.json")
+        if name and any(Path(name, file).is_file() for file in own) and not Path(name, "config.json").exists():
+            raise ValueError(
+                f"{name} is a run or an adapter. Go on from a run with checkpoint.init_from, or name what "
+                "`lockstep export RUN --format transformers` writes."
+            )
 
     @classmethod
     def data_needs(
@@ -108,8 +120,18 @@ class LanguageModel(nn.Module):
             device,
             lambda own: self._prompt_inputs(own, batch),
         )
-        decoder.write(rows, self._room(batch))
+        if room := self._room(batch):
+            self._warn_of_lost_starts(
+                max(batch["text_lengths"]), room - round_size(batch["generation"]["max_new_tokens"], room)
+            )
+        decoder.write(rows, room)
         return [row.written for row in rows]
+
+    def _warn_of_lost_starts(self, longest: int, kept: int) -> None:
+        if longest > kept and not self._has_warned:
+            self._has_warned = True
+            message = f"A prompt has {longest:,} tokens. The model has room for the last {kept:,}, and loses its start."
+            log.warning(message, extra=EVERY_RANK)
 
     def _room(self, batch: Batch) -> int | None:
         """For a prompt and its answer together. None where a text cannot be written in rounds."""

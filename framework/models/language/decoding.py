@@ -42,7 +42,7 @@ class Decoder:
         fits = [not positions or len(row.prompt) + most <= positions for row in rows]
         self._rounds([row for row, own in zip(rows, fits, strict=True) if own], most, None)
         if positions:
-            step = max(1, min(most, positions // 8))
+            step = round_size(most, positions)
             self._rounds([row for row, own in zip(rows, fits, strict=True) if not own], step, max(1, positions - step))
 
     def _rounds(self, rows: list[Row], step: int, context: int | None) -> None:
@@ -87,6 +87,10 @@ class Decoder:
             return flag
         dist.all_reduce(total := torch.full((), float(flag), device=self.device))
         return bool(total)
+
+
+def round_size(max_new_tokens: int, positions: int) -> int:
+    return max(1, min(max_new_tokens, positions // 8))
 
 
 class _GumbelNoise:

@@ -80,8 +80,14 @@ def _adapt(part: Any, options: Mapping[str, Any], is_trained: bool, heads: Any) 
     if known:
         unsaved = {parameter for parameter in base if not parameter.requires_grad} | copied
         named = network.named_parameters("network", remove_duplicate=False)
-        leave_out(part, [name for name, parameter in named if parameter in unsaved], known)
+        leave_out(part, [name for name, parameter in named if parameter in unsaved], known | _scaling(network))
     return Adapted(peft_model, heads, known or None)
+
+
+def _scaling(network: nn.Module) -> dict[str, list[float]]:
+    """No shape shows it, so weights that were trained with another would load."""
+    scales = (getattr(module, "scaling", None) for module in network.modules() if hasattr(module, "lora_A"))
+    return {"scaling": sorted({float(own["default"]) for own in scales if own})}
 
 
 def _new_parameters(part: Any, source: Source | None) -> set[nn.Parameter]:
@@ -105,6 +111,7 @@ def _wrapped(part: Any, options: Mapping[str, Any], heads: list[str]) -> Any:
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets it for each layer.
+            warnings.filterwarnings("ignore", ".*tie_word_embeddings")  # An export unties them.
             config = peft.LoraConfig(**kept, target_modules=targets, modules_to_save=saved or None)
             return peft.get_peft_model(part.network, config)
     except (ValueError, TypeError, NotImplementedError) as error:

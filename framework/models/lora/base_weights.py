@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from framework.errors import ConfigError
+from framework.errors import ConfigError, abridge
 
 _ENTRY = "base_model"
 
@@ -54,6 +54,11 @@ class _Base:
                 f"The base model has changed since training: the adapters were trained on {_shown(saved)}, and "
                 f"{_shown(self.record)} has other weights.\n{fetch_remedy(saved)}\n"
                 "Then name the folder as base (--base) or, for a run, as the model's name with checkpoint.resume=force."
+            )
+        if saved and saved["scaling"] != self.record["scaling"]:
+            raise ConfigError(
+                f"model.lora: the adapters were trained at the scale {abridge(saved['scaling'])}, and would now act at "
+                f"{abridge(self.record['scaling'])}. Give r, lora_alpha and use_rslora the values of that run."
             )
 
     def excuse(self, _: nn.Module, incompatible: Any) -> None:
