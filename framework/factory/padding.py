@@ -31,6 +31,8 @@ def advise_on_padding(data: Data, model: nn.Module, settings: Training, world: W
         if settings.sort_by_length and (is_stream(reader.dataset) or data.may_reorder):
             log.warning("training.sort_by_length does nothing here. It needs a dataset with indices and `lengths`.")
         return
+    if settings.compile and "text_lengths" in next(iter(data.first_batches["train"].values())):
+        log.warning("Conversations differ in length, and each length is compiled anew. Set training.compile=false.")
     if not isinstance(processor, TextProcessor) or processor.padding == "full":
         return
     if settings.compile or has_graphs:

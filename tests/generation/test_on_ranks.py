@@ -70,3 +70,16 @@ def test_two_ranks_give_the_weights_and_texts_of_one(folder, jobs, two, name):
         assert runs.gap(folder / name, folder / f"{name}-{backend}") < 1e-5
         assert two[f"{name}-{backend}"][0]["result"]["val"] == pytest.approx(alone["val"], rel=1e-4)
         assert runs.json_lines(folder / f"{name}-{backend}" / "predictions" / "val.jsonl") == texts
+
+
+def test_spawned_loader_workers_give_the_same_result(folder, jobs):
+    workers = [
+        "training.num_workers=1",
+        "training.worker_start_method=spawn",
+        "dataset.val=null",
+        "dataset.val_fraction=0",
+        "dataset.test_fraction=0",
+    ]
+    for name, words in (("spawned", workers), ("own", [*workers, "training.num_workers=0"])):
+        runs.train(folder / name, *jobs["llava"], *words, config=folder / "empty.yaml")
+    assert runs.gap(folder / "spawned", folder / "own") == 0

@@ -24,11 +24,11 @@ from framework.data.processors.chat import ChatProcessor
 from framework.data.processors.chat_template import TRANSCRIPT, TemplateError
 from framework.data.processors.image import ImageProcessor
 from framework.data.processors.text_format import TextFormat
+from framework.data.tables.from_tables import FromTables
 from framework.data.tables.notes import column_note
 from framework.data.tables.records import READ_ERRORS, read_records, reason_of
 from framework.data.tables.rows import Layout, Source
-from framework.data.tables.splitting import divide, fractions_for
-from framework.data.tables.table import Split, Table
+from framework.data.tables.table import Split
 from framework.errors import SettingError, abridge
 from framework.records.fingerprint import Listed
 from framework.utils.files import refuse_urls
@@ -37,7 +37,7 @@ _COCO_CAPTIONS = re.compile(r"captions_(\w+20\d\d)\.json(\.gz)?")
 
 
 @dataclass(kw_only=True, eq=False)
-class Chat(TokenBuilder):
+class Chat(TokenBuilder, FromTables):
     """JSONL, JSON, CSV, TSV or Parquet. The model's chat template applies, and the assistant's tokens are scored."""
 
     train: str
@@ -63,10 +63,6 @@ class Chat(TokenBuilder):
         if self._needs.get("image_tokens"):
             self.image_processor = self.image_processor or ImageProcessor()
             self.image_processor.suit(self.model_needs.get("image", {}))
-
-    def __getstate__(self) -> dict[str, Any]:
-        """For a spawned loader worker, which calls `collate`. The sources hold closures, and can be found again."""
-        return {name: value for name, value in vars(self).items() if name != "_sources"}
 
     def prepare_data(self) -> None:
         try:
@@ -151,8 +147,7 @@ class Chat(TokenBuilder):
 
         return list(self._cache.remembered(table, "characters", find))
 
-    @cached_property
-    def _sources(self) -> dict[str, Source]:
+    def sources(self) -> dict[str, Source]:
         checked = self._checker.export_arguments() | {"image_processor": None, "predicts": self.run_type == "predict"}
         options = {"chat": full_digest(checked), "columns": self.columns, "quotes": self.quotes}
         return {split: self._source(self._path(name), options) for split in SPLITS if (name := getattr(self, split))}
@@ -178,28 +173,6 @@ class Chat(TokenBuilder):
     def _cache(self) -> ChatCache:
         max_value = self.image_processor and self.image_processor.max_value
         return ChatCache(self.data_dir, self._checker, self.run_type == "predict", max_value or None)
-
-    def _home_of(self, split: str) -> str:
-        return split if split in self._sources else "train"
-
-    @property
-    def _homes(self) -> list[str]:
-        return [name for name in self._sources if name in map(self._home_of, self.needed_splits)]
-
-    @cached_property
-    def _tables(self) -> dict[str, Table]:
-        return {name: self._cache.open(self._sources[name]) for name in self._homes}
-
-    @cached_property
-    def _divided(self) -> dict[str, Split]:
-        return divide(self._tables["train"], self._fractions)
-
-    @property
-    def _fractions(self) -> dict[str, float]:
-        return fractions_for(self._sources, self.val_fraction, self.test_fraction)
-
-    def _split(self, name: str) -> Split | None:
-        return self._divided.get(name) if self._home_of(name) == "train" else Split(self._tables[name])
 
     def _check_answers(self, home: str, problems: Problems) -> None:
         """A split other than train may have none at all."""

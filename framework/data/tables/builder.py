@@ -10,7 +10,7 @@ from typing import Annotated, Any
 from pydantic import Field, PositiveInt
 
 from framework.config.run_hash import digest
-from framework.data.builder import ANYTHING, DatasetBuilder, Fraction, check_fractions
+from framework.data.builder import ANYTHING, Fraction, check_fractions
 from framework.data.checks import labels
 from framework.data.checks.problems import Kind, Problems
 from framework.data.processors.base import Item, Processor, collate
@@ -20,11 +20,12 @@ from framework.data.processors.text import TextProcessor
 from framework.data.processors.tokenizers import split_words
 from framework.data.tables import checks
 from framework.data.tables.cache import Cache
+from framework.data.tables.from_tables import FromTables
 from framework.data.tables.notes import column_note, cut_texts_note, warn_of_overlap, warn_of_share
-from framework.data.tables.rows import LABEL_ROLES, Source
+from framework.data.tables.rows import LABEL_ROLES
 from framework.data.tables.samples import MATCH_CLASSES, Samples
-from framework.data.tables.splitting import divide, fractions_for
-from framework.data.tables.table import Split, Table
+from framework.data.tables.splitting import divide
+from framework.data.tables.table import Table
 from framework.errors import abridge
 from framework.records.fingerprint import Listed
 from framework.targets.classes import BY_ROLE, OneClass, choose_classes, in_order_of
@@ -36,7 +37,7 @@ _TEXTS_AT_ONCE, _BYTES_AT_ONCE = 10_000, 2**22
 
 
 @dataclass(kw_only=True, eq=False)
-class TableBuilder(DatasetBuilder):
+class TableBuilder(FromTables):
     data_dir: str
     model_needs: dict[str, dict[str, Any]] = field(default_factory=dict)  # Input -> how the model wants it processed.
     words: list[str] | None = None  # Those of a trained run.
@@ -56,14 +57,6 @@ class TableBuilder(DatasetBuilder):
             raise ValueError("classes names a class twice.")
         self.image_processor.suit(self.model_needs.get("image", {}))
         self.text_processor.suit({"words": self.words} | self.model_needs.get("text", {}))
-
-    def __getstate__(self) -> dict[str, Any]:
-        """For a spawned loader worker, which calls `collate`. The sources hold closures, and can be found again."""
-        return {name: value for name, value in vars(self).items() if name != "_sources"}
-
-    def sources(self) -> dict[str, Source]:
-        """By split. `train` is there, and no file has been opened."""
-        raise NotImplementedError
 
     @property
     def required_inputs(self) -> list[str]:
@@ -168,42 +161,15 @@ class TableBuilder(DatasetBuilder):
         return {os.path.normpath(os.path.join(folder, name)) for name in names}
 
     @cached_property
-    def _sources(self) -> dict[str, Source]:
-        return self.sources()
-
-    @cached_property
     def _cache(self) -> Cache:
         inputs = {*self.required_inputs, *(["image", ANYTHING] if self.reads_all else [])}
         return Cache(self.data_dir, inputs, getattr(self.image_processor, "max_value", None))
-
-    def _home_of(self, split: str) -> str:
-        return split if split in self._sources else "train"
-
-    @property
-    def _homes(self) -> list[str]:
-        """An evaluation needs only its own file."""
-        return [name for name in self._sources if name in map(self._home_of, self.needed_splits)]
-
-    @cached_property
-    def _tables(self) -> dict[str, Table]:
-        return {name: self._cache.open(self._sources[name]) for name in self._homes}
 
     @cached_property
     def _inputs(self) -> list[str]:
         table = self._tables[self._homes[0]]
         present = [name for name, columns in _COLUMNS.items() if self.reads_all and any(map(table.has, columns))]
         return [name for name in _COLUMNS if name in (*self.required_inputs, *present)]
-
-    @property
-    def _fractions(self) -> dict[str, float]:
-        return fractions_for(self._sources, self.val_fraction, self.test_fraction)
-
-    @cached_property
-    def _divided(self) -> dict[str, Split]:
-        return divide(self._tables["train"], self._fractions)
-
-    def _split(self, name: str) -> Split | None:
-        return self._divided.get(name) if self._home_of(name) == "train" else Split(self._tables[name])
 
     @cached_property
     def _targets(self) -> OneClass | None:

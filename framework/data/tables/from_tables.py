@@ -1,0 +1,56 @@
+"""Which prepared table each split of a dataset comes from."""
+
+from functools import cached_property
+from typing import Any
+
+from framework.data.builder import DatasetBuilder
+from framework.data.tables.cache import Cache
+from framework.data.tables.rows import Source
+from framework.data.tables.splitting import divide, fractions_for
+from framework.data.tables.table import Split, Table
+
+
+class FromTables(DatasetBuilder):
+    """A split that has no source of its own is held out of the training one."""
+
+    val_fraction: float
+    test_fraction: float
+
+    def __getstate__(self) -> dict[str, Any]:
+        """For a spawned loader worker, which calls `collate`. The sources hold closures, and can be found again."""
+        return {name: value for name, value in vars(self).items() if name != "_sources"}
+
+    def sources(self) -> dict[str, Source]:
+        """By split. `train` is there, and no file has been opened."""
+        raise NotImplementedError
+
+    @cached_property
+    def _sources(self) -> dict[str, Source]:
+        return self.sources()
+
+    @cached_property
+    def _cache(self) -> Cache:
+        raise NotImplementedError
+
+    def _home_of(self, split: str) -> str:
+        return split if split in self._sources else "train"
+
+    @property
+    def _homes(self) -> list[str]:
+        """An evaluation needs only its own file."""
+        return [name for name in self._sources if name in map(self._home_of, self.needed_splits)]
+
+    @cached_property
+    def _tables(self) -> dict[str, Table]:
+        return {name: self._cache.open(self._sources[name]) for name in self._homes}
+
+    @property
+    def _fractions(self) -> dict[str, float]:
+        return fractions_for(self._sources, self.val_fraction, self.test_fraction)
+
+    @cached_property
+    def _divided(self) -> dict[str, Split]:
+        return divide(self._tables["train"], self._fractions)
+
+    def _split(self, name: str) -> Split | None:
+        return self._divided.get(name) if self._home_of(name) == "train" else Split(self._tables[name])
