@@ -130,7 +130,7 @@ class Evaluator:
     ) -> _Scored:
         counts = self.train_module.counts(batch, len(micro_batch.indices), batch_size, self.train_module.loss_weights)
         adapters = {name: item for name, item in self.metrics.items() if item.for_task in (None, micro_batch.task)}
-        if "scored" in batch:  # Their texts come from the pass over the prompts.
+        if self.prompts:  # Texts come from the pass over those.
             adapters = {name: item for name, item in adapters.items() if not reads_text(item)}
         outputs = {key: entry(output, key, "output") for item in adapters.values() for key in item.output_keys}
         targets = {item.target_key: entry(micro_batch.batch, item.target_key, "batch") for item in adapters.values()}

@@ -266,3 +266,9 @@ def test_what_would_be_lost_is_pointed_out(models, rows, arguments, message, cap
     write_json_lines("rows.jsonl", rows)
     read(models, "rows.jsonl", **arguments)
     assert message in caplog.text
+
+
+def test_a_template_with_no_place_for_images_is_refused(models):
+    write_chats("rows.jsonl", TURNS)
+    with pytest.raises(framework.ConfigError, match="needs one that writes its image token"):
+        read(models, "rows.jsonl", "llava", template="transcript")

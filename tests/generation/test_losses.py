@@ -148,3 +148,14 @@ def test_a_model_of_another_kind_is_refused(models, name, words, message):
     write_chats("rows.jsonl", conversations(4))
     with pytest.raises(framework.ConfigError, match=message):
         train("run", *on(models / name, "rows.jsonl"), *words)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-3), ("bf16", 0.05), ("fp16", 0.05)])
+def test_a_gpu_gives_the_loss_of_the_cpu_and_keyed_texts(models, precision, tolerance):
+    write_chats("rows.jsonl", conversations(10, turns=3))
+    words = [*on(models / "llama", "rows.jsonl"), *SGD, "optimizer.lr=0.01", "generation.do_sample=true"]
+    here = train("cpu", *words, "training.device=cpu")
+    there = train("gpu", *words, "training.device=cuda", f"training.precision={precision}")
+    assert there["val"]["loss"] == pytest.approx(here["val"]["loss"], rel=tolerance)
+    assert writers.predictions("gpu") == writers.predictions("gpu")

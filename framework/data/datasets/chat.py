@@ -66,6 +66,8 @@ class Chat(TokenBuilder, FromTables):
 
     def prepare_data(self) -> None:
         try:
+            if self._needs.get("own_images") and self._checker.encoder.chat_template in (None, TRANSCRIPT):
+                raise SettingError("dataset.template", "a vision-language model needs one that writes its image token.")
             self._checker.stop_ids  # noqa: B018
         except TemplateError as error:
             remedy = "Name a .jinja file that ends each answer with a special token, or 'transcript'."

@@ -33,7 +33,7 @@ class DeepSpeed(ProcessGroupBackend):
 
     def __init__(self, stage: Literal[1, 2, 3] = 2, transport: Transport = "auto") -> None:
         super().__init__(transport)
-        self._stage = stage
+        self._stage, self.shards_passes = stage, stage == 3
 
     @staticmethod
     def check_arguments() -> None:
