@@ -177,6 +177,7 @@ def train(folder, words, device, stop_at=None):
         "training.batch_size=6",
         "training.micro_batch_size=null",
         "training.log_interval=4",
+        "training.evaluation_interval=4",
     ]
     own = [f"callbacks.watch._target_={OWN}.Watch", f"env.save_dir={folder}", f"training.device={device}"]
     Watch.stop_at = stop_at

@@ -22,12 +22,8 @@ def data(tmp_path_factory):
 
 
 def test_no_shipped_model_is_left_out():
-    shipped = projects.group_options("model", projects.search_path([])).keys() - {
-        "mlp",
-        "convnet",
-        "torchvision",
-        "gan",
-    }
+    tested_elsewhere = {"mlp", "convnet", "torchvision", "gan", "causal_lm", "seq2seq", "image_to_text"}
+    shipped = projects.group_options("model", projects.search_path([])).keys() - tested_elsewhere
     assert {words[0].removeprefix("model=") for words in TINY.values()} == shipped
 
 
