@@ -31,9 +31,9 @@ class EMA:
 
         own = {name: tensor for name, tensor in run.model.state_dict().items() if is_averaged(name, tensor)}
         self._dtypes = {name: tensor.dtype for name, tensor in own.items()}
-        # In half precision, a step of a thousandth would be rounded away.
+        # In half precision, a step of a thousandth would be rounded away. On XLA, only clone() copies the buffer.
         self._averages = {
-            name: saved.get(name, tensor).to(tensor.device, _full(tensor.dtype), copy=name not in saved)
+            name: (saved[name] if name in saved else tensor.clone()).to(tensor.device, _full(tensor.dtype))
             for name, tensor in own.items()
         }
 
