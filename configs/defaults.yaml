@@ -17,12 +17,15 @@ optimizers: {}         # More, by name, each with its `modules`, `scheduler` and
 parameter_groups:
   no_decay: false      # true: no weight decay on biases and normalisation layers.
   lr: {}               # A rate for each submodule, such as {encoder: 1e-5}. The longest matching name wins.
+  layer_decay: null    # Such as 0.75: each layer's rate is this share of the rate of the layer above it.
+  frozen_until: {}     # The epochs for which each submodule stays frozen, such as {image_encoder: 2}.
 
 # Maps from a name to a component. null removes an entry.
 losses:
   cross_entropy: {_target_: framework.losses.CrossEntropy}
 metrics:
   accuracy: {_target_: framework.metrics.Accuracy}
+batch_transforms: {}   # For training batches alone, such as MixUp.
 callbacks: {}
 loggers:
   tensorboard: {_target_: framework.training.TensorBoard}
@@ -94,5 +97,6 @@ distributed:
 env:
   save_dir: null       # The run folder, on a disk that all nodes share. null: runs/<config name>-<hash of settings>.
   data_dir: ${oc.env:LOCKSTEP_DATA_DIR,'~/.cache/lockstep'}   # Where downloads go.
+  shard_cache_gb: 50   # The most that dataset=shards keeps there of remote or compressed shards.
   user_dir: null       # A project folder, or a list of them.
   work_dir: null       # What relative paths refer to. null: where the command runs.

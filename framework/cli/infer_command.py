@@ -1,6 +1,8 @@
 """`lockstep infer RUN --image ... --text ...`"""
 
 import argparse
+import json
+from pathlib import Path
 from typing import Any
 
 from framework.config.composition.overrides import parse_overrides
@@ -13,27 +15,48 @@ _TOP = 5
 
 def run(options: argparse.Namespace) -> None:
     with heavy_imports():
-        import torch
-
+        from framework.inference.files import predict_file
         from framework.inference.model import load_model
-        from framework.targets.kinds import info_of, kind_of
 
     model = load_model(
         options.run, device=options.device, trust=options.trust, user_dir=options.user_dir, base=options.base
     )
-    inputs = {"features": options.features} if options.features is not None else {}
+    inputs, generation = _inputs(options, bool(model._generation)), _generation(options.overrides)
+    if options.file and inputs:
+        raise ConfigError("--file holds all inputs. Give no others.")
+    rows = (
+        predict_file(model, Path(options.file), options.task)
+        if options.file
+        else model.predict_batch([inputs], options.task, generation)
+    )
+    for row in rows:
+        print(to_json(_shortened(row, model.info, options.task)))
+
+
+def _inputs(options: argparse.Namespace, writes: bool) -> dict[str, Any]:
+    inputs = {name: value for name in ("features", "audio") if (value := getattr(options, name)) is not None}
     for name in ("image", "text"):
-        if len(given := getattr(options, name) or []) > 1 and (name == "text" or not model._generation):
+        if len(given := getattr(options, name) or []) > 1 and (name == "text" or not writes):
             raise ConfigError(f"--{name} is given {len(given)} times, and the model takes one.")
         inputs |= {name: given if len(given) > 1 else given[0]} if given else {}
-    row: dict[str, Any] = model.predict_batch([inputs], options.task, _generation(options.overrides))[0]
-    if "prediction" in row:  # Thousands of scores would bury the answer.
-        chances = kind_of(info_of(model.info, options.task)).probabilities(torch.tensor([row.pop("scores")]))
+    try:
+        return inputs | json.loads(options.row or "{}")
+    except (ValueError, TypeError, RecursionError):
+        raise ConfigError("""--row takes a JSON object, as in --row '{"year": 2010, "make": "Audi"}'.""") from None
+
+
+def _shortened(row: dict[str, Any], info: Any, task: str | None) -> dict[str, Any]:
+    import torch
+
+    from framework.targets.kinds import info_of, kind_of
+
+    if "target_names" in (own := info_of(info, task)):
+        row.pop("scores", None)
+    elif "prediction" in row:  # Thousands of scores would bury the answer.
+        chances = kind_of(own).probabilities(torch.tensor([row.pop("scores")]))
         best = sorted(chances, key=lambda name: -float(chances[name]))[:_TOP]
         row["top"] = {name: round(float(chances[name]), 4) for name in best}
-    if "similarity" in row:
-        row = {name: value for name, value in row.items() if not name.endswith("_embeds")}
-    print(to_json(row))
+    return {name: value for name, value in row.items() if "similarity" not in row or not name.endswith("_embeds")}
 
 
 def _generation(overrides: list[str]) -> dict[str, Any]:

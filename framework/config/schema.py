@@ -66,6 +66,8 @@ class Training(Section):
 class ParameterGroups(Section):
     no_decay: bool
     lr: dict[str, Any]
+    layer_decay: Annotated[Amount, Field(le=1)] | None
+    frozen_until: dict[str, Any]
 
 
 class Checkpoint(Section):
@@ -116,6 +118,7 @@ class Distributed(Section):
 class Env(Section):
     save_dir: str | None
     data_dir: str
+    shard_cache_gb: Amount
     user_dir: str | list[str] | None
     work_dir: str | None
 
@@ -129,6 +132,7 @@ class Settings(Section):
     optimizers: dict[str, Component | None]
     update_rule: Component | None
     parameter_groups: ParameterGroups
+    batch_transforms: dict[str, Component | None]
     losses: dict[str, Component | None]
     metrics: dict[str, Component | None]
     callbacks: dict[str, Component | None]

@@ -9,7 +9,7 @@ from typing import Any
 from framework.errors import ConfigError, SettingError
 
 COMPONENTS = ("dataset", "model", "optimizer", "scheduler", "update_rule", "backend", "launcher")
-COMPONENT_MAPS = ("losses", "metrics", "callbacks", "loggers", "optimizers")
+COMPONENT_MAPS = ("losses", "metrics", "callbacks", "loggers", "optimizers", "batch_transforms")
 
 _SECTIONS = ("parameter_groups", "training", "checkpoint", "generation", "prediction", "distributed", "env", "hydra")
 _ALIAS = re.compile(r"\$\{(\w[\w.]*)\}")

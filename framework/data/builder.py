@@ -10,7 +10,7 @@ from torch.utils.data import Dataset, default_collate
 
 from framework.data.items import as_dict
 from framework.errors import DataError
-from framework.records.fingerprint import Folder, Listed
+from framework.records.fingerprint import Folder, Listed, Summed
 
 SPLITS = ("train", "val", "test")
 # How people name them, in folders and columns.
@@ -92,7 +92,7 @@ def declared_files(builder: DatasetBuilder) -> list[Any]:
     return [
         item
         for item in ([found] if isinstance(found, str | os.PathLike) else found or ())
-        if isinstance(item, Folder | Listed) or (isinstance(item, str | os.PathLike) and os.path.exists(item))
+        if isinstance(item, Folder | Listed | Summed) or (isinstance(item, str | os.PathLike) and os.path.exists(item))
     ]
 
 

@@ -5,13 +5,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 from framework.data.loading.batches import MicroBatch, as_list
 from framework.targets.kinds import info_of, kind_of
 from framework.utils.seeding import sample_keys
 
-EXAMPLES = 12
+EXAMPLES, POINTS, TARGETS_PLOTTED = 12, 2000, 8
 _MOST_PAIRS, _CLASSES_FOLLOWED = 100_000, 100
 
 
@@ -30,7 +31,13 @@ class TaskDiagnostics:
     examples: dict[int, Example] = field(default_factory=dict)  # By a hash of the index: the same ones each time.
     totals: Counter[int] = field(default_factory=Counter)  # By target.
     texts: list[dict[str, Any]] = field(default_factory=list)  # Each has its prompt, text and references.
+    points: dict[int, Any] = field(default_factory=dict)  # Targets over predictions, by a hash of the index.
     followed: set[int] | None = None  # With very many pairs, only those among the commonest classes so far are kept.
+
+    def plot(self, points: Mapping[int, Any]) -> None:
+        self.points |= points
+        if len(self.points) > 2 * POINTS:
+            self.points = {key: self.points[key] for key in sorted(self.points)[:POINTS]}
 
     def count(self, verdicts: list[tuple[int, int]]) -> None:
         self.totals.update(target for target, _ in verdicts)
@@ -51,6 +58,18 @@ class Diagnostics:
     def verdicts(self, micro_batch: MicroBatch, output: Mapping[str, Any]) -> list[tuple[int, int]]:
         kind = kind_of(info_of(self.info, micro_batch.task))
         return kind.confusion(class_scores(output, len(micro_batch.indices)), micro_batch.batch.get("targets"))
+
+    def points(self, micro_batch: MicroBatch, output: Mapping[str, Any]) -> dict[int, Any]:
+        """Of a regression with a few targets."""
+        info, samples = info_of(self.info, micro_batch.task), len(micro_batch.indices)
+        pair = micro_batch.batch.get("targets"), output.get("scores")
+        if not info.get("real_targets") or not all(isinstance(part, Tensor) for part in pair):
+            return {}
+        targets, scores = (part.double().flatten().numpy() for part in pair)  # type: ignore[union-attr]
+        if len(targets) != len(scores) or len(targets) != samples * len(info.get("target_names") or [0]):
+            return {}
+        rows = np.stack([part.reshape(samples, -1)[:, :TARGETS_PLOTTED] for part in (targets, scores)], 1)
+        return dict(zip(sample_keys(0, micro_batch.indices).tolist(), rows, strict=True))
 
     def consider(self, micro_batch: MicroBatch, output: Mapping[str, Any]) -> None:
         """Only rank 0's own micro-batches are offered, so that no image has to travel."""

@@ -22,6 +22,7 @@ from framework.step.forward import without_gradients
 from framework.step.loss_log import LossTotals, to_floats
 from framework.step.train_module import TrainModule
 from framework.step.transfer import Transfer, to_host
+from framework.step.two_passes import after_first_pass, pair_losses
 from framework.targets.outputs import per_sample_outputs, rows_of
 from framework.utils.process_state import modes_of, scratch_buffers, set_modes
 from framework.utils.seeding import key, seed_all
@@ -34,6 +35,7 @@ class _Scored(NamedTuple):
     counts: dict[str, Any]
     states: dict[str, Any]  # By metric.
     verdicts: list[tuple[int, int]]
+    points: dict[int, Any]
 
 
 @dataclass
@@ -64,6 +66,7 @@ class Evaluator:
                 samples += micro_batch.samples
                 totals.add(micro_batch.sums, micro_batch.counts)
                 self.diagnostics.of(micro_batch.task).count(micro_batch.verdicts)
+                self.diagnostics.of(micro_batch.task).plot(micro_batch.points)
                 fed |= micro_batch.states.keys()
                 for name, state in micro_batch.states.items():
                     self.metrics[name].merge(state)
@@ -150,28 +153,44 @@ class Evaluator:
             counts,
             states,
             self.diagnostics.verdicts(micro_batch, output),
+            self.diagnostics.points(micro_batch, output),
         )
 
     def _micro_batches(
         self, split: str, loader: DataLoader, safe_point: Callable[[], None], keep: Callable[..., Any], scored: bool
     ) -> Generator[Any, None, None]:
         """On rank 0, what `keep` takes from each micro-batch of the split, in order. Other ranks get nothing."""
-        transfer = Transfer(device := self.backend.world.device)
+        transfer = Transfer(self.backend.world.device)
         with _evaluating(self.train_module), closing(self._one_pass(loader)) as local_batches:
             for step, local_batch in enumerate(local_batches):
                 safe_point()
-                kept = {}
-                for micro_batch, batch in zip(
-                    local_batch.micro_batches, transfer(local_batch.micro_batches), strict=True
-                ):
-                    seed_all(key(self.seed, "evaluate", split, step, micro_batch.number), device)
-                    with masked(self.train_module) if micro_batch.filler else nullcontext():
-                        run = partial(self.train_module, batch, device.type, len(micro_batch.indices), scored=scored)
-                        output, sums = without_gradients(run)
-                    if not micro_batch.filler:
-                        kept[micro_batch.number] = keep(micro_batch, output, sums, batch, local_batch.size)
+                kept = self._run(local_batch, transfer(local_batch.micro_batches), (split, step), keep, scored)
                 everyone = {number: value for own in self.backend.gather(kept) for number, value in own.items()}
                 yield from (everyone[number] for number in sorted(everyone))
+
+    def _run(
+        self,
+        local_batch: LocalBatch,
+        batches: list[Any],
+        place: tuple[str, int],
+        keep: Callable[..., Any],
+        scored: bool,
+    ) -> dict[int, Any]:
+        root, micro_batches, device, kept = self.train_module, local_batch.micro_batches, self.backend.world.device, {}
+
+        def run(turn: int) -> Any:
+            seed_all(key(self.seed, "evaluate", *place, micro_batches[turn].number), device)
+            samples = len(micro_batches[turn].indices)
+            return without_gradients(partial(root, batches[turn], device.type, samples, scored=scored))
+
+        losses = pair_losses(root, micro_batches, root.loss_weights if scored else ())
+        with after_first_pass(root, losses, micro_batches, run) if losses else nullcontext():
+            for turn, micro_batch in enumerate(micro_batches):
+                with masked(root) if micro_batch.filler else nullcontext():
+                    output, sums = run(turn)
+                if not micro_batch.filler:
+                    kept[micro_batch.number] = keep(micro_batch, output, sums, batches[turn], local_batch.size)
+        return kept
 
     def _one_pass(self, loader: DataLoader) -> Generator[LocalBatch, None, None]:
         """Only a loader that has reached the end of a pass is kept for the next."""

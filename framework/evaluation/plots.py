@@ -1,18 +1,20 @@
-"""Drawing diagnostics: a confusion matrix, and a sheet of samples with their predictions."""
+"""Drawing diagnostics: a confusion matrix, predictions against targets, and a sheet of samples."""
 
 import textwrap
 from collections import Counter
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 from torch import Tensor
 
-from framework.evaluation.diagnostics import Diagnostics, Example, TaskDiagnostics
+from framework.evaluation.diagnostics import POINTS, TARGETS_PLOTTED, Diagnostics, Example, TaskDiagnostics
 from framework.targets.kinds import kind_of
 
 _MOST_CLASSES = 30
 _CELL, _TILE, _LINE, _GAP, _COLUMNS = 38, 200, 15, 8, 4
+_PLOT, _MARGIN = 400, 70
 _RIGHT, _WRONG, _BLUE = "#1a7f37", "#cf222e", (9, 105, 218)
 
 
@@ -31,7 +33,32 @@ def draw(diagnostics: Diagnostics) -> dict[str, Image.Image]:
             pictures[f"confusion{ending}"] = _confusion(own, font)
         if own.examples:
             pictures[f"samples{ending}"] = _samples(own, font)
+        if own.points:
+            points = np.stack([own.points[key] for key in sorted(own.points)[:POINTS]])
+            for number, name in enumerate((own.info.get("target_names") or ["target"])[:TARGETS_PLOTTED]):
+                part = f"/{name}" * (points.shape[2] > 1)
+                pictures[f"predictions{ending}{part}"] = _scatter(points[:, :, number], name, font)
     return pictures
+
+
+def _scatter(points: Any, name: str, font: Any) -> Image.Image:
+    """Both axes have one scale, so a right prediction lies on the diagonal."""
+    points = points[np.isfinite(points).all(1)]
+    low, high = (float(points.min()), float(points.max())) if len(points) else (0.0, 1.0)
+    picture = Image.new("RGB", (_MARGIN + _PLOT + 4 * _GAP, _PLOT + _MARGIN), "white")
+    pen, bottom = ImageDraw.Draw(picture, "RGBA"), 3 * _GAP + _PLOT
+    for share in (0, 0.25, 0.5, 0.75, 1):
+        x, y, value = _MARGIN + share * _PLOT, bottom - share * _PLOT, f"{low + share * (high - low):.4g}"
+        pen.line((x, bottom, x, bottom - _PLOT), "#d0d7de")
+        pen.line((_MARGIN, y, _MARGIN + _PLOT, y), "#d0d7de")
+        pen.text((x, bottom + _GAP), value, "black", font, "mt")
+        pen.text((_MARGIN - _GAP, y), value, "black", font, "rm")
+    pen.line((_MARGIN, bottom, _MARGIN + _PLOT, bottom - _PLOT), "grey")
+    for x, y in (points - low) / (high - low or 1) * (_PLOT, -_PLOT) + (_MARGIN, bottom):
+        pen.ellipse((x - 2, y - 2, x + 2, y + 2), (*_BLUE, 90))
+    pen.text((_GAP, 2), f"predicted {_shortened(name, 40)}", "black", font)
+    pen.text((_MARGIN + _PLOT / 2, bottom + 3 * _GAP), f"true {_shortened(name, 40)}", "black", font, "mt")
+    return picture
 
 
 def _confusion(diagnostics: TaskDiagnostics, font: Any) -> Image.Image:

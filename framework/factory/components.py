@@ -70,6 +70,9 @@ class Components:
             raise SettingError("training.meta_init", "would lose the weights that model.lora adapts. Turn it off.")
         self._ask_backend(config.settings.training if config.settings.run_type == "train" else None)
         self.rates = self._numbers("parameter_groups.lr", config.settings.parameter_groups.lr)
+        self.frozen_until = self._numbers(
+            "parameter_groups.frozen_until", config.settings.parameter_groups.frozen_until, whole=True
+        )
         self.code = projects.code_in_use(config.user_projects) if known is None else {}
 
     def __getitem__(self, key: str) -> Component:
@@ -95,6 +98,10 @@ class Components:
             problem = "must be a subclass of framework.DatasetBuilder."
         elif group == "losses" and target.__module__.startswith("torch.nn") and not is_torch_loss(target):
             problem = "is no loss. Name one such as torch.nn.MSELoss."
+        elif group == "batch_transforms" and target.__module__.startswith(("torchvision", "timm")):
+            problem = "takes tensors, and not a batch. Use batch_transforms=mixup or cutmix, or a class of your own."
+        elif group == "batch_transforms" and not any("__call__" in vars(kind) for kind in target.__mro__):
+            problem = "has no __call__(batch), so it cannot serve under 'batch_transforms'."
         elif group == "callbacks":
             problem = _hooks_problem(target, HOOKS, "hook")
             for name in () if problem else misspelt_hooks(target)[:1]:
@@ -129,11 +136,12 @@ class Components:
             for key, message in backend.unsupported_settings(training, targets):
                 raise SettingError(key, message)
 
-    def _numbers(self, key: str, values: dict[str, Any]) -> dict[str, float]:
+    def _numbers(self, key: str, values: dict[str, Any], whole: bool = False) -> dict[str, Any]:
         flat = run_hash.flatten(values)
         for name, value in flat.items():
-            if type(value) not in (int, float) or value < 0:
-                raise SettingError(f"{key}.{name}", f"should be a number that is not negative, not {value!r}.")
+            if type(value) not in ((int,) if whole else (int, float)) or value < 0:
+                kind = "a whole number" if whole else "a number"
+                raise SettingError(f"{key}.{name}", f"should be {kind} that is not negative, not {value!r}.")
         return flat
 
 

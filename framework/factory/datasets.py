@@ -22,6 +22,8 @@ from framework.distributed.backends.base import World
 from framework.errors import DataError, SettingError, suggest
 from framework.factory.components import Components
 from framework.factory.pretrained import Decisions, needs_of
+from framework.losses.regression import Regression
+from framework.losses.tensor_loss import is_regression
 from framework.utils.console import EVERY_RANK, log
 from framework.utils.seeding import key, seed_all
 
@@ -95,7 +97,14 @@ def load_data(
     def make_builder(specs: Specs | None = None) -> Any:
         needs = {"model_needs": needs_of(components["model"], pretrained)} if component.takes("model_needs") else {}
         seed_all(key(seed, "dataset"))
-        builder = component.build(injected | needs, specs, by_task)
+        own, of_tasks = dict(injected | needs), dict(by_task)
+        for task in _regressed(components) if needs else ():
+            real = {"model_needs": needs["model_needs"] | {"label": {"real": True}}}
+            if task is None:
+                own |= real
+            else:
+                of_tasks[f"dataset.datasets.{task}"] = by_task.get(f"dataset.datasets.{task}", {}) | real
+        builder = component.build(own, specs, of_tasks)
         builder.needed_splits, builder.run_type = splits, run_type
         return builder
 
@@ -124,6 +133,14 @@ def load_data(
     info = dict(builder.info() if saved_info is None else saved_info)
     processors = _described(builder.processors(), specs) if saved_info is None else {}
     return Data(readers, batches, info, processors, builder, pretrained)
+
+
+def _regressed(components: Components) -> set[str | None]:
+    """The tasks whose labels are to be read as numbers."""
+    losses = [
+        loss for loss in components.group("losses").values() if loss.spec.get("target_key", "targets") == "targets"
+    ]
+    return {loss.options.get("for_task") for loss in losses if loss.target is Regression or is_regression(loss.target)}
 
 
 def _refuse_unlike_tuples(batches: dict[str, dict[str | None, Batch]]) -> None:

@@ -41,10 +41,12 @@ def _connect_ranks(train_module: TrainModule, backend: Backend, settings: Traini
     spans = MicroBatchSplitter(settings.micro_batch_size, 0, world.size).split(settings.batch_size)
     losses = {f"losses.{name}": loss for name, loss in train_module.losses.items() if isinstance(loss, AcrossRanks)}
     synchronises = settings.sync_batchnorm and run_type == "train"
-    for name in ["training.sync_batchnorm"] * synchronises + [*losses] * (run_type != "predict"):
-        if len(spans) > world.size:
-            message = f"needs one micro-batch a rank, and there are {len(spans)} for {world.size}."
-            raise SettingError(name, f"{message} Set training.micro_batch_size=null.")
+    if len(spans) > world.size and synchronises:
+        message = f"needs one micro-batch a rank, and there are {len(spans)} for {world.size}."
+        raise SettingError("training.sync_batchnorm", f"{message} Set training.micro_batch_size=null.")
+    if len(spans) > world.size and losses and settings.compile and run_type == "train":
+        message = f"{min(losses)} runs each micro-batch twice, and compiled passes could drop out other units."
+        raise SettingError("training.compile", f"{message} Turn it off, or set training.micro_batch_size=null.")
     if world.size > 1:
         for loss in losses.values():
             loss.connect(RankGroup(backend.all_reduce, world.rank, world.size, max(map(len, spans))))
@@ -52,17 +54,20 @@ def _connect_ranks(train_module: TrainModule, backend: Backend, settings: Traini
             synchronise_batch_norms(train_module, backend.all_reduce)
 
 
-def warn_of_layout_dependence(train_module: TrainModule, settings: Training, world_size: int) -> None:
+def warn_of_layout_dependence(
+    train_module: TrainModule, settings: Training, world_size: int, has_own_transform: bool
+) -> None:
     if world_size == 1 or settings.micro_batch_size is not None:
         return
     kinds = ["dropout"] * has_dropout(train_module)
     kinds += ["BatchNorm"] * (has_batch_norm(train_module) and not settings.sync_batchnorm)
     kinds += ["gradient hooks"] * any(parameter._backward_hooks for parameter in train_module.parameters())
     kinds += ["an update rule that draws noise"] * getattr(train_module.rule, "draws_noise", False)
+    kinds += ["a batch transform of your own"] * has_own_transform
     size = -(-settings.batch_size // world_size)
     remedy = f"Set training.micro_batch_size={size} to get this run's result on any number."
-    if any(isinstance(module, AcrossRanks) for module in train_module.modules()):  # They allow no fixed size.
-        remedy = "To avoid that, turn dropout off and set training.sync_batchnorm=true."
+    if settings.sync_batchnorm:  # It allows no fixed size.
+        remedy = "To avoid that, turn dropout off."
     if kinds:
         log.warning(f"The model has {' and '.join(kinds)}, so its result depends on the number of workers. {remedy}")
 

@@ -1,7 +1,8 @@
 """The data loader of a split: its sampler, its workers, and where its samples live."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
+from typing import Any
 
 import torch
 
@@ -14,9 +15,12 @@ from framework.data.loading.sampler import BatchSampler, MicroBatchSplitter, Sam
 from framework.data.loading.sampling import sampling_weights
 from framework.data.loading.streams import StreamLoader, StreamReader, is_stream
 from framework.data.loading.tasks import Tasks
+from framework.data.loading.transforms import BatchTransforms
 from framework.data.loading.workers import WorkerPool
+from framework.data.shards.samples import ShardSamples
 from framework.distributed.backends.base import Backend, World
 from framework.errors import SettingError
+from framework.factory.components import Components
 from framework.factory.padding import has_lengths
 from framework.utils import devices
 from framework.utils.console import log
@@ -59,14 +63,32 @@ def slow_data_remedy(reader: SampleReader, settings: Training, world: World) -> 
     return more if reader.whole_batches else f"{more} A split that fits in memory is fastest as a framework.InMemory."
 
 
-def build_loader(reader: SampleReader, settings: Training, backend: Backend, training: bool) -> DataLoader:
-    loader = _loader(reader, settings, backend, training)
+def build_batch_transforms(
+    components: Components, info: Mapping[str, Any], settings: Training
+) -> BatchTransforms | None:
+    if not (entries := components.group("batch_transforms")):
+        return None
+    if settings.precompute_frozen:
+        raise SettingError("training.precompute_frozen", "would encode the samples without batch_transforms.")
+    return BatchTransforms({name: entry.build(info) for name, entry in entries.items()}, settings.seed)
+
+
+def build_loader(
+    reader: SampleReader,
+    settings: Training,
+    backend: Backend,
+    training: bool,
+    transforms: BatchTransforms | None = None,
+) -> DataLoader:
+    loader = _loader(reader, settings, backend, training, transforms)
     if loader_workers(reader, settings, backend.world):
         reader.state.forget_handles()
     return loader
 
 
-def _loader(reader: SampleReader, settings: Training, backend: Backend, training: bool) -> DataLoader:
+def _loader(
+    reader: SampleReader, settings: Training, backend: Backend, training: bool, transforms: BatchTransforms | None
+) -> DataLoader:
     world = backend.world
     workers = loader_workers(reader, settings, world)
     pool = WorkerPool(
@@ -82,10 +104,14 @@ def _loader(reader: SampleReader, settings: Training, backend: Backend, training
             raise SettingError("training.sampling", f"{settings.sampling} needs a dataset with indices, not a stream.")
         # Evaluation keeps the dataset's order, which shards would mix.
         sharded = training and hasattr(reader.dataset, "shard")
-        return StreamLoader(StreamReader(reader, settings.batch_size, splitter, sharded), pool, backend, drop_last)
+        return StreamLoader(
+            StreamReader(reader, settings.batch_size, splitter, sharded, transforms), pool, backend, drop_last
+        )
     with world.coordinator.no_timeout():  # Balancing may read every sample.
         sampler = _sampler(reader, settings, training, drop_last)
-    return IndexedLoader(reader, SortingSampler(sampler, reader.dataset) if sorts else sampler, splitter, pool)
+    return IndexedLoader(
+        reader, SortingSampler(sampler, reader.dataset) if sorts else sampler, splitter, pool, transforms
+    )
 
 
 def _sampler(reader: SampleReader, settings: Training, training: bool, drop_last: bool) -> Sampler:
@@ -93,7 +119,8 @@ def _sampler(reader: SampleReader, settings: Training, training: bool, drop_last
     seed = None if sampling == "sequential" else settings.seed
     if not isinstance(reader.dataset, Tasks):
         weights = sampling_weights(sampling, reader)
-        return BatchSampler(len(reader.dataset), settings.batch_size, seed, weights, drop_last)
+        shuffle = reader.dataset._shuffle if isinstance(reader.dataset, ShardSamples) else None
+        return BatchSampler(len(reader.dataset), settings.batch_size, seed, weights, drop_last, shuffle)
     if sampling in ("weighted", "balanced"):
         raise SettingError("training.sampling", f"{sampling} is not for a mixture. See dataset.sampling.")
     return reader.dataset.sampler(settings.batch_size, seed, training, drop_last)

@@ -17,14 +17,17 @@ from framework.factory.layers import set_to_train, size_lazy_layers, warn_of_unr
 from framework.factory.meta_init import building_on_meta
 from framework.factory.pretrained import arguments_of
 from framework.factory.targets import suits_targets
-from framework.losses.contrastive import Contrastive
+from framework.losses.contrastive import Contrastive, SigLIP
 from framework.losses.tensor_loss import TensorLoss, is_torch_loss
 from framework.models.lora.adapters import add_lora, describe_adapters
 from framework.models.transformers_model import TransformersModel
 from framework.step.train_module import TrainModule
 from framework.targets.kinds import info_of
+from framework.targets.scaling import scale_scores
 from framework.utils.console import log
 from framework.utils.seeding import key, seed_all
+
+_OF_PAIR_LOSSES = {"temperature", "logit_bias"}
 
 
 def build_train_module(
@@ -47,9 +50,11 @@ def build_train_module(
             raise SettingError("model._target_", f"gave a {type(model).__name__}, which is no torch.nn.Module.")
         if hasattr(model, "training_step") and "update_rule" not in components:
             log.warning(f"{type(model).__name__}.training_step is not called: forward() and `losses` take its place.")
-        if isinstance(model, TransformersModel) and model.temperature and "model" in data.pretrained:
-            data.pretrained["model"].setdefault("temperature", model.temperature)
+        if isinstance(model, TransformersModel) and "model" in data.pretrained:
+            for name, value in model._loss_arguments.items():
+                data.pretrained["model"].setdefault(name, value)
         modules = {name: _build_loss(loss, info_of(data.info, tasks[name]), data) for name, loss in losses.items()}
+        scale_scores(model, data.info)
         adapters = {}
         if components.lora is not None:
             seed_all(key(settings.seed, "lora"), world.device)
@@ -80,8 +85,8 @@ def refuse_untrained_tasks(train_module: TrainModule, data: Data) -> None:
 
 
 def _build_loss(entry: Component, info: Mapping[str, Any], data: Data) -> nn.Module:
-    temperature = data.pretrained.get("model", {}).get("temperature") if entry.target is Contrastive else None
-    loss: nn.Module = entry.build({**info, "temperature": temperature} if temperature else info)
+    decided = data.pretrained.get("model", {}) if entry.target in (Contrastive, SigLIP) else {}
+    loss: nn.Module = entry.build({**info, **{name: decided[name] for name in decided.keys() & _OF_PAIR_LOSSES}})
     if not is_torch_loss(loss):
         return loss
     try:

@@ -37,7 +37,7 @@ def suit_optimizer(entry: Component, groups: list[Group], root: TrainModule, bac
     if others := [name for name, parameter in own.items() if parameter.dim() != 2]:
         matrices = [name for name in own if name not in others]
         raise _split_up(entry, f"takes only matrices, and not {abridge(others, 4)}", "Muon", matrices)
-    return [Group(name, group | {"params": [p for p in group["params"] if p.dim() == 2]}) for name, group in groups]
+    return [group.only(lambda parameter: parameter.dim() == 2) for group in groups]
 
 
 def _split_up(entry: Component, problem: str, kind: str, taken: list[str | None] | list[str]) -> SettingError:
@@ -60,6 +60,14 @@ def refuse_closures(
     for item in (item for item in named.values() if item.needs_closure):
         for obstacle in (name for name, holds in obstacles.items() if holds):
             raise SettingError(item.key, f"needs a closure, which does not go with {obstacle}.")
+
+
+def refuse_levelled_rates(groups: list[Group], optimizer: torch.optim.Optimizer) -> None:
+    """A scheduler such as OneCycleLR sets each group's rate, whatever it was."""
+    rates = {float(group.get("initial_lr", group.get("lr")) or 0) for group in optimizer.param_groups}
+    if len({group.scale for group in groups}) > 1 and len(rates) == 1 and rates != {0}:
+        problem = "the scheduler gives every layer one rate. Choose one that scales the rates, such as warmup_cosine."
+        raise SettingError("parameter_groups.layer_decay", problem)
 
 
 def refuse_unfed_plateaus(named: Mapping[str, ScheduledOptimizer]) -> None:

@@ -13,7 +13,12 @@ from framework.config.tree import as_list
 from framework.distributed.backends.base import Backend
 from framework.errors import SettingError
 from framework.factory.components import RUN_LENGTH, Components
-from framework.factory.optimizer_limits import refuse_closures, refuse_unfed_plateaus, suit_optimizer
+from framework.factory.optimizer_limits import (
+    refuse_closures,
+    refuse_levelled_rates,
+    refuse_unfed_plateaus,
+    suit_optimizer,
+)
 from framework.factory.speed import can_fuse
 from framework.metrics.adapter import MetricAdapter, higher_is_better
 from framework.optim.groups import Group, claim_parameters, parameter_groups
@@ -49,8 +54,12 @@ def build_optimizers(
     entries = components.group("optimizers")
     patterns = {name: as_list(entry.options["modules"]) for name, entry in entries.items()}
     claims = claim_parameters(train_module, patterns)
-    groups = parameter_groups(train_module.model, _outside_model(train_module), components.rates, grouping.no_decay)
-    shared = {"parameter_groups": grouping.model_dump()} | ({"modules": patterns} if patterns else {})
+    groups = parameter_groups(
+        train_module.model, _outside_model(train_module), components.rates, grouping.no_decay, grouping.layer_decay
+    )
+    # A checkpoint holds these, and a key that it lacks would look like a changed schedule.
+    of_rates = grouping.model_dump(exclude={"frozen_until"}, exclude_none=True)
+    shared = {"parameter_groups": of_rates} | ({"modules": patterns} if patterns else {})
     if "optimizer" in components:
         entries = {DEFAULT: components["optimizer"], **entries}
     else:
@@ -99,10 +108,7 @@ def _refuse_unclaimed(train_module: TrainModule, claims: Mapping[int, str]) -> N
 
 
 def _groups_of(name: str, groups: list[Group], claims: Mapping[int, str]) -> list[Group]:
-    own = [
-        Group(owner, options | {"params": [p for p in options["params"] if claims.get(id(p), DEFAULT) == name]})
-        for owner, options in groups
-    ]
+    own = [group.only(lambda parameter: claims.get(id(parameter), DEFAULT) == name) for group in groups]
     return [group for group in own if group.options["params"]]
 
 
@@ -120,16 +126,21 @@ def _scheduled(
     if can_fuse(entry.target, entry.spec, [parameter for group in groups for parameter in group.options["params"]]):
         injected["fused"] = True
     optimizer = entry.build(injected)
+    for group, built in zip(groups, optimizer.param_groups, strict=False):
+        if group.scale != 1:
+            built["lr"] = built["lr"] * group.scale
     options = scheduler.options if scheduler else {}
     by_epoch = options.get("interval") == "epoch"
     steps = length.epochs if by_epoch else length.updates
     if scheduler and scheduler.argument("epochs") and scheduler.argument("steps_per_epoch"):
         steps = None  # OneCycleLR would prefer the run's length to them.
     lengths = {key: steps for key in RUN_LENGTH if steps and scheduler and scheduler.takes(key)}
+    schedule = scheduler and scheduler.build({"optimizer": optimizer, **lengths, **mode})
+    refuse_levelled_rates(groups, optimizer)
     return ScheduledOptimizer(
         name=name,
         optimizer=optimizer,
-        scheduler=scheduler and scheduler.build({"optimizer": optimizer, **lengths, **mode}),
+        scheduler=schedule,
         by_epoch=by_epoch,
         plateau_metric=options.get("metric", "loss"),
         clip_norm=clip_norm,

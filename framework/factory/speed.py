@@ -43,6 +43,9 @@ def choose_recorder(
         return None
     causes = ["training.sync_batchnorm"] * settings.sync_batchnorm
     causes += [f"losses.{name}" for name, loss in train_module.losses.items() if isinstance(loss, AcrossRanks)]
+    if causes and (settings.micro_batch_size or settings.batch_size) < settings.batch_size:
+        log.warning(f"Going on without CUDA graphs: {causes[0]} spans the micro-batches.")
+        return None
     if (causes and world.coordinator.world_size > 1) or not backend.keep_passes_local():
         cause = causes[0] if causes else f"backend {type(backend).__name__}"
         log.warning(f"Going on without CUDA graphs: {cause} needs collectives inside the forward pass.")

@@ -8,7 +8,7 @@ from torch import nn
 
 from framework.config.schema import EarlyStop
 from framework.contracts import RunState, implements
-from framework.distributed.backends.base import World
+from framework.distributed.backends.base import Backend, World
 from framework.errors import SettingError
 from framework.factory.components import Components
 from framework.metrics.adapter import MetricAdapter, higher_is_better
@@ -21,6 +21,7 @@ from framework.step.runner import StepRunner
 from framework.step.train_module import TrainModule
 from framework.training.callbacks.base import Callbacks
 from framework.training.early_stop import Best, EarlyStopping
+from framework.training.thawing import Thawing
 
 
 def build_callbacks(
@@ -56,6 +57,15 @@ def build_runner(
     if any(item.needs_closure for item in optimizers.named.values()):
         return ClosureRunner(*arguments)
     return GraphRunner(recorder, *arguments) if recorder else StepRunner(*arguments)
+
+
+def build_thawing(components: Components, train_module: TrainModule, backend: Backend) -> Thawing | None:
+    if not components.frozen_until:
+        return None
+    if not backend.can_freeze:
+        problem = f"{type(backend).__name__} would still step the frozen parameters. Use backend=ddp or fsdp."
+        raise SettingError("parameter_groups.frozen_until", problem)
+    return Thawing(train_module.model, components.frozen_until)
 
 
 def build_early_stopping(settings: EarlyStop, metrics: Mapping[str, MetricAdapter]) -> EarlyStopping:

@@ -37,6 +37,11 @@ def export(model: TrainedModel, format: Format, folder: Path) -> None:
             f"This {type(module).__name__} has layers that transformers has no class for. Only causal_lm, seq2seq, "
             "model=transformers and a pretrained image_to_text can be exported. Ship the run's model/ instead."
         )
+    if any("target_std" in own for own in (model.info, *model.info.get("tasks", {}).values())):
+        raise ConfigError(
+            f"The model predicts scaled targets, and {format} has no place for their scale. To export a regression, "
+            "train it with losses.regression.scale=false."
+        )
     if "tasks" in model.info:  # Their tokenizer is the model's, and so the same for all.
         first = next(iter(model.info["tasks"]))
         model = replace(model, info={**model.info, **model.info["tasks"][first]}, _processors=model._processors[first])

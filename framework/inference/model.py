@@ -19,6 +19,7 @@ from framework.config.snapshot import moved_with
 from framework.config.tree import as_list, dotted, is_component
 from framework.data.processors.base import collate
 from framework.data.processors.chat import ChatProcessor
+from framework.data.tabular.processor import TableProcessor
 from framework.errors import ConfigError, DataError, abridge, suggest
 from framework.evaluation.generation import texts_of
 from framework.inference.base_models import Base, find_bases, with_bases
@@ -30,6 +31,7 @@ from framework.step.forward import call_model, without_gradients
 from framework.step.transfer import to_device, to_host
 from framework.targets.kinds import info_of, kind_of
 from framework.targets.outputs import per_sample_outputs, rows_of
+from framework.targets.scaling import scale_scores
 from framework.utils import devices
 from framework.utils.files import MODEL_FILE, RunFolder, read_json
 from framework.utils.process_state import restoring_randomness
@@ -63,7 +65,7 @@ class _Description(BaseModel):
     user_dir: str | list[str] | None = None
     generation: Generation | None = None
     adapted: dict[str, list[str]] | None = None
-    base_models: dict[Literal["", "image_encoder", "text_encoder"], _BaseModel] = {}
+    base_models: dict[Literal["", "image_encoder", "text_encoder", "audio_encoder"], _BaseModel] = {}
 
 
 @dataclass(frozen=True, repr=False)
@@ -77,7 +79,7 @@ class TrainedModel:
     _base_models: Mapping[str, Any] = field(default_factory=dict)
 
     def predict(self, task: str | None = None, **inputs: Any) -> dict[str, Any]:
-        """One sample's row, as in a prediction file: `predict(image=PATH, text="...")`."""
+        """One sample's row, as in a prediction file: `predict(image=PATH, text="...")`, or a table's columns."""
         generation = inputs.pop("generation", None) if self._generation else None
         return self.predict_batch([inputs], task, generation)[0]
 
@@ -93,14 +95,14 @@ class TrainedModel:
         if generation:
             raise ConfigError("generation is for a model that writes text, and this one does not.")
         for number, sample in enumerate(samples):
-            if sample.keys() != samples[0].keys():
+            if sample.keys() != samples[0].keys() and "row" not in processors:
                 raise ConfigError(f"Sample {number} has {abridge(sample)}, and sample 0 has {abridge(samples[0])}.")
         batch = collate([self._item(sample, processors) for sample in samples], processors.values())
         try:
             batch = to_device(batch | ({"task": task} if task else {}), self._device)
             output = without_gradients(lambda: call_model(self.module, batch))
         except (ConfigError, KeyError):
-            if missing := processors.keys() - samples[0].keys():
+            if "row" not in processors and (missing := processors.keys() - samples[0].keys()):
                 raise ConfigError(f"The model needs {' and '.join(sorted(missing))} as well.") from None
             raise
         outputs = to_host(per_sample_outputs(output, len(samples)))
@@ -128,6 +130,10 @@ class TrainedModel:
     def _item(self, sample: Mapping[str, Any], processors: Mapping[str, Any]) -> dict[str, Any]:
         if not processors:
             raise ConfigError("The model's dataset saved no processors(). Call its `module` yourself instead.")
+        if isinstance(table := processors.get("row"), TableProcessor):
+            item = table(sample)
+            sample = item.pop("inputs")
+            return item | self._item(sample, {name: processors[name] for name in sample}) if sample else item
         if not sample:
             raise ConfigError(f"Give the model its input: {' and '.join(processors)}.")
         for name in sample.keys() - processors.keys():
@@ -179,6 +185,7 @@ def load_model(
             processors = build("processors", specs["processors"], {})
             for path in (path for path in bases if bases[path]["library"] == "timm"):
                 module.get_submodule(path)._load_base(base_folders[path] / "model.safetensors")
+            scale_scores(module, info)
             adapted = {} if lora is None else add_lora(module, lora, saved.get("adapted"))
         except (TypeError, AttributeError, LookupError, RuntimeError, AssertionError) as cause:
             if trust:  # It may be a bug in the project, whose traceback helps.

@@ -83,10 +83,8 @@ class MetricAdapter:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The ``compute`` method")  # Counts arrive without a call of update().
             value = absent_classes.mean_over(self._present, self.metric) if self._present else self.metric.compute()
-        values = (
-            {f"{name}/{part}": item for part, item in value.items()} if isinstance(value, Mapping) else {name: value}
-        )
-        return {key: plain(item) for key, item in values.items()}
+        parts = value if isinstance(value, Mapping) else {"": value}
+        return {name if part == "" else f"{name}/{part}": plain(item) for part, item in parts.items()}
 
     def _parts(self) -> list[Any]:
         return list(self.metric.modules()) if isinstance(self.metric, torch.nn.Module) else [self.metric]

@@ -9,6 +9,8 @@ from framework.errors import ConfigError
 from framework.models.encoders.base import Encoded
 from framework.models.heads import Heads
 
+ENCODERS = ("table_encoder", "text_encoder", "image_encoder", "audio_encoder")
+
 
 class Composed(nn.Module):
     """A model of encoders and heads, any of which may be a user's own."""
@@ -17,9 +19,12 @@ class Composed(nn.Module):
 
     def _declare(self) -> None:
         """Say what it can stand, if all its parts can, and no subclass of a user's has a `forward` of its own."""
-        parts = [*(getattr(self, name, None) for name in ("image_encoder", "text_encoder")), *self.heads.values()]
+        parts = [*(getattr(self, name, None) for name in ENCODERS), *self.heads.values()]
         is_ours = all(part.forward.__module__.startswith("framework.") for part in (self, *parts) if part is not None)
-        self.graph_safe = self.channels_last = is_ours
+        self.graph_safe = (
+            is_ours and getattr(self, "audio_encoder", None) is None
+        )  # Each batch of sound has its own length.
+        self.channels_last = is_ours
 
 
 def encode(encoder: nn.Module, batch: Batch) -> Encoded:

@@ -95,10 +95,14 @@ class TransformersModel(nn.Module):
         return {"name": name, "needs": needs, "arguments": arguments}
 
     @property
-    def temperature(self) -> float | None:
-        """Of a model such as CLIP."""
-        scale = getattr(self.network, "logit_scale", None)
-        return float((-scale.detach()).exp()) if isinstance(scale, nn.Parameter) and not scale.is_meta else None
+    def _loss_arguments(self) -> dict[str, float]:
+        """Of a model such as CLIP or SigLIP: where its loss starts."""
+        found = {name: getattr(self.network, name, None) for name in ("logit_scale", "logit_bias")}
+        own = {
+            name: item.detach() for name, item in found.items() if isinstance(item, nn.Parameter) and not item.is_meta
+        }
+        temperature = {"temperature": float((-own.pop("logit_scale")).exp())} if "logit_scale" in own else {}
+        return temperature | {name: float(value) for name, value in own.items()}
 
     def forward(self, batch: Batch) -> dict[str, Any]:
         # A prediction has no targets, and a mixture's tasks differ in their entries.

@@ -1,38 +1,56 @@
 """Which optimizer each parameter belongs to, and in which group: by its rate, and by whether it decays."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from torch import nn
 
 from framework.errors import SettingError, suggest
+from framework.optim.layers import depths_below_top
 
 
 class Group(NamedTuple):
     owner: str  # Its key in `parameter_groups.lr`, or "".
     options: dict[str, Any]  # As an optimizer takes them.
+    scale: float = 1.0  # Of its rate, from `parameter_groups.layer_decay`.
+
+    def only(self, keeps: Callable[[nn.Parameter], bool]) -> "Group":
+        return self._replace(options=self.options | {"params": list(filter(keeps, self.options["params"]))})
 
 
 def parameter_groups(
-    model: nn.Module, others: Sequence[nn.Parameter], rates: Mapping[str, float], no_decay: bool
+    model: nn.Module,
+    others: Sequence[nn.Parameter],
+    rates: Mapping[str, float],
+    no_decay: bool,
+    layer_decay: float | None = None,
 ) -> list[Group]:
     """One group for each pair of rate and decay. The group with the optimizer's own settings, if any, is first."""
-    known = _names_in(model)
+    known = names_in(model)
     for name in rates.keys() - known:
         raise SettingError(f"parameter_groups.lr.{name}", f"the model has no such submodule. {suggest(name, known)}")
     in_norms = {
         id(p) for module in model.modules() if "Norm" in type(module).__name__ for p in module.parameters(False)
     }
-    groups: dict[tuple[str, bool], list[nn.Parameter]] = {}
+    depths = depths_below_top(model) if layer_decay else {}
+    groups: dict[tuple[str, int, bool], list[nn.Parameter]] = {}
     for name, parameter in (*model.named_parameters(), *(("", parameter) for parameter in others)):
-        owner = max((prefix for prefix in rates if f"{name}.".startswith(f"{prefix}.")), key=len, default="")
+        owner = max((prefix for prefix in rates if is_below(name, prefix)), key=len, default="")
         exempt = no_decay and (parameter.dim() <= 1 or id(parameter) in in_norms)
-        groups.setdefault((owner, exempt), []).append(parameter)
+        groups.setdefault((owner, depths.get(parameter, 0), exempt), []).append(parameter)
     return [
-        Group(owner, {"params": members} | ({"lr": rates[owner]} if owner else {}) | _decay(exempt))
-        for (owner, exempt), members in sorted(groups.items(), key=lambda item: item[0])
+        Group(
+            owner,
+            {"params": members} | ({"lr": rates[owner]} if owner else {}) | _decay(exempt),
+            (layer_decay or 1.0) ** depth,
+        )
+        for (owner, depth, exempt), members in sorted(groups.items(), key=lambda item: item[0])
     ]
+
+
+def is_below(name: str, part: str) -> bool:
+    return f"{name}.".startswith(f"{part}.")
 
 
 def _decay(exempt: bool) -> dict[str, Any]:
@@ -49,7 +67,7 @@ def claim_parameters(root: nn.Module, patterns: Mapping[str, Sequence[str]]) -> 
         key = f"optimizers.{optimizer}.modules"
         for pattern in own:
             if not (found := _matching(pattern, in_model) or _matching(pattern, outside)):
-                known = _names_in(model) | {name for name in _names_in(root) if not name.startswith("model")}
+                known = names_in(model) | {name for name in names_in(root) if not name.startswith("model")}
                 advice = "Leave it out." if pattern in known else suggest(pattern, known)
                 raise SettingError(key, f"'{pattern}' names no parameter of the model. {advice}")
             for name, parameter in found.items():
@@ -65,5 +83,5 @@ def _matching(pattern: str, parameters: Mapping[str, nn.Parameter]) -> dict[str,
     }
 
 
-def _names_in(module: nn.Module) -> set[str]:
+def names_in(module: nn.Module) -> set[str]:
     return {name for name, _ in (*module.named_modules(), *module.named_parameters())} - {""}

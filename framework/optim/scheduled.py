@@ -59,8 +59,11 @@ class ScheduledOptimizer:
 
     def rates(self) -> dict[str, float]:
         groups, prefix = self.optimizer.param_groups, "lr" if self.name == DEFAULT else f"lr/{self.name}"
-        own = {f"{prefix}/{owner}": _rate(group) for owner, group in zip(self.owners, groups, strict=False) if owner}
-        return {prefix: _rate(groups[0])} | own
+        rates = {prefix: _rate(groups[0])}
+        for owner, group in zip(self.owners, groups, strict=False):
+            if owner:  # Its first group is its highest layer.
+                rates.setdefault(f"{prefix}/{owner}", _rate(group))
+        return rates
 
     def clear_gradients(self) -> None:
         if type(self.optimizer).zero_grad is not Optimizer.zero_grad:

@@ -36,6 +36,13 @@ class Listed(NamedTuple):
     names: Sequence[str]
 
 
+class Summed(NamedTuple):
+    """A file whose content the dataset has summed up itself."""
+
+    name: str
+    content: str
+
+
 def take(files: Iterable[Any], samples: Mapping[str, str]) -> dict[str, Any]:
     """`samples` describes a few, for data whose files are unknown."""
     return {"format_version": FORMAT_VERSION, "files": [_entry(item) for item in files], "samples": dict(samples)}
@@ -64,7 +71,11 @@ def changed_since(folder: RunFolder) -> dict[str, Entry]:
     """Each change, with what is there now. It needs no dataset. Data that has been cleared away is no change."""
     changes = {}
     for before in read_json(folder.fingerprint).get("files", []):
-        if os.path.exists(before["path"]) and (change := _change(before, now := _entry(_subject(before)))):
+        if (
+            "summed" not in before
+            and os.path.exists(before["path"])
+            and (change := _change(before, now := _entry(_subject(before))))
+        ):
             changes[change] = now
     return changes
 
@@ -77,6 +88,8 @@ def _subject(entry: Entry) -> Any:
 
 
 def _entry(subject: Any) -> Entry:
+    if isinstance(subject, Summed):
+        return {"path": subject.name, "content": subject.content, "summed": True}
     if isinstance(subject, Listed):
         return {"path": str(subject.folder), "members": _members(*subject)}
     if not isinstance(subject, Folder) and not os.path.isdir(subject):

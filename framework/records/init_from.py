@@ -17,7 +17,8 @@ def inherited_words(settings: Checkpoint, folder: RunFolder) -> dict[str, Any]:
     if not settings.init_from:
         return {}
     info = _source_info(settings) or read_json(folder.record).get("info") or {}
-    return {name: info[name] for name in ("words", "characters") if name in info}
+    names = ("words", "characters", *["table_columns"] * (not settings.init_mapping))
+    return {name: info[name] for name in names if name in info}
 
 
 def recorded_decisions(config: Config) -> dict[str, Any] | None:

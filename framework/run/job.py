@@ -17,6 +17,7 @@ from framework.distributed.placement import find_placement
 from framework.factory.components import Components
 from framework.factory.datasets import Data, load_data
 from framework.factory.pretrained import decide
+from framework.factory.scales import with_scales
 from framework.factory.targets import with_target_kinds
 from framework.records.init_from import inherited_words, recorded_decisions
 from framework.records.result import Result, describe
@@ -62,11 +63,11 @@ class Job:
             world,
             seed=settings.training.seed,
             run_type=settings.run_type,
-            injected={**inherited, "data_dir": settings.env.data_dir},
+            injected={**inherited, "data_dir": settings.env.data_dir, "shard_cache_gb": settings.env.shard_cache_gb},
             pretrained=pretrained,
             saved_info=saved_info,
         )
-        return with_target_kinds(data, self.components) if data.readers else data
+        return with_target_kinds(with_scales(data, self.components), self.components) if data.readers else data
 
     def log_to(self, folder: RunFolder) -> None:
         self.teardown.enter_context(file_output(folder.logs / f"rank{self.coordinator.rank}.log"))

@@ -44,6 +44,10 @@ def _overview(data: Data, classes_shown: int) -> Iterator[str]:
     yield from data.builder._how_files_were_read()
     for task in data.first_batches.get("train", {}):
         info, train = info_of(data.info, task), data.readers["train"].dataset
+        if "target_std" in info:
+            scales = zip(info["target_names"], info["target_mean"], info["target_std"], strict=True)
+            shown: Any = (f"{name} (mean {mean:.4g}, deviation {deviation:.3g})" for name, mean, deviation in scales)
+            yield f"Targets{f' of {task}' * bool(task)}: {abridge(shown, classes_shown)}."
         if classes := _classes(info):
             counts: Any = info.get("class_counts") or _counts(train if task is None else train.part(task), len(classes))
             has_counts = isinstance(counts, list) and len(counts) == len(classes)
@@ -52,6 +56,8 @@ def _overview(data: Data, classes_shown: int) -> Iterator[str]:
 
 
 def _classes(info: Mapping[str, Any]) -> list[Any]:
+    if "target_names" in info:
+        return []
     classes, count = info.get("classes"), info.get("num_classes")
     return list(classes if isinstance(classes, list | tuple) else range(count) if type(count) is int else ())
 

@@ -24,12 +24,24 @@ from framework.factory.evaluators import build_evaluator, build_metrics, labelle
 from framework.factory.frozen import precompute_frozen
 from framework.factory.generation import describe_generation
 from framework.factory.layers import guard_batch_norm, refuse_renormalising
-from framework.factory.loaders import build_loader, keep_on_device, short_batches, slow_data_remedy
+from framework.factory.loaders import (
+    build_batch_transforms,
+    build_loader,
+    keep_on_device,
+    short_batches,
+    slow_data_remedy,
+)
 from framework.factory.model import build_train_module, refuse_untrained_tasks
 from framework.factory.optimizers import RunLength, build_optimizers
 from framework.factory.padding import advise_on_padding
 from framework.factory.speed import choose_recorder
-from framework.factory.trainers import build_callbacks, build_early_stopping, build_runner, refuse_watching_without_val
+from framework.factory.trainers import (
+    build_callbacks,
+    build_early_stopping,
+    build_runner,
+    build_thawing,
+    refuse_watching_without_val,
+)
 from framework.metrics.adapter import MetricAdapter
 from framework.records import fingerprint, resume
 from framework.records.evaluation_plan import find_weights
@@ -169,7 +181,9 @@ class TrainingRun:
         advise_on_padding(data, train_module.model, settings, world, has_graphs=recorder is not None)
         keep_decoded_images(data.readers, settings, world, job.teardown)
         keep_on_device(data.readers.values(), settings, world, job.teardown)
-        loader = build_loader(data.readers["train"], settings, backend, training=True)
+        transforms = build_batch_transforms(job.components, data.info, settings)
+        loader = build_loader(data.readers["train"], settings, backend, training=True, transforms=transforms)
+        thawing = build_thawing(job.components, train_module, backend)
         state = self._build_state(train_module, data, metrics, loader.updates_per_epoch, backend)
         if "val" not in scored:
             refuse_watching_without_val(state.early_stopping, state.optimizers)
@@ -198,6 +212,7 @@ class TrainingRun:
             data_wait=DataWait(self._coordinator, slow_data_remedy(data.readers["train"], settings, world)),
             coordinator=self._coordinator,
             started_at=self._config.started_at,
+            thawing=thawing,
         )
 
     def _build_state(
@@ -281,7 +296,9 @@ class TrainingRun:
             f"Workers: {world_size}, nodes: {world.placement.nodes}, backend: {type(backend).__name__.lower()}, "
             f"device: {world.device.type}, threads a worker: {torch.get_num_threads()}."
         )
-        warn_of_layout_dependence(train_module, self._config.settings.training, world_size)
+        transforms = self._job.components.group("batch_transforms").values()
+        has_own = any(not entry.path.startswith("framework.") for entry in transforms)
+        warn_of_layout_dependence(train_module, self._config.settings.training, world_size, has_own)
 
     def _finish(self, results: dict[str, Any]) -> None:
         assert self._status

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Collection
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from framework.optim.optimizers import Optimizers
 from framework.step.loss_log import MicroBatchLoss
 from framework.step.train_module import Scales, Sums, TrainModule
 from framework.step.transfer import Transfer
+from framework.step.two_passes import after_first_pass, pair_losses
 from framework.utils.devices import send
 from framework.utils.process_state import scratch_buffers
 from framework.utils.seeding import key, seed_all
@@ -65,9 +66,9 @@ class StepRunner:
             self.train_module.counts(batch, len(item.indices), local_batch.size, names)
             for item, batch in zip(real, batches, strict=False)
         ]
-        sums = self._accumulate(
-            update, local_batch.micro_batches, batches, self._scales(names, counts, local_batch.size)
-        )
+        scales, micro_batches = self._scales(names, counts, local_batch.size), local_batch.micro_batches
+        with self._first_pass(update, micro_batches, batches, scales):
+            sums = self._accumulate(update, micro_batches, batches, scales)
         self.backend.finish_backward()
         return [
             MicroBatchLoss(update, item.number, item.unread_ids, *totals)
@@ -84,6 +85,18 @@ class StepRunner:
 
     def close(self) -> None:
         """Let go of what is held on the device."""
+
+    def _first_pass(
+        self, update: int, micro_batches: list[MicroBatch], batches: list[Batch], scales: Scales
+    ) -> AbstractContextManager[None]:
+        if not (losses := pair_losses(self.train_module, micro_batches, scales)):
+            return nullcontext()
+
+        def run(turn: int) -> None:
+            self._seed_pass(update, micro_batches[turn])
+            self.train_module(batches[turn], self._device.type, len(micro_batches[turn].indices), scales, self._phase)
+
+        return after_first_pass(self.train_module, losses, micro_batches, run)
 
     def _accumulate(
         self, update: int, micro_batches: list[MicroBatch], batches: list[Batch], scales: Scales

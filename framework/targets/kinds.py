@@ -16,6 +16,6 @@ def info_of(info: Mapping[str, Any], task: str | None) -> Mapping[str, Any]:
 
 def kind_of(info: Mapping[str, Any]) -> TargetKind:
     if info.get("real_targets"):
-        return RealValues()
+        return RealValues(info.get("target_names") or ())
     kind = MultiLabel if info.get("multi_label") else Answers if info.get("soft_targets") else OneClass
     return kind(info.get("classes") or ())

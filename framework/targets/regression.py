@@ -8,16 +8,27 @@ from torch import Tensor
 
 
 class RealValues:
-    """The scores are the prediction, so nothing is decoded."""
+    """The scores are the prediction. `names` are those of the targets' columns."""
+
+    role = "numbers"
+
+    def __init__(self, names: Sequence[str] = ()) -> None:
+        self.names = list(names)
 
     def encode(self, cell: Sequence[str]) -> Tensor:
         return torch.tensor([float(value) for value in cell])
 
     def info(self) -> dict[str, Any]:
-        return {"real_targets": True}
+        """A model makes a score for each target as it would for each class."""
+        named = {"target_names": self.names, "num_targets": len(self.names), "num_classes": len(self.names)}
+        return {"real_targets": True} | (named if self.names else {})
 
     def decode(self, scores: Any) -> dict[str, list[Any]]:
-        return {}
+        if not self.names or not isinstance(scores, Tensor) or scores.numel() != len(scores) * len(self.names):
+            return {}
+        columns = scores.reshape(len(scores), -1).T.tolist()
+        names = [f"prediction({name})" for name in self.names] if len(columns) > 1 else ["prediction"]
+        return dict(zip(names, columns, strict=True))
 
     def probabilities(self, scores: Tensor) -> dict[Any, Tensor]:
         return {}

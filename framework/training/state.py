@@ -109,7 +109,7 @@ class TrainingState:
         self._check_stream(metadata["stream_world_size"])
         if not forced:
             self._check_data(metadata["data_facts"])
-        for key in ("classes", "words", "characters"):
+        for key in ("classes", "words", "characters", "table_columns"):
             if metadata["data_facts"].get(key) != self.data_facts.get(key) and forced:
                 log.warning(f"The dataset's {key} have changed, and the weights still stand for the earlier ones.")
         shapes = {name: shape_of(value) for name, value in metadata["weights"].items()}

@@ -19,6 +19,7 @@ from framework.training.early_stop import watched_value
 from framework.training.first_update import FirstUpdateCheck
 from framework.training.reporting import Reporter
 from framework.training.state import TrainingState
+from framework.training.thawing import Thawing
 from framework.utils.console import log
 from framework.utils.seeding import key, seed_all
 
@@ -41,6 +42,7 @@ class Trainer:
     data_wait: DataWait
     coordinator: Coordinator
     started_at: float
+    thawing: Thawing | None = None
     validations: dict[int, dict[str, Any]] = field(default_factory=dict)  # The latest and the best, by update.
     _unsaved: bool = False
     _save_due: bool = False
@@ -102,6 +104,8 @@ class Trainer:
         run = callbacks.state
         run.update, run.epoch = progress.update + 1, progress.epoch
         run.batches = [micro_batch.batch for micro_batch in local_batch.micro_batches if not micro_batch.filler]
+        if self.thawing:
+            self.thawing.before_update(progress.epoch, progress.batch_in_epoch == 0)
         if progress.batch_in_epoch == 0:
             self._call_keyed("on_epoch_start")
         before_step = callbacks.before_step if callbacks.has("before_step") else None

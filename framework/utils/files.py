@@ -133,13 +133,6 @@ def is_url(text: object) -> bool:
     return isinstance(text, str) and bool(re.match(r"[A-Za-z][A-Za-z0-9+.-]+://", text))
 
 
-def refuse_urls(paths: Mapping[str, object]) -> None:
-    """For a constructor's arguments. `Path` would take s3://bucket for a local folder called 's3:'."""
-    for name, value in paths.items():
-        if is_url(value):
-            raise ValueError(f"{name} is a URL, {value}. Download or mount the data, and name its path.")
-
-
 def walk(root: Path) -> Iterator[tuple[Path, list[str]]]:
     """Each folder with its files, less what systems and file servers keep there for themselves."""
 

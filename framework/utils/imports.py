@@ -15,6 +15,7 @@ _INSTALLERS = {
     "horovod": "tools/install-horovod PYTHON, in a clone of Lockstep. pip alone cannot build it for today's torch.",
     "torch_xla": "pip install torch==2.9.0 torchvision==0.24.0 torch_xla==2.9.0",
     "deepspeed": "pip install 'deepspeed>=0.20.3,<0.21'",
+    **dict.fromkeys(("soundfile", "soxr"), "pip install soundfile soxr"),
     "easy_vqa": "pip install easy-vqa",
 }
 

@@ -62,7 +62,8 @@ class Verification:
         settings = self._settings = config.settings.training
         # Fixed micro-batches for all trials, so that what they leave of a difference is a fault and not a known limit.
         pinned = settings.micro_batch_size or -(-settings.batch_size // workers)
-        self._micro = None if settings.sync_batchnorm or _has_loss_across_ranks(components) else pinned
+        cannot_accumulate = settings.sync_batchnorm or (settings.compile and _has_loss_across_ranks(components))
+        self._micro = None if cannot_accumulate else pinned
         with experiment_scope(config):
             devices.choose(settings.device)
         gpus = devices.count(settings.device)

@@ -7,9 +7,9 @@ from typing import Any, Literal, NamedTuple
 from framework.data.chat.messages import Images, UnknownRole, as_content, as_images, as_messages
 from framework.data.checks.problems import Kind, Problems
 from framework.data.processors.chat_template import Message
-from framework.data.tables.cells import as_id, as_split, as_text
+from framework.data.tables.cells import as_id, as_split, as_text, folded
 from framework.data.tables.checks import DUPLICATE_ID
-from framework.data.tables.columns import BAD_CELL, folded
+from framework.data.tables.columns import BAD_CELL
 from framework.data.tables.rows import Layout, Records
 from framework.errors import abridge
 

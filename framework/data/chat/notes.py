@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 import pyarrow.compute as pc
 
-from framework.data.tables.columns import folded
+from framework.data.tables.cells import folded
 from framework.data.tables.table import Split, Table
 from framework.errors import abridge
 from framework.utils.console import log

@@ -41,6 +41,10 @@ def image_problems(count: int, source: Source, max_value: float | None) -> Itera
             yield some[0], UNKNOWN_RANGE, f"{reason}, in the {len(some)} of {len(numbers):,} such that were read"
 
 
+def image_problem(source: Callable[[], Path | bytes]) -> str | None:
+    return _header(lambda _: source(), 0)[1]
+
+
 def in_threads(count: int, function: Callable[[int], T]) -> Iterator[T]:
     def some(start: int) -> list[T]:
         return [function(number) for number in range(start, min(start + _FILES_A_TASK, count))]

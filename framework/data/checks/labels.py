@@ -45,10 +45,20 @@ def why_no_classes(counts: Counts, column: str, separators: str) -> str | None:
         return f"'{column}' joins classes, as in '{joined:.40}'. {several}"
     numbers = [name for name in counts if _REAL_NUMBER.fullmatch(name)]
     if len(numbers) > max(_MOST_GRADES, len(counts) / 2):
-        return f"'{column}' holds real numbers, such as {abridge(numbers, 3)}. They need a regression, or a few bins"
+        return (
+            f"'{column}' holds real numbers, such as {abridge(numbers, 3)}. To predict them, set objective=regression"
+        )
     if samples >= _FEWEST_JUDGED and (alone := sum(count == 1 for count in counts.values())) > samples / 2:
         return f"{alone:,} of {samples:,} rows have a '{column}' that no other has, as ids, amounts and free text do"
     return None
+
+
+def are_amounts(counts: Counts) -> bool:
+    """Many whole numbers that do not count classes from 0 or 1."""
+    if len(counts) <= _MOST_GRADES or not all(re.fullmatch(r"-?[0-9]{1,18}", name) for name in counts):
+        return False
+    numbers = sorted(map(int, counts))
+    return numbers[0] not in (0, 1) or numbers[-1] - numbers[0] >= len(numbers)
 
 
 def why_not_split(counts: Counts, column: str) -> str | None:

@@ -7,6 +7,7 @@ import unicodedata
 from collections.abc import Collection
 from pathlib import Path
 
+from framework.data.remote.copies import fetch_named
 from framework.errors import abridge
 from framework.utils.files import is_url
 
@@ -34,6 +35,8 @@ class FileFinder:
             raise ValueError("it cannot be a file's name") from None
         if re.match(r"[A-Za-z]:[\\/]|\\\\\w", name):
             raise ValueError("it starts with a Windows drive. Write it from the folder that holds the files")
+        if fetch_named(self._folder, name):
+            return self._folder / name
         path = Path()
         for part in Path(name.replace("\\", "/")).parts:
             path /= self._spelling(self._folder / path, part)

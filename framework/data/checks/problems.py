@@ -1,6 +1,6 @@
 """All that is wrong with a dataset's files, reported at once."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +11,7 @@ from framework.utils.files import write_text
 
 SHOWN = 5  # Of each kind.
 _KEPT = 100_000
+PLACES_A_PART = 2**36
 
 
 class Origin(NamedTuple):
@@ -18,10 +19,14 @@ class Origin(NamedTuple):
 
     name: str
     unit: str = "line"
+    parts: Sequence[Sequence[str]] = ()  # Of several files, each one's name and unit. A place then says which.
 
     def at(self, number: int | None) -> str:
         if number is None:
             return self.name
+        if self.parts:
+            name, unit = self.parts[number // PLACES_A_PART]
+            return Origin(name, unit).at(number % PLACES_A_PART)
         return f"{self.name}:{number}" if self.unit == "line" else f"{self.name}, {self.unit} {number}"
 
 

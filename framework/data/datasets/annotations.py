@@ -6,17 +6,17 @@ from pathlib import Path
 
 from framework.data.builder import SPLITS
 from framework.data.checks.problems import Problems
+from framework.data.remote import copies
 from framework.data.tables.named_columns import NamedColumns
 from framework.data.tables.records import read_records
 from framework.data.tables.rows import Layout, Row, Source
-from framework.utils.files import refuse_urls
 
 
 @dataclass(kw_only=True, eq=False)
 class Annotations(NamedColumns):
     """JSONL, JSON, CSV, TSV or Parquet, with a row for each sample. Every path here may be relative to `root`.
 
-    The paths in a file start from `images` and `features`, or else from the file's own folder.
+    The paths in a file start from `images`, `features` and `audio`, or else from the file's own folder.
     """
 
     train: str
@@ -25,14 +25,19 @@ class Annotations(NamedColumns):
     root: str = "."
     images: str | None = None
     features: str | None = None
+    audio: str | None = None
     quotes: bool | None = None
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        refuse_urls({name: getattr(self, name) for name in (*SPLITS, "root", "images", "features")})
+    def prepare_data(self) -> None:
+        self._fetch()
+        super().prepare_data()
 
     def sources(self) -> dict[str, Source]:
         return {split: self._source(self._path(name)) for split in SPLITS if (name := getattr(self, split))}
+
+    def _fetch(self) -> None:
+        for name in {getattr(self, split) or self.train for split in self.needed_splits}:
+            copies.fetch(self.data_dir, self.root, name)
 
     def _source(self, path: Path) -> Source:
         columns = self._columns()
@@ -40,8 +45,10 @@ class Annotations(NamedColumns):
         def read(layout: Layout, problems: Problems) -> Iterator[Row]:
             return columns.rows(read_records(path, columns.score, self.quotes, layout, problems), layout, problems)
 
-        images, features = (self._path(name) if name else path.parent for name in (self.images, self.features))
-        return Source(str(path), read, [path], images, features, self._options | {"quotes": self.quotes})
+        images, features, audio = (
+            self._path(own) if own else path.parent for own in (self.images, self.features, self.audio)
+        )
+        return Source(str(path), read, [path], images, features, self._options | {"quotes": self.quotes}, audio)
 
     def _path(self, name: str) -> Path:
-        return Path(self.root).expanduser() / Path(name).expanduser()
+        return copies.local_path(self.data_dir, self.root, name)

@@ -24,6 +24,7 @@ from framework.data.processors.chat import ChatProcessor
 from framework.data.processors.chat_template import TRANSCRIPT, TemplateError
 from framework.data.processors.image import ImageProcessor
 from framework.data.processors.text_format import TextFormat
+from framework.data.remote import copies
 from framework.data.tables.from_tables import FromTables
 from framework.data.tables.notes import column_note
 from framework.data.tables.records import READ_ERRORS, read_records, reason_of
@@ -31,7 +32,6 @@ from framework.data.tables.rows import Layout, Source
 from framework.data.tables.table import Split
 from framework.errors import SettingError, abridge
 from framework.records.fingerprint import Listed
-from framework.utils.files import refuse_urls
 
 _COCO_CAPTIONS = re.compile(r"captions_(\w+20\d\d)\.json(\.gz)?")
 
@@ -55,7 +55,6 @@ class Chat(TokenBuilder, FromTables):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        refuse_urls({name: getattr(self, name) for name in (*SPLITS, "root", "images")})
         if self.image_options and not self._needs.get("own_images"):
             raise ValueError("image_options is for a pretrained model's own processor. Use image_processor.")
         if self.image_processor and not self._needs.get("image_tokens"):
@@ -65,6 +64,9 @@ class Chat(TokenBuilder, FromTables):
             self.image_processor.suit(self.model_needs.get("image", {}))
 
     def prepare_data(self) -> None:
+        template = [self.template] * self._names_template_file
+        for name in {*(getattr(self, split) or self.train for split in self.needed_splits), *template}:
+            copies.fetch(self.data_dir, self.root, str(name))
         try:
             if self._needs.get("own_images") and self._checker.encoder.chat_template in (None, TRANSCRIPT):
                 raise SettingError("dataset.template", "a vision-language model needs one that writes its image token.")
@@ -169,7 +171,7 @@ class Chat(TokenBuilder, FromTables):
         return Source(str(path), read, [path], images, images, options)
 
     def _path(self, name: str) -> Path:
-        return Path(self.root).expanduser() / Path(name).expanduser()
+        return copies.local_path(self.data_dir, self.root, name)
 
     @cached_property
     def _cache(self) -> ChatCache:

@@ -1,4 +1,4 @@
-"""Which images of a folder belong to which split and class."""
+"""Which images or sounds of a folder belong to which split and class."""
 
 import os
 import re
@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from framework.data.builder import SPLIT_NAMES
-from framework.data.processors.image_io import SUFFIXES
+from framework.data.processors import audio_io, image_io
 from framework.errors import DataError, abridge
 from framework.utils.files import walk
 
@@ -19,6 +19,17 @@ _TO_CONVERT = {".heic", ".heif", ".jxl", ".dng", ".cr2", ".cr3", ".nef", ".arw",
 _UNLABELLED = ("unknown", "unlabeled", "unlabelled", "images")  # torchvision's reader insists on a folder.
 
 
+class Media(NamedTuple):
+    name: str
+    suffixes: Collection[str]
+    to_convert: Collection[str]
+    remedy: str
+
+
+IMAGES = Media("images", image_io.SUFFIXES, _TO_CONVERT, "Convert HEIC, raw and other such images to JPEG or PNG.")
+SOUNDS = Media("sounds", audio_io.SUFFIXES, audio_io.TO_CONVERT, "Convert M4A and other such sounds to FLAC or WAV.")
+
+
 class File(NamedTuple):
     name: str  # As if the archive had been unpacked with no extra folder. Its hash decides whether it is held out.
     path: str  # Below the root.
@@ -26,17 +37,18 @@ class File(NamedTuple):
 
 
 def find_splits(
-    root: Path, named: Mapping[str, str], classes: Collection[str], warnings: list[str]
+    root: Path, named: Mapping[str, str], classes: Collection[str], warnings: list[str], media: Media = IMAGES
 ) -> tuple[dict[str, list[File]], bool]:
     """Each split's files, and whether splits have folders. `named` gives those, where the config does."""
     if named:
         folders = {split: Path(name).expanduser().parts for split, name in named.items()}
         found = {
-            split: _images_in(root.joinpath(*folder), f"dataset.{split}", warnings) for split, folder in folders.items()
+            split: files_in(root.joinpath(*folder), f"dataset.{split}", warnings, media)
+            for split, folder in folders.items()
         }
         has_folders = folders != {"train": ()}
     else:
-        wrapper, paths = _unwrapped(_images_in(root, "dataset.root", warnings), classes, SPLIT_NAMES)
+        wrapper, paths = _unwrapped(files_in(root, "dataset.root", warnings, media), classes, SPLIT_NAMES)
         if has_folders := bool(tops := _split_folders(root.joinpath(*wrapper), paths)):
             folders = {split: (*wrapper, top) for top, split in tops.items()}
             found = {split: [path[1:] for path in paths if path[0] == top] for top, split in tops.items()}
@@ -52,29 +64,29 @@ def find_splits(
     return splits, has_folders
 
 
-def _images_in(folder: Path, key: str, warnings: list[str]) -> list[Parts]:
+def files_in(folder: Path, key: str, warnings: list[str], media: Media) -> list[Parts]:
     if not folder.is_dir():
         remedy = "Unpack it." if folder.is_file() else "Name one with a subfolder for each class."
         raise DataError(f"{key}: {folder.resolve()} is not a folder. {remedy}")
     others: Counter[str] = Counter()
-    paths = sorted(_image_paths(folder, others))
+    paths = sorted(_paths(folder, media.suffixes, others))
     kinds = abridge(f"{count} {suffix}" for suffix, count in others.most_common())
-    remedy = " Convert HEIC, raw and other such images to JPEG or PNG." * bool(others.keys() & _TO_CONVERT)
+    remedy = f" {media.remedy}" * bool(others.keys() & media.to_convert)
     remedy += " Those in iCloud must be downloaded first." * (".icloud" in others)
     if not paths:
-        has = f"only {kinds}.{remedy}" if others else f"of {abridge(sorted(SUFFIXES))}."
-        raise DataError(f"{key}: {folder.resolve()} holds no images, {has}")
+        has = f"only {kinds}.{remedy}" if others else f"of {abridge(sorted(media.suffixes))}."
+        raise DataError(f"{key}: {folder.resolve()} holds no {media.name}, {has}")
     if others:
-        warnings.append(f"{folder}: left out files that are not images of a known kind: {kinds}.{remedy}")
+        warnings.append(f"{folder}: left out files that are not {media.name} of a known kind: {kinds}.{remedy}")
     return paths
 
 
-def _image_paths(root: Path, others: Counter[str]) -> Iterator[Parts]:
+def _paths(root: Path, suffixes: Collection[str], others: Counter[str]) -> Iterator[Parts]:
     try:
         for folder, names in walk(root):
             parts = folder.relative_to(root).parts
             for name in names:
-                if (suffix := os.path.splitext(name)[1].lower()) in SUFFIXES:
+                if (suffix := os.path.splitext(name)[1].lower()) in suffixes:
                     yield (*parts, name)
                 else:
                     others[suffix or name] += 1

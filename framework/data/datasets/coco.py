@@ -10,11 +10,11 @@ from typing import Any
 
 from framework.data.builder import SPLITS
 from framework.data.checks.problems import Kind, Origin, Problems
+from framework.data.remote import copies
 from framework.data.tables.builder import TableBuilder
 from framework.data.tables.cells import as_text
 from framework.data.tables.records import READ_ERRORS, open_text, reason_of
 from framework.data.tables.rows import Layout, Records, Row, Source
-from framework.utils.files import refuse_urls
 
 _NOT_OFFICIAL = Kind("Files that are missing or not in the official layout", "Unpack the downloads in dataset.root.")
 
@@ -25,9 +25,9 @@ class _Official(TableBuilder):
     images: str | None = None
     features: str | None = None
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        refuse_urls({name: getattr(self, name) for name in ("root", "images", "features")})
+    def prepare_data(self) -> None:
+        copies.fetch(self.data_dir, self.root)
+        super().prepare_data()
 
     def sources(self) -> dict[str, Source]:
         return {split: self._subset(name) for split in SPLITS if (name := getattr(self, split))}
@@ -37,7 +37,7 @@ class _Official(TableBuilder):
 
     def _file(self, name: str) -> Path:
         """Unpacking a download may or may not make a folder."""
-        root = Path(self.root).expanduser()
+        root = self._folder(None)
         places = [root / folder / (name + ending) for folder in ("", "annotations", "vqa") for ending in ("", ".gz")]
         return next((path for path in places if path.is_file()), places[0])
 
@@ -49,7 +49,7 @@ class _Official(TableBuilder):
         return Source(str(files[0]), read, files, self._folder(self.images), self._folder(self.features))
 
     def _folder(self, name: str | None) -> Path:
-        return Path(self.root).expanduser() / Path(name or "").expanduser()
+        return copies.local_path(self.data_dir, self.root, name or "")
 
 
 @dataclass(kw_only=True, eq=False)

@@ -18,10 +18,11 @@ from framework.data.datasets.class_folders import File, find_splits
 from framework.data.processors.image import ImageProcessor
 from framework.data.processors.image_io import SUFFIXES
 from framework.data.processors.image_reader import ImageReader
+from framework.data.remote import copies
 from framework.records.fingerprint import Folder
 from framework.targets.classes import in_order_of
 from framework.utils.console import log
-from framework.utils.files import refuse_urls, remember
+from framework.utils.files import is_url, remember
 from framework.utils.seeding import key
 
 _BAD_FILE = replace(BAD_IMAGE, remedy="Replace or remove them.")
@@ -49,16 +50,22 @@ class ImageFolder(DatasetBuilder):
     ) -> None:
         check_fractions(val_fraction, test_fraction)
         self._named = {split: name for split, name in (("train", train), ("val", val), ("test", test)) if name}
-        refuse_urls({"root": root, **self._named})
+        self._places = [copies.joined(root, name) for name in self._named.values() or [""]]
+        self._named = {
+            split: str(copies.local_path(data_dir, name).absolute()) if is_url(name) else name
+            for split, name in self._named.items()
+        }
         if self._named and not train:
             raise ValueError("with val or test, name the training folder in train too.")
-        self._root, self._given_classes, self._data_dir = Path(root).expanduser(), classes, data_dir
+        self._root, self._given_classes, self._data_dir = copies.local_path(data_dir, root), classes, data_dir
         self._fractions, self._needs = {"val": val_fraction, "test": test_fraction}, model_needs or {}
         self._warnings: list[str] = []
         self._processor = image_processor or ImageProcessor()
         self._processor.suit(self._needs.get("image", {}))
 
     def prepare_data(self) -> None:
+        for place in self._places:
+            copies.fetch(self._data_dir, place)
         problems, cache = (
             Problems(f"the images in {self._root}"),
             self._data_dir and Path(self._data_dir, "annotations"),

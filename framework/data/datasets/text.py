@@ -18,15 +18,16 @@ from framework.data.chat.builder import TokenBuilder
 from framework.data.checks.problems import Origin, Problems
 from framework.data.processors.chat import ChatProcessor
 from framework.data.processors.text_format import TextFormat
+from framework.data.remote import copies
 from framework.data.tables.cache import stamp
-from framework.data.tables.cells import as_text
-from framework.data.tables.columns import BAD_CELL, folded
+from framework.data.tables.cells import as_text, folded
+from framework.data.tables.columns import BAD_CELL
 from framework.data.tables.records import NOT_UTF8, READ_ERRORS, UNREADABLE, kind_of, open_text, read_records, reason_of
 from framework.data.tables.rows import Layout
 from framework.data.tables.splitting import fractions_for
 from framework.errors import DataError, SettingError, abridge
 from framework.utils.console import log
-from framework.utils.files import read_json, refuse_urls, replacing, visible_files, write_json
+from framework.utils.files import read_json, replacing, visible_files, write_json
 
 Files = str | list[str]
 
@@ -47,12 +48,13 @@ class Text(TokenBuilder):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        refuse_urls({"root": self.root} | {split: name for split in SPLITS for name in self._names(split)})
         if self._needs.get("seq2seq"):
             raise ValueError("plain text is for a causal model. Give a seq2seq model pairs, with dataset=chat.")
 
     def prepare_data(self) -> None:
         for home in self._homes:
+            for name in self._names(home):
+                copies.fetch(self.data_dir, self.root, name)
             if not (path := self._tokens_file(home)).exists():
                 log.info(f"Tokenizing {abridge(self._files(home), 3)}")
                 self._tokenize(home, path)
@@ -94,7 +96,7 @@ class Text(TokenBuilder):
     def _files(self, split: str) -> list[Path]:
         files: list[Path] = []
         for name in self._names(split):
-            path = Path(self.root).expanduser() / Path(name).expanduser()
+            path = copies.local_path(self.data_dir, self.root, name)
             matches = [path] if path.exists() else map(Path, sorted(glob.glob(str(path), recursive=True)))
             found = [file for own in matches for file in (sorted(visible_files(own)) if own.is_dir() else [own])]
             if not found:

@@ -5,8 +5,10 @@ from collections.abc import Generator, Iterator
 from itertools import count
 from typing import NamedTuple, Protocol
 
+from framework.contracts import Batch
 from framework.data.loading.batches import LocalBatch, MicroBatch, SampleReader, with_fillers
 from framework.data.loading.sampler import MicroBatchSplitter, Sampler
+from framework.data.loading.transforms import BatchTransforms
 from framework.data.loading.workers import WorkerPool
 
 
@@ -31,8 +33,15 @@ class DataLoader(Protocol):
 class IndexedLoader:
     """For a dataset with a length: any batch can be read at once, with nothing replayed."""
 
-    def __init__(self, reader: SampleReader, sampler: Sampler, splitter: MicroBatchSplitter, pool: WorkerPool) -> None:
-        self._read, self._pool = functools.partial(_read_local_batch, reader, sampler, splitter), pool
+    def __init__(
+        self,
+        reader: SampleReader,
+        sampler: Sampler,
+        splitter: MicroBatchSplitter,
+        pool: WorkerPool,
+        transforms: BatchTransforms | None = None,
+    ) -> None:
+        self._read, self._pool = functools.partial(_read_local_batch, reader, sampler, splitter, transforms), pool
         self.updates_per_epoch = sampler.updates_per_epoch
 
     def local_batches(self, start: Position, epochs: int | None) -> Generator[LocalBatch, None, None]:
@@ -56,13 +65,24 @@ def _produce_again(
     return (read(1 + turn % updates) for turn in count(worker, workers))
 
 
-def _read_local_batch(reader: SampleReader, sampler: Sampler, splitter: MicroBatchSplitter, update: int) -> LocalBatch:
+def _read_local_batch(
+    reader: SampleReader,
+    sampler: Sampler,
+    splitter: MicroBatchSplitter,
+    transforms: BatchTransforms | None,
+    update: int,
+) -> LocalBatch:
     epoch, samples, draws, ends_epoch = sampler.batch(update)
 
+    def read(span: slice) -> Batch:
+        indices = samples[span].tolist()
+        return reader.read_batch(indices, epoch, indices if draws is samples else draws[span])
+
     def read_micro_batch(number: int, span: range) -> MicroBatch:
-        indices = samples[span.start : span.stop].tolist()
-        own = indices if draws is samples else draws[span.start : span.stop]
-        return MicroBatch(number, reader.read_batch(indices, epoch, own), indices)
+        batch, before = read(own := slice(span.start, span.stop)), (span.start - 1) % len(samples)
+        if transforms:
+            batch = transforms(batch, lambda: read(slice(before, before + 1)), (update,), number)
+        return MicroBatch(number, batch, samples[own].tolist())
 
     spans = splitter.split(len(samples))
     micro_batches = [read_micro_batch(number, span) for number, span in splitter.own(spans).items()]

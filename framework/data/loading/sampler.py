@@ -1,5 +1,6 @@
 """Which samples each update sees, and how they are split into micro-batches. Nothing here keeps state."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple, Protocol
@@ -11,6 +12,8 @@ from framework.utils.seeding import key, mix
 
 _BLOCK = 8192  # Positions computed at once: enough to hide NumPy's cost a call, and independent of the dataset's size.
 _ROUNDS = 8
+
+Shuffle = Callable[[NDArray[np.int64], int, int], NDArray[np.int64]]  # From positions, the seed and the epoch.
 
 
 class SampledBatch(NamedTuple):
@@ -38,9 +41,11 @@ class BatchSampler:
         seed: int | None,
         weights: NDArray[np.float64] | None = None,
         drop_last: bool = False,
+        shuffle: Shuffle | None = None,
     ) -> None:
         """Without a `seed`, samples keep their order. With `weights`, they are drawn with replacement."""
         self.num_samples, self.batch_size, self._seed = num_samples, batch_size, seed
+        self._shuffle = shuffle
         self._end = num_samples - num_samples % batch_size * drop_last
         self.updates_per_epoch = -(-self._end // batch_size)
         self._cumulative = None if weights is None else np.cumsum(weights)
@@ -68,6 +73,8 @@ class BatchSampler:
     def _draw(self, epoch: int, positions: NDArray[np.int64]) -> NDArray[np.int64]:
         if self._seed is None:
             return positions
+        if self._cumulative is None and self._shuffle:
+            return self._shuffle(positions, self._seed, epoch)
         if self._cumulative is None:
             return permute(positions, self.num_samples, key(self._seed, "order", epoch))
         bits = mix(mix(positions.astype(np.uint64)) + np.uint64(key(self._seed, "draw", epoch)))

@@ -9,9 +9,11 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
+from framework.contracts import Batch
 from framework.data.loading.batches import LocalBatch, MicroBatch, SampleReader, summarise, with_fillers
 from framework.data.loading.loaders import Position
 from framework.data.loading.sampler import MicroBatchSplitter
+from framework.data.loading.transforms import BatchTransforms
 from framework.data.loading.workers import WorkerPool
 from framework.distributed.backends.base import Backend
 from framework.errors import DataError
@@ -52,6 +54,7 @@ class StreamReader:
     batch_size: int
     splitter: MicroBatchSplitter
     sharded: bool  # Each rank has a stream of its own, rather than its part of every batch of one stream.
+    transforms: BatchTransforms | None = None
 
     def produce(
         self, start: Position, epochs: int | None, again: bool, worker: int, workers: int
@@ -98,7 +101,14 @@ class StreamReader:
     ) -> MicroBatch:
         positions = range(offset + span.start, offset + min(span.stop, len(chunk)))
         items = [self._finish(chunk[position - offset], epoch, shard, position) for position in positions]
-        return MicroBatch(number, self.reader.join(items), list(positions))
+        batch, before = self.reader.join(items), (span.start - 1) % len(chunk)
+
+        def previous() -> Batch:
+            return self.reader.join([self._finish(chunk[before], epoch, shard, offset + before)])
+
+        if self.transforms:
+            batch = self.transforms(batch, previous, (epoch, shard, offset), number)
+        return MicroBatch(number, batch, list(positions))
 
     def _finish(self, item: Any, epoch: int, shard: int, position: int) -> Any:
         self.reader.seed_for(epoch, shard, position, "process")

@@ -66,13 +66,13 @@ class ImageProcessor:
             self._preset = Preset(**wanted["preset"]).at(self._values["size"]) if is_open else None
 
     def __call__(self, image: Any, training: bool = False) -> dict[str, Tensor]:
-        """`image` is a path or a Pillow image."""
-        if not isinstance(image, str | os.PathLike | Image.Image):
+        """`image` is a path, a file's bytes or a Pillow image."""
+        if not isinstance(image, str | os.PathLike | bytes | Image.Image):
             raise DataError(f"An image must be a path or a Pillow image, not {type(image).__name__}.")
         if isinstance(image, Image.Image):
             image = upright_rgb(image, self.max_value)
         else:
-            image = self._read(Path(image), None, training)
+            image = self._read(image if isinstance(image, bytes) else Path(image), None, training)
         return self._normalised(self._pixels(image, training))
 
     def _read(self, source: Path | bytes, sample_id: object, training: bool) -> Image.Image:

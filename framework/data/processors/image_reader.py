@@ -22,11 +22,12 @@ class ImageReader:
     processor: Any
     training: bool
     always_tells_training: bool = False  # A table gives a processor of another class the image alone.
+    may_keep: bool = True
     kept: SharedArrays | None = None
 
     @property
     def can_keep(self) -> bool:
-        return type(self.processor) is ImageProcessor
+        return self.may_keep and type(self.processor) is ImageProcessor
 
     @property
     def is_fixed(self) -> bool:

@@ -13,6 +13,7 @@ from framework.config.run_hash import digest
 from framework.data.builder import ANYTHING, Fraction, check_fractions
 from framework.data.checks import labels
 from framework.data.checks.problems import Kind, Problems
+from framework.data.processors.audio import AudioProcessor
 from framework.data.processors.base import Item, Processor, collate
 from framework.data.processors.image import ImageProcessor
 from framework.data.processors.regions import RegionProcessor
@@ -21,17 +22,18 @@ from framework.data.processors.tokenizers import split_words
 from framework.data.tables import checks
 from framework.data.tables.cache import Cache
 from framework.data.tables.from_tables import FromTables
-from framework.data.tables.notes import column_note, cut_texts_note, warn_of_overlap, warn_of_share
-from framework.data.tables.rows import LABEL_ROLES
+from framework.data.tables.notes import column_note, cut_texts_note, sounds_note, warn_of_overlap, warn_of_share
+from framework.data.tables.rows import LABEL_ROLES, NUMBERS
 from framework.data.tables.samples import MATCH_CLASSES, Samples
 from framework.data.tables.splitting import divide
 from framework.data.tables.table import Table
 from framework.errors import abridge
 from framework.records.fingerprint import Listed
 from framework.targets.classes import BY_ROLE, OneClass, choose_classes, in_order_of
+from framework.targets.regression import RealValues
 from framework.utils.console import log
 
-_COLUMNS = {"image": ("image", "image_bytes"), "features": ("features",), "text": ("text",)}  # Of each input.
+_INPUTS = ("image", "features", "text", "audio")
 MISSING_LABELS = Kind("Missing columns of labels", "Name yours as in dataset.columns.label=category.")
 _TEXTS_AT_ONCE, _BYTES_AT_ONCE = 10_000, 2**22
 
@@ -45,6 +47,7 @@ class TableBuilder(FromTables):
     image_processor: ImageProcessor = field(default_factory=ImageProcessor)
     text_processor: TextProcessor = field(default_factory=TextProcessor)
     region_processor: RegionProcessor = field(default_factory=RegionProcessor)
+    audio_processor: AudioProcessor = field(default_factory=AudioProcessor)
     val_fraction: Fraction = 0.1
     test_fraction: Fraction = 0.1
     max_answers: PositiveInt = 3129
@@ -56,11 +59,12 @@ class TableBuilder(FromTables):
         if self.classes and len(set(map(str, self.classes))) < len(self.classes):
             raise ValueError("classes names a class twice.")
         self.image_processor.suit(self.model_needs.get("image", {}))
+        self.audio_processor.suit(self.model_needs.get("audio", {}))
         self.text_processor.suit({"words": self.words} | self.model_needs.get("text", {}))
 
     @property
     def required_inputs(self) -> list[str]:
-        return [name for name in _COLUMNS if name in self.model_needs]
+        return [name for name in _INPUTS if name in self.model_needs]
 
     @property
     def reads_all(self) -> bool:
@@ -83,9 +87,10 @@ class TableBuilder(FromTables):
             return None
         source = self._sources[self._home_of(split)]
         kind = self._targets if rows.is_labelled and self.run_type != "predict" else None
-        return Samples(
-            rows, source.images, source.features, self.processors(), kind, self.mismatch, self.augments(split)
-        )
+        return self._samples(split, rows, source.folders, self.processors(), kind, self.mismatch, self.augments(split))
+
+    def _samples(self, split: str, *arguments: Any) -> Samples:
+        return Samples(*arguments)
 
     def processors(self) -> dict[str, Processor]:
         if self.lacks_words:
@@ -94,6 +99,7 @@ class TableBuilder(FromTables):
             "image": self.image_processor,
             "features": self.region_processor,
             "text": self.text_processor,
+            "audio": self.audio_processor,
         }
         return {name: every[name] for name in self._inputs}
 
@@ -108,19 +114,21 @@ class TableBuilder(FromTables):
             info |= OneClass(MATCH_CLASSES).info()
         elif self._targets:
             info |= self._targets.info()
-            if self._targets.role == "label":
+            if isinstance(self._targets, OneClass) and self._targets.role == "label":
                 counts = checks.label_counts(train.split)
                 info["class_counts"] = [counts.get(name, 0) for name in self._targets.classes]
         if "image" in processors:
             info["image_shape"] = self.image_processor.shape
         if "features" in processors and len(train):
             info["feature_size"] = train[0]["features"].shape[1]
+        if "audio" in processors:
+            info |= self.audio_processor.info()
         return info | (self.text_processor.info() if "text" in processors else {})
 
     def data_files(self) -> list[Any]:
         files: list[Any] = [path for name in self._homes for path in self._sources[name].files]
         for name, table in self._tables.items():
-            for column, folder in (("image", self._sources[name].images), ("features", self._sources[name].features)):
+            for column, folder in self._sources[name].folders.items():
                 if column in self._inputs:
                     files.append(Listed(folder, table.columns[column].unique().drop_null().to_pylist()))
         return files
@@ -131,6 +139,8 @@ class TableBuilder(FromTables):
         own = [f"Columns{f' of {name}' * (len(notes) > 1)}: {note}" for note, name in notes.items() if note][::-1]
         if "text" in self._inputs and (train := self._split("train") if "train" in self._tables else None):
             own += cut_texts_note(train, self.text_processor)
+        if "audio" in self._inputs and "train" in self._tables and (samples := self.load("train")):
+            own += sounds_note(samples, self.audio_processor.max_seconds)
         return own
 
     @property
@@ -168,12 +178,16 @@ class TableBuilder(FromTables):
     @cached_property
     def _inputs(self) -> list[str]:
         table = self._tables[self._homes[0]]
-        present = [name for name, columns in _COLUMNS.items() if self.reads_all and any(map(table.has, columns))]
-        return [name for name in _COLUMNS if name in (*self.required_inputs, *present)]
+        present = [name for name in _INPUTS if self.reads_all and table.has_input(name)]
+        return [name for name in _INPUTS if name in (*self.required_inputs, *present)]
 
     @cached_property
-    def _targets(self) -> OneClass | None:
+    def _targets(self) -> OneClass | RealValues | None:
         role = next(filter(None, (table.layout.label_role for table in self._tables.values())), None)
+        if role == NUMBERS:
+            return RealValues(
+                next(table.layout.classes or [] for table in self._tables.values() if table.layout.label_role)
+            )
         classes = [str(name) for name in self.classes or []]
         if role and not classes and "train" in self.needed_splits:
             table = self._tables["train"]
@@ -193,6 +207,15 @@ class TableBuilder(FromTables):
     def _needs_labels(self) -> bool:
         return "label" in self.model_needs
 
+    @property
+    def _wants_numbers(self) -> bool:
+        return bool(self.model_needs.get("label", {}).get("real"))
+
+    @property
+    def _classes(self) -> OneClass | None:
+        """Where each label is one of them, as a person's answer need not be."""
+        return self._targets if isinstance(self._targets, OneClass) and self._targets.role != "answers" else None
+
     def _check_labels(self, problems: Problems) -> None:
         targets, splits = self._targets, {name: self._split(name) for name in self.needed_splits}
         if (train := splits.get("train")) is not None:
@@ -206,13 +229,15 @@ class TableBuilder(FromTables):
                     f"{self._sources['val'].name} has no column {self._label_column}, so the run is not validated. "
                     "If it has labels, name their column as the training file does."
                 )
-            if targets and targets.role != "answers" and not self.classes and not train.table.layout.classes:
-                self._check_found_classes(train.table, targets, problems)
+            if self._classes and not self.classes and not train.table.layout.classes:
+                self._check_found_classes(train.table, self._classes, problems)
         for split in splits.values():
             if targets and split is not None and split.is_labelled:
                 checks.check_labelling(split, targets.role, problems)
-                if targets.role != "answers":
-                    checks.check_classes(split, targets.classes, problems)
+                if self._classes:
+                    checks.check_classes(split, self._classes.classes, problems)
+                elif targets.role == NUMBERS and train is not None:
+                    checks.check_targets(split, train, problems)
 
     def _check_found_classes(self, table: Table, targets: OneClass, problems: Problems) -> None:
         if self.check_labels:
@@ -230,7 +255,7 @@ class TableBuilder(FromTables):
         for name, split in splits.items():
             if name == "train" or "train" not in splits:
                 continue
-            if self._targets and self._targets.role != "answers":
+            if self._classes:
                 labels.warn_of_untrained(name, checks.label_counts(split), checks.label_counts(splits["train"]))
             if self._home_of(name) == "train" and not split.table.has("split"):
                 warn_of_share(name, split, self._fractions[name])

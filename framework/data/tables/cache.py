@@ -72,7 +72,7 @@ class Cache:
         return table
 
     def _path_of(self, source: Source) -> Path:
-        folders = [os.path.abspath(folder) for folder in (source.images, source.features)]
+        folders = [os.path.abspath(folder) for folder in source.folders.values()]
         about = [VERSION, source.name, source.options, folders, self._inputs, list(map(stamp, source.files))]
         return self.folder / f"{full_digest([*about, self._max_value])[:24]}.arrow"
 

@@ -6,11 +6,16 @@ import math
 import re
 import unicodedata
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 from framework.data.builder import SPLIT_NAMES
 from framework.data.tables.lines import MAX_ROW
+from framework.data.tables.rows import File, Stored
 
+# What R, Excel, NumPy, pandas and databases write for no value. 'None' is too often a class to be among them.
+NO_VALUE = frozenset(
+    {"NA", "N/A", "n/a", "#N/A", "<NA>", "nan", "NaN", "NULL", "null", "\\N", "#VALUE!", "#REF!", "#DIV/0!", "#NAME?"}
+)
 # They come with text that is copied from a page, and show nowhere. Joiners stay: they change emoji and Persian.
 _INVISIBLE = re.compile("[\u00ad\u200b\u200e\u200f\u202a-\u202e\u2060\ufeff]")
 _WRAPPED = re.compile(r"(?:tensor|array|set|c)\((.*?)(?:, dtype=[^()]*)?\)|[({](.*)[)}]", re.DOTALL)
@@ -34,9 +39,17 @@ def as_id(value: Any) -> str | int:
 
 
 def as_image(value: Any) -> str | bytes:
+    return cast(str | bytes, as_file(value, "image"))
+
+
+def as_file(value: Any, role: str) -> File:
     if isinstance(value, dict):  # As Hugging Face's datasets store one.
         value = value.get("bytes") or value.get("path")
-    return value if isinstance(value, bytes) else filled(value, "image")
+    return value if isinstance(value, bytes | Stored) else filled(value, role)
+
+
+def folded(name: str) -> str:
+    return re.sub(r"[\s_-]+", "_", visible(name).casefold())
 
 
 def as_text(value: Any, role: str = "text") -> str:

@@ -1,7 +1,8 @@
 """The checks of a table whose rows could all be read, by file and line."""
 
+import functools
 import os
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +15,15 @@ from framework.data.checks import labels
 from framework.data.checks.images import image_problems, in_threads
 from framework.data.checks.paths import FileFinder
 from framework.data.checks.problems import Kind, Problems
+from framework.data.processors import audio_io
 from framework.data.processors.image_io import SUFFIXES
+from framework.data.tables.cells import folded
 from framework.data.tables.rows import Source
 from framework.data.tables.table import Split, Table
 
 DUPLICATE_ID = Kind("Duplicate ids", "Give each row its own, or number the rows with dataset.columns.id=null.")
 BAD_FEATURES = Kind("Missing region features", "Check dataset.features, the folder that holds them.")
+BAD_SOUND = Kind("Missing or unreadable sounds", "Replace or remove them. Paths in a table start from dataset.audio.")
 NO_LABEL = Kind(
     "Rows without a label",
     "Label all rows of a split or, in val and test, none. NA, #N/A, nan and NULL count as none, unless "
@@ -35,12 +39,15 @@ def check_table(
     table: Table, source: Source, inputs: Collection[str], max_value: float | None, problems: Problems
 ) -> Files:
     """Return the files that were found under another name than the table's."""
-    _check_ids(table, problems)
+    if not table.layout.origin.parts:  # Each shard may number its own.
+        _check_ids(table, problems)
     found: Files = {}
     if "features" in inputs or (ANYTHING in inputs and table.has("features")):
         found["features"] = _check_features(table, source.features, problems)
     if "image" in inputs:
         found["image"] = _check_images(table, source.images, max_value, problems)
+    if "audio" in inputs or (ANYTHING in inputs and table.has_input("audio")):
+        found["audio"] = _check_sounds(table, source.folders["audio"], problems)
     return {column: names for column, names in found.items() if names}
 
 
@@ -64,6 +71,27 @@ def _check_images(table: Table, folder: Path, max_value: float | None, problems:
     for number, kind, reason in image_problems(len(rows), lambda n: table.cell("image_bytes", rows[n]), max_value):
         problems.add(kind, table.place_of(rows[number]), reason)
     return find.renamed | _also_relative(names.to_pylist(), find.renamed, folder)
+
+
+def _check_sounds(table: Table, folder: Path, problems: Problems) -> dict[str, str]:
+    names, find = pc.unique(table.columns["audio"]).drop_null().to_pylist(), FileFinder(folder, audio_io.SUFFIXES)
+    reasons = in_threads(len(names), lambda number: sound_problem(lambda: find(names[number])))
+    faults = {name: reason for name, reason in zip(names, reasons, strict=True) if reason}
+    for row in _rows_with(table.columns["audio"], list(faults)):
+        name = table.cell("audio", row)
+        problems.add(BAD_SOUND, table.place_of(row), f"{_shown(folder, name)}: {faults[name]}")
+    for row in np.flatnonzero(table.columns["audio_bytes"].is_valid()).tolist():
+        if reason := sound_problem(functools.partial(table.cell, "audio_bytes", row)):
+            problems.add(BAD_SOUND, table.place_of(row), reason)
+    return find.renamed
+
+
+def sound_problem(source: Callable[[], audio_io.Sound]) -> str | None:
+    try:
+        audio_io.seconds_of(source())
+    except ValueError as error:
+        return str(error)
+    return None
 
 
 def _also_relative(names: Sequence[str], renamed: Mapping[str, str], folder: Path) -> dict[str, str]:
@@ -119,6 +147,16 @@ def check_labelling(split: Split, role: str, problems: Problems) -> None:
         problems.add(OTHER_LABELS, layout.origin.name, f"it has {layout.label_role}, and the training file has {role}")
     for index in np.flatnonzero(split.column("labels").is_null()):
         problems.add(NO_LABEL, split.table.place_of(split.rows[index]), "other rows have one")
+
+
+def check_targets(split: Split, train: Split, problems: Problems) -> None:
+    own, trained = split.table.layout, train.table.layout
+    if list(map(folded, own.classes or ())) != list(map(folded, trained.classes or ())):
+        problems.add(OTHER_LABELS, own.origin.name, f"its targets are {own.classes}, not {trained.classes}")
+    elif any(
+        len({*pair} - {""}) > 1 or ("%" in pair and "" in pair) for pair in zip(own.units, trained.units, strict=True)
+    ):
+        problems.add(OTHER_LABELS, own.origin.name, f"its targets' units are {own.units}, not {trained.units}")
 
 
 def check_classes(split: Split, classes: Sequence[str], problems: Problems) -> None:

@@ -9,14 +9,16 @@ from typing import Any, Literal
 
 from framework.data.builder import SPLIT_NAMES
 from framework.data.checks.problems import Kind, Problems
-from framework.data.tables.cells import as_flag, as_id, as_image, as_split, as_text, filled, visible
+from framework.data.tables.cells import as_file, as_flag, as_id, as_split, as_text, filled, folded
 from framework.data.tables.label_columns import LabelReader, flag_columns, from_flags
-from framework.data.tables.rows import LABEL_ROLES, Layout, Records, Row
+from framework.data.tables.rows import LABEL_ROLES, NUMBERS, Layout, Records, Row
+from framework.data.tables.target_columns import TargetReader
 from framework.errors import abridge
 
-Role = Literal["id", "image", "features", "text", "label", "labels", "answers", "split"]
+Role = Literal["id", "image", "features", "text", "label", "labels", "answers", "split", "audio"]
 Named = dict[Role, str | list[str] | None]
 Record = Mapping[str, Any]
+Finish = Callable[[Row, Record], Row]  # Adds what no role holds. It may raise ValueError.
 
 _USUAL_NAMES: dict[str, tuple[str, ...]] = {
     "id": ("id", "question_id"),
@@ -28,6 +30,8 @@ _USUAL_NAMES: dict[str, tuple[str, ...]] = {
     "answers": ("answers",),
     "split": ("split",),
 }
+# Taken only for a model that listens, so that other runs read their files as before.
+_NAMES_OF_SOUND = ("audio", "sound", "wav", "audio_path", "audio_filepath", "file_name", "filename", "file", "path")
 _FIRST_ROWS = 1000  # They show what a file's columns are, and how its labels are written.
 
 MISSING_COLUMN = Kind("Missing columns", "Name yours as in dataset.columns.text=title, or rename them.")
@@ -38,7 +42,8 @@ BAD_CELL = Kind("Cells that cannot be used", "Correct them, or remove their rows
 class Columns:
     """Names match whatever their case, and a space or a hyphen matches an underscore."""
 
-    def __init__(self, named: Named, required: Collection[str], labels: LabelReader) -> None:
+    def __init__(self, named: Named, required: Collection[str], labels: LabelReader, needs_input: bool = True) -> None:
+        self._needs_input = needs_input
         self._named: dict[str, Any] = {str(role): name for role, name in named.items()}
         self._required, self._labels = set(required), labels
         for role in (role for role, name in named.items() if isinstance(name, list) and role not in LABEL_ROLES[:2]):
@@ -46,14 +51,22 @@ class Columns:
         own = {role: [folded(name) for name in _listed(names)] for role, names in self._named.items()}
         taken = {name for names in own.values() for name in names}
         self._names_labels = any(own.get(role) for role in LABEL_ROLES)
+        usual = _USUAL_NAMES
+        if "audio" in self._required:
+            others = [name for name in _NAMES_OF_SOUND if name not in usual["image"]]
+            images = {} if "image" in self._required else {"image": ()}
+            usual = usual | images | {"audio": _NAMES_OF_SOUND if images else tuple(others)}
         self._candidates = {
             role: [name for name in names if name not in taken and not (self._names_labels and role in LABEL_ROLES)]
-            for role, names in _USUAL_NAMES.items()
+            for role, names in usual.items()
         } | own
 
     def trust(self, classes: Sequence[str]) -> None:
         """These are classes, though one be called NA."""
         self._labels = replace(self._labels, no_value=set(self._labels.no_value) - set(classes))
+
+    def use_decimal(self, mark: Any) -> None:
+        self._labels = replace(self._labels, decimal=mark)
 
     def score(self, header: list[str]) -> int:
         return len(self.find(header))
@@ -71,7 +84,7 @@ class Columns:
     def label_role(self, found: Collection[str]) -> str | None:
         return next((role for role in reversed(LABEL_ROLES) if role in found), None)
 
-    def rows(self, records: Records, layout: Layout, problems: Problems) -> Iterator[Row]:
+    def rows(self, records: Records, layout: Layout, problems: Problems, finish: Finish | None = None) -> Iterator[Row]:
         """Most of the first records say which columns the file has. One that differs is a problem."""
         if not (first := list(islice(records, _FIRST_ROWS))):
             return
@@ -92,7 +105,8 @@ class Columns:
             try:
                 if odd:
                     raise ValueError(f"it has {'no' if odd in usual else 'a'} {odd}, unlike other rows")
-                yield _row(place, index, {role: record[name] for role, name in found.items()}, labels_of(record, found))
+                row = _row(place, index, {role: record[name] for role, name in found.items()}, labels_of(record, found))
+                yield finish(row, record) if finish else row
             except ValueError as error:
                 problems.add(BAD_CELL, layout.origin.at(place), str(error))
 
@@ -104,7 +118,7 @@ class Columns:
         wanted = (self._required | {role for role, name in self._named.items() if name}) - {*LABEL_ROLES, "split"}
         if "image" in found and not self._named.get("features"):
             wanted -= {"features"}  # Their files are then named after the images.
-        if not wanted and not found.keys() & {"image", "features", "text"}:
+        if not wanted and not found.keys() & {"image", "features", "text"} and self._needs_input:
             wanted = {"image", "text"}
         for role in sorted(wanted - found.keys()):
             sought = " or ".join(f"'{name}'" for name in self._candidates[role]) or "column"
@@ -115,7 +129,12 @@ class Columns:
     ) -> Callable[[Record, Mapping[str, str]], list[str] | None]:
         role, reader = self.label_role(found), self._labels
         _refuse_two_label_columns(found, layout, problems)
-        if columns := self._class_columns(some, names, found, layout, problems):
+        if role and reader.are_numbers:
+            columns = self._class_columns(some, names, found, layout, problems) or [found[role]]
+            layout.label_role, layout.classes, layout.columns["label"] = NUMBERS, columns, columns
+            targets = TargetReader(columns, some, reader.decimal, layout, problems)
+            return lambda record, _: targets(record)
+        if not reader.are_numbers and (columns := self._class_columns(some, names, found, layout, problems)):
             layout.label_role, layout.classes = role or "label", columns
             layout.columns[layout.label_role] = columns
             return lambda record, _: from_flags(record, columns, role or "label")
@@ -171,17 +190,14 @@ def _row(place: int, index: int, cells: Record, labels: list[str] | None) -> Row
     return Row(
         place,
         as_id(cells["id"]) if "id" in cells else index,
-        as_image(cells["image"]) if "image" in cells else None,
+        as_file(cells["image"], "image") if "image" in cells else None,
         as_text(cells["text"]) if "text" in cells else None,
         labels,
         filled(cells["features"], "features") if "features" in cells else None,
         as_split(cells["split"]) if "split" in cells else None,
+        as_file(cells["audio"], "audio") if "audio" in cells else None,
     )
 
 
 def _listed(names: str | list[str] | None) -> list[str]:
     return names if isinstance(names, list) else [names] if names else []
-
-
-def folded(name: str) -> str:
-    return re.sub(r"[\s_-]+", "_", visible(name).casefold())

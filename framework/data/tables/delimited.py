@@ -9,7 +9,7 @@ from typing import Any, TextIO
 
 from framework.data.checks.problems import Kind, Origin, Problems
 from framework.data.tables.lines import MAX_ROW, bounded_lines
-from framework.data.tables.rows import Records
+from framework.data.tables.rows import Layout, Records
 
 HeaderScore = Callable[[list[str]], int]  # How many of these cells name a column that is wanted.
 
@@ -44,11 +44,12 @@ class _Header:
 
 
 def delimited_records(
-    file: TextIO, score: HeaderScore, quotes: bool | None, origin: Origin, problems: Problems
+    file: TextIO, score: HeaderScore, quotes: bool | None, layout: Layout, problems: Problems
 ) -> Records:
     with _long_cells():
         if (header := _find_header(file, score)) is None:
             return
+        origin, layout.separator = layout.origin, header.separator
         names = [name or f"column {number}" for number, name in enumerate(header.cells, 1)]
         for name in {name for name in names if score([name]) and names.count(name) > 1}:
             problems.add(SAME_NAME, origin.at(header.line), f"the header has '{name}' twice")

@@ -7,11 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from framework.data.tables.cells import as_flag, as_label, as_list
-
-# What R, Excel, NumPy, pandas and databases write for no value. 'None' is too often a class to be among them.
-NO_VALUE = frozenset(
-    {"NA", "N/A", "n/a", "#N/A", "<NA>", "nan", "NaN", "NULL", "null", "\\N", "#VALUE!", "#REF!", "#DIV/0!", "#NAME?"}
-)
+from framework.data.tables.numbers import Decimal
 
 
 @dataclass(frozen=True)
@@ -22,6 +18,8 @@ class LabelReader:
     classes: Sequence[str]  # Those of the config.
     no_value: Collection[str]
     positions: Sequence[str] = ()
+    are_numbers: bool = False
+    decimal: Decimal | None = None
 
     def one(self, cell: Any) -> list[str] | None:
         if isinstance(cell, list):

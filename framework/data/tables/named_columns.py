@@ -4,27 +4,34 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from framework.data.tables.builder import TableBuilder
+from framework.data.tables.cells import NO_VALUE
 from framework.data.tables.columns import Columns, Named
-from framework.data.tables.label_columns import NO_VALUE, LabelReader
+from framework.data.tables.label_columns import LabelReader
+from framework.data.tables.numbers import Decimal
 
 
 @dataclass(kw_only=True, eq=False)
 class NamedColumns(TableBuilder):
     columns: Named = field(default_factory=dict)
     label_separators: str = ",;|"
+    decimal: Decimal | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._columns()
 
     def _columns(self, **more: str) -> Columns:
-        classes = [str(name) for name in self.classes or []]
-        reader = LabelReader(self.label_separators, classes, NO_VALUE - set(classes) if self.check_labels else ())
         named: Any = self.columns | more
-        return Columns(named, [*self.required_inputs, *["label"] * self._needs_labels], reader)
+        return Columns(named, [*self.required_inputs, *["label"] * self._needs_labels], self._label_reader)
+
+    @property
+    def _label_reader(self) -> LabelReader:
+        classes = [str(name) for name in self.classes or []]
+        no_value = NO_VALUE - set(classes) if self.check_labels else ()
+        return LabelReader(self.label_separators, classes, no_value, (), self._wants_numbers, self.decimal)
 
     @property
     def _options(self) -> dict[str, Any]:
         """All that the rows depend on, beside the file."""
-        names = ("columns", "label_separators", "classes", "check_labels", "_needs_labels")
+        names = ("columns", "label_separators", "classes", "check_labels", "_needs_labels", "_wants_numbers", "decimal")
         return {name: getattr(self, name) for name in names}

@@ -5,12 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from framework.data.processors.audio_io import seconds_of
 from framework.data.tables.rows import Layout
-from framework.data.tables.table import Split
+from framework.data.tables.samples import Samples
+from framework.data.tables.table import Split, Table
 from framework.errors import abridge
 from framework.utils.console import log
 
-_TEXTS_TRIED = 200
+_TEXTS_TRIED, _SOUNDS_TRIED = 200, 50
 _NOTABLE = 0.05  # A share of a split.
 
 
@@ -29,12 +31,21 @@ def cut_texts_note(train: Split, processor: Any) -> list[str]:
     return [f"About {share:.0%} of the texts are cut at dataset.text_processor.max_length."] * bool(share >= _NOTABLE)
 
 
+def sounds_note(train: Samples, max_seconds: float) -> list[str]:
+    lengths = np.array(
+        [seconds_of(train.file("audio", n)) for n in range(0, len(train), -(-len(train) // _SOUNDS_TRIED))]
+    )
+    note = f"Sounds: from {lengths.min():.2g} to {lengths.max():.3g} seconds, among {len(lengths)} of them."
+    share = (lengths > max_seconds).mean()
+    return [note + f" About {share:.0%} are cut at dataset.audio_processor.max_seconds, {max_seconds:g}." * bool(share)]
+
+
 def warn_of_share(name: str, split: Split, fraction: float) -> None:
     """Rows about one image or text stay together, so a few large groups cannot be divided as asked."""
     table = split.table
     groups, share = len(np.unique(table.image_ids)), len(split) / len(table)
     if groups < len(table) / 2 and not fraction / 2 < share < 2 * fraction:
-        subject = "images" if table.has("image") or table.has("image_bytes") else "texts"
+        subject = f"{_subject(table)}s"
         log.warning(
             f"The {name} split has {share:.0%} of the rows, not {fraction:.0%}: {table.layout.origin.name} has "
             f"{groups:,} distinct {subject} in {len(table):,} rows, and each stays in one split. Check the column, or "
@@ -45,5 +56,9 @@ def warn_of_share(name: str, split: Split, fraction: float) -> None:
 def warn_of_overlap(name: str, split: Split, train: Split) -> None:
     shared = np.isin(split.table.image_ids[split.rows], train.table.image_ids[train.rows])
     if shared.mean() >= _NOTABLE:
-        subject = "an image" if split.table.has("image") or split.table.has("image_bytes") else "a text"
+        subject = {"image": "an image"}.get(name_of := _subject(split.table), f"a {name_of}")
         log.warning(f"{shared.mean():.0%} of the {name} split's rows have {subject} that is also trained on.")
+
+
+def _subject(table: Table) -> str:
+    return "image" if table.has_input("image") else "sound" if table.has_input("audio") else "text"

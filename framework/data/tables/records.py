@@ -40,16 +40,21 @@ def read_records(path: Path, score: HeaderScore, quotes: bool | None, layout: La
             yield from _parquet(path, layout)
         else:
             with open_text(path) as file:
-                if "json" not in kind:
-                    yield from delimited_records(file, score, quotes, layout.origin, problems)
-                elif _holds_lines(file, kind):
-                    yield from json_lines(bounded_lines(file), layout.origin, problems)
-                else:
-                    yield from json_records(file.read(), layout, problems)
+                yield from text_records(file, kind, score, quotes, layout, problems)
     except LongLine as error:
         problems.add(TOO_LONG, layout.origin.at(error.number), str(error))
     except READ_ERRORS as error:
         problems.add(NOT_UTF8 if isinstance(error, UnicodeDecodeError) else UNREADABLE, str(path), reason_of(error))
+
+
+def text_records(
+    file: TextIO, kind: str, score: HeaderScore, quotes: bool | None, layout: Layout, problems: Problems
+) -> Records:
+    if "json" not in kind:
+        return delimited_records(file, score, quotes, layout, problems)
+    if _holds_lines(file, kind):
+        return json_lines(bounded_lines(file), layout.origin, problems)
+    return json_records(file.read(), layout, problems)
 
 
 def kind_of(path: Path) -> str:
@@ -72,9 +77,7 @@ def _why_no_table(path: Path, kind: str) -> str | None:
         return "it is a folder. Name a file in it or, for a folder of images for each class, use dataset=image_folder"
     if not path.exists():
         if glob.escape(str(path)) != str(path):
-            return (
-                "it is a pattern, and dataset=annotations reads one file. dataset=hugging_face reads a folder of them"
-            )
+            return "it is a pattern, and this dataset reads one file. dataset=shards reads several"
         packed = path.with_name(f"{path.name}.zip")
         return "there is no such file" + f", but there is {packed.name}. Unpack it" * packed.exists()
     if kind in (*_TEXT_SUFFIXES, ".parquet"):

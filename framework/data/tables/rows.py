@@ -8,17 +8,34 @@ from typing import Any, NamedTuple
 from framework.data.checks.problems import Origin, Problems
 
 LABEL_ROLES = ("label", "labels", "answers")  # One class, any number of classes, and the answers of several people.
+NUMBERS = "numbers"  # The role of labels under a regression.
 Records = Iterator[tuple[int, dict[str, Any]]]  # Each with its line or number.
+
+
+class Stored(NamedTuple):
+    """Where a file lies in a shard. In Parquet, `offset` is its row and `size` its column."""
+
+    shard: int
+    offset: int
+    size: int
+    checksum: int
+
+
+File = str | bytes | Stored  # A path below the source's folder, a file's content, or its place.
 
 
 class Row(NamedTuple):
     place: int  # Its line or record.
     id: str | int
-    image: str | bytes | None = None  # A path below the source's folder, or a file's content.
+    image: File | None = None
     text: str | None = None
     labels: list[str] | None = None
     features: str | None = None
     split: str | None = None
+    audio: File | None = None
+    numbers: list[float] | None = None
+    categories: list[str] | None = None
+    subject: str | None = None  # Rows with one subject stay in one split. By default it is their first input.
 
 
 @dataclass
@@ -32,6 +49,9 @@ class Layout:
     unread: list[str] = field(default_factory=list)
     split_columns: list[str] = field(default_factory=list)  # Those of `unread` that seem to name each row's split.
     splits: list[str] = field(default_factory=list)  # All that a Hugging Face dataset has.
+    separator: str | None = None  # Of CSV.
+    units: list[str] = field(default_factory=list)  # Of targets that are numbers.
+    shards: list[list[Any]] = field(default_factory=list)  # Each one's rows, bytes and checksum.
 
 
 @dataclass(frozen=True)
@@ -44,3 +64,9 @@ class Source:
     images: Path
     features: Path
     options: dict[str, Any] = field(default_factory=dict)  # All else that the rows depend on.
+    audio: Path | None = None
+
+    @property
+    def folders(self) -> dict[str, Path]:
+        """Where the paths of each role start."""
+        return {"image": self.images, "features": self.features, "audio": self.audio or self.images}

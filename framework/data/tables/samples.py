@@ -1,7 +1,7 @@
 """A split's rows as items."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,9 +10,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import torch
+from torch import Tensor
 from torch.utils.data import Dataset
 
 from framework.data.loading.lengths import Lengths
+from framework.data.processors.audio import AudioProcessor
 from framework.data.processors.base import Processor
 from framework.data.processors.image_reader import ImageReader
 from framework.data.processors.text import TextProcessor
@@ -20,6 +22,7 @@ from framework.data.tables.checks import label_counts
 from framework.data.tables.table import Split
 from framework.errors import DataError
 from framework.targets.classes import OneClass
+from framework.targets.regression import RealValues
 
 MATCH_CLASSES = ["mismatch", "match"]
 
@@ -27,12 +30,12 @@ MATCH_CLASSES = ["mismatch", "match"]
 @dataclass
 class Samples(Dataset[dict[str, Any]]):
     split: Split
-    images: Path
-    features: Path
+    folders: Mapping[str, Path]  # By role.
     processors: Mapping[str, Processor]
-    kind: OneClass | None
+    kind: OneClass | RealValues | None
     mismatch: float
     training: bool
+    columns: Mapping[str, Tensor] = field(default_factory=dict)  # Further entries, with a row for each sample.
 
     def __len__(self) -> int:
         return len(self.split)
@@ -48,19 +51,25 @@ class Samples(Dataset[dict[str, Any]]):
         if self.image_reader:
             item |= self.image_reader(*self.image_source(index), lambda: self._image_slot(item["image_id"]))
         if process := self.processors.get("features"):
-            item |= process(self.features / table.cell("features", row))
+            item |= process(self.folders["features"] / table.cell("features", row))
         if process := self.processors.get("text"):
             item |= process(table.cell("text", described))
-        return item
+        if isinstance(listen := self.processors.get("audio"), AudioProcessor):
+            item |= listen(self.file("audio", index), self.training, item["id"])
+        return item | {name: values[index] for name, values in self.columns.items()} if self.columns else item
 
     @cached_property
     def image_reader(self) -> ImageReader | None:
         return ImageReader(self.processors["image"], self.training) if "image" in self.processors else None
 
     def image_source(self, index: int) -> tuple[Path | bytes, object]:
+        return self.file("image", index), self.split.table.id_of(int(self.split.rows[index]))
+
+    def file(self, role: str, index: int) -> Path | bytes:
         table, row = self.split.table, int(self.split.rows[index])
-        name = table.cell("image", row)
-        return self.images / name if name else table.cell("image_bytes", row), table.id_of(row)
+        name = table.cell(role, row)
+        file: Path | bytes = self.folders[role] / name if name else table.cell(f"{role}_bytes", row)
+        return file
 
     @property
     def distinct_images(self) -> int:
@@ -86,9 +95,16 @@ class Samples(Dataset[dict[str, Any]]):
     @property
     def targets(self) -> Any:
         """For `training.sampling=balanced`, which would otherwise read every image."""
-        if self.mismatch or not self.kind or self.kind.role != "label":
+        if self.mismatch or not isinstance(self.kind, OneClass) or self.kind.role != "label":
             return ()
         return pc.index_in(pc.list_flatten(self.split.column("labels")), pa.array(self.kind.classes)).to_numpy()
+
+    @property
+    def _real_targets(self) -> Any:
+        """(samples, targets), without reading any input."""
+        if isinstance(self.kind, RealValues):
+            return pc.list_flatten(self.split.column("labels")).cast(pa.float64()).to_numpy().reshape(len(self), -1)
+        return None
 
     @property
     def lengths(self) -> Lengths | None:
@@ -99,8 +115,10 @@ class Samples(Dataset[dict[str, Any]]):
 
     @property
     def samples_by_class(self) -> list[int]:
+        if not isinstance(self.kind, OneClass) or self.kind.role == "answers":
+            return []
         counts = label_counts(self.split)
-        return [counts.get(name, 0) for name in self.kind.classes] if self.kind and self.kind.role != "answers" else []
+        return [counts.get(name, 0) for name in self.kind.classes]
 
     def _other_than(self, row: int) -> int:
         """A row of this split about another image."""

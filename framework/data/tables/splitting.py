@@ -26,6 +26,8 @@ def divide(table: Table, fractions: Mapping[str, float]) -> dict[str, Split]:
         masks = {name: np.asarray(pc.equal(table.columns["split"], name).fill_null(False)) for name in SPLITS}
         chosen = {name: mask for name, mask in masks.items() if mask.any() or name == "train"}
         fractions = {name: part for name, part in fractions.items() if name == "val" and name not in chosen}
+    if not any(fractions.values()):
+        return {name: Split(table, mask) for name, mask in chosen.items()}
     images = np.unique(table.image_ids[chosen["train"]])
     total = len(images)
     for name, fraction in fractions.items():

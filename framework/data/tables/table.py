@@ -13,9 +13,9 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from framework.data.checks.problems import Origin
-from framework.data.tables.rows import Layout, Row
+from framework.data.tables.rows import File, Layout, Row, Stored
 
-VERSION = 3  # Of the cache. It is part of a cache's name, so a new one only makes the annotations be read again.
+VERSION = 4  # Of the cache. It is part of a cache's name, so a new one only makes the annotations be read again.
 
 _SCHEMA = pa.schema(
     {
@@ -29,6 +29,12 @@ _SCHEMA = pa.schema(
         "labels": pa.list_(pa.string()),
         "features": pa.string(),
         "split": pa.string(),
+        "audio": pa.string(),
+        "audio_bytes": pa.large_binary(),
+        "image_stored": pa.list_(pa.int64()),
+        "audio_stored": pa.list_(pa.int64()),
+        "numbers": pa.list_(pa.float64()),
+        "categories": pa.list_(pa.string()),
     }
 )
 _CHUNK_ROWS, _CHUNK_BYTES = 16_384, 2**26
@@ -39,7 +45,7 @@ def write_table(path: Path, rows: Iterable[Row], layout: Layout) -> None:
 
 
 def write_with_files(path: Path, table: "Table", files: Mapping[str, Mapping[str, str]]) -> None:
-    """A copy in which `image` and `features` hold their files' own names, so that reading a sample seeks nothing."""
+    """A copy in which the paths are their files' own names, so that reading a sample seeks nothing."""
 
     def renamed(batch: pa.RecordBatch) -> pa.RecordBatch:
         columns, images = dict(zip(_SCHEMA.names, batch.columns, strict=True)), batch["image"].to_pylist()
@@ -50,6 +56,8 @@ def write_with_files(path: Path, table: "Table", files: Mapping[str, Mapping[str
             columns["image"] = pa.array([found.get(name, name) for name in images], pa.string())
             pairs = zip(images, batch["image_id"].to_pylist(), strict=True)
             columns["image_id"] = pa.array([subject_id(found[name]) if name in found else old for name, old in pairs])
+        if found := files.get("audio"):
+            columns["audio"] = pa.array([found.get(name, name) for name in batch["audio"].to_pylist()], pa.string())
         return pa.record_batch(list(columns.values()), _SCHEMA)
 
     write_batches(path, (renamed(batch) for batch in table.columns.to_batches() if len(batch)), table.layout)
@@ -68,7 +76,7 @@ def _chunks(rows: Iterable[Row]) -> Iterator[list[Row]]:
     chunk, size = [], 0
     for row in rows:
         chunk.append(row)
-        size += len(row.image or "") + len(row.text or "")
+        size += len(row.image or "") + len(row.text or "") + len(row.audio or "") + 32 * len(row.numbers or "")
         if len(chunk) == _CHUNK_ROWS or size > _CHUNK_BYTES:
             yield chunk
             chunk, size = [], 0
@@ -77,19 +85,19 @@ def _chunks(rows: Iterable[Row]) -> Iterator[list[Row]]:
 
 
 def _as_batch(rows: list[Row]) -> pa.RecordBatch:
-    places, ids, images, texts, labels, features, splits = zip(*rows, strict=True)
-    columns = [
-        places,
-        list(map(str, ids)),
-        [type(value) is int for value in ids],
-        [image if isinstance(image, str) else None for image in images],
-        [image if isinstance(image, bytes) else None for image in images],
-        [subject_id(row.image or row.features or row.text or str(row.id)) for row in rows],
-        *(texts, labels, features, splits),
-    ]
-    return pa.record_batch(
-        [pa.array(values, kind) for values, kind in zip(columns, _SCHEMA.types, strict=True)], _SCHEMA
-    )
+    columns: dict[str, Any] = dict(zip(Row._fields, zip(*rows, strict=True), strict=True))
+    columns |= {"id": list(map(str, columns["id"])), "id_is_number": [type(value) is int for value in columns["id"]]}
+    for role in ("image", "audio"):
+        files = columns[role]
+        for ending, kind in (("", str), ("_bytes", bytes), ("_stored", Stored)):
+            columns[role + ending] = [file if isinstance(file, kind) else None for file in files]
+    columns["image_id"] = [subject_id(_subject(row)) for row in rows]
+    return pa.record_batch([pa.array(columns[field.name], field.type) for field in _SCHEMA], _SCHEMA)
+
+
+def _subject(row: Row) -> str | bytes:
+    first: File = row.subject or row.image or row.features or row.audio or row.text or str(row.id)
+    return f"{first.size}:{first.checksum}" if isinstance(first, Stored) else first
 
 
 def subject_id(name: str | bytes) -> int:
@@ -119,6 +127,10 @@ class Table:
 
     def cell(self, column: str, row: int) -> Any:
         return self._by_name[column][row].as_py()
+
+    def has_input(self, role: str) -> bool:
+        """As a value or a path, as bytes, or in a shard."""
+        return any(self.has(role + ending) for ending in ("", "_bytes", "_stored") if role + ending in self._by_name)
 
     def id_of(self, row: int) -> str | int:
         text: str = self.cell("id", row)

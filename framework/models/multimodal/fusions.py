@@ -1,6 +1,7 @@
-"""Ways to join one vector for the image and one for the text. Each gives a vector of `size`."""
+"""Ways to join a vector for each modality, most of them the image's and the text's. Each gives a vector of `size`."""
 
-from typing import Literal
+from collections.abc import Sequence
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -64,6 +65,18 @@ class MFB(Product):
         pooled = (self.image(image) * self.text(text)).unflatten(-1, (-1, _MFB_FACTORS)).sum(-1).float()
         root = pooled * (pooled.abs() + 1e-2).rsqrt()  # The signed square root, but with a finite slope at 0.
         return nn.functional.normalize(root, dim=-1) * root.shape[-1] ** 0.5
+
+
+class Joined(nn.Module):
+    """Two layers over any number of vectors. Each is normalised first, or the largest would drown the others."""
+
+    def __init__(self, sizes: Sequence[int], size: int) -> None:
+        super().__init__()
+        self.norms = nn.ModuleList(map(nn.LayerNorm, sizes))
+        self.layers = nn.Sequential(nn.Linear(sum(sizes), size), nn.GELU(), nn.Linear(size, size), nn.GELU())
+
+    def forward(self, vectors: Sequence[Tensor]) -> Any:
+        return self.layers(torch.cat([norm(vector) for norm, vector in zip(self.norms, vectors, strict=True)], -1))
 
 
 FUSIONS: dict[str, type[nn.Module]] = {"concat": Concat, "product": Product, "gated": Gated, "mlb": MLB, "mfb": MFB}

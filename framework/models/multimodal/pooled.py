@@ -6,30 +6,32 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from framework.contracts import Batch
-from framework.models.base import Composed, encode, encode_pooled, size_of, words_of
+from framework.models.base import ENCODERS, Composed, encode, encode_pooled, size_of, words_of
 from framework.models.heads import HeadMap, Heads, MaskedLanguageHead, States
-from framework.models.multimodal.fusions import FUSIONS, FusionName
+from framework.models.multimodal.fusions import FUSIONS, FusionName, Joined
 
 
 class Unimodal(Composed):
     """One encoder and heads: the baseline that shows how much the other modality adds."""
 
     def __init__(
-        self, heads: HeadMap, image_encoder: nn.Module | None = None, text_encoder: nn.Module | None = None
+        self,
+        heads: HeadMap,
+        image_encoder: nn.Module | None = None,
+        text_encoder: nn.Module | None = None,
+        audio_encoder: nn.Module | None = None,
     ) -> None:
         super().__init__()
-        if (image_encoder is None) == (text_encoder is None):
-            raise ValueError("it takes an image_encoder or a text_encoder, and not both.")
-        self.image_encoder, self.text_encoder = image_encoder, text_encoder
+        if [image_encoder, text_encoder, audio_encoder].count(None) != 2:
+            raise ValueError("it takes one of image_encoder, text_encoder and audio_encoder.")
+        self.image_encoder, self.text_encoder, self.audio_encoder = image_encoder, text_encoder, audio_encoder
         self.heads = Heads(heads, size_of(self._encoder), words_of(text_encoder) if text_encoder else None)
         self.reads_pooled = not any(isinstance(head, MaskedLanguageHead) for head in self.heads.values())
         self._declare()
 
     @property
     def _encoder(self) -> nn.Module:
-        encoder = self.text_encoder if self.image_encoder is None else self.image_encoder
-        assert encoder is not None
-        return encoder
+        return next(part for part in (self.image_encoder, self.text_encoder, self.audio_encoder) if part is not None)
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         if getattr(self._encoder, "precomputed", None):
@@ -80,6 +82,38 @@ class LateFusion(Composed):
         image = self.heads(States(encode_pooled(self.image_encoder, batch)), batch)
         text = self.text_heads(States(encode_pooled(self.text_encoder, batch)), batch)
         return {name: (image[name] + text[name]) / 2 for name in image}
+
+
+class Tabular(Composed):
+    """A row's numbers and categories, joined with its text, image and sound where the model has their encoders."""
+
+    reads_pooled = True
+
+    def __init__(
+        self,
+        heads: HeadMap,
+        table_encoder: nn.Module | None = None,
+        text_encoder: nn.Module | None = None,
+        image_encoder: nn.Module | None = None,
+        audio_encoder: nn.Module | None = None,
+        size: PositiveInt = 256,
+    ) -> None:
+        super().__init__()
+        self.table_encoder, self.text_encoder = table_encoder, text_encoder
+        self.image_encoder, self.audio_encoder = image_encoder, audio_encoder
+        if not (sizes := list(map(size_of, self._encoders))):
+            raise ValueError("it needs an encoder.")
+        self.fusion = Joined(sizes, size) if len(sizes) > 1 else None
+        self.heads = Heads(heads, size if self.fusion else sizes[0])
+        self._declare()
+
+    @property
+    def _encoders(self) -> list[nn.Module]:
+        return [encoder for name in ENCODERS if (encoder := getattr(self, name)) is not None]
+
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        vectors = [encode_pooled(encoder, batch) for encoder in self._encoders]
+        return self.heads(States(self.fusion(vectors) if self.fusion else vectors[0]), batch)
 
 
 class DualEncoder(Composed):

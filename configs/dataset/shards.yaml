@@ -1,0 +1,6 @@
+# WebDataset tars, Parquet or JSONL in many files, on a disk or behind URLs
+_target_: framework.data.Shards
+train: ???
+image_processor: {_target_: framework.data.ImageProcessor}
+text_processor: {_target_: framework.data.TextProcessor, buckets: null}
+audio_processor: {_target_: framework.data.AudioProcessor}

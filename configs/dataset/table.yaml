@@ -1,0 +1,7 @@
+# A table of numbers, categories, dates, texts, images and sounds, of which one column is predicted
+_target_: framework.data.Table
+train: ???
+target: ???
+image_processor: {_target_: framework.data.ImageProcessor}
+text_processor: {_target_: framework.data.TextProcessor, buckets: null}
+audio_processor: {_target_: framework.data.AudioProcessor}

@@ -1,0 +1,126 @@
+"""A folder of sounds, whose labels are in their folders' names or their own."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from framework.config.run_hash import full_digest
+from framework.data.builder import SPLIT_NAMES, SPLITS
+from framework.data.checks.problems import Kind, Origin, Problems
+from framework.data.datasets.class_folders import SOUNDS, files_in, find_splits
+from framework.data.remote import copies
+from framework.data.tables.cells import folded
+from framework.data.tables.named_columns import NamedColumns
+from framework.data.tables.rows import Layout, Records, Row, Source
+from framework.data.tables.split_rules import Rules, SplitRules, typed
+from framework.errors import abridge
+from framework.records.fingerprint import Folder
+from framework.utils.console import log
+
+OTHER_NAMES = Kind("Files whose names do not fit", "Rename or remove them, or change dataset.pattern.")
+_FIELD = re.compile(r"\{(\w*)\}")
+
+
+@dataclass(kw_only=True, eq=False)
+class AudioFolder(NamedColumns):
+    """Reads `root/CLASS/*` or `root/{train,val,test}/CLASS/*`; `train`, `val` and `test` name other such folders.
+
+    A `pattern` such as "{label}_{speaker}_{take}" reads each file's name, and `splits` has rules on those parts.
+    """
+
+    root: str
+    train: str | None = None
+    val: str | None = None
+    test: str | None = None
+    pattern: str | None = None
+    splits: Rules = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.columns:
+            raise ValueError("a folder has no columns. See pattern.")
+        super().__post_init__()
+        self._warnings: list[str] = []
+        if self._named and not self.train:
+            raise ValueError("with val or test, name the training folder in train too.")
+        if unknown := SplitRules(self.splits).names - self._matcher.groupindex.keys():
+            raise ValueError(f"splits reads {abridge(unknown)}, which pattern lacks. Add {{{min(unknown)}}} to it.")
+
+    @property
+    def required_inputs(self) -> list[str]:
+        return list(dict.fromkeys([*super().required_inputs, "audio"]))
+
+    def prepare_data(self) -> None:
+        copies.fetch(self.data_dir, self.root)
+        self._files  # noqa: B018
+        for warning in self._warnings:
+            log.warning(warning)
+        super().prepare_data()
+
+    def sources(self) -> dict[str, Source]:
+        options = self._options | {"files": full_digest(self._files), "pattern": self.pattern, "splits": self.splits}
+        return {"train": Source(str(self._root), self._rows, [], self._root, self._root, options)}
+
+    def data_files(self) -> list[Any]:
+        return [Folder(self._root / name, SOUNDS.suffixes) for name in self._named.values() or ["."]]
+
+    def _how_files_were_read(self) -> list[str]:
+        return [line for line in super()._how_files_were_read() if not line.startswith("Columns")]
+
+    @property
+    def _root(self) -> Path:
+        return copies.local_path(self.data_dir, self.root)
+
+    @property
+    def _named(self) -> dict[str, str]:
+        return {split: name for split in SPLITS if (name := getattr(self, split))}
+
+    @cached_property
+    def _matcher(self) -> re.Pattern[str]:
+        """For the end of a path. `{}` and `*` stand for a part that is not needed."""
+        parts = _FIELD.split(self.pattern or "*")
+        names = [folded(name) for name in parts[1::2] if name]
+        if (
+            len(set(names)) < len(names)
+            or not all(map(str.isidentifier, names))
+            or len(parts) + str(parts).count("*") > 17
+        ):
+            raise ValueError("pattern takes up to 8 parts with different names, as in '{label}_{speaker}_{take}'.")
+        parts[::2] = [re.escape(text).replace(r"\*", "[^/]*") for text in parts[::2]]
+        parts[1::2] = [f"(?P<{folded(name)}>[^/]+?)" if name else "[^/]+?" for name in parts[1::2]]
+        return re.compile("(?:.*/)?" + "".join(parts), re.DOTALL)
+
+    @cached_property
+    def _files(self) -> list[tuple[str, str | None, str | None]]:
+        """Each one's path, and the label and split that its folders give it."""
+        if "label" not in self._matcher.groupindex:
+            found, has_folders = find_splits(self._root, self._named, self.classes or (), self._warnings, SOUNDS)  # type: ignore[arg-type]
+            return [(file.path, file.label, split if has_folders else None) for split in found for file in found[split]]
+        files: list[tuple[str, str | None, str | None]] = []
+        for split, folder in self._named.items() or [(None, "")]:
+            for parts in files_in(self._root / folder, f"dataset.{split or 'root'}", self._warnings, SOUNDS):
+                named = (SPLIT_NAMES[part.lower()] for part in parts[:-1] if part.lower() in SPLIT_NAMES)
+                files.append((str(Path(folder, *parts)), None, split or next(named, None)))
+        return files
+
+    def _rows(self, layout: Layout, problems: Problems) -> Iterator[Row]:
+        layout.origin, rules = Origin(str(self._root), "file"), SplitRules(self.splits)
+
+        def finish(row: Row, record: Any) -> Row:
+            if not self.splits or row.split not in (None, "train"):
+                return row
+            return row._replace(split=rules.split_of({name: typed(record["parts"][name]) for name in rules.names}))
+
+        yield from self._columns().rows(self._records(problems), layout, problems, finish)
+        rules.check_all_met(str(self._root), problems)
+
+    def _records(self, problems: Problems) -> Records:
+        has_splits = any(split for _, _, split in self._files)
+        for number, (path, label, split) in enumerate(self._files, 1):
+            if found := self._matcher.fullmatch(path.rpartition(".")[0]) or self._matcher.fullmatch(path):
+                record = {"id": path, "audio": path, "label": found.groupdict().get("label", label), "parts": found}
+                yield number, record | ({"split": split or "train"} if has_splits else {})
+            else:
+                problems.add(OTHER_NAMES, str(self._root / path), f"it is not like {self.pattern}")

@@ -1,0 +1,138 @@
+"""Data that is too large for one file: WebDataset tars, Parquet and JSONL, on a disk or behind URLs."""
+
+import json
+import os
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pydantic import PositiveFloat, PositiveInt
+
+from framework.config.run_hash import full_digest
+from framework.data.builder import SPLITS, Fraction
+from framework.data.remote import copies
+from framework.data.remote.servers import Remote, shown
+from framework.data.shards.cache import ShardCache
+from framework.data.shards.index import Indexer
+from framework.data.shards.listing import format_of, is_compressed, list_shards
+from framework.data.shards.order import ShardOrder
+from framework.data.shards.samples import ShardSamples
+from framework.data.shards.store import ShardStore
+from framework.data.tables.named_columns import NamedColumns
+from framework.data.tables.rows import Source
+from framework.errors import DataError, SettingError, abridge
+from framework.records.fingerprint import Summed
+from framework.utils.console import log
+from framework.utils.files import is_url, write_text
+
+Names = str | list[str]
+
+
+@dataclass(kw_only=True, eq=False)
+class Shards(NamedColumns):
+    """Each split is a file, a folder, a pattern such as `train-{000..127}.tar` or `*.parquet`, or a list of those.
+
+    The index holds every sample's id, text and labels. Images and sounds are read from the shards as they are needed.
+    """
+
+    train: Names
+    val: Names | None = None
+    test: Names | None = None
+    root: str = "."
+    images: str | None = None
+    audio: str | None = None
+    val_fraction: Fraction = 0.0
+    test_fraction: Fraction = 0.0
+    shuffle_buffer: PositiveInt = 5000
+    shards_at_once: PositiveInt = 8
+    shard_cache_gb: PositiveFloat = 50.0
+
+    def prepare_data(self) -> None:
+        for split in {split if self._names(split) else "train" for split in self.needed_splits}:
+            shards = list_shards(self.root, self._names(split), f"dataset.{split}")
+            write_text(self._listing(split), json.dumps(shards))
+        for split in ("val", "test") if self.run_type == "train" else ():
+            if self._names(split) and (both := set(self._shards(split)) & set(self._shards("train"))):
+                log.warning(
+                    f"dataset.train takes in shards of dataset.{split}: {abridge((shown(own.url) for own in both), 2)}."
+                )
+        super().prepare_data()
+        if self.run_type == "train":
+            self._refuse_small_cache()
+
+    def sources(self) -> dict[str, Source]:
+        return {split: self._source(split) for split in SPLITS if self._names(split)}
+
+    def data_files(self) -> list[Any]:
+        named = [entry for entry in super().data_files() if entry.names]
+        return named + [
+            Summed(shown(shard.url), f"{rows}:{checksum:08x}")
+            for name, table in self._tables.items()
+            for shard, (rows, _, checksum) in zip(self._shards(name), table.layout.shards, strict=True)
+        ]
+
+    def _how_files_were_read(self) -> list[str]:
+        counts = ", ".join(f"{name} {len(table.layout.shards):,}" for name, table in self._tables.items())
+        return [f"Shards: {counts}.", *super()._how_files_were_read()]
+
+    def _samples(self, split: str, *arguments: Any) -> ShardSamples:
+        rows = arguments[0]
+        starts = np.searchsorted(rows.rows, np.cumsum([0, *(count for count, _, _ in rows.table.layout.shards)]))
+        order = ShardOrder(starts, self.shuffle_buffer, self.shards_at_once)
+        return ShardSamples(*arguments, store=self._store(self._shards(self._home_of(split))), _shuffle=order)
+
+    def _names(self, split: str) -> list[str]:
+        named = getattr(self, split)
+        return [named] if isinstance(named, str) else named or []
+
+    def _listing(self, split: str) -> Path:
+        """The preparing rank lists the shards, so that all ranks have the same, and the server is asked once."""
+        places = [copies.joined(self.root, name) for name in self._names(split)]
+        about = [place if is_url(place) else os.path.abspath(place) for place in places]
+        return self._cache.folder / f"{full_digest(about)[:24]}.shards.json"
+
+    def _shards(self, split: str) -> list[Remote]:
+        if not self._listing(split).exists():
+            raise DataError(
+                f"dataset.{split} was not prepared in {self._cache.folder}. If nodes do not share env.data_dir, set "
+                "distributed.prepare_on=node."
+            )
+        return [Remote(*shard) for shard in json.loads(self._listing(split).read_bytes())]
+
+    def _source(self, split: str) -> Source:
+        is_needed = split in self.needed_splits or (split == "train" and not all(map(self._names, self.needed_splits)))
+        shards = self._shards(split) if is_needed else []
+        inputs = [*self.required_inputs, *["image", "audio"] * self.reads_all]
+        indexer = Indexer(shards, self._shard_cache, self._store(shards), self._columns(), inputs)
+        beside = copies.local_path(self.data_dir, shards[0].url).parent if shards else Path()
+        images, audio = (
+            copies.local_path(self.data_dir, self.root, own) if own else beside for own in (self.images, self.audio)
+        )
+        options = self._options | {"shards": full_digest([[shown(shard.url), *shard[1:]] for shard in shards])}
+        name = abridge((shown(copies.joined(self.root, name)) for name in self._names(split)), 2)
+        return Source(name, indexer.rows, [], images, beside, options, audio)
+
+    def _store(self, shards: list[Remote]) -> ShardStore:
+        return ShardStore(shards, self._shard_cache, 3 * self.shuffle_buffer, 4 * self.shards_at_once)
+
+    @cached_property
+    def _shard_cache(self) -> ShardCache:
+        return ShardCache(Path(self.data_dir) / "shards", int(self.shard_cache_gb * 1e9))
+
+    def _refuse_small_cache(self) -> None:
+        """A shard that can only be fetched whole would be fetched again for every sample."""
+        table = self._tables["train"]
+        whole = [
+            size
+            for shard, (_, size, _) in zip(self._shards("train"), table.layout.shards, strict=True)
+            if is_compressed(shard.url) or (is_url(shard.url) and format_of(shard.url) == "parquet")
+        ]
+        at_once = 2 * max(self.shards_at_once, self.shuffle_buffer * len(whole) // len(table) + 1)
+        needed = sum(sorted(whole)[-at_once:]) / 1e9
+        if needed > self.shard_cache_gb and (table.has("image_stored") or table.has("audio_stored")):
+            problem = f"the shards that are read at once take up to {needed:.2g} GB."
+            raise SettingError(
+                "env.shard_cache_gb", f"{problem} Raise it, or lower dataset.shards_at_once and shuffle_buffer."
+            )

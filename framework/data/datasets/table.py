@@ -1,0 +1,233 @@
+"""A table in which one column is predicted from the others."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from framework.config.run_hash import full_digest
+from framework.data.builder import ANYTHING
+from framework.data.checks import labels
+from framework.data.checks.problems import Problems
+from framework.data.datasets.annotations import Annotations
+from framework.data.tables import checks
+from framework.data.tables.cache import EMPTY, stamp
+from framework.data.tables.cells import folded
+from framework.data.tables.columns import Columns
+from framework.data.tables.named_columns import NamedColumns
+from framework.data.tables.records import read_records
+from framework.data.tables.rows import Layout, Row, Source
+from framework.data.tables.samples import Samples
+from framework.data.tables.split_rules import Rules, SplitRules
+from framework.data.tabular.column import Column, ColumnKind
+from framework.data.tabular.kinds import described, guess
+from framework.data.tabular.leaks import leaks
+from framework.data.tabular.processor import TableProcessor, fitted
+from framework.data.tabular.profile import Profile, header_score, profile_of
+from framework.data.tabular.reading import RowFinisher
+from framework.errors import SettingError, abridge, suggest
+from framework.utils.console import log
+from framework.utils.files import write_text
+
+_OF_ENCODERS = ("text", "image", "audio")
+_HEADINGS = {"number": "Numbers", "date": "Dates", "category": "Categories", "text": "Text", "image": "Images"}
+_HEADINGS |= {"audio": "Sounds"}
+
+
+@dataclass(kw_only=True, eq=False)
+class Table(Annotations):
+    """Every column but `target`, `id` and those in `ignore` is an input. `kinds` overrules the kind that is found."""
+
+    target: str | list[str]
+    ignore: str | list[str] = field(default_factory=list)
+    kinds: dict[str, ColumnKind] = field(default_factory=dict)
+    splits: Rules = field(default_factory=dict)
+    day_first: bool | None = None
+    table_columns: list[dict[str, Any]] | None = None  # Those of a trained run.
+
+    def __post_init__(self) -> None:
+        for role in self.columns.keys() - {"id", "split", "labels"}:
+            raise ValueError(f"columns.{role} is not for a table. See target and kinds.")
+        super().__post_init__()
+        SplitRules(self.splits)
+        for split in self.splits.keys() & {name for name in ("val", "test") if getattr(self, name)}:
+            raise ValueError(f"both splits.{split} and {split} choose the {split} split. Set one to null.")
+        self._profiles: dict[Path, Profile] = {}
+
+    @property
+    def reads_all(self) -> bool:
+        return ANYTHING in self.model_needs or not (self.required_inputs or "row" in self.model_needs)
+
+    def prepare_data(self) -> None:
+        self._fetch()
+        for name in set(self.required_inputs) - {column.kind for column in self._found}:
+            raise SettingError("model", f"it reads {name}, and no column was found to hold that. See dataset.kinds.")
+        NamedColumns.prepare_data(self)
+        self.processors()  # This fits the columns, for the other ranks to find.
+        if self.run_type == "train":
+            self._warn_of_columns()
+
+    def processors(self) -> dict[str, Any]:
+        return super().processors() | {"row": self._processor}
+
+    def info(self) -> dict[str, Any]:
+        return super().info() | {"table_columns": self._processor.export_arguments()["columns"]}
+
+    def _samples(self, split: str, *arguments: Any) -> Samples:
+        samples = Samples(*arguments)
+        samples.columns = self._processor.encode(samples.split) if len(samples) else {}
+        return samples
+
+    def _how_files_were_read(self) -> list[str]:
+        def shown(column: Column) -> str:
+            detail = f"{len(column.values):,}" if column.kind == "category" else column.unit
+            return column.name + f" ({detail})" * bool(detail)
+
+        kinds = {kind: [shown(own) for own in self._processor.columns if own.kind == kind] for kind in _HEADINGS}
+        lines = [f"{_HEADINGS[kind]}: {abridge(names, 40)}." for kind, names in kinds.items() if names]
+        used = {folded(column.name) for column in self._found}
+        layout = self._tables[self._homes[0]].layout
+        unread = [name for name in layout.unread if folded(name) not in used]
+        roles = ", ".join(f"{role} from {abridge(map(repr, names), 4)}" for role, names in layout.columns.items())
+        notes = [line for line in super()._how_files_were_read() if not line.startswith("Columns")]
+        return [f"Columns: {roles}." + f" Not read: {abridge(unread, 8)}." * bool(unread), *lines, *notes]
+
+    def _columns(self, **more: str) -> Columns:
+        is_list = isinstance(self.target, list) and len(self.target) > 1 and not self._wants_numbers
+        role = "labels" if is_list or "labels" in self.columns else "label"
+        target = self._targets_named if len(self._targets_named) > 1 else self._targets_named[0]
+        named: Any = {"image": None, "features": None, "text": None, role: target} | self.columns
+        return Columns(named, [], self._label_reader, needs_input=False)
+
+    @property
+    def _targets_named(self) -> list[str]:
+        if not (names := [self.target] if isinstance(self.target, str) else self.target):
+            raise ValueError("target names no column.")
+        return names
+
+    @property
+    def _label_column(self) -> str:
+        return abridge(map(repr, self._targets_named))
+
+    def _source(self, path: Path) -> Source:
+        usual, inputs = super()._source(path), [own.model_dump(include={"name", "kind", "unit"}) for own in self._found]
+        rules = self.splits if path == self._path(self.train) else {}
+
+        def read(layout: Layout, problems: Problems) -> Iterator[Row]:
+            before, profile = len(problems), self._profile(path, problems)
+            written = profile.as_written(self._found, self.decimal, self.day_first, problems) if profile.counts else []
+            if len(problems) > before or not profile.counts:
+                return
+            chooser, columns = SplitRules(rules), self._columns()
+            if mark := profile.decimal_marks(self.decimal).get(profile.find(self._targets_named[0]) or ""):
+                columns.use_decimal(mark if len(self._targets_named) == 1 else self.decimal)
+            finish = RowFinisher(self._found, written, profile, chooser, self.decimal)
+            records = read_records(path, header_score(profile.counts), self.quotes, layout, problems)
+            yield from columns.rows(records, layout, problems, finish)
+            chooser.check_all_met(str(path), problems)
+
+        own = {"inputs": inputs, "target": self.target, "splits": rules, "day_first": self.day_first}
+        return replace(usual, read=read, options=usual.options | own)
+
+    def _profile(self, path: Path, problems: Problems) -> Profile:
+        if path not in self._profiles:
+            known = [
+                *self._targets_named,
+                *self.kinds,
+                *self._ignored,
+                *(own.name for own in vars(self).get("_found", ())),
+            ]
+            self._profiles[path] = profile_of(path, known, self.quotes, problems)
+        return self._profiles[path]
+
+    @property
+    def _ignored(self) -> list[str]:
+        return [self.ignore] if isinstance(self.ignore, str) else self.ignore
+
+    @cached_property
+    def _found(self) -> list[Column]:
+        return [Column(**own) for own in self._guesses["columns"] if self._reads(own["kind"]) or self.table_columns]
+
+    def _reads(self, kind: str) -> bool:
+        return self.reads_all or (kind if kind in _OF_ENCODERS else "row") in self.model_needs
+
+    @cached_property
+    def _guesses(self) -> dict[str, Any]:
+        """The preparing rank makes them, and the others find them."""
+        if self.table_columns is not None:
+            return {"columns": self.table_columns, "doubts": {}}
+        path = self._path(self.train)
+        about = [
+            stamp(path),
+            self.target,
+            self.ignore,
+            self.kinds,
+            self.columns,
+            self.quotes,
+            self.decimal,
+            self.day_first,
+        ]
+        if not (kept := self._cache.folder / f"{full_digest(about)[:24]}.kinds.json").exists():
+            write_text(kept, json.dumps(self._guess(path)))
+        guesses: dict[str, Any] = json.loads(kept.read_bytes())
+        return guesses
+
+    def _guess(self, path: Path) -> dict[str, Any]:
+        profile = self._profile(path, problems := Problems("the table's rows"))
+        if not profile.counts and not problems:
+            problems.add(EMPTY, str(path), "it has none below its header")
+        problems.raise_if_any(self._cache.folder / f"problems-{full_digest(str(path))[:8]}.txt")
+        for key, names in {"target": self._targets_named, "ignore": self._ignored, "kinds": self.kinds}.items():
+            for name in (name for name in names if profile.find(name) is None):
+                raise SettingError(f"dataset.{key}", f"{path} has no column '{name}'. {suggest(name, profile.counts)}")
+        roles = self._columns().find(profile.counts)
+        taken = {*map(folded, (*self._targets_named, *self._ignored, *roles.values()))}
+        given, columns, doubts = {folded(name): kind for name, kind in self.kinds.items()}, [], {}
+        for name in (name for name in profile.counts if folded(name) not in taken):
+            counts = profile.present(name)
+            kind, doubts[name] = (given[folded(name)], "") if folded(name) in given else guess(name, counts)
+            columns += [described(name, kind, counts)] if kind else []
+        for kind in ("image", "audio"):
+            if len(names := [column.name for column in columns if column.kind == kind]) > 1:
+                raise SettingError(
+                    "dataset.ignore", f"a model takes one {kind} column. Name the others of {abridge(names)}."
+                )
+        if not columns:
+            raise SettingError("dataset.kinds", f"{path} has no column to predict from. Name one, with its kind.")
+        written = profile.as_written(columns, self.decimal, self.day_first, Problems())
+        return {"columns": [column.model_dump(exclude_defaults=True) for column in written], "doubts": doubts}
+
+    @cached_property
+    def _processor(self) -> TableProcessor:
+        if self.table_columns is not None:
+            return TableProcessor(self.table_columns)
+        train, about = self._divided["train"], ["columns", self._fractions]
+        return TableProcessor(self._cache.remembered(train.table, about, lambda: fitted(self._found, train)))
+
+    def _check_found_classes(self, table: Any, targets: Any, problems: Problems) -> None:
+        before = len(problems)
+        super()._check_found_classes(table, targets, problems)
+        counts = checks.label_counts(self._divided["train"])
+        if self.check_labels and len(problems) == before and labels.are_amounts(counts):
+            detail = f"{self._label_column} holds {len(counts):,} numbers. To predict them, set objective=regression"
+            problems.add(labels.NO_CLASSES, table.layout.origin.name, detail)
+
+    def _warn_of_columns(self) -> None:
+        for name, doubt in self._guesses["doubts"].items():
+            if doubt:
+                log.warning(f"The column '{name}' {doubt}. dataset.kinds or dataset.ignore says what is meant.")
+        for column in (own for own in self._guesses["columns"] if not self._reads(own["kind"])):
+            encoder = column["kind"] if column["kind"] in _OF_ENCODERS else "table"
+            remedy = f"Add one with model/{encoder}_encoder=NAME" if encoder != "table" else "Use model=tabular"
+            log.warning(
+                f"The column '{column['name']}' is not read, since the model has no {encoder} encoder. {remedy}, or "
+                "name it in dataset.kinds or dataset.ignore."
+            )
+        for name, evidence in leaks(self._found, self._divided["train"]):
+            if folded(name) not in map(folded, self.kinds):
+                log.warning(
+                    f"The column '{name}' may give the target away: {evidence}. If it will not be known when "
+                    "predicting, add it to dataset.ignore. Naming it in dataset.kinds ends this warning."
+                )

@@ -1,0 +1,1 @@
+"""Data in many large files: finding, indexing, ordering and reading them."""

@@ -1,0 +1,71 @@
+"""One pass over a split's shards, which makes the rows of its table."""
+
+import zlib
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from os import fstat
+from typing import Any
+
+from framework.data.checks.images import image_problem
+from framework.data.checks.problems import PLACES_A_PART, Origin, Problems
+from framework.data.remote.servers import Remote, shown
+from framework.data.shards.cache import ShardCache
+from framework.data.shards.listing import format_of
+from framework.data.shards.records import BAD_SHARD, line_records, parquet_records, tar_records
+from framework.data.shards.store import ShardStore
+from framework.data.tables.checks import sound_problem
+from framework.data.tables.columns import Columns
+from framework.data.tables.lines import LongLine
+from framework.data.tables.records import READ_ERRORS, reason_of
+from framework.data.tables.rows import Layout, Records, Row, Stored
+from framework.utils.console import log
+
+_UNITS = {"tar": "sample", "parquet": "row", "lines": "line"}
+
+
+@dataclass
+class Indexer:
+    shards: Sequence[Remote]
+    cache: ShardCache
+    store: ShardStore
+    columns: Columns
+    inputs: Collection[str]
+
+    def rows(self, layout: Layout, problems: Problems) -> Iterator[Row]:
+        parts = [(shown(shard.url), _UNITS[str(format_of(shard.url))]) for shard in self.shards]
+        layout.origin = Origin(layout.origin.name, parts=parts)
+        return self.columns.rows(self._records(layout, problems), layout, problems, self._checked)
+
+    def _records(self, layout: Layout, problems: Problems) -> Records:
+        for number, shard in enumerate(self.shards):
+            origin, rows, size, checksum = Origin(*layout.origin.parts[number]), 0, 0, 0
+            try:
+                with self.cache.whole(shard) as file:
+                    size = fstat(file.fileno()).st_size
+                    for place, record in self._records_of(file, number, origin, problems):
+                        rows, checksum = rows + 1, zlib.crc32(ascii(record).encode(), checksum)
+                        yield number * PLACES_A_PART + place, record
+            except (*READ_ERRORS, LongLine) as error:
+                problems.add(BAD_SHARD, origin.at(rows + 1 if rows else None), reason_of(error))
+            layout.shards.append([rows, size, checksum])
+            if (number + 1) % max(100, len(self.shards) // 20) == 0:
+                log.info(f"Indexed {number + 1:,} of {len(self.shards):,} shards.")
+
+    def _records_of(self, file: Any, number: int, origin: Origin, problems: Problems) -> Records:
+        if (kind := format_of(self.shards[number].url)) == "tar":
+            return tar_records(file, number, origin, problems)
+        if kind == "parquet":
+            return parquet_records(file, number)
+        return line_records(file, origin.name, self.columns.score, problems)
+
+    def _checked(self, row: Row, record: Any) -> Row:
+        for role, problem in (("image", image_problem), ("audio", sound_problem)):
+            place = getattr(row, role)
+            if (
+                role in self.inputs
+                and isinstance(place, Stored)
+                and (reason := problem(partial(self.store.read, place)))
+            ):
+                raise ValueError(f"the {role} of {row.id} cannot be read: {reason}")
+        return row

@@ -1,0 +1,93 @@
+"""`dataset.splits`: conditions such as `id % 5 == 0`, which are read as Python's and never run as code."""
+
+import ast
+import operator
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
+
+from framework.data.checks.problems import Kind, Problems
+from framework.data.tables.cells import as_label, folded
+from framework.data.tables.numbers import is_missing, written
+
+Rules = dict[Literal["val", "test"], str]
+
+NO_MATCH = Kind("Rules that choose no row, or all", "Correct dataset.splits.")
+_LONGEST = 2000  # Characters.
+_OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
+    **{ast.Eq: operator.eq, ast.NotEq: operator.ne, ast.Lt: operator.lt, ast.LtE: operator.le},
+    **{ast.Gt: operator.gt, ast.GtE: operator.ge, ast.Mod: operator.mod, ast.FloorDiv: operator.floordiv},
+    **{ast.In: lambda item, items: item in items, ast.NotIn: lambda item, items: item not in items},
+}
+_OTHER_NODES = (ast.Name, ast.Load, ast.Constant, ast.List, ast.Tuple, ast.Compare, ast.BinOp, ast.BoolOp, ast.UnaryOp)
+_ALLOWED = (*_OPERATORS, *_OTHER_NODES, ast.And, ast.Or, ast.Not, ast.USub)
+_EXAMPLE = "Write a condition such as 'id % 5 == 0', or \"year > 2013 and make in ['Audi', 'BMW']\"."
+
+
+class SplitRules:
+    """A row that meets none, or lacks a value that is compared, is trained on. Letter case does not count."""
+
+    def __init__(self, rules: Rules) -> None:
+        self._trees = {split: _parsed(split, text) for split, text in rules.items()}
+        self._counts: Counter[str] = Counter()
+        nodes = (node for tree in self._trees.values() for node in ast.walk(tree))
+        self.names = {folded(node.id) for node in nodes if isinstance(node, ast.Name)}
+
+    def split_of(self, values: Mapping[str, Any]) -> str:
+        """`values` has a number, a text or None for each of `names`. Raises ValueError."""
+        try:
+            met = [split for split, tree in self._trees.items() if _value(tree, values)]
+        except (TypeError, ZeroDivisionError):
+            shown = ", ".join(f"{name} is {value!r:.40}" for name, value in values.items())
+            raise ValueError(f"dataset.splits cannot be applied, since {shown}") from None
+        if len(met) > 1:
+            raise ValueError("it meets the rules for both val and test in dataset.splits")
+        self._counts[split := met[0] if met else "train"] += 1
+        return split
+
+    def check_all_met(self, place: str, problems: Problems) -> None:
+        for split in ("train", *self._trees) if self._counts else ():
+            if not self._counts[split]:
+                problems.add(NO_MATCH, place, f"nothing goes to the {split} split")
+
+
+def _parsed(split: str, text: str) -> ast.expr:
+    try:
+        tree = ast.parse(text.strip() if len(text) <= _LONGEST else "", mode="eval").body
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        tree = None
+    is_condition = isinstance(tree, ast.Compare | ast.BoolOp | ast.UnaryOp)
+    if tree is None or not is_condition or not all(isinstance(node, _ALLOWED) for node in ast.walk(tree)):
+        raise ValueError(f"splits.{split}: {text!r:.80} cannot be read. {_EXAMPLE}")
+    return tree
+
+
+def _value(node: ast.expr, values: Mapping[str, Any]) -> Any:
+    if isinstance(node, ast.Name | ast.Constant):
+        value = values[folded(node.id)] if isinstance(node, ast.Name) else node.value
+        return value.casefold() if isinstance(value, str) else value
+    if isinstance(node, ast.List | ast.Tuple):
+        return [_value(item, values) for item in node.elts]
+    if isinstance(node, ast.BoolOp):
+        return (all if isinstance(node.op, ast.And) else any)(_value(item, values) for item in node.values)
+    if isinstance(node, ast.UnaryOp):
+        value = _value(node.operand, values)
+        return None if value is None else not value if isinstance(node.op, ast.Not) else -value
+    if isinstance(node, ast.BinOp):
+        left, right = _value(node.left, values), _value(node.right, values)
+        if isinstance(left, str):  # % would format it.
+            raise TypeError
+        return None if None in (left, right) else _OPERATORS[type(node.op)](left, right)
+    assert isinstance(node, ast.Compare)
+    sides = [_value(side, values) for side in (node.left, *node.comparators)]
+    pairs = zip(node.ops, sides, sides[1:], strict=False)
+    return None if None in sides else all(_OPERATORS[type(op)](left, right) for op, left, right in pairs)
+
+
+def typed(cell: Any, decimal: str = ".") -> float | int | str | None:
+    """A cell as a rule sees it."""
+    if is_missing(cell):
+        return None
+    if (text := as_label(cell)).isdecimal() and len(text) < _LONGEST:  # A long id is more than a float can hold.
+        return int(text)
+    return found.values[decimal] if (found := written(text)) and found.is_spaced and decimal in found.values else text

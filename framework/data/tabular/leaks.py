@@ -1,0 +1,64 @@
+"""Finding a column from which the target can be read off."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow.compute as pc
+
+from framework.data.tables.rows import NUMBERS
+from framework.data.tables.table import Split
+from framework.data.tabular.column import Column
+from framework.data.tabular.processor import categories_of, numbers_of
+
+_FEWEST_ROWS, _MOST_ROWS, _BINS = 50, 20_000, 32
+_CORRELATION, _ERRORS_LEFT = 0.9, 0.03
+
+
+def leaks(columns: Sequence[Column], train: Split) -> Iterator[tuple[str, str]]:
+    """Each column's name, with the evidence."""
+    chosen, role = np.zeros(len(train.table), bool), train.table.layout.label_role
+    chosen[train.rows[:: 1 + len(train) // _MOST_ROWS]] = True
+    some = Split(train.table, chosen)
+    if len(some) < _FEWEST_ROWS or role not in ("label", NUMBERS):
+        return
+    labels = pc.list_flatten(some.column("labels"))
+    targets = labels.cast("float64").to_numpy().reshape(len(some), -1).T if role == NUMBERS else [_codes(labels)]
+    numbers, categories = iter(numbers_of(some).T), iter(categories_of(some))
+    for column in (column for column in columns if column.width or column.kind == "category"):
+        values, *_ = [next(numbers) for _ in range(column.width)] or [_codes(next(categories))]
+        reasons = (_evidence(values, bool(column.width), target, role == NUMBERS) for target in targets)
+        if reason := next(filter(None, reasons), None):
+            yield column.name, reason
+
+
+def _codes(values: Any) -> Any:
+    return values.combine_chunks().dictionary_encode().indices.to_numpy()
+
+
+def _evidence(values: Any, are_numbers: bool, target: Any, is_real: bool) -> str | None:
+    known = ~np.isnan(values)
+    if are_numbers and is_real and known.sum() >= _FEWEST_ROWS and values[known].std() and target[known].std():
+        ranks = [np.searchsorted(np.sort(own[known]), own[known]) for own in (values, target)]
+        if abs(correlation := np.corrcoef(*ranks)[0, 1]) >= _CORRELATION:
+            return f"its rank correlation with it is {correlation:.2f}"
+    if are_numbers:
+        edges: Any = (
+            np.unique(np.quantile(values[known], np.linspace(0, 1, _BINS + 1), method="lower")) if known.any() else []
+        )
+        values = np.searchsorted(edges, values) + 1 + ~known
+    left, whole = (_held_out_error(groups, target, is_real) for groups in (values, np.zeros_like(values)))
+    return f"it alone leaves {left / whole:.0%} of the error" if whole and left <= _ERRORS_LEFT * whole else None
+
+
+def _held_out_error(groups: Any, target: Any, is_real: bool) -> float:
+    """Of each group's mean or commonest class, found on one half of the rows and tried on the other."""
+    fits = np.random.RandomState(0).rand(len(groups)) < 0.5
+    sizes = np.bincount(groups[fits], minlength=groups.max() + 1)
+    if is_real:
+        means = np.bincount(groups[fits], target[fits], len(sizes)) / sizes.clip(1)
+        return float(((np.where(sizes, means, target.mean())[groups] - target)[~fits] ** 2).sum())
+    pairs, counts = np.unique(np.stack([groups[fits], target[fits]]), axis=1, return_counts=True)
+    commonest = np.full(len(sizes), -1)
+    commonest[pairs[0, counts.argsort()]] = pairs[1, counts.argsort()]  # The last assignment stays.
+    return float((commonest[groups] != target)[~fits].sum())

@@ -1,0 +1,55 @@
+"""What `objective=regression` needs to know of the training split's targets."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from framework.data.loading.inspection import single_samples
+from framework.errors import DataError, SettingError
+from framework.factory.components import Components
+from framework.factory.datasets import Data
+from framework.losses.regression import Regression
+from framework.targets.kinds import info_of
+from framework.targets.regression import RealValues
+
+_SAMPLES = 1024  # Of a dataset whose targets come only with its items.
+
+
+def with_scales(data: Data, components: Components) -> Data:
+    for entry in (entry for entry in components.group("losses").values() if entry.target is Regression):
+        task = data.task_of(entry)
+        if task is None and "tasks" in data.info:
+            raise SettingError(entry.key, "needs a for_task in a mixture, since each task has a scale of its own.")
+        own = info_of(data.info, task)
+        if "classes" in own:
+            raise SettingError(entry.key, "is for numbers, and this dataset's targets are classes.")
+        if "target_std" not in own and "train" in data.readers and (values := _targets(data, task)) is not None:
+            own = _described(own, values, entry.argument("scale") is not False)
+            data = replace(data, info=own if task is None else data.info | {"tasks": data.info["tasks"] | {task: own}})
+    return data
+
+
+def _targets(data: Data, task: str | None) -> Any:
+    reader = data.readers["train"]
+    if (known := getattr(reader.dataset.part(task) if task else reader.dataset, "_real_targets", None)) is not None:
+        return known
+    found = [own for batch in single_samples(reader, task, _SAMPLES) if isinstance(own := batch.get("targets"), Tensor)]
+    # A map, such as of depth, is one target with many values.
+    rows = [own.double().cpu().numpy().reshape((1, -1) if own.dim() <= 2 else (-1, 1)) for own in found]
+    return np.concatenate([own[:: 1 + len(own) // _SAMPLES] for own in rows]) if rows else None
+
+
+def _described(info: Mapping[str, Any], values: Any, scales: bool) -> dict[str, Any]:
+    if not np.isfinite(values.astype(np.float32)).all():
+        raise DataError("dataset: a target of the train split is NaN, infinite or too large for 32 bits. Correct it.")
+    facts = RealValues(info.get("target_names") or list(map(str, range(values.shape[1])))).info()
+    deviations = [value or 1.0 for value in _rounded(values.std(0))]
+    return {**info, **facts} | ({"target_mean": _rounded(values.mean(0)), "target_std": deviations} if scales else {})
+
+
+def _rounded(values: Any) -> list[float]:
+    """A resume compares them, perhaps on a machine that adds in another order."""
+    return [float(f"{value:.6g}") for value in values]

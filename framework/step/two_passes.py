@@ -1,0 +1,42 @@
+"""The first pass over a rank's micro-batches, which a contrastive loss needs where there are several."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+
+import torch
+
+from framework.data.loading.batches import MicroBatch
+from framework.distributed.across_ranks import masked
+from framework.losses.contrastive import PairLoss
+from framework.losses.gradient_cache import GradientCache
+from framework.step.train_module import TrainModule
+from framework.utils.process_state import scratch_buffers
+
+
+def pair_losses(root: TrainModule, micro_batches: Sequence[MicroBatch], names: Collection[str]) -> list[PairLoss]:
+    """Those that need two passes over these."""
+    if len(micro_batches) == 1:
+        return []
+    losses = root.losses_for(micro_batches[0].task).items()
+    return [loss for name, loss in losses if name in names and isinstance(loss, PairLoss)]
+
+
+@contextmanager
+def after_first_pass(
+    root: TrainModule, losses: Sequence[PairLoss], micro_batches: Sequence[MicroBatch], run: Callable[[int], object]
+) -> Iterator[None]:
+    """`run` makes the forward pass of the micro-batch at a position, with the draws that the second will have."""
+    caches = [GradientCache(loss._compare, loss.group, len(micro_batches)) for loss in losses]
+    try:
+        for loss, cache in zip(losses, caches, strict=True):
+            loss._cache = cache
+        with torch.no_grad(), scratch_buffers(root):
+            for turn, micro_batch in enumerate(micro_batches):
+                with masked(root) if micro_batch.filler else nullcontext():
+                    run(turn)
+        for cache in caches:
+            cache.complete(with_gradients=torch.is_grad_enabled())
+        yield
+    finally:
+        for loss in losses:
+            loss._cache = None

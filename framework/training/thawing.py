@@ -1,0 +1,49 @@
+"""`parameter_groups.frozen_until`. The epoch alone says what is frozen, so a resume needs no state of it."""
+
+from collections.abc import Mapping
+
+from torch import nn
+
+from framework.errors import SettingError, suggest
+from framework.optim.groups import is_below, names_in
+from framework.utils.console import log
+from framework.utils.process_state import set_modes
+
+
+class Thawing:
+    """A frozen part learns nothing, drops nothing out, and keeps its BatchNorm statistics."""
+
+    def __init__(self, model: nn.Module, until: Mapping[str, int]) -> None:
+        self._until = until
+        trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+        for part in until:
+            key, known = f"parameter_groups.frozen_until.{part}", names_in(model)
+            if part not in known:
+                raise SettingError(key, f"the model has no such submodule. {suggest(part, known)}")
+            if not any(is_below(name, part) for name in trained):
+                raise SettingError(key, "has no parameter that would train. Leave out what freezes it for good.")
+        self._parameters = {parameter: self._epoch_of(name) for name, parameter in trained.items()}
+        self._modules = {module: self._epoch_of(name) for name, module in model.named_modules() if module.training}
+        if all(self._parameters.values()):
+            raise SettingError("parameter_groups.frozen_until", "leaves nothing to train in the first epoch.")
+        self._epoch: int | None = None
+
+    def before_update(self, epoch: int, begins_epoch: bool) -> None:
+        if epoch == self._epoch:
+            return
+        self._epoch = epoch
+
+        def is_due(thaw: int) -> bool:
+            """What thawed earlier is left as callbacks have set it since."""
+            return epoch < thaw or (0 < thaw == epoch and begins_epoch)
+
+        for parameter, thaw in self._parameters.items():
+            if is_due(thaw):
+                parameter.requires_grad_(epoch >= thaw)
+        set_modes({module: epoch >= thaw for module, thaw in self._modules.items() if is_due(thaw)})
+        for part in (part for part, thaw in self._until.items() if thaw == epoch and is_due(thaw)):
+            log.info(f"{part} trains from here on.")
+
+    def _epoch_of(self, name: str) -> int:
+        """The longest matching name wins."""
+        return self._until.get(max((part for part in self._until if is_below(name, part)), key=len, default=""), 0)
