@@ -31,7 +31,17 @@ from tests.support.processes import ROOT
 from tests.support.stand_ins import offline, write_all
 
 NO_FLAGS = dict.fromkeys(("config_path", "config_name", "config_dir"))
-GROUPS = ("dataset", "model", "model/image_encoder", "model/text_encoder", "optimizer", "scheduler", "metrics")
+GROUPS = (
+    "dataset",
+    "model",
+    "model/image_encoder",
+    "model/text_encoder",
+    "model/audio_encoder",
+    "batch_transforms",
+    "optimizer",
+    "scheduler",
+    "metrics",
+)
 SHIPPED_OPTIONS = [
     f"{group}={option}" for group in GROUPS for option in projects.group_options(group, projects.search_path([]))
 ]
@@ -123,7 +133,12 @@ def test_every_shipped_option_trains(choice, stand_ins):
         "model.name=any",
     ]
     writes_after = ["dataset.train=SHAKESPEARE/input.txt"] if option == "text" else []
+    sounds = ["dataset=audio_folder", "dataset.root=sounds", "model=audio_only", "training.batch_size=4"]
+    table = ["dataset=table", "dataset.train=houses.csv", "dataset.target=town", "model=tabular"]
     needs = {
+        **dict.fromkeys(("dataset=table", "model=tabular"), table),
+        **({choice: sounds} if "audio" in choice else {}),
+        "dataset=shards": ["dataset.train=shards/train-*", "dataset.val=shards/val-*"],
         "dataset=text": writes,
         "model=torchvision": ["dataset=image_folder", "dataset.root=photos"],
         "model=dual_encoder": [*shop("shop"), "objective=contrastive", "training.micro_batch_size=null"],
@@ -207,8 +222,9 @@ def test_the_reference_lists_exactly_the_public_names_and_their_arguments():
         "pad_id",
         "eos_id",
         "feature_size",
+        *("target_names", "target_std", "table_columns", "shard_cache_gb"),
     }
-    shared = next(line for line in text.splitlines() if line.startswith("| Each of these five"))
+    shared = next(line for line in text.splitlines() if line.startswith("| Each of these eight"))
     for path, component in public.items():
         row = next(line for line in text.splitlines() if f"`{path}`" in line)
         row += shared * (isinstance(component, type) and issubclass(component, TableBuilder))

@@ -24,9 +24,9 @@ def with_scales(data: Data, components: Components) -> Data:
         if task is None and "tasks" in data.info:
             raise SettingError(entry.key, "needs a for_task in a mixture, since each task has a scale of its own.")
         own = info_of(data.info, task)
-        if "classes" in own:
-            raise SettingError(entry.key, "is for numbers, and this dataset's targets are classes.")
         if "target_std" not in own and "train" in data.readers and (values := _targets(data, task)) is not None:
+            if "classes" in own or own.get("num_classes", values.shape[1]) != values.shape[1]:
+                raise SettingError(entry.key, "is for numbers, and this dataset's targets are classes.")
             own = _described(own, values, entry.argument("scale") is not False)
             data = replace(data, info=own if task is None else data.info | {"tasks": data.info["tasks"] | {task: own}})
     return data

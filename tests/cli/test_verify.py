@@ -22,6 +22,8 @@ SHORTENED = {
     "coco_retrieval": ["dataset.root=COCO", "training.batch_size=16"],
     "caption_matching": ["dataset.root=COCO"],
     "shakespeare": ["dataset.root=SHAKESPEARE"],
+    "fuel_economy": ["dataset.root=FUEL"],
+    "spoken_digits": ["dataset.root=recordings"],
     "e2e": ["dataset.root=E2E"],
     "coco_captioning": ["dataset.root=COCO"],
 }

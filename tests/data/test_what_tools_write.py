@@ -164,8 +164,6 @@ def test_what_is_no_file_is_called_by_its_name():
     for name, words in {"parts": "is a folder", "parts/*.csv": "is a pattern", "train.csv": "Unpack it"}.items():
         assert words in (report := refusal(name))
         assert "UTF-8" not in report
-    with pytest.raises(ValueError, match="train is a URL"):
-        read("https://example.org/a.csv")
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.csv"])

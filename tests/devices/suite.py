@@ -14,8 +14,8 @@ import framework
 from framework.distributed.backends.horovod import Horovod
 from framework.utils import devices
 from tests.devices import second_device
-from tests.support import runs, writers
-from tests.support.multimodal import CONV, TINY, WORDS, shop, write_coco, write_shop, write_vqa
+from tests.support import runs, tables, writers
+from tests.support.multimodal import CONV, TINY, WORDS, shop, write_coco, write_csv, write_shop, write_vqa
 
 SHOP, SMALL = shop("shop"), "dataset.image_processor.size=16"
 OWN = "tests.devices.suite"
@@ -47,6 +47,30 @@ def jobs():
             "objective=contrastive",
             *CONV,
             *WORDS,
+        ],
+        "accumulated": [
+            *(
+                "dataset=coco_captions",
+                "dataset.root=coco",
+                SMALL,
+                "model=dual_encoder",
+                "objective=siglip",
+                *CONV,
+                *WORDS,
+            ),
+            "training.micro_batch_size=3",
+        ],
+        "table": [*tables.REGRESSION, "dataset.train=houses.csv", "dataset.target=[price,area]", "optimizer.lr=0.001"],
+        "sound": [
+            "dataset=audio_folder",
+            "dataset.root=sounds",
+            "model=audio_only",
+            "model.audio_encoder.channels=[8,8]",
+        ],
+        "recipes": [
+            *digits,
+            "batch_transforms=[mixup,cutmix]",
+            "parameter_groups={layer_decay:0.5,frozen_until:{features:1}}",
         ],
         "vqa": ["dataset=vqa2", "dataset.root=vqa", SMALL, *TINY["butd"][:3], *CONV, *WORDS, "objective=vqa"],
         "multi label": [
@@ -236,6 +260,8 @@ def attempt(function, *arguments, patch=None):
 
 def main(names):
     write_shop("shop", 48)
+    write_csv("houses.csv", tables.houses(48))
+    tables.write_sounds("sounds")
     write_coco("coco")
     write_vqa("vqa")
     writers.save_models("models")

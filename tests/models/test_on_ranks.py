@@ -121,12 +121,13 @@ def three(folder):
     jobs = {f"contrastive-{backend}": [*words, f"backend={backend}"] for backend in ("ddp", "fsdp")}
     jobs["contrastive-buckets"] = [*words, "backend=ddp", "backend.bucket_mb=0.001"]
     jobs["contrastive-micro-batches"] = [*words, "training.micro_batch_size=7"]
-    return alone(folder, "contrastive", words), together(
-        folder, 3, jobs | {"refused": [*words, "training.micro_batch_size=3"]}
-    )
+    accumulated = [*words, "training.micro_batch_size=3"]  # One rank has two micro-batches, and the others a filler.
+    jobs["contrastive-accumulated"] = [*accumulated, "backend=ddp", "backend.bucket_mb=0.001"]
+    jobs["contrastive-accumulated-fsdp"] = [*accumulated, "backend=fsdp", "backend.shard_modules=[Linear]"]
+    return alone(folder, "contrastive", words), together(folder, 3, jobs)
 
 
-@pytest.mark.parametrize("layout", ["ddp", "fsdp", "buckets", "micro-batches"])
+@pytest.mark.parametrize("layout", ["ddp", "fsdp", "buckets", "micro-batches", "accumulated", "accumulated-fsdp"])
 def test_contrastive_gradients_and_recall_on_three_ranks_are_those_of_one(folder, three, layout):
     reference, outcomes = three
     name = f"contrastive-{layout}"
@@ -135,9 +136,3 @@ def test_contrastive_gradients_and_recall_on_three_ranks_are_those_of_one(folder
     assert outcomes[name][0]["result"]["test"] == pytest.approx(reference["test"], abs=1e-5)
     temperatures = [runs.load_file(run / "model" / "losses.safetensors") for run in (folder / name, reference.save_dir)]
     assert runs.gap(*temperatures) < 1e-6
-
-
-def test_a_layout_that_would_hide_negatives_is_refused(three):
-    for outcome in three[1]["refused"]:
-        assert outcome["code"] == 2
-        assert "losses.contrastive: needs one micro-batch a rank, and there are 4 for 3" in outcome["error"]

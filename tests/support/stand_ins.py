@@ -4,7 +4,7 @@ import gzip
 from pathlib import Path
 
 from framework.config.composition.compose import compose
-from tests.support import multimodal, writers
+from tests.support import multimodal, tables, writers
 from tests.support.generated import write_fashion, write_photos
 
 _BERT = "hidden_size:16,num_hidden_layers:1,num_attention_heads:2,intermediate_size:16"
@@ -24,6 +24,11 @@ def write_all():
     multimodal.write_coco("COCO")
     multimodal.write_vqa("VQA")
     multimodal.write_memes("MEMES")
+    tables.write_fuel("FUEL")
+    multimodal.write_csv("houses.csv", tables.houses())
+    tables.write_sounds("recordings", name="{label}_someone_{index}.wav")
+    tables.write_sounds("sounds")
+    tables.write_shards("shards")
     writers.save_models("models")
     writers.write_chats("chats.jsonl", chats := writers.conversations(40))
     for folder in ("SHAKESPEARE", "E2E"):
@@ -43,8 +48,13 @@ def offline(experiment, words):
         kind = "timm" if "Timm" in model["image_encoder"]["_target_"] else "torchvision"
         own = {"timm": ["name=test_resnet", "pretrained=false"], "torchvision": ["name=squeezenet1_1", "weights=null"]}
         found += [f"model.image_encoder.{word}" for word in own[kind]]
-    if "name" in model.get("text_encoder", {}):
+    if "name" in (model.get("text_encoder") or {}):
         found += ["model.text_encoder.name=null", f"model.text_encoder.config={{{_BERT}}}"]
+    if "name" in (model.get("audio_encoder") or {}):
+        found += [
+            "model.audio_encoder.name=null",
+            f"model.audio_encoder.config={{{_tiny_listener(model['audio_encoder']['name'])}}}",
+        ]
     kind = model["_target_"].rpartition(".")[2]
     if kind in ("VisualBERT", "ViLT", "TransformersModel"):
         extra = {"ViLT": ",patch_size:16", "TransformersModel": ",model_type:bert"}.get(kind, "")
@@ -57,6 +67,13 @@ def offline(experiment, words):
         own = {key: value for key, value in settings.dataset.items() if key != "_target_"}
         found += [f"dataset.{key}={_inline(value)}" for key, value in own.items()]
     return found + ["dataset.image_processor.size=32"] * ("image_processor" in settings.dataset)
+
+
+def _tiny_listener(name):
+    if "whisper" in name:
+        sizes = "d_model:8,encoder_layers:1,decoder_layers:1,encoder_ffn_dim:8,decoder_ffn_dim:8"
+        return f"model_type:whisper,{sizes},encoder_attention_heads:1,decoder_attention_heads:1"
+    return f"{_BERT},conv_dim:[4,4,4,4,4,4,4],num_conv_pos_embedding_groups:2"
 
 
 def _tiny_writer(kind, model, dataset):

@@ -109,7 +109,7 @@ class AudioFolder(NamedColumns):
         layout.origin, rules = Origin(str(self._root), "file"), SplitRules(self.splits)
 
         def finish(row: Row, record: Any) -> Row:
-            if not self.splits or row.split not in (None, "train"):
+            if not rules.names or row.split not in (None, "train"):
                 return row
             return row._replace(split=rules.split_of({name: typed(record["parts"][name]) for name in rules.names}))
 

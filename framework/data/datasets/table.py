@@ -52,7 +52,7 @@ class Table(Annotations):
             raise ValueError(f"columns.{role} is not for a table. See target and kinds.")
         super().__post_init__()
         SplitRules(self.splits)
-        for split in self.splits.keys() & {name for name in ("val", "test") if getattr(self, name)}:
+        for split in (split for split, rule in self.splits.items() if rule and getattr(self, split)):
             raise ValueError(f"both splits.{split} and {split} choose the {split} split. Set one to null.")
         self._profiles: dict[Path, Profile] = {}
 

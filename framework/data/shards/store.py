@@ -73,7 +73,7 @@ class ShardStore:
             return len(content) == place.size and zlib.crc32(content) == place.checksum
 
         def fetch(system: Any, path: str) -> bytes:
-            given: bytes = system.cat_file(path, place.offset, end)
+            given: bytes = system.cat_file(path, start=place.offset, end=end)
             is_whole = len(given) == shard.size  # A server may ignore ranges.
             if not is_right(content := given[place.offset : end] if is_whole else given):
                 raise OSError("a sample's bytes are not those that were indexed")

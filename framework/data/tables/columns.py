@@ -129,7 +129,7 @@ class Columns:
     ) -> Callable[[Record, Mapping[str, str]], list[str] | None]:
         role, reader = self.label_role(found), self._labels
         _refuse_two_label_columns(found, layout, problems)
-        if role and reader.are_numbers:
+        if role and role != "answers" and reader.are_numbers:
             columns = self._class_columns(some, names, found, layout, problems) or [found[role]]
             layout.label_role, layout.classes, layout.columns["label"] = NUMBERS, columns, columns
             targets = TargetReader(columns, some, reader.decimal, layout, problems)

@@ -10,7 +10,7 @@ from framework.data.checks.problems import Kind, Problems
 from framework.data.tables.cells import as_label, folded
 from framework.data.tables.numbers import is_missing, written
 
-Rules = dict[Literal["val", "test"], str]
+Rules = dict[Literal["val", "test"], str | None]
 
 NO_MATCH = Kind("Rules that choose no row, or all", "Correct dataset.splits.")
 _LONGEST = 2000  # Characters.
@@ -28,7 +28,7 @@ class SplitRules:
     """A row that meets none, or lacks a value that is compared, is trained on. Letter case does not count."""
 
     def __init__(self, rules: Rules) -> None:
-        self._trees = {split: _parsed(split, text) for split, text in rules.items()}
+        self._trees = {split: _parsed(split, text) for split, text in rules.items() if text}
         self._counts: Counter[str] = Counter()
         nodes = (node for tree in self._trees.values() for node in ast.walk(tree))
         self.names = {folded(node.id) for node in nodes if isinstance(node, ast.Name)}

@@ -10,7 +10,7 @@ dataset:
   val_fraction: 0.01
   text_processor: {max_length: 64}
 model:
-  # The loss needs one micro-batch a rank. Without dropout, and with BatchNorm over all ranks, their number does not matter.
+  # Without dropout, and with BatchNorm over all ranks, their number does not matter.
   text_encoder:
     pooling: mean
     config: {hidden_dropout_prob: 0, attention_probs_dropout_prob: 0}
