@@ -18,8 +18,7 @@ _FREQUENCIES = 16
 class TableEncoder(Encoder):
     """An MLP with residual blocks, on embedded categories and periodic embeddings of numbers (Gorishniy et al., 2022).
 
-    A missing number has a vector of its own. A category that training never saw is a vector of zeros;
-    `category_dropout` puts that in the place of some known ones, so that the model learns what to do without one.
+    A missing number has a vector of its own. A category that training never saw is a vector of zeros.
     """
 
     def __init__(
@@ -30,7 +29,6 @@ class TableEncoder(Encoder):
         embedding_size: PositiveInt = 16,
         frequency_scale: PositiveFloat = 0.3,
         dropout: Fraction = 0.0,
-        category_dropout: Fraction = 0.0,
         frozen: bool = False,
     ) -> None:
         super().__init__()
@@ -39,7 +37,7 @@ class TableEncoder(Encoder):
         if not numbers and not counts:
             raise ValueError("it needs dataset=table, with a column of numbers, dates or categories.")
         self.numbers = _Numbers(numbers, embedding_size, frequency_scale) if numbers else None
-        self.categories = _Categories(counts, embedding_size, category_dropout) if counts else None
+        self.categories = _Categories(counts, embedding_size) if counts else None
         self.size, self.projection = size, nn.Linear((numbers + len(counts)) * embedding_size, size)
         self.blocks = nn.ModuleList(_Block(size, dropout) for _ in range(blocks))
         self.freeze_if(frozen)
@@ -82,9 +80,8 @@ class _Categories(nn.Module):
 
     offsets: Tensor
 
-    def __init__(self, counts: list[int], size: int, dropout: float) -> None:
+    def __init__(self, counts: list[int], size: int) -> None:
         super().__init__()
-        self.dropout = dropout
         self.weight = nn.Parameter(torch.empty(1 + sum(counts), size))
         self.register_buffer("offsets", torch.tensor([0, *counts[:-1]]).cumsum(0), persistent=False)
         self.reset_parameters()
@@ -94,8 +91,6 @@ class _Categories(nn.Module):
         nn.init.zeros_(self.weight[:1])
 
     def forward(self, categories: Tensor) -> Tensor:
-        if self.training and self.dropout:
-            categories = categories * (torch.rand(categories.shape, device=categories.device) >= self.dropout)
         return nn.functional.embedding((categories + self.offsets) * (categories > 0), self.weight, padding_idx=0)
 
 
