@@ -14,11 +14,14 @@ from framework.factory.datasets import Data
 from framework.losses.regression import Regression
 from framework.targets.kinds import info_of
 from framework.targets.regression import RealValues
+from framework.utils.console import log
 
+_NEAR = 3  # Deviations between two means, and the ratio of two deviations.
 _SAMPLES = 1024  # Of a dataset whose targets come only with its items.
 
 
-def with_scales(data: Data, components: Components) -> Data:
+def with_scales(data: Data, components: Components, inherited: Mapping[str, Any], trains: bool) -> Data:
+    """`inherited` is the info of the run whose weights this one starts from."""
     for entry in (entry for entry in components.group("losses").values() if entry.target is Regression):
         task = data.task_of(entry)
         if task is None and "tasks" in data.info:
@@ -28,6 +31,7 @@ def with_scales(data: Data, components: Components) -> Data:
             if "classes" in own or own.get("num_classes", values.shape[1]) != values.shape[1]:
                 raise SettingError(entry.key, "is for numbers, and this dataset's targets are classes.")
             own = _described(own, values, entry.argument("scale") is not False)
+            own |= _kept(own, info_of(inherited, task), trains)
             data = replace(data, info=own if task is None else data.info | {"tasks": data.info["tasks"] | {task: own}})
     return data
 
@@ -46,8 +50,22 @@ def _described(info: Mapping[str, Any], values: Any, scales: bool) -> dict[str, 
     if not np.isfinite(values.astype(np.float32)).all():
         raise DataError("dataset: a target of the train split is NaN, infinite or too large for 32 bits. Correct it.")
     facts = RealValues(info.get("target_names") or list(map(str, range(values.shape[1])))).info()
-    deviations = [value or 1.0 for value in _rounded(values.std(0))]
+    if ((spread := values.std(0)) * (abs(values.mean(0)) > 1e5 * spread)).any():
+        log.warning("A target varies by less than 32 bits can hold beside its size. Subtract a constant from it.")
+    deviations = [value or 1.0 for value in _rounded(spread)]
     return {**info, **facts} | ({"target_mean": _rounded(values.mean(0)), "target_std": deviations} if scales else {})
+
+
+def _kept(own: Mapping[str, Any], theirs: Mapping[str, Any], trains: bool) -> dict[str, Any]:
+    """The weights stand for their own run's scale. Training takes a new one only for quite other targets."""
+    keys = ("target_mean", "target_std")
+    if "target_std" not in own or len(theirs.get("target_std", ())) != len(own["target_std"]):
+        return {}
+    mean, deviation, their_mean, their_deviation = (np.array(info[key]) for info in (own, theirs) for key in keys)
+    is_near = (abs(mean - their_mean) < _NEAR * their_deviation) & (
+        abs(np.log(deviation / their_deviation)) < np.log(_NEAR)
+    )
+    return {key: theirs[key] for key in keys} if is_near.all() or not trains else {}
 
 
 def _rounded(values: Any) -> list[float]:

@@ -9,11 +9,10 @@ from framework.data.checks.problems import Origin, Problems
 from framework.data.tables.cache import EMPTY
 from framework.data.tables.columns import BAD_CELL
 from framework.data.tables.numbers import Value, is_missing
-from framework.data.tables.records import read_records
 from framework.data.tables.rows import Layout
 from framework.data.tabular.column import Column, read_cells
 from framework.data.tabular.processor import TableProcessor
-from framework.data.tabular.profile import header_score, profile_of
+from framework.data.tabular.profile import profile_of, read_table
 from framework.errors import ConfigError
 from framework.inference.model import TrainedModel
 
@@ -34,7 +33,7 @@ def predict_file(model: TrainedModel, path: Path, task: str | None) -> Iterator[
 
     def rows() -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
         layout, id_key = Layout(Origin(str(path))), profile.find("id")
-        for index, (place, record) in enumerate(read_records(path, header_score(names), None, layout, problems)):
+        for index, (place, record) in enumerate(read_table(path, names, None, layout, problems)):
             try:
                 read_cells(written, cells := [record.get(column.name) for column in written])
             except ValueError as error:

@@ -87,6 +87,7 @@ class TrainedModel:
         self, samples: Sequence[Mapping[str, Any]], task: str | None = None, generation: Mapping[str, Any] | None = None
     ) -> list[dict[str, Any]]:
         """A row for each sample's inputs, from one forward pass. `generation` changes the run's keys of that name."""
+        samples = samples.to_dict("records") if hasattr(samples, "to_dict") else samples  # A DataFrame.
         if not samples:
             return []
         processors = self._processors_of(task)

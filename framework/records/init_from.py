@@ -13,12 +13,19 @@ from framework.utils.files import MODEL_FILE, RunFolder, read_json
 
 
 def inherited_words(settings: Checkpoint, folder: RunFolder) -> dict[str, Any]:
-    """Once the run has begun it has them itself, and the other run may be gone."""
-    if not settings.init_from:
-        return {}
-    info = _source_info(settings) or read_json(folder.record).get("info") or {}
+    info = _info_to_inherit(settings, folder)
     names = ("words", "characters", *["table_columns"] * (not settings.init_mapping))
     return {name: info[name] for name in names if name in info}
+
+
+def inherited_info(settings: Checkpoint, folder: RunFolder) -> dict[str, Any]:
+    """Where the whole model is taken over."""
+    return {} if settings.init_mapping else _info_to_inherit(settings, folder)
+
+
+def _info_to_inherit(settings: Checkpoint, folder: RunFolder) -> dict[str, Any]:
+    """Once the run has begun it has it itself, and the other run may be gone."""
+    return (_source_info(settings) or read_json(folder.record).get("info") or {}) if settings.init_from else {}
 
 
 def recorded_decisions(config: Config) -> dict[str, Any] | None:

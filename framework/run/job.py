@@ -19,7 +19,7 @@ from framework.factory.datasets import Data, load_data
 from framework.factory.pretrained import decide
 from framework.factory.scales import with_scales
 from framework.factory.targets import with_target_kinds
-from framework.records.init_from import inherited_words, recorded_decisions
+from framework.records.init_from import inherited_info, inherited_words, recorded_decisions
 from framework.records.result import Result, describe
 from framework.utils import devices
 from framework.utils.console import file_output, log
@@ -67,7 +67,11 @@ class Job:
             pretrained=pretrained,
             saved_info=saved_info,
         )
-        return with_target_kinds(with_scales(data, self.components), self.components) if data.readers else data
+        if not data.readers:
+            return data
+        source = inherited_info(settings.checkpoint, self.config.folder) if saved_info is None else {}
+        data = with_scales(data, self.components, source, trains=settings.run_type == "train")
+        return with_target_kinds(data, self.components)
 
     def log_to(self, folder: RunFolder) -> None:
         self.teardown.enter_context(file_output(folder.logs / f"rank{self.coordinator.rank}.log"))

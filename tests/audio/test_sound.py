@@ -103,6 +103,12 @@ def test_split_folders_are_kept(pattern):
     }
 
 
+def test_a_flat_folder_asks_for_a_pattern():
+    write_sounds("sounds", each=2, name="{label}_{index}.wav")
+    with pytest.raises(framework.DataError, match=r"is in no class folder.*set dataset\.pattern"):
+        folder()
+
+
 def test_annotations_have_the_role_audio():
     write_sounds("sounds", each=10)
     rows = [{"file_name": f"{label}\\{n}", "label": label} for label in ("low", "high") for n in range(10)]

@@ -73,6 +73,19 @@ def test_every_format_gives_the_samples_that_webdataset_reads(memory):
         assert [name for name in names if samples(shards(name, root=root)) != expected] == []
 
 
+def test_class_labels_of_hugging_face_go_by_their_names():
+    import datasets
+
+    for name, order in (("a", ["cat", "dog"]), ("b", ["dog", "cat"])):
+        features = datasets.Features({"text": datasets.Value("string"), "label": datasets.ClassLabel(names=order)})
+        datasets.Dataset.from_dict({"text": ["purrs", "barks"], "label": ["cat", "dog"]}, features).to_parquet(
+            f"{name}.parquet"
+        )
+    builder = shards("?.parquet", model_needs={"text": {}, "label": {}})
+    assert builder.info()["classes"] == ["cat", "dog"]
+    assert [item["targets"] for item in contents(builder)["train"]] == [0, 1, 0, 1]
+
+
 @given(st.lists(st.integers(0, 40), min_size=1, max_size=30).filter(any), st.integers(1, 60), st.integers(1, 5))
 def test_an_epoch_has_each_sample_once_and_any_position_is_found_alone(sizes, buffer, at_once):
     starts, positions = np.cumsum([0, *sizes]), np.arange(sum(sizes))

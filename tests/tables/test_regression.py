@@ -93,6 +93,23 @@ def test_other_models_predict_numbers_from_annotations(model):
     assert framework.train(None, [*words, "loggers=null", "training.evaluation_interval=99"])["test"]["rmse"] < 400
 
 
+def test_weights_keep_the_columns_and_scales_of_their_run():
+    write_csv("houses.csv", rows := houses())
+    write_csv("dear.csv", [dict(reversed(row.items())) for row in rows if row["town"] == "Cedar"])
+    usual = [*HOUSES, "dataset.target=[price,tax]", "dataset.test=houses.csv", "training.max_epochs=1"]
+    trained = framework.train(None, usual)["test"]
+    taken = [*usual, "checkpoint.init_from=run", "env.save_dir=other", "dataset.train=dear.csv"]
+    assert framework.train(None, [*taken, "run_type=test"])["test"] == pytest.approx(trained)
+    assert framework.train(None, [*taken, "optimizer.lr=0", "env.save_dir=again"])["test"] == pytest.approx(trained)
+    for words, message in (
+        ([*taken, "dataset.ignore=[area]", "env.save_dir=third"], r"they differ in area \(number\)"),
+        ([*taken, "dataset.target=[price,area]", "env.save_dir=third"], "'area' is an input of the trained model"),
+        ([*usual, "run_type=test", "dataset.target=[tax,price]"], "Name the same targets, in that order"),
+    ):
+        with pytest.raises(framework.ConfigError, match=message):
+            framework.train(None, words)
+
+
 def test_a_plain_model_and_dataset_are_scaled_too():
     Path("mine").mkdir()
     Path("mine/parts.py").write_text(

@@ -109,6 +109,12 @@ def test_a_test_file_is_read_by_the_training_files_columns():
         (changed(area=lambda cell: "inf" if cell == 138.3 else cell), {}, "no number"),
         (changed(price=lambda cell: f"{'$€'[cell % 7 == 0]}{cell}"), {}, "the column is in $"),
         (changed(tax=lambda cell: f"{cell:.0%}" if cell < 0.06 else 6), {}, "the column is in %"),
+        ([*houses(40), houses(1)[0] | {"id": 99, "town": "Total"}], {}, "csv:42: it looks like a row of totals"),
+        (
+            [{"version": f"1.{n % 3}", "price": f"101.{500 + n} €"} for n in range(40)],
+            {"delimiter": ";"},
+            "dataset.decimal",
+        ),
         ([row | {"Area": 1} for row in houses(9)], {}, "'area' in 2 spellings"),
     ],
 )
@@ -178,9 +184,7 @@ def test_a_category_that_gives_a_class_away_is_named(warnings):
 
 def test_rules_choose_the_splits():
     write_csv("houses.csv", rows := houses())
-    splits = read(
-        splits={"test": "id % 5 == 0", "val": "not id % 5 == 0 and (Town in ['ash'] or sold >= '2020-12-01')"}
-    )
+    splits = read(splits={"test": "id % 5 == 0", "val": "not id % 5 == 0 and (Town in ['ash'] or sold >= '2020/12/1')"})
     assert [int(item["id"]) for item in splits["test"]] == list(range(0, 200, 5))
     assert [int(item["id"]) for item in splits["val"]] == [
         row["id"] for row in rows if row["id"] % 5 and (row["town"] == "Ash" or row["sold"] >= "2020-12")
@@ -193,9 +197,10 @@ def test_rules_choose_the_splits():
         ({"splits": {"test": "__import__('os').getcwd() == 1"}}, "cannot be read"),
         ({"splits": {"test": "id = 5"}}, "cannot be read"),
         ({"splits": {"test": "town == Ash"}}, "has no column 'ash'. Put text in quotes"),
-        ({"splits": {"test": "town > 3"}}, "town is 'Ash'"),
+        ({"splits": {"test": "town > 3"}}, "town is Ash"),
         ({"splits": {"test": "area > 900"}}, "nothing goes to the test split"),
         ({"splits": {"test": "id < 9", "val": "id < 5"}}, "both val and test"),
+        ({"splits": {"test": "sold > '01/02/2020'"}}, "Write the year first"),
         ({"target": "prize"}, "Did you mean 'price'"),
         ({"ignore": ["twon"]}, "Did you mean 'town'"),
         ({"kinds": {"town": "number"}}, "its 'town' is 'Ash'"),
@@ -205,6 +210,19 @@ def test_mistakes_in_the_config_are_named(arguments, message):
     write_csv("houses.csv", houses(20))
     with pytest.raises((framework.LockstepError, ValueError), match=message):
         table(**arguments)
+
+
+def test_a_rule_sees_codes_and_a_region_called_na(warnings):
+    rows = [{"zip": f"0106{n % 4}", "region": ("NA", "EU")[n % 2], "price": n * 37 % 11} for n in range(40)]
+    write_csv("houses.csv", rows)
+    sizes = [
+        len(table(splits={"test": rule}).load("test"))
+        for rule in ("region != 'EU'", "region == 'NA'", "zip in ['01061']")
+    ]
+    assert sizes == [20, 20, 10]
+    write_csv("other.csv", rows[::-1])
+    table(test="other.csv")
+    assert not [text for text in warnings if "also trained on" in text]
 
 
 @given(st.decimals(-(10**9), 10**9, places=2), st.sampled_from([",.", ".,", " ,", "'.", "\u00a0,"]))

@@ -111,7 +111,9 @@ class AudioFolder(NamedColumns):
         def finish(row: Row, record: Any) -> Row:
             if not rules.names or row.split not in (None, "train"):
                 return row
-            return row._replace(split=rules.split_of({name: typed(record["parts"][name]) for name in rules.names}))
+            return row._replace(
+                split=rules.split_of({name: typed(record["parts"][name]) for name in rules.names}, row.id)
+            )
 
         yield from self._columns().rows(self._records(problems), layout, problems, finish)
         rules.check_all_met(str(self._root), problems)

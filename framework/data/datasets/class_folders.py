@@ -117,7 +117,7 @@ def _split_folders(root: Path, paths: list[Parts]) -> dict[str, str]:
     splits = {top: split for top in sorted(tops) if (split := _split_of(top))}
     exact = [top for top in splits if top.lower() in SPLIT_NAMES]
     has_classes = any(top in deep for top, split in splits.items() if split == "train")
-    if not has_classes and len(exact) < min(2, len(tops)):
+    if not splits or (not has_classes and len(exact) < min(2, len(tops))):
         return {}
     odd = sorted(tops - splits.keys()) + [path[0] for path in paths if len(path) == 1]
     if not odd and len(set(splits.values())) == len(splits):
@@ -174,6 +174,7 @@ def _labelled(
     if None in tops and (split != "test" or len(tops) > 1):
         stray = root.joinpath(*folder, *next(path for path in paths if len(path) == 1))
         remedy = "Move it into one, or out." if len(tops) > 1 else "For labels in a table, use dataset=annotations."
+        remedy += " For labels in the files' names, set dataset.pattern." * (stray.suffix.lower() in SOUNDS.suffixes)
         raise DataError(f"{stray} is in no class folder. {remedy}")
 
     def label(path: Parts) -> str | None:

@@ -1,6 +1,7 @@
 """A table in which one column is predicted from the others."""
 
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -17,15 +18,14 @@ from framework.data.tables.cache import EMPTY, stamp
 from framework.data.tables.cells import folded
 from framework.data.tables.columns import Columns
 from framework.data.tables.named_columns import NamedColumns
-from framework.data.tables.records import read_records
 from framework.data.tables.rows import Layout, Row, Source
 from framework.data.tables.samples import Samples
 from framework.data.tables.split_rules import Rules, SplitRules
 from framework.data.tabular.column import Column, ColumnKind
 from framework.data.tabular.kinds import described, guess
 from framework.data.tabular.leaks import leaks
-from framework.data.tabular.processor import TableProcessor, fitted
-from framework.data.tabular.profile import Profile, header_score, profile_of
+from framework.data.tabular.processor import TableProcessor, categories_of, fitted
+from framework.data.tabular.profile import Profile, profile_of, read_table
 from framework.data.tabular.reading import RowFinisher
 from framework.errors import SettingError, abridge, suggest
 from framework.utils.console import log
@@ -64,6 +64,7 @@ class Table(Annotations):
         self._fetch()
         for name in set(self.required_inputs) - {column.kind for column in self._found}:
             raise SettingError("model", f"it reads {name}, and no column was found to hold that. See dataset.kinds.")
+        self._compare_with_trained()
         NamedColumns.prepare_data(self)
         self.processors()  # This fits the columns, for the other ranks to find.
         if self.run_type == "train":
@@ -98,7 +99,8 @@ class Table(Annotations):
         is_list = isinstance(self.target, list) and len(self.target) > 1 and not self._wants_numbers
         role = "labels" if is_list or "labels" in self.columns else "label"
         target = self._targets_named if len(self._targets_named) > 1 else self._targets_named[0]
-        named: Any = {"image": None, "features": None, "text": None, role: target} | self.columns
+        released = {*map(folded, self.kinds)} & {"id", "split"} | {*map(folded, self._ignored)} & {"split"}
+        named: Any = {**dict.fromkeys(("image", "features", "text", *released)), role: target} | self.columns
         return Columns(named, [], self._label_reader, needs_input=False)
 
     @property
@@ -117,14 +119,18 @@ class Table(Annotations):
 
         def read(layout: Layout, problems: Problems) -> Iterator[Row]:
             before, profile = len(problems), self._profile(path, problems)
-            written = profile.as_written(self._found, self.decimal, self.day_first, problems) if profile.counts else []
+            written = (
+                profile.as_written(self._found, self.decimal, self.day_first, problems, self._is_trained)
+                if profile.counts
+                else []
+            )
             if len(problems) > before or not profile.counts:
                 return
             chooser, columns = SplitRules(rules), self._columns()
             if mark := profile.decimal_marks(self.decimal).get(profile.find(self._targets_named[0]) or ""):
                 columns.use_decimal(mark if len(self._targets_named) == 1 else self.decimal)
-            finish = RowFinisher(self._found, written, profile, chooser, self.decimal)
-            records = read_records(path, header_score(profile.counts), self.quotes, layout, problems)
+            finish = RowFinisher(self._found, written, profile, chooser, self.decimal, self.kinds)
+            records = read_table(path, profile.counts, self.quotes, layout, problems)
             yield from columns.rows(records, layout, problems, finish)
             chooser.check_all_met(str(path), problems)
 
@@ -148,7 +154,19 @@ class Table(Annotations):
 
     @cached_property
     def _found(self) -> list[Column]:
-        return [Column(**own) for own in self._guesses["columns"] if self._reads(own["kind"]) or self.table_columns]
+        found = [Column(**own) for own in self._guesses["columns"] if self._reads(own["kind"]) or self._is_trained]
+        places = {
+            folded(own["name"]): (place, own.get("unit", "")) for place, own in enumerate(self.table_columns or ())
+        }
+        if not places.keys() >= {folded(column.name) for column in found}:
+            return found
+        found.sort(key=lambda column: places[folded(column.name)])  # The trained model's order and units hold.
+        return [column.model_copy(update={"unit": places[folded(column.name)][1]}) for column in found]
+
+    @property
+    def _is_trained(self) -> bool:
+        """A run that only starts from a trained one finds its own columns, and compares them."""
+        return self.table_columns is not None and self.run_type != "train"
 
     def _reads(self, kind: str) -> bool:
         return self.reads_all or (kind if kind in _OF_ENCODERS else "row") in self.model_needs
@@ -156,7 +174,7 @@ class Table(Annotations):
     @cached_property
     def _guesses(self) -> dict[str, Any]:
         """The preparing rank makes them, and the others find them."""
-        if self.table_columns is not None:
+        if self._is_trained:
             return {"columns": self.table_columns, "doubts": {}}
         path = self._path(self.train)
         about = [
@@ -214,7 +232,26 @@ class Table(Annotations):
             detail = f"{self._label_column} holds {len(counts):,} numbers. To predict them, set objective=regression"
             problems.add(labels.NO_CLASSES, table.layout.origin.name, detail)
 
+    def _compare_with_trained(self) -> None:
+        theirs = [Column(**own) for own in self.table_columns or ()]
+        for column in (column for column in theirs if folded(column.name) in map(folded, self._targets_named)):
+            raise SettingError("dataset.target", f"'{column.name}' is an input of the trained model.")
+        before, now = ([f"{folded(own.name)} ({own.kind})" for own in columns] for columns in (theirs, self._found))
+        if theirs and (odd := sorted(set(before) ^ set(now))):
+            problem = f"was trained on other columns: they differ in {abridge(odd, 6)}."
+            remedy = (
+                "Match them with dataset.ignore and dataset.kinds, or take other parts with checkpoint.init_mapping."
+            )
+            raise SettingError("checkpoint.init_from", f"{problem}\n{remedy}")
+
     def _warn_of_columns(self) -> None:
+        train = self._divided["train"]
+        categories = [column for column in self._processor.columns if column.kind == "category"]
+        for column, cells in zip(categories, categories_of(train), strict=True) if self.table_columns else ():
+            if new := sorted(set(cells.unique().to_pylist()) - set(column.values)):
+                log.warning(f"checkpoint.init_from has no embedding for {abridge(new, 4)} in '{column.name}'.")
+        if sum(bool(re.fullmatch(r"-?\d+[.,]\d+", column.name)) for column in self._found) > len(self._found) / 2:
+            log.warning(f"The columns are named like numbers. If {self.train} has no header, add one.")
         for name, doubt in self._guesses["doubts"].items():
             if doubt:
                 log.warning(f"The column '{name}' {doubt}. dataset.kinds or dataset.ignore says what is meant.")
@@ -225,7 +262,7 @@ class Table(Annotations):
                 f"The column '{column['name']}' is not read, since the model has no {encoder} encoder. {remedy}, or "
                 "name it in dataset.kinds or dataset.ignore."
             )
-        for name, evidence in leaks(self._found, self._divided["train"]):
+        for name, evidence in leaks(self._found, train):
             if folded(name) not in map(folded, self.kinds):
                 log.warning(
                     f"The column '{name}' may give the target away: {evidence}. If it will not be known when "

@@ -94,8 +94,12 @@ class AudioProcessor:
             return read_audio(source, self._rate, self.max_seconds, start, sample_id)
         samples = np.asarray(sound[0]) if isinstance(sound, tuple) and len(sound) == 2 else np.empty(0)
         is_by_frame = samples.ndim == 1 or (samples.ndim == 2 and samples.shape[0] > samples.shape[1])
+        if samples.dtype.name in ("int16", "int32"):
+            samples = samples / 2.0 ** (8 * samples.itemsize - 1)
+        if samples.dtype.kind == "f" and not np.isfinite(samples).all():
+            raise DataError("The sound holds values that are no numbers.")
         if not samples.size or samples.dtype.kind != "f" or not is_by_frame:
-            raise DataError("A sound must be a path, a file's bytes, or (samples, rate) as soundfile.read gives them.")
+            raise DataError("A sound must be a path, bytes, or (samples, rate) with a row for each of its frames.")
         mono = samples.reshape(len(samples), -1)[: round(self.max_seconds * sound[1])].astype(np.float32).mean(1)
         return resampled(mono, sound[1], self._rate)
 

@@ -4,9 +4,10 @@ import json
 import posixpath
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from urllib.parse import quote, unquote
 
 from framework.config.run_hash import full_digest
-from framework.data.remote.servers import NotFound, Remote, download, list_files, shown
+from framework.data.remote.servers import NotFound, Remote, download, is_web, list_files, shown
 from framework.utils.console import log
 from framework.utils.files import is_url, replacing, write_text
 
@@ -16,7 +17,7 @@ _THREADS = 8
 
 def joined(root: str, name: str = "") -> str:
     """A URL, or a path."""
-    root, name = (text.removeprefix("file://") for text in (root, name))
+    root, name = (str(text).removeprefix("file://") for text in (root, name))
     if is_url(name):
         return name
     if is_url(root) and not name.startswith(("/", "~")):
@@ -30,6 +31,7 @@ def local_path(data_dir: str | None, root: str, name: str = "") -> Path:
     if data_dir is None:
         raise ValueError(f"{shown(place)} needs a data_dir for its copy.")
     protocol, _, rest = shown(place).partition("://")
+    rest = unquote(rest) if is_web(place) else rest
     return Path(data_dir, _FOLDER, protocol, posixpath.normpath(f"/{rest}").lstrip("/"))
 
 
@@ -60,9 +62,10 @@ def fetch_named(folder: Path, name: str) -> bool:
         return False
     protocol, host, *parts = folder.parts[folder.parts.index(_FOLDER) + 1 :]
     below = posixpath.normpath("/".join(["", *parts, name]))[1:]  # No name can lead to another host.
+    start = f"{protocol}://{host}/"
     try:
         _copy(
-            Remote(f"{protocol}://{host}/{below}", None, ""),
+            Remote(start + (quote(below) if is_web(start) else below), None, ""),
             Path(*folder.parts[: len(folder.parts) - len(parts)], below),
         )
     except NotFound:

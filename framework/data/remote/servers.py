@@ -29,7 +29,7 @@ class NotFound(DataError):
 def shown(url: str) -> str:
     """Without a password or a signature."""
     protocol, _, rest = url.partition("://")
-    host, slash, path = (rest.partition("?")[0] if _is_web(url) else rest).partition("/")
+    host, slash, path = (rest.partition("?")[0] if is_web(url) else rest).partition("/")
     return f"{protocol}://{host.rpartition('@')[2]}{slash}{path}" if rest else url
 
 
@@ -42,7 +42,7 @@ def asking(url: str, ask: Callable[[Any, str], T]) -> T:
         except Exception as error:  # Each file system has errors of its own.
             cause = error.__cause__ or error
             if isinstance(error, FileNotFoundError) and (
-                not _is_web(url) or getattr(cause, "status", 404 * (cause is error)) == 404
+                not is_web(url) or getattr(cause, "status", 404 * (cause is error)) == 404
             ):
                 raise NotFound(f"{shown(url)} does not exist. Check the URL.") from None
             if pause is None:
@@ -61,10 +61,10 @@ def list_files(url: str) -> list[Remote]:
 
     def find(system: Any, path: str) -> dict[str, Any]:
         system.invalidate_cache()
-        if any(mark in (path.partition("?")[0] if _is_web(url) else path) for mark in "*?["):
+        if any(mark in (path.partition("?")[0] if is_web(url) else path) for mark in "*?["):
             return dict(system.glob(path, detail=True))
         about = system.info(path)
-        is_page = _is_web(url) and about.get("mimetype") == "text/html"
+        is_page = is_web(url) and about.get("mimetype") == "text/html"
         return dict(system.find(path, detail=True)) if about["type"] == "directory" or is_page else {"": about}
 
     system, _ = _system_of(url)
@@ -78,7 +78,7 @@ def download(remote: Remote, file: IO[bytes]) -> None:
     def copy(system: Any, path: str) -> None:
         file.seek(0)
         file.truncate()
-        with system.open(path, "rb", **({"block_size": 0} if _is_web(remote.url) else {})) as source:
+        with system.open(path, "rb", **({"block_size": 0} if is_web(remote.url) else {})) as source:
             shutil.copyfileobj(source, file, 2**22)
         if remote.size is not None and file.tell() != remote.size:
             raise OSError(f"it gave {file.tell():,} of {remote.size:,} bytes")
@@ -100,7 +100,7 @@ def _version(about: dict[str, Any]) -> str:
     return str(next((about[key] for key in _VERSION_KEYS if about.get(key)), ""))
 
 
-def _is_web(url: str) -> bool:
+def is_web(url: str) -> bool:
     return url.startswith(("http://", "https://"))
 
 
@@ -108,7 +108,7 @@ def _system_of(url: str) -> tuple[Any, str]:
     if library := _LIBRARIES.get(url.partition("://")[0]):
         require(library)
     options: dict[str, Any] = {}
-    if _is_web(url):
+    if is_web(url):
         timeout = optional("aiohttp").ClientTimeout(total=None, sock_connect=TIMEOUT, sock_read=TIMEOUT)
         options = {"client_kwargs": {"timeout": timeout, "trust_env": True}}
     try:

@@ -8,7 +8,7 @@ from os import fstat
 from typing import Any
 
 from framework.data.checks.images import image_problem
-from framework.data.checks.problems import PLACES_A_PART, Origin, Problems
+from framework.data.checks.problems import PLACES_A_PART, Kind, Origin, Problems
 from framework.data.remote.servers import Remote, shown
 from framework.data.shards.cache import ShardCache
 from framework.data.shards.listing import format_of
@@ -17,10 +17,15 @@ from framework.data.shards.store import ShardStore
 from framework.data.tables.checks import sound_problem
 from framework.data.tables.columns import Columns
 from framework.data.tables.lines import LongLine
-from framework.data.tables.records import READ_ERRORS, reason_of
+from framework.data.tables.records import READ_ERRORS, reason_of, with_class_names
 from framework.data.tables.rows import Layout, Records, Row, Stored
+from framework.errors import abridge
 from framework.utils.console import log
 
+SEVERAL_FILES = Kind(
+    "Samples with several images or sounds",
+    "Name one, as in dataset.columns.image=left.png. In a tar, a sample's name ends at its first dot.",
+)
 _UNITS = {"tar": "sample", "parquet": "row", "lines": "line"}
 
 
@@ -44,6 +49,8 @@ class Indexer:
                 with self.cache.whole(shard) as file:
                     size = fstat(file.fileno()).st_size
                     for place, record in self._records_of(file, number, origin, problems):
+                        if not (number or rows):
+                            self._refuse_several_images(record, origin.at(place), problems)
                         rows, checksum = rows + 1, zlib.crc32(ascii(record).encode(), checksum)
                         yield number * PLACES_A_PART + place, record
             except (*READ_ERRORS, LongLine) as error:
@@ -56,8 +63,13 @@ class Indexer:
         if (kind := format_of(self.shards[number].url)) == "tar":
             return tar_records(file, number, origin, problems)
         if kind == "parquet":
-            return parquet_records(file, number)
+            return with_class_names(parquet_records(file, number), file)
         return line_records(file, origin.name, self.columns.score, problems)
+
+    def _refuse_several_images(self, record: dict[str, Any], place: str, problems: Problems) -> None:
+        files = [name for name, cell in record.items() if isinstance(cell, Stored)]
+        if len(files) > 1 and not self.columns.find(record).keys() & {"image", "audio"} and self.inputs != ["text"]:
+            problems.add(SEVERAL_FILES, place, f"it has {abridge(files, 4)}")
 
     def _checked(self, row: Row, record: Any) -> Row:
         for role, problem in (("image", image_problem), ("audio", sound_problem)):

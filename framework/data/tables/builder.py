@@ -22,7 +22,14 @@ from framework.data.processors.tokenizers import split_words
 from framework.data.tables import checks
 from framework.data.tables.cache import Cache
 from framework.data.tables.from_tables import FromTables
-from framework.data.tables.notes import column_note, cut_texts_note, sounds_note, warn_of_overlap, warn_of_share
+from framework.data.tables.notes import (
+    column_note,
+    compare_targets,
+    cut_texts_note,
+    sounds_note,
+    warn_of_overlap,
+    warn_of_share,
+)
 from framework.data.tables.rows import LABEL_ROLES, NUMBERS
 from framework.data.tables.samples import MATCH_CLASSES, Samples
 from framework.data.tables.splitting import divide
@@ -43,6 +50,7 @@ class TableBuilder(FromTables):
     data_dir: str
     model_needs: dict[str, dict[str, Any]] = field(default_factory=dict)  # Input -> how the model wants it processed.
     words: list[str] | None = None  # Those of a trained run.
+    target_names: list[str] | None = None  # Likewise.
     classes: list[str | int] | None = None
     image_processor: ImageProcessor = field(default_factory=ImageProcessor)
     text_processor: TextProcessor = field(default_factory=TextProcessor)
@@ -231,6 +239,8 @@ class TableBuilder(FromTables):
                 )
             if self._classes and not self.classes and not train.table.layout.classes:
                 self._check_found_classes(train.table, self._classes, problems)
+        if isinstance(targets, RealValues) and self.target_names:
+            compare_targets(targets.names, self.target_names)
         for split in splits.values():
             if targets and split is not None and split.is_labelled:
                 checks.check_labelling(split, targets.role, problems)

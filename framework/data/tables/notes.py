@@ -1,15 +1,16 @@
 """What a user should know of a table before training on it."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
 
 from framework.data.processors.audio_io import seconds_of
+from framework.data.tables.cells import folded
 from framework.data.tables.rows import Layout
 from framework.data.tables.samples import Samples
 from framework.data.tables.table import Split, Table
-from framework.errors import abridge
+from framework.errors import SettingError, abridge
 from framework.utils.console import log
 
 _TEXTS_TRIED, _SOUNDS_TRIED = 200, 50
@@ -40,6 +41,16 @@ def sounds_note(train: Samples, max_seconds: float) -> list[str]:
     return [note + f" About {share:.0%} are cut at dataset.audio_processor.max_seconds, {max_seconds:g}." * bool(share)]
 
 
+def compare_targets(names: Sequence[str], trained: Sequence[str]) -> None:
+    """A model's scores stand for its targets by their places."""
+    if list(map(folded, names)) == list(map(folded, trained)):
+        return
+    problem = f"was trained to predict {abridge(trained)}, and is scored on {abridge(names)}."
+    if len(names) + len(trained) > 2:
+        raise SettingError("model", f"{problem} Name the same targets, in that order.")
+    log.warning(f"The model {problem}")
+
+
 def warn_of_share(name: str, split: Split, fraction: float) -> None:
     """Rows about one image or text stay together, so a few large groups cannot be divided as asked."""
     table = split.table
@@ -54,6 +65,8 @@ def warn_of_share(name: str, split: Split, fraction: float) -> None:
 
 
 def warn_of_overlap(name: str, split: Split, train: Split) -> None:
+    if split.table.has("numbers") and _subject(split.table) == "text":  # Its rows are told apart by their ids alone.
+        return
     shared = np.isin(split.table.image_ids[split.rows], train.table.image_ids[train.rows])
     if shared.mean() >= _NOTABLE:
         subject = {"image": "an image"}.get(name_of := _subject(split.table), f"a {name_of}")

@@ -10,7 +10,8 @@ from framework.data.tables.cells import NO_VALUE, as_text, visible
 
 Decimal = Literal[".", ","]
 
-_NO_NUMBER = {"", "?", "-", "--", "–", "—", ".", "none", "missing", "nat", *(mark.lower() for mark in NO_VALUE)}  # noqa: RUF001
+_NO_NUMBER = {"", "?", "-", "--", "\u2013", "\u2014", ".", "none", "missing", "unknown", "nat"}
+_NO_NUMBER |= {mark.lower() for mark in NO_VALUE}
 _MONEY = r"[A-Z]{0,2}\$|[€£¥₹₩₽]"
 _PARTS = re.compile(
     rf"(?P<sign>[-+]?) ?(?P<before>{_MONEY})? ?(?P<late>[-+]?)(?P<digits>[.,]?\d(?:[\d.,' ]*\d)?\.?(?:[eE][-+]?\d+)?)"
@@ -19,6 +20,7 @@ _PARTS = re.compile(
 _WITH_POINT = re.compile(r"(\d*|[1-9]\d{0,2}([, ']\d{3})+|[1-9]\d?(,\d\d)+,\d{3})(\.\d*)?([eE][-+]?\d+)?")
 _PLAIN = re.compile(r"-?\d{1,30}")
 _TYPOGRAPHY = str.maketrans("\u00a0\u202f\u2009\u2019\u2212", "   '-")
+_TYPOGRAPHY |= {0xFEE0 + ord(mark): ord(mark) for mark in "0123456789.,-%"}  # Their full-width forms.
 _SWAPPED, _GROUPING = str.maketrans(".,", ",."), str.maketrans("", "", ", '")
 _LONGEST = 400  # Characters.
 
@@ -40,6 +42,7 @@ def is_missing(cell: Any) -> bool:
 
 def written(text: str) -> Written | None:
     text = visible(text).translate(_TYPOGRAPHY)
+    text = f"-{text[:-1]}" if text.endswith("-") and text[:1].isdigit() else text  # As SAP writes it.
     is_debt = text.startswith("(") and text.endswith(")")  # As accountants write a negative number.
     if len(text) > _LONGEST or not (parts := _PARTS.fullmatch(text[1:-1] if is_debt else text)):
         return None
@@ -91,13 +94,15 @@ def usual_unit(cells: Iterable[str]) -> str:
 def decimal_marks(
     columns: Mapping[str, Collection[str]], separator: str | None, given: Decimal | None
 ) -> dict[str, str | None]:
-    """Each column's own, or else that of the file's other numbers. None where it matters, and nothing shows it."""
+    """Each column's own, or else the `given` one, or that of the file's other numbers. None where that is unclear."""
     found = {name: [own for own in map(written, cells) if own] for name, cells in columns.items()}
     shown = {name: _shown_by(own) for name, own in found.items() if 2 * len(own) >= len(columns[name])}
     usual = set(shown.values()) - {None}
+    if separator == ";" and "." in usual:  # Such a file's 1.2 may be a version, beside prices such as 101.541.
+        usual = set()
 
     def mark_of(name: str) -> str | None:
-        if mark := given or shown.get(name) or (min(usual, key=str) if len(usual) == 1 else None):
+        if mark := shown.get(name) or given or (min(usual, key=str) if len(usual) == 1 else None):
             return mark
         unclear = [own.values for own in found[name] if len(set(own.values.values())) > 1]
         has_commas = any(abs(values["."]) > abs(values[","]) for values in unclear)

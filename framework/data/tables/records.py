@@ -3,11 +3,12 @@
 import bz2
 import glob
 import gzip
+import json
 import lzma
 import zlib
 from itertools import chain
 from pathlib import Path
-from typing import Any, TextIO
+from typing import IO, Any, TextIO
 
 import pyarrow as pa
 
@@ -100,3 +101,22 @@ def _parquet(path: Path, layout: Layout) -> Records:
     with path.open("rb") as file:
         batches = ParquetFile(file).iter_batches(batch_size=1024, use_threads=False)
         yield from enumerate(chain.from_iterable(batch.to_pylist() for batch in batches), 1)
+
+
+def with_class_names(records: Records, file: Path | IO[bytes]) -> Records:
+    """Hugging Face's Parquet numbers the classes, each file in its own order, and -1 stands for none."""
+    from pyarrow.parquet import read_schema
+
+    try:
+        features = json.loads(read_schema(file).metadata[b"huggingface"])["info"]["features"]
+        classes = {name: dict(enumerate(own["names"])) for name, own in features.items() if "names" in own}
+    except (*READ_ERRORS, ValueError, LookupError, TypeError, AttributeError):
+        return records
+    return (
+        (
+            place,
+            record
+            | {name: names.get(record[name]) for name, names in classes.items() if type(record.get(name)) is int},
+        )
+        for place, record in records
+    )

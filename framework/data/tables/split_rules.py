@@ -4,11 +4,14 @@ import ast
 import operator
 from collections import Counter
 from collections.abc import Callable, Mapping
+from datetime import datetime
 from typing import Any, Literal
 
 from framework.data.checks.problems import Kind, Problems
 from framework.data.tables.cells import as_label, folded
+from framework.data.tables.dates import read_date
 from framework.data.tables.numbers import is_missing, written
+from framework.errors import SettingError
 
 Rules = dict[Literal["val", "test"], str | None]
 
@@ -33,15 +36,16 @@ class SplitRules:
         nodes = (node for tree in self._trees.values() for node in ast.walk(tree))
         self.names = {folded(node.id) for node in nodes if isinstance(node, ast.Name)}
 
-    def split_of(self, values: Mapping[str, Any]) -> str:
-        """`values` has a number, a text or None for each of `names`. Raises ValueError."""
+    def split_of(self, values: Mapping[str, Any], place: object) -> str:
+        """`values` has a number, a date, a text or None for each of `names`."""
         try:
             met = [split for split, tree in self._trees.items() if _value(tree, values)]
-        except (TypeError, ZeroDivisionError):
-            shown = ", ".join(f"{name} is {value!r:.40}" for name, value in values.items())
-            raise ValueError(f"dataset.splits cannot be applied, since {shown}") from None
+        except (TypeError, ValueError, ZeroDivisionError) as error:
+            shown = ", ".join(f"{name} is {value!s:.40}" for name, value in values.items())
+            reason = f"It names {error}." if isinstance(error, ValueError) else "Compare like with like."
+            raise SettingError("dataset.splits", f"cannot be applied to {place}, in which {shown}. {reason}") from None
         if len(met) > 1:
-            raise ValueError("it meets the rules for both val and test in dataset.splits")
+            raise SettingError("dataset.splits", f"{place} meets the rules for both val and test. Narrow either.")
         self._counts[split := met[0] if met else "train"] += 1
         return split
 
@@ -74,20 +78,31 @@ def _value(node: ast.expr, values: Mapping[str, Any]) -> Any:
         value = _value(node.operand, values)
         return None if value is None else not value if isinstance(node.op, ast.Not) else -value
     if isinstance(node, ast.BinOp):
-        left, right = _value(node.left, values), _value(node.right, values)
+        left, right = (_like(0, _value(side, values)) for side in (node.left, node.right))
         if isinstance(left, str):  # % would format it.
             raise TypeError
         return None if None in (left, right) else _OPERATORS[type(node.op)](left, right)
     assert isinstance(node, ast.Compare)
-    sides = [_value(side, values) for side in (node.left, *node.comparators)]
-    pairs = zip(node.ops, sides, sides[1:], strict=False)
-    return None if None in sides else all(_OPERATORS[type(op)](left, right) for op, left, right in pairs)
+    sides, outcomes = [_value(side, values) for side in (node.left, *node.comparators)], []
+    for op, left, right in zip(node.ops, sides, sides[1:], strict=False):
+        left = _like(right[0] if isinstance(right, list) and right else right, left)
+        right = [_like(left, item) for item in right] if isinstance(right, list) else _like(left, right)
+        outcomes.append(None if None in (left, right) else _OPERATORS[type(op)](left, right))
+    return None if None in outcomes else all(outcomes)
+
+
+def _like(other: Any, value: Any) -> Any:
+    """Beside a number or a date, a text is one too, if it can be."""
+    if not isinstance(value, str) or not isinstance(other, int | float | datetime):
+        return value
+    if is_missing(value):
+        return None
+    return read_date(value, None).replace(tzinfo=None) if isinstance(other, datetime) else typed(value)
 
 
 def typed(cell: Any, decimal: str = ".") -> float | int | str | None:
     """A cell as a rule sees it."""
-    if is_missing(cell):
-        return None
     if (text := as_label(cell)).isdecimal() and len(text) < _LONGEST:  # A long id is more than a float can hold.
         return int(text)
-    return found.values[decimal] if (found := written(text)) and found.is_spaced and decimal in found.values else text
+    found = written(text)
+    return found.values[decimal] if found and found.is_spaced and decimal in found.values else text or None

@@ -10,9 +10,9 @@ from typing import Any, Literal, NamedTuple
 from PIL import Image
 from pydantic import BaseModel, ConfigDict
 
+from framework.data.tables import dates
 from framework.data.tables.cells import NO_VALUE, as_file, as_label, as_text
 from framework.data.tables.numbers import NumberFormat, is_missing
-from framework.data.tabular import dates
 
 ColumnKind = Literal["number", "date", "category", "text", "image", "audio"]
 

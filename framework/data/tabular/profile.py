@@ -8,13 +8,13 @@ from typing import Any
 
 from framework.data.checks.problems import Kind, Origin, Problems
 from framework.data.processors.audio_io import is_sound
+from framework.data.tables import dates
 from framework.data.tables.cells import as_label, folded, visible
-from framework.data.tables.delimited import SAME_NAME, HeaderScore
+from framework.data.tables.delimited import SAME_NAME
 from framework.data.tables.numbers import Decimal, decimal_marks, is_missing, unclear_decimal
-from framework.data.tables.records import read_records
-from framework.data.tables.rows import Layout
+from framework.data.tables.records import read_records, with_class_names
+from framework.data.tables.rows import Layout, Records
 from framework.data.tables.target_columns import UNCLEAR_NUMBERS
-from framework.data.tabular import dates
 from framework.data.tabular.column import Column
 from framework.errors import abridge
 
@@ -75,7 +75,7 @@ class Profile:
 def profile_of(path: Path, known: Collection[str], quotes: bool | None, problems: Problems) -> Profile:
     """`known` names tell the header from a title above it."""
     profile, layout = Profile(str(path)), Layout(Origin(str(path)))
-    for _, record in read_records(path, header_score(known), quotes, layout, problems):
+    for _, record in read_table(path, known, quotes, layout, problems):
         room = min(_MOST_A_COLUMN, _VALUES_KEPT // (len(record) or 1))
         for name, cell in record.items():
             if (counts := profile.counts.get(name)) is None:
@@ -92,10 +92,15 @@ def profile_of(path: Path, known: Collection[str], quotes: bool | None, problems
     return profile
 
 
-def header_score(known: Collection[str]) -> HeaderScore:
-    """Never 0, since every column counts."""
+def read_table(path: Path, known: Collection[str], quotes: bool | None, layout: Layout, problems: Problems) -> Records:
     wanted = set(map(folded, known))
-    return lambda cells: 1 + len(wanted.intersection(map(folded, cells)))
+
+    def score(header: list[str]) -> int:
+        """Never 0, since every column counts."""
+        return 1 + len(wanted.intersection(map(folded, header)))
+
+    records = read_records(path, score, quotes, layout, problems)
+    return with_class_names(records, path) if path.suffix.lower() == ".parquet" else records
 
 
 def _shown(cell: Any) -> str:

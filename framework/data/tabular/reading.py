@@ -1,6 +1,7 @@
 """From a file whose columns are known to its rows."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from framework.data.tables.cells import folded
@@ -11,6 +12,8 @@ from framework.data.tables.split_rules import SplitRules, typed
 from framework.data.tabular.column import Column, read_cells
 from framework.data.tabular.profile import Profile
 from framework.errors import SettingError, suggest
+
+_TOTAL = re.compile(r"((grand |sub-?)?totals?|sum|summe|gesamt(summe|ergebnis)?|totale?|合计|合計):?", re.IGNORECASE)
 
 
 class RowFinisher:
@@ -23,8 +26,15 @@ class RowFinisher:
         profile: Profile,
         rules: SplitRules,
         decimal: Decimal | None,
+        named: Collection[str],
     ) -> None:
-        """`written` are the columns as this file has them."""
+        """`written` are the columns as this file has them. The config has `named` some, which are then not doubted."""
+        self._totals = {
+            name: cell
+            for name, counts in profile.counts.items()
+            for cell, count in counts.items()
+            if count == 1 and _TOTAL.fullmatch(cell) and folded(name) not in map(folded, named)
+        }
         self._keys = [column.name for column in written]
         self._columns = [
             own.model_copy(update={"name": usual.name}) for own, usual in zip(written, columns, strict=True)
@@ -37,16 +47,22 @@ class RowFinisher:
             raise SettingError("dataset.splits", f"{profile.name} has no column '{name}'. Put text in quotes. {advice}")
 
     def __call__(self, row: Row, record: Record) -> Row:
-        numbers, categories, inputs = read_cells(self._columns, [record.get(key) for key in self._keys])
+        for name, cell in ((name, record.get(name)) for name in self._totals):
+            if isinstance(cell, str) and cell.strip() == self._totals[name]:
+                raise ValueError(f"it looks like a row of totals. If it is a sample, name '{name}' in dataset.kinds")
+        try:
+            numbers, categories, inputs = read_cells(self._columns, [record.get(key) for key in self._keys])
+        except ValueError as error:
+            raise ValueError(f"{error} (dataset.kinds or dataset.ignore reads the column otherwise)") from None
         files = [inputs.get(role) for role in ("image", "audio")]
         subject = next((file for file in files if isinstance(file, str)), str(row.id))
         row = row._replace(numbers=numbers, categories=categories, subject=subject, **inputs)
         if not self._compared or row.split not in (None, "train"):
             return row
         values = {name: self._value(key, record.get(key)) for name, key in self._compared.items()}
-        return row._replace(split=self._rules.split_of(values))
+        return row._replace(split=self._rules.split_of(values, f"the row with id {row.id}"))
 
     def _value(self, key: str, cell: Any) -> Any:
-        if key in self._dates and not is_missing(cell):
-            return self._dates[key].date(cell).isoformat(" ").removesuffix(" 00:00:00")
+        if key in self._dates:
+            return None if is_missing(cell) else self._dates[key].date(cell).replace(tzinfo=None)
         return typed(cell, self._marks[key] or ".")

@@ -27,7 +27,7 @@ class TableEncoder(Encoder):
         size: PositiveInt = 256,
         blocks: PositiveInt = 2,
         embedding_size: PositiveInt = 16,
-        frequency_scale: PositiveFloat = 0.3,
+        frequency_scale: PositiveFloat = 1.0,
         dropout: Fraction = 0.0,
         frozen: bool = False,
     ) -> None:
@@ -35,7 +35,10 @@ class TableEncoder(Encoder):
         numbers = sum(len(column.get("centres", ())) for column in table_columns or ())
         counts = [len(column["values"]) for column in table_columns or () if column["kind"] == "category"]
         if not numbers and not counts:
-            raise ValueError("it needs dataset=table, with a column of numbers, dates or categories.")
+            raise ValueError(
+                "it needs dataset=table with numbers, dates or categories, which all tasks of a mixture have alike. "
+                "For a table without those, set model.table_encoder=null."
+            )
         self.numbers = _Numbers(numbers, embedding_size, frequency_scale) if numbers else None
         self.categories = _Categories(counts, embedding_size) if counts else None
         self.size, self.projection = size, nn.Linear((numbers + len(counts)) * embedding_size, size)

@@ -14,6 +14,8 @@ dataset:
   ignore: [cty]                 # The city's figure would give the highway's away.
   splits: {test: id % 5 == 0}
   val_fraction: 0.05
+model:
+  table_encoder: {frequency_scale: 1.5}
 optimizer:
   lr: 3e-3
   weight_decay: 0.05
