@@ -1,7 +1,6 @@
 """A table in which one column is predicted from the others."""
 
 import json
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -21,19 +20,15 @@ from framework.data.tables.named_columns import NamedColumns
 from framework.data.tables.rows import Layout, Row, Source
 from framework.data.tables.samples import Samples
 from framework.data.tables.split_rules import Rules, SplitRules
+from framework.data.tables.table import VERSION
+from framework.data.tabular import notes, trained
 from framework.data.tabular.column import Column, ColumnKind
-from framework.data.tabular.kinds import described, guess
-from framework.data.tabular.leaks import leaks
-from framework.data.tabular.processor import TableProcessor, categories_of, fitted
+from framework.data.tabular.kinds import choose_columns
+from framework.data.tabular.processor import TableProcessor, fitted
 from framework.data.tabular.profile import Profile, profile_of, read_table
 from framework.data.tabular.reading import RowFinisher
 from framework.errors import SettingError, abridge, suggest
-from framework.utils.console import log
 from framework.utils.files import write_text
-
-_OF_ENCODERS = ("text", "image", "audio")
-_HEADINGS = {"number": "Numbers", "date": "Dates", "category": "Categories", "text": "Text", "image": "Images"}
-_HEADINGS |= {"audio": "Sounds"}
 
 
 @dataclass(kw_only=True, eq=False)
@@ -64,7 +59,6 @@ class Table(Annotations):
         self._fetch()
         for name in set(self.required_inputs) - {column.kind for column in self._found}:
             raise SettingError("model", f"it reads {name}, and no column was found to hold that. See dataset.kinds.")
-        self._compare_with_trained()
         NamedColumns.prepare_data(self)
         self.processors()  # This fits the columns, for the other ranks to find.
         if self.run_type == "train":
@@ -82,18 +76,8 @@ class Table(Annotations):
         return samples
 
     def _how_files_were_read(self) -> list[str]:
-        def shown(column: Column) -> str:
-            detail = f"{len(column.values):,}" if column.kind == "category" else column.unit
-            return column.name + f" ({detail})" * bool(detail)
-
-        kinds = {kind: [shown(own) for own in self._processor.columns if own.kind == kind] for kind in _HEADINGS}
-        lines = [f"{_HEADINGS[kind]}: {abridge(names, 40)}." for kind, names in kinds.items() if names]
-        used = {folded(column.name) for column in self._found}
-        layout = self._tables[self._homes[0]].layout
-        unread = [name for name in layout.unread if folded(name) not in used]
-        roles = ", ".join(f"{role} from {abridge(map(repr, names), 4)}" for role, names in layout.columns.items())
-        notes = [line for line in super()._how_files_were_read() if not line.startswith("Columns")]
-        return [f"Columns: {roles}." + f" Not read: {abridge(unread, 8)}." * bool(unread), *lines, *notes]
+        others = [line for line in super()._how_files_were_read() if not line.startswith("Columns")]
+        return [*notes.summary(self._processor.columns, self._tables[self._homes[0]].layout), *others]
 
     def _columns(self, **more: str) -> Columns:
         is_list = isinstance(self.target, list) and len(self.target) > 1 and not self._wants_numbers
@@ -119,12 +103,10 @@ class Table(Annotations):
 
         def read(layout: Layout, problems: Problems) -> Iterator[Row]:
             before, profile = len(problems), self._profile(path, problems)
-            written = (
-                profile.as_written(self._found, self.decimal, self.day_first, problems, self._is_trained)
-                if profile.counts
-                else []
-            )
-            if len(problems) > before or not profile.counts:
+            if not profile.counts:
+                return
+            written = profile.as_written(self._found, self.decimal, self.day_first, problems, self._is_trained)
+            if len(problems) > before:
                 return
             chooser, columns = SplitRules(rules), self._columns()
             if mark := profile.decimal_marks(self.decimal).get(profile.find(self._targets_named[0]) or ""):
@@ -139,12 +121,8 @@ class Table(Annotations):
 
     def _profile(self, path: Path, problems: Problems) -> Profile:
         if path not in self._profiles:
-            known = [
-                *self._targets_named,
-                *self.kinds,
-                *self._ignored,
-                *(own.name for own in vars(self).get("_found", ())),
-            ]
+            found = (column.name for column in vars(self).get("_found", ()))  # None yet, for the training file.
+            known = [*self._targets_named, *self.kinds, *self._ignored, *found]
             self._profiles[path] = profile_of(path, known, self.quotes, problems)
         return self._profiles[path]
 
@@ -154,22 +132,17 @@ class Table(Annotations):
 
     @cached_property
     def _found(self) -> list[Column]:
-        found = [Column(**own) for own in self._guesses["columns"] if self._reads(own["kind"]) or self._is_trained]
-        places = {
-            folded(own["name"]): (place, own.get("unit", "")) for place, own in enumerate(self.table_columns or ())
-        }
-        if not places.keys() >= {folded(column.name) for column in found}:
-            return found
-        found.sort(key=lambda column: places[folded(column.name)])  # The trained model's order and units hold.
-        return [column.model_copy(update={"unit": places[folded(column.name)][1]}) for column in found]
+        found = [column for own in self._guesses["columns"] if self._reads(column := Column(**own))]
+        theirs = [Column(**own) for own in self.table_columns or ()]
+        return trained.as_trained(found, theirs, self._targets_named) if theirs else found
 
     @property
     def _is_trained(self) -> bool:
         """A run that only starts from a trained one finds its own columns, and compares them."""
         return self.table_columns is not None and self.run_type != "train"
 
-    def _reads(self, kind: str) -> bool:
-        return self.reads_all or (kind if kind in _OF_ENCODERS else "row") in self.model_needs
+    def _reads(self, column: Column) -> bool:
+        return self.reads_all or self._is_trained or column.input in self.model_needs
 
     @cached_property
     def _guesses(self) -> dict[str, Any]:
@@ -177,16 +150,8 @@ class Table(Annotations):
         if self._is_trained:
             return {"columns": self.table_columns, "doubts": {}}
         path = self._path(self.train)
-        about = [
-            stamp(path),
-            self.target,
-            self.ignore,
-            self.kinds,
-            self.columns,
-            self.quotes,
-            self.decimal,
-            self.day_first,
-        ]
+        keys = ("target", "ignore", "kinds", "columns", "quotes", "decimal", "day_first")
+        about = [VERSION, stamp(path), *(getattr(self, key) for key in keys)]
         if not (kept := self._cache.folder / f"{full_digest(about)[:24]}.kinds.json").exists():
             write_text(kept, json.dumps(self._guess(path)))
         guesses: dict[str, Any] = json.loads(kept.read_bytes())
@@ -200,20 +165,8 @@ class Table(Annotations):
         for key, names in {"target": self._targets_named, "ignore": self._ignored, "kinds": self.kinds}.items():
             for name in (name for name in names if profile.find(name) is None):
                 raise SettingError(f"dataset.{key}", f"{path} has no column '{name}'. {suggest(name, profile.counts)}")
-        roles = self._columns().find(profile.counts)
-        taken = {*map(folded, (*self._targets_named, *self._ignored, *roles.values()))}
-        given, columns, doubts = {folded(name): kind for name, kind in self.kinds.items()}, [], {}
-        for name in (name for name in profile.counts if folded(name) not in taken):
-            counts = profile.present(name)
-            kind, doubts[name] = (given[folded(name)], "") if folded(name) in given else guess(name, counts)
-            columns += [described(name, kind, counts)] if kind else []
-        for kind in ("image", "audio"):
-            if len(names := [column.name for column in columns if column.kind == kind]) > 1:
-                raise SettingError(
-                    "dataset.ignore", f"a model takes one {kind} column. Name the others of {abridge(names)}."
-                )
-        if not columns:
-            raise SettingError("dataset.kinds", f"{path} has no column to predict from. Name one, with its kind.")
+        taken = [*self._targets_named, *self._ignored, *self._columns().find(profile.counts).values()]
+        columns, doubts = choose_columns(profile, taken, self.kinds)
         written = profile.as_written(columns, self.decimal, self.day_first, Problems())
         return {"columns": [column.model_dump(exclude_defaults=True) for column in written], "doubts": doubts}
 
@@ -232,39 +185,10 @@ class Table(Annotations):
             detail = f"{self._label_column} holds {len(counts):,} numbers. To predict them, set objective=regression"
             problems.add(labels.NO_CLASSES, table.layout.origin.name, detail)
 
-    def _compare_with_trained(self) -> None:
-        theirs = [Column(**own) for own in self.table_columns or ()]
-        for column in (column for column in theirs if folded(column.name) in map(folded, self._targets_named)):
-            raise SettingError("dataset.target", f"'{column.name}' is an input of the trained model.")
-        before, now = ([f"{folded(own.name)} ({own.kind})" for own in columns] for columns in (theirs, self._found))
-        if theirs and (odd := sorted(set(before) ^ set(now))):
-            problem = f"was trained on other columns: they differ in {abridge(odd, 6)}."
-            remedy = (
-                "Match them with dataset.ignore and dataset.kinds, or take other parts with checkpoint.init_mapping."
-            )
-            raise SettingError("checkpoint.init_from", f"{problem}\n{remedy}")
-
     def _warn_of_columns(self) -> None:
         train = self._divided["train"]
-        categories = [column for column in self._processor.columns if column.kind == "category"]
-        for column, cells in zip(categories, categories_of(train), strict=True) if self.table_columns else ():
-            if new := sorted(set(cells.unique().to_pylist()) - set(column.values)):
-                log.warning(f"checkpoint.init_from has no embedding for {abridge(new, 4)} in '{column.name}'.")
-        if sum(bool(re.fullmatch(r"-?\d+[.,]\d+", column.name)) for column in self._found) > len(self._found) / 2:
-            log.warning(f"The columns are named like numbers. If {self.train} has no header, add one.")
-        for name, doubt in self._guesses["doubts"].items():
-            if doubt:
-                log.warning(f"The column '{name}' {doubt}. dataset.kinds or dataset.ignore says what is meant.")
-        for column in (own for own in self._guesses["columns"] if not self._reads(own["kind"])):
-            encoder = column["kind"] if column["kind"] in _OF_ENCODERS else "table"
-            remedy = f"Add one with model/{encoder}_encoder=NAME" if encoder != "table" else "Use model=tabular"
-            log.warning(
-                f"The column '{column['name']}' is not read, since the model has no {encoder} encoder. {remedy}, or "
-                "name it in dataset.kinds or dataset.ignore."
-            )
-        for name, evidence in leaks(self._found, train):
-            if folded(name) not in map(folded, self.kinds):
-                log.warning(
-                    f"The column '{name}' may give the target away: {evidence}. If it will not be known when "
-                    "predicting, add it to dataset.ignore. Naming it in dataset.kinds ends this warning."
-                )
+        if self.table_columns:
+            trained.warn_of_new_categories(self._processor.columns, train)
+        notes.warn_of_doubts(self._found, self._guesses["doubts"], self.train)
+        notes.warn_of_unread(column for own in self._guesses["columns"] if not self._reads(column := Column(**own)))
+        notes.warn_of_leaks(self._found, train, self.kinds)

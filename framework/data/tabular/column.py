@@ -32,6 +32,11 @@ class Column(BaseModel):
     values: list[str] = []  # Of a category.
 
     @property
+    def input(self) -> str:
+        """Its name among a model's needs."""
+        return self.kind if self.kind in ("text", "image", "audio") else "row"
+
+    @property
     def width(self) -> int:
         """How many numbers it gives."""
         return {"number": 1, "date": len(dates.PARTS)}.get(self.kind, 0)

@@ -1,7 +1,7 @@
 """Which kind each column is, by its values in the training file."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
 from framework.data.processors import audio_io, image_io
@@ -9,7 +9,8 @@ from framework.data.tables.cells import folded
 from framework.data.tables.dates import looks_like_date
 from framework.data.tables.numbers import usual_unit, written
 from framework.data.tabular.column import Column, ColumnKind
-from framework.data.tabular.profile import NESTED
+from framework.data.tabular.profile import NESTED, Profile
+from framework.errors import SettingError, abridge
 
 Counts = Mapping[str, int]  # Of the cells that are not missing.
 
@@ -24,7 +25,30 @@ class Guess(NamedTuple):
     doubt: str = ""
 
 
-def guess(name: str, counts: Counts) -> Guess:
+def choose_columns(
+    profile: Profile, taken: Collection[str], given: Mapping[str, ColumnKind]
+) -> tuple[list[Column], dict[str, str]]:
+    """The inputs among the columns that are not `taken`, and what is doubtful about any."""
+    given, taken, columns, doubts = (
+        {folded(name): kind for name, kind in given.items()},
+        set(map(folded, taken)),
+        [],
+        {},
+    )
+    for name in (name for name in profile.counts if folded(name) not in taken):
+        counts = profile.present(name)
+        kind, doubts[name] = Guess(given[folded(name)]) if folded(name) in given else _guess(name, counts)
+        if kind:
+            columns.append(Column(name=name, kind=kind, unit=usual_unit(counts) if kind == "number" else ""))
+    for kind in ("image", "audio"):
+        if len(names := [column.name for column in columns if column.kind == kind]) > 1:
+            raise SettingError("dataset.ignore", f"a model takes one {kind} column. Keep one of {abridge(names)}.")
+    if not columns:
+        raise SettingError("dataset.kinds", f"{profile.name} has no column to predict from. Name one, with its kind.")
+    return columns, {name: doubt for name, doubt in doubts.items() if doubt}
+
+
+def _guess(name: str, counts: Counts) -> Guess:
     if not counts:
         return Guess(None, "is empty, and is left out")
     if NESTED in counts:
@@ -59,10 +83,6 @@ def guess(name: str, counts: Counts) -> Guess:
         odd = next((cell for cell in counts if not is_number(cell) and not looks_like_date(cell)), min(counts))
         return Guess("category", f"holds numbers or dates, but also {odd!r:.40}, and is read as categories")
     return Guess("category")
-
-
-def described(name: str, kind: ColumnKind, counts: Counts) -> Column:
-    return Column(name=name, kind=kind, unit=usual_unit(counts) if kind == "number" else "")
 
 
 def _is_id(name: str, counts: Counts, numbers: float, dates: float) -> bool:
