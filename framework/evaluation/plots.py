@@ -48,7 +48,7 @@ def _scatter(points: Any, name: str, font: Any) -> Image.Image:
     picture = Image.new("RGB", (_MARGIN + _PLOT + 4 * _GAP, _PLOT + _MARGIN), "white")
     pen, bottom = ImageDraw.Draw(picture, "RGBA"), 3 * _GAP + _PLOT
     for share in (0, 0.25, 0.5, 0.75, 1):
-        x, y, value = _MARGIN + share * _PLOT, bottom - share * _PLOT, f"{low + share * (high - low):.4g}"
+        x, y, value = _MARGIN + share * _PLOT, bottom - share * _PLOT, _tick(low + share * (high - low))
         pen.line((x, bottom, x, bottom - _PLOT), "#d0d7de")
         pen.line((_MARGIN, y, _MARGIN + _PLOT, y), "#d0d7de")
         pen.text((x, bottom + _GAP), value, "black", font, "mt")
@@ -59,6 +59,10 @@ def _scatter(points: Any, name: str, font: Any) -> Image.Image:
     pen.text((_GAP, 2), f"predicted {_shortened(name, 40)}", "black", font)
     pen.text((_MARGIN + _PLOT / 2, bottom + 3 * _GAP), f"true {_shortened(name, 40)}", "black", font, "mt")
     return picture
+
+
+def _tick(value: float) -> str:
+    return f"{value:,.0f}" if 1e3 <= abs(value) < 1e7 else f"{value:.3g}"
 
 
 def _confusion(diagnostics: TaskDiagnostics, font: Any) -> Image.Image:

@@ -47,6 +47,14 @@ def test_only_training_batches_are_mixed_however_they_are_cut():
     ] == pytest.approx(whole["val"])
 
 
+def test_a_stream_is_mixed_alike():
+    words = ["dataset._target_=lab.parts.Streams", "model.dropout=0", "training.max_updates=9"]
+    mixed = [*words, "batch_transforms=mixup", "batch_transforms.mixup.input_key=x"]
+    for name, own in {"whole": [*mixed, "training.micro_batch_size=null"], "cut": mixed, "plain": words}.items():
+        runs.train(name, *own)
+    assert runs.gap("whole", "cut") < 1e-5 < 1e-3 < runs.gap("whole", "plain")
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
