@@ -50,7 +50,7 @@ def _shortened(row: dict[str, Any], info: Any, task: str | None) -> dict[str, An
 
     from framework.targets.kinds import info_of, kind_of
 
-    if "target_names" in (own := info_of(info, task)):
+    if (own := info_of(info, task)).get("real_targets") and "target_names" in own:
         row.pop("scores", None)
     elif "prediction" in row:  # Thousands of scores would bury the answer.
         chances = kind_of(own).probabilities(torch.tensor([row.pop("scores")]))

@@ -14,6 +14,7 @@ from framework.factory.datasets import Data
 from framework.losses.regression import Regression
 from framework.targets.kinds import info_of
 from framework.targets.regression import RealValues
+from framework.targets.scaling import SCALED
 from framework.utils.console import log
 
 _NEAR = 3  # Deviations between two means, and the ratio of two deviations.
@@ -27,7 +28,7 @@ def with_scales(data: Data, components: Components, inherited: Mapping[str, Any]
         if task is None and "tasks" in data.info:
             raise SettingError(entry.key, "needs a for_task in a mixture, since each task has a scale of its own.")
         own = info_of(data.info, task)
-        if "target_std" not in own and "train" in data.readers and (values := _targets(data, task)) is not None:
+        if SCALED not in own and "train" in data.readers and (values := _targets(data, task)) is not None:
             if "classes" in own or own.get("num_classes", values.shape[1]) != values.shape[1]:
                 raise SettingError(entry.key, "is for numbers, and this dataset's targets are classes.")
             own = _described(own, values, entry.argument("scale") is not False)
@@ -53,13 +54,15 @@ def _described(info: Mapping[str, Any], values: Any, scales: bool) -> dict[str, 
     if ((spread := values.std(0)) * (abs(values.mean(0)) > 1e5 * spread)).any():
         log.warning("A target varies by less than 32 bits can hold beside its size. Subtract a constant from it.")
     deviations = [value or 1.0 for value in _rounded(spread)]
-    return {**info, **facts} | ({"target_mean": _rounded(values.mean(0)), "target_std": deviations} if scales else {})
+    return {**info, **facts, SCALED: scales} | (
+        {"target_mean": _rounded(values.mean(0)), "target_std": deviations} if scales else {}
+    )
 
 
 def _kept(own: Mapping[str, Any], theirs: Mapping[str, Any], trains: bool) -> dict[str, Any]:
     """The weights stand for their own run's scale. Training takes a new one only for quite other targets."""
     keys = ("target_mean", "target_std")
-    if "target_std" not in own or len(theirs.get("target_std", ())) != len(own["target_std"]):
+    if not (own[SCALED] and theirs.get(SCALED)) or len(theirs["target_std"]) != len(own["target_std"]):
         return {}
     mean, deviation, their_mean, their_deviation = (np.array(info[key]) for info in (own, theirs) for key in keys)
     is_near = (abs(mean - their_mean) < _NEAR * their_deviation) & (

@@ -17,6 +17,7 @@ from framework.errors import ConfigError
 from framework.inference.model import TrainedModel
 from framework.models.language.base import LanguageModel
 from framework.models.transformers_model import TransformersModel
+from framework.targets.scaling import SCALED
 from framework.utils.console import log
 from framework.utils.imports import optional
 from framework.utils.pretrained import quiet_transformers
@@ -37,7 +38,7 @@ def export(model: TrainedModel, format: Format, folder: Path) -> None:
             f"This {type(module).__name__} has layers that transformers has no class for. Only causal_lm, seq2seq, "
             "model=transformers and a pretrained image_to_text can be exported. Ship the run's model/ instead."
         )
-    if any("target_std" in own for own in (model.info, *model.info.get("tasks", {}).values())):
+    if any(own.get(SCALED) for own in (model.info, *model.info.get("tasks", {}).values())):
         raise ConfigError(
             f"The model predicts scaled targets, and {format} has no place for their scale. To export a regression, "
             "train it with losses.regression.scale=false."

@@ -16,6 +16,7 @@ from framework.factory.datasets import Data
 from framework.records.result import Result
 from framework.run.job import Job
 from framework.targets.kinds import info_of
+from framework.targets.scaling import SCALED
 from framework.utils.console import log, table
 
 _CLASSES_SHOWN, _VALUES_SHOWN = 12, 16
@@ -44,7 +45,7 @@ def _overview(data: Data, classes_shown: int) -> Iterator[str]:
     yield from data.builder._how_files_were_read()
     for task in data.first_batches.get("train", {}):
         info, train = info_of(data.info, task), data.readers["train"].dataset
-        if "target_std" in info:
+        if info.get(SCALED):
             scales = zip(info["target_names"], info["target_mean"], info["target_std"], strict=True)
             shown: Any = (f"{name} (mean {mean:.4g}, deviation {deviation:.3g})" for name, mean, deviation in scales)
             yield f"Targets{f' of {task}' * bool(task)}: {abridge(shown, classes_shown)}."
@@ -56,7 +57,7 @@ def _overview(data: Data, classes_shown: int) -> Iterator[str]:
 
 
 def _classes(info: Mapping[str, Any]) -> list[Any]:
-    if "target_names" in info:
+    if info.get("real_targets"):
         return []
     classes, count = info.get("classes"), info.get("num_classes")
     return list(classes if isinstance(classes, list | tuple) else range(count) if type(count) is int else ())

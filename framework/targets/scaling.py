@@ -8,12 +8,18 @@ from torch import Tensor, nn
 
 from framework.errors import SettingError
 
+SCALED = "scaled_targets"  # In an info. A dataset of the user's may have a `target_std` for its own model.
+
 
 def scale_scores(model: nn.Module, info: Mapping[str, Any]) -> None:
-    """If the dataset's info has `target_mean` and `target_std`. They are saved with it, and not with the weights."""
+    """By the info's `target_mean` and `target_std`, which are saved with it and not with the weights."""
     tasks = info.get("tasks")
     infos = tasks if isinstance(tasks, Mapping) and tasks else {None: info}
-    names = {task: f"_target_scale_{number}" for number, task in enumerate(infos) if "target_std" in infos[task]}
+    names = {
+        task: f"_target_scale_{number}"
+        for number, task in enumerate(infos)
+        if isinstance(infos[task], Mapping) and infos[task].get(SCALED)
+    }
     for task, name in names.items():
         scale = torch.tensor([infos[task]["target_mean"], infos[task]["target_std"]], dtype=torch.float32)
         model.register_buffer(name, scale, persistent=False)

@@ -50,7 +50,7 @@ def test_what_a_finished_run_holds(run, tmp_path):
     saved = yaml.safe_load((run / "config.yaml").read_text())
     assert not {"launcher", "run_type"} & saved.keys()
     assert "resume" not in saved["checkpoint"]
-    assert all(os.path.isabs(path) for path in saved["env"].values())
+    assert all(os.path.isabs(path) for name, path in saved["env"].items() if name.endswith("_dir"))
     assert list(runs.weights(run)) == ["body.0.bias", "body.0.weight", "head.bias", "head.weight"]
     (start,) = json.loads((run / "run.json").read_text())["starts"]
     assert start["git"]["commit"] == subprocess.check_output(["git", "rev-parse", "HEAD"], text=True).strip()

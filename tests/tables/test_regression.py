@@ -194,3 +194,11 @@ def test_a_number_a_text_and_a_picture_are_needed_together():
     without = {"weight": "table", "note": "text", "photo": "image"}
     scores = [r2(f"dataset.ignore={column}", f"model.{name}_encoder=null") for column, name in without.items()]
     assert all(0.45 < score < 0.7 for score in scores), scores
+
+
+def test_a_target_std_of_the_users_own_scales_nothing(monkeypatch):
+    words, info = ["model=mlp", "training.max_updates=2", "loggers=null"], framework.data.Digits.info
+    plain = framework.train("digits", [*words, "env.save_dir=plain"])
+    own = {"target_mean": [5.0], "target_std": [2.0], "target_names": list("abcdefghij")}
+    monkeypatch.setattr(framework.data.Digits, "info", lambda self: info(self) | own)
+    assert framework.train("digits", [*words, "env.save_dir=own"])["val"] == plain["val"]
