@@ -1,4 +1,4 @@
-"""Two habits of cuDNN's recurrent layers that would spoil a run on a GPU."""
+"""Habits of cuDNN's and oneDNN's recurrent layers that would spoil a run."""
 
 import functools
 import warnings
@@ -11,9 +11,15 @@ from torch.func import functional_call
 from torch.nn.utils.rnn import PackedSequence
 
 from framework.step.transfer import map_leaves
+from framework.utils.devices import PRECISIONS, autocast
+from framework.utils.process_state import restoring_randomness
 
 
 def adapt_recurrent_layers(root: nn.Module, device: torch.device, precision: str) -> None:
+    lstms = [module for module in root.modules() if isinstance(module, nn.LSTM)]
+    if lstms and device.type == "cpu" and precision != "fp32" and not _cpu_has_lstm_in(precision):
+        for lstm in lstms:
+            lstm.forward = functools.partial(_without_autocast, lstm.forward, "cpu")  # type: ignore[method-assign]
     for module in root.modules() if device.type not in ("cpu", "xla") else ():
         if isinstance(module, nn.RNNBase):
             forward: Callable[..., Any] = module.forward
@@ -24,8 +30,18 @@ def adapt_recurrent_layers(root: nn.Module, device: torch.device, precision: str
             module.forward = forward
 
 
+def _cpu_has_lstm_in(precision: str) -> bool:
+    """Autocast asks oneDNN for one, and fails on a processor that lacks the instructions."""
+    try:
+        with restoring_randomness(), autocast("cpu", PRECISIONS[precision]):
+            nn.LSTM(1, 1)(torch.zeros(1, 1, 1))
+    except RuntimeError:
+        return False
+    return True
+
+
 def _without_autocast(forward: Callable[..., Any], device_type: str, *arguments: Any, **keywords: Any) -> Any:
-    """Autocast runs them in fp16 whatever type it was given, and bf16 has no loss scaler."""
+    """On a GPU, autocast runs them in fp16 whatever type it was given, and bf16 has no loss scaler."""
     if not torch.is_autocast_enabled(device_type):
         return forward(*arguments, **keywords)
     arguments, keywords = map_leaves((arguments, keywords), _widened)
@@ -34,7 +50,7 @@ def _without_autocast(forward: Callable[..., Any], device_type: str, *arguments:
 
 
 def _widened(leaf: Any) -> Any:
-    return leaf.float() if isinstance(leaf, Tensor) and leaf.dtype == torch.bfloat16 else leaf
+    return leaf.float() if isinstance(leaf, Tensor) and leaf.dtype in (torch.bfloat16, torch.float16) else leaf
 
 
 class _LayerByLayer:

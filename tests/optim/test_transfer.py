@@ -11,6 +11,8 @@ from framework.optim.groups import parameter_groups
 from tests.support import runs
 from tests.support.multimodal import CONV, TINY, WORDS, shop, write_coco, write_shop
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("name", ["MixUp", "CutMix"])
 def test_mixing_is_torchvisions(name):

@@ -13,6 +13,8 @@ from tests.support import runs
 from tests.support.multimodal import TINY, paint, shop, write_csv, write_shop
 from tests.support.tables import REGRESSION, houses
 
+pytestmark = pytest.mark.slow
+
 HOUSES = [*REGRESSION, "dataset.train=houses.csv", "env.save_dir=run", "optimizer.lr=0.01", "training.max_epochs=12"]
 
 
@@ -163,7 +165,6 @@ def test_numbers_and_classes_are_not_taken_for_each_other(words, message):
         framework.train(experiment, [*words, "training.max_updates=1"])
 
 
-@pytest.mark.slow
 def test_a_number_a_text_and_a_picture_are_needed_together():
     """Each has a third of the target's variance, so two of them explain 0.67 at best."""
     random, rows = np.random.default_rng(0), []
