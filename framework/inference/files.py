@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from framework.data.checks.problems import Origin, Problems
-from framework.data.tables.cache import EMPTY
 from framework.data.tables.columns import BAD_CELL
 from framework.data.tables.numbers import Value, is_missing
 from framework.data.tables.rows import Layout
@@ -24,11 +23,9 @@ def predict_file(model: TrainedModel, path: Path, task: str | None) -> Iterator[
     if not isinstance(table := model._processors_of(task).get("row"), TableProcessor):
         raise ConfigError("--file is for a model of dataset=table. For others, use train with run_type=predict.")
     problems, names = Problems("the rows"), [column.name for column in table.columns]
-    profile = profile_of(path, names, None, problems)
-    if not profile.counts and not problems:
-        problems.add(EMPTY, str(path), "it has none below its header")
+    profile = profile_of(path, names, None, None, problems)
     problems.raise_if_any(None)
-    written = profile.as_written(table.columns, None, None, problems, or_as_trained=True)
+    written = profile.as_written(table.columns, None, problems, or_as_trained=True)
     problems.raise_if_any(None)
 
     def rows() -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:

@@ -1,6 +1,6 @@
 """Which optimizer each parameter belongs to, and in which group: by its rate, and by whether it decays."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
@@ -36,7 +36,7 @@ def parameter_groups(
     depths = depths_below_top(model) if layer_decay else {}
     groups: dict[tuple[str, int, bool], list[nn.Parameter]] = {}
     for name, parameter in (*model.named_parameters(), *(("", parameter) for parameter in others)):
-        owner = max((prefix for prefix in rates if is_below(name, prefix)), key=len, default="")
+        owner = longest_match(name, rates)
         exempt = no_decay and (parameter.dim() <= 1 or id(parameter) in in_norms)
         groups.setdefault((owner, depths.get(parameter, 0), exempt), []).append(parameter)
     return [
@@ -51,6 +51,11 @@ def parameter_groups(
 
 def is_below(name: str, part: str) -> bool:
     return f"{name}.".startswith(f"{part}.")
+
+
+def longest_match(name: str, parts: Iterable[str]) -> str:
+    """Of the submodules that hold `name`, or "" if none does."""
+    return max((part for part in parts if is_below(name, part)), key=len, default="")
 
 
 def _decay(exempt: bool) -> dict[str, Any]:

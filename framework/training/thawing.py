@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from torch import nn
 
 from framework.errors import SettingError, suggest
-from framework.optim.groups import is_below, names_in
+from framework.optim.groups import is_below, longest_match, names_in
 from framework.utils.console import log
 from framework.utils.process_state import set_modes
 
@@ -45,5 +45,4 @@ class Thawing:
             log.info(f"{part} trains from here on.")
 
     def _epoch_of(self, name: str) -> int:
-        """The longest matching name wins."""
-        return self._until.get(max((part for part in self._until if is_below(name, part)), key=len, default=""), 0)
+        return self._until.get(longest_match(name, self._until), 0)

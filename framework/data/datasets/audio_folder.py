@@ -66,8 +66,8 @@ class AudioFolder(NamedColumns):
     def data_files(self) -> list[Any]:
         return [Folder(self._root / name, SOUNDS.suffixes) for name in self._named.values() or ["."]]
 
-    def _how_files_were_read(self) -> list[str]:
-        return [line for line in super()._how_files_were_read() if not line.startswith("Columns")]
+    def _column_notes(self) -> list[str]:
+        return []
 
     @property
     def _root(self) -> Path:

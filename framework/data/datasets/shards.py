@@ -11,6 +11,7 @@ import numpy as np
 from pydantic import PositiveFloat, PositiveInt
 
 from framework.config.run_hash import full_digest
+from framework.config.tree import as_list
 from framework.data.builder import SPLITS, Fraction
 from framework.data.remote import copies
 from framework.data.remote.servers import Remote, shown
@@ -84,8 +85,7 @@ class Shards(NamedColumns):
         return ShardSamples(*arguments, store=self._store(self._shards(self._home_of(split))), _shuffle=order)
 
     def _names(self, split: str) -> list[str]:
-        named = getattr(self, split)
-        return [named] if isinstance(named, str) else named or []
+        return as_list(getattr(self, split))
 
     def _listing(self, split: str) -> Path:
         """The preparing rank lists the shards, so that all ranks have the same, and the server is asked once."""

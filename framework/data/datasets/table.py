@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from framework.config.run_hash import full_digest
+from framework.config.tree import as_list
 from framework.data.builder import ANYTHING
 from framework.data.checks import labels
 from framework.data.checks.problems import Problems
 from framework.data.datasets.annotations import Annotations
 from framework.data.tables import checks
-from framework.data.tables.cache import EMPTY, stamp
+from framework.data.tables.cache import stamp
 from framework.data.tables.cells import folded
 from framework.data.tables.columns import Columns
 from framework.data.tables.named_columns import NamedColumns
@@ -75,21 +76,20 @@ class Table(Annotations):
         samples.columns = self._processor.encode(samples.split) if len(samples) else {}
         return samples
 
-    def _how_files_were_read(self) -> list[str]:
-        others = [line for line in super()._how_files_were_read() if not line.startswith("Columns")]
-        return [*notes.summary(self._processor.columns, self._tables[self._homes[0]].layout), *others]
+    def _column_notes(self) -> list[str]:
+        return list(notes.summary(self._processor.columns, self._tables[self._homes[0]].layout))
 
     def _columns(self, **more: str) -> Columns:
         is_list = isinstance(self.target, list) and len(self.target) > 1 and not self._wants_numbers
         role = "labels" if is_list or "labels" in self.columns else "label"
         target = self._targets_named if len(self._targets_named) > 1 else self._targets_named[0]
-        released = {*map(folded, self.kinds)} & {"id", "split"} | {*map(folded, self._ignored)} & {"split"}
+        released = {*map(folded, self.kinds)} & {"id", "split"} | {*map(folded, as_list(self.ignore))} & {"split"}
         named: Any = {**dict.fromkeys(("image", "features", "text", *released)), role: target} | self.columns
         return Columns(named, [], self._label_reader, needs_input=False)
 
     @property
     def _targets_named(self) -> list[str]:
-        if not (names := [self.target] if isinstance(self.target, str) else self.target):
+        if not (names := as_list(self.target)):
             raise ValueError("target names no column.")
         return names
 
@@ -105,13 +105,13 @@ class Table(Annotations):
             before, profile = len(problems), self._profile(path, problems)
             if not profile.counts:
                 return
-            written = profile.as_written(self._found, self.decimal, self.day_first, problems, self._is_trained)
+            written = profile.as_written(self._found, self.day_first, problems, self._is_trained)
             if len(problems) > before:
                 return
             chooser, columns = SplitRules(rules), self._columns()
-            if mark := profile.decimal_marks(self.decimal).get(profile.find(self._targets_named[0]) or ""):
+            if mark := profile.decimal_marks.get(profile.find(self._targets_named[0]) or ""):
                 columns.use_decimal(mark if len(self._targets_named) == 1 else self.decimal)
-            finish = RowFinisher(self._found, written, profile, chooser, self.decimal, self.kinds)
+            finish = RowFinisher(self._found, written, profile, chooser, self.kinds)
             records = read_table(path, profile.counts, self.quotes, layout, problems)
             yield from columns.rows(records, layout, problems, finish)
             chooser.check_all_met(str(path), problems)
@@ -122,13 +122,9 @@ class Table(Annotations):
     def _profile(self, path: Path, problems: Problems) -> Profile:
         if path not in self._profiles:
             found = (column.name for column in vars(self).get("_found", ()))  # None yet, for the training file.
-            known = [*self._targets_named, *self.kinds, *self._ignored, *found]
-            self._profiles[path] = profile_of(path, known, self.quotes, problems)
+            known = [*self._targets_named, *self.kinds, *as_list(self.ignore), *found]
+            self._profiles[path] = profile_of(path, known, self.quotes, self.decimal, problems)
         return self._profiles[path]
-
-    @property
-    def _ignored(self) -> list[str]:
-        return [self.ignore] if isinstance(self.ignore, str) else self.ignore
 
     @cached_property
     def _found(self) -> list[Column]:
@@ -159,15 +155,13 @@ class Table(Annotations):
 
     def _guess(self, path: Path) -> dict[str, Any]:
         profile = self._profile(path, problems := Problems("the table's rows"))
-        if not profile.counts and not problems:
-            problems.add(EMPTY, str(path), "it has none below its header")
         problems.raise_if_any(self._cache.folder / f"problems-{full_digest(str(path))[:8]}.txt")
-        for key, names in {"target": self._targets_named, "ignore": self._ignored, "kinds": self.kinds}.items():
+        for key, names in {"target": self._targets_named, "ignore": as_list(self.ignore), "kinds": self.kinds}.items():
             for name in (name for name in names if profile.find(name) is None):
                 raise SettingError(f"dataset.{key}", f"{path} has no column '{name}'. {suggest(name, profile.counts)}")
-        taken = [*self._targets_named, *self._ignored, *self._columns().find(profile.counts).values()]
+        taken = [*self._targets_named, *as_list(self.ignore), *self._columns().find(profile.counts).values()]
         columns, doubts = choose_columns(profile, taken, self.kinds)
-        written = profile.as_written(columns, self.decimal, self.day_first, Problems())
+        written = profile.as_written(columns, self.day_first, Problems())
         return {"columns": [column.model_dump(exclude_defaults=True) for column in written], "doubts": doubts}
 
     @cached_property

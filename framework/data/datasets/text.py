@@ -13,6 +13,7 @@ import torch
 from torch.utils.data import Dataset
 
 from framework.config.run_hash import full_digest
+from framework.config.tree import as_list
 from framework.data.builder import SPLITS, Fraction
 from framework.data.chat.builder import TokenBuilder
 from framework.data.checks.problems import Origin, Problems
@@ -83,8 +84,7 @@ class Text(TokenBuilder):
         return [f"Tokens: {tokens:,}, {kinds}, in windows of {self._length:,}."]
 
     def _names(self, split: str) -> list[str]:
-        named = getattr(self, split)
-        return [named] if isinstance(named, str) else named or []
+        return as_list(getattr(self, split))
 
     def _home_of(self, split: str) -> str:
         return split if self._names(split) else "train"

@@ -15,11 +15,11 @@ from framework.errors import SettingError, abridge
 class Mixing:
     def __init__(
         self,
-        alpha: PositiveFloat,
-        probability: float,
-        input_key: str | int | None,
-        num_classes: int | None,
-        tasks: dict[str, dict[str, Any]] | None,
+        alpha: PositiveFloat = 0.2,
+        probability: Annotated[float, Field(ge=0, le=1)] = 1.0,
+        input_key: str | int | None = None,
+        num_classes: int | None = None,
+        tasks: dict[str, dict[str, Any]] | None = None,
     ) -> None:
         self._alpha, self._probability, self._input_key = alpha, probability, input_key
         self._classes_of = {name: info.get("num_classes") for name, info in (tasks or {}).items()}
@@ -74,16 +74,6 @@ class Mixing:
 
 class MixUp(Mixing):
     """Blends two samples and their targets, by a share drawn from Beta(alpha, alpha) (Zhang et al., 2018)."""
-
-    def __init__(
-        self,
-        alpha: PositiveFloat = 0.2,
-        probability: Annotated[float, Field(ge=0, le=1)] = 1.0,
-        input_key: str | int | None = None,
-        num_classes: int | None = None,
-        tasks: dict[str, dict[str, Any]] | None = None,
-    ) -> None:
-        super().__init__(alpha, probability, input_key, num_classes, tasks)
 
     def _mix(self, inputs: Tensor, others: Tensor, share: float) -> tuple[Tensor, float]:
         return others.lerp(inputs, share), share

@@ -19,7 +19,7 @@ class ShardSamples(Samples):
     _shuffle: ShardOrder
 
     def _prefetch_samples(self, indices: Sequence[int]) -> None:
-        if self._has_latency:
+        if self.store.has_latency:
             places = (
                 self._place(role, index) for role in self.processors.keys() & {"image", "audio"} for index in indices
             )
@@ -39,10 +39,6 @@ class ShardSamples(Samples):
         return (
             ImageReader(self.processors["image"], self.training, may_keep=False) if "image" in self.processors else None
         )
-
-    @cached_property
-    def _has_latency(self) -> bool:
-        return self.store.has_latency
 
     def _place(self, role: str, index: int) -> Stored | None:
         cell = self.split.table.cell(f"{role}_stored", int(self.split.rows[index]))

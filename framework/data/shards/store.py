@@ -32,14 +32,11 @@ class ShardStore:
         ]
         self._groups: OrderedDict[tuple[int, int, int], Any] = OrderedDict()  # By shard, column and first row.
         self._rows = 0
+        self.has_latency = any(self._by_range)
         self._fetched: dict[Stored, bytes] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_groups": OrderedDict(), "_rows": 0, "_fetched": {}}
-
-    @property
-    def has_latency(self) -> bool:
-        return any(self._by_range)
 
     def prefetch(self, places: Sequence[Stored]) -> None:
         """A micro-batch's requests wait for the server together."""

@@ -116,19 +116,19 @@ class TableBuilder(FromTables):
 
     def info(self) -> dict[str, Any]:
         info: dict[str, Any] = {}
-        train, processors = self.load("train"), self.processors()
+        train, processors = self._split("train"), self.processors()
         assert train is not None
         if self.mismatch:
             info |= OneClass(MATCH_CLASSES).info()
         elif self._targets:
             info |= self._targets.info()
             if isinstance(self._targets, OneClass) and self._targets.role == "label":
-                counts = checks.label_counts(train.split)
+                counts = checks.label_counts(train)
                 info["class_counts"] = [counts.get(name, 0) for name in self._targets.classes]
         if "image" in processors:
             info["image_shape"] = self.image_processor.shape
-        if "features" in processors and len(train):
-            info["feature_size"] = train[0]["features"].shape[1]
+        if "features" in processors and (samples := self.load("train")):
+            info["feature_size"] = samples[0]["features"].shape[1]
         if "audio" in processors:
             info |= self.audio_processor.info()
         return info | (self.text_processor.info() if "text" in processors else {})
@@ -141,10 +141,13 @@ class TableBuilder(FromTables):
                     files.append(Listed(folder, table.columns[column].unique().drop_null().to_pylist()))
         return files
 
-    def _how_files_were_read(self) -> list[str]:
+    def _column_notes(self) -> list[str]:
         roles = {*self._inputs, *LABEL_ROLES, "id", "split"}
         notes = {column_note(table.layout, roles): name for name, table in reversed(self._tables.items())}
-        own = [f"Columns{f' of {name}' * (len(notes) > 1)}: {note}" for note, name in notes.items() if note][::-1]
+        return [f"Columns{f' of {name}' * (len(notes) > 1)}: {note}" for note, name in notes.items() if note][::-1]
+
+    def _how_files_were_read(self) -> list[str]:
+        own = self._column_notes()
         if "text" in self._inputs and (train := self._split("train") if "train" in self._tables else None):
             own += cut_texts_note(train, self.text_processor)
         if "audio" in self._inputs and "train" in self._tables and (samples := self.load("train")):

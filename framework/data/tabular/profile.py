@@ -1,14 +1,16 @@
 """A first pass over a table, which counts each column's values."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from framework.data.checks.problems import Kind, Origin, Problems
 from framework.data.processors.audio_io import is_sound
 from framework.data.tables import dates
+from framework.data.tables.cache import EMPTY
 from framework.data.tables.cells import as_label, folded, visible
 from framework.data.tables.delimited import SAME_NAME
 from framework.data.tables.numbers import Decimal, decimal_marks, is_missing, unclear_decimal
@@ -32,6 +34,7 @@ class Profile:
     """A column with very many values is counted only up to the row that fills its room."""
 
     name: str
+    decimal: Decimal | None  # The config's.
     counts: dict[str, Counter[str]] = field(default_factory=dict)
     separator: str | None = None
 
@@ -41,19 +44,19 @@ class Profile:
     def present(self, name: str) -> dict[str, int]:
         return {cell: count for cell, count in self.counts[name].items() if not is_missing(cell)}
 
-    def decimal_marks(self, given: Decimal | None) -> dict[str, str | None]:
-        return decimal_marks({name: self.present(name) for name in self.counts}, self.separator, given)
+    @cached_property
+    def decimal_marks(self) -> Mapping[str, str | None]:
+        return decimal_marks({name: self.present(name) for name in self.counts}, self.separator, self.decimal)
 
     def as_written(
         self,
         columns: Sequence[Column],
-        decimal: Decimal | None,
         day_first: bool | None,
         problems: Problems,
         or_as_trained: bool = False,
     ) -> list[Column]:
         """The columns under this file's names for them, with its way of writing numbers and dates."""
-        found, marks = [], self.decimal_marks(decimal)
+        found, marks = [], dict(self.decimal_marks)
         for column in columns:
             if (name := self.find(column.name)) is None:
                 problems.add(NO_COLUMN, self.name, f"no '{column.name}', only {abridge(self.counts)}")
@@ -72,9 +75,11 @@ class Profile:
         return found
 
 
-def profile_of(path: Path, known: Collection[str], quotes: bool | None, problems: Problems) -> Profile:
+def profile_of(
+    path: Path, known: Collection[str], quotes: bool | None, decimal: Decimal | None, problems: Problems
+) -> Profile:
     """`known` names tell the header from a title above it."""
-    profile, layout = Profile(str(path)), Layout(Origin(str(path)))
+    profile, layout, before = Profile(str(path), decimal), Layout(Origin(str(path))), len(problems)
     for _, record in read_table(path, known, quotes, layout, problems):
         room = min(_MOST_A_COLUMN, _VALUES_KEPT // (len(record) or 1))
         for name, cell in record.items():
@@ -88,6 +93,8 @@ def profile_of(path: Path, known: Collection[str], quotes: bool | None, problems
     for name, count in Counter(map(folded, profile.counts)).items():
         if count > 1:
             problems.add(SAME_NAME, str(path), f"it has '{name}' in {count} spellings")
+    if not profile.counts and len(problems) == before:
+        problems.add(EMPTY, str(path), "it has none below its header")
     profile.separator = layout.separator
     return profile
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from framework.data.tables.cells import folded
 from framework.data.tables.columns import Record
-from framework.data.tables.numbers import Decimal, is_missing
+from framework.data.tables.numbers import is_missing
 from framework.data.tables.rows import Row
 from framework.data.tables.split_rules import SplitRules, typed
 from framework.data.tabular.column import Column, read_cells
@@ -25,7 +25,6 @@ class RowFinisher:
         written: Sequence[Column],
         profile: Profile,
         rules: SplitRules,
-        decimal: Decimal | None,
         named: Collection[str],
     ) -> None:
         """`written` are the columns as this file has them. The config has `named` some, which are then not doubted."""
@@ -39,7 +38,7 @@ class RowFinisher:
         self._columns = [
             own.model_copy(update={"name": usual.name}) for own, usual in zip(written, columns, strict=True)
         ]
-        self._rules, self._marks = rules, profile.decimal_marks(decimal) if rules.names else {}
+        self._rules, self._marks = rules, profile.decimal_marks
         self._dates = {column.name: column for column in written if column.kind == "date"}
         self._compared = {name: profile.find(name) or "" for name in rules.names}
         for name in (name for name, found in self._compared.items() if not found):
