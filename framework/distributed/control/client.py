@@ -163,9 +163,9 @@ class SocketClient:
         async for seconds in ticks(self._limits.beat):
             self._watchdog.feed()
             self._silence += seconds
+            self._check_launcher()
             if self._listener.failure:
                 continue
-            self._check_launcher()
             self._check_hosts()
             if self._server_host:
                 self._outbox.put_nowait(self._listener.report())
@@ -181,9 +181,12 @@ class SocketClient:
                     log.warning(f"Waiting for rank 0 (node 0) to start, at {self._rendezvous}.", extra=EVERY_RANK)
 
     def _check_launcher(self) -> None:
-        if self._topology.launcher_pid not in (None, os.getppid()):
-            if os.getpgrp() == os.getpid():
-                os.killpg(0, signal.SIGCONT)  # What this worker started may have been paused with it.
+        if self._topology.launcher_pid in (None, os.getppid()):
+            return
+        # Also after another rank has noticed first: what this worker started may have been paused with it.
+        if os.getpgrp() == os.getpid():
+            os.killpg(0, signal.SIGCONT)
+        if not self._listener.failure:
             update = self._listener.update
             self._fail(Failure("lost", self._topology.rank, socket.gethostname(), update, "its launcher was killed."))
 

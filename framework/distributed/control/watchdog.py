@@ -4,6 +4,7 @@ A frozen worker cannot end itself, and srun or mpirun would wait for it for ever
 so it imports the standard library alone.
 """
 
+import ctypes
 import os
 import select
 import signal
@@ -12,6 +13,7 @@ import sys
 from contextlib import suppress
 
 MARGIN = 3  # Seconds past the heartbeat timeout: the other ranks are to name the freeze first.
+_PR_SET_PDEATHSIG = 1
 
 
 class Watchdog:
@@ -35,6 +37,8 @@ class Watchdog:
 def _watch(pid: int, timeout: float, worker: str) -> None:
     for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2"):
         signal.signal(getattr(signal, name), signal.SIG_IGN)
+    if sys.platform == "linux":  # If Ctrl-Z has paused this process, it could not notice its worker's end.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     # Waits are counted, not timed, so that a job that is suspended as a whole can go on afterwards.
     silent_seconds = 0
     while os.getppid() == pid:
