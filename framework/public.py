@@ -126,6 +126,8 @@ PUBLIC: dict[str, dict[str, str]] = {
     "framework.training": {
         "EMA": "framework.training.callbacks.ema",
         "TensorBoard": "framework.training.callbacks.tensorboard",
+        "MLflow": "framework.training.trackers.loggers",
+        "WandB": "framework.training.trackers.loggers",
         "Profiler": "framework.training.callbacks.profiler",
     },
     "framework.distributed": {

@@ -6,6 +6,8 @@ os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["NO_PROXY"] = os.environ["no_proxy"] = "127.0.0.1"
 os.environ["HF_DATASETS_OFFLINE"] = "1"  # Or `datasets` reports each load to its makers.
 os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
+os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "ORT_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "true"}
+os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
 _data_dir = tempfile.TemporaryDirectory(prefix="lockstep-tests-")
 os.environ["LOCKSTEP_DATA_DIR"] = _data_dir.name
 os.environ["HF_DATASETS_CACHE"] = f"{_data_dir.name}/datasets"

@@ -3,15 +3,25 @@
 import argparse
 from pathlib import Path
 
+from framework.errors import ConfigError
+from framework.inference.export.folder import filling, refuse_taken
 from framework.utils.imports import heavy_imports
 
 
 def run(options: argparse.Namespace) -> None:
+    refuse_taken(folder := Path(options.to).expanduser().absolute())
     with heavy_imports():
-        from framework.inference.export import export, refuse_taken
+        from framework.inference.export.graph import FILES, save_graph
+        from framework.inference.export.hugging_face import save_for_hugging_face
         from framework.inference.model import load_model
 
-    refuse_taken(folder := Path(options.to).expanduser().absolute())
+    if options.task and options.format not in FILES:
+        raise ConfigError("--task is for --format onnx or torch.")
     model = load_model(options.run, trust=options.trust, user_dir=options.user_dir, base=options.base)
-    export(model, options.format, folder)
+    with filling(folder) as partial:
+        if options.format in FILES:
+            gap = save_graph(model, options.format, options.task, partial)
+            print(f"At batch sizes 1, 2 and 7, the export is within {gap:.1e} of the model.")
+        else:
+            save_for_hugging_face(model, options.format, partial)
     print(f"Wrote {folder}")

@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from framework.config.composition.overrides import parse_overrides
+from framework.cli.generation_keys import generation_keys
 from framework.errors import ConfigError
 from framework.utils.files import to_json
 from framework.utils.imports import heavy_imports
@@ -21,7 +21,7 @@ def run(options: argparse.Namespace) -> None:
     model = load_model(
         options.run, device=options.device, trust=options.trust, user_dir=options.user_dir, base=options.base
     )
-    inputs, generation = _inputs(options, bool(model._generation)), _generation(options.overrides)
+    inputs, generation = _inputs(options, bool(model._generation)), generation_keys(options.overrides)
     if options.file and inputs:
         raise ConfigError("--file holds all inputs. Give no others.")
     rows = (
@@ -57,10 +57,3 @@ def _shortened(row: dict[str, Any], info: Any, task: str | None) -> dict[str, An
         best = sorted(chances, key=lambda name: -float(chances[name]))[:_TOP]
         row["top"] = {name: round(float(chances[name]), 4) for name in best}
     return {name: value for name, value in row.items() if "similarity" not in row or not name.endswith("_embeds")}
-
-
-def _generation(overrides: list[str]) -> dict[str, Any]:
-    parsed = parse_overrides(overrides)
-    for override in (override for override in parsed if override.path[:-1] != ("generation",)):
-        raise ConfigError(f"{override.key}: only keys under generation can be set here, as in generation.num_beams=4.")
-    return {override.path[-1]: override.value for override in parsed}

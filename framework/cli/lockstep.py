@@ -7,7 +7,7 @@ from importlib import import_module
 
 from framework.cli.arguments import add_hydra_flags
 from framework.sweeps.flags import EXAMPLES, add_sweep_flags
-from framework.utils.commands import Parser, exit_code_of
+from framework.utils.commands import Parser, count, exit_code_of
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -59,6 +59,11 @@ def _parser() -> argparse.ArgumentParser:
     inspect.add_argument("--samples", type=int, default=3, help="samples to show of each split (default: 3)")
     for command in (sweep, verify, doctor, inspect):
         add_hydra_flags(command)
+    report = commands.add_parser("report", help="write an HTML page about a run, or one that compares several")
+    report.add_argument("runs", nargs="+", metavar="FOLDER", help="of a run, several runs, or a sweep")
+    report.add_argument("--to", metavar="FILE", help="default: report.html in the one folder, or else here")
+    report.add_argument("--split", choices=("train", "val", "test"), help="whose samples to show (default: val)")
+    report.add_argument("--trust", action="store_true", help="let the run's config name code, such as a project's")
     infer = commands.add_parser("infer", help="print a trained model's prediction for one sample, as JSON")
     infer.add_argument("run", metavar="FOLDER", help="a finished run, or a copy of its model/")
     infer.add_argument("--image", metavar="FILE", action="append", help="a model that writes takes several")
@@ -68,13 +73,21 @@ def _parser() -> argparse.ArgumentParser:
     infer.add_argument("--row", metavar="JSON", help="a table's columns, as one object")
     infer.add_argument("--file", metavar="FILE", help="a table, for whose rows it prints a line each")
     infer.add_argument("--task", help="for a model of several tasks")
-    infer.add_argument("--device", default="cpu", choices=("cpu", "cuda", "mps"))
-    infer.add_argument("overrides", nargs="*", metavar="generation.KEY=VALUE", help="for a model that writes")
     export = commands.add_parser("export", help="write a trained model in another library's format")
     export.add_argument("run", metavar="FOLDER", help="a finished run, or a copy of its model/")
-    export.add_argument("--format", required=True, choices=("transformers", "peft"), help="whole, or the adapter alone")
+    export.add_argument("--format", required=True, choices=("onnx", "torch", "transformers", "peft"))
+    export.add_argument("--task", help="for a model of several tasks")
     export.add_argument("--to", required=True, metavar="FOLDER", help="a new or empty folder")
-    for command in (infer, export):
+    serve = commands.add_parser("serve", help="answer HTTP requests with a trained model")
+    serve.add_argument("run", metavar="FOLDER", help="a finished run, or a copy of its model/")
+    serve.add_argument("--host", default="127.0.0.1", help="0.0.0.0 lets other machines in (default: 127.0.0.1)")
+    serve.add_argument("--port", type=int, default=8000, help="0 takes a free one (default: 8000)")
+    serve.add_argument("--batch-size", type=count, default=32, help="the most samples in one pass (default: 32)")
+    serve.add_argument("--max-mb", type=count, default=32, help="the largest request (default: 32)")
+    for command in (infer, serve):
+        command.add_argument("--device", default="cpu", choices=("cpu", "cuda", "mps"))
+        command.add_argument("overrides", nargs="*", metavar="generation.KEY=VALUE", help="for a model that writes")
+    for command in (infer, export, serve):
         command.add_argument("--base", metavar="FOLDER", help="the base model of model.lora, if it is not in the cache")
         command.add_argument(
             "--trust", action="store_true", help="let the folder name code to run, such as a project's"

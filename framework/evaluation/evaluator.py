@@ -17,12 +17,14 @@ from framework.errors import entry
 from framework.evaluation.diagnostics import Diagnostics, class_scores
 from framework.evaluation.generation import PromptPass, Written, reads_text
 from framework.evaluation.predictions import PredictionWriter
+from framework.evaluation.sample_losses import sample_losses
 from framework.metrics.adapter import MetricAdapter
 from framework.step.forward import without_gradients
 from framework.step.loss_log import LossTotals, to_floats
 from framework.step.train_module import TrainModule
 from framework.step.transfer import Transfer, to_host
 from framework.step.two_passes import after_first_pass, pair_losses
+from framework.targets.kinds import info_of, kind_of
 from framework.targets.outputs import per_sample_outputs, rows_of
 from framework.utils.process_state import modes_of, scratch_buffers, set_modes
 from framework.utils.seeding import key, seed_all
@@ -87,9 +89,12 @@ class Evaluator:
     def predict(self, split: str, writer: PredictionWriter, safe_point: Callable[[], None]) -> int:
         """Write one row a sample, in the dataset's order. Return their number."""
 
-        def keep(micro_batch: MicroBatch, output: Any, *_: Any) -> Any:
-            ids, outputs = to_host([micro_batch.unread_ids, per_sample_outputs(output, len(micro_batch.indices))])
-            return as_list(ids), outputs, micro_batch.task
+        def keep(micro_batch: MicroBatch, output: Any, _: Any, batch: Any, __: int) -> Any:
+            samples, kind = len(micro_batch.indices), kind_of(info_of(self.info, micro_batch.task))
+            losses = sample_losses(self.train_module, output, batch, samples)
+            labelled = per_sample_outputs({"targets": micro_batch.batch.get("targets"), "loss": losses}, samples)
+            ids, outputs, labelled = to_host([micro_batch.unread_ids, per_sample_outputs(output, samples), labelled])
+            return as_list(ids), kind.describe(labelled.pop("targets", None)) | labelled | outputs, micro_batch.task
 
         coordinator = self.backend.world.coordinator
         if split in self.prompts:

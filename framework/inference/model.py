@@ -23,6 +23,7 @@ from framework.data.tabular.processor import TableProcessor
 from framework.errors import ConfigError, DataError, abridge, suggest
 from framework.evaluation.generation import texts_of
 from framework.inference.base_models import Base, find_bases, with_bases
+from framework.inference.tensor_inputs import TensorInput, tensor_batch
 from framework.inference.writing import generation_settings, prompt_batch
 from framework.models.lora.adapters import Adapted, add_lora
 from framework.models.lora.options import lora_options
@@ -64,6 +65,7 @@ class _Description(BaseModel):
     info: _Info | None = None
     user_dir: str | list[str] | None = None
     generation: Generation | None = None
+    inputs: dict[str, TensorInput] = {}
     adapted: dict[str, list[str]] | None = None
     base_models: dict[Literal["", "image_encoder", "text_encoder", "audio_encoder"], _BaseModel] = {}
 
@@ -77,6 +79,7 @@ class TrainedModel:
     _generation: Mapping[str, Any] = field(default_factory=dict)
     _adapted: Mapping[str, Adapted] = field(default_factory=dict)
     _base_models: Mapping[str, Any] = field(default_factory=dict)
+    _tensor_inputs: Mapping[str, Any] = field(default_factory=dict)
 
     def predict(self, task: str | None = None, **inputs: Any) -> dict[str, Any]:
         """One sample's row, as in a prediction file: `predict(image=PATH, text="...")`, or a table's columns."""
@@ -95,19 +98,26 @@ class TrainedModel:
             return self._write(samples, chat, generation_settings(self._generation, generation or {}))
         if generation:
             raise ConfigError("generation is for a model that writes text, and this one does not.")
-        for number, sample in enumerate(samples):
-            if sample.keys() != samples[0].keys() and "row" not in processors:
-                raise ConfigError(f"Sample {number} has {abridge(sample)}, and sample 0 has {abridge(samples[0])}.")
-        batch = collate([self._item(sample, processors) for sample in samples], processors.values())
+        batch = self._batch(samples, task)
         try:
-            batch = to_device(batch | ({"task": task} if task else {}), self._device)
+            batch = to_device(batch, self._device)
             output = without_gradients(lambda: call_model(self.module, batch))
         except (ConfigError, KeyError):
-            if "row" not in processors and (missing := processors.keys() - samples[0].keys()):
+            if "row" not in processors and (missing := (processors or self._tensor_inputs).keys() - samples[0].keys()):
                 raise ConfigError(f"The model needs {' and '.join(sorted(missing))} as well.") from None
             raise
         outputs = to_host(per_sample_outputs(output, len(samples)))
         return rows_of(kind_of(info_of(self.info, task)).decode(outputs.get("scores")) | outputs)
+
+    def _batch(self, samples: Sequence[Mapping[str, Any]], task: str | None) -> dict[Any, Any]:
+        processors = self._processors_of(task)
+        for number, sample in enumerate(samples):
+            if sample.keys() != samples[0].keys() and "row" not in processors:
+                raise ConfigError(f"Sample {number} has {abridge(sample)}, and sample 0 has {abridge(samples[0])}.")
+        if self._tensor_inputs:
+            return tensor_batch(samples, self._tensor_inputs)
+        batch = collate([self._item(sample, processors) for sample in samples], processors.values())
+        return batch | ({"task": task} if task else {})
 
     def _write(
         self, samples: Sequence[Mapping[str, Any]], processor: ChatProcessor, generation: dict[str, Any]
@@ -201,6 +211,7 @@ def load_model(
         saved.get("generation") or {},
         adapted,
         bases,
+        saved.get("inputs") or {},
     )
 
 

@@ -122,7 +122,7 @@ def attention_mask(network: Any, mask: Tensor) -> Tensor:
 
 def additive_mask(mask: Tensor, dtype: torch.dtype) -> Tensor:
     """From a mask of each text's tokens, or of its pairs of tokens."""
-    return (~mask.reshape(len(mask), 1, -1, mask.shape[-1])).to(dtype) * _MASKED
+    return (~mask.reshape(mask.shape[0], 1, -1, mask.shape[-1])).to(dtype) * _MASKED
 
 
 def check_vocabulary(network: Any, vocab_size: int | None) -> None:

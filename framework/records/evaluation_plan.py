@@ -14,6 +14,7 @@ from framework.records.resume import data_paths
 from framework.utils.console import log
 from framework.utils.files import RunFolder, read_json
 
+_DIVIDING = ("val_fraction", "test_fraction", ".folds", ".fold")
 _CUT_ANEW = "A split that is held out by a fraction is cut anew, and may hold samples that were trained on."
 
 
@@ -43,7 +44,7 @@ def plan_evaluation(config: Config) -> EvaluationPlan:
     new_data = fingerprint.changed_since(folder)
     if new_data:
         log.warning(f"The data has changed since the run was trained: {abridge(new_data, 3)}. {_CUT_ANEW}")
-    if fractions := [key for key in changed if key.endswith(("val_fraction", "test_fraction")) and record]:
+    if fractions := [key for key in changed if key.endswith(_DIVIDING) and record]:
         log.warning(f"The run was trained with another {abridge(fractions)}. {_CUT_ANEW}")
     is_as_trained = not (changed or changed_files or new_data) and record.get("paths") == data_paths(config)
     if weights == folder.weights and is_as_trained:

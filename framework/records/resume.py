@@ -10,6 +10,7 @@ from framework.errors import ConfigError, abridge
 from framework.records.provenance import describe_start
 from framework.utils.console import log
 from framework.utils.files import FORMAT_VERSION, RunFolder, read_json, write_json, write_text
+from framework.utils.secrets import keys_with_secrets
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,7 @@ def adopt_settings(
         "info": info,
         "pretrained": pretrained,
         "paths": data_paths(config),
+        "secrets": keys_with_secrets(run_hash.flatten(config.settings.model_dump())),
     }
     write_json(config.folder.record, read_json(config.folder.record) | fields)
 

@@ -73,8 +73,8 @@ class StatusWriter:
     def confirm_lock(self) -> None:
         self._lock.renew()
 
-    def finish(self) -> None:
-        self._end({"state": "finished", "seconds_left": None})
+    def finish(self, state: str = "finished") -> None:
+        self._end({"state": state, "seconds_left": None})
 
     def fail(self, failure: Failure) -> None:
         # The disk may be the cause; that must not hide the failure.

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from framework.checkpoint.manager import Checkpointer
 from framework.checkpoint.store import CheckpointStore
 from framework.checkpoint.weights import load_weights
 from framework.config import run_hash
+from framework.config.instantiate import Component
 from framework.config.resolved import Config
 from framework.config.specs import Specs
 from framework.data.builder import SPLITS
@@ -42,6 +44,7 @@ from framework.factory.trainers import (
     build_thawing,
     refuse_watching_without_val,
 )
+from framework.inference.tensor_inputs import describe_inputs
 from framework.metrics.adapter import MetricAdapter
 from framework.records import fingerprint, resume
 from framework.records.evaluation_plan import find_weights
@@ -58,7 +61,8 @@ from framework.training.data_wait import DataWait
 from framework.training.finalize import finalize
 from framework.training.reporting import RankZeroReporter, Reporter
 from framework.training.state import TrainingState
-from framework.training.trainer import Trainer
+from framework.training.trackers.loggers import Tracker
+from framework.training.trainer import Pruned, Trainer
 from framework.utils.console import log
 from framework.utils.files import read_json, write_json
 
@@ -112,9 +116,14 @@ class TrainingRun:
         description |= {"info": data.savable_info, "user_dir": self._config.settings.env.user_dir}
         description |= {"pretrained": data.pretrained} | describe_generation(self._config.settings, data)
         description |= train_module.adapters
+        if not data.processors and None in data.first_batches["train"]:
+            description["inputs"] = describe_inputs(data.first_batches["train"][None])
         trainer = self._build_trainer(train_module, data, world)
         job.stops_at_safe_points = True
-        trainer.run()
+        try:
+            trainer.run()
+        except Pruned:
+            return self._end_pruned(trainer)
         results = finalize(trainer, folder, description)
         trainer.reporter.close()
         coordinator.barrier("evaluated")
@@ -213,7 +222,16 @@ class TrainingRun:
             coordinator=self._coordinator,
             started_at=self._config.started_at,
             thawing=thawing,
+            should_prune=self._pruner("val" in scored),
         )
+
+    def _pruner(self, has_val: bool) -> Callable[[], bool] | None:
+        if self._config.pruner is None:
+            return None
+        if not has_val:
+            raise SettingError("dataset", "has no labelled val split, and a sweep prunes by val alone. Give it one.")
+        pruner: Callable[[], bool] = Component("pruner", self._config.pruner, self._config.error).build()
+        return pruner
 
     def _build_state(
         self,
@@ -283,7 +301,8 @@ class TrainingRun:
         )
         self._job.teardown.callback(reporter.close)
         for part in self._job.components.group("loggers").values():
-            reporter.add_logger(part.build({"save_dir": self._folder.root, "first_update": update + 1}))
+            logger = part.build({"save_dir": self._folder.root, "first_update": update + 1})
+            reporter.add_logger(logger, self._job.teardown if isinstance(logger, Tracker) else None)
         return reporter
 
     def _describe(self, train_module: TrainModule, backend: Backend) -> None:
@@ -299,6 +318,15 @@ class TrainingRun:
         transforms = self._job.components.group("batch_transforms").values()
         has_own = any(not entry.path.startswith("framework.") for entry in transforms)
         warn_of_layout_dependence(train_module, self._config.settings.training, world_size, has_own)
+
+    def _end_pruned(self, trainer: Trainer) -> Result:
+        update = trainer.state.progress.update
+        trainer.reporter.close()
+        if self._status:
+            self._status.finish("pruned")
+        self._coordinator.barrier("pruned")
+        log.info(f"The sweep has pruned this trial, at update {update}. To go on: train config={self._folder.config}")
+        return Result({"val": trainer.validations[update]}, self._folder.root)
 
     def _finish(self, results: dict[str, Any]) -> None:
         assert self._status

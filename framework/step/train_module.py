@@ -80,14 +80,7 @@ class TrainModule(nn.Module):
     def losses_for(self, task: str | None) -> dict[str, Any]:
         return {name: loss for name, loss in self.losses.items() if self._tasks.get(name) in (None, task)}
 
-    def _run(self, batch: Batch, samples: int, phase: str | None, names: tuple[str, ...]) -> tuple[Output, Sums]:
-        """An evaluation has no `phase`."""
-        if phase is not None and self._rule_forwards:
-            output = as_output(self.rule.forward(self.model, batch, phase), "update_rule")
-        elif phase is None and self._rule_evaluates:
-            output = as_output(self.rule.evaluate(self.model, batch), "update_rule")
-        else:
-            output = call_model(self.model, batch)
+    def sums(self, output: Output, batch: Batch, samples: int, names: Collection[str]) -> Sums:
         sums: Sums = {}
         for name, loss in self.losses_for(task_of(batch)).items():
             if name in names:
@@ -96,7 +89,17 @@ class TrainModule(nn.Module):
                     count = _count(loss, batch, samples)
                     own = {key: sum_from_mean(value, count) for key, value in own.items()}
                 sums |= own
-        return output, sums
+        return sums
+
+    def _run(self, batch: Batch, samples: int, phase: str | None, names: tuple[str, ...]) -> tuple[Output, Sums]:
+        """An evaluation has no `phase`."""
+        if phase is not None and self._rule_forwards:
+            output = as_output(self.rule.forward(self.model, batch, phase), "update_rule")
+        elif phase is None and self._rule_evaluates:
+            output = as_output(self.rule.evaluate(self.model, batch), "update_rule")
+        else:
+            output = call_model(self.model, batch)
+        return output, self.sums(output, batch, samples, names)
 
 
 def _count(loss: Any, batch: Batch, samples: int) -> Any:

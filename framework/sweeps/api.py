@@ -14,6 +14,7 @@ from framework.config.config_name import ConfigName
 from framework.distributed.environment import read_topology, unused_slurm_nodes
 from framework.errors import ConfigError
 from framework.sweeps import states
+from framework.sweeps.algorithms import read_algorithm
 from framework.sweeps.controller import Request, SweepController
 from framework.sweeps.executors.slurm_options import SlurmOptions
 from framework.sweeps.flags import EXAMPLES, add_sweep_flags
@@ -21,6 +22,8 @@ from framework.sweeps.grid import SEED, Choice, Grid, Uniform, Values, expand
 from framework.sweeps.grid_parser import SweepArguments, parse_arguments
 from framework.sweeps.ledger import SweepFolder
 from framework.sweeps.results import watching
+from framework.sweeps.search import Search
+from framework.sweeps.space import Space
 from framework.utils.commands import Parser, exit_code_of
 from framework.utils.console import log, screen_output
 
@@ -41,6 +44,8 @@ class Script:
     at_once: int | None = None
     metric: str | None = None
     folder: str | os.PathLike[str] | None = None
+    sampler: str | Mapping[str, Any] | None = None
+    pruner: str | Mapping[str, Any] | None = None
 
 
 def sweep(
@@ -54,6 +59,8 @@ def sweep(
     at_once: int | None = None,
     metric: str | None = None,
     folder: str | os.PathLike[str] | None = None,
+    sampler: str | Mapping[str, Any] | None = None,
+    pruner: str | Mapping[str, Any] | None = None,
     argv: Sequence[str] | None = None,
 ) -> Rows:
     """Start or continue a sweep, and return the rows of its `results.json`.
@@ -63,7 +70,7 @@ def sweep(
     caller = sys._getframe(1).f_globals
     is_script = argv is None and caller.get("__name__") == "__main__" and "__file__" in caller
     name = Path(caller["__file__"]).stem if is_script else name_of(config)
-    script = Script(config, name, grid or {}, overrides, seeds, draws, slurm, at_once, metric, folder)
+    script = Script(config, name, grid or {}, overrides, seeds, draws, slurm, at_once, metric, folder, sampler, pruner)
     rows: Rows = []
 
     def run() -> int:
@@ -92,25 +99,29 @@ def name_of(config: Experiment) -> str:
 def run_sweep(script: Script, arguments: Sequence[str], options: argparse.Namespace) -> tuple[Rows, int]:
     """Return the table and the exit code. A trial that is still queued, or no longer in the grid, is no failure."""
     with screen_output(is_main_process=True):
-        request = _request(script, arguments, options)
+        typed, sampler = parse_arguments(arguments), read_algorithm("sampler", options.sampler or script.sampler)
+        grid, seeds, draws = _varied(script, typed, options, draws_all=sampler is not None)
+        space = Space(grid, seeds, draws) if sampler else None
+        request = _request(script, typed, options, space.probes() if space else expand(grid, seeds, draws))
         if options.cancel:
             watching.cancel(request.folder)
             return [], 0
         controller = SweepController(request)
+        starter = Search(controller, space, sampler) if space and sampler else controller
         if options.dry_run:
-            controller.dry_run()
+            starter.dry_run()
             return [], 0
-        controller.start()
+        starter.start()
         table = watching.show(request.folder, until_done=options.wait, records=True)
         if any(outcome.trial.state in states.ACTIVE for outcome in table.outcomes):
             log.info(f"Follow it with: lockstep status {request.folder.root}")
         elif any(outcome.trial.state == "failed" for outcome in table.outcomes):
             log.info("Each trial's output is under output/. --retry-failed starts the failed ones again.")
         own = {outcome.trial.state for outcome in table.outcomes if outcome.trial.name in controller.names}
-        return table.records(), int(bool(own - {"finished", *states.ACTIVE}))
+        return table.records(), int(bool(own - {*states.DONE, *states.ACTIVE}))
 
 
-def _request(script: Script, arguments: Sequence[str], options: argparse.Namespace) -> Request:
+def _request(script: Script, typed: SweepArguments, options: argparse.Namespace, grid: list[Values]) -> Request:
     if (world := read_topology()).world_size > 1:
         raise ConfigError(
             f"{world.source} has started this sweep {world.world_size} times. Start it once, without srun, mpirun or "
@@ -118,7 +129,6 @@ def _request(script: Script, arguments: Sequence[str], options: argparse.Namespa
         )
     if script.at_once is not None and (not isinstance(script.at_once, int) or script.at_once < 1):
         raise ConfigError(f"at_once: should be a whole number above zero, not {script.at_once!r}.")
-    typed = parse_arguments(arguments)
     fixed = [*parse_overrides(script.overrides), *typed.fixed]
     save_dirs = [override.value for override in fixed if override.path == ("env", "save_dir")]
     slurm = {**(script.slurm or {}), **typed.slurm}
@@ -130,7 +140,7 @@ def _request(script: Script, arguments: Sequence[str], options: argparse.Namespa
     return Request(
         experiment=script.config,
         fixed=fixed,
-        grid=_trials(script, typed, options),
+        grid=grid,
         folder=SweepFolder(str(options.folder or (save_dirs or [script.folder])[-1] or f"sweeps/{script.name}")),
         slurm=SlurmOptions.read(slurm) if in_allocation or (asks_for_slurm and not options.local) else None,
         in_allocation=in_allocation,
@@ -138,10 +148,13 @@ def _request(script: Script, arguments: Sequence[str], options: argparse.Namespa
         metric=options.metric or script.metric,
         retry_failed=options.retry_failed,
         prefixes={SEED: "++", **typed.prefixes},  # For --seeds, which a Hydra project's tree need not know of.
+        pruner=read_algorithm("pruner", options.pruner or script.pruner),
     )
 
 
-def _trials(script: Script, typed: SweepArguments, options: argparse.Namespace) -> list[Values]:
+def _varied(
+    script: Script, typed: SweepArguments, options: argparse.Namespace, draws_all: bool
+) -> tuple[Grid, int | Sequence[int] | None, int | None]:
     """A key on the command line takes the place of the script's values for it."""
     replaced = {key for item in typed.fixed for key in (item.key, ".".join(item.path))} | typed.grid.keys()
     grid = {key: values for key, values in script.grid.items() if key not in replaced} | typed.grid
@@ -150,7 +163,7 @@ def _trials(script: Script, typed: SweepArguments, options: argparse.Namespace) 
             raise ConfigError(
                 f"command line: {clash.pop()}: the script varies {' and '.join(tied)} together. Edit it there."
             )
-    is_random = any(isinstance(values, Uniform | Choice) for values in grid.values())
+    is_random = draws_all or any(isinstance(values, Uniform | Choice) for values in grid.values())
     draws = options.draws or (script.draws if is_random or not replaced & script.grid.keys() else None)
     seeds = options.seeds or (None if SEED in replaced else script.seeds)
-    return expand(grid, seeds, draws)
+    return grid, seeds, draws

@@ -9,11 +9,13 @@ from framework.config import projects, run_hash
 from framework.config.composition.compose import Experiment
 from framework.config.composition.hydra_node import RUN_FOLDER
 from framework.config.composition.overrides import Override
+from framework.config.composition.sources import Sources
 from framework.config.snapshot import Snapshot, take_snapshot
 from framework.config.tree import with_text_replaced
 from framework.distributed.placement import usable_cpus
 from framework.records.status import now
 from framework.sweeps import states
+from framework.sweeps.algorithms import Algorithm
 from framework.sweeps.executors.claim import Claim
 from framework.sweeps.executors.local import Runner
 from framework.sweeps.executors.slots import Slot, allocation_slots, machine_slots, visible_gpus
@@ -22,8 +24,9 @@ from framework.sweeps.executors.slurm_options import SlurmOptions
 from framework.sweeps.executors.trial_main import begin_output, write_job_spec
 from framework.sweeps.executors.turns import submit_in_turns
 from framework.sweeps.grid import Values
-from framework.sweeps.ledger import Ledger, SweepFolder, Trial, label
+from framework.sweeps.ledger import Ledger, Ranking, SweepFolder, Trial, label
 from framework.sweeps.planning import Planned, blaming, check_components, plan
+from framework.sweeps.pruning import Pruner
 from framework.utils.console import log
 from framework.utils.files import read_json
 
@@ -42,6 +45,7 @@ class Request:
     metric: str | None
     retry_failed: bool
     prefixes: Mapping[str, str]
+    pruner: Algorithm | None
 
     @property
     def submits(self) -> bool:
@@ -50,86 +54,65 @@ class Request:
 
 class SweepController:
     def __init__(self, request: Request) -> None:
-        self._request, self._folder, slurm = request, request.folder, request.slurm
+        self.request, self._folder = request, request.folder
         self.names: set[str] = set()  # Of this grid's trials, once they are entered.
-        self._planned = plan(request.experiment, request.fixed, request.grid, request.prefixes)
-        for trial in self._planned:
-            with blaming(trial.values):
-                self._workers(trial)
-        nodes, gpus = (slurm.nodes, slurm.gpus) if slurm else (1, 0)
-        self._ranking = check_components(self._planned, nodes, gpus or 1, request.metric)
+        # Files are read and copied once, so that an edit does not reach the later trials of a long search.
+        self._sources = Sources()
+        self._snapshot: Snapshot | None = None
+        self._warned: set[str] = set()
+        self.planned, self._ranking = self._checked(request.grid)
+        self.study = run_hash.digest(self.planned[0].settings)
+
+    def plan(self, grid: list[Values]) -> list[Planned]:
+        return self._checked(grid)[0]
 
     def dry_run(self) -> None:
         """Print what `start` would do, and write nothing."""
-        ledger = self._folder.read()
-        work = self._enter(ledger)
+        states.refresh(ledger := self._folder.read(), self._folder)
+        work = self.enter(ledger, self.planned)
+        self.show(ledger, work, [planned for _, planned in work])
+        print(f"Would start {len(work)} of {len(self.planned)} trials, in {self._folder.root}")
+
+    def show(self, ledger: Ledger, work: Work, submitted: list[Planned]) -> None:
         for trial, _ in work:
             print(f"{trial.name}  {label(trial.values)}".rstrip())
-        if self._request.submits:
-            submitter = self._submitter(Snapshot(self._folder.code / "SNAPSHOT"))
-            for workers, jobs in Counter(self._workers(planned) for _, planned in work).items():
-                print(f"\n{submitter.script(ledger.job_name, workers, jobs)}")
-        print(f"Would start {len(work)} of {len(self._planned)} trials, in {self._folder.root}")
+        for workers, jobs in Counter(map(self.workers, submitted)).items() if self.request.submits else ():
+            print(f"\n{self.submitter(self.request.at_once).script(ledger.job_name, workers, jobs)}")
 
     def start(self) -> None:
         """On SLURM, this returns once the jobs are submitted. Otherwise, once the trials have ended."""
         with self._folder.editing() as ledger:
-            if not (work := self._enter(ledger)):
+            states.refresh(ledger, self._folder)
+            if not (work := self.enter(ledger, self.planned)):
                 log.info("No trial is left to start.")
                 return
-            slots = [] if self._request.submits else self._slots(work)
-            snapshot = self._write_job_specs(work, ledger)
-            go_on = self._submit(ledger, work, snapshot) if self._request.submits else self._queue_here(work, slots)
+            slots = [] if self.request.submits else self.slots([planned for _, planned in work], len(work))
+            self.write_job_specs(work, ledger)
+            go_on = self._submit(ledger, work) if self.request.submits else self._queue_here(work, slots)
         go_on()
 
-    def _submit(self, ledger: Ledger, work: Work, snapshot: Snapshot) -> Callable[[], None]:
-        """Return what is left to do once the ledger is free."""
-        submitter, trials = self._submitter(snapshot), [(trial, self._workers(planned)) for trial, planned in work]
-        jobs = submitter.submit(ledger, trials)
-        waiting = [item for item in trials if not item[0].slurm_job]
-        if jobs:
-            count = len(trials) - len(waiting)
-            log.info(f"Submitted {count} of {len(self._planned)} trials, as SLURM job {', '.join(jobs)}.")
-        if not waiting:
-            return lambda: None
-        claim = Claim(self._folder)
-        for trial, _ in waiting:
-            trial.runner, trial.state = claim.name, "queued"
-        log.info(
-            f"SLURM lets you queue no more jobs. This command stays, and submits the other {len(waiting)} as jobs end. "
-            "If you stop it, the same command goes on."
-        )
-        return lambda: submit_in_turns(submitter, waiting, claim)
-
-    def _queue_here(self, work: Work, slots: list[Slot]) -> Callable[[], None]:
-        runner, slurm = Runner(self._folder, slots), self._request.slurm
-        for trial, _ in work:
-            trial.runner, trial.state = runner.claim.name, "queued"
-        log.info(f"Running {len(work)} of {len(self._planned)} trials, {len(slots)} at a time, in {self._folder.root}")
-        commands = [(trial, slurm.srun(self._workers(planned)) if slurm else []) for trial, planned in work]
-        return lambda: runner.run(commands)
-
-    def _enter(self, ledger: Ledger) -> Work:
-        """Add the trials that the ledger lacks. Return those of this grid that are to be started."""
-        states.refresh(ledger, self._folder)
+    def enter(self, ledger: Ledger, trials: list[Planned]) -> Work:
+        """Add those that the ledger lacks. Return those that are to be started."""
         ledger.ranking = self._ranking
         known, work = {run_hash.full_digest(trial.settings): trial for trial in ledger.trials}, []
-        due = ("new", "interrupted", "cancelled", *["failed"] * self._request.retry_failed)
-        for planned in self._planned:
-            trial = known.get(run_hash.full_digest(planned.settings))
+        due = ("new", "interrupted", "cancelled", *["failed"] * self.request.retry_failed)
+        for planned in trials:
+            trial = known.get(key := run_hash.full_digest(planned.settings))
             if trial is None:
                 trial = Trial(name=f"{len(ledger.trials) + 1:03}", values=planned.values, settings=planned.settings)
-                ledger.trials.append(trial)
+                ledger.trials.append(known.setdefault(key, trial))
             self.names.add(trial.name)
-            trial.values |= planned.values
+            trial.values, trial.study = trial.values | planned.values, self.study
             if trial.state in due:
                 work.append((trial, planned))
         return work
 
-    def _write_job_specs(self, work: Work, ledger: Ledger) -> Snapshot:
+    def write_job_specs(self, work: Work, ledger: Ledger) -> None:
         """A trial that has begun keeps its code. One that failed gets today's, which may hold the remedy."""
-        user_projects = [project for _, planned in work for project in planned.config.user_projects]
-        current = take_snapshot(self._folder.code, list(dict.fromkeys(user_projects)))
+        if self._snapshot is None:
+            user_projects = [project for planned in self.planned for project in planned.config.user_projects]
+            self._snapshot = take_snapshot(self._folder.code, list(dict.fromkeys(user_projects)))
+        current = self._snapshot
         for trial, planned in work:
             has_begun = self._folder.run(trial).record.exists()
             earlier = Snapshot(self._folder.code / trial.code) if trial.code and has_begun else current
@@ -145,8 +128,68 @@ class SweepController:
             trial.slurm_job = trial.runner = trial.cause = None
             trial.state = "new"  # Until a job has it.
         if len(versions := {trial.code.partition("-")[0] for trial in ledger.trials if trial.code}) > 1:
-            log.warning(f"The code has changed: this sweep's trials now come from {len(versions)} versions of it.")
-        return current
+            self._warn(f"The code has changed: this sweep's trials now come from {len(versions)} versions of it.")
+
+    def workers(self, planned: Planned) -> int:
+        return self.request.slurm.workers_of(planned) if self.request.slurm else planned.workers or 1
+
+    def slots(self, trials: list[Planned], most: int) -> list[Slot]:
+        request = self.request
+        if request.slurm:
+            return allocation_slots(request.slurm.nodes, request.at_once)[:most]
+        gpus = [] if all(planned.config.settings.training.device == "cpu" for planned in trials) else visible_gpus()
+        return machine_slots(max(map(self.workers, trials)), most, request.at_once, usable_cpus(), gpus)
+
+    def commands(self, work: Work) -> list[tuple[Trial, list[str]]]:
+        slurm = self.request.slurm
+        return [(trial, slurm.srun(self.workers(planned)) if slurm else []) for trial, planned in work]
+
+    def submitter(self, at_once: int | None) -> Submitter:
+        assert self.request.slurm
+        snapshot = self._snapshot or Snapshot(self._folder.code / "SNAPSHOT")
+        return Submitter(self._folder, self.request.slurm, at_once, snapshot.library)
+
+    def _checked(self, grid: list[Values]) -> tuple[list[Planned], Ranking]:
+        request = self.request
+        planned = plan(request.experiment, request.fixed, grid, request.prefixes, self._sources)
+        for trial in planned:
+            for warning in trial.config.warnings:
+                self._warn(warning)
+            with blaming(trial.values):
+                self.workers(trial)
+        nodes, gpus = (request.slurm.nodes, request.slurm.gpus) if request.slurm else (1, 0)
+        return planned, check_components(planned, nodes, gpus or 1, request.metric)
+
+    def _warn(self, warning: str) -> None:
+        if warning not in self._warned:
+            self._warned.add(warning)
+            log.warning(warning)
+
+    def _submit(self, ledger: Ledger, work: Work) -> Callable[[], None]:
+        """Return what is left to do once the ledger is free."""
+        submitter = self.submitter(self.request.at_once)
+        jobs = submitter.submit(ledger, trials := [(trial, self.workers(planned)) for trial, planned in work])
+        waiting = [item for item in trials if not item[0].slurm_job]
+        if jobs:
+            count = len(trials) - len(waiting)
+            log.info(f"Submitted {count} of {len(self.planned)} trials, as SLURM job {', '.join(jobs)}.")
+        if not waiting:
+            return lambda: None
+        claim = Claim(self._folder)
+        for trial, _ in waiting:
+            trial.runner, trial.state = claim.name, "queued"
+        log.info(
+            f"SLURM lets you queue no more jobs. This command stays, and submits the other {len(waiting)} as jobs end. "
+            "If you stop it, the same command goes on."
+        )
+        return lambda: submit_in_turns(submitter, waiting, claim)
+
+    def _queue_here(self, work: Work, slots: list[Slot]) -> Callable[[], None]:
+        claim = Claim(self._folder)
+        for trial, _ in work:
+            trial.runner, trial.state = claim.name, "queued"
+        log.info(f"Running {len(work)} of {len(self.planned)} trials, {len(slots)} at a time, in {self._folder.root}")
+        return lambda: Runner(self._folder, slots, claim).run(self.commands(work))
 
     def _write_job_spec(self, trial: Trial, planned: Planned, snapshot: Snapshot, library: Path) -> None:
         config, originals = planned.config.model_dump(), planned.config.user_projects
@@ -156,23 +199,11 @@ class SweepController:
         settings["env"]["save_dir"] = str(self._folder.run(trial).root)
         copies = [snapshot.copy_of(project) for project in originals]
         settings["env"]["user_dir"] = [str(copy) for copy in copies] or None
-        if self._request.slurm and self._request.slurm.gpus:
-            settings["launcher"]["nproc_per_node"] = self._workers(planned)
+        if self.request.slurm and self.request.slurm.gpus:
+            settings["launcher"]["nproc_per_node"] = self.workers(planned)
         if projects.changed_code(read_json(self._folder.run(trial).record).get("code", {}), copies):
             settings["checkpoint"]["resume"] = "force"
+        if self.request.pruner:
+            own = {"folder": str(self._folder.root), "trial": trial.name, "algorithm": self.request.pruner}
+            config["pruner"] = {"_target_": f"{Pruner.__module__}.{Pruner.__name__}", **own}
         write_job_spec(self._folder.job_spec(trial), config, [str(library), *snapshot.import_path(originals)])
-
-    def _workers(self, planned: Planned) -> int:
-        return self._request.slurm.workers_of(planned) if self._request.slurm else planned.workers or 1
-
-    def _slots(self, work: Work) -> list[Slot]:
-        request = self._request
-        if request.slurm:
-            return allocation_slots(request.slurm.nodes, request.at_once)[: len(work)]
-        on_cpu = all(planned.config.settings.training.device == "cpu" for _, planned in work)
-        workers = max(self._workers(planned) for _, planned in work)
-        return machine_slots(workers, len(work), request.at_once, usable_cpus(), [] if on_cpu else visible_gpus())
-
-    def _submitter(self, snapshot: Snapshot) -> Submitter:
-        assert self._request.slurm
-        return Submitter(self._folder, self._request.slurm, self._request.at_once, snapshot.library)

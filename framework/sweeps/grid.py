@@ -63,9 +63,9 @@ class Choice:
 def expand(grid: Grid, seeds: int | Sequence[int] | None, draws: int | None) -> list[Values]:
     """Every combination of the lists, for each draw and each seed. Seeds vary fastest."""
     random = {key: value for key, value in grid.items() if isinstance(value, Uniform | Choice)}
-    axes = [(key, _options(key, value)) for key, value in grid.items() if key not in random]
+    axes = [(key, options_of(key, value)) for key, value in grid.items() if key not in random]
     if seeds is not None:
-        axes.append((SEED, _options(SEED, range(seeds) if isinstance(seeds, int) else seeds)))
+        axes.append((SEED, options_of(SEED, range(seeds) if isinstance(seeds, int) else seeds)))
     _check_keys([*random, *(key for key, _ in axes)])
     _check_draws(random, draws)
     size = (draws or 1) * math.prod(len(options) for _, options in axes)
@@ -73,13 +73,18 @@ def expand(grid: Grid, seeds: int | Sequence[int] | None, draws: int | None) -> 
         raise ConfigError(
             f"The grid has {size:,} trials, and a sweep takes {MAX_TRIALS:,} at most. Draw a sample of it."
         )
-    combinations = list(itertools.product(*([_named(key, option) for option in options] for key, options in axes)))
-    drawn = [[_named(key, law._at(_quantile(key, n))) for key, law in random.items()] for n in range(draws or 1)]
+    combinations = list(itertools.product(*([named(key, option) for option in options] for key, options in axes)))
+    drawn = [[named(key, law._at(_quantile(key, n))) for key, law in random.items()] for n in range(draws or 1)]
     return [
         {key: value for part in (*parts, *combination) for key, value in part.items()}
         for parts in drawn
         for combination in combinations
     ]
+
+
+def is_repeat(key: object) -> bool:
+    """Whether trials that differ only in this key measure one setting again: a seed, or a fold."""
+    return key == SEED or (isinstance(key, str) and key.startswith("dataset.") and key.endswith(".fold"))
 
 
 def _quantile(key: object, number: int) -> float:
@@ -91,7 +96,7 @@ def _is_list(value: Any) -> bool:
     return isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping)
 
 
-def _options(key: str | tuple[str, ...], value: Any) -> Sequence[Any]:
+def options_of(key: str | tuple[str, ...], value: Any) -> Sequence[Any]:
     if not _is_list(value):
         return [value]
     if isinstance(value, set | frozenset):
@@ -102,7 +107,7 @@ def _options(key: str | tuple[str, ...], value: Any) -> Sequence[Any]:
     return options[: MAX_TRIALS + 1] if isinstance(options, range) and options[10**15 :] else options
 
 
-def _named(key: str | tuple[str, ...], value: Any) -> Values:
+def named(key: str | tuple[str, ...], value: Any) -> Values:
     value = plain(value)
     if isinstance(key, str):
         return {key: value}

@@ -11,9 +11,9 @@ from filelock import FileLock
 from pydantic import BaseModel, Field, ValidationError
 
 from framework.errors import ConfigError, DataError, abridge
-from framework.utils.files import FORMAT_VERSION, RunFolder, read_json, write_text
+from framework.utils.files import FORMAT_VERSION, SWEEP_FILE, RunFolder, read_json, write_text
 
-State = Literal["new", "queued", "running", "finished", "failed", "interrupted", "cancelled"]
+State = Literal["new", "queued", "running", "finished", "pruned", "failed", "interrupted", "cancelled"]
 
 
 class Ranking(BaseModel):
@@ -31,6 +31,7 @@ class Trial(BaseModel):
     slurm_job: str | None = None
     runner: str | None = None  # The process that has it, if SLURM does not.
     submitted_at: str | None = None
+    study: str | None = None  # A pruner compares the trials that share it.
 
 
 class Ledger(BaseModel):
@@ -38,6 +39,8 @@ class Ledger(BaseModel):
     token: str = Field(default_factory=lambda: uuid.uuid4().hex[:8])  # In its jobs' names, and in no others.
     ranking: Ranking = Ranking()
     trials: list[Trial] = []
+    draws: dict[str, list[dict[str, Any]]] = {}  # What a sampler has chosen, by a digest of what it searches.
+    sampler: str | None = None  # The process that draws more.
 
     @property
     def job_name(self) -> str:
@@ -47,7 +50,7 @@ class Ledger(BaseModel):
 class SweepFolder:
     def __init__(self, root: str | Path) -> None:
         self.root = Path(root).expanduser().resolve()
-        self.ledger = self.root / "sweep.json"
+        self.ledger = self.root / SWEEP_FILE
         self.code = self.root / "code"
         self.slurm = self.root / "slurm"
         self.tensorboard = self.root / "tensorboard"

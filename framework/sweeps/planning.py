@@ -16,7 +16,6 @@ from framework.config.tree import locating_settings
 from framework.errors import ConfigError, suggest
 from framework.sweeps.grid import Values
 from framework.sweeps.ledger import Ranking, label
-from framework.utils.console import log
 from framework.utils.imports import heavy_imports
 
 
@@ -34,10 +33,9 @@ class Planned:
 
 
 def plan(
-    experiment: Experiment, fixed: Sequence[Override], grid: list[Values], prefixes: Mapping[str, str]
+    experiment: Experiment, fixed: Sequence[Override], grid: list[Values], prefixes: Mapping[str, str], sources: Sources
 ) -> list[Planned]:
     """Trials that come to the same settings, as 1e-3 and 0.001 do, are one."""
-    sources = Sources()
     planned: dict[str, Planned] = {}
     for values in grid:
         with blaming(values):
@@ -48,8 +46,6 @@ def plan(
         # A sweep may compare what leaves the result alone, such as backends.
         settings |= {key: value for key, value in values.items() if run_hash.is_runtime_setting(key)}
         planned.setdefault(run_hash.full_digest(settings), Planned(values, config, settings))
-    for warning in dict.fromkeys(warning for trial in planned.values() for warning in trial.config.warnings):
-        log.warning(warning)
     return list(planned.values())
 
 

@@ -12,7 +12,7 @@ from framework.records.status import read_status
 from framework.sweeps import slurm_queue
 from framework.sweeps.ledger import Ledger, State, SweepFolder, Trial
 
-ACTIVE = ("queued", "running")
+ACTIVE, DONE = ("queued", "running"), ("finished", "pruned")
 _TAIL_BYTES = 8192
 _MAX_CAUSE = 160
 
@@ -22,11 +22,7 @@ def refresh(ledger: Ledger, folder: SweepFolder, queue_is_needed: bool = True) -
     asks = any(trial.slurm_job and trial.state in ACTIVE for trial in ledger.trials)
     queue = slurm_queue.jobs_named(ledger.job_name) if asks and (queue_is_needed or shutil.which("squeue")) else None
 
-    @functools.cache
-    def is_alive(runner: str) -> bool:
-        owner = lock_owner(folder.runner(runner))
-        return bool(owner and owner.is_alive(folder.runner(runner)))
-
+    is_at_work = functools.cache(functools.partial(is_alive, folder))
     for trial in ledger.trials:
         if trial.slurm_job:
             job = (queue or {}).get(trial.slurm_job)
@@ -34,10 +30,15 @@ def refresh(ledger: Ledger, folder: SweepFolder, queue_is_needed: bool = True) -
                 queue is None and trial.state in ACTIVE and not folder.run(trial).status.exists()
             )
         else:
-            job, is_held = None, bool(trial.runner and is_alive(trial.runner))
+            job, is_held = None, bool(trial.runner and is_at_work(trial.runner))
         trial.state, trial.cause = _judge(trial, folder, is_held)
         if job and trial.state == "queued":
             trial.state, trial.cause = ("running", None) if job.state == "RUNNING" else ("queued", job.reason)
+
+
+def is_alive(folder: SweepFolder, runner: str) -> bool:
+    owner = lock_owner(folder.runner(runner))
+    return bool(owner and owner.is_alive(folder.runner(runner)))
 
 
 def _judge(trial: Trial, folder: SweepFolder, is_held: bool) -> tuple[State, str | None]:
@@ -46,11 +47,11 @@ def _judge(trial: Trial, folder: SweepFolder, is_held: bool) -> tuple[State, str
     except DataError as error:
         return "failed", str(error)
     state = status.get("state")
-    if state in ("finished", "running"):
+    if state in (*DONE, "running"):
         return state, None
     if is_held:
         return "queued", None
-    if trial.state in ("new", "finished"):  # If it had finished, its folder has been removed.
+    if trial.state in ("new", *DONE):  # If it was done, its folder has been removed.
         return "new", None
     if trial.state in ("cancelled", "interrupted", "failed"):
         return trial.state, trial.cause  # Nothing has had it since.

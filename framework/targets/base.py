@@ -16,6 +16,9 @@ class TargetKind(Protocol):
     def decode(self, scores: Any) -> dict[str, list[Any]]:
         """The columns that a prediction has beside the scores themselves."""
 
+    def describe(self, targets: Any) -> dict[str, list[Any]]:
+        """The columns that say what was right, in the terms of `decode`. Empty for targets of another shape."""
+
     def probabilities(self, scores: Tensor) -> dict[Any, Tensor]:
         """A column for each class, by its name. Empty where there are no classes."""
 

@@ -61,6 +61,12 @@ class OneClass:
         confidence = self._chances(scores).gather(1, best[:, None]).flatten()
         return {"prediction": best.tolist(), **label, "confidence": confidence.tolist()}
 
+    def describe(self, targets: Any) -> dict[str, list[Any]]:
+        if not isinstance(targets, Tensor) or targets.numel() != len(targets):
+            return {}
+        numbers, names = targets.flatten().tolist(), dict(enumerate(self.classes))
+        return {"target": numbers} | ({"target_label": list(map(names.get, numbers))} if names else {})
+
     def probabilities(self, scores: Tensor) -> dict[Any, Tensor]:
         names = self._names(scores) or range(scores.shape[1])
         return dict(zip(names, self._chances(scores).T, strict=True))
@@ -79,6 +85,14 @@ class OneClass:
 
     def _fits(self, scores: Any) -> bool:
         return isinstance(scores, Tensor) and scores.dim() == 2 and scores.shape[1] >= self._fewest_scores
+
+    def _describe_several(self, targets: Any) -> dict[str, list[Any]]:
+        """Each class whose target is above zero, the highest first."""
+        if not isinstance(targets, Tensor) or targets.dim() != 2:
+            return {}
+        chosen = [row.argsort(descending=True, stable=True)[: int((row > 0).sum())].tolist() for row in targets.float()]
+        names = self._names(targets)
+        return {"target": chosen} | ({"target_labels": [[names[n] for n in row] for row in chosen]} if names else {})
 
     def _names(self, scores: Tensor) -> list[Any]:
         return self.classes if len(self.classes) == scores.shape[1] else []
@@ -108,6 +122,9 @@ class MultiLabel(OneClass):
         confidence = [row[own].tolist() for row, own in zip(self._chances(scores), chosen, strict=True)]
         return {"prediction": chosen, **labels, "confidence": confidence}
 
+    def describe(self, targets: Any) -> dict[str, list[Any]]:
+        return self._describe_several(targets)
+
     def _chances(self, scores: Tensor) -> Tensor:
         return scores.float().sigmoid()
 
@@ -122,6 +139,9 @@ class Answers(OneClass):
 
     def info(self) -> dict[str, Any]:
         return super().info() | {"soft_targets": True}
+
+    def describe(self, targets: Any) -> dict[str, list[Any]]:
+        return self._describe_several(targets)
 
     @cached_property
     def _soft_targets(self) -> SoftTargets:

@@ -58,9 +58,10 @@ class RankZeroReporter(Reporter):
             self._closing.enter_context(self._bar)
         status.note_progress(update, total, None)
 
-    def add_logger(self, logger: Any) -> None:
+    def add_logger(self, logger: Any, closing: ExitStack | None = None) -> None:
+        """With `closing`, it stays open beyond this reporter."""
         self._loggers.append(logger)
-        self._closing.callback(logger.close)
+        (closing or self._closing).callback(logger.close)
 
     def note_update(self, update: int, samples: int) -> None:
         now = time.monotonic()

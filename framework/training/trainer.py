@@ -2,6 +2,7 @@
 
 import signal
 import time
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
@@ -30,6 +31,10 @@ class AgreedStop(Interrupted):
     """Raised on every rank at one safe point, so that they can still save together."""
 
 
+class Pruned(Exception):
+    """Raised on every rank after one validation: the sweep gives this trial up."""
+
+
 @dataclass
 class Trainer:
     settings: Training
@@ -43,6 +48,7 @@ class Trainer:
     coordinator: Coordinator
     started_at: float
     thawing: Thawing | None = None
+    should_prune: Callable[[], bool] | None = None  # Rank 0 alone calls it, after each validation.
     validations: dict[int, dict[str, Any]] = field(default_factory=dict)  # The latest and the best, by update.
     _unsaved: bool = False
     _save_due: bool = False
@@ -162,6 +168,10 @@ class Trainer:
             self._save()
         if state.early_stopping.exhausted:
             log.info(f"Stopping early: {self.settings.early_stop.metric} was best at update {best}.")
+        goes_on = not state.limit_reached(self.settings)
+        if goes_on and self.should_prune and self.coordinator.on_rank_zero("pruning", self.should_prune):
+            self._save(last=True)
+            raise Pruned
 
     def _save(self, last: bool = False) -> None:
         self._save_due, state = False, self.state

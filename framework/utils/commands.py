@@ -16,6 +16,12 @@ class Parser(argparse.ArgumentParser):
         raise ConfigError(f"{message}. Settings are written key=value; see `{self.prog} --help`.")
 
 
+def count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"should be a whole number above zero, not '{text}'")
+    return int(text)
+
+
 def exit_code_of(command: Callable[[], int | None]) -> int:
     try:
         code = command() or 0

@@ -14,7 +14,7 @@ from framework.errors import DataError
 
 FORMAT_VERSION = 1  # Of the run folder: its JSON files, saved config, checkpoints and model.
 
-MODEL_FILE = "model.json"
+MODEL_FILE, SWEEP_FILE = "model.json", "sweep.json"
 _CLUTTER = {
     *("__macosx", "icon\r", "thumbs.db", "desktop.ini", "$recycle.bin", "system volume information", "lost+found"),
     *("@eadir", "#recycle", "#snapshot", "@recycle", "@recently-snapshot", "__pycache__"),
@@ -38,6 +38,7 @@ class RunFolder:
         self.predictions = self.root / "predictions"
         self.logs = self.root / "logs"
         self.tensorboard = self.root / "tensorboard"
+        self.trackers = self.root / "trackers"
         self.evaluations = self.root / "eval"
         self.live = self.root / ".live"  # Locks and addresses of the job that is running; no results.
 
@@ -45,7 +46,8 @@ class RunFolder:
         """The entries that a run owns and that exist. The record, which marks a folder as a run's, comes last."""
         owned = (
             *(self.status, self.checkpoints, self.model, self.result, self.metrics, self.predictions),
-            *(self.evaluations, self.tensorboard, self.logs, self.fingerprint, self.config, self.record),
+            *(self.evaluations, self.tensorboard, self.trackers, self.logs, self.fingerprint),
+            *(self.config, self.record),
         )
         return [path for path in owned if path.exists()]
 

@@ -20,6 +20,7 @@ from framework.data.chat.samples import Conversations, Prompts
 from framework.data.chat.table import NO_ANSWER, ChatCache
 from framework.data.checks.problems import Problems
 from framework.data.datasets.coco import caption_records
+from framework.data.folds import Fold, FoldCount, FoldNumber
 from framework.data.processors.chat import ChatProcessor
 from framework.data.processors.chat_template import TRANSCRIPT, TemplateError
 from framework.data.processors.image import ImageProcessor
@@ -43,6 +44,8 @@ class Chat(TokenBuilder, FromTables):
     train: str
     val: str | None = None
     test: str | None = None
+    folds: FoldCount = None
+    fold: FoldNumber = None
     images: str | None = None
     columns: Named = field(default_factory=dict)
     quotes: bool | None = None
@@ -55,6 +58,7 @@ class Chat(TokenBuilder, FromTables):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        Fold.of(self.folds, self.fold)
         if self.image_options and not self._needs.get("own_images"):
             raise ValueError("image_options is for a pretrained model's own processor. Use image_processor.")
         if self.image_processor and not self._needs.get("image_tokens"):
@@ -205,4 +209,4 @@ class Chat(TokenBuilder, FromTables):
                 notes.warn_of_overlap(name, rows, splits["train"])
         if self.run_type == "train" and "train" in splits:
             notes.warn_of_unread(self._tables["train"], self._checker.reads_images)
-            notes.warn_of_shares(self._tables["train"], self._divided, self._fractions)
+            notes.warn_of_shares(self._tables["train"], self._divided, self._shares)

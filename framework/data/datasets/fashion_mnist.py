@@ -12,6 +12,7 @@ from pydantic import NonNegativeInt
 from framework.data.builder import DatasetBuilder, Fraction
 from framework.data.datasets.small_images import grey_processor, small_images
 from framework.data.downloads import download
+from framework.data.folds import Fold, FoldCount, FoldNumber
 from framework.data.in_memory import InMemory
 from framework.errors import DataError
 
@@ -39,7 +40,10 @@ class FashionMNIST(DatasetBuilder):
         val_fraction: Fraction = 0.05,
         shift: NonNegativeInt = 0,
         flip: bool = False,
+        folds: FoldCount = None,
+        fold: FoldNumber = None,
     ) -> None:
+        self._fold = Fold.of(folds, fold)
         self._folder = Path(root).expanduser() if root else Path(data_dir) / "fashion_mnist"
         self._url = None if root else url.rstrip("/")
         self._checksums = CHECKSUMS | (checksums or {})
@@ -57,6 +61,8 @@ class FashionMNIST(DatasetBuilder):
         ids = torch.arange(len(labels))[
             {"train": slice(boundary), "val": slice(boundary, None), "test": slice(None)}[split]
         ]
+        if self._fold and split != "test":
+            ids = torch.from_numpy(np.flatnonzero(self._fold.mask(len(labels)) == (split == "val")))
         training = self.augments(split)
         return small_images(pixels[ids], labels[ids], ids, 255, self._shift * training, self._flip and training)
 

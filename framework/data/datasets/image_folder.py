@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from framework.data.checks.copies import warn_of_copies
 from framework.data.checks.images import BAD_IMAGE, image_problems
 from framework.data.checks.problems import Problems
 from framework.data.datasets.class_folders import File, find_splits
+from framework.data.folds import Fold, FoldCount, FoldNumber, refuse_given_val
 from framework.data.processors.image import ImageProcessor
 from framework.data.processors.image_io import SUFFIXES
 from framework.data.processors.image_reader import ImageReader
@@ -47,7 +49,10 @@ class ImageFolder(DatasetBuilder):
         val: str | None = None,
         test: str | None = None,
         data_dir: str | None = None,
+        folds: FoldCount = None,
+        fold: FoldNumber = None,
     ) -> None:
+        self._fold = Fold.of(folds, fold)
         check_fractions(val_fraction, test_fraction)
         self._named = {split: name for split, name in (("train", train), ("val", val), ("test", test)) if name}
         self._places = [copies.joined(root, name) for name in self._named.values() or [""]]
@@ -146,7 +151,16 @@ class ImageFolder(DatasetBuilder):
     def _splits(self) -> dict[str, list[File]]:
         splits, has_split_folders = find_splits(self._root, self._named, self._given_classes or (), self._warnings)
         held_out = {"val": self._fractions["val"]} if has_split_folders else self._fractions
-        return _hold_out(splits, {split: fraction for split, fraction in held_out.items() if split not in splits})
+        refuse_given_val(self._fold, "val" in splits)
+        splits = _hold_out(splits, {split: fraction for split, fraction in held_out.items() if split not in splits})
+        return _with_fold(splits, self._fold) if self._fold else splits
+
+
+def _with_fold(splits: dict[str, list[File]], fold: Fold) -> dict[str, list[File]]:
+    """Each class is spread evenly over the folds."""
+    pool = sorted([*splits.get("train", []), *splits.get("val", [])], key=lambda file: (file.label, key(file.name)))
+    in_val = fold.mask(len(pool))
+    return splits | {"train": sorted(compress(pool, ~in_val)), "val": sorted(compress(pool, in_val))}
 
 
 def _hold_out(splits: dict[str, list[File]], fractions: dict[str, float]) -> dict[str, list[File]]:

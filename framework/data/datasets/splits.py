@@ -10,6 +10,7 @@ from torch.utils.data import Subset, TensorDataset
 
 from framework.config.instantiate import Deferred
 from framework.data.builder import SPLITS, DatasetBuilder, Fraction, held_out_count
+from framework.data.folds import Fold, FoldCount, FoldNumber, refuse_given_val
 from framework.data.in_memory import InMemory
 from framework.data.items import as_dict
 from framework.data.loading.sampler import permute
@@ -37,7 +38,11 @@ class Splits(DatasetBuilder):
         classes: list[str | int] | None = None,
         keys: list[str] | None = None,
         collate_fn: Callable[..., Any] | None = None,
+        folds: FoldCount = None,
+        fold: FoldNumber = None,
     ) -> None:
+        self._fold = Fold.of(folds, fold)
+        refuse_given_val(self._fold, val is not None)
         self._sources = {"train": train, "val": val, "test": test}
         if train is None:
             raise ValueError("train is null. Give it a dataset, as in train: {_target_: my_project.data.Points}.")
@@ -51,10 +56,10 @@ class Splits(DatasetBuilder):
 
     def prepare_data(self) -> None:
         for split in self.needed_splits:
-            self._dataset("train" if split == "val" and self._val_fraction else split)
+            self._dataset("train" if split == "val" and (self._val_fraction or self._fold) else split)
 
     def load(self, split: str) -> Any:
-        if self._val_fraction and split != "test":
+        if (self._val_fraction or self._fold) and split != "test":
             return self._part_of_train(split)
         dataset = self._dataset(split)
         if type(dataset) is TensorDataset and not self.has_own_collate:  # The same batches, with no loop over items.
@@ -91,10 +96,14 @@ class Splits(DatasetBuilder):
         """The same samples are held out for every seed."""
         dataset = self._dataset("train")
         if is_stream(dataset):
-            raise SettingError("dataset.val_fraction", "needs a dataset with indices, not a stream. Set dataset.val.")
+            setting = "dataset.folds" if self._fold else "dataset.val_fraction"
+            raise SettingError(setting, "needs a dataset with indices, not a stream. Set dataset.val.")
         size = len(dataset)
-        order, count = permute(np.arange(size), size, key("val")), held_out_count(self._val_fraction, size, size)
-        return Subset(dataset, np.sort(order[:count] if split == "val" else order[count:]).tolist())
+        order = permute(np.arange(size), size, key("val"))
+        in_val = (
+            self._fold.mask(size) if self._fold else np.arange(size) < held_out_count(self._val_fraction, size, size)
+        )
+        return Subset(dataset, np.sort(order[in_val == (split == "val")]).tolist())
 
 
 def _check(split: str, dataset: Any) -> None:

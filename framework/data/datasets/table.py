@@ -168,7 +168,7 @@ class Table(Annotations):
     def _processor(self) -> TableProcessor:
         if self.table_columns is not None:
             return TableProcessor(self.table_columns)
-        train, about = self._divided["train"], ["columns", self._fractions]
+        train, about = self._divided["train"], ["columns", self._division]
         return TableProcessor(self._cache.remembered(train.table, about, lambda: fitted(self._found, train)))
 
     def _check_found_classes(self, table: Any, targets: Any, problems: Problems) -> None:

@@ -68,7 +68,7 @@ class ImageProcessor:
     def __call__(self, image: Any, training: bool = False) -> dict[str, Tensor]:
         """`image` is a path, a file's bytes or a Pillow image."""
         if not isinstance(image, str | os.PathLike | bytes | Image.Image):
-            raise DataError(f"An image must be a path or a Pillow image, not {type(image).__name__}.")
+            raise DataError(f"An image must be a path, a file's bytes or a Pillow image, not {type(image).__name__}.")
         if isinstance(image, Image.Image):
             image = upright_rgb(image, self.max_value)
         else:

@@ -1,5 +1,6 @@
 """Precomputed features of an image's regions, as an object detector gives them."""
 
+import io
 import os
 import zipfile
 from collections.abc import Mapping, Sequence
@@ -24,10 +25,11 @@ class RegionProcessor:
         self._max_regions = max_regions
 
     def __call__(self, source: Any) -> dict[str, Tensor]:
-        """`source` is a path, an array, or a dict of arrays."""
+        """`source` is a path, a file's bytes, an array, or a dict of arrays."""
         is_path = isinstance(source, str | os.PathLike)
+        is_file = is_path or isinstance(source, bytes)
         try:
-            arrays = _read(Path(source)) if is_path else source
+            arrays = _read(source if isinstance(source, bytes) else Path(source)) if is_file else source
             arrays = arrays if isinstance(arrays, Mapping) else {"features": arrays}
             features = torch.from_numpy(np.atleast_2d(np.asarray(arrays["features"], np.float32)))
             boxes = torch.from_numpy(np.asarray(arrays.get("boxes", np.zeros((len(features), 4))), np.float32))
@@ -35,7 +37,7 @@ class RegionProcessor:
                 raise ValueError(f"its shapes are {list(features.shape)} and, for boxes, {list(boxes.shape)}")
             if boxes.abs().max() > 2:
                 raise ValueError("its boxes are in pixels, and must be divided by the image's width and height")
-        except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
+        except (OSError, ValueError, TypeError, KeyError, EOFError, zipfile.BadZipFile) as error:
             raise DataError(
                 f"{source if is_path else 'the input'} cannot be read as region features: {error}. "
                 "Save an array of (regions, size) with numpy.save, or `features` and `boxes` with numpy.savez."
@@ -60,8 +62,8 @@ class RegionProcessor:
         return {"max_regions": self._max_regions}
 
 
-def _read(path: Path) -> Any:
-    with path.open("rb") as file:
+def _read(source: Path | bytes) -> Any:
+    with io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as file:
         content = np.load(file, allow_pickle=False)
         if isinstance(content, np.ndarray):
             return content

@@ -46,6 +46,12 @@ class Words:
         return [self._start_id, *(self._numbers.get(word, self._unknown_id) for word in words)]
 
 
+def describe_words(words: Sequence[str]) -> dict[str, Any]:
+    """All that another program needs to encode a text as `Words` does."""
+    ids = {"pad_id": Words.pad_id, "unknown_id": Words._unknown_id, "start_id": Words._start_id}
+    return ids | {"word_pattern": _WORD.pattern, "word_ids": Words(words)._numbers}
+
+
 class Pretrained:
     """From a name on the hub, a folder, or what `saved` held."""
 

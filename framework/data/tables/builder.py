@@ -13,6 +13,7 @@ from framework.config.run_hash import digest
 from framework.data.builder import ANYTHING, Fraction, check_fractions
 from framework.data.checks import labels
 from framework.data.checks.problems import Kind, Problems
+from framework.data.folds import Fold, FoldCount, FoldNumber
 from framework.data.processors.audio import AudioProcessor
 from framework.data.processors.base import Item, Processor, collate
 from framework.data.processors.image import ImageProcessor
@@ -21,6 +22,7 @@ from framework.data.processors.text import TextProcessor
 from framework.data.processors.tokenizers import split_words
 from framework.data.tables import checks
 from framework.data.tables.cache import Cache
+from framework.data.tables.cells import folded
 from framework.data.tables.from_tables import FromTables
 from framework.data.tables.notes import (
     column_note,
@@ -33,7 +35,7 @@ from framework.data.tables.notes import (
 from framework.data.tables.rows import LABEL_ROLES, NUMBERS
 from framework.data.tables.samples import MATCH_CLASSES, Samples
 from framework.data.tables.splitting import divide
-from framework.data.tables.table import Table
+from framework.data.tables.table import Split, Table
 from framework.errors import abridge
 from framework.records.fingerprint import Listed
 from framework.targets.classes import BY_ROLE, OneClass, choose_classes, in_order_of
@@ -58,12 +60,15 @@ class TableBuilder(FromTables):
     audio_processor: AudioProcessor = field(default_factory=AudioProcessor)
     val_fraction: Fraction = 0.1
     test_fraction: Fraction = 0.1
+    folds: FoldCount = None
+    fold: FoldNumber = None
     max_answers: PositiveInt = 3129
     mismatch: Annotated[float, Field(ge=0, le=1)] = 0.0
     check_labels: bool = True
 
     def __post_init__(self) -> None:
         check_fractions(self.val_fraction, self.test_fraction)
+        Fold.of(self.folds, self.fold)
         if self.classes and len(set(map(str, self.classes))) < len(self.classes):
             raise ValueError("classes names a class twice.")
         self.image_processor.suit(self.model_needs.get("image", {}))
@@ -94,7 +99,7 @@ class TableBuilder(FromTables):
         if (rows := self._split(split)) is None:
             return None
         source = self._sources[self._home_of(split)]
-        kind = self._targets if rows.is_labelled and self.run_type != "predict" else None
+        kind = self._targets if rows.is_labelled and (self.run_type != "predict" or self._fits(rows)) else None
         return self._samples(split, rows, source.folders, self.processors(), kind, self.mismatch, self.augments(split))
 
     def _samples(self, split: str, *arguments: Any) -> Samples:
@@ -172,7 +177,7 @@ class TableBuilder(FromTables):
                 counts.update(split_words(" ".join(some.to_pylist())))
             return counts
 
-        return dict(self._cache.remembered(train.table, self._fractions, count))
+        return dict(self._cache.remembered(train.table, self._division, count))
 
     def image_files(self, split: str) -> set[str]:
         if (rows := self._split(split)) is None:
@@ -227,6 +232,14 @@ class TableBuilder(FromTables):
         """Where each label is one of them, as a person's answer need not be."""
         return self._targets if isinstance(self._targets, OneClass) and self._targets.role != "answers" else None
 
+    def _fits(self, split: Split) -> bool:
+        """A prediction needs no labels, so it leaves out those that it cannot use."""
+        if self._targets is None or split.column("labels").null_count:
+            return False
+        if isinstance(self._targets, RealValues):
+            return list(map(folded, split.table.layout.classes or ())) == list(map(folded, self.target_names or ()))
+        return self._classes is None or checks.label_counts(split).keys() <= set(self._classes.classes)
+
     def _check_labels(self, problems: Problems) -> None:
         targets, splits = self._targets, {name: self._split(name) for name in self.needed_splits}
         if (train := splits.get("train")) is not None:
@@ -271,7 +284,7 @@ class TableBuilder(FromTables):
             if self._classes:
                 labels.warn_of_untrained(name, checks.label_counts(split), checks.label_counts(splits["train"]))
             if self._home_of(name) == "train" and not split.table.has("split"):
-                warn_of_share(name, split, self._fractions[name])
+                warn_of_share(name, split, self._shares[name])
             elif self._sources[self._home_of(name)].images == self._sources["train"].images or not split.table.has(
                 "image"
             ):

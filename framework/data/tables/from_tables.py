@@ -4,6 +4,7 @@ from functools import cached_property
 from typing import Any
 
 from framework.data.builder import DatasetBuilder
+from framework.data.folds import Fold, refuse_given_val
 from framework.data.tables.cache import Cache
 from framework.data.tables.rows import Source
 from framework.data.tables.splitting import divide, fractions_for
@@ -15,6 +16,8 @@ class FromTables(DatasetBuilder):
 
     val_fraction: float
     test_fraction: float
+    folds: int | None
+    fold: int | None
 
     def __getstate__(self) -> dict[str, Any]:
         """For a spawned loader worker, which calls `collate`. The sources hold closures, and can be found again."""
@@ -48,9 +51,21 @@ class FromTables(DatasetBuilder):
     def _fractions(self) -> dict[str, float]:
         return fractions_for(self._sources, self.val_fraction, self.test_fraction)
 
+    @property
+    def _shares(self) -> dict[str, float]:
+        """About how much each held-out split has."""
+        rest = 1 - self._fractions.get("test", 0)
+        return self._fractions | ({"val": rest / self.folds} if self.folds else {})
+
+    @property
+    def _division(self) -> dict[str, Any]:
+        """All that decides the training split, for the names of what is cached about it."""
+        return self._fractions | ({"folds": self.folds, "fold": self.fold} if self.folds else {})
+
     @cached_property
     def _divided(self) -> dict[str, Split]:
-        return divide(self._tables["train"], self._fractions)
+        refuse_given_val(fold := Fold.of(self.folds, self.fold), "val" in self._sources)
+        return divide(self._tables["train"], self._fractions, fold)
 
     def _split(self, name: str) -> Split | None:
         return self._divided.get(name) if self._home_of(name) == "train" else Split(self._tables[name])

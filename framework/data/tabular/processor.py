@@ -17,7 +17,7 @@ from framework.data.tabular.column import Column, read_cells
 from framework.errors import DataError, abridge
 
 _MOST_VALUES = 100_000  # Of a category. Rarer ones count as unseen.
-_CLIP = 3.0
+CLIP = 3.0
 
 
 class TableProcessor:
@@ -53,7 +53,7 @@ class TableProcessor:
     def _entries(self, numbers: NDArray[np.float64], categories: NDArray[np.int64]) -> dict[str, Tensor]:
         centres, scales = self._statistics
         scaled = np.nan_to_num((numbers - centres) / scales).clip(-1e9, 1e9)
-        bounded = scaled / np.hypot(1, scaled / _CLIP)  # An outlier keeps its order, and loses its size.
+        bounded = scaled / np.hypot(1, scaled / CLIP)  # An outlier keeps its order, and loses its size.
         own = {"numbers": bounded.astype(np.float32), "number_mask": ~np.isnan(numbers), "categories": categories}
         return {name: torch.from_numpy(values) for name, values in own.items()}
 

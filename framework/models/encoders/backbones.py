@@ -82,7 +82,7 @@ class TorchvisionEncoder(_Backbone):
         if image.shape[2:] != (network.image_size,) * 2:
             raise ValueError(f"{self._name} takes images of {network.image_size} pixels a side.")
         patches = network.conv_proj(image).flatten(2).transpose(1, 2)
-        tokens = network.encoder(torch.cat([network.class_token.expand(len(image), -1, -1), patches], 1))
+        tokens = network.encoder(torch.cat([network.class_token.expand(image.shape[0], -1, -1), patches], 1))
         return _from_patches(tokens, 1, self._grid, tokens[:, 0])
 
     def export_arguments(self) -> dict[str, Any]:

@@ -43,10 +43,10 @@ class MMBT(Composed):
         inputs = {
             "inputs_embeds": torch.cat(parts, 1),
             "attention_mask": attention_mask(network, torch.cat([read(batch, "text_mask"), image.mask], 1)),
-            "position_ids": (positions + self._first_position).expand(len(words), -1),
+            "position_ids": (positions + self._first_position).expand(words.shape[0], -1),
         }
         if self._has_segments:
-            is_image = torch.arange(len(positions), device=words.device) >= words.shape[1]
-            inputs["token_type_ids"] = is_image.long().expand(len(words), -1)
+            is_image = torch.arange(positions.shape[0], device=words.device) >= words.shape[1]
+            inputs["token_type_ids"] = is_image.long().expand(words.shape[0], -1)
         states = network(**inputs).last_hidden_state
         return self.heads(States(states[:, 0], states[:, : words.shape[1]]), batch)

@@ -135,7 +135,7 @@ class ViLT(Composed):
         places = rest.transpose(1, 2).unflatten(2, (side, side))
         if places.shape[2:] != patches.shape[2:]:
             places = nn.functional.interpolate(places, patches.shape[2:], mode="bilinear", align_corners=True)
-        start = (embeddings.cls_token + first).expand(len(image), -1, -1)
+        start = (embeddings.cls_token + first).expand(image.shape[0], -1, -1)
         return embeddings.dropout(torch.cat([start, (patches + places).flatten(2).transpose(1, 2)], 1))
 
     def export_arguments(self) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import closing
 
@@ -18,26 +19,29 @@ from framework.sweeps.ledger import SweepFolder, Trial, label
 from framework.utils.console import log
 
 _POLL_SECONDS = 0.1
+Commands = Sequence[tuple[Trial, list[str]]]  # Each trial with the srun command for it, or none.
 
 
 class Runner:
-    def __init__(self, folder: SweepFolder, slots: list[Slot]) -> None:
+    def __init__(self, folder: SweepFolder, slots: list[Slot], claim: Claim) -> None:
         self._folder, self._free = folder, list(slots)
         self._running: dict[subprocess.Popen[bytes], tuple[Trial, Slot]] = {}
         self._signal: int | None = None
-        self.claim = Claim(folder)
+        self._claim = claim
 
-    def run(self, trials: Sequence[tuple[Trial, list[str]]]) -> None:
-        """Each trial comes with the srun command for it, or none. A stop signal lets those that run save."""
-        waiting = list(reversed(trials))
+    def run(self, trials: Commands, more: Callable[[], Commands] = list) -> None:
+        """`more` is asked whenever a slot is free, until it gives none. A stop signal lets those that run save."""
+        waiting, has_more = deque(trials), True
         with closing(self), handling_stop_signals(self._on_signal), pausing_descendants():
-            while self._running or (waiting and not self._signal):
-                while waiting and self._free and not self._signal:
-                    self._start(*waiting.pop(), self._free.pop(0))
+            while self._running or (has_more and not self._signal):
+                while has_more and self._free and not self._signal:
+                    waiting = waiting or deque(more())
+                    if (has_more := bool(waiting)) and not self._signal:
+                        self._start(*waiting.popleft(), self._free.pop(0))
                 time.sleep(_POLL_SECONDS)
                 for process in [process for process in self._running if process.poll() is not None]:
                     self._note_end(process)
-                self.claim.renew_if_due()
+                self._claim.renew_if_due()
         if self._signal:
             raise Interrupted(self._signal, "The sweep has stopped; the same command goes on.")
 
@@ -46,7 +50,7 @@ class Runner:
             process.send_signal(slot.stop_signal)
         for process in self._running:
             process.wait()
-        self.claim.close()
+        self._claim.close()
 
     def _start(self, trial: Trial, srun: list[str], slot: Slot) -> None:
         command, variables = command_for(self._folder.job_spec(trial))

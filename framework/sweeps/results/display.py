@@ -30,7 +30,7 @@ def render(table: Table, folder: SweepFolder) -> Group:
         grid.add_column(Text(heading), overflow="fold")
     for row in table.rows[:MAX_ROWS]:
         values = ["-" if value is None else text_of(value)[:60] for value in row.values.values()]
-        cells = [*values, *(_score(row, name) for name in names), _states(row)]
+        cells = [*values, *(score_text(row, name) for name in names), _states(row)]
         grid.add_row(*map(Text, [*cells, " ".join(outcome.trial.name for outcome in row.outcomes)]))
     trials = [outcome.trial for outcome in table.outcomes]
     explained: dict[str, list[str]] = {}
@@ -43,7 +43,7 @@ def render(table: Table, folder: SweepFolder) -> Group:
     return Group(grid, Text("\n".join(["", *lines, f"{counts}, in {folder.root}"])))
 
 
-def _score(row: Row, name: str) -> str:
+def score_text(row: Row, name: str) -> str:
     mean, deviation = row.summary(name)
     if mean is None:
         return "not finite" if row.scores(name) else "-"

@@ -1,4 +1,4 @@
-"""A sweep's results: one row for each setting, over its seeds, best first."""
+"""A sweep's results: one row for each setting, over its seeds and folds, best first."""
 
 import math
 import statistics
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from framework.records.history import read_history
-from framework.sweeps.grid import SEED
+from framework.sweeps.grid import SEED, is_repeat
 from framework.sweeps.ledger import Ledger, SweepFolder, Trial, text_of
 from framework.utils.files import read_json
 
@@ -29,7 +29,8 @@ class Row:
 
     @property
     def is_final(self) -> bool:
-        return any(outcome.trial.state == "finished" for outcome in self.outcomes)
+        """Not once a seed is pruned: the mean of those that were spared would flatter the setting."""
+        return bool(self.states["finished"] and not self.states["pruned"])
 
     def scores(self, name: str) -> list[float]:
         """Finished seeds and unfinished ones are never averaged together."""
@@ -50,7 +51,7 @@ class Row:
 
 @dataclass(frozen=True)
 class Table:
-    keys: list[str]  # Those that vary, but for the seed.
+    keys: list[str]  # Those that vary, but for the seed and the fold.
     ranked_by: str
     rows: list[Row]
 
@@ -68,11 +69,12 @@ class Table:
         return [
             {
                 "values": row.values,
+                "final": row.is_final,
                 "mean": {name: row.summary(name)[0] for name in names},
                 "std": {name: row.summary(name)[1] for name in names},
                 "trials": [
                     {"name": item.trial.name, "seed": value_of(item.trial, SEED) or 0, "state": item.trial.state}
-                    | {"cause": item.trial.cause, "scores": item.scores}
+                    | {"fold": value_of(item.trial, "dataset.fold"), "cause": item.trial.cause, "scores": item.scores}
                     for item in row.outcomes
                 ],
             }
@@ -82,7 +84,7 @@ class Table:
 
 def build_table(ledger: Ledger, folder: SweepFolder) -> Table:
     """Ranked on `val`, and never on `test`. With no `val` at all, by the training loss."""
-    outcomes = [_outcome(trial, folder) for trial in ledger.trials]
+    outcomes = [outcome_of(trial, folder) for trial in ledger.trials]
     keys = _varying_keys(ledger.trials)
     rows: dict[str, Row] = {}
     for outcome in outcomes:
@@ -107,21 +109,21 @@ def value_of(trial: Trial, key: str) -> Any:
 
 def _varying_keys(trials: list[Trial]) -> list[str]:
     """The grid's keys that vary; and if the config was edited between two starts, the keys that tell twins apart."""
-    swept = [key for key in dict.fromkeys(key for trial in trials for key in trial.values) if key != SEED]
+    swept = [key for key in dict.fromkeys(key for trial in trials for key in trial.values) if not is_repeat(key)]
     twins: dict[str, list[Trial]] = {}
     for trial in trials:
         twins.setdefault(text_of([value_of(trial, key) for key in swept]), []).append(trial)
     edited = {
         key for group in twins.values() for key in _differing(group, {k for item in group for k in item.settings})
     }
-    return [*_differing(trials, swept), *sorted(edited - {SEED, *swept})]
+    return [*_differing(trials, swept), *sorted(key for key in edited - {*swept} if not is_repeat(key))]
 
 
 def _differing(trials: list[Trial], keys: Iterable[str]) -> list[str]:
     return [key for key in keys if len({text_of(value_of(trial, key)) for trial in trials}) > 1]
 
 
-def _outcome(trial: Trial, folder: SweepFolder) -> Outcome:
+def outcome_of(trial: Trial, folder: SweepFolder) -> Outcome:
     run = folder.run(trial)
     splits = read_json(run.result) if trial.state == "finished" else {}
     if "val" not in splits and trial.state != "failed":

@@ -60,9 +60,9 @@ def cancel(folder: SweepFolder) -> None:
         active = [trial for trial in ledger.trials if trial.state in states.ACTIVE]
         if folder.slurm.exists() and (shutil.which("scancel") or any(trial.slurm_job for trial in active)):
             slurm_queue.call("scancel", f"--name={ledger.job_name}")
-        for runner in {trial.runner for trial in active if trial.runner}:
+        for runner in filter(None, {ledger.sampler, *(trial.runner for trial in active)}):
             owner = lock_owner(folder.runner(runner))
-            if owner and owner.host != socket.gethostname():
+            if owner and owner.is_alive(folder.runner(runner)) and owner.host != socket.gethostname():
                 raise LockstepError(f"the sweep runs on {owner.host}, as pid {owner.pid}. Cancel it there.")
             if owner and owner.is_alive(folder.runner(runner)):
                 os.kill(owner.pid, signal.SIGTERM)

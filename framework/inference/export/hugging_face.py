@@ -1,12 +1,10 @@
 """A trained model in the format of transformers or peft, for use without Lockstep."""
 
-import shutil
-import uuid
 import warnings
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from torch import nn
 
@@ -22,41 +20,28 @@ from framework.utils.console import log
 from framework.utils.imports import optional
 from framework.utils.pretrained import quiet_transformers
 
-Format = Literal["transformers", "peft"]
 
-
-def refuse_taken(folder: Path) -> None:
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise ConfigError(f"{folder} exists, and is no empty folder. Name another with --to.")
-
-
-def export(model: TrainedModel, format: Format, folder: Path) -> None:
-    """It merges the adapters into `model`. The folder appears only once it is whole."""
+def save_for_hugging_face(model: TrainedModel, format: str, folder: Path) -> None:
+    """It merges the adapters into `model`."""
     module = model.module
     if not isinstance(module, LanguageModel | TransformersModel) or getattr(module, "image_encoder", None):
         raise ConfigError(
             f"This {type(module).__name__} has layers that transformers has no class for. Only causal_lm, seq2seq, "
-            "model=transformers and a pretrained image_to_text can be exported. Ship the run's model/ instead."
+            "model=transformers and a pretrained image_to_text can be exported so. "
+            "Use --format onnx, or ship the run's model/."
         )
     if any(own.get(SCALED) for own in (model.info, *model.info.get("tasks", {}).values())):
         raise ConfigError(
             f"The model predicts scaled targets, and {format} has no place for their scale. To export a regression, "
-            "train it with losses.regression.scale=false."
+            "use --format onnx, or train it with losses.regression.scale=false."
         )
     if "tasks" in model.info:  # Their tokenizer is the model's, and so the same for all.
         first = next(iter(model.info["tasks"]))
         model = replace(model, info={**model.info, **model.info["tasks"][first]}, _processors=model._processors[first])
-    partial = folder.with_name(f".{folder.name}.{uuid.uuid4().hex[:8]}.partial")
-    try:
-        with quiet_transformers(), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", module="peft")
-            (_save_adapter if format == "peft" else _save_whole)(model, partial)
-            _save_tokenizer(model, partial)
-        partial.replace(folder)
-    except OSError as error:
-        raise ConfigError(f"{folder} cannot be written: {error.strerror or error}.") from None
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+    with quiet_transformers(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module="peft")
+        (_save_adapter if format == "peft" else _save_whole)(model, folder)
+        _save_tokenizer(model, folder)
 
 
 def _save_adapter(model: TrainedModel, folder: Path) -> None:

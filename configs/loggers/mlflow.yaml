@@ -1,0 +1,2 @@
+# Adds MLflow
+mlflow: {_target_: framework.training.MLflow}

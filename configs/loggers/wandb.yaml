@@ -1,0 +1,2 @@
+# Adds Weights & Biases
+wandb: {_target_: framework.training.WandB}

@@ -1,0 +1,37 @@
+"""`lockstep serve RUN`"""
+
+import argparse
+import socket
+
+from framework.cli.generation_keys import generation_keys
+from framework.errors import ConfigError
+from framework.utils.console import log, screen_output
+from framework.utils.imports import heavy_imports, optional, require
+
+
+def run(options: argparse.Namespace) -> None:
+    for library in ("fastapi", "uvicorn", "python_multipart"):
+        require(library)
+    with heavy_imports():
+        from framework.inference.model import load_model
+        from framework.inference.server.app import create_app
+
+    model = load_model(
+        options.run, device=options.device, trust=options.trust, user_dir=options.user_dir, base=options.base
+    )
+    app = create_app(model, options.batch_size, options.max_mb, generation_keys(options.overrides))
+    uvicorn = optional("uvicorn")
+    with screen_output(is_main_process=True), _listen(options.host, options.port) as listener:
+        host = f"[{options.host}]" if ":" in options.host else options.host
+        log.info(f"Serving at http://{host}:{listener.getsockname()[1]}: /predict, /health and /docs. Ctrl-C stops it.")
+        uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=10)).run([listener])
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except (OSError, OverflowError) as error:
+        raise ConfigError(f"Cannot listen on {host}, port {port}: {error}. Name another --port or --host.") from None
+    # asyncio sets this only on a socket that it made. Without it, each answer waits 40 ms for an acknowledgement.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener

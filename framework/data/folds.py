@@ -1,0 +1,49 @@
+"""Cross-validation, for the datasets that hold out their own splits."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field
+
+from framework.errors import SettingError
+
+FoldCount = Annotated[int, Field(ge=2)] | None
+FoldNumber = Annotated[int, Field(ge=0)] | None
+
+
+@dataclass(frozen=True)
+class Fold:
+    """Of what `train` and `val` would hold together, one part in `count` is `val`. The test split stays as it is."""
+
+    count: int
+    number: int
+
+    @classmethod
+    def of(cls, folds: int | None, fold: int | None) -> "Fold | None":
+        if folds is None and fold is None:
+            return None
+        if folds is None:
+            raise ValueError("fold is set, and folds is not. Say how many there are, as in dataset.folds=5.")
+        if fold is None or fold >= folds:
+            raise ValueError(
+                f"set dataset.fold to a number from 0 to {folds - 1} or, in a sweep, to 'range({folds})' for all."
+            )
+        return cls(folds, fold)
+
+    def mask(self, size: int) -> NDArray[np.bool_]:
+        """Which of `size` shuffled samples, or groups of them, are in `val`."""
+        if size < self.count:
+            raise SettingError(
+                "dataset.folds", f"is {self.count}, and there are only {size} samples or groups to divide."
+            )
+        mask: NDArray[np.bool_] = np.arange(size) % self.count == self.number
+        return mask
+
+
+def refuse_given_val(fold: Fold | None, has_val: bool) -> None:
+    if fold and has_val:
+        raise SettingError(
+            "dataset.folds", "cuts val from the training data, and this dataset has a val split of its own. Keep one."
+        )

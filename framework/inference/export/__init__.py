@@ -1,0 +1,1 @@
+"""A trained model in another library's format, for use without Lockstep."""

@@ -1,0 +1,28 @@
+"""What may be shown of a run's settings and its error outside its folder."""
+
+from typing import Any
+
+import yaml
+
+from framework.config.run_hash import flatten
+from framework.utils.files import RunFolder, read_json
+from framework.utils.secrets import HIDDEN, redact, without_secrets
+
+
+def public_settings(folder: RunFolder) -> dict[str, Any]:
+    """By dotted key."""
+    return without_secrets(_saved(folder), read_json(folder.record).get("secrets", ()))
+
+
+def public_text(folder: RunFolder, text: str) -> str:
+    """An error may quote a setting."""
+    saved = _saved(folder)
+    for key, shown in public_settings(folder).items():
+        if shown == HIDDEN and saved[key]:
+            text = text.replace(str(saved[key]), HIDDEN)
+    return redact(text)
+
+
+def _saved(folder: RunFolder) -> dict[str, Any]:
+    values = yaml.safe_load(folder.config.read_bytes()) if folder.config.exists() else {}
+    return {key: value for key, value in flatten(values).items() if key != "format_version"}

@@ -1,0 +1,1 @@
+"""`lockstep report`: one HTML file about a run, or about several."""

@@ -1,0 +1,69 @@
+"""What a tracker is told of a run folder, and what each tracker's client must do."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+from framework.records.public_settings import public_text
+from framework.training.trackers.outbox import Media
+from framework.utils.files import SWEEP_FILE, RunFolder, read_json
+
+
+class Row(NamedTuple):
+    update: int
+    split: str
+    values: dict[str, float]  # By `name/split`, as in TensorBoard.
+
+
+class Ending(NamedTuple):
+    state: str  # finished, pruned, interrupted, failed or lost.
+    error: str | None
+    results: dict[str, float]
+
+
+class Client(Protocol):
+    """Each call may raise, and is then made again. What the tracker has already is left out."""
+
+    def add_rows(self, rows: Sequence[Row]) -> None: ...
+    def add_media(self, media: Media) -> None: ...
+    def end(self, ending: Ending) -> None: ...
+
+
+@dataclass(frozen=True)
+class TrackedRun:
+    folder: RunFolder
+    tracker: str
+
+    @property
+    def home(self) -> Path:
+        return self.folder.trackers / self.tracker
+
+    @property
+    def record(self) -> Path:
+        """It holds the id under which the tracker knows this run."""
+        return self.home / "run.json"
+
+    @property
+    def sweep(self) -> Path | None:
+        trials = self.folder.root.parent
+        return trials.parent if trials.name == "trials" and (trials.parent / SWEEP_FILE).exists() else None
+
+    @property
+    def name(self) -> str:
+        return f"{self.sweep.name}-{self.folder.root.name}" if self.sweep else self.folder.root.name
+
+    def ending(self) -> Ending:
+        status = read_json(self.folder.status)
+        state = "lost" if status.get("state", "running") == "running" else status["state"]
+        splits = read_json(self.folder.result) if state == "finished" else {}
+        results = {f"result/{key}": value for split in splits for key, value in numbers(split, splits[split]).items()}
+        return Ending(state, status.get("error") and public_text(self.folder, status["error"]), results)
+
+
+def numbers(split: str, values: Mapping[str, Any]) -> dict[str, float]:
+    return {
+        f"{name}/{split}": float("nan") if value is None else value
+        for name, value in values.items()
+        if isinstance(value, int | float | None) and name not in ("update", "num_samples")
+    }
