@@ -10,6 +10,7 @@ import shlex
 import sys
 from argparse import Namespace
 from contextlib import chdir, nullcontext
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -27,7 +28,7 @@ from framework.public import PUBLIC
 from tests.support import docs, runs
 from tests.support.generated import fashion_files
 from tests.support.multimodal import shop
-from tests.support.processes import ROOT
+from tests.support.processes import BIN, ROOT, free_port, wait_until
 from tests.support.stand_ins import offline, write_all
 
 NO_FLAGS = dict.fromkeys(("config_path", "config_name", "config_dir"))
@@ -190,6 +191,27 @@ def test_the_tutorial_learns_and_shows_its_pictures(stand_ins, capsys):
     red, _, blue = samples.transpose(2, 0, 1)
     assert min((red - blue > 120).mean(), (blue - red > 120).mean()) > 0.1  # The photographs.
     assert (confusion == (9, 105, 218)).all(2).sum() > 3 * 30 * 30  # Cells that hold all of their row.
+
+
+@pytest.mark.slow
+def test_the_shipping_tutorial_goes_from_photographs_to_a_served_model(stand_ins, start):
+    page, port = ROOT / "docs" / "tutorial-ship.md", str(free_port())
+    assert any(docs.write_if_file(text) for _, text in docs.blocks(page))
+    Image.open(min(Path("photos/red").iterdir())).convert("RGB").save("new.jpg")
+    search, *reports, serve, ask, export, example = (
+        shlex.split(line.replace("8000", port)) for line in docs.commands(page)
+    )
+    tiny = ["model.image_encoder.name=test_resnet", "model.image_encoder.pretrained=false", "training.batch_size=4"]
+    assert lockstep.main([*search[1:], *tiny, "dataset.image_processor.size=32", "--draws=2"]) == 0
+    assert [lockstep.main(words[1:]) for words in (*reports, export)] == [0, 0, 0]
+    assert "Curves of the best" in Path("sweeps/photos/report.html").read_text()
+    assert Path("sweeps/photos/best/report.html").read_text().count("<img") == 6
+    server = start(BIN / serve[0], *serve[1:])
+    wait_until(lambda: "Serving" in server.output, explain=lambda: server.output)
+    served = json.loads(start(*ask, "--silent").expect(0))
+    exported = json.loads(start(sys.executable, *example[1:]).expect(0))
+    assert served["label"] == exported["label"] == "red"
+    assert served["scores"] == pytest.approx(exported["scores"], abs=1e-4)
 
 
 def test_the_chat_tutorial_is_short():

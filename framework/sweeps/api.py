@@ -118,7 +118,8 @@ def run_sweep(script: Script, arguments: Sequence[str], options: argparse.Namesp
         elif any(outcome.trial.state == "failed" for outcome in table.outcomes):
             log.info("Each trial's output is under output/. --retry-failed starts the failed ones again.")
         own = {outcome.trial.state for outcome in table.outcomes if outcome.trial.name in controller.names}
-        return table.records(), int(bool(own - {*states.DONE, *states.ACTIVE}))
+        lacks_draws = isinstance(starter, Search) and starter.left_out
+        return table.records(), int(bool(own - {*states.DONE, *states.ACTIVE} or lacks_draws))
 
 
 def _request(script: Script, typed: SweepArguments, options: argparse.Namespace, grid: list[Values]) -> Request:

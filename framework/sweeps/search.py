@@ -60,6 +60,11 @@ class Search:
             Runner(self._folder, slots, claim).run(self._controller.commands(work), lambda: self._next_here(claim))
 
     @property
+    def left_out(self) -> int:
+        """The draws whose settings could not run."""
+        return self._planned.count([])
+
+    @property
     def _most_trials(self) -> int:
         return self._space.draws * self._space.repeats
 

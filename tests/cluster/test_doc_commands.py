@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+import framework
 from tests.support import docs, runs
 from tests.support.generated import write_photos
 from tests.support.multimodal import write_csv
@@ -18,6 +19,7 @@ TOGETHER = [line for line in LINES if "# on " in line]
 GROUPS = [TOGETHER, *([line] for line in LINES if line not in TOGETHER and not line.startswith("python"))]
 REAL_WORK = [line for line in LINES if "real_work.py" in line]
 LANGUAGE_MODELS = [line for line in LINES if "language_models.py" in line]
+SERVING = [line for line in LINES if "serving.py" in line]
 TOOLS = {
     "tools/chaos.py": (["--trials=3"], "3 of 3 trials passed"),
     "tools/benchmarks/annotations.py": (["2000"], r"each rank loads +[\d.]+ s .* adds \d+ MB"),
@@ -26,6 +28,7 @@ TOOLS = {
         ["mlp", "--rounds=1", "--scale=0.1"],
         r"lightning, tuned .*\nPeak memory: .*\nThe losses are alike",
     ),
+    "tools/benchmarks/search.py": (["--seeds=0", "--trials=2", "--epochs=2"], r"\| 0 \| [\d.]+ \|"),
     "tools/benchmarks/sweep_dry_run.py": (["20"], r"20 trials: the dry run [\d.]+ s"),
     "tools/benchmarks/fsdp_memory.py": (["model.width=512"], r"meta_init .* against ddp: [\d.]+"),
     "tools/benchmarks/elastic_recovery.py": (["lockstep"], r"first node killed, lockstep +[\d.]+ s"),
@@ -57,7 +60,7 @@ def test_a_documented_launch(cluster, start, tmp_path, lines):
 
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize(
-    "line", [line for line in LINES if line.startswith("python") and line not in REAL_WORK + LANGUAGE_MODELS]
+    "line", [line for line in LINES if line.startswith("python") and line not in REAL_WORK + LANGUAGE_MODELS + SERVING]
 )
 def test_a_documented_tool(start, line):
     _, script, *words = line.split()
@@ -84,3 +87,13 @@ def test_the_benchmark_of_language_models(start, tmp_path, line):
     _, script, *words = line.split()
     output = start(BIN / "python", ROOT / script, *words, "e2e", "--rounds=1", "--updates=1").expect(0, 550)
     assert re.search(r"TRL, grouped +[\d.]+ ", output)
+
+
+@pytest.mark.parametrize("line", SERVING)
+def test_the_benchmark_of_serving(start, tmp_path, line):
+    _, script, run, table = line.split()
+    (tmp_path / table).parent.mkdir()
+    write_csv(table, [{"text": f"word {number}", "label": number % 2} for number in range(40)])
+    words = ["dataset=annotations", f"dataset.train={table}", "model=text_only", "model/text_encoder=bag_of_words"]
+    framework.train(None, [*words, "training.max_updates=1", f"env.save_dir={run}"])
+    assert re.search(r"\| 32 \| 32 \| \d+ ", start(BIN / "python", ROOT / script, run, table).expect(0))

@@ -200,3 +200,15 @@ def test_more_trials_than_a_user_may_queue_are_submitted_in_turns(slurm, cluster
     assert "1 trials are not submitted; the same command goes on" in command.expect(143)
     wait_until(lambda: not slurm("squeue", "--noheader"), 60)
     assert len(list((tmp_path / "sweep" / "slurm").glob("batch-*"))) == len({job.partition("_")[0] for job in jobs()})
+
+
+def test_a_killed_search_goes_on_and_runs_no_trial_again(slurm, start, tmp_path):
+    words = ["-m", f"config={runs.NOISY}", "optimizer.lr=tag(log,interval(1e-4,1e-1))", "slurm.memory=1G", "--wait"]
+    words += ["--sampler=tpe,seed=1", "--pruner=halving", "--draws=3", "--metric=loss", "--at-once=1", "--folder=sweep"]
+    command = start(TRAIN, *words)
+    wait_until(lambda: "Trial 002 is SLURM job" in command.output, 300, lambda: command.output)
+    command.process.kill()
+    assert "2 of 3 draws are made" in start(TRAIN, *words).expect(0, deadline=300)
+    made = trials(tmp_path / "sweep")
+    assert (made[0]["state"], {trial["state"] for trial in made}) == ("finished", {"finished", "pruned"})
+    assert [starts(tmp_path / "sweep" / "trials" / trial["name"]) for trial in made] == [1, 1, 1]

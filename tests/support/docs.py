@@ -27,6 +27,8 @@ def runner_of(line, page):
         return "install"
     if line.startswith(("make gpu-wheels", "make test-gpu")):
         return "gpu"
+    if page.name == "tutorial-ship.md":
+        return "tutorial"
     if program == "make":
         return "ci"
     if page.name == "engines.md" or "engines.py" in line or "horovod" in line:

@@ -53,7 +53,7 @@ def search(
             SPACE,
             overrides=fixed | {"loggers": None, "training.device": "cpu"},
             draws=draws,
-            sampler={"name": sampler, "seed": seed},
+            sampler={"name": sampler, "seed": seed + 100 * bool(pruner)},  # Or both would begin with the same draws.
             pruner=pruner,
             metric="loss",
             at_once=1,

@@ -111,8 +111,7 @@ def _to_torch(graph: nn.Module, inputs: Inputs, lengths: Mapping[str, str], path
 def _to_onnx(graph: _Graph, inputs: Inputs, lengths: Mapping[str, str], path: Path) -> Exported:
     program = torch.onnx.export(
         graph,
-        (inputs,),
-        kwargs={},
+        (inputs, {}),  # A dict in the last place is taken for keyword arguments.
         dynamic_shapes=_free_axes(inputs, lengths),
         input_names=list(inputs),
         output_names=graph._outputs,

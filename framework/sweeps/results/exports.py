@@ -2,6 +2,7 @@
 
 import csv
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +16,24 @@ def export(table: Table, folder: SweepFolder) -> None:
     content = {"format_version": FORMAT_VERSION, "ranked_by": table.ranked_by, "rows": table.records()}
     write_json(folder.root / "results.json", content)
     _write_csv(table, folder.root / "results.csv")
+    _link_best(table, folder)
     for row in table.rows:
         for outcome in row.outcomes:
             if outcome.trial.state == "finished":
                 _write_hparams(row.values, outcome, folder.tensorboard / outcome.trial.name)
+
+
+def _link_best(table: Table, folder: SweepFolder) -> None:
+    """A file or folder of the user's under that name stays."""
+    link, rows = folder.root / "best", table.rows[:1]
+    ranked = [row for row in rows if row.is_final and row.summary(table.ranked_by)[0] is not None]
+    best = [own.trial for row in ranked for own in row.outcomes if own.trial.state == "finished"]
+    with suppress(OSError):  # Not every disk has links, and another look may be making this one.
+        target = folder.run(best[0]).root.relative_to(folder.root) if best else None
+        if link.is_symlink() and link.readlink() != target:
+            link.unlink()
+        if target:
+            link.symlink_to(target)
 
 
 def _write_csv(table: Table, path: Path) -> None:

@@ -148,3 +148,18 @@ class Bigrams(nn.Module):
 
     def forward(self, batch):
         return self.table(batch["input_ids"])
+
+
+class Branches(Net):
+    def forward(self, x):
+        return super().forward(x if x.sum() > 0 else -x)
+
+
+class CountsWithLen(Net):
+    def forward(self, x):
+        return super().forward(x.view(len(x), -1))
+
+
+class Draws(Net):
+    def forward(self, x):
+        return super().forward(x + torch.randn_like(x))
