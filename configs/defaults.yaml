@@ -69,6 +69,8 @@ checkpoint:
   init_mapping: {}     # Take only these submodules, as {name there: name here}. Empty takes all.
   max_to_keep: 2       # The newest checkpoints, besides the best. null keeps all.
   background: auto     # Write from a copy while training goes on. auto: on a GPU, or for a state up to 64 MB.
+  rescue: auto         # When a rank is lost, a survivor saves its last update. auto: on CPUs. Never run on a GPU.
+  rescue_seconds: 120  # The most that a failed job may take for that.
 
 generation:                    # For a model that writes. A null penalty is the pretrained checkpoint's own, if any.
   max_new_tokens: 128

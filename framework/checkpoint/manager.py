@@ -13,12 +13,13 @@ import torch.distributed as dist
 from torch import nn
 
 from framework.checkpoint.format import Snapshot, local_part
-from framework.checkpoint.store import CheckpointStore, checksum
+from framework.checkpoint.rescued import after_any_rescue
+from framework.checkpoint.store import MANIFEST, CheckpointStore, checksum
 from framework.config.schema import Checkpoint
 from framework.distributed.backends.base import Backend
 from framework.errors import LockstepError
 from framework.utils.devices import fetch
-from framework.utils.files import refresh
+from framework.utils.files import RunFolder, read_json, refresh
 from framework.utils.memory import available_memory
 
 _SMALL_STATE = 64 * 2**20  # Bytes. On a CPU, the copy of a larger one would take memory from the model.
@@ -63,13 +64,16 @@ class Checkpointer:
         if self._writing and not (failure and failure.kind == "interrupted"):
             self._writing[0].join()
 
-    def find(self) -> Path | None:
+    def find(self, folder: RunFolder) -> Path | None:
         """The newest whole checkpoint, by rank 0's choice."""
 
         def choose() -> str | None:
-            self.store.discard_unfinished()
-            if found := self.store.newest_whole():
-                self.store.set_aside_after(found)
+            with after_any_rescue(folder, self.settings.rescue_seconds):
+                self.store.discard_unfinished()
+                if found := self.store.newest_whole():
+                    self.store.set_aside_after(found)
+                    if read_json(found / MANIFEST).get("rescued"):
+                        self.store.prune(self.settings.max_to_keep)
             return str(found) if found else None
 
         coordinator = self.backend.world.coordinator

@@ -21,7 +21,7 @@ def run(options: argparse.Namespace) -> None:
     with filling(folder) as partial:
         if options.format in FILES:
             gap = save_graph(model, options.format, options.task, partial)
-            print(f"At batch sizes 1, 2 and 7, the export is within {gap:.1e} of the model.")
+            print(f"At batch sizes 1, 2 and 7, its outputs differ from the model's by {gap:.1e} of their size.")
         else:
             save_for_hugging_face(model, options.format, partial)
     print(f"Wrote {folder}")

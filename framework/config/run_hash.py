@@ -15,6 +15,7 @@ from framework.config.yaml_file import read_yaml
 RUNTIME_SETTINGS = (
     *("launcher", "backend", "distributed", "env", "loggers", "run_type", "prediction"),
     *("checkpoint.resume", "checkpoint.max_to_keep", "checkpoint.background", "training.cuda_graph"),
+    *("checkpoint.rescue", "checkpoint.rescue_seconds"),
     *("training.num_workers", "training.worker_start_method", "training.device", "training.max_minutes"),
     *("training.log_interval", "training.checkpoint_interval", "training.checkpoint_minutes", "generation.examples"),
 )

@@ -76,6 +76,8 @@ class Checkpoint(Section):
     init_mapping: dict[str, Any]
     max_to_keep: Count | None
     background: Switch
+    rescue: Switch
+    rescue_seconds: Amount
 
 
 class Prediction(Section):

@@ -47,3 +47,8 @@ def refuse_given_val(fold: Fold | None, has_val: bool) -> None:
         raise SettingError(
             "dataset.folds", "cuts val from the training data, and this dataset has a val split of its own. Keep one."
         )
+
+
+def check_fold_arguments(folds: int | None = None, fold: int | None = None, val: object = None) -> None:
+    """A dataset's `check_arguments`, so that a sweep finds the mistake before it starts a trial."""
+    refuse_given_val(Fold.of(folds, fold), val is not None)

@@ -4,7 +4,7 @@ import os
 import socket
 from collections import Counter
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from ipaddress import ip_address
 from pathlib import Path
 from typing import Any
@@ -25,34 +25,38 @@ class Placement:
 
 def find_placement(coordinator: Coordinator) -> Placement:
     """Also the job's first barrier: it returns once every rank has started."""
-    own = {
+    own: dict[str, Any] = {
         "host": socket.gethostname(),
         "node": coordinator.topology.node,
         "cpus": usable_cpus(),
         "quota": _cpu_quota(),
     }
     coordinator.barrier("start")  # Only then is the connection, and so its addresses, known.
-    return place(coordinator.rank, coordinator.gather("placement", own | {"addresses": coordinator.client.addresses}))
+    own |= {"addresses": coordinator.client.addresses}
+    return Placement(**coordinator.deal("placement", own, lambda ranks: [asdict(item) for item in place(ranks)]))
 
 
-def place(rank: int, ranks: list[dict[str, Any]]) -> Placement:
-    own = ranks[rank]
+def place(ranks: list[dict[str, Any]]) -> list[Placement]:
     labels = [entry["host"] if entry["node"] is None else entry["node"] for entry in ranks]
-    nodes = list(dict.fromkeys(labels))
-    neighbours = [entry for entry in ranks if entry["host"] == own["host"]]
-    claims = Counter(cpu for entry in neighbours for cpu in entry["cpus"])
-    cores = sum(1 / claims[cpu] for cpu in own["cpus"])
-    if own["quota"]:
-        cores = min(cores, own["quota"] / len(neighbours))
+    nodes = {label: number for number, label in enumerate(dict.fromkeys(labels))}
+    leaders = {label: rank for rank, label in reversed(list(enumerate(labels)))}
+    neighbours = Counter(entry["host"] for entry in ranks)
+    claims = Counter((entry["host"], cpu) for entry in ranks for cpu in entry["cpus"])
     # Ranks on rank 0's machine may have reached it over loopback. They use the address that the others reached.
-    address, rank_zero_address = own["addresses"]
-    if ip_address(address).is_loopback:
-        remote = [entry["addresses"][1] for entry in ranks if not ip_address(entry["addresses"][1]).is_loopback]
-        address = remote[0] if remote else LOOPBACK
-    leads_node = labels.index(labels[rank]) == rank
-    return Placement(
-        nodes.index(labels[rank]), len(nodes), leads_node, max(1, int(cores + 1e-6)), address, rank_zero_address
-    )
+    reached = (entry["addresses"][1] for entry in ranks)
+    outward = next((address for address in reached if not ip_address(address).is_loopback), LOOPBACK)
+    placements = []
+    for rank, (own, label) in enumerate(zip(ranks, labels, strict=True)):
+        cores = sum(1 / claims[own["host"], cpu] for cpu in own["cpus"])
+        if own["quota"]:
+            cores = min(cores, own["quota"] / neighbours[own["host"]])
+        address, rank_zero_address = own["addresses"]
+        address = outward if ip_address(address).is_loopback else address
+        share = max(1, int(cores + 1e-6))
+        placements.append(
+            Placement(nodes[label], len(nodes), leaders[label] == rank, share, address, rank_zero_address)
+        )
+    return placements
 
 
 def usable_cpus() -> list[int]:

@@ -35,13 +35,18 @@ def keep_decoded_images(readers: Mapping[str, SampleReader], settings: Training,
             if size * part.distinct_images <= room:
                 with suppress(OSError):  # A limit of the job's, on the size of files or of the address space.
                     kept, room = SharedArrays.create(part.distinct_images, size), room - size * part.distinct_images
-        for node, address in world.coordinator.gather("decoded images", [world.placement.node, kept and kept.address]):
-            if node == world.placement.node and address and not kept:
-                kept = SharedArrays.open(*address)
+        own = [world.placement.node, kept and kept.address]
+        if (address := world.coordinator.deal("decoded images", own, _address_on_each_node)) and not kept:
+            kept = SharedArrays.open(*address)
         if kept:
             part.image_reader.kept = kept
             undo.callback(kept.close)
             undo.callback(setattr, part.image_reader, "kept", None)
+
+
+def _address_on_each_node(ranks: list[Any]) -> list[Any]:
+    made = {node: address for node, address in ranks if address}
+    return [made.get(node) for node, _ in ranks]
 
 
 def _slot_bytes(part: Any) -> int:

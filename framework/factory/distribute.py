@@ -7,7 +7,7 @@ from torch import nn
 from framework.config.schema import Training
 from framework.data.loading.sampler import MicroBatchSplitter
 from framework.distributed.across_ranks import AcrossRanks, RankGroup
-from framework.distributed.backends.base import Backend
+from framework.distributed.backends.base import Backend, World
 from framework.distributed.sync_batchnorm import BATCH_NORMS, synchronise_batch_norms
 from framework.errors import SettingError
 from framework.factory.meta_init import Materialiser
@@ -38,25 +38,28 @@ def distribute(train_module: TrainModule, backend: Backend, settings: Training, 
 def _connect_ranks(train_module: TrainModule, backend: Backend, settings: Training, run_type: str) -> None:
     """Give the modules that work on the whole batch their way to the other ranks."""
     world = backend.world
-    spans = MicroBatchSplitter(settings.micro_batch_size, 0, world.size).split(settings.batch_size)
+    spans = MicroBatchSplitter(settings.micro_batch_size, 0, world.dp_size).split(settings.batch_size)
     losses = {f"losses.{name}": loss for name, loss in train_module.losses.items() if isinstance(loss, AcrossRanks)}
     synchronises = settings.sync_batchnorm and run_type == "train"
-    if len(spans) > world.size and synchronises:
-        message = f"needs one micro-batch a rank, and there are {len(spans)} for {world.size}."
+    if len(spans) > world.dp_size and synchronises:
+        message = f"needs one micro-batch a rank, and there are {len(spans)} for {world.dp_size}."
         raise SettingError("training.sync_batchnorm", f"{message} Set training.micro_batch_size=null.")
-    if len(spans) > world.size and losses and settings.compile and run_type == "train":
+    if len(spans) > world.dp_size and losses and settings.compile and run_type == "train":
         message = f"{min(losses)} runs each micro-batch twice, and compiled passes could drop out other units."
         raise SettingError("training.compile", f"{message} Turn it off, or set training.micro_batch_size=null.")
-    if world.size > 1:
+    if world.dp_size > 1:
         for loss in losses.values():
-            loss.connect(RankGroup(backend.all_reduce, world.rank, world.size, max(map(len, spans))))
+            loss.connect(RankGroup(backend.all_reduce, world.dp_rank, world.dp_size, max(map(len, spans))))
         if synchronises:
             synchronise_batch_norms(train_module, backend.all_reduce)
 
 
 def warn_of_layout_dependence(
-    train_module: TrainModule, settings: Training, world_size: int, has_own_transform: bool
+    train_module: TrainModule, settings: Training, world: World, has_own_transform: bool
 ) -> None:
+    world_size = world.dp_size
+    if world.tp_size > 1 and has_dropout(train_module):
+        log.warning("The model has dropout. Inside a split layer, its masks depend on backend.tensor_parallel.")
     if world_size == 1 or settings.micro_batch_size is not None:
         return
     kinds = ["dropout"] * has_dropout(train_module)
@@ -82,6 +85,6 @@ def has_dropout(model: nn.Module) -> bool:
             return 0
         if any(word in type(module).__name__ for word in ("Drop", "StochasticDepth")):
             return getattr(module, "p", getattr(module, "drop_prob", 1))
-        return getattr(module, "dropout", 0)  # Attention and recurrent layers.
+        return getattr(module, "dropout", getattr(module, "attention_dropout", 0))  # Attention and recurrent layers.
 
     return any(isinstance(rate(module), int | float) and rate(module) > 0 for module in model.modules())

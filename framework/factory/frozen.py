@@ -56,7 +56,7 @@ def _encode_own_share(
 ) -> dict[str, Tensor]:
     world, count = backend.world, len(reader.dataset)
     tables = {name: torch.zeros(count, encoder.size) for name, encoder in encoders.items()}
-    for start in range(world.rank * _AT_ONCE, count, world.size * _AT_ONCE):
+    for start in range(world.dp_rank * _AT_ONCE, count, world.dp_size * _AT_ONCE):
         indices = list(range(start, min(start + _AT_ONCE, count)))
         batch = to_device(reader.read_batch(indices, 0, indices), world.device)
         with devices.autocast(world.device.type, devices.PRECISIONS[settings.precision]):

@@ -94,7 +94,7 @@ def _loader(
     pool = WorkerPool(
         world.coordinator, workers, settings.worker_start_method, pin_memory=devices.has_streams(world.device)
     )
-    splitter = MicroBatchSplitter(settings.micro_batch_size, world.coordinator.rank, world.coordinator.world_size)
+    splitter = MicroBatchSplitter(settings.micro_batch_size, world.dp_rank, world.dp_size)
     drop_last = training and settings.drop_last
     if drop_last and (fewest := min(_sizes(reader), default=settings.batch_size)) < settings.batch_size:
         raise SettingError("training.drop_last", f"would leave nothing of {fewest} samples. Lower training.batch_size.")

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from framework.errors import ConfigError, SettingError
+from framework.models.pretrained.stored_weights import stored_weight
 from framework.utils.seeding import key, seed_all
 
 _LOADING_INTO_META = "copying from a non-meta parameter"
@@ -46,6 +47,20 @@ class Materialiser:
         empty = [(name, tensor) for name, tensor in _own_tensors(module) if tensor.is_meta]
         if not empty:
             return
+        if not all(stored_weight(tensor) for _, tensor in empty):
+            self._initialise(module, empty)
+        for name, tensor in empty:
+            if (stored := stored_weight(tensor)) and tensor not in self._made:
+                values = stored.read().to(tensor.dtype, copy=True)
+                setattr(
+                    module,
+                    name,
+                    nn.Parameter(values, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else values,
+                )
+            if tensor in self._tied:
+                setattr(module, name, self._made.setdefault(tensor, getattr(module, name)))
+
+    def _initialise(self, module: nn.Module, empty: list[tuple[str, Tensor]]) -> None:
         where = f"training.meta_init: {self._names[module]} ({type(module).__name__})"
         # nn.MultiheadAttention spells it with an underscore.
         reset = getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
@@ -64,11 +79,9 @@ class Materialiser:
                 reset()
             if module in self._lineages:
                 _initialise_as_transformers_does(module, self._lineages[module])
-        for name, tensor in empty:
+        for name, _ in empty:
             if getattr(module, name).isnan().any():
                 raise ConfigError(f"{where} leaves '{name}' without a value. Set it in reset_parameters().")
-            if tensor in self._tied:
-                setattr(module, name, self._made.setdefault(tensor, getattr(module, name)))
 
 
 Lineage = list[tuple[Any, nn.Module]]  # A module, then its ancestors, each with the model that initialises it.

@@ -41,7 +41,7 @@ def advise_on_padding(data: Data, model: nn.Module, settings: Training, world: W
         return
     if world.device.type == "cpu" and getattr(getattr(model, "text_encoder", None), "packed", False):
         return
-    if (share := _padding_share(reader, processor, settings, world.size)) <= 0.5:
+    if (share := _padding_share(reader, processor, settings, world.dp_size)) <= 0.5:
         return
     keys = ["dataset.text_processor.buckets=null"] * (processor.buckets is not None)
     keys += ["training.sort_by_length=true"] * (not settings.sort_by_length)

@@ -76,7 +76,7 @@ def can_fuse(optimizer: type | Any, arguments: Mapping[str, Any], parameters: It
     if optimizer not in (torch.optim.Adam, torch.optim.AdamW) or arguments.keys() & {"foreach", "differentiable"}:
         return False
     parameters = list(parameters)
-    return len({hasattr(parameter, "placements") for parameter in parameters}) == 1 and all(
+    return len({getattr(parameter, "device_mesh", None) for parameter in parameters}) == 1 and all(
         parameter.is_floating_point()
         and parameter.device.type in ("cpu", "cuda")
         and (parameter.is_contiguous() or parameter.is_contiguous(memory_format=torch.channels_last))

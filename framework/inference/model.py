@@ -34,7 +34,7 @@ from framework.targets.kinds import info_of, kind_of
 from framework.targets.outputs import per_sample_outputs, rows_of
 from framework.targets.scaling import scale_scores
 from framework.utils import devices
-from framework.utils.files import MODEL_FILE, RunFolder, read_json
+from framework.utils.files import MODEL_FILE, SWEEP_FILE, RunFolder, read_json
 from framework.utils.process_state import restoring_randomness
 
 # Not every public name: a saved model has no business starting a run or a download.
@@ -229,6 +229,10 @@ def _find_description(path: Path) -> Path:
     for file in (folder / MODEL_FILE, RunFolder(folder).model / MODEL_FILE):
         if file.is_file():
             return file
+    if (folder / SWEEP_FILE).exists():
+        raise ConfigError(f"{folder} is a sweep. Name one of its trials, or {folder / 'best'}.")
+    if read_json(RunFolder(folder).status).get("state") == "pruned":
+        raise ConfigError(f"{folder} was pruned, and has no model/. Finish it with: train config={folder}")
     if RunFolder(folder).record.exists():
         raise ConfigError(f"{folder} has no model/ yet. A run writes it when it finishes.")
     raise ConfigError(f"{path} is neither a run folder nor its model/: it has no {MODEL_FILE}.")

@@ -13,7 +13,7 @@ from framework.launchers.membership.restarts import check_elastic, take_part
 from framework.launchers.nodes import check_world, has_finished, workers_for
 from framework.launchers.processes.prefork import ELASTIC_STARTS, PreforkedWorker
 from framework.records.result import Result
-from framework.run.training import show_finished
+from framework.run.finished import show_finished
 
 
 class Elastic(Launcher):

@@ -23,7 +23,7 @@ from framework.launchers.nodes import check_world, has_finished, refuse_outer_ra
 from framework.launchers.processes.prefork import PreforkedWorker
 from framework.launchers.processes.remote import RemoteWorkers, remote_workers
 from framework.records.result import Result
-from framework.run.training import show_finished
+from framework.run.finished import show_finished
 from framework.utils.imports import import_path, require
 
 

@@ -13,7 +13,7 @@ from framework.launchers.membership.horovod_elastic import follow_horovodrun
 from framework.launchers.nodes import Node, check_world, has_finished, refuse_clock, run_node, workers_for
 from framework.launchers.processes.prefork import PreforkedWorker, dismiss
 from framework.records.result import Result
-from framework.run.training import show_finished
+from framework.run.finished import show_finished
 from framework.run.worker import run_worker
 from framework.utils import devices
 from framework.utils.console import log

@@ -23,7 +23,7 @@ from framework.launchers.processes.prefork import PreforkedWorker
 from framework.launchers.processes.remote import remote_workers, shared_folder
 from framework.launchers.ray_cluster import await_room, connected
 from framework.records.result import Result
-from framework.run.training import show_finished
+from framework.run.finished import show_finished
 from framework.utils.console import log
 from framework.utils.imports import require
 

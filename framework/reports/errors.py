@@ -110,9 +110,21 @@ def names_of(row: Row, column: str) -> list[str]:
 def real_pairs(row: Row) -> list[tuple[str, Any, Any]]:
     """(name, true, predicted) for each target of a regression."""
     endings = [key.removeprefix("target") for key in row if key == "target" or key.startswith("target(")]
-    score = row.get("scores")
-    lone = score[0] if isinstance(score, list) and len(score) == 1 else score
+    lone = _lone_score(row)
     return [(ending[1:-1], row[f"target{ending}"], row.get(f"prediction{ending}", lone)) for ending in endings]
+
+
+def as_two_classes(row: Row, threshold: float) -> Row | None:
+    """None unless the row has one score, and a target of 0 or 1."""
+    if not isinstance(score := _lone_score(row), float) or row.get("target") not in (0, 1):
+        return None
+    own = {key: row[key] for key in ("id", "loss") if key in row}
+    return own | {"target": int(row["target"]), "prediction": int(score > threshold)}
+
+
+def _lone_score(row: Row) -> Any:
+    score = row.get("scores")
+    return score[0] if isinstance(score, list) and len(score) == 1 else score
 
 
 def _is_wrong(row: Row) -> bool:

@@ -23,6 +23,7 @@ from framework.utils.imports import heavy_imports
 from framework.utils.secrets import HIDDEN, without_secrets
 
 _MOST_ROWS, _LONGEST_TEXT = 200, 600
+_THRESHOLDS = {"BCEWithLogitsLoss": 0.0, "BinaryCrossEntropy": 0.0, "BCELoss": 0.5}  # For one score, and two classes.
 
 
 def run_page(folder: RunFolder, split: str | None, trust: bool) -> str:
@@ -32,7 +33,7 @@ def run_page(folder: RunFolder, split: str | None, trust: bool) -> str:
     samples: dict[int, Any] = {}
     note = None
     if changes := fingerprint.changed_since(folder):
-        note = f"The data has changed since the run, and the samples below may have too: {abridge(changes, 3)}."
+        note = f"The data has changed since the run: {abridge(changes, 3)}. The samples are of the new data."
     try:
         tasks, samples = _look_at_samples(folder, split, trust)
     except LockstepError as error:
@@ -93,11 +94,13 @@ def _look_at_samples(folder: RunFolder, split: str, trust: bool) -> tuple[dict[A
 
     config, info = config_for(folder, split, trust), read_json(folder.record).get("info") or {}
     tasks: dict[Any, errors.Errors] = {}
+    losses = (str(loss["_target_"]).rpartition(".")[2] for loss in config.settings.losses.values() if loss)
+    threshold = next((_THRESHOLDS[name] for name in losses if name in _THRESHOLDS), None)
     for index, row in enumerate(read_rows(predictions_file(config))):
-        task = row.get("task")
+        task, binary = row.get("task"), threshold is not None and errors.as_two_classes(row, threshold)
         if task not in tasks:
-            tasks[task] = errors.Errors(bool(info_of(info, task).get("real_targets")))
-        tasks[task].add(index, row)
+            tasks[task] = errors.Errors(bool(info_of(info, task).get("real_targets")) and not binary)
+        tasks[task].add(index, binary or row)
     # A model that writes predicts once for each prompt, so its rows are not the split's samples.
     worst = {index: row for own in tasks.values() for index, row in own.worst() if "prompt" not in row}
     samples = load_samples(config, worst) if worst else {}

@@ -13,6 +13,8 @@ from framework.config.yaml_file import read_yaml
 from framework.errors import ConfigError, DataError, abridge
 from framework.launchers.start import start
 from framework.public import PUBLIC
+from framework.records import fingerprint
+from framework.records.evaluation_plan import find_weights
 from framework.utils.console import log
 from framework.utils.files import RunFolder
 
@@ -24,6 +26,7 @@ _ON_THIS_MACHINE = ["backend=auto", "launcher.nproc_per_node=1", "loggers=null",
 
 
 def config_for(folder: RunFolder, split: str, trust: bool) -> Config:
+    find_weights(folder.root)
     if not trust and (foreign := sorted(set(_foreign_code(read_yaml(folder.config).content)))):
         raise ConfigError(f"The run's config names other code: {abridge(foreign, 3)}. To run that, add --trust.")
     overrides = ["run_type=predict", f"prediction.split={split}", "prediction.format=jsonl", *_ON_THIS_MACHINE]
@@ -48,7 +51,9 @@ def read_rows(path: Path) -> Iterator[dict[str, Any]]:
 
 
 def _is_current(path: Path, folder: RunFolder) -> bool:
-    """Not one from before the run was extended, nor one of a release that wrote no targets."""
+    """Not one from before the run was extended, or its data edited, nor one of a release that wrote no targets."""
+    if fingerprint.changed_since(folder):
+        return False
     if not path.exists() or not folder.weights.exists() or path.stat().st_mtime < folder.metrics.stat().st_mtime:
         return False
     return bool(next(read_rows(path), {}).keys() & {"target", "loss", "references"})

@@ -31,7 +31,7 @@ def diagnose(job: Job) -> Result:
             f"{abridge(blind)} cannot see or write {folder.root}. Set env.save_dir to a disk that all nodes share."
         )
     backend = job.start_backend(world)
-    seconds = _time_all_reduce(backend, world)
+    seconds = _time_all_reduce(backend, backend.world)
     log.info(f"One all-reduce of 4 MiB took {1000 * seconds:.1f} ms, with backend={type(backend).__name__.lower()}.")
     return Result({}, folder.root)
 
@@ -75,6 +75,6 @@ def _time_all_reduce(backend: Backend, world: World) -> float:
         backend.all_reduce(values)
         total = values[-1].item()
         seconds = time.perf_counter() - began
-        if total != world.size:
-            raise LockstepError(f"the all-reduce summed a 1 from each of {world.size} ranks to {total}.")
+        if total != world.dp_size:
+            raise LockstepError(f"the all-reduce summed a 1 from each of {world.dp_size} ranks to {total}.")
     return seconds

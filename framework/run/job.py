@@ -2,7 +2,7 @@
 
 import gc
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +14,7 @@ from framework.config.schema import Training
 from framework.distributed.backends.base import Backend, World
 from framework.distributed.control.coordinator import Coordinator
 from framework.distributed.placement import find_placement
+from framework.errors import Failure
 from framework.factory.components import Components
 from framework.factory.datasets import Data, load_data
 from framework.factory.pretrained import decide
@@ -32,6 +33,7 @@ class Job:
     components: Components
     coordinator: Coordinator
     teardown: ExitStack  # Unwinds after a failure has been reported, so that the cause arrives before its echoes.
+    allow: Callable[[Failure, float], None] = lambda failure, seconds: None  # The time left to end, after a failure.
     stops_at_safe_points: bool = False  # Until then there is nothing to save, and a signal stops the rank at once.
 
     def enter_world(self) -> World:

@@ -1,8 +1,8 @@
 """`run_type=train`, in one worker."""
 
 import functools
-import math
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +13,10 @@ from framework.checkpoint.store import CheckpointStore
 from framework.checkpoint.weights import load_weights
 from framework.config import run_hash
 from framework.config.instantiate import Component
-from framework.config.resolved import Config
 from framework.config.specs import Specs
 from framework.data.builder import SPLITS
 from framework.distributed.backends.base import Backend, World
-from framework.errors import DataError, LockstepError, SettingError, abridge
+from framework.errors import DataError, LockstepError, SettingError
 from framework.factory.data_files import fingerprint_of
 from framework.factory.datasets import Data
 from framework.factory.decoded_images import keep_decoded_images
@@ -53,7 +52,9 @@ from framework.records.init_from import warn_of_other_meanings
 from framework.records.lock import RunLock
 from framework.records.result import Result
 from framework.records.status import StatusWriter, report_for_rank_zero
+from framework.run.finished import show_finished
 from framework.run.job import Job, announce
+from framework.run.rescuing import arrange_rescue
 from framework.run.summary import summarise_data
 from framework.step.loss_log import LossLog
 from framework.step.train_module import TrainModule
@@ -64,20 +65,7 @@ from framework.training.state import TrainingState
 from framework.training.trackers.loggers import Tracker
 from framework.training.trainer import Pruned, Trainer
 from framework.utils.console import log
-from framework.utils.files import read_json, write_json
-
-
-def show_finished(config: Config) -> Result:
-    settings, update = config.settings.training, read_json(config.folder.status)["update"]
-    by_updates = settings.max_epochs is None or update >= (settings.max_updates or math.inf)
-    limit = "training.max_updates" if by_updates else "training.max_epochs"
-    if changes := fingerprint.changed_since(config.folder):
-        log.warning(
-            f"The data has changed since this run finished: {abridge(changes, 3)}. The results below are of the old "
-            "data. checkpoint.resume=false trains anew, and run_type=test scores this model on the new data."
-        )
-    log.info(f"This run has finished. To extend it: train config={config.folder.config} {limit}=N")
-    return announce(read_json(config.folder.result), config.folder)
+from framework.utils.files import write_json
 
 
 class TrainingRun:
@@ -183,10 +171,11 @@ class TrainingRun:
         scored = labelled_splits(data, train_module, metrics)
         refuse_renormalising(train_module.model, world.size)
         backend = job.start_backend(world)
+        world = replace(world, tp_size=backend.world.tp_size)
         optimizers = len(job.components.group("optimizers")) + ("optimizer" in job.components)
         recorder = choose_recorder(train_module, backend, settings, optimizers)
         wrapped = distribute(train_module, backend, settings, "train")
-        guard_batch_norm(train_module.model, short_batches(data.readers["train"], settings), settings, world.size)
+        guard_batch_norm(train_module.model, short_batches(data.readers["train"], settings), settings, world.dp_size)
         advise_on_padding(data, train_module.model, settings, world, has_graphs=recorder is not None)
         keep_decoded_images(data.readers, settings, world, job.teardown)
         keep_on_device(data.readers.values(), settings, world, job.teardown)
@@ -198,7 +187,7 @@ class TrainingRun:
             refuse_watching_without_val(state.early_stopping, state.optimizers)
         checkpointer = self._build_checkpointer(backend)
         self._describe(train_module, backend)
-        self._restore(state, checkpointer.find(), loader.updates_per_epoch)
+        self._restore(state, checkpointer.find(self._folder), loader.updates_per_epoch)
         if self._status:
             resume.adopt_settings(self._config, job.components.code, data.savable_info, data.pretrained)
             fingerprint.keep(self._folder, self._fingerprint)
@@ -223,6 +212,7 @@ class TrainingRun:
             started_at=self._config.started_at,
             thawing=thawing,
             should_prune=self._pruner("val" in scored),
+            phases=arrange_rescue(job, state, step, checkpointer),
         )
 
     def _pruner(self, has_val: bool) -> Callable[[], bool] | None:
@@ -259,7 +249,7 @@ class TrainingRun:
             early_stopping=build_early_stopping(training.early_stop, metrics),
             losses=LossLog(backend),
             batch_size=training.batch_size,
-            stream_world_size=None if updates_per_epoch else world.size,
+            stream_world_size=None if updates_per_epoch else world.dp_size,
             data_facts={"training samples": size, **(data.savable_info or {})},
             settings_digest=run_hash.digest(run_hash.hashed_settings(settings)),
             rule_spec=settings.update_rule,
@@ -317,7 +307,7 @@ class TrainingRun:
         )
         transforms = self._job.components.group("batch_transforms").values()
         has_own = any(not entry.path.startswith("framework.") for entry in transforms)
-        warn_of_layout_dependence(train_module, self._config.settings.training, world_size, has_own)
+        warn_of_layout_dependence(train_module, self._config.settings.training, world, has_own)
 
     def _end_pruned(self, trainer: Trainer) -> Result:
         update = trainer.state.progress.update

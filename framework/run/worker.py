@@ -1,8 +1,6 @@
 """A worker from start to end: it finishes, or it stops soon and says which rank failed and why."""
 
-import os
 import signal
-import threading
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 
@@ -13,12 +11,14 @@ from framework.config.resolved import Config
 from framework.config.tree import locating_settings
 from framework.distributed.control.address import RendezvousAddress
 from framework.distributed.control.coordinator import Coordinator
+from framework.distributed.control.server import room_for_connections
 from framework.distributed.control.state import Limits
 from framework.distributed.signals import acknowledge, handling_stop_signals
 from framework.distributed.topology import Topology
 from framework.errors import ConfigError, DataError, Failure, Interrupted, LockstepError, SettingError
 from framework.factory.components import Components
 from framework.records.result import Result
+from framework.run.deadline import FINISHED_TEARDOWN_SECONDS, Deadline
 from framework.run.doctor import diagnose
 from framework.run.evaluating import evaluate
 from framework.run.job import Job
@@ -27,9 +27,6 @@ from framework.run.training import TrainingRun
 from framework.utils.console import screen_output, show_error
 from framework.utils.devices import is_out_of_memory
 
-TEARDOWN_SECONDS = 6  # After a failure. The main thread may be in a collective or a download that never returns.
-FINISHED_TEARDOWN_SECONDS = 120
-
 
 def run_worker(
     config: Config,
@@ -37,6 +34,7 @@ def run_worker(
     topology: Topology,
     rendezvous: RendezvousAddress | None,
     on_fatal_error: Callable[[Failure], None] = lambda failure: show_error(failure.as_error()),
+    tell_launcher: Callable[[float], None] = lambda seconds: None,
 ) -> Result:
     """Call inside `experiment_scope`. `on_fatal_error` reports a failure that ends the process at once."""
     if torch.distributed.is_available() and torch.distributed.is_initialized():
@@ -50,10 +48,11 @@ def run_worker(
     )
     with (
         screen_output(is_main_process=topology.rank == 0 and not config.quiet),
-        closing(_Deadline(on_fatal_error)) as deadline,
+        room_for_connections(topology.world_size),
+        closing(Deadline(on_fatal_error, tell_launcher)) as deadline,
         closing(Coordinator(topology, limits, rendezvous, _shared_settings(config))) as coordinator,
     ):
-        job = Job(config, components, coordinator, ExitStack())
+        job = Job(config, components, coordinator, ExitStack(), deadline.extend)
         with handling_stop_signals(_SignalHandler(job)), job.teardown:
             if rendezvous:
                 coordinator.on_failure(deadline.start)
@@ -129,28 +128,3 @@ class _SignalHandler:
         coordinator.request_pause(number)
         if coordinator.rank == 0:
             acknowledge(number, "saving, then stopping")
-
-
-class _Deadline:
-    """Ends the process if it has not torn down in time."""
-
-    def __init__(self, on_fatal_error: Callable[[Failure], None]) -> None:
-        self._on_fatal_error = on_fatal_error
-        self._timer: threading.Timer | None = None
-
-    def start(self, failure: Failure, seconds: float = TEARDOWN_SECONDS) -> None:
-        self.close()
-        self._timer = threading.Timer(seconds, self._expire, [failure])
-        self._timer.daemon = True
-        self._timer.start()
-
-    def close(self) -> None:
-        if self._timer:
-            self._timer.cancel()
-            self._timer.join()
-
-    def _expire(self, failure: Failure) -> None:
-        try:
-            self._on_fatal_error(failure)
-        finally:
-            os._exit(failure.exit_code)

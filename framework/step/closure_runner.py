@@ -29,5 +29,6 @@ class ClosureRunner(StepRunner):
             self.backend.all_reduce(total)
             return total
 
+        self.on_step()
         self.backend.step(lambda: item.optimizer.step(closure))  # type: ignore[arg-type]
         return calls[0] if calls else []

@@ -79,8 +79,8 @@ class LossLog:
         pending, self._pending, self._pending_updates = self._pending, [], 0
         to_floats(mapping for loss in pending for mapping in (loss.sums, loss.counts))
         report = [loss._replace(ids=as_list(loss.ids) if _not_finite(loss) else []) for loss in pending]
-        reports = self._backend.gather((socket.gethostname(), report))
-        everyone = [(loss, rank, host) for rank, (host, losses) in enumerate(reports) for loss in losses]
+        reports = self._backend.gather((self._backend.world.rank, socket.gethostname(), report))
+        everyone = [(loss, rank, host) for rank, host, losses in reports for loss in losses]
         for loss, rank, host in sorted(everyone, key=lambda item: (item[0].update, item[0].number)):
             if name := _not_finite(loss):
                 message = (

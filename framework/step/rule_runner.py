@@ -58,16 +58,15 @@ class RuleRunner(StepRunner):
         coordinator = self.backend.world.coordinator
         if coordinator.world_size == 1:
             return
-        hosts, calls = zip(
-            *coordinator.gather("the update rule's next call", [socket.gethostname(), call]), strict=True
-        )
+        calls = coordinator.gather("the update rule's next call", call)
         ((usual, _),) = Counter(calls).most_common(1)
         for rank in (rank for rank, theirs in enumerate(calls) if theirs != usual):
+            host = coordinator.gather("the odd rank's host", socket.gethostname() if rank == coordinator.rank else None)
             message = (
                 f"its update rule {calls[rank]}, where that of rank {calls.index(usual)} {usual}.\nA rule must make "
                 "the same calls on every rank. Decide them by step.number and saved state, never by a batch or a rank."
             )
-            raise RunFailed(Failure("error", rank, hosts[rank], coordinator.update, message))
+            raise RunFailed(Failure("error", rank, host[rank], coordinator.update, message))
 
     def _pass(self, *arguments: Any) -> Any:
         try:

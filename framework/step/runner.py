@@ -15,6 +15,7 @@ from framework.distributed.across_ranks import masked
 from framework.distributed.backends.base import Backend
 from framework.optim.optimizers import Optimizers
 from framework.step.loss_log import MicroBatchLoss
+from framework.step.loss_tally import LossTally
 from framework.step.train_module import Scales, Sums, TrainModule
 from framework.step.transfer import Transfer
 from framework.step.two_passes import after_first_pass, pair_losses
@@ -40,6 +41,8 @@ class StepRunner:
         self.backend, self._settings, self._device = backend, settings, backend.world.device
         self._transfer = Transfer(self._device)
         self._phase = "default"
+        self.tally: LossTally | None = None
+        self.on_step: Callable[[], None] = lambda: None  # Called before an optimizer changes anything.
         self._key: tuple[int, ...] = ()  # What a later call of one update appends to its random keys.
 
     def run(self, update: int, local_batch: LocalBatch, before_step: BeforeStep) -> list[MicroBatchLoss]:
@@ -69,13 +72,17 @@ class StepRunner:
         scales, micro_batches = self._scales(names, counts, local_batch.size), local_batch.micro_batches
         with self._first_pass(update, micro_batches, batches, scales):
             sums = self._accumulate(update, micro_batches, batches, scales)
-        self.backend.finish_backward()
+        if self.tally:
+            self.tally.finish_backward(sums, counts, names)
+        else:
+            self.backend.finish_backward()
         return [
             MicroBatchLoss(update, item.number, item.unread_ids, *totals)
             for item, *totals in zip(real, sums, counts, strict=False)
         ]
 
     def apply(self, update: int, name: str, before_step: BeforeStep, index: int) -> None:
+        self.on_step()
         # What callbacks and optimizers draw is the same on every rank.
         seed_all(key(self._settings.seed, "step", update, *((index,) if index else ())), self._device)
         self.backend.step(functools.partial(self._apply, name, before_step))

@@ -1,6 +1,7 @@
 """A search that draws each setting from the results so far. Its process stays until the last draw is started."""
 
 import math
+import re
 import statistics
 import time
 from contextlib import closing
@@ -22,6 +23,7 @@ from framework.utils.console import log
 
 JOBS_AT_ONCE = 4  # On SLURM, by default. A draw learns only from the trials that have ended.
 _FIRST_PAUSE, _LAST_PAUSE = 2.0, 30.0  # Seconds between looks at the queue, growing.
+_SAME_FAILURES = 4
 _PATIENCE = 10  # Failures of SLURM's commands in a row.
 
 
@@ -127,6 +129,7 @@ class Search:
 
     def _draw(self, ledger: Ledger, claim: Claim) -> Work:
         """Until a draw needs a new trial: one that repeats an earlier setting takes that one's result."""
+        self._refuse_to_repeat_a_failure(ledger)
         while not self._is_drawn(ledger):
             point = self._space.draw(self._sampler, ledger.ranking.maximise, self._observations(ledger))
             self._points(ledger).append(point)
@@ -137,7 +140,16 @@ class Search:
             if work := [(new[key], own) for own in self._planned[-1] if (key := full_digest(own.settings)) in new]:
                 self._queue(work, ledger, claim)
                 return work
+            if self._planned[-1]:
+                log.info(f"Draw {len(self._planned)} repeats a setting that has been tried.")
         return []
+
+    def _refuse_to_repeat_a_failure(self, ledger: Ledger) -> None:
+        own = [trial for trial in ledger.trials if trial.name in self._controller.names]
+        ended = [trial for trial in own if trial.state in ("failed", *states.DONE)]
+        causes = {trial.cause and re.sub(r"rank \d+ on \S+", "", trial.cause) for trial in ended}
+        if len(ended) >= _SAME_FAILURES and len(causes) == 1 and None not in causes:
+            raise ConfigError(f"Every trial has failed alike: {ended[0].cause}\nMend that, and add --retry-failed.")
 
     def _plan(self, point: Point) -> list[Planned]:
         try:

@@ -62,6 +62,9 @@ class TrainingState:
     rule_spec: dict[str, Any] | None
     progress: Progress = field(default_factory=Progress)
     last_rates: dict[str, float] = field(default_factory=dict)  # Those of the last update, for the log.
+    # Only a rescued checkpoint has these: whether `on_epoch_start` has run for the next update, and log lines.
+    epoch_begun: bool = False
+    unlogged_rows: list[tuple[str, dict[str, Any]]] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self._switches = Switches(self.train_module)
@@ -137,6 +140,8 @@ class TrainingState:
         kept = metadata.get("on_host", {}).get("callbacks")
         self.callbacks.load_state_dict(put_on(device, saved.read(metadata["callbacks"], template), kept))
         self.losses.window = LossTotals(**metadata["window"])
+        if rescued := metadata.get("rescued"):
+            self.epoch_begun, self.unlogged_rows = rescued["epoch_begun"], rescued["rows"]
         if self.early_stopping.is_on and metadata["watched"] == self.early_stopping.settings.metric:
             self.early_stopping.best = Best(**metadata["best"])
         if metadata["settings_digest"] != self.settings_digest:

@@ -19,6 +19,7 @@ from framework.training.data_wait import DataWait
 from framework.training.early_stop import watched_value
 from framework.training.first_update import FirstUpdateCheck
 from framework.training.reporting import Reporter
+from framework.training.rescue import Phases
 from framework.training.state import TrainingState
 from framework.training.thawing import Thawing
 from framework.utils.console import log
@@ -49,6 +50,7 @@ class Trainer:
     started_at: float
     thawing: Thawing | None = None
     should_prune: Callable[[], bool] | None = None  # Rank 0 alone calls it, after each validation.
+    phases: Phases = field(default_factory=Phases)
     validations: dict[int, dict[str, Any]] = field(default_factory=dict)  # The latest and the best, by update.
     _unsaved: bool = False
     _save_due: bool = False
@@ -74,6 +76,8 @@ class Trainer:
         for item in self.state.optimizers.named.values():
             item.restore_added_groups()
         check = FirstUpdateCheck(self.state.train_module.model, self.state.optimizers, self.step.backend)
+        for split, values in self.state.unlogged_rows:
+            self.reporter.log(progress.update, split, values)
         self._validate_if_due()
         with closing(self.loader.local_batches(progress.position, self.settings.max_epochs)) as local_batches:
             while not self.state.limit_reached(self.settings):
@@ -112,20 +116,28 @@ class Trainer:
         run.batches = [micro_batch.batch for micro_batch in local_batch.micro_batches if not micro_batch.filler]
         if self.thawing:
             self.thawing.before_update(progress.epoch, progress.batch_in_epoch == 0)
-        if progress.batch_in_epoch == 0:
+        if progress.batch_in_epoch == 0 and not state.epoch_begun:
+            self.phases.begin_change()
             self._call_keyed("on_epoch_start")
+            state.epoch_begun = True
+        self.phases.begin_update()
         before_step = callbacks.before_step if callbacks.has("before_step") else None
-        state.losses.add(self.step.run(run.update, local_batch, before_step))
+        losses = self.step.run(run.update, local_batch, before_step)
+        self.phases.begin_change()
         progress.advance(local_batch.ends_epoch)
+        state.epoch_begun = False
         self._unsaved = True
         callbacks.call("after_update")
         state.last_rates = state.optimizers.rates()
         state.optimizers.advance_schedules(progress.update, progress.epoch, local_batch.ends_epoch)
         if local_batch.ends_epoch:
             self._call_keyed("on_epoch_end")
-        progress.stop_requested = callbacks.want_stop()
         interval = self.settings.evaluation_interval
         progress.evaluation_due = progress.update % interval == 0 if interval else local_batch.ends_epoch
+        progress.stop_requested = callbacks.own_vote
+        self.phases.end_update()
+        state.losses.add(losses)  # This and the vote may wait for other ranks, so the state is whole by now.
+        progress.stop_requested = callbacks.want_stop()
         self.reporter.note_update(progress.update, local_batch.size)
 
     def _call_keyed(self, hook: str) -> None:
@@ -153,6 +165,7 @@ class Trainer:
             values = self.evaluator.score("val", self.safe_point)
         self.reporter.log(progress.update, "val", values)
         self.reporter.show(progress.update, "val", self.evaluator.diagnostics)
+        self.phases.begin_change()
         state.early_stopping.observe(progress.update, values)
         best = state.early_stopping.best.update
         self.validations = {update: old for update, old in self.validations.items() if update == best}
@@ -162,8 +175,10 @@ class Trainer:
                 item.scheduler.step(watched_value(values, item.plateau_metric, f"{item.scheduler_key}.metric"))
         seed_all(key(self.settings.seed, "evaluated", progress.update), state.callbacks.state.device)
         state.callbacks.call("after_evaluation", "val", values)
-        progress.stop_requested = state.callbacks.want_stop() or progress.stop_requested
         progress.evaluation_due, progress.evaluated_at, self._unsaved = False, progress.update, True
+        progress.stop_requested |= state.callbacks.own_vote
+        self.phases.end_validation(values)
+        progress.stop_requested |= state.callbacks.want_stop()
         if best == progress.update:
             self._save()
         if state.early_stopping.exhausted:

@@ -58,7 +58,7 @@ def test_a_second_node_dies_during_recovery(cluster, start, tmp_path, one_proces
     job.await_world(3, update=6)
     seen = len(job.nodes["node1"].output)
     job.kill("login")
-    sign = "Going on from the last checkpoint" if moment == "while the survivors meet" else "This is node"
+    sign = "Going on, with the nodes" if moment == "while the survivors meet" else "This is node"
     wait_until(lambda: sign in job.nodes["node1"].output[seen:], explain=lambda: job.nodes["node1"].output)
     job.kill("node1")
     job.assert_finishes_like(one_process)

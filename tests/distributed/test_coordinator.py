@@ -13,13 +13,13 @@ class Job:
 
     def __init__(self, joined=4):
         self.sent = []
-        self.state = JobState(4, 2, LIMITS, self.sent.append, lambda: 7)
+        self.state = JobState(4, 2, LIMITS, lambda message, _: self.sent.append(message), lambda: 7)
         for rank in range(joined):
             self.state.join(rank, f"host{rank // 2}")
 
     def arrive(self, name, *ranks):
         for rank in ranks:
-            self.state.receive(rank, {"type": "arrive", "name": name, "value": rank})
+            self.state.receive(rank, {"type": "arrive", "name": name, "value": rank, "to": "all"})
 
     def wait(self, seconds, beating=range(4), **reports):
         for second in range(seconds):
@@ -38,7 +38,7 @@ def test_a_barrier_releases_only_when_all_have_arrived():
     job.arrive("a", 3, 0, 1)
     assert not job.sent
     job.arrive("a", 2)
-    assert job.sent == [{"type": "release", "values": [0, 1, 2, 3]}]
+    assert job.sent == [{"type": "release", "runs": [[0, 1], [1, 1], [2, 1], [3, 1]]}]
 
 
 def test_only_the_first_failure_counts():

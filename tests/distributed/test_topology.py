@@ -152,14 +152,14 @@ def test_hosts_number_the_nodes_and_ranks_get_their_share_of_cores_and_the_right
         member("a", range(8)),
         member("b", range(2, 8), remote),
     ]
-    places = [place(rank, ranks) for rank in range(4)]
+    places = place(ranks)
     assert [(found.node, found.leads_node) for found in places] == [(0, True), (1, True), (0, False), (1, False)]
     assert [found.cores for found in places] == [4, 2, 4, 6]
     assert [found.address for found in places] == ["192.0.2.1", "192.0.2.2"] * 2
 
 
 def test_a_containers_quota_limits_the_cores():
-    assert place(0, [member("a", range(64), quota=6.0)] * 2).cores == 3
+    assert place([member("a", range(64), quota=6.0)] * 2)[0].cores == 3
 
 
 def test_gpus_that_are_bound_to_tasks_are_not_taken_for_the_nodes():

@@ -116,3 +116,15 @@ def test_a_long_curve_is_thinned_and_keeps_its_spike():
     (series,) = line_chart("loss", [Series("train", points)]).series
     assert len(series.points) < 310
     assert len({y for _, y in series.points}) == 2
+
+
+def test_one_logit_is_two_classes():
+    words = [f"dataset.{split}._target_=lab.plain.Binary" for split in ("train", "val")]
+    words += ["losses.fit={_target_:framework.losses.BinaryCrossEntropy}", "metrics=null"]
+    words += ["dataset.train.part=train", "dataset.val.part=val", "model.outputs=1"]
+    runs.train("run", *words, "training.max_epochs=1", config=str(runs.LAB / "configs" / "plain.yaml"))
+    page, written = report("run", "--trust"), runs.json_lines("run/predictions/val.jsonl")
+    missed = sum(row["target"] == 1 and row["scores"][0] <= 0 for row in written)
+    positives = sum(row["target"] == 1 for row in written)
+    table = page.after("F1", 10)
+    assert table[table.index("1") :][1:4:2] == [str(positives), f"{1 - missed / positives:.3f}"]

@@ -128,6 +128,7 @@ def test_folds_and_seeds_are_averaged_and_a_pruned_one_takes_its_setting_out(ins
         (["--sampler=tpe", "--draws=3", "training.batch_size=interval(1,9)"], "should be a valid integer"),
         (["--sampler=tpe", "--draws=3", "model=mlp,convnte"], "Did you mean 'convnet'"),
         (["--pruner=median,n_startup=3"], "Did you mean 'n_startup_trials'"),
+        (["dataset.fold=0,1"], "fold is set, and folds is not"),
         (["--pruner=hyperband"], "as in hyperband,max_resource=20"),
         (["--pruner=percentile"], "refused its arguments"),
         (["--pruner=median", "--metric=test/loss"], "is not NAME"),

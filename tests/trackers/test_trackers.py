@@ -116,8 +116,9 @@ def test_a_sweeps_trials_share_a_parent_and_a_failure_is_told(mlflow_url):
 
 
 @pytest.mark.slow
+@pytest.mark.xdist_group("mlflow")
 @pytest.mark.parametrize("server", ["down", "silent"])
-def test_a_tracker_that_is_down_or_silent_costs_one_warning(server, one_process, capsys):
+def test_a_tracker_that_is_down_or_silent_costs_one_warning(server, one_process, capsys, request):
     before = set(psutil.Process().children(recursive=True))
     with socket.create_server(("127.0.0.1", 0)) as silent:
         port = silent.getsockname()[1] if server == "silent" else free_port()
@@ -129,6 +130,14 @@ def test_a_tracker_that_is_down_or_silent_costs_one_warning(server, one_process,
     assert SECRET not in warning + Path("run/logs/mlflow.log").read_text()
     assert runs.history("run") == runs.history(one_process)
     assert set(psutil.Process().children(recursive=True)) <= before
+    if server == "down":
+        runs.train(
+            "run",
+            "loggers=mlflow",
+            f"loggers.mlflow.tracking_uri={(url := request.getfixturevalue('mlflow_url'))}",
+            "loggers.mlflow.experiment=late",
+        )
+        assert [tracked["info"]["status"] for tracked in runs_in(url, "late")] == ["FINISHED"]
 
 
 def wandb_records(path):

@@ -20,7 +20,7 @@ from framework.data.chat.samples import Conversations, Prompts
 from framework.data.chat.table import NO_ANSWER, ChatCache
 from framework.data.checks.problems import Problems
 from framework.data.datasets.coco import caption_records
-from framework.data.folds import Fold, FoldCount, FoldNumber
+from framework.data.folds import FoldCount, FoldNumber
 from framework.data.processors.chat import ChatProcessor
 from framework.data.processors.chat_template import TRANSCRIPT, TemplateError
 from framework.data.processors.image import ImageProcessor
@@ -58,7 +58,6 @@ class Chat(TokenBuilder, FromTables):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        Fold.of(self.folds, self.fold)
         if self.image_options and not self._needs.get("own_images"):
             raise ValueError("image_options is for a pretrained model's own processor. Use image_processor.")
         if self.image_processor and not self._needs.get("image_tokens"):

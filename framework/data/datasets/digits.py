@@ -9,7 +9,7 @@ from pydantic import NonNegativeInt
 
 from framework.data.builder import DatasetBuilder
 from framework.data.datasets.small_images import grey_processor, small_images
-from framework.data.folds import Fold, FoldCount, FoldNumber
+from framework.data.folds import Fold, FoldCount, FoldNumber, check_fold_arguments
 from framework.data.in_memory import InMemory
 
 # By the row number's last digit.
@@ -18,6 +18,8 @@ _SPLITS = {"test": (0, 5), "val": (1,), "train": (2, 3, 4, 6, 7, 8, 9)}
 
 class Digits(DatasetBuilder):
     """1,797 images of 8x8 pixels: 1,257 to train, 180 to validate and 360 to test."""
+
+    check_arguments = staticmethod(check_fold_arguments)
 
     def __init__(self, shift: NonNegativeInt = 0, folds: FoldCount = None, fold: FoldNumber = None) -> None:
         self._shift, self._fold = shift, Fold.of(folds, fold)

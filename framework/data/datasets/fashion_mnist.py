@@ -12,7 +12,7 @@ from pydantic import NonNegativeInt
 from framework.data.builder import DatasetBuilder, Fraction
 from framework.data.datasets.small_images import grey_processor, small_images
 from framework.data.downloads import download
-from framework.data.folds import Fold, FoldCount, FoldNumber
+from framework.data.folds import Fold, FoldCount, FoldNumber, check_fold_arguments
 from framework.data.in_memory import InMemory
 from framework.errors import DataError
 
@@ -30,6 +30,8 @@ class FashionMNIST(DatasetBuilder):
 
     With `root`, the four files are read from that folder, and nothing is downloaded.
     """
+
+    check_arguments = staticmethod(check_fold_arguments)
 
     def __init__(
         self,

@@ -16,7 +16,7 @@ from framework.data.checks.copies import warn_of_copies
 from framework.data.checks.images import BAD_IMAGE, image_problems
 from framework.data.checks.problems import Problems
 from framework.data.datasets.class_folders import File, find_splits
-from framework.data.folds import Fold, FoldCount, FoldNumber, refuse_given_val
+from framework.data.folds import Fold, FoldCount, FoldNumber, check_fold_arguments, refuse_given_val
 from framework.data.processors.image import ImageProcessor
 from framework.data.processors.image_io import SUFFIXES
 from framework.data.processors.image_reader import ImageReader
@@ -36,6 +36,8 @@ class ImageFolder(DatasetBuilder):
     `train`, `val` and `test` name the splits' folders, where their names do not say. Images directly inside the test
     folder are a split without labels.
     """
+
+    check_arguments = staticmethod(check_fold_arguments)
 
     def __init__(
         self,

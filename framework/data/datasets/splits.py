@@ -10,7 +10,7 @@ from torch.utils.data import Subset, TensorDataset
 
 from framework.config.instantiate import Deferred
 from framework.data.builder import SPLITS, DatasetBuilder, Fraction, held_out_count
-from framework.data.folds import Fold, FoldCount, FoldNumber, refuse_given_val
+from framework.data.folds import Fold, FoldCount, FoldNumber, check_fold_arguments
 from framework.data.in_memory import InMemory
 from framework.data.items import as_dict
 from framework.data.loading.sampler import permute
@@ -29,6 +29,8 @@ class Splits(DatasetBuilder):
 
     _deferred_arguments = SPLITS
 
+    check_arguments = staticmethod(check_fold_arguments)
+
     def __init__(
         self,
         train: Any,
@@ -42,7 +44,6 @@ class Splits(DatasetBuilder):
         fold: FoldNumber = None,
     ) -> None:
         self._fold = Fold.of(folds, fold)
-        refuse_given_val(self._fold, val is not None)
         self._sources = {"train": train, "val": val, "test": test}
         if train is None:
             raise ValueError("train is null. Give it a dataset, as in train: {_target_: my_project.data.Points}.")

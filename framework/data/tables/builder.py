@@ -13,7 +13,7 @@ from framework.config.run_hash import digest
 from framework.data.builder import ANYTHING, Fraction, check_fractions
 from framework.data.checks import labels
 from framework.data.checks.problems import Kind, Problems
-from framework.data.folds import Fold, FoldCount, FoldNumber
+from framework.data.folds import FoldCount, FoldNumber
 from framework.data.processors.audio import AudioProcessor
 from framework.data.processors.base import Item, Processor, collate
 from framework.data.processors.image import ImageProcessor
@@ -68,7 +68,6 @@ class TableBuilder(FromTables):
 
     def __post_init__(self) -> None:
         check_fractions(self.val_fraction, self.test_fraction)
-        Fold.of(self.folds, self.fold)
         if self.classes and len(set(map(str, self.classes))) < len(self.classes):
             raise ValueError("classes names a class twice.")
         self.image_processor.suit(self.model_needs.get("image", {}))

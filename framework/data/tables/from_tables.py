@@ -4,7 +4,7 @@ from functools import cached_property
 from typing import Any
 
 from framework.data.builder import DatasetBuilder
-from framework.data.folds import Fold, refuse_given_val
+from framework.data.folds import Fold, check_fold_arguments, refuse_given_val
 from framework.data.tables.cache import Cache
 from framework.data.tables.rows import Source
 from framework.data.tables.splitting import divide, fractions_for
@@ -18,6 +18,8 @@ class FromTables(DatasetBuilder):
     test_fraction: float
     folds: int | None
     fold: int | None
+
+    check_arguments = staticmethod(check_fold_arguments)
 
     def __getstate__(self) -> dict[str, Any]:
         """For a spawned loader worker, which calls `collate`. The sources hold closures, and can be found again."""

@@ -28,6 +28,7 @@ class World:
     placement: Placement
     device: torch.device
     prepares: bool  # Whether this rank downloads and builds before the others.
+    tp_size: int = 1  # So many neighbouring ranks split each layer, and work on the same samples. A backend sets it.
 
     @property
     def rank(self) -> int:
@@ -37,11 +38,25 @@ class World:
     def size(self) -> int:
         return self.coordinator.world_size
 
+    @property
+    def dp_rank(self) -> int:
+        """It decides which samples this rank gets."""
+        return self.rank // self.tp_size
+
+    @property
+    def dp_size(self) -> int:
+        return self.size // self.tp_size
+
+    @property
+    def tp_rank(self) -> int:
+        return self.rank % self.tp_size
+
     def exchange(self, name: str, value: Any) -> list[Any]:
         """A barrier that gives every rank's JSON `value` to all, such as an address to connect to."""
         return self.coordinator.gather(name, value)
 
 
+TALLY_SIZE = 256
 # Gives a module's own tensors their device and values. Called on parents before their children.
 Materialise = Callable[[nn.Module], None]
 UnsupportedSettings = Iterator[
@@ -60,6 +75,8 @@ class Backend:
     keeps_strides = True  # Whether parameters may be channels-last. Shards have to be contiguous.
     saving_group: Any = None  # If so, a process group for the saves alone, since they run beside training.
 
+    _tally_size = 0  # Above 0, each rank holds the whole state, and `finish_backward` sums `_tally` with the gradients.
+    _tally: list[float] = []  # noqa: RUF012
     _train_module: nn.Module | None = None
     _summed_at_once: Sequence[Tensor] = ()  # The parameters whose gradients `finish_backward` sums.
     _phase = "default"
@@ -70,6 +87,9 @@ class Backend:
     def unsupported_settings(self, training: Training, targets: Mapping[str, Any]) -> UnsupportedSettings:
         """Before any worker starts. `targets` has each component's class by its key."""
         return iter(())
+
+    def _check_world_size(self, size: int) -> None:
+        """Raise if it cannot lay out that many workers."""
 
     def setup(self, world: World) -> None:
         self.world = world
@@ -110,8 +130,8 @@ class Backend:
         trainable = [parameter for parameter in self._summed_at_once if parameter.requires_grad]
         self._flat = by_phase = self._flat or {}
         if self._phase not in by_phase or list(map(id, trainable)) != list(map(id, by_phase[self._phase].parameters)):
-            by_phase[self._phase] = FlatGradients(trainable)
-        by_phase[self._phase].sum(self.all_reduce)
+            by_phase[self._phase] = FlatGradients(trainable, self._tally_size)
+        self._tally = by_phase[self._phase].sum(self.all_reduce, self._tally, self.world.device)
         self._share_buffers()
 
     def step(self, clip_and_step: Callable[[], None]) -> None:
@@ -123,7 +143,7 @@ class Backend:
         return nullcontext()
 
     def all_reduce(self, tensor: Tensor) -> None:
-        """Sum a floating-point or int32 tensor over the ranks, in place, with the same bits on each."""
+        """Sum a floating-point or int32 tensor over the data-parallel ranks, in place, with the same bits on each."""
         raise NotImplementedError(f"{type(self).__name__} needs an all_reduce(tensor).")
 
     def broadcast(self, data: Tensor, source: int) -> None:

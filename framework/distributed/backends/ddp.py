@@ -11,7 +11,7 @@ from pydantic import PositiveFloat
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from framework.distributed.backends.base import Materialise
+from framework.distributed.backends.base import TALLY_SIZE, Materialise
 from framework.distributed.backends.process_group import ProcessGroupBackend, Transport
 from framework.distributed.backends.support.flat_gradients import has_sparse_gradients
 from framework.errors import SettingError
@@ -23,6 +23,7 @@ class DDP(ProcessGroupBackend):
     Gradients that fit in one bucket have nothing to overlap with, and are summed at once after the last micro-batch.
     """
 
+    _tally_size = TALLY_SIZE
     _wrapped: DistributedDataParallel | None = None
     _passes_are_local = False
 

@@ -2,44 +2,75 @@
 
 import functools
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any
 
 import torch.distributed as dist
+from pydantic import PositiveInt
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.utils.checkpoint import checkpoint
 
-from framework.distributed.backends.base import Materialise, World
+from framework.config.run_hash import flatten
+from framework.config.schema import Training
+from framework.distributed.backends.base import Materialise, UnsupportedSettings, World
 from framework.distributed.backends.process_group import NO_TIMEOUT, ProcessGroupBackend, Transport
 from framework.distributed.backends.support.guards import CallOrder, UsedParameters
+from framework.distributed.backends.support.tensor_plan import STYLES, TensorPlan
+from framework.distributed.mesh import Meshes, build_meshes, check_layout
 from framework.errors import ConfigError, abridge, suggest
 from framework.utils.console import log
 from framework.utils.process_state import RandomState, restoring_randomness, scratch_buffers
 
 
 class FSDP(ProcessGroupBackend):
-    """Trains with `fully_shard`. Each of `shard_modules` is gathered only while it runs; the rest, for a whole pass."""
+    """Trains with `fully_shard`. Each of `shard_modules` is gathered only while it runs; the rest, for a whole pass.
+
+    The ranks form `replicas` copies of the model. In each, groups of `tensor_parallel` ranks split its layers.
+    """
 
     shards_state = shards_passes = True
     keeps_strides = False
     _used: UsedParameters | None = None
-    _mesh: DeviceMesh | None = None
+    _meshes: Meshes | None = None
+    _plan: TensorPlan | None = None
 
     def __init__(
-        self, shard_modules: Sequence[str] = (), activation_checkpointing: bool = False, transport: Transport = "auto"
+        self,
+        shard_modules: Sequence[str] = (),
+        activation_checkpointing: bool = False,
+        transport: Transport = "auto",
+        tensor_parallel: PositiveInt = 1,
+        tensor_plan: dict[str, Any] | None = None,
+        replicas: PositiveInt = 1,
     ) -> None:
         super().__init__(transport)
         if activation_checkpointing and not shard_modules:
             raise ValueError("activation_checkpointing applies to shard_modules, which is empty.")
         self._patterns, self._recomputes = shard_modules, activation_checkpointing
+        self._tensor_parallel, self._given_plan, self._replicas = tensor_parallel, flatten(tensor_plan or {}), replicas
+        for pattern, style in self._given_plan.items():
+            if style not in STYLES:
+                raise ValueError(f"tensor_plan.{pattern}: there is no style '{style}'. {suggest(str(style), STYLES)}")
+
+    def unsupported_settings(self, training: Training, targets: Mapping[str, Any]) -> UnsupportedSettings:
+        if self._tensor_parallel > 1 and training.precision == "fp16":
+            yield "training.precision", "the loss scaler of fp16 does not go with backend.tensor_parallel. Use bf16."
+
+    def _check_world_size(self, size: int) -> None:
+        check_layout(size, self._replicas, self._tensor_parallel)
 
     def setup(self, world: World) -> None:
-        super().setup(world)
+        self._check_world_size(world.size)
+        super().setup(replace(world, tp_size=self._tensor_parallel))
         self.saving_group = dist.new_group(backend="gloo", timeout=NO_TIMEOUT)
+
+    def _make_groups(self) -> None:
+        self._meshes = build_meshes(self.world.device.type, self._replicas, self._tensor_parallel, NO_TIMEOUT)
+        self._group = self._meshes.data_group
 
     def keep_passes_local(self) -> bool:
         return False
@@ -48,8 +79,9 @@ class FSDP(ProcessGroupBackend):
         self._train_module = train_module
         _refuse_gradient_hooks(train_module)
         units = self._units(train_module)
-        assert dist.group.WORLD
-        mesh = self._mesh = DeviceMesh.from_group(dist.group.WORLD, self.world.device.type)
+        assert self._meshes
+        mesh, split = self._meshes.data, self._meshes.tensor
+        plan = self._plan = TensorPlan(train_module.get_submodule("model"), self._given_plan, split) if split else None
         visited: set[nn.Module] = set()
 
         def shard(module: nn.Module) -> None:
@@ -62,6 +94,8 @@ class FSDP(ProcessGroupBackend):
             for parameter in module.parameters(recurse=False):
                 if not parameter.is_contiguous():
                     parameter.data = parameter.data.contiguous()
+            if plan:
+                plan.apply(module)
             for child in module.children():
                 if child not in visited:
                     shard(child)
@@ -93,12 +127,14 @@ class FSDP(ProcessGroupBackend):
         assert self._used
         self._used.drop_unused_gradients(self.on_any_rank)
         super().finish_backward()
+        if self._plan and self._train_module is not None:
+            self._plan.finish_backward(self._train_module)
 
     def teardown(self, failed: bool) -> None:
         # DTensor's caches keep the mesh for good, and newer meshes keep their group, with its sockets. There is no
         # public way to let go of it, so this does nothing where the attribute is absent.
-        getattr(self._mesh, "_pg_registry", {}).clear()
-        self._used = self._mesh = self.saving_group = None
+        getattr(self._meshes and self._meshes.whole, "_pg_registry", {}).clear()
+        self._used = self._meshes = self._plan = self.saving_group = None
         super().teardown(failed)
 
     def _units(self, train_module: nn.Module) -> dict[nn.Module, str]:

@@ -1,13 +1,16 @@
 """A whole model on each rank, with Horovod's collectives."""
 
+import itertools
 import threading
 import time
+from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from framework.distributed.backends.base import Backend, World
+from framework.distributed.backends.base import TALLY_SIZE, Backend, World
 from framework.distributed.control.address import LOOPBACK
 from framework.utils.imports import optional, require
 from framework.utils.network import interface_of
@@ -22,6 +25,7 @@ class Horovod(Backend):
     So no optimizer state is ever broadcast, which Horovod would do by making a step of its own.
     """
 
+    _tally_size = TALLY_SIZE
     _hvd: Any = None
 
     @staticmethod
@@ -71,7 +75,8 @@ class Horovod(Backend):
         """Horovod learns of the job from variables. Setting them here lets it run under any launcher."""
         world = self.world
         nodes, ports = zip(*world.exchange("horovod", [world.placement.node, self._serve_rendezvous()]), strict=True)
-        local_ranks = [nodes[:rank].count(node) for rank, node in enumerate(nodes)]
+        counters = defaultdict[int, Iterator[int]](itertools.count)
+        local_ranks = [next(counters[node]) for node in nodes]
         local_rank = local_ranks[world.rank]
         self._set_variables(
             HOROVOD_CONTROLLER="gloo",

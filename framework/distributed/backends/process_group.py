@@ -11,6 +11,7 @@ import torch.distributed.nn  # Imported later, it would bind our group as a defa
 from torch import Tensor
 
 from framework.distributed.backends.base import Backend, World
+from framework.distributed.backends.support.connections import NewConnections
 from framework.errors import ConfigError, SettingError
 from framework.utils.network import interface_of
 
@@ -25,6 +26,8 @@ class ProcessGroupBackend(Backend):
         self._transport = transport
         self._uses_nccl = self._owns_group = False
         self._aborting: threading.Thread | None = None
+        self._connections: NewConnections | None = None
+        self._group: Any = None  # Of the data-parallel ranks. None is the whole job.
 
     def setup(self, world: World) -> None:
         super().setup(world)
@@ -43,6 +46,7 @@ class ProcessGroupBackend(Backend):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
             if world.placement.nodes == 1:
                 os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
+        self._connections = NewConnections()
         dist.init_process_group(
             "cpu:gloo,cuda:nccl" if self._uses_nccl else "gloo",
             store=self._open_store(),
@@ -51,12 +55,17 @@ class ProcessGroupBackend(Backend):
             timeout=NO_TIMEOUT,
         )
         self._owns_group = True
+        self._make_groups()
+        self._connections.stop_recording()
+
+    def _make_groups(self) -> None:
+        """Those that a failure must interrupt."""
 
     def all_reduce(self, tensor: Tensor) -> None:
-        dist.all_reduce(tensor)
+        dist.all_reduce(tensor, group=self._group)
 
     def broadcast(self, data: Tensor, source: int) -> None:
-        dist.broadcast(data, source)
+        dist.broadcast(data, self._counterpart(source), self._group)
 
     def on_any_rank(self, flags: list[bool]) -> list[bool]:
         """For each flag, whether any rank has it set. A rank that has them all set does not wait for the device."""
@@ -65,17 +74,23 @@ class ProcessGroupBackend(Backend):
         return flags if all(flags) else [count > 0 for count in counts.tolist()]
 
     def gather(self, value: Any) -> list[Any]:
-        coordinator = self.world.coordinator
-        values = [None] * coordinator.world_size if coordinator.rank == 0 else None
-        dist.gather_object(value, values, dst=0)
+        values = [None] * self.world.dp_size if self.world.rank == 0 else None
+        if self.world.tp_rank == 0:  # The others have the same values.
+            dist.gather_object(value, values, 0, self._group)
         return values or []
 
     def share(self, value: Any, source: int) -> Any:
         box = [value]
-        dist.broadcast_object_list(box, source)
+        dist.broadcast_object_list(box, self._counterpart(source), self._group)
         return box[0]
 
+    def _counterpart(self, dp_rank: int) -> int:
+        """The rank there that holds the same part of each layer as this one."""
+        return dp_rank * self.world.tp_size + self.world.tp_rank
+
     def abort(self) -> None:
+        if self._connections and not self._uses_nccl:
+            self._connections.shut_down()
         # Destroying an NCCL group waits for its peers. Even the abort can block, so it gets a thread.
         if self._owns_group and self._uses_nccl and not self._aborting:
             assert dist.group.WORLD
@@ -90,6 +105,7 @@ class ProcessGroupBackend(Backend):
         try:
             super().teardown(failed)
         finally:
+            self._connections = self._group = None
             if self._owns_group:
                 self._owns_group = False
                 dist.destroy_process_group()
@@ -110,9 +126,13 @@ class ProcessGroupBackend(Backend):
 
     def _refuse_shared_gpus(self) -> None:
         identity = str(torch.cuda.get_device_properties(self.world.device).uuid)
-        gpus = self.world.coordinator.gather("devices", identity)
-        if len(set(gpus)) < len(gpus):
-            raise ConfigError(
-                f"{len(gpus)} workers have only {len(set(gpus))} GPUs, and NCCL needs one each.\n"
-                "Start fewer workers, set training.device=cpu, or share with backend=ddp backend.transport=gloo."
-            )
+
+        def check(gpus: list[str]) -> list[None]:
+            if len(set(gpus)) < len(gpus):
+                raise ConfigError(
+                    f"{len(gpus)} workers have only {len(set(gpus))} GPUs, and NCCL needs one each.\n"
+                    "Start fewer workers, set training.device=cpu, or share with backend=ddp backend.transport=gloo."
+                )
+            return [None] * len(gpus)
+
+        self.world.coordinator.deal("devices", identity, check)

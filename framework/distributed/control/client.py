@@ -8,7 +8,7 @@ import os
 import signal
 import socket
 import threading
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol
@@ -39,7 +39,11 @@ class LocalClient:
     addresses = ("127.0.0.1", "127.0.0.1")
 
     def __init__(self, listener: Listener, limits: Limits) -> None:
-        self._job = JobState(1, 1, limits, listener.receive, lambda: listener.update)
+        def send(message: Message, ranks: Iterable[int] | None) -> None:
+            if ranks is None or 0 in ranks:
+                listener.receive(message)
+
+        self._job = JobState(1, 1, limits, send, lambda: listener.update)
         self._job.join(0, socket.gethostname())
 
     def send(self, message: Message) -> None:

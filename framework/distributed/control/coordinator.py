@@ -2,14 +2,14 @@
 
 import re
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from framework.distributed.control import stacks
 from framework.distributed.control.address import RendezvousAddress
 from framework.distributed.control.client import LocalClient, SocketClient
-from framework.distributed.control.state import Limits, Message
+from framework.distributed.control.state import Delivery, Limits, Message
 from framework.distributed.topology import Topology
 from framework.errors import Failure, LockstepError
 from framework.utils.console import EVERY_RANK, FILE_ONLY, log
@@ -45,14 +45,27 @@ class Coordinator:
         )
 
     def gather(self, name: str, value: Any = None) -> list[Any]:
-        """A barrier that hands every rank's `value`, which must be JSON, to all."""
+        """A barrier that hands every rank's `value`, which must be JSON, to all.
+
+        Neighbours with equal values share one in the message. Where all differ, the cost is the square of the ranks.
+        """
+        return self._arrive(name, value, "all")
+
+    def deal(self, name: str, value: Any, function: Callable[[list[Any]], Sequence[T]]) -> T:
+        """Rank 0 gets every rank's `value`, and `function` makes of them an answer for each."""
+        values = self._arrive(name, value, "rank 0")
+        answers = self.run_alone(name, lambda: function(values)) if self.rank == 0 else None
+        answer: T = self._arrive(f"{name}, answered", answers, "each")[0]
+        return answer
+
+    def _arrive(self, name: str, value: Any, to: Delivery) -> list[Any]:
         if self._alone_in:
             raise LockstepError(
                 f"barrier '{name}' was entered inside '{self._alone_in}', which one rank runs alone. Remove it."
             )
         with self._changed:
             self._released = None
-            self.client.send({"type": "arrive", "name": name, "value": value})
+            self.client.send({"type": "arrive", "name": name, "value": value, "to": to})
             self._changed.wait_for(lambda: self._released is not None or self.failure)
             if self._released is None:
                 self.raise_failure()
@@ -141,7 +154,7 @@ class Coordinator:
         with self._changed:
             match message["type"]:
                 case "release":
-                    self._released = message["values"]
+                    self._released = [value for value, count in message["runs"] for _ in range(count)]
                 case "hold":
                     self._holding = True
                     self.client.send({"type": "position", "passed": self._safe_points_passed})

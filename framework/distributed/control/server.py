@@ -2,16 +2,17 @@
 
 import asyncio
 import json
+import resource
 import socket
-from collections.abc import AsyncIterator, Callable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 
 from framework.distributed.control.state import JobState, Limits, Message
 from framework.distributed.topology import Topology
-from framework.errors import Failure
+from framework.errors import ConfigError, Failure
 
 MAX_LINE = 1 << 26
-PROTOCOL = "lockstep-1"
+PROTOCOL = "lockstep-2"
 
 
 def encode(message: Message) -> bytes:
@@ -39,7 +40,7 @@ class CoordinatorServer:
         self, topology: Topology, limits: Limits, own_hello: Message, update: Callable[[], int | None]
     ) -> None:
         self._limits, self._own_hello = limits, own_hello
-        self._job = JobState(topology.world_size, topology.local_size, limits, self._broadcast, update)
+        self._job = JobState(topology.world_size, topology.local_size, limits, self._send, update)
         self._writers: dict[int, asyncio.StreamWriter] = {}
         self._processes: dict[int, str] = {}
 
@@ -103,8 +104,25 @@ class CoordinatorServer:
                 )
         return None
 
-    def _broadcast(self, message: Message) -> None:
+    def _send(self, message: Message, ranks: Iterable[int] | None) -> None:
         line = encode(message)
-        for writer in self._writers.values():
-            if not writer.is_closing():
+        for writer in self._writers.values() if ranks is None else map(self._writers.get, ranks):
+            if writer and not writer.is_closing():
                 writer.write(line)
+
+
+@contextmanager
+def room_for_connections(ranks: int) -> Iterator[None]:
+    """A process may often open only 1,024 files, unless it asks for more. The store and gloo need one a rank too."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    needed = 4 * ranks + 512
+    if soft == resource.RLIM_INFINITY or soft >= needed:
+        yield
+        return
+    if hard != resource.RLIM_INFINITY and hard < ranks + 64:
+        raise ConfigError(f"{ranks:,} workers need more open files than the limit of {hard:,}. Raise it: ulimit -n.")
+    resource.setrlimit(resource.RLIMIT_NOFILE, (needed if hard == resource.RLIM_INFINITY else min(needed, hard), hard))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))

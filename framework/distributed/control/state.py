@@ -3,13 +3,16 @@
 Messages go in and out as dicts, and time as an argument, so all of this can be tested without processes.
 """
 
+import itertools
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from framework.errors import Failure, FailureKind, abridge
 
 Message = dict[str, Any]
+Delivery = Literal["all", "rank 0", "each"]  # Of a barrier's values. With "each", rank 0 gave one for each rank.
+Send = Callable[[Message, Iterable[int] | None], None]  # To these ranks, or to all.
 
 
 @dataclass(frozen=True)
@@ -39,11 +42,11 @@ class JobState:
         world_size: int,
         local_size: int,
         limits: Limits,
-        broadcast: Callable[[Message], None],
+        send: Send,
         update: Callable[[], int | None],
     ) -> None:
         self._world_size, self._local_size, self._limits = world_size, local_size, limits
-        self._broadcast = broadcast
+        self._send = send
         self._update = update  # Rank 0's. Ranks move together, so it is nearer than a dead rank's last heartbeat.
         self.members: dict[int, _Member] = {}
         self.failure: Failure | None = None
@@ -65,11 +68,11 @@ class JobState:
             return
         match message["type"]:
             case "beat":
-                if message["moves"] != member.report.get("moves") and not self._absent():
+                if message["moves"] != member.report.get("moves") and len(self.members) == self._world_size:
                     self._moved()
                 member.report = message
             case "arrive":
-                self._arrive(rank, message["name"], message["value"])
+                self._arrive(rank, message["name"], message["value"], message["to"])
             case "pause":
                 is_new, self._pause = self._pause is None, self._pause or message["signal"]
                 if is_new:
@@ -116,9 +119,9 @@ class JobState:
 
     def _moved(self) -> None:
         self._stalled = 0.0
-        self._next_notice = min(10.0 if self._absent() else 120.0, self._limits.timeout / 3)
+        self._next_notice = min(10.0 if len(self.members) < self._world_size else 120.0, self._limits.timeout / 3)
 
-    def _arrive(self, rank: int, name: str, value: Any) -> None:
+    def _arrive(self, rank: int, name: str, value: Any, to: Delivery) -> None:
         if self._arrived and name != self._barrier:
             others = self._name(self._arrived)
             self._blame(
@@ -130,7 +133,20 @@ class JobState:
         if len(self._arrived) == self._world_size:
             values, self._arrived = [self._arrived[rank] for rank in range(self._world_size)], {}
             self._moved()
-            self._broadcast({"type": "release", "values": values})
+            self._release(values, to)
+
+    def _release(self, values: list[Any], to: Delivery) -> None:
+        if to == "all":
+            self._broadcast(_release_with(values))
+        elif to == "rank 0":
+            self._send(_release_with(values), [0])
+            self._send(_release_with([]), range(1, self._world_size))
+        else:
+            for rank, value in enumerate(values[0]):
+                self._send(_release_with([value]), [rank])
+
+    def _broadcast(self, message: Message) -> None:
+        self._send(message, None)
 
     def _note_position(self, rank: int, passed: int) -> None:
         self._positions[rank] = passed
@@ -194,9 +210,19 @@ DIED = "its process ended without a word. It was killed, crashed, or ran out of 
 SAME_PATH = "Every rank must take the same path through barriers and sharded modules."
 
 
+def _release_with(values: list[Any]) -> Message:
+    """By their text, since 1, 1.0 and True are equal."""
+    runs = (list(equal) for _, equal in itertools.groupby(values, repr))
+    return {"type": "release", "runs": [[run[0], len(run)] for run in runs]}
+
+
 def silence_message(limits: Limits) -> str:
     limit = f"{limits.heartbeat_timeout:.0f} s (distributed.heartbeat_timeout)"
     return f"no heartbeat for {limit}. It is frozen, its host is down, or the link to it is cut."
+
+
+def is_silence(message: str) -> bool:
+    return message.startswith("no heartbeat")
 
 
 def never_came(limits: Limits) -> str:

@@ -73,6 +73,7 @@ def _image_settings(processor: ImageProcessor) -> dict[str, Any]:
     """In Pillow's terms where they can say it, and otherwise as steps of torchvision's transforms.v2."""
     saved = processor.export_arguments()
     common = {"mean": saved["mean"], "std": saved["std"], "grey": processor.shape[0] == 1}
+    common["draft_side"] = 2 * side if saved["draft"] and (side := processor._side_needed(False)) else None
     if preset := saved["preset"]:
         return common | {key: preset[key] for key in ("resize", "interpolation", "crop")}
     steps: Any = [

@@ -18,11 +18,13 @@ from framework.inference.export.examples import example_batch
 from framework.inference.model import TrainedModel
 from framework.inference.tensor_inputs import batch_key, input_name
 from framework.step.forward import call_model
+from framework.targets.kinds import info_of
 from framework.targets.outputs import per_sample_outputs
+from framework.targets.scaling import SCALED
 from framework.utils.imports import optional, require
 
 FILES = {"onnx": "model.onnx", "torch": "model.pt2"}
-TOLERANCE = 1e-4  # For outputs up to 1. For larger ones, this share of the largest.
+TOLERANCE = 1e-4
 _TRACED, _CHECKED = (3, 5), [(1, 2), (7, 40), (2, 9)]  # Samples, and the longest one's length.
 _WITH_LENGTH = {
     **dict.fromkeys(("input_ids", "text_mask"), "tokens"),
@@ -46,7 +48,7 @@ class _Graph(nn.Module):
 
 @torch.no_grad()
 def save_graph(model: TrainedModel, format: str, task: str | None, folder: Path) -> float:
-    """Return the largest difference between the export's outputs and the model's."""
+    """Return the largest difference between the export's outputs and the model's, as a share of their size."""
     if model._generation:
         raise ConfigError("A model that writes needs a loop around its graph. Use --format transformers.")
     for library in ("onnx", "onnxscript", "onnxruntime") if format == "onnx" else ():
@@ -60,7 +62,7 @@ def save_graph(model: TrainedModel, format: str, task: str | None, folder: Path)
     lengths = {name: _WITH_LENGTH[name] for name in inputs if name in _WITH_LENGTH and not model._tensor_inputs}
     with _refusing(format):
         exported = (_to_onnx if format == "onnx" else _to_torch)(graph, inputs, lengths, folder / FILES[format])
-    gap = max(_gap(model, example_batch(model, task, *size), list(inputs), outputs, exported) for size in _CHECKED)
+    gap = max(_gap(model, task, size, list(inputs), outputs, exported) for size in _CHECKED)
     write_companions(model, task, FILES[format], inputs, lengths, outputs, folder)
     return gap
 
@@ -138,7 +140,15 @@ def _to_onnx(graph: _Graph, inputs: Inputs, lengths: Mapping[str, str], path: Pa
     return run
 
 
-def _gap(model: TrainedModel, batch: dict[Any, Any], names: list[str], outputs: list[str], exported: Exported) -> float:
+def _gap(
+    model: TrainedModel,
+    task: str | None,
+    size: tuple[int, int],
+    names: list[str],
+    outputs: list[str],
+    exported: Exported,
+) -> float:
+    batch, info = example_batch(model, task, *size), info_of(model.info, task)
     inputs = {name: batch[batch_key(name)] for name in names}
     shapes = abridge(f"{name} {list(value.shape)}" for name, value in inputs.items())
     try:
@@ -147,10 +157,15 @@ def _gap(model: TrainedModel, batch: dict[Any, Any], names: list[str], outputs: 
         raise ConfigError(f"The export fails on {shapes}: {_first_line(error)}\n{_REMEDY}") from error
     expected, gaps = call_model(model.module, batch), []
     for name in outputs:
-        ours, theirs = expected[name].double().flatten(), found[name].double().flatten()
-        gaps.append(float((ours - theirs).abs().max()) if ours.shape == theirs.shape else float("inf"))
-        if not gaps[-1] <= TOLERANCE * max(1.0, float(ours.abs().max())):
-            raise ConfigError(f"The export's {name} differ from the model's by {gaps[-1]:.2g}, on {shapes}.\n{_REMEDY}")
+        ours, theirs = expected[name].double(), found[name].double()
+        # Each target of a regression has a unit of its own.
+        units = torch.tensor(info["target_std"]) + ours.abs() if info.get(SCALED) else ours.abs().max().clamp(min=1)
+        is_alike = ours.numel() == theirs.numel()
+        gaps.append(float(((ours - theirs.reshape(ours.shape)).abs() / units).max()) if is_alike else float("inf"))
+        if not gaps[-1] <= TOLERANCE:
+            raise ConfigError(
+                f"The export's {name} differ from the model's by {gaps[-1]:.2g} of their size, on {shapes}.\n{_REMEDY}"
+            )
     return max(gaps)
 
 

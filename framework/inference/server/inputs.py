@@ -61,6 +61,9 @@ def _value(name: str, kind: Kind, value: Any) -> Any:
         content = value if isinstance(value, bytes) else _decoded(name, value)
         (_check_image if kind == "image" else _check_archive)(name, content)
         return content
+    if isinstance(value, bytes):  # An uploaded text.
+        with suppress(UnicodeError):
+            value = value.decode("utf-8-sig")
     if kind in ("array", "messages") and isinstance(value, str):  # A form's field.
         with suppress(ValueError, RecursionError):
             value = json.loads(value)

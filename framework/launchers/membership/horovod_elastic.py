@@ -60,7 +60,7 @@ class _Driver:
     def has_changed(self) -> bool:
         return self._changed.is_set()
 
-    def next_round(self, keep_waiting: Callable[[], bool]) -> Round | None:
+    def next_round(self, keep_waiting: Callable[[], bool], lost_rank: int | None) -> Round | None:
         if not keep_waiting():
             return None
         topology = self._ask_for_ranks(keep_waiting) if self._has_begun else self._first

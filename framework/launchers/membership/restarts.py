@@ -1,5 +1,6 @@
-"""A member of a job whose members come and go. After each change, its workers start again from the last checkpoint."""
+"""A member of a job whose members come and go. After each change, its workers start again from what they saved."""
 
+import math
 import signal
 import time
 from collections import Counter
@@ -18,7 +19,7 @@ from framework.launchers.processes.group import WorkerGroup
 from framework.launchers.processes.prefork import PreforkedWorker
 from framework.records.result import Result
 from framework.records.status import read_status
-from framework.run.training import show_finished
+from framework.run.finished import show_finished
 from framework.training.trainer import TIME_LIMIT
 from framework.utils.console import log
 
@@ -32,7 +33,7 @@ class Round:
 
 
 class Membership(Protocol):
-    def next_round(self, keep_waiting: Callable[[], bool]) -> Round | None: ...
+    def next_round(self, keep_waiting: Callable[[], bool], lost_rank: int | None) -> Round | None: ...
     def has_changed(self) -> bool: ...
 
 
@@ -80,9 +81,10 @@ class _Member:
         self._leaving: int | None = None
 
     def run(self, policy: RestartPolicy) -> Result:
+        lost_rank = None
         while True:
             self._ensure_standby().await_ready()
-            members = self._join()
+            members, lost_rank = self._join(lost_rank), None
             if members is None:
                 return show_finished(self._config)
             try:
@@ -98,7 +100,8 @@ class _Member:
                 if reason := policy.refusal(error.failure):
                     log.warning(reason)
                     raise
-                log.warning(f"{error}\nGoing on from the last checkpoint, with the nodes that remain.")
+                log.warning(f"{error}\nGoing on, with the nodes that remain.")
+                lost_rank = error.failure.rank if error.failure.kind == "lost" else None
 
     def on_signal(self, number: int) -> None:
         """This node leaves, once the job has saved. The others go on without it."""
@@ -117,21 +120,26 @@ class _Member:
             self._standby = stack.enter_context(WorkerGroup(self._config, self._workers, self._preforked)), stack
         return self._standby[0]
 
-    def _join(self) -> Round | None:
+    def _join(self, lost_rank: int | None) -> Round | None:
         """None if other nodes finish the run meanwhile."""
         began, timeout = time.monotonic(), self._config.settings.distributed.timeout
+        checked, notice = -math.inf, 10.0
 
         def keep_waiting() -> bool:
-            nonlocal began
+            nonlocal began, checked, notice
+            if time.monotonic() - checked < 1:
+                return True
+            checked = time.monotonic()
             if read_status(self._config.folder).get("state") == "running":
-                began = time.monotonic()  # The job is full. A spare node waits for as long as it runs.
-            if (waited := time.monotonic() - began) > timeout:
+                began = checked  # The job is full. A spare node waits for as long as it runs.
+            if (waited := checked - began) > timeout:
                 raise LockstepError(f"too few nodes came to go on with in {timeout:.0f} s (distributed.timeout).")
-            if waited > 10:
+            if waited > notice:
+                notice *= 2
                 log.info(f"Waiting for more nodes; {waited:.0f} s of {timeout:.0f} s.")
             return not has_finished(self._config, restarted=True)
 
-        return self._membership.next_round(keep_waiting)
+        return self._membership.next_round(keep_waiting, lost_rank)
 
     def _attempt(self, members: Round) -> Result:
         assert self._standby

@@ -18,7 +18,7 @@ from torch.distributed.elastic.multiprocessing.subprocess_handler import get_sub
 
 from framework.config.resolved import Config
 from framework.distributed.control.address import RendezvousAddress
-from framework.distributed.control.state import DIED
+from framework.distributed.control.state import DIED, is_silence
 from framework.distributed.signals import STOP_SIGNALS
 from framework.distributed.topology import Topology
 from framework.errors import Failure, Interrupted
@@ -26,7 +26,7 @@ from framework.launchers.processes.mailbox import Mailbox
 from framework.launchers.processes.prefork import PreforkedWorker
 from framework.records.result import Result
 from framework.records.status import last_known_update
-from framework.run.worker import TEARDOWN_SECONDS
+from framework.run.deadline import TEARDOWN_SECONDS
 from framework.utils.imports import import_path
 
 _POLL_SECONDS = 0.05
@@ -90,8 +90,10 @@ class WorkerGroup:
     def wait(self, meanwhile: Callable[[], None] = lambda: None) -> Result:
         """Until every worker has ended. Return the result, or raise the first failure."""
         deadline = float("inf")
-        while None in (codes := [process.poll() for process in self._processes]) and time.monotonic() < deadline:
+        while None in (codes := [process.poll() for process in self._processes]):
             outcomes = self._outcomes()
+            if self._only_frozen_remain(outcomes) or (time.monotonic() > deadline and not self._is_rescuing(codes)):
+                break
             if all("failure" in outcome for outcome in outcomes):
                 deadline = min(deadline, time.monotonic() + _FAILED_EXIT_SECONDS)
             elif any(codes) or any(code == 0 and not outcome for code, outcome in zip(codes, outcomes, strict=True)):
@@ -107,6 +109,18 @@ class WorkerGroup:
 
     def _outcomes(self) -> list[dict[str, Any]]:
         return [self._mailbox.read("outcome", local_rank) for local_rank in range(self._size)]
+
+    def _is_rescuing(self, codes: list[int | None]) -> bool:
+        asked = (self._mailbox.read("deadline", slot).get("at", 0) for slot, code in enumerate(codes) if code is None)
+        return any(time.monotonic() < moment + 2 for moment in asked)
+
+    def _only_frozen_remain(self, outcomes: list[dict[str, Any]]) -> bool:
+        """The others have named it, and it has given no sign that it knows."""
+        lost = {own["rank"] for outcome in outcomes if (own := outcome.get("failure")) and is_silence(own["message"])}
+        unheard = [slot for slot, outcome in enumerate(outcomes) if not outcome]
+        return bool(unheard) and all(
+            self._topologies[slot].rank in lost and not self._mailbox.read("deadline", slot) for slot in unheard
+        )
 
     def _cause(self, outcomes: list[dict[str, Any]], codes: list[int | None]) -> BaseException:
         if self._cut_short:

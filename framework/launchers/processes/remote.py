@@ -20,7 +20,7 @@ from framework.errors import Failure, Interrupted, SettingError
 from framework.launchers.processes.mailbox import Mailbox
 from framework.records.result import Result
 from framework.records.status import last_known_update
-from framework.run.worker import TEARDOWN_SECONDS
+from framework.run.deadline import TEARDOWN_SECONDS
 from framework.utils.console import log
 
 _POLL_SECONDS = 0.1

@@ -44,6 +44,7 @@ class _Worker:
                     Topology(**assignment["topology"]),
                     RendezvousAddress(**assignment["rendezvous"]),
                     self._report,
+                    self._ask_for_time,
                 )
         except BaseException as error:
             rank = self._mailbox.read("assignment", self._local_rank).get("topology", {}).get("rank", self._local_rank)
@@ -72,6 +73,10 @@ class _Worker:
         elif self._local_rank == 0:
             show_error(failure.as_error())
             shutil.rmtree(self._mailbox.folder, ignore_errors=True)
+
+    def _ask_for_time(self, seconds: float) -> None:
+        if not self._is_orphan():
+            self._mailbox.write("deadline", self._local_rank, {"at": time.monotonic() + seconds})
 
     def _is_orphan(self) -> bool:
         return os.getppid() != self._launcher_pid

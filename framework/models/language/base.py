@@ -13,6 +13,7 @@ from framework.models import transformers_zoo
 from framework.models.language.decoding import Decoder, Row, checkpoint_defaults, round_size, set_defaults
 from framework.models.language.packing import Layout, prepare_packing
 from framework.models.language.token_loss import token_loss
+from framework.models.pretrained.stored_weights import note_stored_weights
 from framework.utils.console import EVERY_RANK, log
 from framework.utils.files import MODEL_FILE
 
@@ -42,7 +43,12 @@ class LanguageModel(nn.Module):
         given = transformers_zoo.derived_config(name, config, {"model_type": self._new_type, **tokens})
         if given.is_encoder_decoder and getattr(given, "decoder_start_token_id", None) is None:
             given.decoder_start_token_id = pad_id
-        self.network = transformers_zoo.build(self._class_name(), name, given, pretrained, getattr(torch, dtype))
+        is_read_later = bool(name and pretrained) and torch.get_default_device().type == "meta"
+        self.network = transformers_zoo.build(
+            self._class_name(), name, given, pretrained and not is_read_later, getattr(torch, dtype)
+        )
+        if name and is_read_later:
+            note_stored_weights(self.network, name)
         transformers_zoo.check_vocabulary(self.network, vocab_size)
         if generation_defaults is None:
             generation_defaults = checkpoint_defaults(self.network)

@@ -74,11 +74,19 @@ class Callbacks:
         self.state.stepping = optimizer
         self.call("before_step")
 
+    @property
+    def own_vote(self) -> bool:
+        return self._may_stop and self.state._stop_requested
+
+    @property
+    def keep_own_state(self) -> bool:
+        """Whether a callback of the user's has a state."""
+        stateful = (type(item) for item in self._callbacks.values() if hasattr(item, "state_dict"))
+        return any(not kind.__module__.startswith("framework.") for kind in stateful)
+
     def want_stop(self) -> bool:
         """Ranks vote, so that the stop falls on the same update at any world size. It costs no wait for the device."""
-        if not self._may_stop:
-            return False
-        return any(self.state._coordinator.gather("callbacks' vote to stop", self.state._stop_requested))
+        return self._may_stop and any(self.state._coordinator.gather("callbacks' vote to stop", self.own_vote))
 
     def state_dict(self) -> dict[str, Any]:
         return {name: item.state_dict() for name, item in self._callbacks.items() if hasattr(item, "state_dict")}

@@ -39,9 +39,10 @@ class EMA:
 
     def after_update(self, run: RunState) -> None:
         current = run.model.state_dict()
-        kinds: dict[type, list[tuple[Tensor, Tensor]]] = {}  # Sharded tensors cannot be in one list with whole ones.
+        kinds: dict[Any, list[tuple[Tensor, Tensor]]] = {}  # One list takes only tensors that lie on one mesh.
         for name, average in self._averages.items():
-            kinds.setdefault(type(average), []).append((average, current[name].to(average.dtype)))
+            kind = type(average), getattr(average, "device_mesh", None)
+            kinds.setdefault(kind, []).append((average, current[name].to(average.dtype)))
         for pairs in kinds.values():
             torch._foreach_lerp_([average for average, _ in pairs], [own for _, own in pairs], 1 - self._decay)
 

@@ -45,6 +45,11 @@ class TrackedRun:
         return self.home / "run.json"
 
     @property
+    def complete(self) -> Path:
+        """It exists once the tracker has all of a finished run."""
+        return self.home / "complete"
+
+    @property
     def sweep(self) -> Path | None:
         trials = self.folder.root.parent
         return trials.parent if trials.name == "trials" and (trials.parent / SWEEP_FILE).exists() else None

@@ -57,7 +57,9 @@ class _Uploader:
         for media in Outbox(self._run.folder, self._run.tracker).drain():
             client.add_media(media)
         if is_last:
-            client.end(self._run.ending())
+            client.end(ending := self._run.ending())
+            if ending.state == "finished":
+                self._run.complete.touch()
 
     def _tell(self, error: Exception) -> None:
         print(redact("".join(traceback.format_exception(error, chain=False))), file=sys.stderr, flush=True)
@@ -99,6 +101,7 @@ def main(tracker: str, save_dir: str, parent: str) -> None:
     threading.Thread(target=_watch, args=(int(parent), has_ended := threading.Event()), daemon=True).start()
     run.home.mkdir(parents=True, exist_ok=True)
     with FileLock(run.home / "lock"):  # The uploader of a killed start may still be at work.
+        run.complete.unlink(missing_ok=True)
         _Uploader(run, lambda: _client_for(run, options), problems).follow(has_ended)
 
 

@@ -387,3 +387,25 @@ class Loading(nn.Linear):
     def __init__(self):
         super().__init__(8, 3)
         self.load_state_dict({"weight": torch.ones(3, 8, device="cpu"), "bias": torch.ones(3, device="cpu")})
+
+
+class Stack(nn.Module):
+    """Two layers that tensor parallelism can split. With `scaled`, a whole one lies between them."""
+
+    def __init__(self, num_classes, scaled=False):
+        super().__init__()
+        self.up, self.down = nn.Linear(8, 16), nn.Linear(16, num_classes)
+        self.gain = nn.Parameter(torch.ones(1)) if scaled else 1
+
+    def forward(self, batch):
+        return {"scores": self.down(self.up(batch["x"]).tanh() * self.gain)}
+
+
+class EpochDecay:
+    """Its change to the run would show if it were made twice, or not at all."""
+
+    def on_start(self, run):
+        run.model.register_forward_hook(lambda model, *_: strike("forward", run.update) if model.training else None)
+
+    def on_epoch_start(self, run):
+        run.optimizer.param_groups[0]["lr"] *= 0.9

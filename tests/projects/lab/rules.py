@@ -4,7 +4,7 @@ import os
 import random
 
 import torch
-from lab.faults import record
+from lab.faults import record, strike
 from torch import nn
 
 import framework
@@ -109,3 +109,12 @@ class Epochs:
 
     def load_state_dict(self, state):
         self.calls = state["calls"]
+
+
+class TwoSteps:
+    def update(self, step):
+        step.backward()
+        step.apply()
+        strike("second step", step.number)
+        step.backward()
+        step.apply()
