@@ -1,5 +1,6 @@
 """How the ranks are laid out: replicas, each sharded over some ranks, each of which splits its layers over more."""
 
+import itertools
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -11,6 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from framework.errors import SettingError, abridge
 
 _NAMES = ("replica", "shard", "tensor")
+_MESHES = itertools.count()
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,10 @@ def build_meshes(device_type: str, replicas: int, tensor_parallel: int, timeout:
     names = tuple(name for name, size in zip(_NAMES, ranks.shape, strict=True) if size > 1 or name == "shard")
     ranks = ranks.view([size for name, size in zip(_NAMES, ranks.shape, strict=True) if name in names])
     groups = [group_of(ranks.movedim(axis, -1).reshape(-1, size)) for axis, size in enumerate(ranks.shape)]
+    # DTensor's caches would give an earlier run's mesh for an equal one, and with it groups that no longer exist.
+    number = next(_MESHES)
+    names = tuple(f"{name}{number}" for name in names)
     whole = DeviceMesh.from_group(groups, device_type, ranks, mesh_dim_names=names)
     if tensor_parallel == 1:
         return Meshes(whole, whole, None, None)
-    return Meshes(whole, whole[names[:-1]], whole["tensor"], data_group)
+    return Meshes(whole, whole[names[:-1]], whole[names[-1]], data_group)

@@ -43,9 +43,8 @@ def run_worker(
         )
     settings = config.settings
     timeout = settings.distributed.timeout
-    limits = Limits(
-        settings.distributed.heartbeat_timeout, timeout, (rendezvous and rendezvous.arrival_timeout) or timeout
-    )
+    arrival = (rendezvous and rendezvous.arrival_timeout) or timeout
+    limits = Limits(settings.distributed.heartbeat_timeout, timeout, arrival, topology.world_size)
     with (
         screen_output(is_main_process=topology.rank == 0 and not config.quiet),
         room_for_connections(topology.world_size),

@@ -39,7 +39,7 @@ def assert_goes_on_from(update, start, train, run, reference, *words):
     lab_command(start, run, *words, program=train).expect(0)
     assert runs.events(run, "start")[-1]["update"] in update
     assert runs.gap(run, reference) == 0
-    assert runs.history(run) == [pytest.approx(row, rel=1e-5) for row in runs.history(reference)]
+    runs.assert_same_history(run, reference)
 
 
 @pytest.mark.slow

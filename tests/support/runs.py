@@ -1,6 +1,7 @@
 """Reading what a run of the lab project wrote."""
 
 import json
+import math
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -67,6 +68,19 @@ def json_lines(path):
 
 def history(folder):
     return json_lines(Path(folder) / "metrics.jsonl")
+
+
+def assert_same_history(folder, reference, tolerance=1e-5):
+    ours, theirs = history(folder), history(reference)
+    assert [(row["update"], row["split"], *row) for row in ours] == [
+        (row["update"], row["split"], *row) for row in theirs
+    ]
+    for row, expected in zip(ours, theirs, strict=True):
+        numbers = [name for name in row if isinstance(row[name], float)]
+        assert all(math.isclose(row[name], expected[name], rel_tol=tolerance, abs_tol=1e-6) for name in numbers), (
+            row,
+            expected,
+        )
 
 
 def checkpoints(folder):

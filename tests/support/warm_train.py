@@ -4,6 +4,7 @@ Each is a real process with a session, signals and an ordinary exit of its own. 
 """
 
 import ctypes
+import importlib
 import json
 import os
 import signal
@@ -19,15 +20,19 @@ from tests.support.processes import MARK, ROOT, TRAIN, new_mark, wait_until
 class WarmTrain:
     """Give it to `start` in place of the program. `prefix` is a command that enters a test host."""
 
-    def __init__(self, prefix):
+    def __init__(self, prefix, imports=()):
         self._server = subprocess.Popen(
-            [*prefix, sys.executable, "-m", __name__],
+            [*prefix, sys.executable, "-m", __name__, *imports],
             cwd=ROOT,
             env=os.environ | {MARK: new_mark()},
             stdin=subprocess.PIPE,
             text=True,
             start_new_session=True,
         )
+
+    @property
+    def pid(self):
+        return self._server.pid
 
     def __call__(self, words, folder, env, log):
         print(json.dumps([words, str(folder), env, str(log)]), file=self._server.stdin, flush=True)
@@ -75,6 +80,8 @@ def _serve():
         import framework.launchers.start  # noqa: F401
 
         import_training_libraries()
+        for module in sys.argv[1:]:
+            importlib.import_module(module)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     for line in sys.stdin:
         if os.fork() == 0:

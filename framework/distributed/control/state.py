@@ -13,6 +13,7 @@ from framework.errors import Failure, FailureKind, abridge
 Message = dict[str, Any]
 Delivery = Literal["all", "rank 0", "each"]  # Of a barrier's values. With "each", rank 0 gave one for each rank.
 Send = Callable[[Message, Iterable[int] | None], None]  # To these ranks, or to all.
+_BEATS_A_SECOND = 256
 
 
 @dataclass(frozen=True)
@@ -20,11 +21,12 @@ class Limits:
     heartbeat_timeout: float
     timeout: float
     arrival: float  # How long to wait for a rank to start.
+    ranks: int = 1
 
     @property
     def beat(self) -> float:
-        """Seconds between heartbeats."""
-        return min(1.0, self.heartbeat_timeout / 5)
+        """Seconds between heartbeats. Rank 0 reads them in the process that trains, so many ranks beat less often."""
+        return min(max(1.0, self.ranks / _BEATS_A_SECOND), self.heartbeat_timeout / 5)
 
 
 @dataclass

@@ -145,3 +145,16 @@ class Striker:
 
     def after_update(self, run):
         strike("train", run.update)
+
+
+class Clock:
+    """A witness for any batch. It slows the run down, so that a strike from outside can fall anywhere in it."""
+
+    may_stop = False
+
+    def on_start(self, run):
+        record("start", update=run.update)
+
+    def after_update(self, run):
+        record("update", update=run.update)
+        time.sleep(float(os.environ.get("LAB_PACE", "0")))

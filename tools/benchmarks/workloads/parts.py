@@ -1,6 +1,7 @@
 """The benchmarks' own project."""
 
 import os
+import re
 import resource
 import time
 from collections.abc import Mapping
@@ -73,3 +74,53 @@ class MeanUpdate:
                 self._began = now
             elif run.rank == 0:
                 (run.save_dir / "ms").write_text(str(1000 * (now - self._began) / (run.update - first)))
+
+
+class PeakAtStart:
+    """It ends the run, which is not to train."""
+
+    def on_start(self, run: framework.RunState) -> None:
+        peak = re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0]
+        (run.save_dir / f"peak-{run.rank}").write_text(str(int(peak) / 1024))
+        run.barrier("measured")
+        raise framework.LockstepError("measured")
+
+
+class RescueCost:
+    """Two runs differ by more than this cost, so the code is timed in place. The timers' own cost is included."""
+
+    may_stop = False
+
+    def on_start(self, run: framework.RunState) -> None:
+        from framework.distributed.backends.base import Backend
+        from framework.step.loss_tally import LossTally
+        from framework.training.rescue import Rescue
+
+        self._spent, self._began, self._ended, self._owners = 0.0, 0.0, 0.0, {}
+        for name in ("begin_update", "begin_change", "end_update"):
+            self._time(Rescue, name, 1)
+        self._time(LossTally, "finish_backward", 1)
+        self._time(Backend, "finish_backward", -1)  # The gradients' sum, which is inside the line above.
+
+    def after_update(self, run: framework.RunState) -> None:
+        self._ended = time.perf_counter()
+        if run.update == 3:
+            self._spent, self._began = 0.0, self._ended
+
+    def on_end(self, run: framework.RunState) -> None:
+        update, spent = ((seconds / (run.update - 3)) for seconds in (self._ended - self._began, self._spent))
+        kept = sum(tensor.nbytes for tensor in self._owners["begin_update"]._undo._copies)
+        model = sum(tensor.nbytes for tensor in run.model.state_dict().values())
+        if run.rank == 0:
+            figures = f"{1e3 * update:.2f} | {1e6 * spent:.0f} | {spent / update:.2%} | {kept:,} | {model:,}"
+            (run.save_dir / "cost").write_text(figures)
+
+    def _time(self, kind: type, name: str, sign: int) -> None:
+        method = getattr(kind, name)
+
+        def timed(owner: object, *arguments: object) -> None:
+            self._owners[name], began = owner, time.perf_counter()
+            method(owner, *arguments)
+            self._spent += sign * (time.perf_counter() - began)
+
+        setattr(kind, name, timed)

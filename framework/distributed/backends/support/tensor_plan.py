@@ -117,7 +117,7 @@ def _as_transformers_plans(model: nn.Module) -> Iterator[tuple[nn.Module, str]]:
 
 
 def _base_models(model: nn.Module) -> list[Any]:
-    return [part for part in model.modules() if hasattr(part, "from_pretrained") and part.base_model is part]
+    return [part for part in model.modules() if hasattr(part, "base_model_prefix") and part.base_model is part]
 
 
 def _head_counts(model: nn.Module, styles: Mapping[nn.Module, str]) -> Iterator[tuple[str, int]]:

@@ -2,4 +2,4 @@
 dataset: digits
 model: mlp
 callbacks: {clock: {_target_: workloads.parts.UpdateClock}}
-training: {max_updates: 1000000, checkpoint_interval: 10, device: cpu}
+training: {max_updates: 1000000, checkpoint_interval: null, device: cpu}
