@@ -21,7 +21,13 @@ REAL_WORK = [line for line in LINES if "real_work.py" in line]
 LANGUAGE_MODELS = [line for line in LINES if "language_models.py" in line]
 SERVING = [line for line in LINES if "serving.py" in line]
 TOOLS = {
-    "tools/chaos.py": (["--trials=3"], "3 of 3 trials passed"),
+    "tools/chaos.py": (
+        ["--faults=3", "--strikes=1", "--lanes=1"],
+        r"[34] faults struck in \d trials, of which 0 failed",
+    ),
+    "tools/benchmarks/coordinator.py": (["--seconds=3"], r"\| 1,024 \| [\d,]+ \|"),
+    "tools/benchmarks/rescue_cost.py": (["--scale=0.01", "--cases=1"], r"MLP on digits \| [\d.]+ \|"),
+    "tools/benchmarks/loading_memory.py": (["--width=64", "--layers=2", "--cases=1"], r"Into shards \| 2 \| -?\d+ "),
     "tools/benchmarks/annotations.py": (["2000"], r"each rank loads +[\d.]+ s .* adds \d+ MB"),
     "tools/benchmarks/batch_sampler.py": (["100000"], r"weighted +plan +[\d.]+ ms"),
     "tools/benchmarks/speed.py": (

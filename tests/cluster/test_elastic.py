@@ -1,5 +1,6 @@
 """Three elastic nodes on three hosts."""
 
+import random
 import signal
 import time
 
@@ -12,14 +13,17 @@ from tests.support.processes import wait_until
 pytestmark = pytest.mark.cluster
 
 HOSTS = ("login", "node1", "node2")  # Ranks follow the order of the names.
-ELASTIC = ["launcher=elastic", "launcher.max_nodes=3", "training.checkpoint_interval=4"]
-ELASTIC += ["callbacks.pace={_target_:lab.parts.Pace,seconds:0.4}"]
+ELASTIC = ["launcher=elastic", "launcher.max_nodes=3", "training.checkpoint_interval=null"]
+EMA = "callbacks.ema={_target_:framework.training.EMA,decay:0.9}"
+ELASTIC += ["callbacks.pace={_target_:lab.parts.Pace,seconds:0.25}"]
 
 
 class Job:
-    def __init__(self, cluster, start, run, fault=""):
+    def __init__(self, cluster, start, run, *words, fault=""):
         self.run = run
-        self._start = lambda host: lab_command(start, run, *ELASTIC, program=cluster.train_on(host), fault=fault)
+        self._start = lambda host: lab_command(
+            start, run, *ELASTIC, *words, program=cluster.train_on(host), fault=fault
+        )
         self.nodes = {host: self._start(host) for host in HOSTS}
 
     def await_world(self, size, update=0):
@@ -36,19 +40,19 @@ class Job:
             node.expect(0)
             node.assert_leaves_nothing()
         assert runs.gap(self.run, reference) < 1e-5
-        assert [(row["update"], row["split"]) for row in runs.history(self.run)] == [
-            (row["update"], row["split"]) for row in runs.history(reference)
-        ]
+        runs.assert_same_history(self.run, reference)
 
 
 @pytest.mark.parametrize("victim", HOSTS)
-def test_survivors_go_on_whichever_node_dies(cluster, start, tmp_path, one_process, victim):
-    job = Job(cluster, start, tmp_path / "run")
+def test_survivors_go_on_from_the_last_update_whichever_node_dies(cluster, start, tmp_path, victim):
+    job = Job(cluster, start, tmp_path / "run", EMA)
     job.await_world(3, update=6)
-    wait_until(lambda: any((job.run / "checkpoints").glob("update-*")))  # It is written in the background.
+    time.sleep(random.Random(victim).random())
     job.kill(victim)
-    assert job.await_world(2)["update"] > 4
-    job.assert_finishes_like(one_process)
+    resumed = job.await_world(2)["update"]
+    made = max(event["update"] for event in runs.events(job.run, "update") if event["world_size"] == 3)
+    assert resumed in (made, made + 1)
+    job.assert_finishes_like(runs.train(tmp_path / "unbroken", EMA).save_dir)
     assert all(f"on {victim} failed" in node.output for node in job.nodes.values())
 
 

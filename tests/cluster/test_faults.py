@@ -58,7 +58,7 @@ def test_a_fault_in_one_rank(cluster, start, tmp_path, action, first, phase):
         assert status["failure"]["update"] - {"training": 8, "evaluation": 20, "saving": 10}[phase] in (0, 1)
     if phase == "saving":
         runs.train(run, "training.max_updates=50")
-        assert runs.events(run, "start")[-1]["update"] == 5
+        assert runs.events(run, "start")[-1]["update"] == (5 if action == "raise" else 10)  # The survivor's.
 
 
 @pytest.mark.parametrize(("action", "rank"), [("KILL", 3), ("STOP", 0)])

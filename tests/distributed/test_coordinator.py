@@ -41,6 +41,23 @@ def test_a_barrier_releases_only_when_all_have_arrived():
     assert job.sent == [{"type": "release", "runs": [[0, 1], [1, 1], [2, 1], [3, 1]]}]
 
 
+def test_what_a_barrier_sends_to_a_rank_does_not_grow_with_the_ranks():
+    sent, ranks = [], range(1024)
+    state = JobState(1024, 8, LIMITS, lambda message, to: sent.append((message, list(to or ranks))), lambda: 7)
+    for rank in ranks:
+        state.join(rank, f"host{rank // 8}")
+    for to, values in (("all", {5: True}), ("rank 0", dict.fromkeys(ranks, "own")), ("each", {0: list(ranks)})):
+        for rank in ranks:
+            state.receive(rank, {"type": "arrive", "name": to, "value": values.get(rank, False), "to": to})
+    assert [message["runs"] for message, to in sent if 9 in to] == [
+        [[False, 5], [True, 1], [False, 1018]],
+        [],
+        [[9, 1]],
+    ]
+    assert Limits(60, 1, 1, ranks=1024).beat == 4
+    assert Limits(60, 1, 1, ranks=16_384).beat == 12
+
+
 def test_only_the_first_failure_counts():
     job = Job()
     job.state.receive(2, {"type": "fail", "failure": vars(Failure("error", 2, "host1", 7, "first"))})

@@ -33,7 +33,11 @@ def runner_of(line, page):
         return "ci"
     if page.name == "engines.md" or "engines.py" in line or "horovod" in line:
         return "engine"
-    if page.name == "clusters.md" or line.startswith(("python tools/", "lockstep verify")) or "--wait" in line:
+    if (
+        page.name in ("clusters.md", "large-models.md")
+        or line.startswith(("python tools/", "lockstep verify"))
+        or "--wait" in line
+    ):
         return "cluster"
     return "in process"
 

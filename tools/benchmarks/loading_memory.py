@@ -15,9 +15,9 @@ from tests.support import writers
 WORKLOADS = Path(__file__).parent / "workloads"
 FSDP = ["backend=fsdp", "backend.shard_modules=[LlamaDecoderLayer]"]
 SHARDED = [*FSDP, "training.meta_init=true"]
-CASES = [("Whole, then sharded", ranks, FSDP) for ranks in (2, 4)]
-CASES += [("Into shards", ranks, SHARDED) for ranks in (1, 2, 4)]
+CASES = [("Into shards", ranks, SHARDED) for ranks in (2, 1, 4)]
 CASES += [("Into shards, 2 x 2 with tensor parallelism", 4, [*SHARDED, "backend.tensor_parallel=2"])]
+CASES += [("Whole, then sharded", ranks, FSDP) for ranks in (2, 4)]
 
 
 def save_llama(folder: Path, width: int, layers: int) -> float:
@@ -50,7 +50,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--width", type=int, default=1024)
     parser.add_argument("--layers", type=int, default=24)
-    parser.add_argument("--cases", type=int, default=len(CASES), help="only the last so many")
+    parser.add_argument("--cases", type=int, default=len(CASES), help="only the first so many")
     options = parser.parse_args()
     os.environ["MALLOC_MMAP_THRESHOLD_"] = "131072"  # So that a freed tensor leaves the resident set.
     with tempfile.TemporaryDirectory() as name:
@@ -58,6 +58,6 @@ if __name__ == "__main__":
         save_llama(folder / "tiny", 16, 1)
         size, imports = save_llama(folder / "llama", options.width, options.layers), peak(folder, "tiny", 2, SHARDED)
         print(f"The model has {size:,.0f} MB. Above the {imports:,.0f} MB of a tiny model's rank:")
-        for case, ranks, words in CASES[-options.cases :]:
+        for case, ranks, words in CASES[: options.cases]:
             used = peak(folder, "llama", ranks, words) - imports
             print(f"| {case} | {ranks} | {used:,.0f} | {used / size:.2f} |", flush=True)

@@ -17,9 +17,10 @@ CASES = {
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--scale", type=float, default=1, help="of the number of updates")
+    parser.add_argument("--cases", type=int, default=len(CASES), help="only the first so many")
     options = parser.parse_args()
     print("| Workload | An update, ms | Keeping its state, µs | Share | Bytes kept | Bytes of the model |")
-    for name, (words, updates) in CASES.items():
+    for name, (words, updates) in list(CASES.items())[: options.cases]:
         with tempfile.TemporaryDirectory() as run:
             words = [
                 *words,
