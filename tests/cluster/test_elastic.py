@@ -15,12 +15,14 @@ pytestmark = pytest.mark.cluster
 HOSTS = ("login", "node1", "node2")  # Ranks follow the order of the names.
 ELASTIC = ["launcher=elastic", "launcher.max_nodes=3", "training.checkpoint_interval=null"]
 EMA = "callbacks.ema={_target_:framework.training.EMA,decay:0.9}"
-ELASTIC += ["callbacks.pace={_target_:lab.parts.Pace,seconds:0.25}"]
+ELASTIC += ["callbacks.pace={_target_:lab.parts.Pace,seconds:0.4}"]
 
 
 class Job:
     def __init__(self, cluster, start, run, *words, fault=""):
         self.run = run
+        for train in [cluster.train_on(host) for host in HOSTS]:  # So that no node comes seconds after the others.
+            start(*train, "--help").expect(0)
         self._start = lambda host: lab_command(
             start, run, *ELASTIC, *words, program=cluster.train_on(host), fault=fault
         )

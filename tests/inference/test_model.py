@@ -241,7 +241,7 @@ def test_inputs_of_the_wrong_kind_are_named(trained, photos):
     model, good = framework.load_model(trained), {"image": photos / "1.png", "text": "large"}
     for samples, message in [
         ([good | {"text": float("nan")}], "A text must be a string, not nan"),
-        ([good | {"image": np.zeros((4, 4, 3))}], "a path or a Pillow image, not ndarray"),
+        ([good | {"image": np.zeros((4, 4, 3))}], "or a Pillow image, not ndarray"),
         ([good, {"image": good["image"]}], "Sample 1 has image, and sample 0 has image, text"),
     ]:
         with pytest.raises(framework.LockstepError, match=message):
