@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import safetensors.torch
-import torch
 from torch import Tensor
 
+from framework.checkpoint import streamed
 from framework.checkpoint.extra_state import extras_of, pack
-from framework.checkpoint.format import SavedState
+from framework.checkpoint.format import SavedState, shape_of
 from framework.checkpoint.weights import LOSS_WEIGHTS, below
 from framework.utils.files import FORMAT_VERSION, MODEL_FILE, RunFolder, replacing, write_text
 
@@ -18,16 +18,17 @@ from framework.utils.files import FORMAT_VERSION, MODEL_FILE, RunFolder, replaci
 def export_model(checkpoint: Path, folder: RunFolder, description: Mapping[str, Any]) -> None:
     """Write `model/` from a checkpoint. One rank does it alone, so no backend has to gather anything."""
     saved = SavedState(checkpoint, trusted=True)
-    state = saved.read(saved.metadata["evaluated"], lambda _: None)
     for part, path in (("losses", folder.model / LOSS_WEIGHTS), ("model", folder.weights)):
-        entries = below(state, part)
-        tensors = {name: value for name, value in entries.items() if torch.is_tensor(value)}
-        tensors = {name: value.to_dense().contiguous() for name, value in tensors.items()}
+        entries = below(saved.metadata["evaluated"], part)
+        tensors = {name: value for name, value in entries.items() if shape_of(value) is not None}
         if extras := {name: value for name, value in entries.items() if name not in tensors}:
-            inner, metadata = pack(extras)
+            inner, metadata = pack(saved.read(extras, lambda _: None))
             save_tensors(inner, extras_of(path), metadata)
-        if tensors or part == "model":
-            save_tensors(tensors, path)
+        if sum(map(streamed.size_of, tensors.values())) > streamed.BYTES_AT_ONCE:
+            streamed.stream_tensors(saved, tensors, path)
+        elif tensors or part == "model":
+            whole = saved.read(tensors, lambda _: None)
+            save_tensors({name: value.to_dense().contiguous() for name, value in whole.items()}, path)
     update = saved.metadata["progress"]["update"]
     content = {"format_version": FORMAT_VERSION, "update": update, **description}
     write_text(folder.model / MODEL_FILE, json.dumps(content, indent=2) + "\n")  # An argument may be infinite.

@@ -25,6 +25,7 @@ class Config(BaseModel):
     quiet: bool = False  # Nothing goes to the screen.
     diagnoses: bool = False  # The workers run `lockstep doctor`, and train nothing.
     inspects: int = 0  # For `lockstep inspect`: the samples to show of each split.
+    trusts_checkpoints: bool = True  # Whether an evaluation may unpickle those of its own run.
     pruner: dict[str, Any] | None = None  # For a sweep's trial: a component that says when to give it up.
     project_copies: list[str] | None = None  # For workers on machines that may not have `env.user_dir`.
 

@@ -30,7 +30,7 @@ def config_for(folder: RunFolder, split: str, trust: bool) -> Config:
     if not trust and (foreign := sorted(set(_foreign_code(read_yaml(folder.config).content)))):
         raise ConfigError(f"The run's config names other code: {abridge(foreign, 3)}. To run that, add --trust.")
     overrides = ["run_type=predict", f"prediction.split={split}", "prediction.format=jsonl", *_ON_THIS_MACHINE]
-    return compose(folder.config, overrides).model_copy(update={"quiet": True})
+    return compose(folder.config, overrides).model_copy(update={"quiet": True, "trusts_checkpoints": trust})
 
 
 def predictions_file(config: Config) -> Path:

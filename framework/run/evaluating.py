@@ -45,7 +45,7 @@ def evaluate(job: Job) -> Result:
     job.log_to(output)
     backend = job.start_backend(world)
     distribute(train_module, backend, settings.training, settings.run_type)
-    _load(job, train_module, Path(plan.source), backend.world.device, plan.is_own)
+    _load(job, train_module, Path(plan.source), backend.world.device, plan.is_own and config.trusts_checkpoints)
     batching = settings.training
     if predicting and data.may_reorder and any("id" not in keys for keys in data.keys[split].values()):
         batching = batching.model_copy(update={"micro_batch_size": 1})  # Only then is each row's sample known.

@@ -5,7 +5,7 @@ import pytest
 from tests.support import runs, writers
 from tests.support.ranks import assert_finished, run_jobs
 
-pytestmark = [pytest.mark.ranks, pytest.mark.timeout(500)]
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("layouts"), pytest.mark.timeout(500)]
 
 LAYERS = ["backend=fsdp", "backend.shard_modules=['network.model.layers.*']"]
 SPLIT, COPIES = [*LAYERS, "backend.tensor_parallel=2"], [*LAYERS, "backend.replicas=2"]

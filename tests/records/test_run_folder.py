@@ -250,3 +250,12 @@ def test_a_checkpoint_that_is_named_directly_is_checked(tmp_path):
     manifest.write_text(manifest.read_text().replace('"format_version": 1', '"format_version": 99'))
     with pytest.raises(framework.DataError, match="Upgrade Lockstep"):
         runs.train(tmp_path / "second", f"checkpoint.init_from={checkpoint}")
+
+
+@pytest.mark.parametrize("model", ["{_target_:lab.parts.Net,norm:true}", "{_target_:lab.parts.Awkward}"])
+def test_a_model_that_is_written_in_parts_is_the_one_that_the_library_writes(model, monkeypatch):
+    words = [f"model={model}", "training.max_updates=2"]
+    runs.train("whole", *words)
+    monkeypatch.setattr("framework.checkpoint.streamed.BYTES_AT_ONCE", 100)
+    runs.train("parts", *words)
+    torch.testing.assert_close(runs.weights("parts"), runs.weights("whole"), rtol=0, atol=0)

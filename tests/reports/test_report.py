@@ -1,13 +1,17 @@
 """`lockstep report`, and the targets and losses of prediction files."""
 
+import json
+import os
 import shutil
 from html.parser import HTMLParser
 from pathlib import Path
 
 import pytest
+import torch
 from sklearn.metrics import precision_recall_fscore_support
 
 import framework
+from framework.checkpoint.store import checksum
 from framework.cli import lockstep
 from framework.reports.charts import Series, line_chart
 from tests.support import multimodal, runs, tables
@@ -128,3 +132,20 @@ def test_one_logit_is_two_classes():
     positives = sum(row["target"] == 1 for row in written)
     table = page.after("F1", 10)
     assert table[table.index("1") :][1:4:2] == [str(positives), f"{1 - missed / positives:.3f}"]
+
+
+class Trap:
+    def __reduce__(self):
+        return os.mkdir, ("sprung",)
+
+
+def test_a_strangers_checkpoint_is_not_unpickled():
+    framework.train("digits", ["training.max_updates=1", "env.save_dir=run", "loggers=null"])
+    shutil.rmtree("run/model")
+    (checkpoint,) = Path("run/checkpoints").iterdir()
+    torch.save(torch.load(checkpoint / "state.pt", weights_only=False) | {"rates": Trap()}, checkpoint / "state.pt")
+    manifest = json.loads((checkpoint / "manifest.json").read_text())
+    manifest["files"]["state.pt"] = checksum(checkpoint / "state.pt")
+    (checkpoint / "manifest.json").write_text(json.dumps(manifest))
+    assert "Worst samples" in report("run").texts
+    assert not Path("sprung").exists()
