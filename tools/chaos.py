@@ -122,7 +122,7 @@ class Lane:
         shutil.rmtree(scratch := self._folder / "attempt", ignore_errors=True)
         words = [*job.words(self._shared / "data", is_reference), f"env.save_dir={run}"]
         env = {"LAB_EVENTS": runs.events_folder(scratch / "run"), "LAB_PACE": pace, "TMPDIR": scratch}
-        env["LOCKSTEP_DATA_DIR"] = self._folder / "cache"
+        env |= {"LOCKSTEP_DATA_DIR": self._folder / "cache", "LAB_QUICK_EXIT": 1}
         self._nodes = [Command([self._train, *words], scratch, env) for _ in range(1 if is_reference else job.nodes)]
         return scratch / "run"
 

@@ -57,6 +57,7 @@ class _Axis:
 
     def __init__(self, values: Sequence[float], start: float, end: float, may_be_log: bool) -> None:
         self._is_log = may_be_log and min(values) > 0 and max(values) > 30 * min(values)
+        self._is_whole = all(isinstance(value, int) for value in values)
         low, high = self._scaled(min(values)), self._scaled(max(values))
         margin = 0.04 * (high - low if high - low > 1e-9 * abs(high) else abs(high) or 1)
         self._low, self._high, self._start, self._end = low - margin, high + margin, start, end
@@ -69,7 +70,7 @@ class _Axis:
         rough = (self._high - self._low) / 5
         unit = 10.0 ** math.floor(math.log10(rough))
         step = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= rough)
-        step = max(1, round(step)) if self._is_log else step
+        step = max(1, round(step)) if self._is_log or self._is_whole else step
         marks = [n * step for n in range(math.ceil(self._low / step), math.floor(self._high / step) + 1)]
         return [Tick(self.place(value), f"{value:.6g}") for value in (10.0**n if self._is_log else n for n in marks)]
 

@@ -112,4 +112,8 @@ def _become_command(words, folder, env, log):
 
 if __name__ == "__main__":
     _serve()
-    sys.exit(train.main())
+    code = train.main()  # A forked worker never returns from here, and ends as Python does.
+    if os.environ.get("LAB_QUICK_EXIT"):  # Unloading torch takes as long as a short run.
+        sys.stdout.flush()
+        os._exit(code)
+    sys.exit(code)
