@@ -31,4 +31,6 @@ class ClosureRunner(StepRunner):
 
         self.on_step()
         self.backend.step(lambda: item.optimizer.step(closure))  # type: ignore[arg-type]
+        if self.tally:
+            self.tally.keep_first_call()
         return calls[0] if calls else []

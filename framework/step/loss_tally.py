@@ -1,32 +1,63 @@
 """An update's losses over all ranks, known to each. A survivor has no other way to the losses of a rank that died."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from framework.distributed.backends.base import Backend
 from framework.step.loss_log import LossTotals
 
+_SUM, _COUNT = "sum ", "count "
+
 
 class LossTally:
-    """They travel with the gradients, as fp32."""
+    """They travel with the gradients, as fp32.
+
+    A model may report a loss for some micro-batches only, so the ranks first agree on a place for each key.
+    """
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self._calls: list[tuple[list[str], list[str], list[float]]] = []
+        self._places: dict[str, int] = {}  # Of each key's value. The next number says whether a rank had the key.
+        self._calls: list[dict[str, float]] = []
 
-    def finish_backward(
-        self, sums: Sequence[Mapping[str, Any]], counts: Sequence[Mapping[str, Any]], names: Collection[str]
-    ) -> None:
-        """`counts` has an entry for each real micro-batch. `sums` has the fillers' too, so each rank knows the keys."""
-        backend, keys, real = self._backend, list(sums[0]), sums[: len(counts)]
-        numbers = [sum([float(own[name]) for own in counts]) for name in names]
-        numbers += [sum([own[key].item() for own in real if key in own]) for key in keys]
-        backend._tally = numbers[: backend._tally_size]
+    def finish_backward(self, sums: Sequence[Mapping[str, Any]], counts: Sequence[Mapping[str, Any]]) -> None:
+        """`counts` has an entry for each real micro-batch. `sums` ends with the fillers'."""
+        backend, own = self._backend, _total(sums[: len(counts)], _SUM) | _total(counts, _COUNT)
+        unplaced = {key: value for key, value in own.items() if key not in self._places}
+        numbers = [float(bool(unplaced))]
+        for key in self._places:
+            numbers += (own[key], 1.0) if key in own else (0.0, 0.0)
+        backend._tally = numbers
         backend.finish_backward()  # On a GPU, reading the sums makes the host wait until the gradients' are whole too.
-        self._calls.append((list(names), keys, backend._tally))
+        summed = backend._tally
+        totals = {key: summed[place] for key, place in self._places.items() if summed[place + 1]}
+        self._calls.append(totals | self._place(unplaced) if summed[0] else totals)
+
+    def keep_first_call(self) -> None:
+        del self._calls[1:]
 
     def add_to(self, totals: LossTotals) -> None:
         """Once the update is complete."""
-        for names, keys, numbers in self._calls:
-            totals.add(dict(zip(keys, numbers[len(names) :], strict=False)), dict(zip(names, numbers, strict=False)))
+        for call in self._calls:
+            totals.add(_of_kind(call, _SUM), _of_kind(call, _COUNT))
         self._calls.clear()
+
+    def _place(self, unplaced: dict[str, float]) -> dict[str, float]:
+        """Sum new keys through the coordinator. Those that find no room take this way in every update."""
+        coordinator = self._backend.world.coordinator
+        totals = coordinator.deal("new losses", unplaced, lambda everyone: [_total(everyone)] * len(everyone))
+        places = range(1 + 2 * len(self._places), self._backend._tally_size - 1, 2)
+        self._places.update(zip(totals, places, strict=False))
+        return totals
+
+
+def _total(mappings: Iterable[Mapping[str, Any]], kind: str = "") -> dict[str, float]:
+    totals: dict[str, float] = {}
+    for mapping in mappings:
+        for key, value in mapping.items():
+            totals[kind + key] = totals.get(kind + key, 0.0) + float(value)
+    return totals
+
+
+def _of_kind(totals: Mapping[str, float], kind: str) -> dict[str, float]:
+    return {key.removeprefix(kind): value for key, value in totals.items() if key.startswith(kind)}

@@ -73,7 +73,7 @@ class StepRunner:
         with self._first_pass(update, micro_batches, batches, scales):
             sums = self._accumulate(update, micro_batches, batches, scales)
         if self.tally:
-            self.tally.finish_backward(sums, counts, names)
+            self.tally.finish_backward(sums, counts)
         else:
             self.backend.finish_backward()
         return [

@@ -21,6 +21,8 @@ JOB += ["training.drop_last=true", "training.max_updates=24", "training.evaluati
 JOB += ["callbacks.ema={_target_:framework.training.EMA,decay:0.9}", "callbacks.epochs={_target_:lab.parts.EpochDecay}"]
 JOB += ["training.checkpoint_interval=null", "distributed.heartbeat_timeout=3"]
 BUCKETS = ["backend=ddp", "backend.bucket_mb=0.0001"]
+BRANCHING = ["model={_target_:lab.parts.Branching}", "losses.own={_target_:framework.losses.ModelLoss,weight:0.01}"]
+LBFGS = ["optimizer={_target_:torch.optim.LBFGS,lr:0.1,max_iter:3}"]
 
 
 @pytest.fixture(scope="module")
@@ -59,6 +61,16 @@ def test_only_the_update_in_flight_is_made_again(start, train, tmp_path, words):
         assert command.output.splitlines()[-1].startswith(f"Error: rank {fault.split(':')[1]} on ")
         command.assert_leaves_nothing()
         assert_goes_on_from(update, start, train, run, reference, *words)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("more", [[], BUCKETS, LBFGS], ids=["at once", "buckets", "closure"])
+def test_the_log_is_rescued_where_only_some_micro_batches_report_a_loss(start, train, tmp_path, more):
+    words = [*BRANCHING, "launcher.nproc_per_node=2", "training.max_updates=14", *more]
+    reference, run = unbroken(start, train, tmp_path / "unbroken", *words), tmp_path / "run"
+    lab_command(start, run, *words, program=train, fault="KILL:0:train:7").expect(1, deadline=40)
+    assert_goes_on_from([7], start, train, run, reference, *words)
+    assert "loss/own/rare" in runs.history(run)[0]
 
 
 @pytest.mark.slow
