@@ -14,6 +14,9 @@ QWEN += "num_key_value_heads:2,tie_word_embeddings:true}"
 STACK = ["model={_target_:lab.parts.Stack}", "training.max_updates=4", "training.clip_norm=0.1"]
 OWN = [*STACK, "backend=fsdp", "backend.tensor_parallel=2"]
 PLAN = "backend.tensor_plan={up:colwise,down:rowwise}"
+ATTENDING = ["model={_target_:lab.parts.Attending}", "training.max_updates=4"]
+HEADS = [*ATTENDING, *OWN[-2:], "backend.tensor_plan={query:colwise,value:colwise,out:rowwise}"]
+GATHERED = "backend.tensor_plan={query:colwise_gather_output,value:colwise_gather_output,out:rowwise_split_input}"
 
 
 def writer(folder):
@@ -53,12 +56,17 @@ def lab(tmp_path_factory):
         "world": [*llama, *LAYERS, "backend.tensor_parallel=3"],
         "no plan": OWN,
         "wrong plan": [*OWN, PLAN, "model.scaled=true"],
+        "attending": [*HEADS, "backend.shard_modules=[query,out]"],
+        "gathered": [*HEADS, "model.flaw='head count'", GATHERED],
+        "bf16": [*HEADS, "training.precision=bf16"],
+        **{flaw: [*HEADS, f"model.flaw='{flaw}'"] for flaw in ("head count", "fused", "fixed shape", "random")},
         "killed": [*OWN, PLAN, "fault=raise:3:train:2"],
     }
     outcomes = run_jobs(folder, 4, jobs)
     for name, words in (("llama", llama), ("qwen", qwen)):
         runs.train(folder / f"one-{name}", *words[1:], config="digits")
     runs.train(folder / "one-own", *STACK)
+    runs.train(folder / "one-attending", *ATTENDING)
     return folder, outcomes
 
 
@@ -74,6 +82,12 @@ def test_a_layout_gives_one_processs_result_and_continues_anothers_checkpoint(la
     assert {key: found[key] for key in expected} == pytest.approx(expected, rel=1e-5)
 
 
+def test_a_users_plan_for_attention_passes_its_check_where_it_fits(lab):
+    folder, outcomes = lab
+    assert_finished([rank for name in ("attending", "gathered", "bf16", "random") for rank in outcomes[name]])
+    assert max(runs.gap(folder / name, folder / "one-attending") for name in ("attending", "gathered")) < 1e-5
+
+
 def test_exported_weights_load_into_split_layers(lab):
     folder, outcomes = lab
     assert outcomes["tested"][0]["result"]["val"] == pytest.approx(runs.result(folder / "copies")["val"], rel=1e-5)
@@ -86,6 +100,9 @@ def test_exported_weights_load_into_split_layers(lab):
         ("world", "is 3, and does not divide 4 workers. These would: 1, 2, 4."),
         ("no plan", "the model has no plan of its own"),
         ("wrong plan", "different gradients for gain"),
+        ("head count", "out gets other values than on one process"),
+        ("fused", "out gets other values than on one process"),
+        ("fixed shape", "the model runs whole, but split it raises"),
     ],
 )
 def test_a_layout_that_does_not_fit_is_refused(lab, name, words):

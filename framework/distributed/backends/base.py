@@ -77,6 +77,7 @@ class Backend:
 
     _tally_size = 0  # Above 0, each rank holds the whole state, and `finish_backward` sums `_tally` with the gradients.
     _tally: list[float] = []  # noqa: RUF012
+    _model_check: Callable[[Callable[[], object]], None] | None = None  # Gets a forward pass, before the first update.
     _train_module: nn.Module | None = None
     _summed_at_once: Sequence[Tensor] = ()  # The parameters whose gradients `finish_backward` sums.
     _phase = "default"

@@ -82,6 +82,7 @@ class FSDP(ProcessGroupBackend):
         assert self._meshes
         mesh, split = self._meshes.data, self._meshes.tensor
         plan = self._plan = TensorPlan(train_module.get_submodule("model"), self._given_plan, split) if split else None
+        self._model_check = plan.check if plan else None
         visited: set[nn.Module] = set()
 
         def shard(module: nn.Module) -> None:
@@ -134,7 +135,7 @@ class FSDP(ProcessGroupBackend):
         # DTensor's caches keep the mesh for good, and newer meshes keep their group, with its sockets. There is no
         # public way to let go of it, so this does nothing where the attribute is absent.
         getattr(self._meshes and self._meshes.whole, "_pg_registry", {}).clear()
-        self._used = self._meshes = self._plan = self.saving_group = None
+        self._used = self._meshes = self._plan = self._model_check = self.saving_group = None
         super().teardown(failed)
 
     def _units(self, train_module: nn.Module) -> dict[nn.Module, str]:

@@ -401,6 +401,24 @@ class Stack(nn.Module):
         return {"scores": self.down(self.up(batch["x"]).tanh() * self.gain)}
 
 
+class Attending(nn.Module):
+    """Attention over four pairs of features. Each `flaw` is right on one process, and wrong on a part of the heads."""
+
+    def __init__(self, num_classes, flaw=None):
+        super().__init__()
+        self.query, self.value, self.out = nn.Linear(2, 16), nn.Linear(2, 16), nn.Linear(16, num_classes)
+        self.flaw = flaw
+
+    def forward(self, batch):
+        tokens = batch["x"].view(-1, 4, 2)
+        heads = {"head count": (4, -1), "fixed shape": (4, 4)}.get(self.flaw, (-1, 4))
+        query, value = (layer(tokens).unflatten(-1, heads).transpose(1, 2) for layer in (self.query, self.value))
+        if self.flaw == "fused":
+            query = torch.cat(query.chunk(2, 1)[::-1], 1)
+        mixed = nn.functional.scaled_dot_product_attention(query, query, value, dropout_p=0.5 * (self.flaw == "random"))
+        return {"scores": self.out(mixed.transpose(1, 2).flatten(2)).mean(1)}
+
+
 class EpochDecay:
     """Its change to the run would show if it were made twice, or not at all."""
 

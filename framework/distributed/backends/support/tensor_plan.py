@@ -14,6 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel, parallelize_module
 
+from framework.distributed.backends.support.plan_check import PlanCheck
 from framework.distributed.mesh import divisors
 from framework.errors import SettingError, abridge, suggest
 
@@ -38,6 +39,7 @@ class TensorPlan:
             raise SettingError(_KEY, f"the model has no plan of its own. {remedy}")
         self._check(model)
         self._is_checked = False
+        self.check = PlanCheck(self._styles, self._names, mesh.get_group()) if given else None
 
     def apply(self, module: nn.Module) -> None:
         """Every rank has the same values, so each keeps its own part, and none is sent."""
