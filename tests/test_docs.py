@@ -197,7 +197,6 @@ def test_the_tutorial_learns_and_shows_its_pictures(stand_ins, capsys):
 def test_the_shipping_tutorial_goes_from_photographs_to_a_served_model(stand_ins, start):
     page, port = ROOT / "docs" / "tutorial-ship.md", str(free_port())
     assert any(docs.write_if_file(text) for _, text in docs.blocks(page))
-    Image.open(min(Path("photos/red").iterdir())).convert("RGB").save("new.jpg")
     search, *reports, serve, ask, export, example = (
         shlex.split(line.replace("8000", port)) for line in docs.commands(page)
     )
@@ -208,10 +207,13 @@ def test_the_shipping_tutorial_goes_from_photographs_to_a_served_model(stand_ins
     assert Path("sweeps/photos/best/report.html").read_text().count("<img") == 6
     server = start(BIN / serve[0], *serve[1:])
     wait_until(lambda: "Serving" in server.output, explain=lambda: server.output)
-    served = json.loads(start(*ask, "--silent").expect(0))
-    exported = json.loads(start(sys.executable, *example[1:]).expect(0))
-    assert served["label"] == exported["label"] == "red"
-    assert served["scores"] == pytest.approx(exported["scores"], abs=1e-4)
+    # Where the example has to resize, Pillow's pixels differ from torchvision's by a grey level.
+    for size, tolerance in (((32, 32), 1e-4), ((40, 36), 2e-2)):
+        Image.open(min(Path("photos/red").iterdir())).convert("RGB").resize(size).save("new.jpg")
+        served = json.loads(start(*ask, "--silent").expect(0))
+        exported = json.loads(start(sys.executable, *example[1:]).expect(0))
+        assert served["label"] == exported["label"] == "red"
+        assert served["scores"] == pytest.approx(exported["scores"], abs=tolerance)
 
 
 def test_the_chat_tutorial_is_short():

@@ -44,4 +44,6 @@ class Elastic(Launcher):
         if has_finished(config, restarted=False):
             return show_finished(config)
         with closing(Rendezvous(config.folder.live, self._min_nodes, self._max_nodes, workers)) as rendezvous:
-            return take_part(config, rendezvous, workers, self._max_restarts, preforked)
+            result = take_part(config, rendezvous, workers, self._max_restarts, preforked)
+        rendezvous.remove()
+        return result

@@ -1,5 +1,6 @@
 """When an elastic job's next round begins, and with whom."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from time import monotonic
@@ -47,3 +48,16 @@ def test_nodes_that_race_agree_on_each_round(tmp_path):
             addresses.add(address)
     assert len(addresses) == 12
     assert not list((tmp_path / "elastic-nodes").iterdir())
+
+
+def test_the_last_node_of_a_finished_run_clears_up_after_a_lost_one_too(tmp_path):
+    first, last, lost = (Rendezvous(tmp_path, 1, 3, 1) for _ in range(3))
+    first.close()
+    lost.close()
+    lost._announce(None, None)
+    os.utime(tmp_path / "elastic-nodes" / lost._name, (0, 0))
+    first.remove()
+    assert last.next_round(lambda: True, None)
+    last.close()
+    last.remove()
+    assert not list(tmp_path.iterdir())

@@ -72,7 +72,8 @@ def test_several_targets_each_have_their_scale_and_scores():
     result = framework.train(None, [*HOUSES, "dataset.target=[price,share]"])["test"]
     assert min(result["r2/price"], result["r2/share"]) > 0.9
     assert result["rmse"] == pytest.approx((result["rmse/price"] + result["rmse/share"]) / 2)
-    assert predictions()[0].keys() == {"id", "prediction(price)", "prediction(share)", "scores"}
+    columns = {f"{kind}({name})" for kind in ("prediction", "target") for name in ("price", "share")}
+    assert predictions()[0].keys() == {"id", "scores", "loss", *columns}
 
 
 @pytest.mark.parametrize(

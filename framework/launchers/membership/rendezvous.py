@@ -107,6 +107,15 @@ class Rendezvous:
         with suppress(OSError):
             (self._nodes / self._name).unlink()
 
+    def remove(self) -> None:
+        """After `close`, once the run has finished, so that no node is on its way. The last to leave clears up."""
+        with suppress(OSError):
+            for name, node in self._sightings(lambda _: True).items():
+                if name == self._name or node.age > _SILENCE:
+                    (self._nodes / name).unlink(missing_ok=True)
+            self._nodes.rmdir()
+            shutil.rmtree(self._rounds)
+
     def _announce(self, left: int | None, lost: str | None) -> None:
         self._announced = left, lost
         write_json(self._nodes / self._name, {"left": left, "lost": lost})
