@@ -8,10 +8,12 @@ from framework.config.composition.compose import Experiment, compose
 from framework.config.composition.overrides import Overrides
 from framework.config.resolved import Config
 from framework.distributed.environment import read_topology
+from framework.errors import LockstepError
 from framework.factory.components import Components, experiment_scope
 from framework.launchers.processes.prefork import ELASTIC_STARTS, PreforkedWorker, preforked_workers
 from framework.public import PUBLIC
 from framework.records.result import Result
+from framework.run.deadline import limit_exit
 from framework.utils.console import log, screen_output
 from framework.utils.imports import heavy_imports, import_training_libraries
 
@@ -42,7 +44,12 @@ def start_as_command(config: Config) -> Result:
     with preforked_workers(
         _prefork_count(config.settings.launcher or {}, config.settings.training.device)
     ) as preforked:
-        return start(config, preforked, owns_process=True)
+        try:
+            return start(config, preforked, owns_process=True)
+        except LockstepError as error:
+            if error.failure and read_topology().world_size > 1:
+                limit_exit(error.failure)
+            raise
 
 
 def _prefork_count(launcher: Mapping[str, Any], device: str) -> int:

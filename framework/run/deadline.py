@@ -1,5 +1,6 @@
 """How long a worker may take to end."""
 
+import faulthandler
 import os
 import threading
 from collections.abc import Callable
@@ -9,6 +10,17 @@ from framework.errors import Failure
 
 TEARDOWN_SECONDS = 6  # After a failure. The main thread may be in a collective or a download that never returns.
 FINISHED_TEARDOWN_SECONDS = 120
+_FAILED_EXIT_SECONDS = 10
+
+
+def limit_exit(failure: Failure) -> None:
+    """For a rank whose process is ours. A collective that a failure has left stuck can block gloo's destructor.
+
+    That runs after the teardown, and maybe as Python shuts down, when only faulthandler's thread is still at work.
+    """
+    if failure.kind != "interrupted":  # The exit code would become 1, and a scheduler would not requeue the job.
+        nowhere = os.open(os.devnull, os.O_WRONLY)
+        faulthandler.dump_traceback_later(_FAILED_EXIT_SECONDS, file=nowhere, exit=True)
 
 
 class Deadline:

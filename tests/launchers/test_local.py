@@ -136,6 +136,19 @@ def test_one_run_through_signals_and_kills(start, tmp_path, capsys):
     assert "state      failed" in capsys.readouterr().out
 
 
+@pytest.mark.slow
+def test_a_failed_rank_that_no_launcher_watches_ends_even_if_its_exit_hangs(start, tmp_path):
+    orphans = lab_command(start, tmp_path / "orphans", TWO, *ENDLESS, fault="linger:*:train:1")
+    env = {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    fault, run = "linger:*:train:1,raise:1:train:3", tmp_path / "ranks"
+    ranks = [lab_command(start, run, fault=fault, env=env | {"RANK": rank, "LOCAL_RANK": rank}) for rank in range(2)]
+    await_update(tmp_path / "orphans", 3, orphans)
+    orphans.process.kill()
+    orphans.assert_leaves_nothing(within=30)
+    for rank in ranks:
+        assert "the planted fault" in rank.expect(1, deadline=60)
+
+
 def test_a_second_ctrl_c_stops_a_slow_save_at_once(start, tmp_path):
     run = tmp_path / "run"
     command = lab_command(start, run, TWO, *ENDLESS, fault="sleep100:0:save")

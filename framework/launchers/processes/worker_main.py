@@ -14,6 +14,7 @@ from framework.distributed.signals import signal_when_orphaned
 from framework.distributed.topology import Topology
 from framework.errors import Failure
 from framework.launchers.processes.mailbox import Mailbox
+from framework.run.deadline import limit_exit
 from framework.utils.console import show_error
 from framework.utils.imports import heavy_imports, import_training_libraries
 
@@ -50,6 +51,7 @@ class _Worker:
             rank = self._mailbox.read("assignment", self._local_rank).get("topology", {}).get("rank", self._local_rank)
             failure = Failure.of(error, rank, None)
             self._report(failure)
+            limit_exit(failure)
             return failure.exit_code
         self._mailbox.write_outcome(self._local_rank, result)
         return 0

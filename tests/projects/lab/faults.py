@@ -3,6 +3,7 @@
 LAB_EVENTS names a folder. LAB_FAULT is ACTION:RANK:PHASE[:UPDATE], or several joined by commas; RANK may be *.
 """
 
+import atexit
 import hashlib
 import json
 import os
@@ -35,6 +36,8 @@ def strike(phase, update=None):
 def _act(action):
     if action == "raise":
         raise RuntimeError("the planted fault")
+    if action == "linger":
+        atexit.register(time.sleep, 1000)
     if action == "barrier":
         dist.barrier()
     elif action.startswith("sleep"):
