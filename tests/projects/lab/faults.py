@@ -38,7 +38,7 @@ def _act(action):
         raise RuntimeError("the planted fault")
     if action == "linger":
         atexit.register(time.sleep, 1000)
-    if action == "barrier":
+    elif action == "barrier":
         dist.barrier()
     elif action.startswith("sleep"):
         time.sleep(float(action.removeprefix("sleep")))
