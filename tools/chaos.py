@@ -34,7 +34,7 @@ from tests.support.warm_train import WarmTrain
 from tools.chaos_faults import KINDS, NEED_ROOT, Target, strike
 from tools.chaos_jobs import IMPORTS, Job, write_data
 
-HANG_SECONDS = 90  # A launcher allows a worker 60 s to exit after a success.
+HANG_SECONDS = 90  # Without an update. A launcher allows a worker 60 s to exit after a success.
 IS_ROOT = os.geteuid() == 0
 OWN_NETWORK = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
 
@@ -84,6 +84,7 @@ class Lane:
         struck += (faults := strike(kind, target, generator))
         if job.nodes > 1:
             self._stop_once_it_goes_on(target, events)
+        self._wait_while_it_trains(events)
         self._await_end()
         if job.keeps_every_update and kind == "one signal" and faults and faults[0].endswith("to a worker"):
             made = max([0, *(event["update"] for event in runs.events(events, "update"))])
@@ -106,8 +107,18 @@ class Lane:
                 node.process.send_signal(signal.SIGTERM)
 
     def _finish(self, job: Job, run: Path, is_reference: bool = False) -> None:
-        self._start(job, run, 0, is_reference)
+        events = self._start(job, run, 0, is_reference)
+        self._wait_while_it_trains(events)
         assert set(self._await_end()) == {0}, "A run that was left alone has failed."
+
+    def _wait_while_it_trains(self, events: Path) -> None:
+        """Beside other lanes, a run on four ranks may take longer than a hang is given."""
+        began = time.time()
+        while any(node.process.poll() is None for node in self._nodes):
+            time.sleep(0.1)
+            if time.time() - began > HANG_SECONDS:
+                began = max([0, *(event["time"] for event in runs.events(events, "update"))])
+                assert time.time() - began < HANG_SECONDS, f"No update and no end for {HANG_SECONDS} s."
 
     def _reference(self, job: Job) -> Path:
         reference = self._shared / f"{job.experiment}, {job.layout}"
