@@ -12,10 +12,11 @@ train: $(READY)
 
 test: $(READY)
 	$(BIN)/pytest -n 2 -m "not ranks and not cluster and not engine and not install and not compiler and not slow and not hub" $(ARGS)
-	$(BIN)/pytest -m ranks $(ARGS)
+	$(BIN)/pytest -m "ranks and not slow" $(ARGS)
 
 test-slow: $(READY)
-	$(BIN)/pytest -n 2 --dist loadgroup -m "slow or compiler or hub" $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadgroup -m "(slow or compiler or hub) and not ranks" $(ARGS)
+	$(BIN)/pytest -m "ranks and slow" $(ARGS)
 
 test-cluster: $(READY)
 	$(BIN)/python -m pip install --quiet -r tools/benchmarks/requirements.txt

@@ -15,7 +15,7 @@ from tests.support.ranks import assert_finished, run_jobs
 from tests.support.runs import gap
 from tests.training.plain_loop import train_plainly
 
-pytestmark = [pytest.mark.ranks, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.ranks, pytest.mark.slow, pytest.mark.timeout(900)]
 
 BUCKETS = ["backend=ddp", "backend.bucket_mb=1e-4"]  # Or these small models would be summed in one micro-batch.
 BACKENDS = {"ddp": ["backend=ddp"], "fsdp": ["backend=fsdp", "backend.shard_modules=[body,head]"]}
