@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.processes import ROOT, Command
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("second device")]
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("second device"), pytest.mark.timeout(1000)]
 
 
 @pytest.fixture(scope="module")
