@@ -1,13 +1,10 @@
 """A pass over one split. Ranks share the forward passes; rank 0 gets their outputs and does the counting."""
 
-from collections.abc import Callable, Generator, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager, nullcontext
+from collections.abc import Callable, Generator, Mapping
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
-
-import torch
-from torch import nn
 
 from framework.data.loading.batches import LocalBatch, MicroBatch, as_list
 from framework.data.loading.loaders import DataLoader
@@ -26,7 +23,7 @@ from framework.step.transfer import Transfer, to_host
 from framework.step.two_passes import after_first_pass, pair_losses
 from framework.targets.kinds import info_of, kind_of
 from framework.targets.outputs import per_sample_outputs, rows_of
-from framework.utils.process_state import modes_of, scratch_buffers, set_modes
+from framework.utils.process_state import evaluating
 from framework.utils.seeding import key, seed_all
 
 
@@ -166,7 +163,7 @@ class Evaluator:
     ) -> Generator[Any, None, None]:
         """On rank 0, what `keep` takes from each micro-batch of the split, in order. Other ranks get nothing."""
         transfer = Transfer(self.backend.world.device)
-        with _evaluating(self.train_module), closing(self._one_pass(loader)) as local_batches:
+        with evaluating(self.train_module), closing(self._one_pass(loader)) as local_batches:
             for step, local_batch in enumerate(local_batches):
                 safe_point()
                 kept = self._run(local_batch, transfer(local_batch.micro_batches), (split, step), keep, scored)
@@ -217,15 +214,3 @@ def _means_over_tasks(values: Mapping[str, Any], metrics: Mapping[str, MetricAda
         if name.endswith(f"/{adapter.for_task}") and isinstance(values.get(name), float):
             groups.setdefault(name.partition("/")[0], []).append(values[name])
     return {name: sum(group) / len(group) for name, group in groups.items()}
-
-
-@contextmanager
-def _evaluating(train_module: nn.Module) -> Iterator[None]:
-    """Evaluating leaves no trace: not in buffers, nor in the mode of a part that the user has frozen."""
-    modes = modes_of(train_module)
-    train_module.eval()
-    try:
-        with torch.no_grad(), scratch_buffers(train_module):
-            yield
-    finally:
-        set_modes(modes)

@@ -20,7 +20,7 @@ from framework.step.train_module import Scales, Sums, TrainModule
 from framework.step.transfer import Transfer
 from framework.step.two_passes import after_first_pass, pair_losses
 from framework.utils.devices import send
-from framework.utils.process_state import modes_of, restoring_randomness, scratch_buffers, set_modes
+from framework.utils.process_state import evaluating, restoring_randomness, scratch_buffers
 from framework.utils.seeding import key, seed_all
 
 BeforeStep = Callable[[str], None] | None  # It gets the optimizer's name.
@@ -64,8 +64,10 @@ class StepRunner:
     ) -> list[MicroBatchLoss]:
         """Leave every rank with the gradients of the named losses over the whole batch."""
         self._phase, self._key = phase, (index,) if index else ()
-        if self.backend._model_check:
-            self._check_model(batches[0], len(local_batch.micro_batches[0].indices))
+        if check := self.backend._model_check:
+            self.backend._model_check, samples = None, len(local_batch.micro_batches[0].indices)
+            with evaluating(self.train_module), restoring_randomness():  # So that there is no dropout.
+                check(lambda: self.train_module(batches[0], self._device.type, samples, scored=False))
         real = [item for item in local_batch.micro_batches if not item.filler]  # Fillers come last.
         counts = [
             self.train_module.counts(batch, len(item.indices), local_batch.size, names)
@@ -94,15 +96,6 @@ class StepRunner:
 
     def close(self) -> None:
         """Let go of what is held on the device."""
-
-    def _check_model(self, batch: Batch, samples: int) -> None:
-        """Once, and as in an evaluation, so that there is no dropout."""
-        check, self.backend._model_check, modes = self.backend._model_check, None, modes_of(self.train_module)
-        assert check
-        self.train_module.eval()
-        with torch.no_grad(), restoring_randomness(), scratch_buffers(self.train_module):
-            check(lambda: self.train_module(batch, self._device.type, samples, scored=False))
-        set_modes(modes)
 
     def _first_pass(
         self, update: int, micro_batches: list[MicroBatch], batches: list[Batch], scales: Scales

@@ -91,3 +91,15 @@ def set_modes(modes: Mapping[nn.Module, bool]) -> None:
         if module.training != mode:
             module.train(mode)
             module.training = mode
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Evaluating leaves no trace: not in buffers, nor in the mode of a part that the user has frozen."""
+    modes = modes_of(model)
+    model.eval()
+    try:
+        with torch.no_grad(), scratch_buffers(model):
+            yield
+    finally:
+        set_modes(modes)
