@@ -1,7 +1,9 @@
 """Exceptions, each with its exit code, and the record of a failure that travels between processes."""
 
 import difflib
+import errno
 import heapq
+import os
 import signal
 import socket
 import traceback
@@ -11,6 +13,8 @@ from typing import Any, Literal
 
 OTHER_OBJECTIVE = "A model that gives embeddings needs objective=contrastive."
 _MOST_COMPARED = 500
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_SHORT_WRITES = ("unexpected pos", "PytorchStreamWriter failed writing")  # All that torch says of a full disk.
 
 
 class LockstepError(Exception):
@@ -41,6 +45,32 @@ class DataError(LockstepError):
     """An input file that is missing or cannot be used."""
 
     exit_code = 2
+
+
+class WriteError(DataError, OSError):
+    """A file that the disk does not take. Like any OSError, it is made from a number, a cause and a path."""
+
+    def __str__(self) -> str:
+        remedy = "Make room on its disk" if self.errno in _NO_ROOM else "Correct that, or name another place"
+        return f"{self.filename or 'A file'} cannot be written: {self.strerror}. {remedy}, and try again."
+
+
+def full_disk(error: BaseException) -> WriteError | None:
+    """The lack of room that led to `error`, if one did. Libraries wrap it, or keep only its words."""
+    seen: list[BaseException] = []
+    cause: BaseException | None = error
+    while isinstance(cause, Exception) and cause not in seen:
+        if isinstance(cause, OSError) and cause.errno in _NO_ROOM:
+            return WriteError(cause.errno, cause.strerror, cause.filename)
+        if not isinstance(cause, LockstepError):  # Ours may quote a user's text.
+            for number in _NO_ROOM:
+                if os.strerror(number) in str(cause):
+                    return WriteError(number, str(cause).strip().splitlines()[0].rstrip("."))
+            if any(words in str(cause) for words in _SHORT_WRITES):
+                return WriteError(errno.ENOSPC, "No space left on device, or in the quota")
+        seen.append(cause)
+        cause = cause.__cause__ or cause.__context__
+    return None
 
 
 class RunFailed(LockstepError):
@@ -94,6 +124,8 @@ class Failure:
             return cls("data", rank, host, update, str(error), exit_code=error.exit_code)
         if isinstance(error, LockstepError):
             return cls("error", rank, host, update, str(error))
+        if no_room := full_disk(error):
+            return cls("data", rank, host, update, str(no_room), exit_code=no_room.exit_code)
         message = "\n".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", [])])
         return cls("error", rank, host, update, message, "".join(traceback.format_exception(error)))
 
@@ -144,9 +176,8 @@ def entry(values: Mapping[str, Any], key: str, holder: Literal["batch", "output"
     if key in values:
         return values[key]
     setting = "target_key" if holder == "batch" else "output_key"
+    hint = f" {OTHER_OBJECTIVE}" if any("embed" in str(name) for name in values) else ""
     raise ConfigError(
         f"The {'batch' if holder == 'batch' else 'output of the model'} has no '{key}'. {suggest(key, values)}\n"
-        f"Rename the entry, or set {setting} on the loss or metric that reads it."
-        + f" {OTHER_OBJECTIVE}"
-        * any("embed" in str(name) for name in values)
+        f"Rename the entry, or set {setting} on the loss or metric that reads it.{hint}"
     )

@@ -1,6 +1,7 @@
 """Writing a run's `model/`."""
 
 import json
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from framework.checkpoint import streamed
 from framework.checkpoint.extra_state import extras_of, pack
 from framework.checkpoint.format import SavedState, shape_of
 from framework.checkpoint.weights import LOSS_WEIGHTS, below
-from framework.utils.files import FORMAT_VERSION, MODEL_FILE, RunFolder, replacing, write_text
+from framework.utils.files import FORMAT_VERSION, MODEL_FILE, RunFolder, replacing, scratch_beside, write_text
 
 
 def export_model(checkpoint: Path, folder: RunFolder, description: Mapping[str, Any]) -> None:
@@ -35,8 +36,9 @@ def export_model(checkpoint: Path, folder: RunFolder, description: Mapping[str, 
 
 
 def save_tensors(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str] | None = None) -> None:
-    with replacing(path) as partial:
+    # safetensors writes through a temporary file of its own, which a kill would leave behind.
+    with replacing(path) as partial, scratch_beside(path) as scratch:
         partial.touch()
-        mode = partial.stat().st_mode
-        safetensors.torch.save_file(tensors, partial, metadata={"format": "pt", **(metadata or {})})
-        partial.chmod(mode)  # safetensors would make it private, whatever the umask.
+        safetensors.torch.save_file(tensors, scratch / path.name, metadata={"format": "pt", **(metadata or {})})
+        shutil.copymode(partial, scratch / path.name)  # safetensors would make it private, whatever the umask.
+        (scratch / path.name).replace(partial)

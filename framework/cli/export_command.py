@@ -4,12 +4,14 @@ import argparse
 from pathlib import Path
 
 from framework.errors import ConfigError
-from framework.inference.export.folder import filling, refuse_taken
+from framework.utils.files import filling
 from framework.utils.imports import heavy_imports
 
 
 def run(options: argparse.Namespace) -> None:
-    refuse_taken(folder := Path(options.to).expanduser().absolute())
+    folder = Path(options.to).expanduser().absolute()
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise ConfigError(f"{folder} exists, and is no empty folder. Name another with --to.")
     with heavy_imports():
         from framework.inference.export.graph import FILES, save_graph
         from framework.inference.export.hugging_face import save_for_hugging_face

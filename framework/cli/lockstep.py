@@ -3,11 +3,17 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 from importlib import import_module
 
 from framework.cli.arguments import add_hydra_flags
+from framework.distributed.signals import handling_stop_signals
+from framework.errors import Interrupted
 from framework.sweeps.flags import EXAMPLES, add_sweep_flags
 from framework.utils.commands import Parser, count, exit_code_of
+
+# A signal unwinds these, so that they remove what is half written. Runs, sweeps and the server handle their own.
+_WRITERS = ("export", "new", "report")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -26,8 +32,13 @@ def _run(arguments: Sequence[str], owns_process: bool) -> int | None:
     if options.command is None:
         parser.print_help()
         return None
-    code: int | None = import_module(f"framework.cli.{options.command}_command").run(options)
+    with handling_stop_signals(_interrupt) if options.command in _WRITERS else nullcontext():
+        code: int | None = import_module(f"framework.cli.{options.command}_command").run(options)
     return code
+
+
+def _interrupt(number: int) -> None:
+    raise Interrupted(number)
 
 
 def _parser() -> argparse.ArgumentParser:

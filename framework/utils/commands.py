@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 from typing import NoReturn
 
-from framework.errors import ConfigError, Interrupted, LockstepError
+from framework.errors import ConfigError, Interrupted, LockstepError, full_disk
 from framework.utils.console import show_error
 
 
@@ -34,3 +34,8 @@ def exit_code_of(command: Callable[[], int | None]) -> int:
         error = caught if isinstance(caught, LockstepError | Interrupted) else Interrupted(signal.SIGINT)
         show_error(error)
         return error.exit_code
+    except Exception as caught:
+        if not (no_room := full_disk(caught)):
+            raise
+        show_error(no_room)
+        return no_room.exit_code

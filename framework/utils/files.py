@@ -4,13 +4,13 @@ import json
 import math
 import os
 import re
-import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from framework.errors import DataError
+from framework.errors import DataError, WriteError, full_disk
+from framework.utils.partials import clear_remains, partial_beside, remove
 
 FORMAT_VERSION = 1  # Of the run folder: its JSON files, saved config, checkpoints and model.
 
@@ -55,14 +55,65 @@ class RunFolder:
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a path beside `path` to write to; it takes the place of `path` only once it is whole."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
-    try:
+    with _partial(path) as partial:
         yield partial
-        flush_to_disk(partial)
-        partial.replace(path)
+        with _as_write_error(path):
+            flush_to_disk(partial)
+            partial.replace(path)
+
+
+@contextmanager
+def filling(folder: Path) -> Iterator[Path]:
+    """Yield an empty folder; once it is whole, it becomes `folder`, which must be missing or empty."""
+    with scratch_beside(folder) as partial:
+        yield partial
+        with _as_write_error(folder):
+            partial.replace(folder)
+
+
+@contextmanager
+def scratch_beside(path: Path) -> Iterator[Path]:
+    """Yield an empty folder on the disk of `path`, and remove it afterwards."""
+    with _partial(path) as partial:
+        with _as_write_error(path):
+            partial.mkdir()
+        yield partial
+
+
+@contextmanager
+def naming_full_disk(path: Path) -> Iterator[None]:
+    """For a write to `path`: whatever a library makes of a full disk becomes a `WriteError`."""
+    try:
+        yield
+    except Exception as error:
+        if cause := full_disk(error):
+            raise WriteError(cause.errno, cause.strerror, str(path)) from error
+        raise
+
+
+@contextmanager
+def _partial(path: Path) -> Iterator[Path]:
+    with _as_write_error(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+    clear_remains(path.parent)
+    partial = partial_beside(path)
+    try:
+        with naming_full_disk(path):
+            yield partial
+    except OSError as error:
+        if not str(error.filename).startswith(str(partial)):  # The block may read, too.
+            raise
+        raise WriteError(error.errno, error.strerror, str(path)) from error
     finally:
-        partial.unlink(missing_ok=True)
+        remove(partial)
+
+
+@contextmanager
+def _as_write_error(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise WriteError(error.errno, error.strerror, str(path)) from error
 
 
 def flush_to_disk(path: Path) -> None:
