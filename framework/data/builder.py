@@ -53,6 +53,13 @@ class DatasetBuilder:
         """The paths of the files and folders that hold the data. A run is not resumed once they have changed."""
         return ()
 
+    def split_shares(self) -> Mapping[str, Mapping[str, float]]:
+        """By split, named shares of its samples that `result.json` should give, such as `{"test": {"cut_share": 0.1}}`.
+
+        Runs on rank 0 alone, after `load` and before training or scoring, so it may refuse the data.
+        """
+        return {}
+
     def _how_files_were_read(self) -> list[str]:
         """Lines for the summary before a run."""
         return []

@@ -36,6 +36,11 @@ class Data:
     processors: dict[str, Any]  # As specs.
     builder: DatasetBuilder
     pretrained: Decisions
+    shares: dict[str, dict[str, float]]  # The builder's `split_shares`.
+
+    def with_shares(self, results: Mapping[str, Mapping[str, Any]]) -> dict[str, dict[str, Any]]:
+        """Each split's scores with its shares, for `result.json`."""
+        return {split: {**results.get(split, {}), **self.shares.get(split, {})} for split in {**self.shares, **results}}
 
     @property
     def may_reorder(self) -> bool:
@@ -132,7 +137,20 @@ def load_data(
     compare_across_ranks(readers, world.coordinator)
     info = dict(builder.info() if saved_info is None else saved_info)
     processors = _described(builder.processors(), specs) if saved_info is None else {}
-    return Data(readers, batches, info, processors, builder, pretrained)
+    shares = {} if run_type == "predict" else _shares(builder, list(readers), world)
+    return Data(readers, batches, info, processors, builder, pretrained, shares)
+
+
+def _shares(builder: DatasetBuilder, splits: Sequence[str], world: World) -> dict[str, dict[str, float]]:
+    if type(builder).split_shares is DatasetBuilder.split_shares:
+        return {}
+
+    def measure() -> dict[str, dict[str, float]]:
+        found = builder.split_shares()
+        return {split: dict(found[split]) for split in splits if found.get(split)}
+
+    with world.coordinator.no_timeout():
+        return world.coordinator.on_rank_zero("shares", measure)
 
 
 def _regressed(components: Components) -> set[str | None]:

@@ -64,7 +64,7 @@ def evaluate(job: Job) -> Result:
         rows = evaluator.predict(split, PredictionWriter(path, settings.prediction.format, data.info), safe_point)
         log.info(f"Wrote {rows:,} predictions to {path}")
     else:
-        results[split] = evaluator.score(split, safe_point)
+        results[split] = evaluator.score(split, safe_point) | data.shares.get(split, {})
 
     def record() -> None:
         if output.root != config.folder.root:

@@ -43,6 +43,8 @@ def _overview(data: Data, classes_shown: int) -> Iterator[str]:
     )
     yield f"Samples: {', '.join(sizes)}."
     yield from data.builder._how_files_were_read()
+    for split, shares in data.shares.items():
+        yield f"Shares of {split}: {', '.join(f'{name} {share:.1%}' for name, share in shares.items())}."
     for task in data.first_batches.get("train", {}):
         info, train = info_of(data.info, task), data.readers["train"].dataset
         if info.get(SCALED):

@@ -112,7 +112,7 @@ class TrainingRun:
             trainer.run()
         except Pruned:
             return self._end_pruned(trainer)
-        results = finalize(trainer, folder, description)
+        results = data.with_shares(finalize(trainer, folder, description))
         trainer.reporter.close()
         coordinator.barrier("evaluated")
         coordinator.on_rank_zero("finish", lambda: self._finish(results))

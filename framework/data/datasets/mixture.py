@@ -11,7 +11,7 @@ from framework.data.builder import DatasetBuilder, declared_files
 from framework.data.loading.mixture_sampler import Sampling
 from framework.data.loading.streams import is_stream
 from framework.data.loading.tasks import Tasks
-from framework.errors import ConfigError
+from framework.errors import ConfigError, SettingError
 from framework.utils.console import log
 
 _ONE_FOR_ALL = ("words", "vocab_size", "pad_id")  # The tasks share a text encoder.
@@ -62,6 +62,18 @@ class Mixture(DatasetBuilder):
 
     def data_files(self) -> list[Any]:
         return [entry for member in self._members.values() for entry in declared_files(member)]
+
+    def split_shares(self) -> dict[str, dict[str, float]]:
+        shares: dict[str, dict[str, float]] = {}
+        for task, member in self._members.items():
+            try:
+                found = member.split_shares()
+            except SettingError as error:
+                key = error.key.replace("dataset", f"dataset.datasets.{task}", 1)
+                raise SettingError(key, error.message) from None
+            for split, own in found.items():
+                shares.setdefault(split, {}).update({f"{name}/{task}": share for name, share in own.items()})
+        return shares
 
     def _how_files_were_read(self) -> list[str]:
         return [f"{name}: {note}" for name, member in self._members.items() for note in member._how_files_were_read()]
