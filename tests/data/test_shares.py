@@ -35,7 +35,8 @@ def test_shares_reach_the_result_of_training_and_of_an_evaluation():
     chosen = ["+dataset.overlap=0.5", "+dataset.cut=0.9", "+dataset.is_chosen=true"]
     result = train(*chosen)
     assert result == runs.result("run")
-    assert result["train"] == {"cut_share": 0.9} and result["test"]["overlap_share"] == 0.5
+    assert result["train"] == {"cut_share": 0.9}
+    assert result["test"]["overlap_share"] == 0.5
     assert "overlap_share" not in result["val"]
     assert train(*chosen, "run_type=test") == {"test": result["test"]}
 
