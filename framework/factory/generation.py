@@ -27,7 +27,9 @@ def prompts_of(reader: SampleReader) -> Any:
 
 def describe_generation(settings: Settings, data: Data) -> dict[str, Any]:
     """For `model/`."""
-    return {"generation": _resolved(settings)} if prompts_of(data.readers["train"]) else {}
+    if not prompts_of(data.readers["train"]):
+        return {}
+    return {"generation": _resolved(settings), "precision": settings.training.precision}
 
 
 def build_prompt_passes(

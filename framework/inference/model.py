@@ -24,7 +24,7 @@ from framework.errors import ConfigError, DataError, abridge, suggest
 from framework.evaluation.generation import texts_of
 from framework.inference.base_models import Base, find_bases, with_bases
 from framework.inference.tensor_inputs import TensorInput, tensor_batch
-from framework.inference.writing import generation_settings, prompt_batch
+from framework.inference.writing import generation_settings, prompt_batch, writing_dtype
 from framework.models.lora.adapters import Adapted, add_lora
 from framework.models.lora.options import lora_options
 from framework.public import PUBLIC
@@ -65,6 +65,7 @@ class _Description(BaseModel):
     info: _Info | None = None
     user_dir: str | list[str] | None = None
     generation: Generation | None = None
+    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
     inputs: dict[str, TensorInput] = {}
     adapted: dict[str, list[str]] | None = None
     base_models: dict[Literal["", "image_encoder", "text_encoder", "audio_encoder"], _BaseModel] = {}
@@ -80,6 +81,7 @@ class TrainedModel:
     _adapted: Mapping[str, Adapted] = field(default_factory=dict)
     _base_models: Mapping[str, Any] = field(default_factory=dict)
     _tensor_inputs: Mapping[str, Any] = field(default_factory=dict)
+    _precision: str = "fp32"  # The run's, of a model that writes.
 
     def predict(self, task: str | None = None, **inputs: Any) -> dict[str, Any]:
         """One sample's row, as in a prediction file: `predict(image=PATH, text="...")`, or a table's columns."""
@@ -123,7 +125,8 @@ class TrainedModel:
         self, samples: Sequence[Mapping[str, Any]], processor: ChatProcessor, generation: dict[str, Any]
     ) -> list[dict[str, Any]]:
         batch = to_device(prompt_batch(samples, processor) | {"generation": generation}, self._device)
-        output = to_host(without_gradients(lambda: call_model(self.module, batch)))
+        with devices.autocast(self._device.type, writing_dtype(self._precision, self._device)):
+            output = to_host(without_gradients(lambda: call_model(self.module, batch)))
         return [{"text": text} for text in texts_of(output, processor)]
 
     def _processors_of(self, task: str | None) -> Mapping[str, Any]:
@@ -212,6 +215,7 @@ def load_model(
         adapted,
         bases,
         saved.get("inputs") or {},
+        saved.get("precision", "fp32"),
     )
 
 

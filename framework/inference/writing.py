@@ -3,12 +3,14 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from pydantic import ValidationError
 
 from framework.config.schema import Generation, wrong_value
 from framework.data.chat.messages import as_content, as_messages
 from framework.data.processors.chat import ChatProcessor
 from framework.errors import ConfigError, DataError, abridge, suggest
+from framework.utils.devices import PRECISIONS
 
 _INPUTS = ("text", "prompt", "messages", "image", "images")
 
@@ -28,6 +30,13 @@ def generation_settings(saved: Mapping[str, Any], changes: Mapping[str, Any]) ->
     for key, message in settings.problems():
         raise ConfigError(f"{key}: {message}")
     return settings.model_dump() | {"synced": False}
+
+
+def writing_dtype(precision: str, device: torch.device) -> torch.dtype | None:
+    """The run's precision on a GPU that has it. Elsewhere, half precision would only be slower."""
+    if device.type != "cuda" or (precision == "bf16" and not torch.cuda.is_bf16_supported(including_emulation=False)):
+        return None
+    return PRECISIONS[precision]
 
 
 def prompt_batch(samples: Sequence[Mapping[str, Any]], processor: ChatProcessor) -> dict[str, Any]:

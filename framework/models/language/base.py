@@ -1,7 +1,7 @@
 """What the models that write share."""
 
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +11,7 @@ from framework.data.builder import Needs
 from framework.errors import ConfigError
 from framework.models import transformers_zoo
 from framework.models.language.decoding import Decoder, Row, checkpoint_defaults, round_size, set_defaults
+from framework.models.language.fast_writer import FastWriter
 from framework.models.language.packing import Layout, prepare_packing
 from framework.models.language.token_loss import token_loss
 from framework.models.pretrained.stored_weights import note_stored_weights
@@ -54,6 +55,7 @@ class LanguageModel(nn.Module):
             generation_defaults = checkpoint_defaults(self.network)
         self._defaults = set_defaults(self.network, generation_defaults)
         self._packs, self._has_said_so, self._has_warned = prepare_packing(self.network), False, False
+        self._fast_writer = FastWriter()
         _fuse_activations(self.network)
         if activation_checkpointing:
             newer = getattr(self.network, "activation_checkpointing_enable", None)
@@ -84,6 +86,11 @@ class LanguageModel(nn.Module):
 
     def _class_name(self) -> str:
         return self._model_class
+
+    def train(self, mode: bool = True) -> Self:
+        if mode:  # Training needs the memory that an evaluation's graphs and cache hold.
+            self._fast_writer.release()
+        return super().train(mode)
 
     def forward(self, batch: Batch) -> dict[str, Any]:
         if "generation" in batch:
@@ -125,6 +132,7 @@ class LanguageModel(nn.Module):
             stop_ids,
             device,
             lambda own: self._prompt_inputs(own, batch),
+            self._fast_writer if self._packs else None,
         )
         if room := self._room(batch):
             self._warn_of_lost_starts(

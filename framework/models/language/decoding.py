@@ -1,5 +1,6 @@
-"""Writing tokens with transformers' `generate`, so that a row's text depends on no other row."""
+"""Writing tokens, with the fast writer or with transformers' `generate`, so that a row's text depends on no other."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -7,14 +8,20 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils.rnn import pad_sequence
 
 from framework.models import transformers_zoo
+from framework.models.language.choosing import Rules, Sampling
+from framework.models.language.fast_writer import FastWriter, Prompts
 from framework.utils import devices
 from framework.utils.pretrained import quiet_transformers
 from framework.utils.seeding import key
 
 _PASSED_ON = ("num_beams", "length_penalty", "repetition_penalty", "no_repeat_ngram_size")
+_ONLY_GENERATE_HAS = ("forced_bos_token_id", "forced_eos_token_id", "bad_words_ids")
+# Not cuDNN's, which plans anew for each length.
+_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH, SDPBackend.OVERRIDEABLE]
 # From the prompts as tensors: all that `generate` is to read.
 Inputs = Callable[[dict[str, Tensor]], dict[str, Any]]
 
@@ -35,6 +42,7 @@ class Decoder:
     stop_ids: Sequence[int]
     device: torch.device
     inputs: Inputs
+    fast: FastWriter | None  # None for a network that it does not fit.
 
     def write(self, rows: list[Row], positions: int | None) -> None:
         """A text that would outgrow the model's positions is written in rounds, each from its last tokens."""
@@ -52,35 +60,52 @@ class Decoder:
                 return
             own = rows or [Row([0], 0, [])]  # This rank has to join the others' gathers.
             count = min(step, self.settings["max_new_tokens"] - written)
-            for row, tokens in zip(own, self._generate(own, context, written, count), strict=True):
+            for row, tokens in zip(own, self._round(own, context, written, count), strict=True):
                 end = next((place for place, token in enumerate(tokens) if token in self.stop_ids), None)
                 row.written += tokens[:end]
                 row.is_done = end is not None
 
-    def _generate(self, rows: list[Row], context: int | None, written: int, count: int) -> list[list[int]]:
+    def _round(self, rows: list[Row], context: int | None, written: int, count: int) -> list[list[int]]:
         texts = [(row.prompt + row.written)[-context if context else 0 :] for row in rows]
-        is_causal = not self.network.config.is_encoder_decoder
-        inputs = {name: devices.send(rows, self.device) for name, rows in _padded(texts, is_causal).items()}
+        padded = _padded(texts, not self.network.config.is_encoder_decoder)
+        inputs = self.inputs({name: devices.send(own, self.device) for name, own in padded.items()})
+        keys = torch.tensor([key(self.settings["seed"], "generate", row.noise_key) for row in rows])
+        prompts = Prompts(inputs, len(set(map(len, texts))) > 1, devices.send(keys, self.device), written)
         options = dict(self.defaults) | {name: own for name in _PASSED_ON if (own := self.settings[name]) is not None}
-        if (fewest := (self.settings["min_new_tokens"] or 0) - written) > 0:
+        needs_generate = options["num_beams"] > 1 or self.settings["synced"] or options.keys() & _ONLY_GENERATE_HAS
+        fast = None if needs_generate else self.fast
+        with sdpa_kernel(_KERNELS):
+            tokens = fast.write(self.network, prompts, self._rules(options), count) if fast else None
+            return tokens or self._generate(prompts, options, count)
+
+    def _rules(self, options: Mapping[str, Any]) -> Rules:
+        return Rules(
+            tuple(self.stop_ids),
+            tuple(options.get("suppress_tokens", ())),
+            self.settings["min_new_tokens"] or 0,
+            options.get("repetition_penalty", 1.0),
+            options.get("no_repeat_ngram_size", 0),
+            self._sampling(),
+        )
+
+    def _sampling(self) -> Sampling | None:
+        temperature, top_k, top_p = (self.settings[name] for name in ("temperature", "top_k", "top_p"))
+        return Sampling(temperature, top_k, None if top_p == 1 else top_p) if self.settings["do_sample"] else None
+
+    def _generate(self, prompts: Prompts, options: dict[str, Any], count: int) -> list[list[int]]:
+        start = 1 if self.network.config.is_encoder_decoder else prompts.inputs["input_ids"].shape[1]
+        if (fewest := (self.settings["min_new_tokens"] or 0) - prompts.written) > 0:
             options["min_new_tokens"] = min(fewest, count)
         options |= {"max_new_tokens": count, "do_sample": False, "synced_gpus": self.settings["synced"]}
         options |= {"eos_token_id": list(self.stop_ids), "pad_token_id": self.stop_ids[0], "use_cache": True}
+        sampling = self._sampling()
+        choosers = [_Drawing(sampling, prompts.keys, prompts.written - start)] if sampling else []
         with quiet_transformers() as library:
-            choosers = self._sampling(library, rows, written) if self.settings["do_sample"] else []
             output = self.network.generate(
-                **self.inputs(inputs), **options, logits_processor=library.LogitsProcessorList(choosers)
+                **prompts.inputs, **options, logits_processor=library.LogitsProcessorList(choosers)
             )
-        tokens: list[list[int]] = output[:, inputs["input_ids"].shape[1] if is_causal else 1 :].tolist()
+        tokens: list[list[int]] = output[:, start:].tolist()
         return tokens
-
-    def _sampling(self, library: Any, rows: list[Row], written: int) -> list[Any]:
-        temperature, top_k, top_p = (self.settings[name] for name in ("temperature", "top_k", "top_p"))
-        steps = [library.TemperatureLogitsWarper(float(temperature))]
-        steps += [library.TopKLogitsWarper(top_k)] if top_k else []
-        steps += [library.TopPLogitsWarper(top_p)] if top_p else []
-        keys = [key(self.settings["seed"], "generate", row.noise_key, written) for row in rows]
-        return [*steps, _GumbelNoise(keys, self.device)]
 
     def _on_any_rank(self, flag: bool) -> bool:
         if not self.settings["synced"]:
@@ -93,18 +118,18 @@ def round_size(max_new_tokens: int, positions: int) -> int:
     return max(1, min(max_new_tokens, positions // 8))
 
 
-class _GumbelNoise:
-    """With it, the highest score is a draw from the softmax. Each row has a generator of its own."""
+@dataclass
+class _Drawing:
+    """Leaves `generate` only the token that the fast writer would draw."""
 
-    def __init__(self, keys: Sequence[int], device: torch.device) -> None:
-        self._device = device if device.type == "cuda" else devices.CPU
-        self._generators = [torch.Generator(self._device).manual_seed(own) for own in keys]
+    sampling: Sampling
+    keys: Tensor
+    offset: int  # From a token's column to its number in its text.
 
-    def __call__(self, _: Tensor, scores: Tensor) -> Tensor:
-        # Single precision is too coarse near 1, where the draws of the rare tokens win.
-        shape: dict[str, Any] = {"size": scores.shape[1:], "dtype": torch.float64, "device": self._device}
-        uniform = torch.stack([torch.rand(**shape, generator=own) for own in self._generators])
-        return scores - uniform.log_().neg_().log_().float().to(scores.device)
+    def __call__(self, tokens: Tensor, scores: Tensor) -> Tensor:
+        keys = self.keys if scores.is_cuda else self.keys.cpu()  # Other devices may lack double precision.
+        drawn = self.sampling.draw(scores.to(keys.device), keys, tokens.shape[1] + self.offset)
+        return torch.full_like(scores, -math.inf).scatter_(1, drawn.to(scores.device), 0)
 
 
 def _padded(texts: list[list[int]], on_the_left: bool) -> dict[str, Tensor]:

@@ -1,0 +1,54 @@
+"""All that graphs ask of CUDA itself."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+
+Replay = Callable[[], None]
+
+
+class Recorder:
+    """Its graphs share their memory, so what one leaves is good only until a graph of another update is replayed."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._stream = torch.cuda.Stream(device)
+        self._pool = torch.cuda.graph_pool_handle()
+
+    @contextmanager
+    def rehearsing(self) -> Iterator[None]:
+        """Run eagerly where graphs are recorded. A wait for the device raises here, and so spoils no recording."""
+        main, mode = torch.cuda.current_stream(self._device), torch.cuda.get_sync_debug_mode()
+        self._stream.wait_stream(main)
+        try:
+            with warnings.catch_warnings(action="ignore"):  # That the mode is a prototype.
+                torch.cuda.set_sync_debug_mode("error")
+            with torch.cuda.stream(self._stream):
+                yield
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)
+            torch.cuda.synchronize(self._device)
+
+    def record(self, work: Callable[[], None]) -> Replay:
+        """Python runs `work`, and the device does not."""
+        graph = torch.cuda.CUDAGraph()
+        try:
+            # The outer context puts the stream back, which a failed recording does not.
+            # Other threads use CUDA meanwhile: NCCL's watchdog, and the one that pins batches.
+            with (
+                torch.cuda.stream(torch.cuda.current_stream(self._device)),
+                torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"),
+            ):
+                work()
+        except Exception:
+            # The generator's state may still believe that it is being recorded, and would refuse every draw.
+            generator = torch.cuda.default_generators[self._device.index]
+            generator.graphsafe_set_state(generator.clone_state())
+            raise
+        return graph.replay
+
+
+def recorder_for(device: torch.device) -> Recorder | None:
+    return Recorder(device) if device.type == "cuda" else None
