@@ -3,6 +3,7 @@
 import socket
 from contextlib import suppress
 from ipaddress import ip_address
+from pathlib import Path
 
 import psutil
 
@@ -24,12 +25,21 @@ def addresses_of(hosts: list[str]) -> list[str]:
     return sorted(dict.fromkeys(found), key=lambda address: ip_address(address).is_link_local)
 
 
-def own_addresses() -> list[str]:
-    """Those that another machine may reach, IPv4 first."""
-    entries = [entry for entries in psutil.net_if_addrs().values() for entry in entries]
+def own_addresses(interface: str | None = None) -> list[str]:
+    """Those that another machine may reach, IPv4 first. With no `interface`, of all."""
+    entries = [entry for name, own in psutil.net_if_addrs().items() if interface in (None, name) for entry in own]
     found = [ip_address(entry.address) for entry in entries if entry.family in (socket.AF_INET, socket.AF_INET6)]
     usable = [item for item in found if not item.is_loopback and not (item.version == 6 and item.is_link_local)]
     return [str(item) for item in sorted(usable, key=lambda item: item.version)]
+
+
+def default_interface() -> str | None:
+    """That of the default route, where the system tells it."""
+    with suppress(OSError):
+        for name, destination, *_ in map(str.split, Path("/proc/net/route").read_text().splitlines()):
+            if destination == "00000000":
+                return name
+    return None
 
 
 def interface_of(address: str) -> str | None:

@@ -102,7 +102,7 @@ def test_doctor_names_the_node_that_has_a_disk_of_its_own(cluster, start, tmp_pa
             BIN / "lockstep",
             "doctor",
             "launcher.nproc_per_node=1",
-            env=pod(number, 29603),
+            env=pod(number, 29603) | {"LOCKSTEP_JOB_TOKEN": "since they share no disk"},
         )
         for number, node in enumerate(NODES)
     ]

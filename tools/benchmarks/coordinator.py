@@ -18,7 +18,8 @@ import psutil
 
 from framework.distributed.control.address import RendezvousAddress
 from framework.distributed.control.coordinator import Coordinator
-from framework.distributed.control.server import MAX_LINE, PROTOCOL, encode, room_for_connections
+from framework.distributed.control.handshake import is_greeted, leads_this_job
+from framework.distributed.control.server import MAX_LINE, encode, room_for_connections
 from framework.distributed.control.state import Limits
 from framework.distributed.placement import find_placement
 from framework.distributed.topology import Topology
@@ -42,7 +43,9 @@ class LightClient:
         """Return when it heard of the first failure, and of which."""
         endpoint, host = self._address.find(), f"node{self._rank // 8}"
         reader, self._writer = await asyncio.open_connection(endpoint.hosts[0], endpoint.port, limit=MAX_LINE)
-        hello = {"protocol": PROTOCOL, "token": endpoint.token, "rank": self._rank, "host": host}
+        assert await is_greeted(reader)
+        assert await leads_this_job(reader, self._writer, endpoint.token)
+        hello = {"rank": self._rank, "host": host, "ranks_by_hand": False}
         self._send(
             hello | {"process": f"{host}/{self._rank}", "shared": {"the number of workers": self._ranks, **SHARED}}
         )

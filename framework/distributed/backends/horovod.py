@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from framework.distributed.backends.base import TALLY_SIZE, Backend, World
-from framework.distributed.control.address import LOOPBACK
 from framework.utils.imports import optional, require
 from framework.utils.network import interface_of
 
@@ -97,8 +96,7 @@ class Horovod(Backend):
         """On rank 0: the server through which gloo's ranks find each other. Return its port."""
         if self.world.rank != 0:
             return None
-        http, rendezvous = optional("horovod.runner.http.http_server"), self.world.coordinator.rendezvous
-        host = "" if rendezvous and not rendezvous.is_private else LOOPBACK
+        http, host = optional("horovod.runner.http.http_server"), self.world.placement.rank_zero_address
         server = self._undoing.enter_context(http.RendezvousHTTPServer((host, 0), http.RendezvousHandler, False))
         thread = threading.Thread(target=server.serve_forever, args=[0.05], name="lockstep-horovod", daemon=True)
         thread.start()

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from framework.distributed.backends.base import Backend, World
 from framework.distributed.backends.support.connections import NewConnections
+from framework.distributed.control.address import listen
 from framework.errors import ConfigError, SettingError
 from framework.utils.network import interface_of
 
@@ -114,13 +115,12 @@ class ProcessGroupBackend(Backend):
         coordinator = self.world.coordinator
         if coordinator.rendezvous is None:
             return dist.HashStore()
+        address = self.world.placement.rank_zero_address
         if coordinator.rank != 0:
-            port = coordinator.gather("process group")[0]
-            return dist.TCPStore(self.world.placement.rank_zero_address, port, timeout=NO_TIMEOUT)
-        # Given only a port, the store would listen on every interface.
-        listener = coordinator.rendezvous.listen()
+            return dist.TCPStore(address, coordinator.gather("process group")[0], timeout=NO_TIMEOUT)
+        listener = listen(address)  # Given only a port, the store would listen on every interface.
         port = listener.getsockname()[1]
-        store = dist.TCPStore("127.0.0.1", port, is_master=True, timeout=NO_TIMEOUT, master_listen_fd=listener.detach())
+        store = dist.TCPStore(address, port, is_master=True, timeout=NO_TIMEOUT, master_listen_fd=listener.detach())
         coordinator.gather("process group", port)
         return store
 

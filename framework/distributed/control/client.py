@@ -8,20 +8,24 @@ import os
 import signal
 import socket
 import threading
+import time
 from collections.abc import AsyncIterator, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol
 
-from framework.distributed.control.address import Endpoint, RendezvousAddress
+from framework.distributed.control.address import INTERFACE_VARIABLE, Endpoint, RendezvousAddress
+from framework.distributed.control.handshake import is_greeted, leads_this_job
 from framework.distributed.control.hosts import HostCheck
-from framework.distributed.control.server import MAX_LINE, PROTOCOL, CoordinatorServer, encode, messages, ticks
+from framework.distributed.control.server import MAX_LINE, CoordinatorServer, encode, messages, ticks
 from framework.distributed.control.state import DIED, JobState, Limits, Message, never_came, silence_message
 from framework.distributed.control.watchdog import Watchdog
 from framework.distributed.topology import Topology
 from framework.errors import ConfigError, Failure
 from framework.utils.console import EVERY_RANK, log
 from framework.utils.network import addresses_of
+
+TOKEN_SECONDS = 20  # How late a network file system may show the file that rank 0 wrote as it began to listen.
 
 
 class Listener(Protocol):
@@ -65,11 +69,13 @@ class SocketClient:
         """`shared` holds what must be equal on every rank; the server fails the job if it is not."""
         self._listener, self._limits, self._topology, self._rendezvous = listener, limits, topology, rendezvous
         host = socket.gethostname()
-        self._hello = {"protocol": PROTOCOL, "rank": topology.rank, "host": host, "process": f"{host}/{os.getpid()}"}
+        self._hello: Message = {"rank": topology.rank, "host": host, "process": f"{host}/{os.getpid()}"}
+        self._hello["ranks_by_hand"] = rendezvous.address is not None  # Only then can two processes have one rank.
         self._hello["shared"] = {"the number of workers": topology.world_size, **shared}
         self.addresses = ("", "")  # This end's and the server's.
         self._server_host: str | None = None
         self._silence = 0.0
+        self._is_refused = False  # Whether the last try reached a rank 0 whose token this rank lacks.
         self._hosting = rendezvous.host() if topology.rank == 0 else None
         folder = rendezvous.shared_folder
         self._hosts = HostCheck(Path(folder), topology.rank == 0) if folder else None
@@ -99,8 +105,8 @@ class SocketClient:
         server = None
         tasks = [self._beat(), self._converse()]
         if self._hosting:
-            hello = {**self._hello, "token": self._hosting[1].token}
-            server = CoordinatorServer(self._topology, self._limits, hello, lambda: self._listener.update)
+            token = str(self._hosting[1].token)
+            server = CoordinatorServer(self._topology, self._limits, token, self._hello, lambda: self._listener.update)
             tasks.append(server.serve(self._hosting[0]))
         running = [asyncio.create_task(self._guarded(task)) for task in tasks]
         await self._closing.wait()
@@ -138,12 +144,18 @@ class SocketClient:
             writer.write_eof()
 
     async def _connect(self) -> tuple[AsyncIterator[Message], asyncio.StreamWriter]:
+        refused_since = None
         while True:
+            self._is_refused = False
             endpoint = self._hosting[1] if self._hosting else self._rendezvous.find()
             if endpoint:
                 for address in await asyncio.to_thread(addresses_of, endpoint.hosts):
                     if connection := await self._knock(address, endpoint):
                         return connection
+            # At a published address, another job may have taken the port of a dead one.
+            refused_since = (refused_since or time.monotonic()) if self._is_refused else None
+            if self._rendezvous.address and refused_since and time.monotonic() - refused_since > TOKEN_SECONDS:
+                raise self._rendezvous.lacking_token()
             await asyncio.sleep(0.1)
 
     async def _knock(self, host: str, endpoint: Endpoint) -> tuple[AsyncIterator[Message], Any] | None:
@@ -151,16 +163,25 @@ class SocketClient:
             reader, writer = await asyncio.wait_for(asyncio.open_connection(host, endpoint.port, limit=MAX_LINE), 5)
         except OSError:
             return None
-        writer.write(encode({**self._hello, "token": endpoint.token}))
-        incoming = messages(reader)
-        with suppress(TimeoutError):
-            welcome = await asyncio.wait_for(anext(incoming, None), self._limits.heartbeat_timeout)
-            if isinstance(welcome, dict) and welcome.get("type") == "welcome":
-                self.addresses = (writer.get_extra_info("sockname")[0], writer.get_extra_info("peername")[0])
-                self._server_host, self._silence = welcome["host"], 0.0
-                return incoming, writer
+        with suppress(OSError, EOFError):
+            async with asyncio.timeout(self._limits.heartbeat_timeout):
+                if await self._is_let_in(reader, writer, endpoint.token):
+                    writer.write(encode(self._hello))
+                    if welcome := await anext(incoming := messages(reader), None):
+                        self.addresses = (writer.get_extra_info("sockname")[0], writer.get_extra_info("peername")[0])
+                        self._server_host, self._silence = welcome["host"], 0.0
+                        return incoming, writer
         writer.close()
         return None
+
+    async def _is_let_in(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, token: str | None) -> bool:
+        if not await is_greeted(reader):
+            return False
+        with suppress(EOFError):
+            if token and await leads_this_job(reader, writer, token):
+                return True
+        self._is_refused = True
+        return False
 
     async def _beat(self) -> None:
         next_notice = min(10.0, self._limits.timeout / 3)
@@ -177,7 +198,8 @@ class SocketClient:
                     self._blame_server(silence_message(self._limits))
             elif self._silence > self._limits.arrival:
                 self._blame_server(
-                    f"{never_came(self._limits)} Check that it was started, and listens at {self._rendezvous}."
+                    f"{never_came(self._limits)} Check that it was started, and listens at {self._rendezvous}. "
+                    f"If it has several networks, name the right one in {INTERFACE_VARIABLE}."
                 )
             elif self._silence > next_notice:
                 next_notice *= 2

@@ -7,12 +7,14 @@ import socket
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 
+from framework.distributed.control.handshake import is_from_this_job
 from framework.distributed.control.state import JobState, Limits, Message
 from framework.distributed.topology import Topology
 from framework.errors import ConfigError, Failure
 
 MAX_LINE = 1 << 26
-PROTOCOL = "lockstep-2"
+_HANDSHAKE_SECONDS = 10
+_MOST_STRANGERS = 64  # Beyond one for each rank, so that they cannot use up the open files.
 
 
 def encode(message: Message) -> bytes:
@@ -37,9 +39,10 @@ async def ticks(period: float) -> AsyncIterator[float]:
 
 class CoordinatorServer:
     def __init__(
-        self, topology: Topology, limits: Limits, own_hello: Message, update: Callable[[], int | None]
+        self, topology: Topology, limits: Limits, token: str, own_hello: Message, update: Callable[[], int | None]
     ) -> None:
-        self._limits, self._own_hello = limits, own_hello
+        self._limits, self._token, self._own_hello, self._world_size = limits, token, own_hello, topology.world_size
+        self._unproven: list[asyncio.StreamWriter] = []
         self._job = JobState(topology.world_size, topology.local_size, limits, self._send, update)
         self._writers: dict[int, asyncio.StreamWriter] = {}
         self._processes: dict[int, str] = {}
@@ -62,6 +65,8 @@ class CoordinatorServer:
     async def _attend(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         rank = None
         try:
+            if not await self._is_ours(reader, writer):
+                return
             async for message in messages(reader):
                 if rank is not None:
                     self._job.receive(rank, message)
@@ -75,16 +80,28 @@ class CoordinatorServer:
             del self._writers[rank]
             self._job.disconnected(rank)
 
+    async def _is_ours(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> bool:
+        """Anything else is a port scan, or a rank that read an old address. A job that is complete takes nobody."""
+        if len(self._processes) == self._world_size:
+            return False
+        self._unproven.append(writer)
+        if len(self._unproven) > self._world_size + _MOST_STRANGERS:
+            self._unproven.pop(0).close()  # The oldest. If it is a rank, that tries again.
+        try:
+            return await asyncio.wait_for(is_from_this_job(reader, writer, self._token), _HANDSHAKE_SECONDS)
+        except (OSError, EOFError):
+            return False
+        finally:
+            with suppress(ValueError):
+                self._unproven.remove(writer)
+
     def _admit(self, hello: Message, writer: asyncio.StreamWriter) -> int | None:
-        ours = self._own_hello
-        if not isinstance(hello, dict) or (hello.get("protocol"), hello.get("token")) != (PROTOCOL, ours["token"]):
-            return None  # Not of this job: a port scan, or a rank that read an old address.
-        rank = hello["rank"]
-        if rank in self._processes and (ours["token"] or self._processes[rank] == hello["process"]):
+        ours, rank = self._own_hello, hello["rank"]
+        if rank in self._processes and (not hello["ranks_by_hand"] or self._processes[rank] == hello["process"]):
             return None  # It has gone on to its next run, whose server is not up yet.
         if problem := self._mismatch(hello):
             self._job.fail(Failure("config", rank, hello["host"], None, problem, exit_code=2))
-        writer.write(encode({"type": "welcome", "host": ours["host"], "token": ours["token"]}))
+        writer.write(encode({"type": "welcome", "host": ours["host"]}))
         if self._job.failure:
             writer.write(encode({"type": "failed", "failure": vars(self._job.failure)}))
             return None
