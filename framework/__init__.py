@@ -2,4 +2,6 @@
 
 from framework.public import lazy_exports
 
+__version__ = "0.2.0"
+
 __getattr__, __dir__ = lazy_exports(__name__)

@@ -1,12 +1,15 @@
 """A composed and validated config, as workers get it and as a run folder keeps it."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import yaml
 from omegaconf import OmegaConf
 from pydantic import BaseModel, ConfigDict
 
+from framework.config.default_arguments import locate_key, with_values
 from framework.config.schema import Settings
 from framework.config.tree import as_list, error_at
 from framework.errors import ConfigError
@@ -21,6 +24,9 @@ class Config(BaseModel):
     command: list[str]
     reads_clock: bool  # It used ${now:...}, so a second composition would differ.
     started_at: float  # When the command began, for training.max_minutes.
+    defaulted: dict[str, Any] = {}  # A stored run's default arguments of shipped components, by dotted key.
+    settled: list[str] = []  # The keys whose values Lockstep chose, or took from the run's record.
+    older_run: str | None = None  # A run of another release, which this command may be meant to continue.
     warnings: list[str] = []  # Of composing, for whoever starts the run to show.
     quiet: bool = False  # Nothing goes to the screen.
     diagnoses: bool = False  # The workers run `lockstep doctor`, and train nothing.
@@ -40,13 +46,28 @@ class Config(BaseModel):
     def error(self, key: str, message: str) -> ConfigError:
         return error_at(self.origins, key, message)
 
+    def with_settled(self, by_key: Mapping[str, Any]) -> "Config":
+        """The same config, with values for keys that it left open."""
+        values = self.settings.model_dump()
+        places = {key: locate_key(values, key) for key in by_key}
+        own = {key: by_key[key] for key, (holder, name) in places.items() if name in holder}
+        return self.model_copy(
+            update={
+                "settings": Settings.model_validate(with_values(values, own)),
+                "defaulted": self.defaulted | {key: value for key, value in by_key.items() if key not in own},
+                "settled": sorted({*self.settled, *by_key}),
+            }
+        )
+
     def to_yaml(self) -> str:
-        return OmegaConf.to_yaml(_escaped(self.settings.model_dump()))
+        return OmegaConf.to_yaml(_escaped(with_values(self.settings.model_dump(), self.defaulted)))
 
     def to_saved_yaml(self) -> str:
         """Without what belongs to one start, so that it continues or evaluates the run from anywhere."""
         values = self.settings.model_dump(exclude={"launcher": True, "run_type": True, "checkpoint": {"resume"}})
-        return OmegaConf.to_yaml(_escaped({"format_version": FORMAT_VERSION, **values}))
+        text = OmegaConf.to_yaml(_escaped({"format_version": FORMAT_VERSION, **with_values(values, self.defaulted)}))
+        listed = yaml.safe_dump({"defaulted": sorted(self.defaulted)}, default_flow_style=None, width=110)
+        return f"{text}# The arguments above that the experiment left to their defaults.\n{listed}"
 
 
 def _escaped(value: Any) -> Any:

@@ -33,24 +33,25 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def hashed_settings(settings: Settings) -> dict[str, Any]:
-    """The settings that decide the result, by dotted key.
-
-    A plain key at its default is left out, so that a release that adds a key moves no run to another folder.
-    """
+def deciding_settings(settings: Settings) -> dict[str, Any]:
+    """The settings that decide the result, by dotted key."""
     values = settings.model_dump()
     for key in COMPONENT_MAPS:
         values[key] = {name: spec for name, spec in values[key].items() if spec is not None}
-    if values["update_rule"] is None:  # Unlike `scheduler`, it came after the first release had named its folders.
-        del values["update_rule"]
     if (values["model"] or {}).get("lora") == {}:  # It turns adapters on, and an empty map leaves no key.
         values["model"]["lora"] = True
-    defaults = _plain_defaults()
-    return {
-        key: _canonical(value)
-        for key, value in sorted(flatten(values).items())
-        if not is_runtime_setting(key) and not (key in defaults and defaults[key] == value)
-    }
+    return comparable({key: value for key, value in sorted(flatten(values).items()) if not is_runtime_setting(key)})
+
+
+def hashed_settings(settings: Settings) -> dict[str, Any]:
+    """Those that name the run's folder. A plain key at its default is left out, so that a new key moves no run."""
+    defaults, values = plain_defaults(), deciding_settings(settings)
+    return {key: value for key, value in values.items() if not (key in defaults and defaults[key] == value)}
+
+
+def comparable(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Settings by dotted key, as they are hashed, recorded and compared."""
+    return {key: canonical(value) for key, value in values.items()}
 
 
 def is_runtime_setting(key: str) -> bool:
@@ -66,26 +67,17 @@ def full_digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
-def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
-    """Of two results of `hashed_settings`: key -> (value before, value now)."""
-    defaults = _plain_defaults()
-    pairs = {
-        key: (before.get(key, defaults.get(key, "not set")), now.get(key, defaults.get(key, "not set")))
-        for key in sorted({*before, *now})
-    }
-    return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
-
-
 @functools.cache
-def _plain_defaults() -> Mapping[str, Any]:
+def plain_defaults() -> Mapping[str, Any]:
+    """Today's default of each key outside the components."""
     content = read_yaml(DEFAULTS).content
     return flatten({key: value for key, value in content.items() if key not in COMPONENTS + COMPONENT_MAPS})
 
 
-def _canonical(value: Any) -> Any:
+def canonical(value: Any) -> Any:
     """1 and 1.0 are one setting; infinity, which JSON lacks, is kept as text."""
     if isinstance(value, float):
         return int(value) if value.is_integer() else value if abs(value) < float("inf") else str(value)
     if isinstance(value, Mapping):
-        return {str(key): _canonical(item) for key, item in value.items()}
-    return [_canonical(item) for item in value] if isinstance(value, list) else value
+        return {str(key): canonical(item) for key, item in value.items()}
+    return [canonical(item) for item in value] if isinstance(value, list) else value

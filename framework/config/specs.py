@@ -19,7 +19,7 @@ class Specs:
         """Raises TypeError for an object that neither came from the config nor can name its arguments."""
         exports = hasattr(value, "export_arguments")
         if exports or (id(value) in self._known and not _is_plain(value)):
-            _, spec = self._known.get(id(value), (value, {"_target_": _path_of(type(value))}))
+            _, spec = self._known.get(id(value), (value, {"_target_": public_path(type(value))}))
             return self.describe(spec | (value.export_arguments() if exports else {}))
         if isinstance(value, Mapping):
             return {key: self.describe(item) for key, item in value.items()}
@@ -34,6 +34,6 @@ def _is_plain(value: Any) -> bool:
     return value is None or isinstance(value, str | int | float)
 
 
-def _path_of(kind: type) -> str:
+def public_path(kind: type) -> str:
     public = (f"{module}.{kind.__name__}" for module in PUBLIC if PUBLIC[module].get(kind.__name__) == kind.__module__)
     return next(public, f"{kind.__module__}.{kind.__qualname__}")

@@ -7,10 +7,11 @@ from contextlib import chdir, contextmanager
 from typing import Any
 
 from framework.config import projects, run_hash
+from framework.config.default_arguments import with_changed_defaults
 from framework.config.instantiate import Component
 from framework.config.resolved import Config
 from framework.config.schema import Training, components_of
-from framework.config.tree import locating_settings
+from framework.config.tree import COMPONENT_MAPS, COMPONENTS, locating_settings
 from framework.contracts import UpdateRule, implements, methods_of
 from framework.data.builder import DatasetBuilder
 from framework.distributed.backends.base import Backend
@@ -46,12 +47,17 @@ def _kind_of(key: str) -> str:
     return group if group != "optimizers" else "scheduler" if key.count(".") == 2 else "optimizer"
 
 
+def _specs_in(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: values[key] for key in COMPONENTS + COMPONENT_MAPS}
+
+
 class Components:
     def __init__(self, config: Config, known: dict[str, Component] | None = None) -> None:
         """A sweep's trials share `known`, the components that have been checked. These are not for a run."""
         self._components: dict[str, Component] = {}
-        checked = {} if known is None else known
-        for key, spec in components_of(config.settings).items():
+        self._checked = checked = {} if known is None else known
+        values = with_changed_defaults(config.settings.model_dump(), config.defaulted)
+        for key, spec in components_of(config.settings.model_copy(update=_specs_in(values))).items():
             if _kind_of(key) in ("optimizer", "scheduler"):  # Hydra projects leave these to be called with the rest.
                 spec = {name: value for name, value in spec.items() if name != "_partial_"}
             if (text := repr((key, spec))) not in checked:
@@ -74,6 +80,12 @@ class Components:
             "parameter_groups.frozen_until", config.settings.parameter_groups.frozen_until, whole=True
         )
         self.code = projects.code_in_use(config.user_projects) if known is None else {}
+
+    def for_settled(self, config: Config) -> "Components":
+        """Those of the same config, once it has more of its values. Only what has changed is checked again."""
+        components = Components(config, self._checked)
+        components.code = self.code
+        return components
 
     def __getitem__(self, key: str) -> Component:
         return self._components[key]

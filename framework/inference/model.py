@@ -23,6 +23,7 @@ from framework.data.tabular.processor import TableProcessor
 from framework.errors import ConfigError, DataError, abridge, suggest
 from framework.evaluation.generation import texts_of
 from framework.inference.base_models import Base, find_bases, with_bases
+from framework.inference.description import read_description
 from framework.inference.tensor_inputs import TensorInput, tensor_batch
 from framework.inference.writing import generation_settings, prompt_batch, writing_dtype
 from framework.models.lora.adapters import Adapted, add_lora
@@ -171,7 +172,7 @@ def load_model(
     if (kind := torch.device(device).type) in ("cuda", "mps") and not devices.accelerator(kind):
         raise ConfigError(f"The device is {device}, but no such GPU is visible. Leave it out, to use the CPU.")
     file = _find_description(Path(path).expanduser())
-    saved = read_json(file)
+    saved = read_description(file)
     specs = {key: saved.get(key) for key in ("model", "processors")}
     _check_types(saved, file)
     if not trust:

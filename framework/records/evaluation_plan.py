@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from framework.checkpoint.store import MANIFEST, CheckpointStore, damage, update_of
-from framework.config import projects, run_hash
+from framework.config import projects, recorded, run_hash
 from framework.config.resolved import Config
 from framework.errors import ConfigError, DataError, abridge
 from framework.records import fingerprint
@@ -28,8 +28,8 @@ class EvaluationPlan:
 
 def plan_evaluation(config: Config) -> EvaluationPlan:
     folder, settings = config.folder, config.settings
-    record, hashed_settings = read_json(folder.record), run_hash.hashed_settings(settings)
-    changed = run_hash.differences(record.get("settings", {}), hashed_settings)
+    record, hashed_settings = recorded.read_record(folder), run_hash.hashed_settings(settings)
+    changed = recorded.differences(record, config)
     other_weights = settings.checkpoint.init_from if "checkpoint.init_from" in changed else None
     if not other_weights and not record:
         raise ConfigError(

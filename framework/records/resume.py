@@ -3,8 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
+import framework
 from framework.checkpoint.store import CheckpointStore, unused_name
-from framework.config import projects, run_hash
+from framework.config import projects, recorded, run_hash
+from framework.config.default_arguments import left_out
+from framework.config.migration import injected_names
 from framework.config.resolved import Config
 from framework.errors import ConfigError, abridge
 from framework.records.provenance import describe_start
@@ -22,13 +25,14 @@ class ResumeDecision:
 def decide(config: Config, restarted: bool) -> ResumeDecision:
     """Decide from what the folder holds, and change nothing. A `restarted` job continues what it began."""
     folder, resume = config.folder, config.settings.checkpoint.resume
-    record = read_json(folder.record)
+    record = recorded.read_record(folder)
     if not record:
         _refuse_foreign_files(config)
+        _refuse_starting_over(config)
         return ResumeDecision()
     if resume is False and not restarted:
         return ResumeDecision(start_over=True)
-    changed = run_hash.differences(record["settings"], run_hash.hashed_settings(config.settings))
+    changed = recorded.differences(record, config)
     has_checkpoint = bool(CheckpointStore(folder.checkpoints).newest_first())
     if not has_checkpoint and not folder.weights.exists():
         return ResumeDecision(start_over=bool(changed) and folder.metrics.exists())
@@ -46,6 +50,21 @@ def decide(config: Config, restarted: bool) -> ResumeDecision:
     return ResumeDecision()
 
 
+def binding_record(config: Config) -> dict[str, Any]:
+    """The folder's record, if its values hold. Those of a run that has saved nothing yet are chosen anew."""
+    folder = config.folder
+    has_saved = folder.weights.exists() or CheckpointStore(folder.checkpoints).newest_first()
+    return recorded.read_record(folder) if has_saved else {}
+
+
+def settings_digest(config: Config) -> str:
+    """Checkpoints hold it, to tell whether the run has been extended or forced since. It changes only then."""
+    record = binding_record(config)
+    if "settings_digest" in record and not recorded.differences(record, config):
+        return str(record["settings_digest"])
+    return run_hash.digest(run_hash.hashed_settings(config.settings))
+
+
 def move_aside(folder: RunFolder) -> None:
     aside = unused_name(folder.root.with_name(f"{folder.root.name}.old"))
     aside.mkdir()
@@ -57,30 +76,35 @@ def move_aside(folder: RunFolder) -> None:
 def mark_as_run(folder: RunFolder) -> None:
     """Written before anything else, so that a start cut short is not mistaken for the user's own files."""
     if not folder.record.exists():
-        write_json(folder.record, {"format_version": FORMAT_VERSION, "settings": {}, "code": {}, "starts": []})
+        versions = {"format_version": FORMAT_VERSION, "release": framework.__version__}
+        write_json(folder.record, versions | {"settings": {}, "filled": {}, "code": {}, "starts": []})
 
 
 def record_start(config: Config, code: dict[str, str], world_size: int) -> None:
-    folder, record = config.folder, read_json(config.folder.record)
+    folder, record = config.folder, recorded.read_record(config.folder)
     write_json(folder.record, record | {"starts": [*record["starts"], describe_start(config, world_size)]})
     if not CheckpointStore(folder.checkpoints).newest_first():
-        adopt_settings(config, code, None, {})
+        adopt_settings(config, settings_digest(config), code, None, {})
 
 
 def adopt_settings(
-    config: Config, code: dict[str, str], info: dict[str, Any] | None, pretrained: dict[str, Any]
+    config: Config, digest: str, code: dict[str, str], info: dict[str, Any] | None, pretrained: dict[str, Any]
 ) -> None:
     """Make these the run's settings. With a checkpoint, only once it has loaded: a failed try must lose nothing."""
+    defaults = left_out(config.settings.model_dump(), injected_names({"info": info, "pretrained": pretrained}))
+    config = config.model_copy(update={"defaulted": defaults | config.defaulted})
     write_text(config.folder.config, config.to_saved_yaml())
     fields = {
         "settings": run_hash.hashed_settings(config.settings),
+        "filled": recorded.filled_values(config, binding_record(config)),
+        "settings_digest": digest,
         "code": code,
         "info": info,
         "pretrained": pretrained,
         "paths": data_paths(config),
         "secrets": keys_with_secrets(run_hash.flatten(config.settings.model_dump())),
     }
-    write_json(config.folder.record, read_json(config.folder.record) | fields)
+    write_json(config.folder.record, recorded.read_record(config.folder) | fields)
 
 
 def data_paths(config: Config) -> list[str | None]:
@@ -96,6 +120,16 @@ def _extends(key: str, changed: dict[str, tuple[Any, Any]]) -> bool:
     if before is None:
         return any(changed[other][1] is None for other in run_hash.LENGTHS if other in changed)
     return bool(now is None or now > before)
+
+
+def _refuse_starting_over(config: Config) -> None:
+    if config.older_run:
+        changed = recorded.differences(recorded.read_record(RunFolder(config.older_run)), config)
+        raise ConfigError(
+            f"{config.older_run} holds this experiment as another release of Lockstep began it, with other values "
+            f"for {abridge(list(changed))}.\nContinue it with: train config={config.older_run}\n"
+            "Or add checkpoint.resume=false, once, to start a new run beside it."
+        )
 
 
 def _refuse_foreign_files(config: Config) -> None:
@@ -118,5 +152,6 @@ def _refusal(folder: RunFolder, conflicts: dict[str, tuple[Any, Any]], changed_f
             f"{folder.root} holds a run that was made with other settings or code:",
             *lines,
             "checkpoint.resume=force goes on regardless; checkpoint.resume=false moves it aside and starts over.",
+            *([f"To continue it with its own settings: train config={folder.root}"] if conflicts else []),
         ]
     )

@@ -1,6 +1,7 @@
 """What training and evaluating share within one worker."""
 
 import gc
+import json
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
@@ -9,6 +10,8 @@ from typing import Any
 
 import torch
 
+from framework.config import recorded, run_hash
+from framework.config.default_arguments import left_out
 from framework.config.resolved import Config
 from framework.config.schema import Training
 from framework.distributed.backends.base import Backend, World
@@ -22,6 +25,7 @@ from framework.factory.scales import with_scales
 from framework.factory.targets import with_target_kinds
 from framework.records.init_from import inherited_info, inherited_words, recorded_decisions
 from framework.records.result import Result, describe
+from framework.records.resume import binding_record
 from framework.utils import devices
 from framework.utils.console import file_output, log
 from framework.utils.files import RunFolder
@@ -35,11 +39,13 @@ class Job:
     teardown: ExitStack  # Unwinds after a failure has been reported, so that the cause arrives before its echoes.
     allow: Callable[[Failure, float], None] = lambda failure, seconds: None  # The time left to end, after a failure.
     stops_at_safe_points: bool = False  # Until then there is nothing to save, and a signal stops the rank at once.
+    on_settled: Callable[[], None] = lambda: None  # For a run that has written its config already.
 
     def enter_world(self) -> World:
         """Wait for every rank to start, and take this rank's share of its machine."""
-        topology, settings = self.coordinator.topology, self.config.settings
         placement = find_placement(self.coordinator)
+        self._recall()
+        topology, settings = self.coordinator.topology, self.config.settings
         device = devices.choose(settings.training.device, topology.local_rank)
         if settings.training.device == "auto" and devices.accelerator("mps"):
             log.info("Training on the CPU. For this Mac's GPU, set training.device=mps.")
@@ -51,6 +57,40 @@ class Job:
             devices.allow_tf32(settings.training.tf32, self.teardown)
         _configure_torch(settings.training, world)
         return world
+
+    def settle(self, key: str, choose: Callable[[], Any]) -> Any:
+        """The value of a dotted key. If it is `auto`, rank 0 chooses it, and it is part of the run from then on.
+
+        All ranks call this together. It replaces `config` and `components`, so read those again afterwards.
+        """
+        values = self.config.settings.model_dump()
+        value = (left_out(values) | self.config.defaulted | run_hash.flatten(values)).get(key)
+        if value != recorded.AUTO:
+            return value
+        with self.coordinator.no_timeout():
+            value = self.coordinator.on_rank_zero(f"settle {key}", choose)
+        log.info(f"{key}: auto is {_shown(value)}.")
+        self._take({key: value})
+        self.on_settled()
+        return value
+
+    def _recall(self) -> None:
+        """A run that has begun keeps its recorded value for each key that the command leaves to Lockstep."""
+        config = self.config
+        if config.diagnoses:
+            return
+        values = self.coordinator.on_rank_zero(
+            "recorded settings", lambda: recorded.recalled_values(binding_record(config), config)
+        )
+        asked = run_hash.deciding_settings(config.settings)
+        if shown := [f"{key}={_shown(value)}" for key, value in values.items() if key in asked]:
+            log.info(f"As the run began: {', '.join(shown)}.")
+        if values:
+            self._take(values)
+
+    def _take(self, values: Mapping[str, Any]) -> None:
+        self.config = self.config.with_settled(values)
+        self.components = self.components.for_settled(self.config)
 
     def load_data(self, splits: Sequence[str], world: World, saved_info: Mapping[str, Any] | None = None) -> Data:
         settings = self.config.settings
@@ -95,6 +135,10 @@ def announce(splits: dict[str, Any], folder: RunFolder) -> Result:
         log.info(f"{split:5}  {describe(values)}")
     log.info(f"Results are in {folder.root}")
     return Result(splits, folder.root)
+
+
+def _shown(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value)
 
 
 def _configure_torch(settings: Training, world: World) -> None:

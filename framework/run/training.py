@@ -12,7 +12,10 @@ from framework.checkpoint.manager import Checkpointer
 from framework.checkpoint.store import CheckpointStore
 from framework.checkpoint.weights import load_weights
 from framework.config import run_hash
+from framework.config.default_arguments import left_out
 from framework.config.instantiate import Component
+from framework.config.migration import injected_names
+from framework.config.resolved import Config
 from framework.config.specs import Specs
 from framework.data.builder import SPLITS
 from framework.distributed.backends.base import Backend, World
@@ -70,10 +73,15 @@ from framework.utils.files import write_json
 
 class TrainingRun:
     def __init__(self, job: Job) -> None:
-        self._job, self._config, self._coordinator = job, job.config, job.coordinator
+        self._job, self._coordinator = job, job.coordinator
         self._folder = job.config.folder
         self._status: StatusWriter | None = None  # On rank 0.
         self._fingerprint: dict[str, Any] = {}  # Likewise.
+        self._digest = ""
+
+    @property
+    def _config(self) -> Config:
+        return self._job.config  # Each `auto` that is settled replaces it.
 
     def run(self) -> Result:
         try:
@@ -104,6 +112,8 @@ class TrainingRun:
         description |= {"info": data.savable_info, "user_dir": self._config.settings.env.user_dir}
         description |= {"pretrained": data.pretrained} | describe_generation(self._config.settings, data)
         description |= train_module.adapters
+        built = {key: description[key] for key in ("model", "processors")}
+        description["defaulted"] = left_out(built, injected_names({"info": data.info, "pretrained": data.pretrained}))
         if not data.processors and None in data.first_batches["train"]:
             description["inputs"] = describe_inputs(data.first_batches["train"][None])
         trainer = self._build_trainer(train_module, data, world)
@@ -129,7 +139,7 @@ class TrainingRun:
         world = self._job.enter_world()
         if refusal:
             raise refusal
-        token = coordinator.on_rank_zero("run folder", lambda: token)
+        token, self._digest = coordinator.on_rank_zero("run folder", lambda: (token, self._digest))
         if token and coordinator.rank != 0:
             coordinator.on_failure(functools.partial(report_for_rank_zero, self._folder, token))
         return world, token
@@ -155,6 +165,7 @@ class TrainingRun:
         self._status = StatusWriter(self._folder, lock, coordinator.world_size, period=min(2.0, timeout / 5))
         teardown.callback(self._status.close)
         coordinator.on_failure(self._status.fail)
+        self._digest = resume.settings_digest(config)
         resume.record_start(config, self._job.components.code, coordinator.world_size)
         return lock.token
 
@@ -189,7 +200,8 @@ class TrainingRun:
         self._describe(train_module, backend)
         self._restore(state, checkpointer.find(self._folder), loader.updates_per_epoch)
         if self._status:
-            resume.adopt_settings(self._config, job.components.code, data.savable_info, data.pretrained)
+            job.on_settled = functools.partial(self._adopt_settings, data)
+            self._adopt_settings(data)
             fingerprint.keep(self._folder, self._fingerprint)
         state.optimizers.enter_training_mode()
         if not state.limit_reached(settings):
@@ -214,6 +226,9 @@ class TrainingRun:
             should_prune=self._pruner("val" in scored),
             phases=arrange_rescue(job, state, step, checkpointer),
         )
+
+    def _adopt_settings(self, data: Data) -> None:
+        resume.adopt_settings(self._config, self._digest, self._job.components.code, data.savable_info, data.pretrained)
 
     def _pruner(self, has_val: bool) -> Callable[[], bool] | None:
         if self._config.pruner is None:
@@ -251,7 +266,7 @@ class TrainingRun:
             batch_size=training.batch_size,
             stream_world_size=None if updates_per_epoch else world.dp_size,
             data_facts={"training samples": size, **(data.savable_info or {})},
-            settings_digest=run_hash.digest(run_hash.hashed_settings(settings)),
+            settings_digest=self._digest,
             rule_spec=settings.update_rule,
         )
 

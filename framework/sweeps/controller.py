@@ -25,6 +25,7 @@ from framework.sweeps.executors.trial_main import begin_output, write_job_spec
 from framework.sweeps.executors.turns import submit_in_turns
 from framework.sweeps.grid import Values
 from framework.sweeps.ledger import Ledger, Ranking, SweepFolder, Trial, label
+from framework.sweeps.older_trials import adopt_older_trials
 from framework.sweeps.planning import Planned, blaming, check_components, plan
 from framework.sweeps.pruning import Pruner
 from framework.utils.console import log
@@ -94,6 +95,7 @@ class SweepController:
     def enter(self, ledger: Ledger, trials: list[Planned]) -> Work:
         """Add those that the ledger lacks. Return those that are to be started."""
         ledger.ranking = self._ranking
+        adopt_older_trials(ledger, trials, self._folder)
         known, work = {run_hash.full_digest(trial.settings): trial for trial in ledger.trials}, []
         due = ("new", "interrupted", "cancelled", *["failed"] * self.request.retry_failed)
         for planned in trials:

@@ -10,6 +10,8 @@ from typing import Any, Literal
 from filelock import FileLock
 from pydantic import BaseModel, Field, ValidationError
 
+import framework
+from framework.config.migration import upgraded_ledger
 from framework.errors import ConfigError, DataError, abridge
 from framework.utils.files import FORMAT_VERSION, SWEEP_FILE, RunFolder, read_json, write_text
 
@@ -25,6 +27,8 @@ class Trial(BaseModel):
     name: str
     values: dict[str, Any]  # From the grid.
     settings: dict[str, Any]
+    release: str = framework.__version__  # The one whose shipped values `settings` holds.
+    filled: dict[str, Any] = {}  # What an earlier release left to its defaults.
     state: State = "new"  # As last seen. The run folder and the queue know better.
     cause: str | None = None
     code: str | None = None  # Its snapshot.
@@ -71,7 +75,7 @@ class SweepFolder:
 
     def read(self) -> Ledger:
         try:
-            return Ledger.model_validate(read_json(self.ledger))
+            return Ledger.model_validate(upgraded_ledger(read_json(self.ledger)))
         except ValidationError as error:
             problem = error.errors()[0]
             raise DataError(f"{self.ledger} is damaged ({problem['loc']}: {problem['msg']}). Restore it.") from None

@@ -15,6 +15,7 @@ from framework.sweeps.controller import SweepController, Work
 from framework.sweeps.executors.claim import Claim
 from framework.sweeps.executors.local import Runner
 from framework.sweeps.ledger import Ledger, Trial, label
+from framework.sweeps.older_trials import adopt_older_trials, older_trials
 from framework.sweeps.planning import Planned
 from framework.sweeps.pruning import val_curve
 from framework.sweeps.results.table import outcome_of
@@ -31,7 +32,7 @@ class Search:
     def __init__(self, controller: SweepController, space: Space, sampler: Algorithm) -> None:
         self._controller, self._space, self._sampler = controller, space, sampler
         self._request, self._folder = controller.request, controller.request.folder
-        self._name = digest([repr(space), sampler, controller.study])
+        self._name = self._name_in(controller.study)
         self._planned: list[list[Planned]] = []  # For each draw.
         self._observed: dict[int, Observation] = {}  # Of the draws whose trials have all ended.
 
@@ -115,6 +116,18 @@ class Search:
             log.info(f"Trial {trial.name} is SLURM job {trial.slurm_job}: {label(trial.values)}")
         return jobs
 
+    def _name_in(self, study: str | None) -> str:
+        return digest([repr(self._space), self._sampler, study])
+
+    def _adopt_older_draws(self, ledger: Ledger) -> None:
+        """An upgrade may rename the study. Its draws are ours if one of its trials is."""
+        for study in {trial.study for trial in older_trials(ledger)}:
+            if self._name in ledger.draws or self._name_in(study) not in ledger.draws:
+                continue
+            planned = [own for point in ledger.draws[self._name_in(study)] for own in self._plan(point)]
+            if any(trial.study == study for trial in adopt_older_trials(ledger, planned, self._folder)):
+                ledger.draws[self._name] = ledger.draws.pop(self._name_in(study))
+
     def _points(self, ledger: Ledger) -> list[Point]:
         return ledger.draws.setdefault(self._name, [])
 
@@ -123,6 +136,7 @@ class Search:
 
     def _left_over(self, ledger: Ledger) -> Work:
         states.refresh(ledger, self._folder)
+        self._adopt_older_draws(ledger)
         self._planned = [self._plan(point) for point in self._points(ledger)]
         work = self._controller.enter(ledger, [planned for own in self._planned for planned in own])
         return list({trial.name: (trial, planned) for trial, planned in work}.values())

@@ -155,8 +155,8 @@ def test_evaluating_what_was_never_trained_is_refused(run):
 
 def test_a_later_format_is_refused_by_name(run):
     runs.train(run, SHORT)
-    write_json(run / "run.json", {"format_version": 2})
-    with pytest.raises(DataError, match=r"format version 2.*Upgrade"):
+    write_json(run / "run.json", {"format_version": 99})
+    with pytest.raises(DataError, match=r"format version 99.*Upgrade"):
         runs.train(run, SHORT)
 
 
@@ -247,7 +247,7 @@ def test_a_checkpoint_that_is_named_directly_is_checked(tmp_path):
     runs.train(tmp_path / "first", "training.max_updates=1")
     (checkpoint,) = (tmp_path / "first" / "checkpoints").iterdir()
     manifest = checkpoint / "manifest.json"
-    manifest.write_text(manifest.read_text().replace('"format_version": 1', '"format_version": 99'))
+    manifest.write_text(manifest.read_text().replace('"format_version": 2', '"format_version": 99'))
     with pytest.raises(framework.DataError, match="Upgrade Lockstep"):
         runs.train(tmp_path / "second", f"checkpoint.init_from={checkpoint}")
 

@@ -1,4 +1,4 @@
-"""What is format without looking like it: folder names, random keys, held-out rows and the public names.
+"""What is format without looking like it: random keys, held-out rows and the public names.
 
 Run as a module with a release's code, this stores their values, and runs that were stopped midway.
 """
@@ -15,8 +15,6 @@ from pathlib import Path
 from safetensors.torch import load_file
 
 import framework
-from framework.config import projects
-from framework.config.composition.compose import compose
 from framework.public import PUBLIC
 from framework.sweeps.grid import expand
 from tests.support.generated import write_photos
@@ -35,11 +33,6 @@ RUNS = {
         "training.sampling=weighted",
     ],
 }
-
-
-def folder_name(command):
-    experiment, *overrides = command.split()
-    return compose(experiment, overrides).folder.root.name
 
 
 def train(name, folder):
@@ -81,26 +74,6 @@ def sweep_draws():
     return expand({"a": framework.LogUniform(1e-4, 1), "b": framework.Choice([1, 2, 3])}, None, 4)
 
 
-def _commands():
-    """Each shipped experiment alone, and with each option of each group."""
-    roots = projects.search_path([])
-    groups = [path.relative_to(roots[-1]).as_posix() for path in sorted(roots[-1].rglob("*")) if path.is_dir()]
-    choices = ["", *(f"{group}={option}" for group in groups for option in projects.group_options(group, roots))]
-    for experiment in projects.group_options("", roots):
-        for choice in choices:
-            command = f"{experiment} {choice}".strip()
-            for _ in range(6):  # Each value that the config leaves open.
-                try:
-                    folder_name(command)
-                except framework.ConfigError as error:
-                    if "needs a value" not in str(error):
-                        break
-                    command += " " + str(error).rpartition("Add ")[2].partition("=")[0] + "=x"
-                else:
-                    yield command
-                    break
-
-
 class Stop(Keys):
     def log(self, update, split, values):
         if update == STOP_AT:
@@ -127,7 +100,6 @@ def save():
         _store_stopped(name)
     pins |= {"held out": held_out(), "draws": sweep_draws()}
     (STORED / "pins.json").write_text(json.dumps(pins) + "\n")
-    (STORED / "folders.txt").write_text("".join(f"{folder_name(line)} {line}\n" for line in _commands()))
 
 
 if __name__ == "__main__":

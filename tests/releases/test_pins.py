@@ -1,4 +1,4 @@
-"""The first release's folder names, random keys and public names, and the runs that it left unfinished."""
+"""The first release's random keys and public names, and the runs that it left unfinished."""
 
 import importlib
 import json
@@ -7,8 +7,6 @@ from pathlib import Path
 
 import pytest
 
-from framework.config.composition.compose import compose
-from framework.config.composition.sources import Sources
 from tests.releases import pins
 from tests.support import runs
 
@@ -24,19 +22,6 @@ def assert_weights(name, folder):
     tolerance = 2e-2 if name == "fp16" else 1e-5  # Processors round half precision in different ways.
     expected = {key: pytest.approx(values, abs=tolerance) for key, values in PINS["weights"][name].items()}
     assert pins.weights(folder) == expected
-
-
-def test_every_shipped_experiment_keeps_its_folder_with_every_option():
-    sources, rows = Sources(), [line.split() for line in (pins.STORED / "folders.txt").read_text().splitlines()]
-    assert len(rows) > 300
-    moved = [row[1:3] for row in rows if compose(row[1], row[2:], sources).folder.root.name != row[0]]
-    # The first release trained these on both objectives, the experiment's and the one that was to take its place.
-    assert moved == [
-        [experiment, f"objective={other}"]
-        for experiment, own in (("vqa2", "vqa"), ("coco_retrieval", "contrastive"))
-        for other in ("contrastive", "multi_label", "pretraining", "vqa")
-        if other != own
-    ]
 
 
 @pytest.mark.parametrize("name", pins.RUNS)

@@ -8,12 +8,11 @@ import pytest
 
 import framework
 from framework.cli import lockstep, train
-from framework.utils.files import FORMAT_VERSION
 from tests.releases import stored
 from tests.support import runs
 
 
-@pytest.fixture(params=range(1, FORMAT_VERSION + 1))
+@pytest.fixture(params=[1])
 def expected(request, tmp_path):
     shutil.copytree(stored.HERE / f"format-{request.param}", tmp_path, dirs_exist_ok=True)
     return json.loads(Path("expected.json").read_text())

@@ -88,7 +88,7 @@ def test_trials_from_before_and_after_an_edit_of_the_config_are_not_averaged(swe
 
 
 def test_a_ledger_that_is_damaged_or_newer_and_a_foreign_folder_are_refused(sweep, tmp_path, capsys):
-    for content, message in (('{"trials": 3}', "is damaged"), ('{"format_version": 2}', "Upgrade Lockstep")):
+    for content, message in (('{"trials": 3}', "is damaged"), ('{"format_version": 99}', "Upgrade Lockstep")):
         sweep.ledger.write_text(content)
         assert lockstep.main(["status", str(sweep.root)]) == 2
         assert message in capsys.readouterr().err

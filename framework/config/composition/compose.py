@@ -15,14 +15,15 @@ from framework.config.composition.composed import COMMAND_LINE, Composed
 from framework.config.composition.hydra_node import RUN_FOLDER
 from framework.config.composition.layers import compose_conveniently
 from framework.config.composition.overrides import Override, Overrides, parse_overrides, plain
+from framework.config.composition.saved import SavedConfig
 from framework.config.composition.sources import Sources
 from framework.config.config_name import ConfigName
+from framework.config.older_runs import with_older_run
 from framework.config.resolved import Config
 from framework.config.schema import Settings, validate
-from framework.config.snapshot import moved_with
 from framework.config.tree import COMPONENTS, Tree, as_list, dotted, error_at, with_text_replaced
 from framework.config.yaml_file import YamlFile
-from framework.utils.files import RunFolder, check_format, is_url
+from framework.utils.files import is_url
 
 Experiment = str | os.PathLike[str] | Mapping[str, Any] | ConfigName | None
 
@@ -34,29 +35,38 @@ def compose(
     sources, parsed = sources or Sources(), parse_overrides(overrides)
     primary, user_projects = _primary_of(experiment, parsed, sources)
     with _registrations(primary, parsed, user_projects, sources):
-        composed = _compose(experiment, primary, parsed, user_projects, sources)
+        saved = SavedConfig(primary)
+        composed = _compose(experiment, primary, parsed, user_projects, sources, saved)
         tree = composed.tree
         warnings = composed.warnings + hydra_node.unhonoured(tree, composed.choices, in_sweep)
         values, reads_clock = _resolve(composed, parsed, in_sweep)
+    defaulted = saved.take_defaulted(values, tree.origins)
     name = primary.path.parent.name if composed.is_saved else primary.path.stem
-    settings = _with_absolute_paths(validate(values, tree.origins), tree.origins, composed.user_projects, name)
-    if not in_sweep and RUN_FOLDER in repr(values):
-        settings = Settings(**with_text_replaced(settings.model_dump(), RUN_FOLDER, str(settings.env.save_dir)))
-    return Config(
-        settings=settings,
+    settings = validate(values, tree.origins)
+    config = Config(
+        settings=_with_absolute_paths(settings, tree.origins, composed.user_projects, name, defaulted),
         origins=tree.origins,
         command=sys.argv,
         reads_clock=reads_clock,
         started_at=time.time(),
+        defaulted=defaulted,
         warnings=warnings,
     )
+    if in_sweep:
+        return config
+    if not settings.env.save_dir:
+        config = with_older_run(config)
+    if RUN_FOLDER in repr(values):
+        placed = with_text_replaced(config.settings.model_dump(), RUN_FOLDER, str(config.folder.root))
+        config = config.model_copy(update={"settings": Settings(**placed)})
+    return config
 
 
 def compose_unchecked(experiment: Experiment, overrides: Overrides) -> Composed:
     sources, parsed = Sources(), parse_overrides(overrides)
     primary, user_projects = _primary_of(experiment, parsed, sources)
     with _registrations(primary, parsed, user_projects, sources):
-        return _compose(experiment, primary, parsed, user_projects, sources)
+        return _compose(experiment, primary, parsed, user_projects, sources, SavedConfig(primary))
 
 
 def _primary_of(experiment: Experiment, overrides: list[Override], sources: Sources) -> tuple[YamlFile, list[Path]]:
@@ -80,16 +90,19 @@ def _registrations(
 
 
 def _compose(
-    experiment: Experiment, primary: YamlFile, overrides: list[Override], user_projects: list[Path], sources: Sources
+    experiment: Experiment,
+    primary: YamlFile,
+    overrides: list[Override],
+    user_projects: list[Path],
+    sources: Sources,
+    saved: SavedConfig,
 ) -> Composed:
     defaults = sources.read(projects.DEFAULTS)
     tree = sources.once("defaults", lambda: compose_conveniently(defaults, [], Tree(""), [], sources).tree).copy()
     tree.origins = {"": str(primary.path)}  # A default is never the mistake: the remedy goes into the experiment.
     if isinstance(experiment, ConfigName):
         return exact.compose_exactly(experiment, primary, overrides, tree, user_projects, sources)
-    return compose_conveniently(
-        primary, overrides, tree, user_projects, sources, lambda tree: _adopt_saved_config(tree, primary)
-    )
+    return compose_conveniently(primary, overrides, tree, user_projects, sources, saved.adopt)
 
 
 def _resolve(composed: Composed, overrides: list[Override], in_sweep: bool) -> tuple[dict[str, Any], bool]:
@@ -136,28 +149,9 @@ def _projects_named_in(overrides: list[Override]) -> list[Path]:
     return [Path(str(folder)).expanduser().resolve() for folder in named if "${" not in str(folder)]
 
 
-def _adopt_saved_config(tree: Tree, file: YamlFile) -> bool:
-    """A run's own config means the folder that it lies in, even if that has been moved.
-
-    A copy of it, or a file that extends it, is a new experiment and gets a folder of its own.
-    """
-    if "format_version" not in tree.values:
-        return False
-    check_format(file.path, tree.values.pop("format_version"))
-    folder = RunFolder(file.path.parent)
-    if file.path == folder.config and folder.record.exists():
-        tree.values["env"]["save_dir"] = str(folder.root).replace("${", r"\${")
-        if named := as_list(tree.values["env"]["user_dir"]):
-            tree.values["env"]["user_dir"] = [moved_with(str(project), folder.root) for project in named]
-        return True
-    if RunFolder(str(tree.values["env"]["save_dir"])).record.exists() and (
-        "format_version" in file.content or "save_dir" not in (file.content.get("env") or {})
-    ):
-        tree.values["env"]["save_dir"] = None
-    return False
-
-
-def _with_absolute_paths(settings: Settings, origins: dict[str, str], found: list[Path], name: str) -> Settings:
+def _with_absolute_paths(
+    settings: Settings, origins: dict[str, str], found: list[Path], name: str, defaulted: dict[str, Any]
+) -> Settings:
     """A path from the command line is relative to where that was typed; one from a file, to `env.work_dir`."""
     env = settings.env
     named = {f"env.{key}": value for key, value in env} | {"checkpoint.init_from": settings.checkpoint.init_from}
@@ -181,7 +175,7 @@ def _with_absolute_paths(settings: Settings, origins: dict[str, str], found: lis
     if source := settings.checkpoint.init_from:
         checkpoint = settings.checkpoint.model_copy(update={"init_from": absolute(source, "checkpoint", "init_from")})
         settings = settings.model_copy(update={"checkpoint": checkpoint})
-    default_dir = f"runs/{name}-{run_hash.digest(run_hash.hashed_settings(settings))}"
+    default_dir = f"runs/{name}-{run_hash.digest(run_hash.hashed_settings(settings) | run_hash.comparable(defaulted))}"
     paths = {
         "work_dir": str(work_dir),
         "save_dir": absolute(env.save_dir or default_dir, "env", "save_dir"),

@@ -1,0 +1,81 @@
+"""Opening what format 1 stored. This is the only code that knows of it.
+
+Format 1 left defaults out. Here they are filled in from format_1.yaml, so that today's defaults move no stored run.
+"""
+
+import functools
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from framework.config import run_hash
+from framework.config.default_arguments import left_out, with_values
+from framework.utils.files import FORMAT_VERSION
+
+_TABLE = Path(__file__).with_name("format_1.yaml")
+_RELEASE = "0.1.0"
+
+
+def implied_settings() -> dict[str, Any]:
+    """The value that format 1 had for each plain key, by dotted key."""
+    return dict(_table()["settings"])
+
+
+def implied_arguments(values: Mapping[str, Any], record: Mapping[str, Any]) -> dict[str, Any]:
+    """By dotted key, what format 1 meant by each argument that the components in nested `values` leave out.
+
+    An old behaviour that depends on more than a component's class is added here.
+    """
+    return left_out(values, injected_names(record), lambda target: _table()["arguments"].get(target, {}))
+
+
+def injected_names(record: Mapping[str, Any]) -> Collection[str]:
+    """The arguments that a run's data or pretrained checkpoints gave, so that no default applied."""
+    info = record.get("info") or {}
+    tasks = info["tasks"].values() if isinstance(info.get("tasks"), dict) else ()
+    decided = [own.get("arguments", {}) for own in (record.get("pretrained") or {}).values()]
+    return {name for names in (info, *tasks, *decided) if isinstance(names, dict) for name in names}
+
+
+def upgraded_record(record: dict[str, Any]) -> dict[str, Any]:
+    """Of run.json, or of a trial in a sweep's ledger."""
+    if record.get("format_version") != 1:
+        return record
+    settings = {"update_rule": None} | run_hash.comparable(record["settings"])
+    filled = {key: value for key, value in implied_settings().items() if key not in settings}
+    filled |= {key: value for key, value in _table()["now_auto"].items() if settings.get(key) == value}
+    filled |= implied_arguments(with_values({}, settings), record)
+    return record | {
+        "format_version": FORMAT_VERSION,
+        "release": _RELEASE,
+        "settings": settings,
+        "filled": run_hash.comparable(filled),
+        "settings_digest": run_hash.digest(record["settings"]),
+    }
+
+
+def upgraded_model(description: dict[str, Any]) -> dict[str, Any]:
+    """Of model.json."""
+    if description.get("format_version") != 1:
+        return description
+    specs = {key: description.get(key) for key in ("model", "processors")}
+    upgraded = description | {"format_version": FORMAT_VERSION, "defaulted": implied_arguments(specs, description)}
+    if isinstance(generation := description.get("generation"), dict):
+        upgraded["generation"] = with_values({}, implied_settings())["generation"] | generation
+    return upgraded
+
+
+def upgraded_ledger(ledger: dict[str, Any]) -> dict[str, Any]:
+    """Of sweep.json."""
+    if ledger.get("format_version") != 1 or not isinstance(ledger.get("trials"), list):
+        return ledger
+    trials = [upgraded_record(trial | {"format_version": 1}) for trial in ledger["trials"]]
+    return ledger | {"format_version": FORMAT_VERSION, "trials": trials}
+
+
+@functools.cache
+def _table() -> dict[str, Any]:
+    table: dict[str, Any] = yaml.safe_load(_TABLE.read_bytes())
+    return table

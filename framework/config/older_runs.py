@@ -1,0 +1,56 @@
+"""After an upgrade, a command's default folder may have another name. The run that it began is sought beside it."""
+
+import glob
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+import framework
+from framework.config import projects, recorded, run_hash
+from framework.config.resolved import Config
+from framework.errors import DataError
+from framework.utils.files import RunFolder
+
+_SHIPPED = tuple(str(projects.SHIPPED / name) for name in ("configs", "projects"))
+
+
+def with_older_run(config: Config) -> Config:
+    """The config, in the folder of an older release's run that has its settings; or naming one that nearly has."""
+    if config.folder.record.exists() or config.settings.checkpoint.resume is False:
+        return config
+    for folder, record in _older_runs(config.folder):
+        if not recorded.differences(record, config):
+            env = config.settings.env.model_copy(update={"save_dir": str(folder.root)})
+            settings = config.settings.model_copy(update={"env": env})
+            return config.model_copy(update={"settings": settings, "older_run": None})
+        if differs_only_in_shipped_values(record, config) and _was_begun_with(record, config.command):
+            config = config.model_copy(update={"older_run": str(folder.root)})
+    return config
+
+
+def differs_only_in_shipped_values(record: Mapping[str, Any], config: Config) -> bool:
+    """Whether each difference is in a key that the user does not set, so that an upgrade may have caused it."""
+    return not any(
+        key.endswith("._target_") or not config.origins.get(key, _SHIPPED[0]).startswith(_SHIPPED)
+        for key in recorded.differences(record, config)
+    )
+
+
+def _older_runs(own: RunFolder) -> Iterator[tuple[RunFolder, dict[str, Any]]]:
+    name = own.root.name.rpartition("-")[0]
+    for path in sorted(own.root.parent.glob(f"{glob.escape(name)}-{'?' * 8}")):
+        record: dict[str, Any] = {}
+        with suppress(DataError, OSError):  # A damaged or newer run is no concern of this command.
+            record = recorded.read_record(RunFolder(path))
+        if record.get("settings") and record.get("release") != framework.__version__:
+            yield RunFolder(path), record
+
+
+def _was_begun_with(record: Mapping[str, Any], command: list[str]) -> bool:
+    """False if the run's first command set a key that this one does not mention."""
+
+    def keys(words: list[str]) -> set[str]:
+        named = (word.partition("=")[0].lstrip("+~") for word in words[1:] if "=" in word)
+        return {key for key in named if not run_hash.is_runtime_setting(key)}
+
+    return not record["starts"] or keys(record["starts"][0]["command"]) <= keys(command)
