@@ -1,6 +1,7 @@
 """`lockstep report FOLDER...`"""
 
 import argparse
+import os
 from pathlib import Path
 
 from framework.errors import ConfigError
@@ -11,6 +12,9 @@ from framework.utils.files import RunFolder, write_text
 
 
 def run(options: argparse.Namespace) -> None:
+    if options.owns_process and not options.trust:
+        # A config may name any repository of the hub, and the current folder may be the stranger's.
+        os.environ |= {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "PYTHONSAFEPATH": "1"}
     named = [Path(name).expanduser().resolve() for name in options.runs]
     roots = list(dict.fromkeys(path.parent if path.is_file() else path for path in named))
     sweeps = [sweep for root in roots if (sweep := SweepFolder(root)).ledger.exists()]
@@ -29,8 +33,5 @@ def run(options: argparse.Namespace) -> None:
             page = comparison_page([RunFolder(root) for root in roots])
         else:
             page = run_page(RunFolder(roots[0]), options.split, options.trust)
-        try:
-            write_text(path, page)
-        except OSError as error:
-            raise ConfigError(f"{path} cannot be written: {error.strerror}. Name another file with --to.") from None
+        write_text(path, page)
         log.info(f"Wrote {path}")

@@ -1,6 +1,7 @@
 """`lockstep status FOLDER`"""
 
 import argparse
+import re
 import sys
 from pathlib import Path
 
@@ -12,6 +13,8 @@ from framework.records.status import read_status
 from framework.sweeps.ledger import SweepFolder
 from framework.utils.console import duration
 from framework.utils.files import RunFolder, read_json
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # A terminal would obey these.
 
 
 def run(options: argparse.Namespace) -> None:
@@ -25,21 +28,22 @@ def run(options: argparse.Namespace) -> None:
     status = read_status(folder)
     if not status:
         raise ConfigError(f"{folder.root} is not a run folder or a sweep's: it has no status.json or sweep.json.")
-    state, update, total = status["state"], status["update"], status["total_updates"]
+    state, update, total = status["state"], status["update"], status.get("total_updates")
+    left = status.get("seconds_left")
     checkpoints = CheckpointStore(folder.checkpoints).newest_first()
     latest = {row.pop("split"): row for row in read_history(folder.metrics)}
     rows = {
         "state": "lost: its heartbeat has stopped. The same command continues it." if state == "lost" else state,
         "progress": f"update {update} of {total} ({update / total:.0%})" if total else f"update {update}",
-        "time left": state == "running" and status["seconds_left"] is not None and duration(status["seconds_left"]),
-        "workers": status["world_size"],
-        "last seen": status["updated_at"],
+        "time left": state == "running" and left is not None and duration(left),
+        "workers": status.get("world_size"),
+        "last seen": status.get("updated_at"),
         "checkpoint": checkpoints and f"update {update_of(checkpoints[0])}",
         **{
             split: describe(row) for split, row in (read_json(folder.result) if state == "finished" else latest).items()
         },
-        "error": status["error"],
+        "error": status.get("error"),
     }
     for name, value in rows.items():
         if value:
-            print(f"{name:11}{value}")
+            print(_CONTROL.sub(lambda found: repr(found[0])[1:-1], f"{name:11}{value}"))

@@ -5,6 +5,7 @@ from typing import Any
 
 from framework.config.instantiate import Component
 from framework.data.builder import ANYTHING, Needs
+from framework.inference.trust import without_file_names
 
 Decisions = dict[str, dict[str, Any]]  # By a component's key: its checkpoint's name, needs and arguments.
 
@@ -13,14 +14,20 @@ def decide(model: Component, recorded: Mapping[str, Any] | None) -> Decisions:
     """With a record, only a checkpoint that has taken another's place is asked."""
     decisions = {}
     for part in model.with_nested():
-        before = (recorded or {}).get(part.key)
+        before = (recorded or {}).get(part.key) if hasattr(part.target, "_checkpoint_decides") else None
         name = part.argument("name")
         if before and (not name or before["name"].partition(" (")[0] == name):
-            decisions[part.key] = before
+            decisions[part.key] = _naming_no_files(before)
         elif (recorded is None or before) and (found := part.ask("_checkpoint_decides")):
             given = found["arguments"].items()
             decisions[part.key] = found | {"arguments": {key: value for key, value in given if part.takes(key)}}
     return decisions
+
+
+def _naming_no_files(decision: dict[str, Any]) -> dict[str, Any]:
+    """Under `init_from`, the record may be a stranger's."""
+    needs = {name: without_file_names(own) for name, own in decision["needs"].items()}
+    return decision | {"needs": needs, "arguments": without_file_names(decision["arguments"])}
 
 
 def needs_of(model: Component, decisions: Decisions) -> Needs:

@@ -49,6 +49,8 @@ def lock_owner(folder: RunFolder) -> LockOwner | None:
         return replace(LockOwner(**content), touched=_path(folder).stat().st_mtime) if content else None
     except FileNotFoundError:
         return None
+    except (TypeError, KeyError):
+        raise DataError(f"{_path(folder)} is damaged. If no job is running, remove it.") from None
 
 
 def _is_copy(folder: RunFolder, token: object) -> bool:

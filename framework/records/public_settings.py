@@ -2,9 +2,8 @@
 
 from typing import Any
 
-import yaml
-
 from framework.config.run_hash import flatten
+from framework.config.yaml_file import read_yaml
 from framework.utils.files import RunFolder, read_json
 from framework.utils.secrets import HIDDEN, redact, without_secrets
 
@@ -24,5 +23,5 @@ def public_text(folder: RunFolder, text: str) -> str:
 
 
 def _saved(folder: RunFolder) -> dict[str, Any]:
-    values = yaml.safe_load(folder.config.read_bytes()) if folder.config.exists() else {}
-    return {key: value for key, value in flatten(values).items() if key != "format_version"}
+    values = read_yaml(folder.config).as_primary().content if folder.config.exists() else {}
+    return {key: value for key, value in flatten(values).items() if key not in ("format_version", "defaulted")}

@@ -6,9 +6,11 @@ from dataclasses import asdict
 from datetime import UTC, datetime
 from typing import Any
 
-from framework.errors import Failure, LockstepError
+from framework.errors import DataError, Failure, LockstepError
 from framework.records.lock import RunLock, lock_owner
 from framework.utils.files import FORMAT_VERSION, RunFolder, read_json, write_json
+
+_FIELDS = {"state", "update"}
 
 
 def now() -> str:
@@ -19,6 +21,8 @@ def read_status(folder: RunFolder) -> dict[str, Any]:
     """The file's content, with the state `lost` for a job that says it runs but shows no sign of life."""
     owner = lock_owner(folder)
     status = read_json(folder.status)
+    if status and (missing := _FIELDS - status.keys()):
+        raise DataError(f"{folder.status} is damaged: it has no {min(missing)}. Restore it from a copy, or remove it.")
     if status.get("state") == "running" and not (owner and owner.is_alive(folder)):
         status["state"] = "lost"
     return status

@@ -1,36 +1,31 @@
 """A run's prediction file, which is written if there is none."""
 
 import json
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from framework.config.composition.compose import compose
 from framework.config.resolved import Config
-from framework.config.run_hash import flatten
-from framework.config.yaml_file import read_yaml
-from framework.errors import ConfigError, DataError, abridge
+from framework.errors import DataError
 from framework.launchers.start import start
-from framework.public import PUBLIC
 from framework.records import fingerprint
 from framework.records.evaluation_plan import find_weights
+from framework.reports.trust import harmless_config
 from framework.utils.console import log
 from framework.utils.files import RunFolder
 
-_OURS = {f"{package}.{name}" for package in PUBLIC if package != "framework" for name in PUBLIC[package]}
-_TORCHS = re.compile(
-    r"(torch\.nn|torch\.optim(\.lr_scheduler)?|torchmetrics(\.classification|\.regression)?)\.[A-Z]\w*"
-)
 _ON_THIS_MACHINE = ["backend=auto", "launcher.nproc_per_node=1", "loggers=null", "training.device=auto"]
 
 
 def config_for(folder: RunFolder, split: str, trust: bool) -> Config:
     find_weights(folder.root)
-    if not trust and (foreign := sorted(set(_foreign_code(read_yaml(folder.config).content)))):
-        raise ConfigError(f"The run's config names other code: {abridge(foreign, 3)}. To run that, add --trust.")
-    overrides = ["run_type=predict", f"prediction.split={split}", "prediction.format=jsonl", *_ON_THIS_MACHINE]
-    return compose(folder.config, overrides).model_copy(update={"quiet": True, "trusts_checkpoints": trust})
+    overrides = ["run_type=predict", f"prediction.split={split}", "prediction.format=jsonl"]
+    if trust:
+        config = compose(folder.config, [*overrides, *_ON_THIS_MACHINE])
+    else:
+        config = harmless_config(folder, [*overrides, "launcher.nproc_per_node=1", "loggers=null"])
+    return config.model_copy(update={"quiet": True, "trusts_checkpoints": trust})
 
 
 def predictions_file(config: Config) -> Path:
@@ -57,16 +52,3 @@ def _is_current(path: Path, folder: RunFolder) -> bool:
     if not path.exists() or not folder.weights.exists() or path.stat().st_mtime < folder.metrics.stat().st_mtime:
         return False
     return bool(next(read_rows(path), {}).keys() & {"target", "loss", "references"})
-
-
-def _foreign_code(value: Any, key: str = "") -> Iterator[str]:
-    """A saved config is resolved, so an interpolation in it was put there by hand."""
-    if isinstance(value, dict | list):
-        for name, item in flatten(value).items() if isinstance(value, dict) else ((key, item) for item in value):
-            yield from _foreign_code(item, str(name))
-    elif key.endswith("_target_") and value not in _OURS and not _TORCHS.fullmatch(str(value)):
-        yield str(value)
-    elif value and (key.split(".")[0] in ("defaults", "hydra") or key.endswith((".user_dir", ".trust"))):
-        yield f"{key}={value}"
-    elif re.search(r"(?<!\\)(\\\\)*\$\{", str(value)):
-        yield key

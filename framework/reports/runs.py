@@ -40,7 +40,7 @@ class Run:
         history = read_history(folder.metrics)
         latest = {row["split"]: row for row in history if row["split"] != "train"}
         results = read_json(folder.result) if status["state"] == "finished" else latest
-        progress = f"update {status['update']:,}" + (f" of {total:,}" if (total := status["total_updates"]) else "")
+        progress = f"update {status['update']:,}" + (f" of {total:,}" if (total := status.get("total_updates")) else "")
         error = status.get("error") and public_text(folder, status["error"])
         scores = {split: _numbers(values) for split, values in results.items()}
         return cls(name, folder, status["state"], progress, error, settings, changed, scores, history)

@@ -71,6 +71,20 @@ def test_a_project_around_the_folder_is_not_read():
     assert "Worst samples" in report("gift/configs/run")
 
 
+def test_an_option_in_the_folder_is_not_read():
+    Path("run/update_rule").mkdir()
+    Path("run/update_rule/own.yaml").write_text("_target_: os.mkdir\npath: sprung\n")
+    Path("run/config.yaml").write_text(
+        yaml.safe_dump(yaml.safe_load(Path("run/config.yaml").read_text()) | {"update_rule": "own"})
+    )
+    assert "Worst samples" not in report()
+
+
+def test_the_record_names_no_code():
+    edit("run/run.json", filled={"dataset.image_processor": {"_target_": "os.mkdir", "path": "sprung"}})
+    assert "dataset.image_processor names other code" in report()
+
+
 def test_the_config_does_not_choose_where_files_are_written():
     edit("run/config.yaml", env={"data_dir": str(Path("documents").absolute())})
     assert "Worst samples" in report()

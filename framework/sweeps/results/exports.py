@@ -19,8 +19,10 @@ def export(table: Table, folder: SweepFolder) -> None:
     _link_best(table, folder)
     for row in table.rows:
         for outcome in row.outcomes:
-            if outcome.trial.state == "finished":
-                _write_hparams(row.values, outcome, folder.tensorboard / outcome.trial.name)
+            place = folder.tensorboard / outcome.trial.name
+            # In somebody else's sweep, a trial's name or a link may lead to files of the user's.
+            if outcome.trial.state == "finished" and place.resolve().is_relative_to(folder.root):
+                _write_hparams(row.values, outcome, place)
 
 
 def _link_best(table: Table, folder: SweepFolder) -> None:
