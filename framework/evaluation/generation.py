@@ -47,7 +47,9 @@ class PromptPass:
 
     def read(self, batch: Batch, output: Mapping[str, Any], task: str | None) -> Written:
         tokens, texts = output.get("tokens", []), texts_of(output, self.processor)
-        columns = {"prompt": batch["prompt"], "text": texts, "references": batch["references"]}
+        answers = list(map(self.processor.answer_in, texts))
+        written = {name: [answer[name] for answer in answers] for name in answers[0]}
+        columns = {"prompt": batch["prompt"], **written, "references": batch["references"]}
         return Written(task, batch["id"], columns, sum(len(own) >= self.max_new_tokens for own in tokens))
 
     def warn_of_unfinished(self, unfinished: int, total: int, split: str) -> None:

@@ -7,7 +7,7 @@ import torch
 from pydantic import ValidationError
 
 from framework.config.schema import Generation, wrong_value
-from framework.data.chat.messages import as_content, as_messages
+from framework.data.chat.messages import as_content, as_messages, as_options
 from framework.data.processors.chat import ChatProcessor
 from framework.errors import ConfigError, DataError, abridge, suggest
 from framework.utils.devices import PRECISIONS
@@ -47,6 +47,8 @@ def prompt_batch(samples: Sequence[Mapping[str, Any]], processor: ChatProcessor)
 
 
 def _item(sample: Mapping[str, Any], processor: ChatProcessor) -> dict[str, Any]:
+    options = as_options(sample.get("tools"))
+    sample = {name: value for name, value in sample.items() if name != "tools" or processor.continues}
     inputs = _INPUTS[: 5 if processor.reads_images else 2 if processor.continues else 3]
     for name in sample.keys() - set(inputs):
         raise ConfigError(f"The model takes no {name}. {suggest(name, inputs)}")
@@ -59,10 +61,10 @@ def _item(sample: Mapping[str, Any], processor: ChatProcessor) -> dict[str, Any]
     images = list(given) if isinstance(given, list | tuple) else [] if given is None else [given]
     if "messages" not in sample:
         text = as_content(sample[texts[0]], "text", processor.reads_images) if texts else ""
-        return processor.prompt([{"role": "user", "content": text}], images)
+        return processor.prompt([{"role": "user", "content": text, "options": options}], images)
     messages, held, parts = as_messages(sample["messages"], processor.reads_images)
     if messages[-1]["role"] == "assistant":
         raise ValueError("its last turn is the assistant's, so there is nothing to answer")
     if parts and not processor.reads_images:
         raise ValueError("it has an image, and the model reads none")
-    return processor.prompt(messages, images or held)
+    return processor.prompt([messages[0] | {"options": options}, *messages[1:]], images or held)

@@ -128,7 +128,10 @@ def additive_mask(mask: Tensor, dtype: torch.dtype) -> Tensor:
 def check_vocabulary(network: Any, vocab_size: int | None) -> None:
     known = network.config.get_text_config().vocab_size
     if vocab_size and vocab_size > known:
-        raise ValueError(f"it knows {known:,} tokens, and the dataset's tokenizer has {vocab_size:,}. Use its own.")
+        raise ValueError(
+            f"it knows {known:,} tokens, and the dataset's tokenizer has {vocab_size:,}. Use its own. If tokens were "
+            f"added to that, call resize_token_embeddings({vocab_size}) on the model, and save it beside the tokenizer."
+        )
 
 
 def _harmless(settings: Mapping[str, Any]) -> dict[str, Any]:

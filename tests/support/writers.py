@@ -159,7 +159,10 @@ def text_alone(model, tokenizer, messages, ends=None, **options):
     ids = torch.tensor([prompt_ids(tokenizer, messages)])
     options |= {"eos_token_id": ends} if ends else {}
     written = model.generate(ids, attention_mask=torch.ones_like(ids), **{"max_new_tokens": 6, **options})[0]
-    return tokenizer.decode(written[1 if model.config.is_encoder_decoder else ids.shape[1] :], True).strip()
+    text = tokenizer.decode(written[1 if model.config.is_encoder_decoder else ids.shape[1] :])
+    for mark in (tokenizer.pad_token, tokenizer.eos_token, tokenizer.bos_token, tokenizer.unk_token):
+        text = text.replace(mark or "", "")
+    return text.removesuffix(tokenizer.decode(written[-1]) if ends and written[-1] in ends else "").strip()
 
 
 def with_images(processor, row, folder, opens_answer=False):

@@ -4,16 +4,19 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain, islice
 from typing import Any, Literal, NamedTuple
 
-from framework.data.chat.messages import Images, UnknownRole, as_content, as_images, as_messages
+from framework.data.chat.messages import Images, UnknownRole, as_content, as_images, as_messages, as_options
 from framework.data.checks.problems import Kind, Problems
 from framework.data.processors.chat_template import Message
-from framework.data.tables.cells import as_id, as_split, as_text, folded
+from framework.data.tables.cells import as_flag, as_id, as_split, as_text, folded
 from framework.data.tables.checks import DUPLICATE_ID
 from framework.data.tables.columns import BAD_CELL
 from framework.data.tables.rows import Layout, Records
 from framework.errors import abridge
 
-Role = Literal["id", "messages", "system", "history", "prompt", "input", "completion", "image", "images", "split"]
+Role = Literal[
+    "id", "messages", "system", "history", "prompt", "input", "completion", "image", "images", "split",
+    "reasoning", "tools", "template_options", "label",
+]  # fmt: skip
 Named = dict[Role, str | None]
 Record = Mapping[str, Any]
 
@@ -27,12 +30,18 @@ _USUAL_NAMES = {
     "completion": ("completion", "output", "response", "answers", "answer", "caption", "captions"),
     "image": ("images", "image", "img", "image_path", "file_name", "filename"),
     "split": ("split",),
+    "tools": ("tools", "functions"),
+    "template_options": ("chat_template_kwargs",),
 }
 _FIRST_ROWS = 1000
 
 MISSING_COLUMN = Kind(
     "Missing columns",
     "Name yours as in dataset.columns.messages=dialogue, or in dataset.columns.prompt and .completion.",
+)
+LABELLED = Kind(
+    "Rows with the label false",
+    "If that marks a bad answer, set dataset.columns.label=label to leave them out. If not, set it to null.",
 )
 UNKNOWN_ROLE = Kind("Unknown roles", "Write system, user, assistant or tool; or ShareGPT's human and gpt.")
 UNREAD_IMAGES = Kind(
@@ -67,8 +76,8 @@ class ChatColumns:
         present = {folded(name): name for name in reversed(list(names))}
         found = {role: present[name] for role, own in self._candidates.items() for name in own[::-1] if name in present}
         if "messages" in found:
-            kept = ("id", "messages", "system", "image", "split", *["completion"] * ("completion" in self._named))
-            return {role: found[role] for role in kept if role in found}
+            ignored = {"history", "prompt", "input"} | ({"completion"} - self._named.keys())
+            return {role: found[role] for role in found if role not in ignored}
         if folded(found.get("prompt", "")) == "instruction" and not {"prompt", "input"} & self._named.keys():
             question = next((present[name] for name in ("question", "query") if name in present), None)
             found = {"input": question} | found if question else found
@@ -84,15 +93,21 @@ class ChatColumns:
         ):
             return
         places: dict[str | int, int] = {}
+        is_parquet = ".parquet" in layout.origin.name.lower()
         for index, (place, record) in enumerate(chain(first, records)):
             cells = {role: record[name] for role, name in self.find(record).items() if record[name] is not None}
+            if "label" not in self._named and _is_labelled_false(record):
+                problems.add(LABELLED, layout.origin.at(place), "its answer would be learnt like any other")
+                continue
             try:
+                if "label" in layout.columns and not _is_good(cells.get("label")):
+                    continue
                 number = as_id(cells.get("id")) if "id" in layout.columns else index
                 if places.setdefault(number, place) != place:
                     earlier = f"{layout.origin.unit} {places[number]}"
                     problems.add(DUPLICATE_ID, layout.origin.at(place), f"'{number}' is also the id of {earlier}")
                 split = as_split(cells.get("split")) if "split" in layout.columns else None
-                variants, images, parts = self._read(cells)
+                variants, images, parts = self._read(_without_nulls(cells) if is_parquet else cells)
             except ValueError as error:
                 problems.add(
                     UNKNOWN_ROLE if type(error) is UnknownRole else BAD_CELL, layout.origin.at(place), str(error)
@@ -108,7 +123,7 @@ class ChatColumns:
         layout.columns = {role: [name] for role, name in found.items()}
         layout.unread = [name for name in names if name not in found.values()]
         for role, name in self._named.items():
-            if name and role not in (*found, "completion", "split"):  # A file of new prompts has no completions.
+            if name and role not in (*found, "completion", "reasoning", "label", "split"):  # New prompts lack these.
                 problems.add(MISSING_COLUMN, layout.origin.name, f"no '{name}' for the {role}, only {abridge(names)}")
         if len(problems) == before and not found.keys() & {"messages", "prompt", "image"}:
             problems.add(MISSING_COLUMN, layout.origin.name, f"no 'messages' or 'prompt', only {abridge(names)}")
@@ -128,7 +143,12 @@ class ChatColumns:
             messages, held, parts = self._question(cells, bool(images)), [], 0
         if (system := as_text(cells.get("system"), "system prompt")).strip() and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": system})
-        return [messages + answer for answer in self._answers(cells.get("completion"))], images or held, parts
+        if options := as_options(cells.get("tools"), cells.get("template_options")):
+            messages[0] = messages[0] | {"options": options}
+        variants = [messages + answer for answer in self._answers(cells.get("completion"))]
+        if (reasoning := as_text(cells.get("reasoning"), "reasoning")).strip():
+            variants = [[*own[:-1], own[-1] | {"reasoning_content": reasoning}] for own in variants]
+        return variants, images or held, parts
 
     def _question(self, cells: Record, has_images: bool) -> list[Message]:
         """Alpaca's rows give an instruction and, below it, its input."""
@@ -151,3 +171,21 @@ class ChatColumns:
         )
         texts = [text for one in given if (text := as_text(one, "completion")).strip()]
         return [[{"role": "assistant", "content": text}] for text in texts] or [[]]
+
+
+def _is_labelled_false(record: Record) -> bool:
+    """As in TRL's unpaired preferences. Numbers under that name are more often classes."""
+    return any(folded(name) == "label" and str(value).strip().lower() == "false" for name, value in record.items())
+
+
+def _is_good(label: Any) -> bool:
+    if (flag := as_flag(label)) is None:
+        raise ValueError(f"its label is {label!r:.20}, and not true or false")
+    return flag
+
+
+def _without_nulls(value: Any) -> Any:
+    """Parquet gives each tool call the arguments of all others as well, as nulls."""
+    if isinstance(value, Mapping):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value

@@ -14,7 +14,9 @@ from framework.data.tables.cells import as_flag, as_image, as_list, as_text, vis
 MAX_TURNS = 10_000
 _ROLES = {"system": "system", "developer": "system", "user": "user", "human": "user", "prompter": "user"}
 _ROLES |= dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "ai"), "assistant")
-_ROLES |= {"tool": "tool", "observation": "tool"}
+_ROLES |= dict.fromkeys(("tool", "observation", "function", "function_response", "ipython"), "tool")
+_ROLES |= {"function_call": "assistant"}  # In ShareGPT's layout, a turn whose text is a call.
+_REASONING = ("reasoning_content", "thinking", "reasoning")
 _AROUND_A_MARK = re.compile(rf"\n?{IMAGE}\n?")  # LLaVA's files set it on a line of its own; templates do that anew.
 
 Images = list[str | bytes]
@@ -50,6 +52,28 @@ def as_images(cell: Any) -> Images:
     return [] if cell is None else [_image(one) for one in (cell if isinstance(cell, list) else [cell])]
 
 
+def as_options(tools: Any, variables: Any = None) -> dict[str, Any]:
+    """What a row gives the template beside its messages: its `tools`, and TRL's `chat_template_kwargs`."""
+    options = {} if variables in (None, "") else _parsed(variables)
+    if not isinstance(options, Mapping):
+        raise ValueError("its chat_template_kwargs are no mapping of the template's variables")
+    options = {str(name): value for name, value in options.items() if value is not None}
+    listed = [] if tools in (None, "") else _parsed(tools)
+    schemas = list(map(_parsed, listed)) if isinstance(listed, list) else [None]
+    if not all(isinstance(own, Mapping) and ("name" in own or "function" in own) for own in schemas):
+        raise ValueError('its tools must be a list such as [{"type": "function", "function": {"name": "..."}}]')
+    if schemas:
+        options["tools"] = [own if "function" in own else {"type": "function", "function": own} for own in schemas]
+    return _json_data(options, "tools or chat_template_kwargs")
+
+
+def _json_data(value: dict[str, Any], name: str) -> dict[str, Any]:
+    try:
+        return dict(json.loads(json.dumps(value)))
+    except (TypeError, RecursionError):
+        raise ValueError(f"its {name} hold something that JSON cannot") from None
+
+
 def _parsed(cell: Any) -> Any:
     """A table's cell holds them as JSON or, from pandas, as Python prints them."""
     if not isinstance(cell, str):
@@ -65,20 +89,59 @@ def _message(turn: Mapping[str, Any], slots: list[str | bytes | None], marks_ima
     named = next((turn[key] for key in ("role", "from", "speaker") if turn.get(key) is not None), None)
     if (role := _ROLES.get(visible(str(named)).lower())) is None:
         raise UnknownRole(f"it has the role {named!r:.40}" if named is not None else "a turn has no role")
-    if turn.get("tool_calls") or turn.get("function_call"):
-        raise ValueError("its tool calls would be lost. Write them into the turn's content")
     content = next((turn[key] for key in ("content", "value", "text") if turn.get(key) is not None), None)
-    if content is None:
+    calls = turn.get("tool_calls") or turn.get("function_call")
+    if str(named).lower() == "function_call":
+        calls, content = content, None
+    if calls and role != "assistant":
+        raise ValueError(f"a turn of the {role} has tool calls, which only the assistant makes")
+    if content is None and not calls:
         raise ValueError(f"a turn of the {role} has no content")
-    if isinstance(content, list):
-        text = "".join(_part(part, slots) for part in content)
+    thoughts = [as_text(turn[key], key) for key in _REASONING if turn.get(key)][:1]
+    if role == "tool" and not isinstance(content, str) and not _are_parts(content):
+        text = json.dumps(_json_data({"": content}, "tool results")[""], ensure_ascii=False)
+    elif isinstance(content, list):
+        thoughts += [as_text(part.get("thinking") or part.get("text"), "thinking") for part in content if _thinks(part)]
+        text = "".join(_part(part, slots) for part in content if not _thinks(part))
     else:
         text = as_content(content, "content", marks_images)
     given = next((turn[key] for key in ("weight", "train", "training") if turn.get(key) is not None), 1)
     if (is_scored := as_flag(given)) is None:
         raise ValueError(f"a turn has the weight {given!r:.20}, and can only be scored (1) or not (0)")
-    thoughts = {"reasoning_content": as_text(turn["reasoning_content"])} if turn.get("reasoning_content") else {}
-    return {"role": role, "content": text} | thoughts | ({} if is_scored else {"weight": 0})
+    message: Message = {"role": role, "content": text}
+    if "".join(thoughts).strip():
+        message["reasoning_content"] = "".join(thoughts)
+    if calls:
+        listed = _parsed(calls)
+        message["tool_calls"] = list(map(_call, listed if isinstance(listed, list) else [listed]))
+        if not message["tool_calls"]:
+            del message["tool_calls"]
+    if role == "tool":
+        message |= {key: as_text(turn[key], key) for key in ("name", "tool_call_id") if turn.get(key)}
+    return message if is_scored else message | {"weight": 0}
+
+
+def _call(given: Any) -> dict[str, Any]:
+    """As transformers' templates take it. OpenAI's files hold the arguments as JSON text."""
+    function = given.get("function") or given if isinstance(given, Mapping) else None
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str) or not function["name"]:
+        raise ValueError('a tool call must be such as {"function": {"name": "...", "arguments": {...}}}')
+    arguments = _parsed(function.get("arguments") or function.get("parameters") or {})
+    if not isinstance(arguments, Mapping):
+        raise ValueError(f"the arguments of its call of {function['name']:.40} are no JSON object")
+    own = {"name": function["name"], "arguments": _json_data(dict(arguments), "tool calls")}
+    return ({"id": as_text(given["id"], "id")} if given.get("id") else {}) | {"type": "function", "function": own}
+
+
+def _are_parts(content: Any) -> bool:
+    kinds = ("text", "image", "image_url")
+    if not isinstance(content, list) or not content:
+        return False
+    return all(isinstance(part, Mapping) and part.get("type") in kinds for part in content)
+
+
+def _thinks(part: Any) -> bool:
+    return isinstance(part, Mapping) and part.get("type") in ("thinking", "reasoning")
 
 
 def _part(part: Any, slots: list[str | bytes | None]) -> str:

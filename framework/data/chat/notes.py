@@ -1,53 +1,79 @@
-"""What a user should know of conversations before training on them."""
+"""Checks of whole splits of conversations, after each row has passed its own."""
 
 from collections.abc import Mapping
 
 import numpy as np
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
-from framework.data.tables.cells import folded
+from framework.data.checks.shares import MOST_CUT
 from framework.data.tables.table import Split, Table
-from framework.errors import abridge
+from framework.errors import SettingError, abridge
 from framework.utils.console import log
 
-_NOTABLE = 0.05  # A share of a split.
 _FEWEST_ROWS = 20  # Fewer cannot be divided as asked.
 
 
-def warn_of_rows(name: str, split: Split, max_length: int, by_characters: bool) -> None:
+def rows_with(fact: str, split: Split) -> NDArray[np.int64]:
+    """The rows of the split for which a boolean column of its table holds."""
+    rows: NDArray[np.int64] = split.rows[np.asarray(split.column(fact).fill_null(False), bool)]
+    return rows
+
+
+def tell_of_rows(name: str, split: Split, max_length: int, by_characters: bool) -> None:
     facts = {
         "is_cut": f"are cut short at {max_length:,} tokens (dataset.max_length)",
-        "is_changed": "have text that the chat template (dataset.template) leaves out, such as reasoning",
-        "is_unknown": "have answers with characters that the tokenizer lacks, and that the model cannot write",
+        "loses_reasoning": "have reasoning that the chat template leaves out, as most do before the last question",
     }
-    for column in list(facts)[: 2 if by_characters else 3]:
-        if len(rows := split.rows[np.asarray(split.column(column).fill_null(False), bool)]):
+    if not by_characters:
+        facts["is_unknown"] = "have answers with characters that the tokenizer lacks, and that the model cannot write"
+    for column, fact in facts.items():
+        if len(rows := rows_with(column, split)):
             first = split.table.place_of(rows[0])
-            log.warning(f"{len(rows):,} of {len(split):,} rows of {name} {facts[column]}; the first is {first}.")
+            log.warning(f"{len(rows):,} of {len(split):,} rows of {name} {fact}; the first is {first}.")
 
 
-def warn_of_overlap(name: str, split: Split, train: Split) -> None:
-    if (shared := np.isin(split.column("prompt_id"), train.column("prompt_id")).mean()) >= _NOTABLE:
-        log.warning(f"{shared:.0%} of the {name} split's rows have a prompt that is also trained on.")
-
-
-def warn_of_unread(table: Table, reads_images: bool) -> None:
-    name, unread = table.layout.origin.name, table.layout.unread
-    if reads_images and not len(pc.list_flatten(table.columns["images"])):
-        others = f" If one of {abridge(unread)} has them, name it in dataset.columns.image." * bool(unread)
-        log.warning(f"The model reads images, and no row of {name} has one.{others}")
-    if "tools" in map(folded, unread):
-        log.warning(
-            f"The column 'tools' of {name} is not given to the template. Write the tools into the system prompt."
+def unknown_share(name: str, split: Split, is_allowed: bool) -> dict[str, float]:
+    """For the rows whose answers hold the tokenizer's unknown token, as T5's does for Chinese or a brace."""
+    rows = rows_with("is_unknown", split)
+    if (share := len(rows) / len(split)) > MOST_CUT and not is_allowed:
+        raise SettingError(
+            "dataset.allow_unknown_tokens",
+            f"is not set, and {share:.0%} of the {name} split's answers have characters that the tokenizer lacks, as "
+            f"{split.table.place_of(rows[0])} has. The model could never write them.\n"
+            "Name a model with another tokenizer or, if those characters do not matter, set it to true.",
         )
+    return {"unknown_share": share} if share else {}
 
 
-def warn_of_shares(table: Table, splits: Mapping[str, Split], fractions: Mapping[str, float]) -> None:
-    for name, fraction in fractions.items() if len(table) >= _FEWEST_ROWS and not table.has("split") else ():
-        share, groups = len(splits.get(name, ())) / len(table), len(np.unique(table.image_ids))
-        if fraction and groups < len(table) / 2 and not fraction / 2 < share < 2 * fraction:
-            log.warning(
-                f"The {name} split has {share:.0%} of the rows, not {fraction:.0%}: {table.layout.origin.name} has "
-                f"{groups:,} distinct prompts or images in {len(table):,} rows, and each stays in one split. Check the "
-                f"columns, or name a file in dataset.{name}."
-            )
+def check_images_are_read(table: Table, is_meant: bool) -> None:
+    """For a model that reads images."""
+    name, unread = table.layout.origin.name, table.layout.unread
+    if is_meant or len(pc.list_flatten(table.columns["images"])):
+        return
+    if unread:
+        raise SettingError(
+            "dataset.columns.image",
+            f"the model reads images, and no row of {name} has one.\n"
+            f"If one of {abridge(unread)} has them, name it. To train on the text alone, set it to null.",
+        )
+    log.info(f"The model reads images, and no row of {name} has one.")
+
+
+def check_division(table: Table, splits: Mapping[str, Split], fractions: Mapping[str, float]) -> None:
+    """Rows with one prompt stay together, so a file with few distinct prompts cannot be divided as asked."""
+    groups = len(np.unique(table.image_ids))
+    if len(table) < _FEWEST_ROWS or table.has("split") or groups >= len(table) / 2:
+        return
+    for name, fraction in fractions.items():
+        share = len(splits.get(name, ())) / len(table)
+        if not fraction or fraction / 2 < share < 2 * fraction:
+            continue
+        problem = (
+            f"{name} split has {share:.0%} of the rows, not {fraction:.0%}: {table.layout.origin.name} has "
+            f"{groups:,} distinct prompts or images in {len(table):,} rows, and each stays in one split."
+        )
+        if not share or share > max(0.5, 2 * fraction):
+            remedy = f"Check dataset.columns, name a file in dataset.{name}, or set the fraction to 0."
+            raise SettingError(f"dataset.{name}_fraction", f"the {problem}\n{remedy}")
+        log.info(f"The {problem}")

@@ -59,7 +59,7 @@ class Prompts(_Rows):
         order, bounds = self._groups
         rows = order[bounds[index] : bounds[index + 1]].tolist()
         messages = self._json("messages", rows[0])
-        references = [answer["content"].strip() for row in rows if (answer := self._json("answer", row))]
+        references = [self.processor.reference(answer) for row in rows if (answer := self._json("answer", row))]
         about = {"id": self.split.table.id_of(rows[0]), "prompt": messages[-1]["content"], "references": references}
         return about | self.processor.prompt(messages, self._images(rows[0]))
 

@@ -13,8 +13,8 @@ from framework.data.chat.columns import Conversation
 from framework.data.checks.images import BAD_IMAGE, image_problems
 from framework.data.checks.paths import FileFinder
 from framework.data.checks.problems import Kind, Problems
-from framework.data.processors.chat import ChatProcessor
-from framework.data.processors.chat_template import IMAGE, Message, TemplateError
+from framework.data.processors.chat import ChatProcessor, has_reasoning
+from framework.data.processors.chat_template import Message, TemplateError, reasoning_of
 from framework.data.processors.image_io import SUFFIXES
 from framework.data.tables.cache import Cache
 from framework.data.tables.rows import Layout, Source
@@ -31,6 +31,11 @@ NO_TEMPLATE = Kind(
     "Rows that the chat template cannot take",
     "Correct them, or set dataset.template to a .jinja file or to 'transcript', which suits any model.",
 )
+LEFT_OUT = Kind(
+    "Rows with something that the chat template leaves out",
+    "Remove that, or name a template that writes it in dataset.template. dataset.columns.tools=null ignores tools.",
+)
+EARLY_STOP = Kind("Answers that hold a special token at which the model stops", "Remove it: the template adds it.")
 
 _SCHEMA = pa.schema(
     {
@@ -44,7 +49,10 @@ _SCHEMA = pa.schema(
         "images": pa.list_(pa.struct({"path": pa.string(), "bytes": pa.large_binary()})),
         "length": pa.int32(),
         "is_cut": pa.bool_(),
-        "is_changed": pa.bool_(),  # Whether the template leaves out some of its text.
+        "has_reasoning": pa.bool_(),
+        "loses_reasoning": pa.bool_(),  # Whether the template leaves out some, as most do that of earlier turns.
+        "answer_length": pa.int32(),  # The scored tokens of the last answer.
+        "marks": pa.list_(pa.int32()),  # The added tokens among the scored ones.
         "is_unknown": pa.bool_(),  # Whether the tokenizer lacks a character of its answers.
         "split": pa.string(),
     }
@@ -96,7 +104,7 @@ class ChatCache(Cache):
     def _divided(self, messages: list[Message]) -> tuple[list[Message], Message | None]:
         """Into the last answer and all before it. A question after it is dropped, unless it is to be answered."""
         answers = [n for n, own in enumerate(messages) if own["role"] == "assistant" and own.get("weight", 1)]
-        answers = [number for number in answers if number and messages[number]["content"].strip()]
+        answers = [number for number in answers if number and _says_something(messages[number])]
         if not answers or (self._predicts and answers[-1] < len(messages) - 1):
             return messages[: len(messages) - (messages[-1]["role"] == "assistant")] or messages, None
         return messages[: answers[-1]], messages[answers[-1]]
@@ -112,14 +120,22 @@ class ChatCache(Cache):
             problems.add(CUT_OFF, place, f"its first answer starts after {encoder.max_length:,} tokens")
         elif encoded.loses_images:
             problems.add(CUT_IMAGES, place, f"no answer follows its last image within {encoder.max_length:,} tokens")
+        elif token := encoder.early_stop(messages, encoded):
+            problems.add(EARLY_STOP, place, f"an answer holds {token}")
+        rendered = messages[:-1] if encoder.seq2seq else messages
+        if encoder.template and not encoded.is_cut and (lost := encoder.template.left_out(rendered, encoded.text)):
+            problems.add(LEFT_OUT, place, f"it leaves out {lost}")
+        scored = {number for span in encoded.scored for number in encoded.ids[span.start : span.stop]}
         unknown = processor.format.tokenizer.unk_token_id
-        is_unknown = any(unknown in encoded.ids[span.start : span.stop] for span in encoded.scored)
         length = len(encoded.ids) + len(encoded.source or ())
         return {
             "length": length,
             "is_cut": encoded.is_cut,
-            "is_changed": not encoded.is_cut and _loses_text(messages[: len(messages) - encoder.seq2seq], encoded.text),
-            "is_unknown": is_unknown and unknown not in processor.stop_ids,
+            "has_reasoning": has_reasoning(messages),
+            "loses_reasoning": not encoded.is_cut and _loses_reasoning(rendered, encoded.text),
+            "answer_length": len(encoded.scored[-1]) if encoded.scored else 0,
+            "marks": sorted(number for number in scored if number in encoder.marks),
+            "is_unknown": unknown in scored and unknown not in processor.stop_ids,
         }
 
     def _check_images(self, table: Table, folder: Path, problems: Problems) -> None:
@@ -148,9 +164,13 @@ def _named(name: str, find: FileFinder) -> dict[str, Any]:
     return {"path": find.renamed.get(name, name)}
 
 
-def _loses_text(messages: Sequence[Message], rendered: str) -> bool:
-    texts = (message.get(key, "") for message in messages for key in ("content", "reasoning_content"))
-    return bool(rendered) and any(part.strip() not in rendered for text in texts for part in text.split(IMAGE))
+def _says_something(answer: Message) -> bool:
+    return bool(answer["content"].strip()) or "tool_calls" in answer
+
+
+def _loses_reasoning(messages: Sequence[Message], rendered: str) -> bool:
+    thoughts = (reasoning_of(message)[0].strip() for message in messages if message["role"] == "assistant")
+    return bool(rendered) and any(thought not in rendered for thought in thoughts)
 
 
 def _hashed(text: str) -> int:

@@ -1,5 +1,7 @@
 """A user's files of conversations, instructions, or prompts with their completions."""
 
+import copy
+import datetime
 import json
 import re
 from collections.abc import Iterator
@@ -11,6 +13,7 @@ from typing import Any
 import numpy as np
 import pyarrow.compute as pc
 
+from framework.config.instantiate import Component
 from framework.config.run_hash import digest, full_digest
 from framework.data.builder import SPLITS
 from framework.data.chat import notes
@@ -19,12 +22,13 @@ from framework.data.chat.columns import ChatColumns, Named
 from framework.data.chat.samples import Conversations, Prompts
 from framework.data.chat.table import NO_ANSWER, ChatCache
 from framework.data.checks.problems import Problems
+from framework.data.checks.shares import Shares, cut_share
 from framework.data.datasets.coco import caption_records
 from framework.data.folds import FoldCount, FoldNumber
-from framework.data.processors.chat import ChatProcessor
-from framework.data.processors.chat_template import TRANSCRIPT, TemplateError
+from framework.data.processors.chat import ChatProcessor, Reasoning
+from framework.data.processors.chat_template import TRANSCRIPT, USUAL_DATE, TemplateError, with_tags
 from framework.data.processors.image import ImageProcessor
-from framework.data.processors.text_format import TextFormat
+from framework.data.processors.text_format import TextFormat, checkpoint_stops
 from framework.data.remote import copies
 from framework.data.tables.from_tables import FromTables
 from framework.data.tables.notes import column_note
@@ -53,26 +57,41 @@ class Chat(TokenBuilder, FromTables):
     system: str | None = None
     prompt_prefix: str = ""
     prompt_suffix: str = ""
-    image_processor: ImageProcessor | None = None
+    date: str = USUAL_DATE
+    template_options: dict[str, Any] | None = None
+    reasoning: Reasoning = "keep"
+    thinks: bool | None = None  # Whether prompts ask for reasoning. By default, as most training rows do.
+    source_language: str | None = None
+    target_language: str | None = None
+    allow_unknown_tokens: bool = False
+    image_processor: ImageProcessor | dict[str, Any] | None = None
     image_options: dict[str, Any] | None = None
+    add_special_tokens: bool = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        try:
+            datetime.date.fromisoformat(self.date)
+        except ValueError:
+            raise ValueError(f"date should be a day such as {USUAL_DATE}, not {self.date!r:.40}.") from None
         if self.image_options and not self._needs.get("own_images"):
             raise ValueError("image_options is for a pretrained model's own processor. Use image_processor.")
         if self.image_processor and not self._needs.get("image_tokens"):
             raise ValueError("image_processor is for a model with an image_encoder. For others, use image_options.")
+        self._images: ImageProcessor | None = None
         if self._needs.get("image_tokens"):
-            self.image_processor = self.image_processor or ImageProcessor()
-            self.image_processor.suit(self.model_needs.get("image", {}))
+            self._images = _image_processor(self.image_processor or {})
+            self._images.suit(self.model_needs.get("image", {}))
 
     def prepare_data(self) -> None:
         template = [self.template] * self._names_template_file
         for name in {*(getattr(self, split) or self.train for split in self.needed_splits), *template}:
             copies.fetch(self.data_dir, self.root, str(name))
         try:
-            if self._needs.get("own_images") and self._checker.encoder.chat_template in (None, TRANSCRIPT):
+            if self._needs.get("own_images") and self._checker.encoder.source in (None, TRANSCRIPT):
                 raise SettingError("dataset.template", "a vision-language model needs one that writes its image token.")
+            self._checker.format.check_languages()
+            self._check_template_options()
             self._checker.stop_ids  # noqa: B018
         except TemplateError as error:
             remedy = "Name a .jinja file that ends each answer with a special token, or 'transcript'."
@@ -85,7 +104,7 @@ class Chat(TokenBuilder, FromTables):
             self._check_answers(name, problems)
         problems.raise_if_any(self._cache.folder / f"problems-{digest(self._sources['train'].name)}.txt")
         if self.run_type != "predict":
-            self._warn_of_splits()
+            self._check_splits()
         self.processor  # noqa: B018 - This finds the characters, for the other ranks.
 
     def load(self, split: str) -> Conversations | Prompts | None:
@@ -98,7 +117,53 @@ class Chat(TokenBuilder, FromTables):
 
     @cached_property
     def processor(self) -> ChatProcessor:
-        return self._processor(TextFormat(self._characters)) if self._by_characters else self._checker
+        processor = self._processor(TextFormat(self._characters)) if self._by_characters else copy.copy(self._checker)
+        processor.thinks = self._thinks
+        return processor
+
+    def info(self) -> dict[str, Any]:
+        return super().info() | {"thinks": self._thinks, "scored_marks": self._scored_marks()}
+
+    def split_shares(self) -> Shares:
+        shares = super().split_shares()
+        for name, rows in self._splits.items():
+            cut = len(notes.rows_with("is_cut", rows)) / len(rows)
+            own = cut_share(name, cut, self._length, "dataset.max_length", self.max_length is not None)
+            if not self._by_characters:
+                own |= notes.unknown_share(name, rows, self.allow_unknown_tokens)
+            shares[name] = shares.get(name, {}) | own
+        return shares
+
+    @property
+    def _splits(self) -> dict[str, Split]:
+        return {name: rows for name in self.needed_splits if (rows := self._split(name))}
+
+    @cached_property
+    def _thinks(self) -> bool | None:
+        """None leaves it to the template."""
+        if self.thinks is not None or self.reasoning == "template":
+            return self.thinks
+        if isinstance(chosen := (self.template_options or {}).get("enable_thinking"), bool):
+            return chosen
+        share = pc.mean(next(iter(self._tables.values())).columns["has_reasoning"].cast("int8")).as_py()
+        return None if share is None else bool(share >= 0.5)
+
+    def _scored_marks(self) -> dict[str, int]:
+        """The added tokens that the model is taught to write."""
+        numbers = pc.list_flatten(next(iter(self._tables.values())).columns["marks"]).unique().to_pylist()
+        tokenizer, marks = self.processor.format.tokenizer, self.processor.encoder.marks
+        unknown = {tokenizer.unk_token_id} - {tokenizer.eos_token_id}
+        return {marks[number]: number for number in sorted(numbers) if number not in unknown}
+
+    def _check_template_options(self) -> None:
+        template = self._checker.encoder.template
+        for name in self.template_options or ():
+            try:
+                if template is None:
+                    raise TemplateError("the model has no chat template")
+                template.check_option(name)
+            except TemplateError as error:
+                raise SettingError(f"dataset.template_options.{name}", f"{error}.") from None
 
     def data_files(self) -> list[Any]:
         files: list[Any] = [path for name in self._homes for path in self._sources[name].files]
@@ -110,7 +175,7 @@ class Chat(TokenBuilder, FromTables):
 
     def _how_files_were_read(self) -> list[str]:
         columns = {column_note(table.layout, table.layout.columns) for table in self._tables.values()}
-        lacks = not self.processor.encoder.chat_template and not self.processor.encoder.seq2seq
+        lacks = not self.processor.encoder.template and not self.processor.encoder.seq2seq
         plain = "The model has no chat template, so each completion follows its prompt as it is."
         return [f"Columns: {note}" for note in sorted(columns)] + [plain] * lacks
 
@@ -119,14 +184,27 @@ class Chat(TokenBuilder, FromTables):
         """A character is one token whether or not it is known, so rows can be measured before any is."""
         if self._by_characters:
             return self._processor(TextFormat([]))
+        named = {"src_lang": self.source_language, "tgt_lang": self.target_language}
+        languages = {name: code for name, code in named.items() if code}
         return self._processor(
-            TextFormat(self._tokenizer_name, self._needs.get("own_images", False), self.image_options)
+            TextFormat(self._tokenizer_name, self._needs.get("own_images", False), self.image_options, languages)
         )
 
     def _processor(self, format: TextFormat) -> ChatProcessor:
         kinds = {name: self._needs[name] for name in ("seq2seq", "own_images", "image_tokens") if name in self._needs}
         texts = self._template, self.system, self.prompt_prefix, self.prompt_suffix
-        return ChatProcessor(format, self._length, *texts, image_processor=self.image_processor, **kinds)
+        return ChatProcessor(
+            format,
+            self._length,
+            *texts,
+            image_processor=self._images,
+            date=self.date,
+            template_options=self.template_options,
+            reasoning=self.reasoning,
+            checkpoint_stops=checkpoint_stops(self._needs["tokenizer"]) if self._needs.get("is_pretrained") else [],
+            add_special_tokens=self.add_special_tokens and self._needs.get("own_images", False),
+            **kinds,
+        )
 
     @property
     def _names_template_file(self) -> bool:
@@ -150,6 +228,8 @@ class Chat(TokenBuilder, FromTables):
             for row in range(len(table)):
                 turns = [*json.loads(table.cell("messages", row)), json.loads(table.cell("answer", row) or "{}")]
                 found.update(*(turn.get("content", "") for turn in turns))
+                if self.reasoning == "keep":
+                    found.update(*(with_tags(turn).get("content", "") for turn in turns))
             return sorted(found.union("SystemUserAssistantTool\n" if self._template else ""))
 
         return list(self._cache.remembered(table, "characters", find))
@@ -178,7 +258,7 @@ class Chat(TokenBuilder, FromTables):
 
     @cached_property
     def _cache(self) -> ChatCache:
-        max_value = self.image_processor and self.image_processor.max_value
+        max_value = self._images and self._images.max_value
         return ChatCache(self.data_dir, self._checker, self.run_type == "predict", max_value or None)
 
     def _check_answers(self, home: str, problems: Problems) -> None:
@@ -200,12 +280,19 @@ class Chat(TokenBuilder, FromTables):
             for row in lacking.tolist():
                 problems.add(NO_ANSWER, table.place_of(row), "nothing in it would be scored")
 
-    def _warn_of_splits(self) -> None:
-        splits = {name: rows for name in self.needed_splits if (rows := self._split(name))}
-        for name, rows in splits.items():
-            notes.warn_of_rows(name, rows, self._length, self._by_characters)
-            if name != "train" and "train" in splits:
-                notes.warn_of_overlap(name, rows, splits["train"])
-        if self.run_type == "train" and "train" in splits:
-            notes.warn_of_unread(self._tables["train"], self._checker.reads_images)
-            notes.warn_of_shares(self._tables["train"], self._divided, self._shares)
+    def _check_splits(self) -> None:
+        for name, rows in self._splits.items():
+            notes.tell_of_rows(name, rows, self._length, self._by_characters)
+        if self.run_type == "train" and "train" in self._splits:
+            if self._checker.reads_images:
+                notes.check_images_are_read(self._tables["train"], bool(self.columns.keys() & {"image", "images"}))
+            notes.check_division(self._tables["train"], self._divided, self._shares)
+
+
+def _image_processor(given: ImageProcessor | dict[str, Any]) -> ImageProcessor:
+    """Most chat models have none, so the option `chat` names no `_target_` for it, as other datasets do."""
+    if isinstance(given, ImageProcessor):
+        return given
+    spec = {"_target_": "framework.data.ImageProcessor", **given}
+    built: ImageProcessor = Component("dataset.image_processor", spec, SettingError).build({})
+    return built

@@ -3,16 +3,26 @@
 import os
 import zlib
 from collections.abc import Sequence
+from functools import cached_property
+from itertools import takewhile
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from PIL import Image
 from pydantic import PositiveInt
 
+from framework.data.processors import template_text
 from framework.data.processors.base import Item
 from framework.data.processors.chat_encoder import ChatEncoder, Encoded
-from framework.data.processors.chat_template import IMAGE, Message, with_images_marked
+from framework.data.processors.chat_template import (
+    IMAGE,
+    QUESTION,
+    USUAL_DATE,
+    Message,
+    reasoning_of,
+    with_images_marked,
+)
 from framework.data.processors.image import ImageProcessor
 from framework.data.processors.image_io import read_image, upright_rgb
 from framework.data.processors.text_format import TextFormat
@@ -24,8 +34,14 @@ from framework.utils.seeding import key
 _CONTEXT = 2  # Tokens before an answer, by which it is found again among the tokens of images.
 
 
+Reasoning = Literal["keep", "drop", "template"]
+
+
 class ChatProcessor:
-    """The dataset makes it. Images go to the model's own processor or, with `image_tokens`, to `image_processor`."""
+    """The dataset makes it. Images go to the model's own processor or, with `image_tokens`, to `image_processor`.
+
+    `thinks` says whether a prompt asks for reasoning. Without it, that is the template's choice.
+    """
 
     def __init__(
         self,
@@ -40,20 +56,45 @@ class ChatProcessor:
         own_images: bool = False,
         image_tokens: PositiveInt | None = None,
         image_processor: ImageProcessor | None = None,
+        date: str = USUAL_DATE,
+        template_options: dict[str, Any] | None = None,
+        reasoning: Reasoning = "template",
+        thinks: bool | None = None,
+        checkpoint_stops: list[int] | None = None,
+        add_special_tokens: bool = False,
     ) -> None:
         self.format = tokenizer if isinstance(tokenizer, TextFormat) else TextFormat(tokenizer, own_images)
-        self.encoder = ChatEncoder(self.format, template, max_length, seq2seq, own_images, bool(image_tokens))
         self.system, self.prefix, self.suffix, self.continues = system, prompt_prefix, prompt_suffix, continues
+        self._template, self.reasoning, self.thinks = template, reasoning, thinks
+        self.encoder = ChatEncoder(
+            self.format,
+            template or self._models_template(),
+            max_length,
+            seq2seq,
+            takes_parts=own_images,
+            marks_images=bool(image_tokens),
+            date=date,
+            options=template_options or {},
+            keeps_reasoning=reasoning == "keep",
+            checkpoint_stops=checkpoint_stops or [],
+            add_special_tokens=add_special_tokens,
+        )
         self._image_tokens, self._image_processor = image_tokens, image_processor
         self._has_warned = False
         self.reads_images = own_images or bool(image_tokens)
+
+    def _models_template(self) -> Any:
+        own = self.format.processor.chat_template
+        if not isinstance(own, str) or not (self.system or self.prefix or self.suffix):
+            return own
+        return None if template_text.is_plain(own) else template_text.without_frame(own)
 
     def export_arguments(self) -> dict[str, Any]:
         encoder = self.encoder
         return {
             "tokenizer": self.format.files,
             "max_length": encoder.max_length,
-            "template": encoder.template,
+            "template": self._template,
             "system": self.system,
             "prompt_prefix": self.prefix,
             "prompt_suffix": self.suffix,
@@ -62,12 +103,20 @@ class ChatProcessor:
             "own_images": encoder.takes_parts,
             "image_tokens": self._image_tokens,
             "image_processor": self._image_processor,
+            "date": encoder.date,
+            "template_options": dict(encoder.options),
+            "reasoning": self.reasoning,
+            "thinks": self.thinks,
+            "checkpoint_stops": list(encoder.checkpoint_stops),
+            "add_special_tokens": encoder.add_special_tokens,
         }
 
     def info(self) -> dict[str, Any]:
         tokenizer = self.format.tokenizer
         pad_id = next((number for number in (tokenizer.pad_token_id, tokenizer.eos_token_id) if number is not None), 0)
         info = {"vocab_size": len(tokenizer), "pad_id": pad_id, "eos_id": tokenizer.eos_token_id}
+        if language := self.format.language_tokens():
+            info["language_tokens"] = language
         return info | ({"image_shape": self._image_processor.shape} if self._image_processor else {})
 
     @property
@@ -75,16 +124,25 @@ class ChatProcessor:
         return [self.format.tokenizer.eos_token_id] if self.continues else self.encoder.stop_ids
 
     def framed(self, messages: Sequence[Message], images: int) -> list[Message]:
-        """With the system prompt, the text around each question, and a mark for each image."""
-        own = [
-            message | {"content": self.prefix + message["content"] + self.suffix}
-            if message["role"] == "user"
-            else message
-            for message in messages
-        ]
+        """With the system prompt, the text around each question, a mark for each image, and the template's mode."""
+        options = messages[0].get("options", {})
+        own = list(map(self._framed_turn, messages))
         if self.system and own[0]["role"] != "system":
             own.insert(0, {"role": "system", "content": self.system})
+        # A model that can answer in both ways is trained in the mode that fits each row.
+        thinks = has_reasoning(own) if own[-1]["role"] == "assistant" else self.thinks
+        if self.reasoning != "template" and thinks is not None and "enable_thinking" not in self.encoder.options:
+            options = {"enable_thinking": thinks} | options
+        own[0] = own[0] | {"options": options}
         return with_images_marked(own, images) if self.reads_images else own
+
+    def _framed_turn(self, message: Message) -> Message:
+        if message["role"] == "user":
+            return message | {"content": self.prefix + message["content"] + self.suffix}
+        if message["role"] == "assistant" and self.reasoning == "drop":
+            rest = {key: value for key, value in message.items() if key != "reasoning_content"}
+            return rest | {"content": reasoning_of(message)[1]}
+        return message
 
     def example(
         self, messages: Sequence[Message], images: Sequence[Any] = (), training: bool = False
@@ -120,8 +178,42 @@ class ChatProcessor:
         return collate_tokens(items, packed) | ({} if "targets" in items[0] else {"stop_ids": self.stop_ids})
 
     def decode(self, ids: Sequence[int]) -> str:
-        text: str = self.format.tokenizer.decode(list(ids), skip_special_tokens=True)
+        """Marks that are part of an answer stay, such as those around a tool call."""
+        text: str = self.format.tokenizer.decode([number for number in ids if number not in self.unwritten_ids])
         return text if self.continues else text.strip()
+
+    @cached_property
+    def unwritten_ids(self) -> set[int]:
+        """The special tokens that are never part of a text."""
+        tokenizer = self.format.tokenizer
+        named = {getattr(tokenizer, f"{kind}_token_id") for kind in ("bos", "eos", "pad", "unk", "cls", "sep", "mask")}
+        return {*named, *self.stop_ids, *self.format.language_tokens().values()} - {None}
+
+    def answer_in(self, text: str) -> dict[str, str]:
+        """What the model wrote, as the `text` of its answer and, where it thinks first, its `reasoning`."""
+        template = None if self.encoder.seq2seq or self.continues else self.encoder.template
+        if not self.thinks:
+            lead_in = template.lead_in() if template and self.thinks is False else ""
+            return {"text": text.removeprefix(lead_in).lstrip() if lead_in else text}
+        before, between = self._around_reasoning if template else ("<think>", "</think>")
+        if not between or between not in text:
+            return {"text": text, "reasoning": ""}
+        reasoning, _, answer = text.partition(between)
+        return {"text": answer.strip(), "reasoning": reasoning.removeprefix(before).strip()}
+
+    @cached_property
+    def _around_reasoning(self) -> tuple[str, str]:
+        assert self.encoder.template
+        return self.encoder.template.around_reasoning()
+
+    def reference(self, answer: Message) -> str:
+        """The `text` that a model would give which knows this answer by heart."""
+        if "tool_calls" in answer:
+            encoded = self.encoder.encode(self.framed([QUESTION, answer], 0))
+            ids = [number for span in encoded.scored for number in encoded.ids[span.start : span.stop - 1]]
+            return self.answer_in(self.decode(ids))["text"]
+        is_apart = self.thinks or self.reasoning == "drop"
+        return str(reasoning_of(answer)[1] if is_apart else answer["content"]).strip()
 
     def _read(self, images: Sequence[Any], training: bool) -> list[Image.Image]:
         ours = self._image_processor
@@ -150,10 +242,17 @@ class ChatProcessor:
         }
 
     def _by_own_processor(self, text: str, images: list[Image.Image]) -> dict[str, Any]:
-        given = dict(self.format.processor(text=[text], images=[images], add_special_tokens=False, return_tensors="pt"))
+        options = {"add_special_tokens": self.encoder.adds_marks(text), "return_tensors": "pt"}
+        given = dict(self.format.processor(text=[text], images=[images], **options))
         ids, _ = given.pop("input_ids")[0], given.pop("attention_mask", None)
         per_token = {name: given.pop(name)[0] for name in list(given) if name.endswith("token_type_ids")}
         return {"input_ids": ids, "per_token": per_token, "vision": given}
+
+
+def has_reasoning(messages: Sequence[Message]) -> bool:
+    """Whether the assistant thinks after the user's last turn. Templates leave out what it thought before that."""
+    latest = takewhile(lambda message: message["role"] != "user", reversed(messages))
+    return any(message["role"] == "assistant" and reasoning_of(message)[0] for message in latest)
 
 
 def _found_again(encoded: Encoded, expanded: list[int]) -> list[range]:

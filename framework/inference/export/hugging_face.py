@@ -107,7 +107,7 @@ def _save_tokenizer(model: TrainedModel, folder: Path) -> None:
     processor = model._processors.get("text")
     if isinstance(processor, ChatProcessor):
         own = processor.format.processor
-        own.chat_template = processor.encoder.chat_template
+        own.chat_template = processor.encoder.source
         own.save_pretrained(folder)
         for name, text in processor.export_arguments().items():
             if name in ("system", "prompt_prefix", "prompt_suffix") and text:

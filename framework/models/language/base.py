@@ -38,6 +38,7 @@ class LanguageModel(nn.Module):
         vocab_size: int | None = None,
         pad_id: int | None = None,
         eos_id: int | None = None,
+        language_tokens: dict[str, int] | None = None,
     ) -> None:
         super().__init__()
         tokens = {"vocab_size": vocab_size, "pad_token_id": pad_id, "eos_token_id": eos_id}
@@ -52,7 +53,7 @@ class LanguageModel(nn.Module):
             note_stored_weights(self.network, name)
         transformers_zoo.check_vocabulary(self.network, vocab_size)
         if generation_defaults is None:
-            generation_defaults = checkpoint_defaults(self.network)
+            generation_defaults = checkpoint_defaults(self.network) | (language_tokens or {})
         self._defaults = set_defaults(self.network, generation_defaults)
         self._packs, self._has_said_so, self._has_warned = prepare_packing(self.network), False, False
         self._fast_writer = FastWriter()

@@ -11,9 +11,11 @@ from torch import nn
 from framework.errors import SettingError, abridge
 from framework.models.lora.base_weights import checksum, leave_out
 from framework.models.pretrained.sources import Source, record_of, source_of
+from framework.models.shipped import extends
 from framework.models.transformers_model import TransformersModel
-from framework.utils.console import log
 from framework.utils.imports import optional
+
+_IN_CHECKPOINTS = (["gate", "gate_proj", "up_proj", "down_proj"], ["gate", "w1", "w2", "w3"])
 
 
 @dataclass
@@ -32,7 +34,7 @@ def add_lora(
     trained = {path: part for path, part in chosen.items() if not getattr(part, "_frozen", False)}
     if not trained:
         raise SettingError("model.lora", "has nothing to adapt, since each pretrained encoder is frozen.")
-    names = [name for part in trained.values() for name, _ in part.network.named_modules()]
+    names = [name for part in trained.values() for name in _layer_names(part.network)]
     for key in ("target_modules", "modules_to_save"):
         _refuse_unmatched(key, options.get(key), names)
     return {path: _adapt(part, options, path in trained, heads and heads[path]) for path, part in chosen.items()}
@@ -47,16 +49,11 @@ def describe_adapters(adapted: Mapping[str, Adapted]) -> dict[str, Any]:
 def _pretrained(parts: dict[str, Any]) -> dict[str, Any]:
     if chosen := {path: part for path, part in parts.items() if _source(part.network)}:
         return chosen
-    if not (chosen := {path: part for path, part in parts.items() if hasattr(part.network, "from_pretrained")}):
-        raise SettingError("model.lora", "adapts pretrained weights, and the model has none. Set it to null.")
-    log.warning("model.lora: the model has no pretrained weights, so most of it keeps its random ones.")
-    return chosen
+    raise SettingError("model.lora", "adapts pretrained weights, and the model has none. Name some, or set it to null.")
 
 
 def _has_network(part: nn.Module) -> bool:
-    return type(part).__module__.startswith("framework.models") and isinstance(
-        getattr(part, "network", None), nn.Module
-    )
+    return extends(type(part)) and isinstance(getattr(part, "network", None), nn.Module)
 
 
 def _source(network: nn.Module) -> Source | None:
@@ -102,10 +99,13 @@ def _is_leaf(module: nn.Module) -> bool:
 
 
 def _wrapped(part: Any, options: Mapping[str, Any], heads: list[str]) -> Any:
-    peft, names = optional("peft"), [name for name, _ in part.network.named_modules()]
+    peft, names = optional("peft"), _layer_names(part.network)
     wanted = options.get("modules_to_save") or []
     saved = [*heads, *(name for name in _listed(wanted) if _matches(name, names))]
-    if not (targets := _targets(part, options.get("target_modules"), names, saved)):
+    targets = _targets(part, options.get("target_modules"), names, saved)
+    if options.get("target_modules") == "all-linear" and "target_parameters" not in options:
+        targets = [*targets, *_fused_layers(part.network)]
+    if not targets and not options.get("target_parameters"):
         return None
     kept = {name: value for name, value in options.items() if name not in ("target_modules", "modules_to_save")}
     try:
@@ -137,6 +137,23 @@ def _targets(part: Any, wanted: Any, names: list[str], saved: list[str]) -> list
     layers = {name: own for name, own in network.named_modules() if own not in skipped and name not in saved}
     linear = [name for name, own in layers.items() if isinstance(own, nn.Linear) or type(own).__name__ == "Conv1D"]
     return linear or [name for name, own in layers.items() if isinstance(own, nn.Conv2d) and own.groups == 1]
+
+
+def _layer_names(network: nn.Module) -> list[str]:
+    return [*(name for name, _ in network.named_modules()), *_fused_layers(network)]
+
+
+def _fused_layers(network: Any) -> list[str]:
+    """A mixture's experts and its router are tensors and no layers. peft reaches them by their checkpoints' names."""
+    if not any(name.endswith(".experts.gate_up_proj") for name, _ in network.named_parameters()):
+        return []
+    conversion = optional("peft.utils.transformers_weight_conversion")
+    for names in _IN_CHECKPOINTS:
+        config = optional("peft").LoraConfig(target_modules=names)
+        conversion.convert_peft_config_for_transformers(config, network, None)
+        if "gate_up_proj" in (config.target_parameters or ()):
+            return names
+    return []
 
 
 def _refuse_unmatched(key: str, wanted: Any, names: list[str]) -> None:

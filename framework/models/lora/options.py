@@ -10,6 +10,7 @@ from framework.utils.imports import require
 OPTIONS = (
     *("r", "lora_alpha", "lora_dropout", "target_modules", "exclude_modules", "modules_to_save", "bias", "use_rslora"),
     *("use_dora", "rank_pattern", "alpha_pattern", "layers_to_transform", "layers_pattern", "init_lora_weights"),
+    "target_parameters",
 )
 _FOUND_ANYWAY = ("task_type", "fan_in_fan_out")
 
