@@ -41,7 +41,7 @@ training:
   drop_last: false            # Leave out an epoch's last batch in training, if it is short.
   sort_by_length: false       # Sort an update's samples before they are cut into micro-batches, to pad less.
   precompute_frozen: false    # Run a frozen encoder once a sample, and not once an epoch.
-  num_workers: null           # Loader processes a rank. null: on a GPU that lacks the data, the spare cores, up to 8.
+  num_workers: auto           # Loader processes a rank. auto: on a GPU that lacks the data, the spare cores.
   worker_start_method: null   # fork or spawn. null: fork on Linux, spawn elsewhere.
   device: auto                # auto, cpu, cuda, or mps for Apple's GPU, which auto leaves alone
   precision: fp32             # fp32, bf16, or fp16 with a loss scaler

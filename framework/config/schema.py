@@ -44,7 +44,7 @@ class Training(Section):
     drop_last: bool
     sort_by_length: bool
     precompute_frozen: bool
-    num_workers: Whole | None
+    num_workers: Whole | Literal["auto"] | None  # null is auto.
     worker_start_method: Literal["fork", "spawn"] | None
     device: Literal["auto", "cpu", "cuda", "mps"]
     precision: Literal["fp32", "bf16", "fp16"]

@@ -9,29 +9,30 @@ import torch
 from framework.config.schema import Training
 from framework.data.in_memory import InMemory
 from framework.data.loading.batches import SampleReader
+from framework.data.loading.image_bytes import ByteReader, NormalisingLoader, can_stay_bytes, postpone
 from framework.data.loading.lengths import SortingSampler
 from framework.data.loading.loaders import DataLoader, IndexedLoader
 from framework.data.loading.sampler import BatchSampler, MicroBatchSplitter, Sampler
 from framework.data.loading.sampling import sampling_weights
 from framework.data.loading.streams import StreamLoader, StreamReader, is_stream
 from framework.data.loading.tasks import Tasks
-from framework.data.loading.transforms import BatchTransforms
+from framework.data.loading.transforms import BatchTransforms, Transform
 from framework.data.loading.workers import WorkerPool
 from framework.data.shards.samples import ShardSamples
 from framework.distributed.backends.base import Backend, World
 from framework.errors import SettingError
 from framework.factory.components import Components
+from framework.factory.loader_workers import gains_by_workers, given_workers, loader_workers
 from framework.factory.padding import has_lengths
 from framework.utils import devices
 from framework.utils.console import log
 
-_MAX_AUTOMATIC_WORKERS = 8
 _RESIDENT_SHARE = 0.1  # Of the GPU's memory. The rest is for activations and the optimizer, which come later.
 
 
 def keep_on_device(readers: Iterable[SampleReader], settings: Training, world: World, teardown: ExitStack) -> None:
     """Move to the GPU the splits that can live there, while they take no more than their share of its memory."""
-    if settings.num_workers or not (room := _RESIDENT_SHARE * devices.memory(world.device)):
+    if given_workers(settings) or not (room := _RESIDENT_SHARE * devices.memory(world.device)):
         return
     for reader in readers:
         if reader.whole_batches and isinstance(reader.dataset, InMemory) and reader.dataset.nbytes <= room:
@@ -45,21 +46,14 @@ def keep_on_device(readers: Iterable[SampleReader], settings: Training, world: W
                 log.warning(f"The {reader.split} split stays on the CPU, since it fails on the GPU: {error}")
 
 
-def loader_workers(reader: SampleReader, settings: Training, world: World) -> int:
-    if (wanted := settings.num_workers) is not None:
-        return wanted
-    if not devices.has_streams(world.device) or (
-        isinstance(reader.dataset, InMemory) and reader.dataset.device == world.device
-    ):
-        return 0  # On a CPU, the cores are better spent on the model. A Mac would have to spawn its workers.
-    return min(_MAX_AUTOMATIC_WORKERS, world.placement.cores - 1)
-
-
 def slow_data_remedy(reader: SampleReader, settings: Training, world: World) -> str | None:
-    workers = loader_workers(reader, settings, world)
-    if reader.whole_batches and not workers:
+    workers = given_workers(settings)
+    if workers is None and gains_by_workers(reader, world):
+        more = f"Give each rank more cores than {world.placement.cores}, and /dev/shm room for their batches."
+    elif reader.whole_batches and not workers:
         return None
-    more = f"Try training.num_workers={max(2, 2 * workers)}, with a core for each."
+    else:
+        more = f"Try training.num_workers={max(2, 2 * (workers or 0))}, with a core for each."
     return more if reader.whole_batches else f"{more} A split that fits in memory is fastest as a framework.InMemory."
 
 
@@ -80,17 +74,26 @@ def build_loader(
     training: bool,
     transforms: BatchTransforms | None = None,
 ) -> DataLoader:
-    loader = _loader(reader, settings, backend, training, transforms)
-    if loader_workers(reader, settings, backend.world):
+    in_bytes = can_stay_bytes(reader, transforms)
+    reader = ByteReader(**vars(reader)) if in_bytes else reader
+    workers = loader_workers(reader, settings, backend.world, training)
+    loader = _loader(reader, settings, backend, training, postpone if in_bytes and transforms else transforms, workers)
+    if workers:
         reader.state.forget_handles()
+    if in_bytes:
+        return NormalisingLoader(loader, reader.dataset.image_reader, transforms, backend.world.device)
     return loader
 
 
 def _loader(
-    reader: SampleReader, settings: Training, backend: Backend, training: bool, transforms: BatchTransforms | None
+    reader: SampleReader,
+    settings: Training,
+    backend: Backend,
+    training: bool,
+    transforms: Transform | None,
+    workers: int,
 ) -> DataLoader:
     world = backend.world
-    workers = loader_workers(reader, settings, world)
     pool = WorkerPool(
         world.coordinator, workers, settings.worker_start_method, pin_memory=devices.has_streams(world.device)
     )

@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 from framework.contracts import Batch
 from framework.data.loading.batches import LocalBatch, MicroBatch, SampleReader, with_fillers
 from framework.data.loading.sampler import MicroBatchSplitter, Sampler
-from framework.data.loading.transforms import BatchTransforms
+from framework.data.loading.transforms import Transform
 from framework.data.loading.workers import WorkerPool
 
 
@@ -39,7 +39,7 @@ class IndexedLoader:
         sampler: Sampler,
         splitter: MicroBatchSplitter,
         pool: WorkerPool,
-        transforms: BatchTransforms | None = None,
+        transforms: Transform | None = None,
     ) -> None:
         self._read, self._pool = functools.partial(_read_local_batch, reader, sampler, splitter, transforms), pool
         self.updates_per_epoch = sampler.updates_per_epoch
@@ -69,7 +69,7 @@ def _read_local_batch(
     reader: SampleReader,
     sampler: Sampler,
     splitter: MicroBatchSplitter,
-    transforms: BatchTransforms | None,
+    transforms: Transform | None,
     update: int,
 ) -> LocalBatch:
     epoch, samples, draws, ends_epoch = sampler.batch(update)

@@ -13,7 +13,7 @@ from framework.contracts import Batch
 from framework.data.loading.batches import LocalBatch, MicroBatch, SampleReader, summarise, with_fillers
 from framework.data.loading.loaders import Position
 from framework.data.loading.sampler import MicroBatchSplitter
-from framework.data.loading.transforms import BatchTransforms
+from framework.data.loading.transforms import Transform
 from framework.data.loading.workers import WorkerPool
 from framework.distributed.backends.base import Backend
 from framework.errors import DataError
@@ -54,7 +54,7 @@ class StreamReader:
     batch_size: int
     splitter: MicroBatchSplitter
     sharded: bool  # Each rank has a stream of its own, rather than its part of every batch of one stream.
-    transforms: BatchTransforms | None = None
+    transforms: Transform | None = None
 
     def produce(
         self, start: Position, epochs: int | None, again: bool, worker: int, workers: int

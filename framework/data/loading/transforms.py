@@ -9,6 +9,9 @@ from framework.data.loading.mixing import Mixing
 from framework.errors import SettingError
 from framework.utils.seeding import key, seed_all
 
+# From a micro-batch, the sample before it, what tells its update from every other, and its number.
+Transform = Callable[[Batch, Callable[[], Batch], tuple[int, ...], int], Batch]
+
 
 @dataclass(frozen=True)
 class BatchTransforms:

@@ -104,6 +104,10 @@ class ImageProcessor:
         steps = () if self._preset_for(training) else self._pipelines[training]
         return all(type(step).__name__ in _FIXED and type(step).__module__.startswith("torchvision") for step in steps)
 
+    def _gives_bytes(self, training: bool) -> bool:
+        """Steps of a user's may give anything."""
+        return bool(self._preset_for(training)) or all(map(_keeps_bytes, self._pipelines[training]))
+
     def _pixels(self, image: Image.Image, training: bool) -> Tensor:
         if preset := self._preset_for(training):
             return preset(image)
@@ -113,9 +117,7 @@ class ImageProcessor:
         return pixels
 
     def _normalised(self, pixels: Tensor) -> dict[str, Tensor]:
-        scaled = pixels if pixels.is_floating_point() else pixels * (1 / 255)
-        mean, std = self._statistics
-        return {"image": ((scaled - mean) / std).contiguous()}
+        return {"image": normalised(pixels, *self.statistics)}
 
     @property
     def shape(self) -> list[int]:
@@ -127,7 +129,8 @@ class ImageProcessor:
         return self._values | own
 
     @cached_property
-    def _statistics(self) -> tuple[Tensor, ...]:
+    def statistics(self) -> tuple[Tensor, ...]:
+        """The mean and the standard deviation, with the shape (channels, 1, 1)."""
         return tuple(torch.tensor(self._values[name], dtype=torch.float32).view(-1, 1, 1) for name in ("mean", "std"))
 
     @cached_property
@@ -137,8 +140,19 @@ class ImageProcessor:
         return [_pipeline(steps, size) for steps in (evaluation, evaluation if self._train is None else self._train)]
 
 
+def normalised(pixels: Tensor, mean: Tensor, std: Tensor) -> Tensor:
+    """Of one image or a batch, on any device."""
+    scaled = pixels if pixels.is_floating_point() else pixels * (1 / 255)
+    return (scaled - mean).div_(std).contiguous()
+
+
 def _pipeline(steps: Sequence[Any], size: int) -> list[Callable[[Tensor], Tensor]]:
     return [step if callable(step) else _step(step, size) for step in steps]
+
+
+def _keeps_bytes(step: Any) -> bool:
+    is_plain = type(step).__module__.startswith("torchvision") and type(step).__name__ not in ("Lambda", *_DONE_LAST)
+    return is_plain and all(map(_keeps_bytes, getattr(step, "transforms", ())))
 
 
 def _step(step: Any, size: int) -> Callable[[Tensor], Tensor]:
