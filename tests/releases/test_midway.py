@@ -1,0 +1,149 @@
+"""Runs that 0.1.0 left unfinished end with the weights that it gives, whatever the defaults have become since."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import yaml
+
+import framework
+from framework.cli import train
+from framework.config import projects, run_hash
+from framework.config.composition.compose import compose
+from framework.config.migration import implied_arguments
+from framework.config.signatures import Signature, locate
+from framework.factory.entry_keys import entry_keys
+from framework.public import PUBLIC
+from tests.releases import midway
+from tests.support import runs
+
+EXPECTED = json.loads((midway.STORED / "expected.json").read_text())
+
+
+def restore(name):
+    midway.restore("data", EXPECTED[name]["folder"])
+    shutil.copytree(midway.STORED.with_name("format-1-stopped") / "pinned", "pinned")
+    return Path(EXPECTED[name]["folder"]).resolve()
+
+
+def assert_ends_as_it_would_have(name, result, capsys):
+    assert f"Continuing from update {midway.STOP_AT}." in capsys.readouterr().out
+    assert runs.gap(result.save_dir, midway.STORED / "ends" / name) < 1e-5
+    for split, values in EXPECTED[name]["result"].items():  # The same samples are held out.
+        assert result[split]["num_samples"] == values["num_samples"]
+        assert result[split]["loss"] == pytest.approx(values["loss"], rel=1e-4)
+
+
+@pytest.mark.parametrize("name", midway.COMMANDS)
+def test_its_own_config_continues_a_run(name, capsys):
+    folder = restore(name)
+    assert_ends_as_it_would_have(name, framework.train(folder), capsys)
+    assert yaml.safe_load((folder / "config.yaml").read_text())["format_version"] == 2
+    # The command that began it still means it.
+    assert compose(None, midway.words(name)).folder.root == folder
+
+
+@pytest.mark.parametrize("name", ["lora", "splits", "average"])
+def test_the_same_command_continues_a_run_whose_folder_has_another_name_by_now(name, capsys):
+    folder = restore(name)
+    assert compose(None, [*midway.words(name), "checkpoint.resume=false"]).folder.root != folder
+    assert_ends_as_it_would_have(name, framework.train(None, midway.words(name)), capsys)
+    assert list(Path("runs").iterdir()) == [folder.relative_to(Path.cwd())]
+
+
+def test_another_experiment_does_not_take_an_older_run():
+    folder = restore("average")
+    for change in ("training.seed=1", "model.dropout=0.3", "optimizer.lr=0.5", "model=convnet"):
+        config = compose(None, [*midway.words("average"), change])
+        assert (config.folder.root != folder, config.older_run) == (True, None)
+
+
+def test_the_same_command_never_starts_over_in_silence_when_a_shipped_option_has_changed():
+    folder = restore("average")
+    record = json.loads((folder / "run.json").read_text())
+    record["settings"]["optimizer.lr"] = 0.003  # As if optimizer=adam had said so.
+    (folder / "run.json").write_text(json.dumps(record))
+    with pytest.raises(framework.ConfigError, match=rf"(?s)optimizer\.lr.*train config={folder}.*resume=false"):
+        framework.train(None, midway.words("average"))
+    new = framework.train(None, [*midway.words("average"), "checkpoint.resume=false"]).save_dir
+    assert compose(None, midway.words("average")).folder.root == new != folder
+
+
+@pytest.fixture
+def change_defaults(monkeypatch, tmp_path):
+    """What a later release might do: to a plain key, to an argument, and to one of a processor that no config names."""
+
+    def change():
+        defaults = tmp_path / "defaults.yaml"
+        defaults.write_text(projects.DEFAULTS.read_text().replace("  seed: 0", "  seed: 7"))
+        monkeypatch.setattr(projects, "DEFAULTS", defaults)
+        changed = {**run_hash.plain_defaults(), "training.seed": 7}
+        monkeypatch.setattr(run_hash, "plain_defaults", lambda: changed)
+        for kind, name, value in (
+            (framework.losses.CrossEntropy, "label_smoothing", 0.3),
+            (framework.models.ClassificationHead, "hidden", (3,)),
+            (framework.data.TextProcessor, "max_length", 2),
+        ):
+            named = Signature(kind).named
+            values = [
+                value if own == name else item.default for own, item in named.items() if item.default is not item.empty
+            ]
+            monkeypatch.setattr(kind.__init__, "__defaults__", tuple(values))
+
+    return change
+
+
+@pytest.mark.parametrize("by", ["config", "command"])
+@pytest.mark.parametrize("format_version", [1, 2])
+def test_a_changed_default_moves_no_stored_run(change_defaults, format_version, by, capsys):
+    folder, words = restore("annotations"), midway.words("annotations")
+    if format_version == 2:  # Today's code goes on to the checkpoint at which it is, and stores that in its own format.
+        framework.train(folder, [f"training.max_updates={midway.STOP_AT}", "checkpoint.resume=force"])
+    change_defaults()
+    result = (
+        framework.train(folder, ["training.max_updates=6"])
+        if by == "config"
+        else framework.train(None, [*words, f"env.save_dir={folder}"])
+    )
+    assert_ends_as_it_would_have("annotations", result, capsys)
+    assert framework.load_model(folder).predict(image="data/shop/photos/0.png", text="a large old thing")["label"]
+
+
+def test_a_changed_default_does_move_a_new_run(change_defaults):
+    restore("annotations")
+    change_defaults()
+    saved = framework.train(None, [*midway.words("annotations"), "env.save_dir=new"]).save_dir / "config.yaml"
+    config = yaml.safe_load(saved.read_text())
+    assert (config["training"]["seed"], config["losses"]["cross_entropy"]["label_smoothing"]) == (7, 0.3)
+
+
+@pytest.mark.parametrize("name", midway.QUESTIONS)
+def test_a_model_gives_the_same_answer(name, change_defaults):
+    midway.restore("data", f"ends/{name}")
+    change_defaults()
+    answer = framework.load_model(f"ends/{name}").predict(**midway.QUESTIONS[name])
+    for key, value in EXPECTED[name]["answer"].items():
+        assert answer[key] == (value if isinstance(value, str) else pytest.approx(value, rel=1e-4))
+
+
+def test_each_argument_of_format_1_still_exists():
+    for target in (f"{module}.{name}" for module, names in PUBLIC.items() for name in names):
+        for key in implied_arguments({"model": {"_target_": target}}, {}):
+            name = key.split(".")[1]
+            assert name in {*Signature(locate(target)).named, *entry_keys("scheduler", locate(target), {})}, target
+
+
+def test_a_search_knows_its_draws(capsys):
+    midway.restore("sweeps")
+    assert train.main([*midway.SEARCH, "--dry-run"]) == 0
+    assert "Would continue 0 trials and make 1 more draws" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_a_search_goes_on_with_the_draw_that_it_would_have_made():
+    midway.restore("sweeps")
+    assert train.main(midway.SEARCH) == 0
+    trials = json.loads(Path("sweeps/digits/sweep.json").read_text())["trials"]
+    assert [trial["values"] for trial in trials] == [pytest.approx(values) for values in EXPECTED["search"]]
+    assert runs.gap("sweeps/digits/trials/003", midway.STORED / "ends" / "search") < 1e-5
