@@ -5,6 +5,8 @@ from typing import ClassVar
 
 import pytest
 import torch
+from PIL import Image
+from torchvision.transforms import v2
 
 import framework
 from framework.data.loading import image_bytes
@@ -27,6 +29,28 @@ class Sees:
 class Halves:
     def __call__(self, batch):
         return batch | {"image": batch["image"] / 2}
+
+
+class Timed:
+    """Each sample moves the clock on."""
+
+    def __init__(self, monkeypatch, side, seconds):
+        self.image, self.reads = torch.zeros(3, side, side, dtype=torch.uint8), 0
+        monkeypatch.setattr(loader_workers, "time", SimpleNamespace(perf_counter=lambda: self.reads * seconds))
+
+    def __len__(self):
+        return 400
+
+    def __getitem__(self, index):
+        self.reads += 1
+        return {"image": self.image}
+
+
+def automatic_workers(samples, device, cores, training):
+    reader = SampleReader(samples, "train", 0, framework.DatasetBuilder().collate)
+    placement = SimpleNamespace(cores=cores, nodes=1)
+    world = SimpleNamespace(device=torch.device(device), placement=placement, size=1, dp_size=1)
+    return loader_workers.loader_workers(reader, SimpleNamespace(num_workers="auto", batch_size=128), world, training)
 
 
 def train(name, *words):
@@ -89,13 +113,29 @@ def test_a_collate_or_a_step_of_ones_own_gets_floats():
 )
 def test_workers_on_a_gpu_are_the_spare_cores_as_far_as_they_help(monkeypatch, cores, side, room, training, expected):
     monkeypatch.setattr(loader_workers, "_room", lambda: room)
-    samples = [{"image": torch.zeros(3, side, side, dtype=torch.uint8)}] * 400
-    reader = SampleReader(samples, "train", 0, framework.DatasetBuilder().collate)
-    settings = SimpleNamespace(num_workers="auto", batch_size=128)
-    placement = SimpleNamespace(cores=cores, nodes=1)
-    for device, count in (("cuda", expected), ("cpu", 0)):
-        world = SimpleNamespace(device=torch.device(device), placement=placement, size=1, dp_size=1)
-        assert loader_workers.loader_workers(reader, settings, world, training) == count
+    samples = Timed(monkeypatch, side, seconds=3e-3)
+    assert [automatic_workers(samples, device, cores, training) for device in ("cuda", "cpu")] == [expected, 0]
+    assert samples.reads <= 4
+
+
+@pytest.mark.parametrize(("seconds", "expected"), [(1e-6, 0), (1e-4, 8)])
+def test_batches_that_are_read_sooner_than_handed_over_get_no_workers(monkeypatch, seconds, expected):
+    monkeypatch.setattr(loader_workers, "_room", lambda: 2**36)
+    assert automatic_workers(Timed(monkeypatch, 8, seconds), "cuda", 16, training=True) == expected
+
+
+@pytest.mark.parametrize("interpolation", ["bilinear", "bicubic", "nearest"])
+def test_a_random_crop_has_the_pixels_and_the_draws_of_torchvision(interpolation):
+    pixels = torch.randint(256, (75, 100, 3), dtype=torch.uint8)
+    steps = [{"RandomResizedCrop": {"interpolation": interpolation}}, {"ColorJitter": {"contrast": 0.4}}]
+    ours = framework.data.ImageProcessor(48, train=steps, mean=[0], std=[1])
+    theirs = v2.Compose([v2.RandomResizedCrop(48, interpolation=v2.InterpolationMode(interpolation))])
+    theirs.transforms.append(v2.ColorJitter(contrast=0.4))
+    for seed in range(20):
+        torch.manual_seed(seed)
+        expected = theirs(pixels.permute(2, 0, 1)) * (1 / 255)
+        torch.manual_seed(seed)
+        assert torch.equal(ours(Image.fromarray(pixels.numpy()), training=True)["image"], expected)
 
 
 @pytest.mark.gpu

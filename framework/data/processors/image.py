@@ -111,8 +111,12 @@ class ImageProcessor:
     def _pixels(self, image: Image.Image, training: bool) -> Tensor:
         if preset := self._preset_for(training):
             return preset(image)
-        pixels = as_tensor(image)
-        for step in self._pipelines[training]:
+        steps = self._pipelines[training]
+        if steps and _is_resized_crop(steps[0]):
+            pixels, steps = _resized_crop(image, steps[0]), steps[1:]
+        else:
+            pixels = as_tensor(image)
+        for step in steps:
             pixels = step(pixels)
         return pixels
 
@@ -148,6 +152,20 @@ def normalised(pixels: Tensor, mean: Tensor, std: Tensor) -> Tensor:
 
 def _pipeline(steps: Sequence[Any], size: int) -> list[Callable[[Tensor], Tensor]]:
     return [step if callable(step) else _step(step, size) for step in steps]
+
+
+def _is_resized_crop(step: Any) -> bool:
+    return type(step).__name__ == "RandomResizedCrop" and type(step).__module__.startswith("torchvision.transforms.v2")
+
+
+def _resized_crop(image: Image.Image, step: Any) -> Tensor:
+    """The pixels that `step` gives, sooner: only the crop is converted, and it lies in memory as torch resizes it."""
+    from torchvision.transforms.v2 import functional
+
+    box = step.make_params([image])
+    crop = image.crop((box["left"], box["top"], box["left"] + box["width"], box["top"] + box["height"]))
+    resized: Tensor = functional.resize(as_tensor(crop), step.size, step.interpolation, antialias=step.antialias)
+    return resized.contiguous()
 
 
 def _keeps_bytes(step: Any) -> bool:
