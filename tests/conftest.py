@@ -16,6 +16,7 @@ import pytest  # noqa: E402
 from hypothesis import settings  # noqa: E402
 
 from framework.utils.imports import heavy_imports, import_training_libraries  # noqa: E402
+from tests.support import warm_train  # noqa: E402
 from tests.support.processes import Command  # noqa: E402
 from tests.support.server import FileServer  # noqa: E402
 
@@ -53,6 +54,12 @@ def start(tmp_path):
     yield start_command
     for command in started:
         command.kill()
+
+
+@pytest.fixture(scope="session")
+def warm():
+    """For `start`, in place of `train`, and `warm.python` in place of `python`. They start with torch imported."""
+    return warm_train.shared()
 
 
 @pytest.fixture

@@ -1,4 +1,6 @@
+import shutil
 import tempfile
+from contextlib import chdir
 
 import pytest
 
@@ -7,6 +9,7 @@ from framework.config import projects
 from tests.support.processes import BIN
 from tests.support.runs import NOISY
 from tests.support.stand_ins import offline, write_all
+from tests.support.warm_train import MODEL_LIBRARIES, NO_UNLOADING, shared
 
 SHORTENED = {
     "digits": [],
@@ -44,6 +47,13 @@ def verify(tmp_path, capsys, monkeypatch):
     return run
 
 
+@pytest.fixture(scope="module")
+def generated(tmp_path_factory):
+    with chdir(folder := tmp_path_factory.mktemp("generated")):
+        write_all()
+    return folder
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "backend"),
@@ -52,10 +62,11 @@ def verify(tmp_path, capsys, monkeypatch):
         *((name, ["backend=fsdp", "backend.shard_modules=[Linear]"]) for name in ("digits_gan", "digits_distillation")),
     ],
 )
-def test_every_shipped_experiment_passes(start, name, backend):
-    write_all()
+def test_every_shipped_experiment_passes(start, generated, tmp_path, name, backend):
+    shutil.copytree(generated, tmp_path, dirs_exist_ok=True)
     words = ["verify", "--updates=4", f"config={name}", *SHORTENED[name], *offline(name, SHORTENED[name]), *backend]
-    output = " ".join((command := start(BIN / "lockstep", *words)).expect(0).split())
+    command = start(shared(*MODEL_LIBRARIES).python, BIN / "lockstep", *words, env=NO_UNLOADING)
+    output = " ".join(command.expect(0).split())
     command.assert_leaves_nothing()
     assert "2 processes, interrupted 0 0 ok" in output
     assert ("BatchNorm's running statistics" in output) == (

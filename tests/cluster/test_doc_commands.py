@@ -66,7 +66,12 @@ def test_a_documented_launch(cluster, start, tmp_path, lines):
 
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize(
-    "line", [line for line in LINES if line.startswith("python") and line not in REAL_WORK + LANGUAGE_MODELS + SERVING]
+    "line",
+    [
+        pytest.param(line, marks=pytest.mark.benchmark if "tools/benchmarks/" in line else ())
+        for line in LINES
+        if line.startswith("python") and line not in REAL_WORK + LANGUAGE_MODELS + SERVING
+    ],
 )
 def test_a_documented_tool(start, line):
     _, script, *words = line.split()
@@ -74,6 +79,7 @@ def test_a_documented_tool(start, line):
     assert re.search(expected, start(BIN / "python", ROOT / script, *words, *shortening).expect(0, deadline=550))
 
 
+@pytest.mark.benchmark
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("line", REAL_WORK)
 def test_the_benchmark_of_real_work(start, tmp_path, line):
@@ -85,6 +91,7 @@ def test_the_benchmark_of_real_work(start, tmp_path, line):
     assert re.search(r"Lightning, best +[\d.]+ ", output)
 
 
+@pytest.mark.benchmark
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("line", LANGUAGE_MODELS)
 def test_the_benchmark_of_language_models(start, tmp_path, line):
@@ -95,6 +102,7 @@ def test_the_benchmark_of_language_models(start, tmp_path, line):
     assert re.search(r"TRL, grouped +[\d.]+ ", output)
 
 
+@pytest.mark.benchmark
 @pytest.mark.parametrize("line", SERVING)
 def test_the_benchmark_of_serving(start, tmp_path, line):
     _, script, run, table = line.split()

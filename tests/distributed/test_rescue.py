@@ -4,7 +4,6 @@ import os
 import random
 import signal
 import time
-from contextlib import closing
 
 import pytest
 import torch
@@ -14,7 +13,7 @@ from framework.step.train_module import TrainModule
 from framework.training.undo import Undo
 from tests.support import runs
 from tests.support.launches import await_update, lab_command
-from tests.support.warm_train import WarmTrain
+from tests.support.warm_train import NO_UNLOADING
 
 JOB = ["launcher.nproc_per_node=3", "model.norm=true", "training.batch_size=15", "training.micro_batch_size=5"]
 JOB += ["training.drop_last=true", "training.max_updates=24", "training.evaluation_interval=8"]
@@ -26,19 +25,18 @@ LBFGS = ["optimizer={_target_:torch.optim.LBFGS,lr:0.1,max_iter:3}"]
 
 
 @pytest.fixture(scope="module")
-def train():
-    with closing(WarmTrain([])) as warm:
-        yield [warm]
+def train(warm):
+    return [warm]
 
 
 def unbroken(start, train, run, *words):
-    lab_command(start, run, *words, program=train).expect(0)
+    lab_command(start, run, *words, program=train, env=NO_UNLOADING).expect(0)
     return run
 
 
 def assert_goes_on_from(update, start, train, run, reference, *words):
     """Bit for bit, with the same log."""
-    lab_command(start, run, *words, program=train).expect(0)
+    lab_command(start, run, *words, program=train, env=NO_UNLOADING).expect(0)
     assert runs.events(run, "start")[-1]["update"] in update
     assert runs.gap(run, reference) == 0
     runs.assert_same_history(run, reference)

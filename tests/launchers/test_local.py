@@ -48,12 +48,12 @@ def test_torchrun_in_a_batch_script_gives_the_ranks(start, tmp_path):
     assert output.count("Set training.micro_batch_size=7") == 1
 
 
-def test_two_runs_with_one_seed_start_side_by_side_with_a_relative_path(start, tmp_path, monkeypatch):
+def test_two_runs_with_one_seed_start_side_by_side_with_a_relative_path(start, warm, tmp_path, monkeypatch):
     (tmp_path / "files").mkdir()
     for number in range(20):
         (tmp_path / "files" / str(number)).write_text(str(number / 10))
     dataset = "dataset={_target_:lab.parts.Listing,root:files}"
-    for command in [lab_command(start, tmp_path / name, TWO, dataset) for name in ("first", "second")]:
+    for command in [lab_command(start, tmp_path / name, TWO, dataset, program=[warm]) for name in ("first", "second")]:
         command.expect(0)
     assert runs.gap(tmp_path / "first", tmp_path / "second") == 0
     (tmp_path / "elsewhere" / "files").mkdir(parents=True)
@@ -63,7 +63,7 @@ def test_two_runs_with_one_seed_start_side_by_side_with_a_relative_path(start, t
 
 
 @pytest.mark.slow
-def test_four_jobs_on_one_empty_data_folder_download_once(start, tmp_path, server):
+def test_four_jobs_on_one_empty_data_folder_download_once(start, warm, tmp_path, server):
     url, checksum = server.offer("numbers.tar.gz", tar_of({str(number): b"0.5" for number in range(30)}))
     server.pause = 3
     words = [
@@ -72,7 +72,7 @@ def test_four_jobs_on_one_empty_data_folder_download_once(start, tmp_path, serve
         f"dataset.checksum={checksum}",
         "env.data_dir=data",
     ]
-    for command in [lab_command(start, tmp_path / f"trial{number}", *words) for number in range(4)]:
+    for command in [lab_command(start, tmp_path / f"trial{number}", *words, program=[warm]) for number in range(4)]:
         command.expect(0)
     assert server.requests == ["/numbers.tar.gz"]
     assert {runs.result(tmp_path / f"trial{number}")["test"]["num_samples"] for number in range(4)} == {30}
@@ -95,13 +95,13 @@ def test_a_script_without_a_main_guard_runs_a_user_dir_project_with_spawned_load
 
 
 @pytest.mark.slow
-def test_one_run_through_signals_and_kills(start, tmp_path, capsys):
+def test_one_run_through_signals_and_kills(start, warm, tmp_path, capsys):
     """Each start continues the last. While it runs, it listens on loopback only and keeps other jobs out."""
     run = tmp_path / "run"
 
     def started(**env):
         update = runs.status(run)["update"] if run.exists() else 0
-        command = lab_command(start, run, TWO, *ENDLESS, env=env)
+        command = lab_command(start, run, TWO, *ENDLESS, program=[warm], env=env)
         await_update(run, update + 20, command)
         return command
 
@@ -137,11 +137,14 @@ def test_one_run_through_signals_and_kills(start, tmp_path, capsys):
 
 
 @pytest.mark.slow
-def test_a_failed_rank_that_no_launcher_watches_ends_even_if_its_exit_hangs(start, tmp_path):
-    orphans = lab_command(start, tmp_path / "orphans", TWO, *ENDLESS, fault="linger:*:train:1")
+def test_a_failed_rank_that_no_launcher_watches_ends_even_if_its_exit_hangs(start, warm, tmp_path):
+    orphans = lab_command(start, tmp_path / "orphans", TWO, *ENDLESS, program=[warm], fault="linger:*:train:1")
     env = {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
     fault, run = "linger:*:train:1,raise:1:train:3", tmp_path / "ranks"
-    ranks = [lab_command(start, run, fault=fault, env=env | {"RANK": rank, "LOCAL_RANK": rank}) for rank in range(2)]
+    ranks = [
+        lab_command(start, run, program=[warm], fault=fault, env=env | {"RANK": rank, "LOCAL_RANK": rank})
+        for rank in range(2)
+    ]
     await_update(tmp_path / "orphans", 3, orphans)
     orphans.process.kill()
     orphans.assert_leaves_nothing(within=30)
@@ -149,9 +152,9 @@ def test_a_failed_rank_that_no_launcher_watches_ends_even_if_its_exit_hangs(star
         assert "the planted fault" in rank.expect(1, deadline=60)
 
 
-def test_a_second_ctrl_c_stops_a_slow_save_at_once(start, tmp_path):
+def test_a_second_ctrl_c_stops_a_slow_save_at_once(start, warm, tmp_path):
     run = tmp_path / "run"
-    command = lab_command(start, run, TWO, *ENDLESS, fault="sleep100:0:save")
+    command = lab_command(start, run, TWO, *ENDLESS, program=[warm], fault="sleep100:0:save")
     await_update(run, 3, command)
     os.killpg(command.process.pid, signal.SIGINT)
     wait_until(lambda: runs.events(run, "fault"), 30)
@@ -161,9 +164,9 @@ def test_a_second_ctrl_c_stops_a_slow_save_at_once(start, tmp_path):
     assert lockstep.main(["status", str(run)]) == 0
 
 
-def test_a_killed_worker_is_named_with_its_signal(start, tmp_path):
+def test_a_killed_worker_is_named_with_its_signal(start, warm, tmp_path):
     run = tmp_path / "run"
-    command = lab_command(start, run, TWO, *ENDLESS)
+    command = lab_command(start, run, TWO, *ENDLESS, program=[warm])
     await_update(run, 3, command)
     psutil.Process(next(event["pid"] for event in runs.events(run, "update") if event["rank"] == 1)).kill()
     command.expect(1, deadline=15)
@@ -214,8 +217,9 @@ def test_ctrl_z_pauses_every_worker_and_a_copy_of_the_run_starts_at_once(start, 
 
 
 @pytest.mark.parametrize("workers", [1, 2])
-def test_a_deleted_run_folder_is_named_in_one_line(start, tmp_path, workers):
-    command = lab_command(start, run := tmp_path / "run", f"launcher.nproc_per_node={workers}", *ENDLESS)
+def test_a_deleted_run_folder_is_named_in_one_line(start, warm, tmp_path, workers):
+    run = tmp_path / "run"
+    command = lab_command(start, run, f"launcher.nproc_per_node={workers}", *ENDLESS, program=[warm])
     await_update(run, 5, command)
     shutil.rmtree(run, ignore_errors=True)
     assert "Traceback" not in command.expect(1)

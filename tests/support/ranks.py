@@ -12,21 +12,25 @@ from pathlib import Path
 
 import framework
 from framework.utils.imports import heavy_imports, import_training_libraries
-from tests.support.processes import ROOT, Command, free_port
+from tests.support.processes import ROOT, Command, free_port, wait_until
+from tests.support.warm_train import shared
 
 
-def run_jobs(folder, world_size, jobs, deadline=420, python=(sys.executable,)):
+def run_jobs(folder, world_size, jobs, deadline=420, python=None, imports=()):
     """`jobs` maps a name to overrides, among which `fault=...` plants a fault.
 
-    Return name -> each rank's outcome.
+    Return name -> each rank's outcome. Unless `python` names an interpreter, only rank 0 starts a new one, which gives
+    it a hash seed of its own. The others are forked from a process that has imported torch and `imports`.
     """
     listing = folder / f"jobs-{world_size}.json"
     listing.write_text(json.dumps(jobs))
     env = {"WORLD_SIZE": world_size, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    command = [*python, "-m", __name__, listing]
-    ranks = [Command(command, folder, env | {"RANK": rank, "LOCAL_RANK": rank}) for rank in range(world_size)]
+    ranks = []
     try:
+        for rank in range(world_size):
+            program = python or [shared(*imports).python if rank else sys.executable]
+            ranks.append(Command([*program, "-m", __name__, listing], folder, env | {"RANK": rank, "LOCAL_RANK": rank}))
         for rank in ranks:
             rank.expect(0, deadline)
             rank.assert_leaves_nothing()
@@ -41,12 +45,20 @@ def assert_finished(outcomes):
     assert [outcome["code"] for outcome in outcomes] == [0] * len(outcomes), outcomes
 
 
+def _await_other_ranks(listing):
+    """So that the first job's timeouts do not count the time that a rank takes to start."""
+    prefix = f"{listing}.ready-{os.environ['MASTER_PORT']}-"
+    Path(prefix + os.environ["RANK"]).touch()
+    wait_until(lambda: all(Path(f"{prefix}{rank}").exists() for rank in range(int(os.environ["WORLD_SIZE"]))), 300)
+
+
 def _run_rank(listing):
     with heavy_imports():
         from tests.support import runs
         from tests.support.leftovers import snapshot
 
         import_training_libraries()
+    _await_other_ranks(listing)
 
     outcomes = {}
     for name, words in json.loads(listing.read_text()).items():
