@@ -5,28 +5,50 @@ READY := $(VENV)/.installed
 # The tests start Python hundreds of times, and each start would compile its imports anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: train test test-slow test-cluster test-engines test-install test-gpu gpu-wheels lint install engines
+.PHONY: train lint install engines gpu-wheels test-gpu test-all
+.PHONY: test test-slow test-models test-install test-cluster test-benchmarks test-changed-benchmarks test-engines
 
 train: $(READY)
 	$(BIN)/train config=digits $(ARGS)
 
+# To collect every test takes a process about 15 s, so a run of one marker reads only the files that name it.
+marked = -o testpaths="$(shell grep -rlw --include='test_*.py' 'mark\.$(1)' tests | sort)"
+SLOW := (slow or compiler or hub)
+ELSEWHERE := (cluster or engine or install)
+# These compute in one process and have no tight deadline, so CI runs them beside the cluster's tests, which often wait.
+MODEL_TESTS := tests/models/test_learning.py tests/models/test_libraries.py tests/optim/test_transfer.py \
+	tests/tables/test_regression.py
+
 test: $(READY)
-	$(BIN)/pytest -n 2 -m "not ranks and not cluster and not engine and not install and not compiler and not slow and not hub" $(ARGS)
-	$(BIN)/pytest -m "ranks and not slow" $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadgroup -m "not $(SLOW) and not $(ELSEWHERE)" $(ARGS)
 
 test-slow: $(READY)
-	$(BIN)/pytest -n 2 --dist loadgroup -m "(slow or compiler or hub) and not ranks" $(ARGS)
-	$(BIN)/pytest -m "ranks and slow" $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadgroup -m "$(SLOW)" $(addprefix --ignore=,$(MODEL_TESTS)) $(ARGS)
+
+test-models: $(READY)
+	$(BIN)/pytest -o testpaths="$(MODEL_TESTS)" -m "$(SLOW)" $(ARGS)
 
 test-cluster: $(READY)
-	$(BIN)/python -m pip install --quiet -r tools/benchmarks/requirements.txt
-	$(BIN)/pytest -n 3 --maxschedchunk 1 -m cluster $(ARGS)
+	$(BIN)/pytest -n 3 --maxschedchunk 1 $(call marked,cluster) -m "cluster and not benchmark" $(ARGS)
 
 test-engines: engines
-	$(BIN)/pytest -n 2 --dist loadgroup -m engine $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadgroup $(call marked,engine) -m engine $(ARGS)
 
 test-install: $(READY)
-	$(BIN)/pytest -n 2 -m install $(ARGS)
+	$(BIN)/pytest -n 2 $(call marked,install) -m install $(ARGS)
+
+# A whole run that passes records the tools' checksum. Commit that, and CI leaves them out until they change again.
+BENCHMARKS_SUM = git ls-files -z --cached --others --exclude-standard tools/benchmarks | LC_ALL=C sort -z | xargs -0 cat | sha256sum
+BENCHMARKS_PASSED := tests/cluster/benchmarks-passed.sha256
+test-benchmarks: $(READY)
+	$(BIN)/python -m pip install --quiet -r tools/benchmarks/requirements.txt
+	$(BIN)/pytest -n 2 --maxschedchunk 1 $(call marked,benchmark) -m benchmark $(ARGS)
+	$(if $(ARGS),,$(BENCHMARKS_SUM) > $(BENCHMARKS_PASSED))
+
+test-changed-benchmarks:
+	$(BENCHMARKS_SUM) | cmp --silent - $(BENCHMARKS_PASSED) || $(MAKE) test-benchmarks
+
+test-all: test test-slow test-models test-install test-cluster test-benchmarks test-engines
 
 # It installs nothing: a GPU machine may have no network, and a torch of its own.
 test-gpu:

@@ -1,6 +1,9 @@
 import os
 import tempfile
 
+from tests.support import gpus
+
+gpus.hide()
 # Before torch is imported: one thread, so that results compare bit for bit; and nothing in the user's own cache.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["NO_PROXY"] = os.environ["no_proxy"] = "127.0.0.1"
@@ -24,6 +27,27 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+def pytest_configure(config):
+    if gpus.selects_only_gpu_tests(config.option.markexpr):
+        gpus.show()
+
+
+@pytest.hookimpl(tryfirst=True)  # Before xdist reads the groups.
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("ranks"):
+            item.add_marker(pytest.mark.xdist_group("ranks"))
+        elif _shares_a_fixture_with_its_module(item) and not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(item.module.__name__))  # Or each worker would build the fixture.
+        for name in ("cluster", "engine", "install", "benchmark"):
+            if item.get_closest_marker(name) and f"mark.{name}" not in item.path.read_text():
+                raise pytest.UsageError(f"{item.path} must spell out pytest.mark.{name}, or make will not find it.")
+
+
+def _shares_a_fixture_with_its_module(item):
+    return any(definitions[-1].scope == "module" for definitions in item._fixtureinfo.name2fixturedefs.values())
+
+
 def pytest_collection_finish():
     with heavy_imports():  # Teardown's garbage collection then takes no time.
         import_training_libraries()
@@ -34,7 +58,7 @@ def pytest_runtest_setup(item):
         import torch
 
         if not torch.cuda.is_available():
-            pytest.skip("needs a CUDA device")
+            pytest.skip("needs a CUDA device, which only `pytest -m gpu` sees")
 
 
 @pytest.fixture(autouse=True)

@@ -86,7 +86,8 @@ def test_each_page_runs_from_top_to_bottom(page, stand_ins):
         assert language == "bash"
         for line in text.splitlines():
             if docs.runner_of(line, page) == "ci":
-                assert line.partition("#")[0].strip() in (ROOT / ".ci" / "run").read_text().splitlines()
+                stages = re.findall(r"(?m)^(?:stage|beside) (.*)", (ROOT / ".ci" / "run").read_text())
+                assert line.partition("#")[0].strip() in stages
             elif docs.runner_of(line, page) == "in process":
                 program, *words = docs.shortened(line)
                 with pytest.raises(SystemExit, match="0") if "--help" in words else nullcontext():
