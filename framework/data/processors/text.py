@@ -13,27 +13,33 @@ from framework.data.processors.tokenizers import Pretrained, Words, choose_words
 from framework.errors import DataError
 
 IGNORED = -100
+_USUAL_LENGTH = 128  # What a max_length of null means, in every release.
+
+Text = str | Sequence[str]  # One text, or a pair.
 
 
 class TextProcessor:
     """Splits text with a transformers `tokenizer` or, without one, into the `words` of the training split.
 
-    With `mask_probability`, it hides tokens for a masked language model, in the way of BERT.
+    With `mask_probability`, it hides tokens for a masked language model, in the way of BERT. With `pairs`, which a
+    dataset sets where its rows have two texts, it takes both at once.
     """
 
     def __init__(
         self,
         tokenizer: str | dict[str, Any] | None = None,
-        max_length: Annotated[int, Field(ge=3)] = 128,
+        max_length: Annotated[int, Field(ge=3)] | None = None,
         buckets: Sequence[PositiveInt] | None = (16, 32, 64),
         min_count: PositiveInt = 1,
         max_words: PositiveInt = 30_000,
         words: list[str] | None = None,
         mask_probability: Annotated[float, Field(ge=0, le=1)] = 0.0,
         padding: Literal["right", "left", "full"] | None = None,
+        pairs: bool = False,
     ) -> None:
         self.padding = padding
-        self._pretrained, self._words, self._max_length = tokenizer, words, max_length
+        self._pretrained, self._words, self._max_length = tokenizer, words, max_length or _USUAL_LENGTH
+        self.pairs, self.has_chosen_length = pairs, max_length is not None
         self._buckets = buckets
         self._min_count, self._max_words, self._mask_probability = min_count, max_words, mask_probability
 
@@ -61,14 +67,29 @@ class TextProcessor:
         if self._pretrained:
             _ = self._tokenizer
 
-    def __call__(self, text: str) -> dict[str, Any]:
-        if not isinstance(text, str):
-            raise DataError(f"A text must be a string, not {text!r:.40}. For none, give an empty one.")
-        numbers = torch.tensor(self._tokenizer.encode(text, self._max_length))
-        return {"text": text} | (self._masked(numbers) if self._mask_probability else {"input_ids": numbers})
+    @property
+    def max_length(self) -> int:
+        return self._max_length
 
-    def length(self, text: str) -> int:
-        return len(self._tokenizer.encode(text, self._max_length))
+    def __call__(self, text: Text) -> dict[str, Any]:
+        ids, types = self._encode(text, self._max_length)
+        item: dict[str, Any] = {"text": text} if isinstance(text, str) else {"text": text[0], "text_pair": text[1]}
+        if types is not None:
+            item["token_type_ids"] = torch.tensor(types)
+        return item | (self._masked(torch.tensor(ids)) if self._mask_probability else {"input_ids": torch.tensor(ids)})
+
+    def _encode(self, text: Text, max_length: int) -> tuple[list[int], list[int] | None]:
+        texts = list(text) if self.pairs and isinstance(text, tuple) else [text]
+        if odd := [own for own in texts if not isinstance(own, str)]:
+            raise DataError(f"A text must be a string, not {odd[0]!r:.40}. For none, give an empty one.")
+        if self.pairs and len(texts) != 2:
+            raise DataError("This model reads pairs of texts, and a sample has one.")
+        if self.pairs:
+            return self._tokenizer.encode_pair(text[0], text[1], max_length)
+        return self._tokenizer.encode(str(text), max_length), None
+
+    def length(self, text: Text) -> int:
+        return len(self._encode(text, self._max_length)[0])
 
     def width(self, longest: int) -> int:
         """What a micro-batch is padded to."""
@@ -81,8 +102,8 @@ class TextProcessor:
             return None
         return sorted({*(length for length in self._buckets if length < self._max_length), self._max_length})
 
-    def cuts(self, text: str) -> bool:
-        return len(self._tokenizer.encode(text, self._max_length + 1)) > self._max_length
+    def cuts(self, text: Text) -> bool:
+        return len(self._encode(text, self._max_length + 1)[0]) > self._max_length
 
     def collate(self, items: Sequence[Item]) -> dict[str, Tensor]:
         if "input_ids" not in items[0]:
@@ -95,6 +116,8 @@ class TextProcessor:
             return torch.full(mask.shape, filling).masked_scatter_(mask, torch.cat([item[name] for item in items]))
 
         batch = {"input_ids": padded("input_ids", self._tokenizer.pad_id), "text_mask": mask}
+        if "token_type_ids" in items[0]:
+            batch["token_type_ids"] = padded("token_type_ids", 0)
         if "word_targets" in items[0]:
             targets = padded("word_targets", IGNORED)
             batch |= {"word_targets": targets, "masked": targets != IGNORED}
@@ -108,7 +131,7 @@ class TextProcessor:
         """With the whole tokenizer in place of its name, so that no download is needed."""
         tokenizer = self._tokenizer.saved if isinstance(self._tokenizer, Pretrained) else None
         lengths = {"max_length": self._max_length, "buckets": self.buckets, "padding": self.padding}
-        return {"tokenizer": tokenizer, "words": self._words, "mask_probability": 0.0} | lengths
+        return {"tokenizer": tokenizer, "words": self._words, "mask_probability": 0.0, "pairs": self.pairs} | lengths
 
     @cached_property
     def _tokenizer(self) -> Pretrained | Words:

@@ -45,6 +45,12 @@ class Words:
         words = split_words(_start_of(text, max_length))[: max_length - 1]
         return [self._start_id, *(self._numbers.get(word, self._unknown_id) for word in words)]
 
+    def encode_pair(self, first: str, second: str, max_length: int) -> tuple[list[int], None]:
+        """The second text begins with a start token too. The longer one is cut first."""
+        own, other = self.encode(first, max_length), self.encode(second, max_length)
+        own = own[: max(max_length - len(other), max_length // 2)]
+        return own + other[: max_length - len(own)], None
+
 
 def describe_words(words: Sequence[str]) -> dict[str, Any]:
     """All that another program needs to encode a text as `Words` does."""
@@ -66,10 +72,18 @@ class Pretrained:
         self._max_length: int | None = None
 
     def encode(self, text: str, max_length: int) -> list[int]:
+        return self._encoded(max_length, text).ids or [self.pad_id]
+
+    def encode_pair(self, first: str, second: str, max_length: int) -> tuple[list[int], list[int] | None]:
+        """The tokens and, for a model such as BERT, which of the two texts each belongs to."""
+        encoded = self._encoded(max_length, first, second)
+        return encoded.ids or [self.pad_id], (encoded.type_ids or [0]) if self.saved.get("has_types") else None
+
+    def _encoded(self, max_length: int, *texts: str) -> Any:
         if max_length != self._max_length:
             self._max_length = max_length
             self._backend.enable_truncation(max_length)  # It keeps room for the tokens that end a text.
-        return self._backend.encode(_start_of(text, max_length)).ids or [self.pad_id]
+        return self._backend.encode(*(_start_of(text, max_length) for text in texts))
 
 
 def _fetch(name: str) -> dict[str, Any]:
@@ -85,4 +99,5 @@ def _fetch(name: str) -> dict[str, Any]:
             raise OSError("it has no tokenizer that the tokenizers library can run")
     pad_id = next((number for number in (tokenizer.pad_token_id, tokenizer.eos_token_id) if number is not None), 0)
     special = {"pad_id": pad_id, "mask_id": tokenizer.mask_token_id, "special_ids": sorted(tokenizer.all_special_ids)}
+    special["has_types"] = "token_type_ids" in tokenizer.model_input_names
     return {"name": name, "definition": tokenizer.backend_tokenizer.to_str()} | special

@@ -11,7 +11,7 @@ from framework.models import transformers_zoo
 PACKABLE = ("bert", "distilbert", "electra", "roberta", "xlm-roberta")
 
 
-def run_packed(network: Any, input_ids: Tensor, mask: Tensor) -> Tensor:
+def run_packed(network: Any, input_ids: Tensor, mask: Tensor, token_type_ids: Tensor | None = None) -> Tensor:
     """The last hidden states, as if each text had had its own row. Those of padding are zero."""
     mask = mask.bool()
     lengths = mask.sum(1).tolist()
@@ -26,10 +26,12 @@ def run_packed(network: Any, input_ids: Tensor, mask: Tensor) -> Tensor:
     if network.config.model_type.endswith("roberta"):  # It counts the tokens that are not its padding, from that id on.
         counted = input_ids != (first := network.config.pad_token_id)
         positions = (counted.cumsum(1) * counted + first)[mask]
+    segments = {} if token_type_ids is None else {"token_type_ids": packed(token_type_ids[mask], 0)}
     hidden: Tensor = network(
         input_ids=packed(input_ids[mask], 0),
         position_ids=packed(positions, 0),
         attention_mask=transformers_zoo.additive_mask(owners[:, :, None] == owners[:, None, :], network.dtype),
+        **segments,
     ).last_hidden_state
     return hidden.new_zeros(*mask.shape, hidden.shape[2]).index_put((texts, columns), hidden.flatten(0, 1)[places])
 

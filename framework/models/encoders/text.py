@@ -111,14 +111,17 @@ class TransformersEncoder(Encoder):
 
     def forward(self, batch: Batch) -> Encoded:
         mask = read(batch, "text_mask")
+        # Which text of a pair each token belongs to.
+        types = batch.get("token_type_ids") if getattr(self._config, "type_vocab_size", 0) > 1 else None
         if self.packed and mask.is_cpu and not torch.compiler.is_compiling():  # A GPU would be asked for the lengths.
             tokens, pooler = (
-                run_packed(self.network, read(batch, "input_ids"), mask),
+                run_packed(self.network, read(batch, "input_ids"), mask, types),
                 getattr(self.network, "pooler", None),
             )
             return Encoded(tokens, mask, self._pooled(tokens, mask, pooler and pooler(tokens)))
         attention_mask = transformers_zoo.attention_mask(self.network, mask) if self._masks else None
-        output = self.network(input_ids=read(batch, "input_ids"), attention_mask=attention_mask)
+        segments = {} if types is None else {"token_type_ids": types}
+        output = self.network(input_ids=read(batch, "input_ids"), attention_mask=attention_mask, **segments)
         tokens = output.last_hidden_state
         return Encoded(tokens, mask, self._pooled(tokens, mask, getattr(output, "pooler_output", None)))
 
