@@ -8,6 +8,7 @@ import uuid
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import psutil
 from filelock import FileLock
@@ -15,8 +16,6 @@ from filelock import FileLock
 from framework.errors import ConfigError, DataError, LockstepError
 from framework.utils.console import log
 from framework.utils.files import RunFolder, read_json, write_json
-
-_PLACE = "place.json"  # Apart from the lock, whose fields a job of the first release must know.
 
 
 @dataclass(frozen=True)
@@ -27,6 +26,7 @@ class LockOwner:
     pid: int
     started: float  # Tells this process from a later one with its pid.
     timeout: float
+    path: str = ""  # Of the run folder, on that host.
     touched: float = 0.0  # By the file server's clock.
 
     def is_alive(self, folder: RunFolder) -> bool:
@@ -44,7 +44,7 @@ class LockOwner:
 def lock_owner(folder: RunFolder) -> LockOwner | None:
     try:
         content = read_json(_path(folder))
-        if content and _is_copy(folder, content.get("token")):
+        if content and _is_copy(folder, content):
             return None
         return replace(LockOwner(**content), touched=_path(folder).stat().st_mtime) if content else None
     except FileNotFoundError:
@@ -53,12 +53,9 @@ def lock_owner(folder: RunFolder) -> LockOwner | None:
         raise DataError(f"{_path(folder)} is damaged. If no job is running, remove it.") from None
 
 
-def _is_copy(folder: RunFolder, token: object) -> bool:
+def _is_copy(folder: RunFolder, lock: dict[str, Any]) -> bool:
     """`cp -r` copies the lock too. Nodes may mount one folder at two paths, and a folder may be moved."""
-    place = read_json(folder.live / _PLACE)
-    if place.get("token") != token or place["path"] == str(folder.root):
-        return False
-    original = RunFolder(place["path"])
+    original, token = RunFolder(str(lock.get("path") or folder.root)), lock.get("token")
     with suppress(OSError, DataError):
         return read_json(_path(original)).get("token") == token and not original.live.samefile(folder.live)
     return False
@@ -81,9 +78,8 @@ class RunLock:
     def __init__(self, folder: RunFolder, timeout: float, job: str | None) -> None:
         self._folder = folder
         self.token = uuid.uuid4().hex
-        self._mine = LockOwner(
-            self.token, job, socket.gethostname(), os.getpid(), psutil.Process().create_time(), timeout
-        )
+        started = psutil.Process().create_time()
+        self._mine = LockOwner(self.token, job, socket.gethostname(), os.getpid(), started, timeout, str(folder.root))
 
     def take(self) -> None:
         """Refuse if another job shows a sign of life. If it shows none, wait for its lock to expire."""
@@ -114,7 +110,6 @@ class RunLock:
     def release(self) -> None:
         with suppress(OSError, LockstepError):
             self.renew()
-            (self._folder.live / _PLACE).unlink(missing_ok=True)
             _path(self._folder).unlink()
 
     def _try_to_take(self) -> LockOwner | None:
@@ -124,6 +119,5 @@ class RunLock:
             owner = lock_owner(self._folder)
             if owner and owner.is_alive(self._folder) and not (owner.job and owner.job == self._mine.job):
                 return owner
-            write_json(self._folder.live / _PLACE, {"token": self.token, "path": str(self._folder.root)})
             write_json(_path(self._folder), asdict(self._mine))
         return None

@@ -163,7 +163,7 @@ def test_a_later_format_is_refused_by_name(run):
 def hold_from_another_host(run, timeout):
     path = RunFolder(run).live / "hold.json"
     write_json(path, asdict(LockOwner("theirs", None, "another-host", 1, 0.0, timeout)))
-    write_json(RunFolder(run).status, {"state": "running"})
+    write_json(RunFolder(run).status, {"state": "running", "update": 0})
     return path
 
 
