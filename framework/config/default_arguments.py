@@ -65,7 +65,7 @@ def with_values(values: dict[str, Any], by_key: Mapping[str, Any]) -> dict[str, 
         for part in missing:
             holder[part] = {}
             holder = holder[part]
-        holder[int(name) if isinstance(holder, list) else name] = value
+        holder[next((own for own, _ in _children(holder) if str(own) == name), name)] = value
     return values
 
 

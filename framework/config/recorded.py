@@ -4,6 +4,7 @@ Beside the `settings` that were asked for, run.json holds what Lockstep `filled`
 became. A command that leaves such a key open again means the recorded value, whatever the default is by now.
 """
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,6 +13,7 @@ from framework.config.default_arguments import components_in
 from framework.config.migration import upgraded_record
 from framework.config.resolved import Config
 from framework.utils.files import RunFolder, read_json
+from framework.utils.secrets import HIDDEN
 
 AUTO = "auto"
 _NOT_SET = "not set"
@@ -24,7 +26,7 @@ def read_record(folder: RunFolder) -> dict[str, Any]:
 
 def filled_values(config: Config, record: Mapping[str, Any]) -> dict[str, Any]:
     """What to record as `filled`. A run's own config spells out what was filled in before, and that stays so."""
-    asked, before = run_hash.hashed_settings(config.settings), record.get("filled", {})
+    asked, before = run_hash.hashed_settings(config.masked_settings), record.get("filled", {})
     return {
         key: value
         for key, value in _values_of(config).items()
@@ -63,7 +65,14 @@ def differences(record: Mapping[str, Any], config: Config) -> dict[str, tuple[An
     pairs = {key: (before.get(key, defaults.get(key, _NOT_SET)), now.get(key, _NOT_SET)) for key in {*before, *now}}
     # The default arguments of a component that is gone are no difference of their own.
     gone = record.get("filled", {}).keys() - now.keys()
-    return {key: pair for key, pair in sorted(pairs.items()) if pair[0] != pair[1] and key not in gone}
+    # A record of format 1 holds the values of secret variables themselves.
+    secret = config.secrets.keys() & record.get("secrets", ())
+    same = gone | {key for key in secret if key in before and _fits(before[key], config.secrets[key].masked)}
+    return {key: pair for key, pair in sorted(pairs.items()) if pair[0] != pair[1] and key not in same}
+
+
+def _fits(value: Any, masked: str) -> bool:
+    return bool(re.fullmatch(".+".join(map(re.escape, masked.split(HIDDEN))), str(value)))
 
 
 def _recorded_values(record: Mapping[str, Any]) -> dict[str, Any]:
@@ -71,4 +80,4 @@ def _recorded_values(record: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _values_of(config: Config) -> dict[str, Any]:
-    return run_hash.comparable(config.defaulted) | run_hash.deciding_settings(config.settings)
+    return run_hash.comparable(config.defaulted) | run_hash.deciding_settings(config.masked_settings)

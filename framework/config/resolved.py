@@ -1,6 +1,5 @@
 """A composed and validated config, as workers get it and as a run folder keeps it."""
 
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ from pydantic import BaseModel, ConfigDict
 
 from framework.config.default_arguments import locate_key, with_values
 from framework.config.schema import Settings
+from framework.config.secret_values import Secret, escaped
 from framework.config.tree import as_list, error_at
 from framework.errors import ConfigError
 from framework.utils.files import FORMAT_VERSION, RunFolder
@@ -25,6 +25,7 @@ class Config(BaseModel):
     reads_clock: bool  # It used ${now:...}, so a second composition would differ.
     started_at: float  # When the command began, for training.max_minutes.
     defaulted: dict[str, Any] = {}  # A stored run's default arguments of shipped components, by dotted key.
+    secrets: dict[str, Secret] = {}  # By the dotted key of each text that holds any.
     settled: list[str] = []  # The keys whose values Lockstep chose, or took from the run's record.
     older_run: str | None = None  # A run of another release, which this command may be meant to continue.
     warnings: list[str] = []  # Of composing, for whoever starts the run to show.
@@ -43,6 +44,15 @@ class Config(BaseModel):
     def user_projects(self) -> list[Path]:
         return [Path(folder) for folder in self.project_copies or as_list(self.settings.env.user_dir)]
 
+    @property
+    def masked_settings(self) -> Settings:
+        """With *** for each secret: what is hashed, recorded and compared."""
+        return masked_settings(self.settings, self.secrets)
+
+    @property
+    def secret_texts(self) -> list[str]:
+        return [part for secret in self.secrets.values() for part in secret.parts]
+
     def error(self, key: str, message: str) -> ConfigError:
         return error_at(self.origins, key, message)
 
@@ -60,20 +70,30 @@ class Config(BaseModel):
         )
 
     def to_yaml(self) -> str:
-        return OmegaConf.to_yaml(_escaped(with_values(self.settings.model_dump(), self.defaulted)))
+        return self._as_yaml(self.settings.model_dump())
 
     def to_saved_yaml(self) -> str:
         """Without what belongs to one start, so that it continues or evaluates the run from anywhere."""
         values = self.settings.model_dump(exclude={"launcher": True, "run_type": True, "checkpoint": {"resume"}})
-        text = OmegaConf.to_yaml(_escaped({"format_version": FORMAT_VERSION, **with_values(values, self.defaulted)}))
+        text = self._as_yaml({"format_version": FORMAT_VERSION, **values})
         listed = yaml.safe_dump({"defaulted": sorted(self.defaulted)}, default_flow_style=None, width=110)
         return f"{text}# The arguments above that the experiment left to their defaults.\n{listed}"
 
+    def _as_yaml(self, values: dict[str, Any]) -> str:
+        stored = {key: secret.stored for key, secret in self.secrets.items() if key.partition(".")[0] in values}
+        return OmegaConf.to_yaml(with_values(_escaped(with_values(values, self.defaulted)), stored))
+
+
+def masked_settings(settings: Settings, secrets: Mapping[str, Secret]) -> Settings:
+    if not secrets:
+        return settings
+    masks = {key: secret.masked for key, secret in secrets.items()}
+    return Settings.model_validate(with_values(settings.model_dump(), masks))
+
 
 def _escaped(value: Any) -> Any:
-    """Text that holds `${` stays text when the file is read again."""
     if isinstance(value, dict):
         return {key: _escaped(item) for key, item in value.items()}
     if isinstance(value, list):
         return [_escaped(item) for item in value]
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+    return escaped(value) if isinstance(value, str) else value

@@ -10,6 +10,7 @@ from framework.config.projects import DEFAULTS
 from framework.config.schema import Settings
 from framework.config.tree import COMPONENT_MAPS, COMPONENTS
 from framework.config.yaml_file import read_yaml
+from framework.utils.secrets import masked
 
 # These only say how or where to run.
 RUNTIME_SETTINGS = (
@@ -50,8 +51,8 @@ def hashed_settings(settings: Settings) -> dict[str, Any]:
 
 
 def comparable(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Settings by dotted key, as they are hashed, recorded and compared."""
-    return {key: canonical(value) for key, value in values.items()}
+    """Settings by dotted key, as they are hashed, recorded and compared: with no secret."""
+    return {key: canonical(masked(key, value)) for key, value in values.items()}
 
 
 def is_runtime_setting(key: str) -> bool:

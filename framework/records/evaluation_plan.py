@@ -28,7 +28,7 @@ class EvaluationPlan:
 
 def plan_evaluation(config: Config) -> EvaluationPlan:
     folder, settings = config.folder, config.settings
-    record, hashed_settings = recorded.read_record(folder), run_hash.hashed_settings(settings)
+    record, hashed_settings = recorded.read_record(folder), run_hash.hashed_settings(config.masked_settings)
     changed = recorded.differences(record, config)
     other_weights = settings.checkpoint.init_from if "checkpoint.init_from" in changed else None
     if not other_weights and not record:

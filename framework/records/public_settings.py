@@ -15,7 +15,7 @@ def public_settings(folder: RunFolder) -> dict[str, Any]:
 
 def public_text(folder: RunFolder, text: str) -> str:
     """An error may quote a setting."""
-    saved = _saved(folder)
+    saved = _saved(folder)  # That of format 1 holds its secrets.
     for key, shown in public_settings(folder).items():
         if shown == HIDDEN and saved[key]:
             text = text.replace(str(saved[key]), HIDDEN)

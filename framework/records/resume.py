@@ -62,7 +62,7 @@ def settings_digest(config: Config) -> str:
     record = binding_record(config)
     if "settings_digest" in record and not recorded.differences(record, config):
         return str(record["settings_digest"])
-    return run_hash.digest(run_hash.hashed_settings(config.settings))
+    return run_hash.digest(run_hash.hashed_settings(config.masked_settings))
 
 
 def move_aside(folder: RunFolder) -> None:
@@ -95,7 +95,7 @@ def adopt_settings(
     config = config.model_copy(update={"defaulted": defaults | config.defaulted})
     write_text(config.folder.config, config.to_saved_yaml())
     fields = {
-        "settings": run_hash.hashed_settings(config.settings),
+        "settings": run_hash.hashed_settings(config.masked_settings),
         "filled": recorded.filled_values(config, binding_record(config)),
         "settings_digest": digest,
         "code": code,

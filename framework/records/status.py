@@ -2,13 +2,14 @@
 
 import threading
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from datetime import UTC, datetime
 from typing import Any
 
 from framework.errors import DataError, Failure, LockstepError
 from framework.records.lock import RunLock, lock_owner
 from framework.utils.files import FORMAT_VERSION, RunFolder, read_json, write_json
+from framework.utils.secrets import redact
 
 _FIELDS = {"state", "update"}
 
@@ -35,6 +36,7 @@ def last_known_update(folder: RunFolder) -> int | None:
 def failure_fields(failure: Failure) -> dict[str, Any]:
     if failure.kind == "interrupted":
         return {"state": "interrupted", "seconds_left": None}
+    failure = replace(failure, message=redact(failure.message), traceback=redact(failure.traceback))
     return {"state": "failed", "seconds_left": None, "error": str(failure), "failure": asdict(failure)}
 
 

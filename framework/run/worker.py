@@ -26,6 +26,7 @@ from framework.run.summary import inspect_data
 from framework.run.training import TrainingRun
 from framework.utils.console import screen_output, show_error
 from framework.utils.devices import is_out_of_memory
+from framework.utils.secrets import hiding
 
 
 def run_worker(
@@ -47,6 +48,7 @@ def run_worker(
     limits = Limits(settings.distributed.heartbeat_timeout, timeout, arrival, topology.world_size)
     with (
         screen_output(is_main_process=topology.rank == 0 and not config.quiet),
+        hiding(config.secret_texts),
         room_for_connections(topology.world_size),
         closing(Deadline(on_fatal_error, tell_launcher)) as deadline,
         closing(Coordinator(topology, limits, rendezvous, _shared_settings(config))) as coordinator,
@@ -103,7 +105,7 @@ def _out_of_memory(job: Job, error: RuntimeError) -> SettingError:
 
 def _shared_settings(config: Config) -> dict[str, object]:
     """What all ranks must agree on. Any of these can change which barriers and collectives a rank enters."""
-    values = run_hash.flatten(config.settings.model_dump(exclude={"launcher", "env", "loggers"}))
+    values = run_hash.flatten(config.masked_settings.model_dump(exclude={"launcher", "env", "loggers"}))
     local = ("training.num_workers", "training.worker_start_method")
     shared: dict[str, object] = {key: repr(value) for key, value in values.items() if key not in local}
     shared["env.save_dir"] = config.settings.env.save_dir

@@ -21,7 +21,7 @@ from framework.sweeps.executors.local import Runner
 from framework.sweeps.executors.slots import Slot, allocation_slots, machine_slots, visible_gpus
 from framework.sweeps.executors.slurm import Submitter
 from framework.sweeps.executors.slurm_options import SlurmOptions
-from framework.sweeps.executors.trial_main import begin_output, write_job_spec
+from framework.sweeps.executors.trial_main import begin_output, without_secret_values, write_job_spec
 from framework.sweeps.executors.turns import submit_in_turns
 from framework.sweeps.grid import Values
 from framework.sweeps.ledger import Ledger, Ranking, SweepFolder, Trial, label
@@ -51,6 +51,17 @@ class Request:
     @property
     def submits(self) -> bool:
         return self.slurm is not None and not self.in_allocation
+
+
+def _refuse_typed_secrets(trial: Planned) -> None:
+    varied = [value for value in trial.values.values() if isinstance(value, str)]  # The ledger holds these.
+    for key, secret in trial.config.secrets.items():
+        if secret.is_typed or any(part in text for part in secret.parts for text in varied):
+            raise trial.config.error(
+                key,
+                "holds a secret, and a trial starts from a file that anyone with the folder can read.\n"
+                "Put the secret in a variable, and write ${oc.env:NAME} in its place.",
+            )
 
 
 class SweepController:
@@ -159,6 +170,7 @@ class SweepController:
                 self._warn(warning)
             with blaming(trial.values):
                 self.workers(trial)
+            _refuse_typed_secrets(trial)
         nodes, gpus = (request.slurm.nodes, request.slurm.gpus) if request.slurm else (1, 0)
         return planned, check_components(planned, nodes, gpus or 1, request.metric)
 
@@ -194,7 +206,7 @@ class SweepController:
         return lambda: Runner(self._folder, slots, claim).run(self.commands(work))
 
     def _write_job_spec(self, trial: Trial, planned: Planned, snapshot: Snapshot, library: Path) -> None:
-        config, originals = planned.config.model_dump(), planned.config.user_projects
+        config, originals = without_secret_values(planned.config), planned.config.user_projects
         config["settings"] = settings = with_text_replaced(
             config["settings"], RUN_FOLDER, str(self._folder.run(trial).root)
         )

@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from framework.errors import RunFailed
+from framework.utils.secrets import redact, without_known
 
 log = logging.getLogger("lockstep")
 
@@ -24,9 +25,15 @@ class _Screen(logging.Handler):
         warning = record.levelno >= logging.WARNING
         with suppress(OSError):  # A closed terminal must not end the run before it saves.
             stream = sys.stderr if warning else sys.stdout
-            line, encoding = "Warning: " * warning + record.getMessage(), getattr(stream, "encoding", None) or "utf-8"
+            message = without_known(record.getMessage())  # A sweep and SLURM keep this output in files.
+            line, encoding = f"Warning: {message}" if warning else message, getattr(stream, "encoding", None) or "utf-8"
             stream.write(line.encode(encoding, "backslashreplace").decode(encoding) + "\n")
             stream.flush()
+
+
+class _Redacting(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return redact(super().format(record))
 
 
 @contextmanager
@@ -46,7 +53,7 @@ def screen_output(is_main_process: bool) -> Iterator[None]:
 def file_output(path: Path) -> Iterator[None]:
     path.parent.mkdir(parents=True, exist_ok=True)
     handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    handler.setFormatter(_Redacting("%(asctime)s %(levelname)s %(message)s"))
     log.addHandler(handler)
     try:
         yield
@@ -61,7 +68,7 @@ def show_error(error: BaseException) -> None:
     trace = error.failure.traceback if isinstance(error, RunFailed) else ""
     label = "" if isinstance(error, KeyboardInterrupt) else "Error: "
     with suppress(OSError):
-        sys.stderr.write(f"{trace}{label}{error}\n")
+        sys.stderr.write(redact(f"{trace}{label}{error}\n"))
         sys.stderr.flush()
 
 

@@ -110,6 +110,9 @@ def test_runs_are_compared_and_neither_a_secret_nor_a_projects_code_gets_in(monk
     assert page.after("state", 2) == ["finished, at update 8 of 8", "interrupted, at update 7 of 8"]
     assert "Worst samples" not in report("a").texts
     assert "add --trust" in capsys.readouterr().err
+    assert "Worst samples" not in report("b", "--trust").texts
+    assert "LAB_TOKEN" in capsys.readouterr().err  # The run has stored only the variable's name.
+    monkeypatch.setenv("LAB_TOKEN", "hunter2-hunter2")
     assert "Worst samples" in report("b", "--trust").texts
     assert "hunter2" not in Path("page.html").read_text()
     assert lockstep.main(["report", "a", "nowhere"]) == lockstep.main(["report", "a", "--to", "a/run.json"]) == 2

@@ -4,7 +4,7 @@ import os
 import re
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -19,11 +19,13 @@ from framework.config.composition.saved import SavedConfig
 from framework.config.composition.sources import Sources
 from framework.config.config_name import ConfigName
 from framework.config.older_runs import with_older_run
-from framework.config.resolved import Config
+from framework.config.resolved import Config, masked_settings
 from framework.config.schema import Settings, validate
-from framework.config.tree import COMPONENTS, Tree, as_list, dotted, error_at, with_text_replaced
+from framework.config.secret_values import Secret, find_secrets, refuse_left_out, variables_in
+from framework.config.tree import COMPONENTS, Tree, as_list, dotted, error_at, locating_settings, with_text_replaced
 from framework.config.yaml_file import YamlFile
 from framework.utils.files import is_url
+from framework.utils.secrets import HIDDEN, masked
 
 Experiment = str | os.PathLike[str] | Mapping[str, Any] | ConfigName | None
 
@@ -39,18 +41,27 @@ def compose(
         composed = _compose(experiment, primary, parsed, user_projects, sources, saved)
         tree = composed.tree
         warnings = composed.warnings + hydra_node.unhonoured(tree, composed.choices, in_sweep)
-        values, reads_clock = _resolve(composed, parsed, in_sweep)
+        values, read = _resolve(composed, parsed, in_sweep)
     defaulted = saved.take_defaulted(values, tree.origins)
     name = primary.path.parent.name if composed.is_saved else primary.path.stem
     settings = validate(values, tree.origins)
+    secrets = find_secrets(settings.model_dump(), variables_in(read))
+    with locating_settings(tree.origins):
+        refuse_left_out(secrets)
+
+    def default_dir(settings: Settings) -> str:
+        hashed = run_hash.hashed_settings(masked_settings(settings, secrets)) | run_hash.comparable(defaulted)
+        return f"runs/{name}-{run_hash.digest(hashed)}"
+
     config = Config(
-        settings=_with_absolute_paths(settings, tree.origins, composed.user_projects, name, defaulted),
+        settings=_with_absolute_paths(settings, tree.origins, composed.user_projects, default_dir),
         origins=tree.origins,
-        command=sys.argv,
-        reads_clock=reads_clock,
+        command=[_without_secrets(word, secrets) for word in sys.argv],
+        reads_clock="${now:" in read,
         started_at=time.time(),
         defaulted=defaulted,
-        warnings=warnings,
+        secrets=secrets,
+        warnings=[_without_secrets(warning, secrets) for warning in warnings],
     )
     if in_sweep:
         return config
@@ -67,6 +78,18 @@ def compose_unchecked(experiment: Experiment, overrides: Overrides) -> Composed:
     primary, user_projects = _primary_of(experiment, parsed, sources)
     with _registrations(primary, parsed, user_projects, sources):
         return _compose(experiment, primary, parsed, user_projects, sources, SavedConfig(primary))
+
+
+def _without_secrets(word: str, secrets: Mapping[str, Secret]) -> str:
+    """Of a word of the command, as in KEY=VALUE. One that a later word overrides is among no settings."""
+    key, equals, value = word.partition("=")
+    if not equals:
+        key, value = "", word
+    if "${oc.env:" not in value:
+        value = masked(key.lstrip("+-"), value)
+    for part in sorted((part for secret in secrets.values() for part in secret.parts), key=len, reverse=True):
+        value = re.sub(rf"(?<![\w.]){re.escape(part)}(?![\w.])", HIDDEN, value)
+    return key + equals + value
 
 
 def _primary_of(experiment: Experiment, overrides: list[Override], sources: Sources) -> tuple[YamlFile, list[Path]]:
@@ -105,8 +128,8 @@ def _compose(
     return compose_conveniently(primary, overrides, tree, user_projects, sources, saved.adopt)
 
 
-def _resolve(composed: Composed, overrides: list[Override], in_sweep: bool) -> tuple[dict[str, Any], bool]:
-    """Lockstep's keys and those that nothing reads, and whether they read the clock."""
+def _resolve(composed: Composed, overrides: list[Override], in_sweep: bool) -> tuple[dict[str, Any], str]:
+    """Lockstep's keys and those that nothing reads, and the unresolved text of all that they read."""
     tree = composed.tree
     helpers = interpolation.helper_keys(tree.values, composed.files)
     keys = [key for key in tree.values if key not in helpers]
@@ -129,7 +152,7 @@ def _resolve(composed: Composed, overrides: list[Override], in_sweep: bool) -> t
         if node is not values:
             node[name] = convert(node[name])
     values |= {key: None for key in COMPONENTS if values.get(key) == {}}  # From an empty option, as in scheduler=none.
-    return values, "${now:" in text
+    return values, text
 
 
 def _place_run(composed: Composed, overrides: list[Override], in_sweep: bool) -> None:
@@ -150,7 +173,7 @@ def _projects_named_in(overrides: list[Override]) -> list[Path]:
 
 
 def _with_absolute_paths(
-    settings: Settings, origins: dict[str, str], found: list[Path], name: str, defaulted: dict[str, Any]
+    settings: Settings, origins: dict[str, str], found: list[Path], default_dir: Callable[[Settings], str]
 ) -> Settings:
     """A path from the command line is relative to where that was typed; one from a file, to `env.work_dir`."""
     env = settings.env
@@ -175,10 +198,9 @@ def _with_absolute_paths(
     if source := settings.checkpoint.init_from:
         checkpoint = settings.checkpoint.model_copy(update={"init_from": absolute(source, "checkpoint", "init_from")})
         settings = settings.model_copy(update={"checkpoint": checkpoint})
-    default_dir = f"runs/{name}-{run_hash.digest(run_hash.hashed_settings(settings) | run_hash.comparable(defaulted))}"
     paths = {
         "work_dir": str(work_dir),
-        "save_dir": absolute(env.save_dir or default_dir, "env", "save_dir"),
+        "save_dir": absolute(env.save_dir or default_dir(settings), "env", "save_dir"),
         "data_dir": env.data_dir if RUN_FOLDER in env.data_dir else absolute(env.data_dir, "env", "data_dir"),
         "user_dir": user_dirs[0] if len(user_dirs) == 1 else user_dirs or None,
     }

@@ -10,6 +10,9 @@ import time
 from pathlib import Path
 from typing import Any, TextIO
 
+from framework.config.default_arguments import with_values
+from framework.config.resolved import Config
+from framework.config.secret_values import find_secrets, restored, variables_in
 from framework.records.status import now
 from framework.utils.commands import exit_code_of
 from framework.utils.files import read_json, write_text
@@ -34,10 +37,22 @@ def begin_output(path: Path, heading: str) -> TextIO:
     return output
 
 
-def _run(job_spec: Path) -> None:
-    from framework.config.resolved import Config
+def without_secret_values(config: Config) -> dict[str, Any]:
+    """The config for a job spec. The trial reads each secret from its variable."""
+    stored = {key: secret.stored for key, secret in config.secrets.items()}
+    return config.model_dump() | {"settings": config.masked_settings.model_dump(), "secrets": stored}
 
-    config = Config.model_validate(read_json(job_spec)["config"] | {"started_at": time.time()})
+
+def read_config(job_spec: Path) -> Config:
+    content = read_json(job_spec)["config"]
+    stored = content.get("secrets", {})
+    settings = with_values(content["settings"], {key: restored(key, text) for key, text in stored.items()})
+    secrets = find_secrets(settings, variables_in(" ".join(stored.values())))
+    return Config.model_validate(content | {"settings": settings, "secrets": secrets, "started_at": time.time()})
+
+
+def _run(job_spec: Path) -> None:
+    config = read_config(job_spec)
     with heavy_imports():
         from framework.launchers.start import start_as_command
 
