@@ -1,6 +1,7 @@
 """Reading a sound file as one channel at one rate, and noticing when its end is missing."""
 
 import io
+import mmap
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from framework.data.processors import mp3
 from framework.errors import DataError
 from framework.utils.imports import optional
 
@@ -19,6 +21,9 @@ TO_CONVERT = frozenset({".aac", ".amr", ".m4a", ".mp4", ".webm", ".wma"})
 _CUT = "it is cut short"
 _SIZES = re.compile(r"(?:data|SSND) : (\d+) \(should be (\d+)\)")
 _UNKNOWN_SIZE = 2**31 - 2**17  # A program that writes to a pipe claims about the most that the header can hold.
+_UNKNOWN_FRAMES = 2**36  # More than the header of a FLAC can state.
+_STARTS = {b"fLaC": b"fLaC\0\0\0\x22", b"OggS": b"OggS\0\2" + bytes(8)}  # Of a stream, by its format's mark.
+_FIRST_PAGE = 28  # Bytes that any stream has at least.
 
 Sound = Path | bytes
 
@@ -30,8 +35,10 @@ def read_audio(
     try:
         with _opened(source) as file:
             frames = min(file.frames, max(1, round(max_seconds * file.samplerate)))
-            file.seek(start(file.frames - frames) if frames < file.frames else 0)
-            wave, own_rate = file.read(frames, "float32", always_2d=True).mean(1), file.samplerate
+            if frames == file.frames:
+                _refuse_joined(source)
+            wave = _read(file, start(file.frames - frames) if frames < file.frames else 0, frames)
+            own_rate = file.samplerate
         if not np.isfinite(wave).all():
             raise ValueError("it holds values that are no numbers")
     except ValueError as error:
@@ -48,6 +55,7 @@ def resampled(wave: Any, rate: int, wanted: int) -> NDArray[np.float32]:
 def seconds_of(source: Sound) -> float:
     """Raises ValueError, with the reason, for a file that is empty, cut or no sound."""
     with _opened(source) as file:
+        _refuse_joined(source)
         return float(file.frames / file.samplerate)
 
 
@@ -57,34 +65,68 @@ def is_sound(content: bytes) -> bool:
     )
 
 
+def _read(file: Any, first: int, frames: int) -> Any:
+    if file.seekable():
+        file.seek(first)
+    else:  # As with the codecs of telephones.
+        file.read(first, "int16")
+    return file.read(frames, "float32", always_2d=True).mean(1)
+
+
 @contextmanager
 def _opened(source: Sound) -> Iterator[Any]:
     library = optional("soundfile")
     try:
-        with io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as raw:
-            start = raw.read(2**16)
-        if not start:
-            raise ValueError("it is empty")
+        with _mapped(source) as content:
+            start, mended = content[:12], mp3.with_true_length(content)
+        source = mended or source
         with library.SoundFile(io.BytesIO(source) if isinstance(source, bytes) else source) as file:
-            _refuse_cut(file, start)
+            _refuse_cut(file, source)
             yield file
     except OSError as error:
         raise ValueError(error.strerror or str(error)) from None
     except library.SoundFileError as error:
+        _refuse_joined(source)
         is_mp4 = start[4:8] == b"ftyp"
         known = "it is damaged or cut short" if is_sound(start) else "its format is unknown"
         raise ValueError("it is M4A or a video, which must be converted to FLAC or WAV" if is_mp4 else known) from error
 
 
-def _refuse_cut(file: Any, start: bytes) -> None:
+@contextmanager
+def _mapped(source: Sound) -> Iterator[mp3.Content]:
+    """Only the parts that are looked at are read from the disk."""
+    if not (len(source) if isinstance(source, bytes) else source.stat().st_size):
+        raise ValueError("it is empty")
+    if isinstance(source, bytes):
+        yield source
+        return
+    with source.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        yield content
+
+
+def _refuse_cut(file: Any, source: Sound) -> None:
     """libsndfile reads what there is, and notes the rest only in its log."""
     sizes, log = _SIZES.search(file.extra_info), file.extra_info
     if (sizes and int(sizes[2]) + 1 < int(sizes[1]) < _UNKNOWN_SIZE) or "Junk after the last page" in log:
+        _refuse_joined(source)
         raise ValueError(_CUT)
     if not file.frames:
         raise ValueError("it holds no sound")
-    # An MP3 without one of these headers does not say how long it is.
-    if file.format == "FLAC" or (file.format == "MP3" and (b"Xing\0" in start or b"Info\0" in start)):
+    if file.format == "FLAC":
+        if file.frames >= _UNKNOWN_FRAMES:
+            raise ValueError("it does not state its length, as when it was encoded into a pipe. Convert it to a file")
         file.seek(file.frames - 1)
         if not len(file.read(1)):
             raise ValueError(_CUT)
+
+
+def _refuse_joined(source: Sound) -> None:
+    """Of files that were joined end to end, libsndfile reads the first. This may read the whole file."""
+    with _mapped(source) as content:
+        if content[:4] in (b"RIFF", b"FORM"):
+            end = 8 + int.from_bytes(content[4:8], "little" if content[:4] == b"RIFF" else "big")
+            is_joined = content[:4] in content[end : end + 5]
+        else:
+            is_joined = content[:4] in _STARTS and content.find(_STARTS[content[:4]], _FIRST_PAGE) >= 0
+    if is_joined:
+        raise ValueError("it is several files joined end to end. Convert it to one, as with sox or ffmpeg")
