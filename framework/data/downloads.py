@@ -15,8 +15,9 @@ import requests
 from filelock import FileLock
 
 from framework.data.download_progress import DownloadProgress
+from framework.data.remote.urls import shown
 from framework.errors import DataError
-from framework.utils.files import write_text
+from framework.utils.files import scratch_beside, write_text
 
 RETRIES = 2
 TIMEOUT = 30  # Seconds without a byte.
@@ -54,7 +55,7 @@ def download(url: str, folder: str | os.PathLike[str], checksum: str, *, extract
 def _fetch(url: str, file: Path, checksum: str) -> None:
     if file.exists() and _matches(file, checksum):
         return
-    with _scratch(file) as scratch, _quiet_pooch(), DownloadProgress(file.name) as progress:
+    with scratch_beside(file) as scratch, _quiet_pooch(), DownloadProgress(file.name) as progress:
         fetcher = pooch.create(
             scratch, "", registry={file.name: checksum}, urls={file.name: url}, retry_if_failed=RETRIES
         )
@@ -63,12 +64,12 @@ def _fetch(url: str, file: Path, checksum: str) -> None:
         except requests.RequestException as error:
             reason = type(error).__name__ if error.response is None else f"HTTP {error.response.status_code}"
             raise DataError(
-                f"could not download {url} ({reason}, {RETRIES + 1} tries).\n"
+                f"could not download {shown(url)} ({reason}, {RETRIES + 1} tries).\n"
                 f"Fetch it on another machine, and put it at {file.resolve()}"
             ) from None
         except ValueError:
             raise DataError(
-                f"{url} does not match its checksum {checksum} ({RETRIES + 1} tries).\n"
+                f"{shown(url)} does not match its checksum {checksum} ({RETRIES + 1} tries).\n"
                 f"The source has changed, or a proxy altered it. Put a good copy at {file.resolve()}"
             ) from None
         (scratch / file.name).replace(file)
@@ -82,7 +83,7 @@ def _matches(file: Path, checksum: str) -> bool:
 def _unpack(archive: Path, destination: Path, marker: Path) -> None:
     if destination.exists() and not marker.exists():
         raise DataError(f"{destination} is in the way of unpacking {archive.name}. Move it, or remove it.")
-    with _scratch(archive) as scratch:
+    with scratch_beside(archive) as scratch:
         try:
             _extract(archive, scratch)
         except (tarfile.TarError, zipfile.BadZipFile) as error:
@@ -99,18 +100,6 @@ def _extract(archive: Path, folder: Path) -> None:
     else:
         with tarfile.open(archive) as tarred:
             tarred.extractall(folder, filter="data")
-
-
-@contextmanager
-def _scratch(file: Path) -> Iterator[Path]:
-    """A folder with a fixed name, so that the next try removes what a killed one left."""
-    folder = file.with_name(f".{file.name}.partial")
-    shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir()
-    try:
-        yield folder
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
 
 
 @contextmanager

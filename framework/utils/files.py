@@ -194,15 +194,15 @@ def walk(root: Path) -> Iterator[tuple[Path, list[str]]]:
 
     for name, subfolders, files in os.walk(root, onerror=fail, followlinks=True):
         folder = Path(name)
-        subfolders[:] = sorted(name for name in subfolders if _is_visible(name) and not _leads_back(folder, name))
-        yield folder, sorted(filter(_is_visible, files))
+        subfolders[:] = sorted(name for name in subfolders if is_visible(name) and not _leads_back(folder, name))
+        yield folder, sorted(filter(is_visible, files))
 
 
 def visible_files(root: Path) -> list[Path]:
     return [folder / name for folder, names in (walk(root) if root.is_dir() else ()) for name in names]
 
 
-def _is_visible(name: str) -> bool:
+def is_visible(name: str) -> bool:
     """iCloud leaves a hidden stand-in for a file that it has taken off the disk."""
     return (not name.startswith(".") or name.endswith(".icloud")) and name.lower() not in _CLUTTER
 

@@ -61,7 +61,7 @@ def test_a_killed_process_leaves_nothing_that_passes_for_data(server, start, tmp
         wait_until(lambda: server.requests, 30)
         command.process.kill()
     command.expect(-9)
-    assert (tmp_path / "data" / ".data.tar.gz.partial").exists()
+    assert list((tmp_path / "data").glob("*.partial"))
     server.pause = 0
     assert unpacked(framework.download(url, tmp_path / "data", checksum, extract=True)) == FILES
     assert not list((tmp_path / "data").glob("*.partial"))

@@ -8,6 +8,7 @@ from PIL import Image
 import framework
 from framework.data.processors.image_io import read_image
 from framework.errors import DataError
+from framework.utils.console import log
 from tests.support import runs
 from tests.support.generated import write_photos
 
@@ -33,6 +34,7 @@ def test_held_out_splits_are_disjoint_sorted_and_cover_each_class(tmp_path):
 
 
 def test_split_folders_in_any_case_with_clutter(tmp_path, caplog):
+    caplog.set_level("INFO", log.name)
     for split in ("Train", "validation", "TEST"):
         write_photos(tmp_path / split, each=3)
     (tmp_path / "Train" / "red" / "0.png").rename(tmp_path / "Train" / "red" / "été.PNG")

@@ -290,7 +290,7 @@ def test_tags_that_seldom_stand_alone_empty_sets_and_empty_texts():
     assert [item["text"] for item in items] == ["a", "", "b"]
 
 
-def test_copies_and_masks_in_class_folders(caplog):
+def test_copies_and_masks_in_class_folders():
     write_photos(Path("root"), each=10)
     shutil.copytree("root", "copy")
     shutil.move("copy", "root")
@@ -298,10 +298,10 @@ def test_copies_and_masks_in_class_folders(caplog):
         folder()
     for name in ("blue", "red"):
         shutil.move(f"root/copy/{name}", f"root/{name}/masks")
-    folder()
-    warnings = caplog.text
-    assert "has a folder 'masks'" in warnings
-    assert "of the test split's files are copies of training files" in warnings
+    with pytest.raises(framework.ConfigError, match=r"(?s)has a folder 'masks'.*dataset\.exclude=\[masks\]"):
+        folder()
+    assert folder(exclude=["masks"])[1] == {"train": 18, "test": 2}
+    assert folder(check_files=False)[1] == {"train": 36, "test": 4}  # Each image stays with its copy.
 
 
 def test_another_size_keeps_the_interpolation_and_crop_of_a_checkpoint():

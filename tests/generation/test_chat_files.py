@@ -208,7 +208,7 @@ def test_plain_text_is_tokenized_as_one_piece_and_each_token_scored_once(models,
     first, second = writers.tokenizer()(documents).input_ids
     expected, needs = [*first, 1, *second], framework.models.CausalLM.data_needs(str(models / "gpt2"))
     for files in ("books", "books/*.t*", ["books/a.txt", "books/b.txt.gz"], "books.jsonl"):
-        splits = contents(prepared(framework.data.Text, train=files, model_needs=needs, max_length=16))
+        splits = contents(prepared(framework.data.Text, train=files, model_needs=needs, max_length=16, split_by="id"))
         end = int(0.9 * len(expected))
         assert [token for item in splits["train"] for token in item["targets"]] == expected[1:end]
         assert [token for item in splits["val"] for token in item["input_ids"]] == expected[end:-1]

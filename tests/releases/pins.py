@@ -62,8 +62,8 @@ def held_out():
     write_photos(Path("photos"), each=20)
     write_shop("shop", 40)
     small = ["model=mlp", "dataset.image_processor.size=8", "training.max_updates=1", "loggers=null"]
-    found = {}
-    for name, overrides in {"folder": ["dataset=image_folder", "dataset.root=photos"], "table": shop("shop")}.items():
+    folder, found = ["dataset=image_folder", "dataset.root=photos", "dataset.split_by=id"], {}
+    for name, overrides in {"folder": folder, "table": shop("shop")}.items():
         run = framework.train(None, [*overrides, *small]).save_dir
         framework.train(run, ["run_type=predict", "prediction.split=val"])
         found[name] = [json.loads(row)["id"] for row in (run / "predictions" / "val.jsonl").read_text().splitlines()]

@@ -173,7 +173,7 @@ def test_the_cache_stays_within_its_size(memory):
 def test_a_failing_server_is_tried_again_and_then_named(server):
     write_shards("data", 1)
     url, _ = server.offer("train.tar", Path("data/train-000.tar").read_bytes())
-    server.cut_short = 3  # The first request only asks for the size.
+    server.cut_short = 5  # Every other request only asks for the size.
     builder = shards(url)
     assert samples(builder) == samples(shards("data/train-000.tar"))
     for file in Path("cache/shards").iterdir():

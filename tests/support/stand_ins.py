@@ -33,7 +33,8 @@ def write_all():
     writers.write_chats("chats.jsonl", chats := writers.conversations(40))
     for folder in ("SHAKESPEARE", "E2E"):
         Path(folder).mkdir()
-    Path("SHAKESPEARE/input.txt").write_text("\n".join(turn["content"] for turns in chats * 3 for turn in turns))
+    speeches = [turn["content"] for turns in writers.conversations(120) for turn in turns]
+    Path("SHAKESPEARE/input.txt").write_text("\n".join(speeches))
     for first, name in ((0, "trainset.csv"), (32, "devset.csv"), (36, "testset_w_refs.csv")):
         pairs = [{"mr": question["content"], "ref": answer["content"]} for question, answer in chats[first:]]
         multimodal.write_csv(f"E2E/{name}", pairs[: 4 if first else 32])

@@ -1,31 +1,57 @@
-"""Finding held-out files that are copies of training files."""
+"""Telling files apart by their content, so that copies under other names are found."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+import json
+import os
+from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 
+from framework.config.run_hash import full_digest
 from framework.data.checks.images import in_threads
-from framework.utils.console import log
+from framework.utils.files import write_text
 
-_TRIED, _SIZED, _READ = 200, 100_000, 2000  # Files of a held-out split; training files; those of a matching size.
-_NOTABLE = 0.05
+_ENDS = 2**12  # Bytes at each end of a file.
 
 
-def warn_of_copies(root: Path, splits: Mapping[str, Sequence[str]]) -> None:
-    def sizes(names: Sequence[str]) -> dict[str, int]:
-        return dict(zip(names, in_threads(len(names), lambda n: (root / names[n]).stat().st_size), strict=True))
+def content_keys(root: Path, names: Sequence[str], cache: Path | None, is_prepared: bool) -> list[str]:
+    """A text for each file, which only its copies share. Their order is random, and no name or date changes it.
 
-    def digest(name: str) -> bytes:
-        return hashlib.blake2b((root / name).read_bytes()).digest()
+    The preparing rank leaves them in the folder `cache`. Once it has, the others need not look at any file.
+    """
+    record = cache / f"{full_digest([str(root.resolve()), names])[:24]}.contents.json" if cache else None
+    known = json.loads(record.read_bytes()) if record and record.exists() else {}
+    if known and is_prepared:
+        return list(known["keys"])
+    stamps = full_digest(list(in_threads(len(names), lambda number: _stamp(root / names[number]))))
+    if known.get("stamps") == stamps:
+        return list(known["keys"])
+    keys = list(in_threads(len(names), lambda number: _hash(root / names[number], whole=False)))
+    counts = Counter(keys)
+    tied = [number for number, key in enumerate(keys) if counts[key] > 1]
+    for number, whole in zip(tied, in_threads(len(tied), lambda n: _hash(root / names[tied[n]], True)), strict=True):
+        keys[number] += whole
+    if record:
+        write_text(record, json.dumps({"stamps": stamps, "keys": keys}))
+    return keys
 
-    trained = sizes(splits.get("train", [])[:_SIZED])
-    for split in ("val", "test"):
-        names = splits.get(split, [])
-        tried = sizes(names[:: -(-len(names) // _TRIED) or 1])
-        shared = set(tried.values()).intersection(trained.values())
-        known = set(map(digest, [name for name, size in trained.items() if size in shared][:_READ]))
-        copies = [name for name, size in tried.items() if size in shared and digest(name) in known]
-        if copies and (share := len(copies) / len(tried)) >= _NOTABLE:
-            log.warning(
-                f"About {share:.0%} of the {split} split's files are copies of training files, as {copies[0]} is."
-            )
+
+def _stamp(path: Path) -> list[int]:
+    try:
+        about = path.stat()
+    except OSError:
+        return []
+    return [about.st_size, about.st_mtime_ns]
+
+
+def _hash(path: Path, whole: bool) -> str:
+    """A file's size and its two ends tell nearly all files apart, at a small part of the reading."""
+    try:
+        with path.open("rb") as file:
+            if whole:
+                return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+            size = os.fstat(file.fileno()).st_size
+            ends = [os.pread(file.fileno(), _ENDS, offset) for offset in (0, max(0, size - _ENDS))]
+    except OSError:  # The check of the files reports it.
+        return path.name
+    return hashlib.sha256(b"".join([size.to_bytes(8), *ends])).hexdigest()[:16]

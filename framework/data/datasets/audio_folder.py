@@ -10,7 +10,7 @@ from typing import Any
 from framework.config.run_hash import full_digest
 from framework.data.builder import SPLIT_NAMES, SPLITS
 from framework.data.checks.problems import Kind, Origin, Problems
-from framework.data.datasets.class_folders import SOUNDS, files_in, find_splits
+from framework.data.datasets.class_folders import SOUNDS, Selection, find_splits
 from framework.data.remote import copies
 from framework.data.tables.cells import folded
 from framework.data.tables.named_columns import NamedColumns
@@ -29,6 +29,7 @@ class AudioFolder(NamedColumns):
     """Reads `root/CLASS/*` or `root/{train,val,test}/CLASS/*`; `train`, `val` and `test` name other such folders.
 
     A `pattern` such as "{label}_{speaker}_{take}" reads each file's name, and `splits` has rules on those parts.
+    `exclude` and `check_files` are those of `ImageFolder`.
     """
 
     root: str
@@ -37,12 +38,14 @@ class AudioFolder(NamedColumns):
     test: str | None = None
     pattern: str | None = None
     splits: Rules = field(default_factory=dict)
+    exclude: list[str] = field(default_factory=list)
+    check_files: bool = True
 
     def __post_init__(self) -> None:
         if self.columns:
             raise ValueError("a folder has no columns. See pattern.")
         super().__post_init__()
-        self._warnings: list[str] = []
+        self._selection = Selection(SOUNDS, self.exclude, self.check_files)
         if self._named and not self.train:
             raise ValueError("with val or test, name the training folder in train too.")
         if unknown := SplitRules(self.splits).names - self._matcher.groupindex.keys():
@@ -55,8 +58,8 @@ class AudioFolder(NamedColumns):
     def prepare_data(self) -> None:
         copies.fetch(self.data_dir, self.root)
         self._files  # noqa: B018
-        for warning in self._warnings:
-            log.warning(warning)
+        for note in self._selection.notes:
+            log.info(note)
         super().prepare_data()
 
     def sources(self) -> dict[str, Source]:
@@ -96,11 +99,11 @@ class AudioFolder(NamedColumns):
     def _files(self) -> list[tuple[str, str | None, str | None]]:
         """Each one's path, and the label and split that its folders give it."""
         if "label" not in self._matcher.groupindex:
-            found, has_folders = find_splits(self._root, self._named, self.classes or (), self._warnings, SOUNDS)  # type: ignore[arg-type]
+            found, has_folders = find_splits(self._root, self._named, self.classes or (), self._selection)  # type: ignore[arg-type]
             return [(file.path, file.label, split if has_folders else None) for split in found for file in found[split]]
         files: list[tuple[str, str | None, str | None]] = []
         for split, folder in self._named.items() or [(None, "")]:
-            for parts in files_in(self._root / folder, f"dataset.{split or 'root'}", self._warnings, SOUNDS):
+            for parts in self._selection.files_in(self._root / folder, f"dataset.{split or 'root'}"):
                 named = (SPLIT_NAMES[part.lower()] for part in parts[:-1] if part.lower() in SPLIT_NAMES)
                 files.append((str(Path(folder, *parts)), None, split or next(named, None)))
         return files

@@ -4,18 +4,21 @@ import os
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple
 
 from framework.data.builder import SPLIT_NAMES
 from framework.data.processors import audio_io, image_io
-from framework.errors import DataError, abridge
+from framework.errors import DataError, SettingError, abridge
 from framework.utils.files import walk
 
 Parts = tuple[str, ...]
 
 _TO_CONVERT = {".heic", ".heif", ".jxl", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".dcm", ".svg", ".psd"}
+_MASKS = re.compile(r"mask|(?<!un)label|annotation|segmentation|ground.?truth", re.IGNORECASE)
 _UNLABELLED = ("unknown", "unlabeled", "unlabelled", "images")  # torchvision's reader insists on a folder.
 
 
@@ -31,24 +34,82 @@ SOUNDS = Media("sounds", audio_io.SUFFIXES, audio_io.TO_CONVERT, "Convert M4A an
 
 
 class File(NamedTuple):
-    name: str  # As if the archive had been unpacked with no extra folder. Its hash decides whether it is held out.
+    name: str  # As if the archive had been unpacked with no extra folder. Under split_by=id, its hash decides.
     path: str  # Below the root.
     label: str | None
 
 
+@dataclass
+class Selection:
+    """Which files of a folder are samples. Under `check`, what may be a mistake is refused."""
+
+    media: Media
+    exclude: Sequence[str] = ()  # Patterns for the names of files and folders.
+    check: bool = True
+    notes: list[str] = field(default_factory=list)
+
+    def files_in(self, folder: Path, key: str) -> list[Parts]:
+        if not folder.is_dir():
+            remedy = "Unpack it." if folder.is_file() else "Name one with a subfolder for each class."
+            raise DataError(f"{key}: {folder.resolve()} is not a folder. {remedy}")
+        paths, others = [], []
+        for path in sorted(self._paths(folder)):
+            (paths if _suffix(path) in self.media.suffixes else others).append(path)
+        if not paths:
+            has = f"only {self._kinds(others)}" if others else f"of {abridge(sorted(self.media.suffixes))}."
+            raise DataError(f"{key}: {folder.resolve()} holds no {self.media.name}, {has}")
+        # A camera writes a raw file beside each JPEG, and converting leaves the originals too.
+        stems = {os.path.splitext(os.path.join(*path))[0] for path in paths}
+        lost = [
+            path
+            for path in others
+            if _suffix(path) in (*self.media.to_convert, ".icloud")
+            and os.path.splitext(os.path.join(*path))[0] not in stems
+        ]
+        if lost and self.check:
+            raise SettingError(
+                key,
+                f"{folder.joinpath(*lost[0])} is among {self.media.name} that cannot be read: {self._kinds(lost)}\n"
+                f"To train without them, set 'dataset.exclude=[*{_suffix(lost[0])}]'.",
+            )
+        if others:
+            kinds = self._kinds(others)
+            self.notes.append(f"{folder}: left out files that are not {self.media.name} of a known kind: {kinds}")
+        return paths
+
+    def _paths(self, root: Path) -> Iterator[Parts]:
+        patterns = [pattern.lower().strip("/") for pattern in self.exclude]
+        try:
+            for folder, names in walk(root):
+                parts = folder.relative_to(root).parts
+                for path in ((*parts, name) for name in names):
+                    if not any(fnmatchcase(part.lower(), pattern) for pattern in patterns for part in path):
+                        yield path
+        except OSError as error:
+            raise DataError(f"{error.filename} cannot be read: {error.strerror}.") from None
+
+    def _kinds(self, paths: list[Parts]) -> str:
+        counts = Counter(_suffix(path) or path[-1] for path in paths)
+        sentences = [abridge(f"{count} {suffix}" for suffix, count in counts.most_common()) + "."]
+        if counts.keys() & self.media.to_convert:
+            sentences.append(self.media.remedy)
+        if ".icloud" in counts:
+            sentences.append("Those in iCloud must be downloaded first.")
+        return " ".join(sentences)
+
+
 def find_splits(
-    root: Path, named: Mapping[str, str], classes: Collection[str], warnings: list[str], media: Media = IMAGES
+    root: Path, named: Mapping[str, str], classes: Collection[str], selection: Selection
 ) -> tuple[dict[str, list[File]], bool]:
     """Each split's files, and whether splits have folders. `named` gives those, where the config does."""
     if named:
         folders = {split: Path(name).expanduser().parts for split, name in named.items()}
         found = {
-            split: files_in(root.joinpath(*folder), f"dataset.{split}", warnings, media)
-            for split, folder in folders.items()
+            split: selection.files_in(root.joinpath(*folder), f"dataset.{split}") for split, folder in folders.items()
         }
         has_folders = folders != {"train": ()}
     else:
-        wrapper, paths = _unwrapped(files_in(root, "dataset.root", warnings, media), classes, SPLIT_NAMES)
+        wrapper, paths = _unwrapped(selection.files_in(root, "dataset.root"), classes, SPLIT_NAMES)
         if has_folders := bool(tops := _split_folders(root.joinpath(*wrapper), paths)):
             folders = {split: (*wrapper, top) for top, split in tops.items()}
             found = {split: [path[1:] for path in paths if path[0] == top] for top, split in tops.items()}
@@ -58,40 +119,14 @@ def find_splits(
     splits = {}
     for split, paths in found.items():
         inner, paths = _unwrapped(paths, classes)
-        _check_subfolders(root.joinpath(*folders[split], *inner), paths, classes, warnings)
+        _check_subfolders(root.joinpath(*folders[split], *inner), paths, classes, selection.check)
         shown = folders[split][-1:] if has_folders else ()
         splits[split] = _labelled(root, split, (*folders[split], *inner), shown, paths, classes)
     return splits, has_folders
 
 
-def files_in(folder: Path, key: str, warnings: list[str], media: Media) -> list[Parts]:
-    if not folder.is_dir():
-        remedy = "Unpack it." if folder.is_file() else "Name one with a subfolder for each class."
-        raise DataError(f"{key}: {folder.resolve()} is not a folder. {remedy}")
-    others: Counter[str] = Counter()
-    paths = sorted(_paths(folder, media.suffixes, others))
-    kinds = abridge(f"{count} {suffix}" for suffix, count in others.most_common())
-    remedy = f" {media.remedy}" * bool(others.keys() & media.to_convert)
-    remedy += " Those in iCloud must be downloaded first." * (".icloud" in others)
-    if not paths:
-        has = f"only {kinds}.{remedy}" if others else f"of {abridge(sorted(media.suffixes))}."
-        raise DataError(f"{key}: {folder.resolve()} holds no {media.name}, {has}")
-    if others:
-        warnings.append(f"{folder}: left out files that are not {media.name} of a known kind: {kinds}.{remedy}")
-    return paths
-
-
-def _paths(root: Path, suffixes: Collection[str], others: Counter[str]) -> Iterator[Parts]:
-    try:
-        for folder, names in walk(root):
-            parts = folder.relative_to(root).parts
-            for name in names:
-                if (suffix := os.path.splitext(name)[1].lower()) in suffixes:
-                    yield (*parts, name)
-                else:
-                    others[suffix or name] += 1
-    except OSError as error:
-        raise DataError(f"{error.filename} cannot be read: {error.strerror}.") from None
+def _suffix(path: Parts) -> str:
+    return os.path.splitext(path[-1])[1].lower()
 
 
 def _unwrapped(paths: list[Parts], classes: Collection[str], kept: Collection[str] = ()) -> tuple[Parts, list[Parts]]:
@@ -136,7 +171,7 @@ def _subfolders(paths: list[Parts]) -> dict[str, set[str]]:
     return below
 
 
-def _check_subfolders(root: Path, paths: list[Parts], classes: Collection[str], warnings: list[str]) -> None:
+def _check_subfolders(root: Path, paths: list[Parts], classes: Collection[str], check: bool) -> None:
     below = _subfolders(paths)
     for top, names in below.items():
         if len(names) > 1 and names == below.keys() - {top} and top not in classes:
@@ -144,9 +179,13 @@ def _check_subfolders(root: Path, paths: list[Parts], classes: Collection[str], 
                 f"{root / top} holds the other classes once more, as some archives do. Remove it, or name it in "
                 "dataset.root."
             )
-    for name in set.intersection(*below.values()) if len(below) > 1 else ():
-        if re.search(r"mask|label|annotation|segmentation|ground.?truth", name.lower()):
-            warnings.append(f"Each class in {root} has a folder '{name}', whose files are read as its images too.")
+    shared = set.intersection(*below.values()) if len(below) > 1 else set()
+    if check and (masks := sorted(filter(_MASKS.search, shared))):
+        raise SettingError(
+            "dataset.exclude",
+            f"each class in {root} has a folder '{masks[0]}', which may hold labels and not samples.\nTo leave it out, "
+            f"set 'dataset.exclude=[{masks[0]}]'. If it holds samples, set dataset.check_files=false.",
+        )
 
 
 def _refuse_unknown_splits(root: Path, paths: list[Parts], classes: Collection[str]) -> None:
@@ -174,7 +213,8 @@ def _labelled(
     if None in tops and (split != "test" or len(tops) > 1):
         stray = root.joinpath(*folder, *next(path for path in paths if len(path) == 1))
         remedy = "Move it into one, or out." if len(tops) > 1 else "For labels in a table, use dataset=annotations."
-        remedy += " For labels in the files' names, set dataset.pattern." * (stray.suffix.lower() in SOUNDS.suffixes)
+        if stray.suffix.lower() in SOUNDS.suffixes:
+            remedy += " For labels in the files' names, set dataset.pattern."
         raise DataError(f"{stray} is in no class folder. {remedy}")
 
     def label(path: Parts) -> str | None:

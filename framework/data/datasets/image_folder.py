@@ -3,24 +3,26 @@
 from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import compress
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from torch.utils.data import Dataset
 
 from framework.config.run_hash import full_digest
-from framework.data.builder import DatasetBuilder, Fraction, check_fractions, held_out_count
+from framework.data.builder import DatasetBuilder, Fraction, check_fractions
 from framework.data.checks import labels
-from framework.data.checks.copies import warn_of_copies
+from framework.data.checks.copies import content_keys
 from framework.data.checks.images import BAD_IMAGE, image_problems
 from framework.data.checks.problems import Problems
-from framework.data.datasets.class_folders import File, find_splits
+from framework.data.checks.shares import Shares, overlap_share
+from framework.data.datasets.class_folders import IMAGES, File, Selection, find_splits
+from framework.data.datasets.folder_splits import hold_out, with_fold
 from framework.data.folds import Fold, FoldCount, FoldNumber, check_fold_arguments, refuse_given_val
 from framework.data.processors.image import ImageProcessor
 from framework.data.processors.image_io import SUFFIXES
 from framework.data.processors.image_reader import ImageReader
 from framework.data.remote import copies
+from framework.data.remote.urls import joined
 from framework.records.fingerprint import Folder
 from framework.targets.classes import in_order_of
 from framework.utils.console import log
@@ -34,7 +36,11 @@ class ImageFolder(DatasetBuilder):
     """Reads `root/CLASS/*`, holding out parts of each class, or `root/{train,val,test}/CLASS/*`.
 
     `train`, `val` and `test` name the splits' folders, where their names do not say. Images directly inside the test
-    folder are a split without labels.
+    folder are a split without labels. A hash of each file's content, or of its path under `split_by=id`,
+    decides what is held out.
+
+    `exclude` has patterns for the names of files and folders to leave out. `check_files` refuses images that must be
+    converted first, and folders that seem to hold masks.
     """
 
     check_arguments = staticmethod(check_fold_arguments)
@@ -53,11 +59,14 @@ class ImageFolder(DatasetBuilder):
         data_dir: str | None = None,
         folds: FoldCount = None,
         fold: FoldNumber = None,
+        split_by: Literal["content", "id"] = "content",
+        exclude: list[str] | None = None,
+        check_files: bool = True,
     ) -> None:
         self._fold = Fold.of(folds, fold)
         check_fractions(val_fraction, test_fraction)
         self._named = {split: name for split, name in (("train", train), ("val", val), ("test", test)) if name}
-        self._places = [copies.joined(root, name) for name in self._named.values() or [""]]
+        self._places = [joined(root, name) for name in self._named.values() or [""]]
         self._named = {
             split: str(copies.local_path(data_dir, name).absolute()) if is_url(name) else name
             for split, name in self._named.items()
@@ -66,20 +75,17 @@ class ImageFolder(DatasetBuilder):
             raise ValueError("with val or test, name the training folder in train too.")
         self._root, self._given_classes, self._data_dir = copies.local_path(data_dir, root), classes, data_dir
         self._fractions, self._needs = {"val": val_fraction, "test": test_fraction}, model_needs or {}
-        self._warnings: list[str] = []
+        self._split_by, self._selection = split_by, Selection(IMAGES, exclude or (), check_files)
         self._processor = image_processor or ImageProcessor()
         self._processor.suit(self._needs.get("image", {}))
 
     def prepare_data(self) -> None:
-        for place in self._places:
-            copies.fetch(self._data_dir, place)
-        problems, cache = (
-            Problems(f"the images in {self._root}"),
-            self._data_dir and Path(self._data_dir, "annotations"),
-        )
+        copies.fetch(self._data_dir, ".", *self._places)
+        self._contents = self._read_contents(is_prepared=False)
+        problems, cache = Problems(f"the images in {self._root}"), self._cache
         paths = [file.path for split in self.needed_splits for file in self._splits.get(split, [])]
-        for warning in self._warnings:
-            log.warning(warning)
+        for note in self._selection.notes:
+            log.info(note)
         passed = cache and cache / f"{full_digest([str(self._root.resolve()), paths, self._max_value])[:24]}.passed"
         if not (passed and passed.exists()):
             for number, kind, reason in image_problems(len(paths), lambda n: self._root / paths[n], self._max_value):
@@ -89,8 +95,16 @@ class ImageFolder(DatasetBuilder):
         problems.raise_if_any(cache / f"problems-{key(str(self._root)):x}.txt" if cache else None)
         if passed:
             remember(passed)
-        if self.run_type == "train":
-            warn_of_copies(self._root, {split: [file.path for file in own] for split, own in self._splits.items()})
+
+    def split_shares(self) -> Shares:
+        train, shares = self._splits.get("train", []), {}
+        trained, paths = {self._contents[file.path] for file in train}, {file.path for file in train}
+        for split in ("val", "test"):
+            files = self._splits.get(split, []) if split in self.needed_splits else []
+            repeated = [file.path for file in files if self._contents[file.path] in trained]
+            if repeated and {file.path for file in files} != paths:  # It may name the very folder of train.
+                shares[split] = overlap_share(split, len(repeated) / len(files), repeated[0])
+        return shares
 
     def load(self, split: str) -> Dataset[dict[str, Any]]:
         files, numbers = self._splits.get(split, []), {name: number for number, name in enumerate(self._classes)}
@@ -151,32 +165,30 @@ class ImageFolder(DatasetBuilder):
 
     @cached_property
     def _splits(self) -> dict[str, list[File]]:
-        splits, has_split_folders = find_splits(self._root, self._named, self._given_classes or (), self._warnings)
+        splits, has_split_folders = self._found
         held_out = {"val": self._fractions["val"]} if has_split_folders else self._fractions
         refuse_given_val(self._fold, "val" in splits)
-        splits = _hold_out(splits, {split: fraction for split, fraction in held_out.items() if split not in splits})
-        return _with_fold(splits, self._fold) if self._fold else splits
+        splits = hold_out(splits, {split: part for split, part in held_out.items() if split not in splits}, self._key)
+        return with_fold(splits, self._fold, self._key) if self._fold else splits
 
+    @cached_property
+    def _found(self) -> tuple[dict[str, list[File]], bool]:
+        return find_splits(self._root, self._named, self._given_classes or (), self._selection)
 
-def _with_fold(splits: dict[str, list[File]], fold: Fold) -> dict[str, list[File]]:
-    """Each class is spread evenly over the folds."""
-    pool = sorted([*splits.get("train", []), *splits.get("val", [])], key=lambda file: (file.label, key(file.name)))
-    in_val = fold.mask(len(pool))
-    return splits | {"train": sorted(compress(pool, ~in_val)), "val": sorted(compress(pool, in_val))}
+    def _key(self, file: File) -> str | int:
+        return self._contents[file.path] if self._split_by == "content" else key(file.name)
 
+    @cached_property
+    def _contents(self) -> dict[str, str]:
+        return self._read_contents(is_prepared=True)
 
-def _hold_out(splits: dict[str, list[File]], fractions: dict[str, float]) -> dict[str, list[File]]:
-    """Take a part of each class from the training split, by a hash of the path: the same for every seed."""
-    by_class: dict[str | None, list[File]] = {}
-    for file in sorted(splits.pop("train", []), key=lambda file: key(file.name)):
-        by_class.setdefault(file.label, []).append(file)
-    for files in by_class.values():
-        total = len(files)
-        for split, fraction in fractions.items():
-            count = held_out_count(fraction, total, len(files))
-            splits.setdefault(split, []).extend(files.pop() for _ in range(count))
-        splits.setdefault("train", []).extend(files)
-    return {split: sorted(files) for split, files in splits.items()}
+    def _read_contents(self, is_prepared: bool) -> dict[str, str]:
+        paths = sorted({file.path for files in self._found[0].values() for file in files})
+        return dict(zip(paths, content_keys(self._root, paths, self._cache, is_prepared), strict=True))
+
+    @property
+    def _cache(self) -> Path | None:
+        return Path(self._data_dir, "annotations") if self._data_dir else None
 
 
 @dataclass

@@ -13,11 +13,13 @@ from pydantic import PositiveFloat, PositiveInt
 from framework.config.run_hash import full_digest
 from framework.config.tree import as_list
 from framework.data.builder import SPLITS, Fraction
+from framework.data.patterns import taken_in
 from framework.data.remote import copies
-from framework.data.remote.servers import Remote, shown
+from framework.data.remote.servers import Remote
+from framework.data.remote.urls import identity, joined, refuse_lookalikes, shown, with_access_of
 from framework.data.shards.cache import ShardCache
 from framework.data.shards.index import Indexer
-from framework.data.shards.listing import format_of, is_compressed, list_shards
+from framework.data.shards.listing import format_of, identity_of, is_compressed, list_shards, places_of
 from framework.data.shards.order import ShardOrder
 from framework.data.shards.samples import ShardSamples
 from framework.data.shards.store import ShardStore
@@ -25,7 +27,6 @@ from framework.data.tables.named_columns import NamedColumns
 from framework.data.tables.rows import Source
 from framework.errors import DataError, SettingError, abridge
 from framework.records.fingerprint import Summed
-from framework.utils.console import log
 from framework.utils.files import is_url, write_text
 
 Names = str | list[str]
@@ -51,14 +52,12 @@ class Shards(NamedColumns):
     shard_cache_gb: PositiveFloat = 50.0
 
     def prepare_data(self) -> None:
-        for split in {split if self._names(split) else "train" for split in self.needed_splits}:
-            shards = list_shards(self.root, self._names(split), f"dataset.{split}")
-            write_text(self._listing(split), json.dumps(shards))
-        for split in ("val", "test") if self.run_type == "train" else ():
-            if self._names(split) and (both := set(self._shards(split)) & set(self._shards("train"))):
-                log.warning(
-                    f"dataset.train takes in shards of dataset.{split}: {abridge((shown(own.url) for own in both), 2)}."
-                )
+        refuse_lookalikes(place for split in SPLITS for place in self._places(split))
+        needed = {split if self._names(split) else "train" for split in self.needed_splits}
+        # Which shards are trained on depends on those that the other splits name.
+        for split in filter(self._names, SPLITS) if "train" in needed else needed:
+            found = list_shards(self._places(split), f"dataset.{split}")
+            write_text(self._listing(split), json.dumps([[n, shown(shard.url), *shard[1:]] for n, shard in found]))
         super().prepare_data()
         if self.run_type == "train":
             self._refuse_small_cache()
@@ -76,7 +75,10 @@ class Shards(NamedColumns):
 
     def _how_files_were_read(self) -> list[str]:
         counts = ", ".join(f"{name} {len(table.layout.shards):,}" for name, table in self._tables.items())
-        return [f"Shards: {counts}.", *super()._how_files_were_read()]
+        note = f"Shards: {counts}."
+        if "train" in self._tables and (count := len(self._listed("train")) - len(self._training_shards)):
+            note += f" dataset.train matches {count:,} more, which are left to dataset.val and dataset.test."
+        return [note, *super()._how_files_were_read()]
 
     def _samples(self, split: str, *arguments: Any) -> ShardSamples:
         rows = arguments[0]
@@ -87,19 +89,35 @@ class Shards(NamedColumns):
     def _names(self, split: str) -> list[str]:
         return as_list(getattr(self, split))
 
+    def _places(self, split: str) -> list[str]:
+        return places_of(self.root, self._names(split), f"dataset.{split}")
+
     def _listing(self, split: str) -> Path:
         """The preparing rank lists the shards, so that all ranks have the same, and the server is asked once."""
-        places = [copies.joined(self.root, name) for name in self._names(split)]
-        about = [place if is_url(place) else os.path.abspath(place) for place in places]
-        return self._cache.folder / f"{full_digest(about)[:24]}.shards.json"
+        places = [joined(self.root, name) for name in self._names(split)]
+        about = [identity(place) if is_url(place) else os.path.abspath(place) for place in places]
+        return self._cache.folder / f"{full_digest(about)[:24]}.listing.json"
 
-    def _shards(self, split: str) -> list[Remote]:
+    def _listed(self, split: str) -> list[Remote]:
+        """Others can read the listing, so each rank takes logins and signatures from its own config."""
         if not self._listing(split).exists():
             raise DataError(
                 f"dataset.{split} was not prepared in {self._cache.folder}. If nodes do not share env.data_dir, set "
                 "distributed.prepare_on=node."
             )
-        return [Remote(*shard) for shard in json.loads(self._listing(split).read_bytes())]
+        places, listing = self._places(split), json.loads(self._listing(split).read_bytes())
+        return [Remote(with_access_of(places[number], url), size, version) for number, url, size, version in listing]
+
+    def _shards(self, split: str) -> list[Remote]:
+        return self._training_shards if split == "train" else self._listed(split)
+
+    @cached_property
+    def _training_shards(self) -> list[Remote]:
+        listed = self._listed("train")
+        own = list(map(identity_of, listed))
+        held_out = {name: list(map(identity_of, self._listed(name))) for name in ("val", "test") if self._names(name)}
+        taken = taken_in(own, held_out)
+        return [shard for shard, name in zip(listed, own, strict=True) if name not in taken]
 
     def _source(self, split: str) -> Source:
         is_needed = split in self.needed_splits or (split == "train" and not all(map(self._names, self.needed_splits)))
@@ -110,8 +128,8 @@ class Shards(NamedColumns):
         images, audio = (
             copies.local_path(self.data_dir, self.root, own) if own else beside for own in (self.images, self.audio)
         )
-        options = self._options | {"shards": full_digest([[shown(shard.url), *shard[1:]] for shard in shards])}
-        name = abridge((shown(copies.joined(self.root, name)) for name in self._names(split)), 2)
+        options = self._options | {"shards": full_digest([[identity_of(shard), *shard[1:]] for shard in shards])}
+        name = abridge((shown(joined(self.root, name)) for name in self._names(split)), 2)
         return Source(name, indexer.rows, [], images, beside, options, audio)
 
     def _store(self, shards: list[Remote]) -> ShardStore:

@@ -1,12 +1,14 @@
 """Files of plain text, for a model that learns to go on with them."""
 
-import glob
+import os
 import re
-from collections.abc import Iterator
+import tempfile
+from array import array
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, Literal
 
 import numpy as np
 import torch
@@ -16,7 +18,11 @@ from framework.config.run_hash import full_digest
 from framework.config.tree import as_list
 from framework.data.builder import SPLITS, Fraction
 from framework.data.chat.builder import TokenBuilder
+from framework.data.checks.passages import PASSAGE, Overlap, repeated_passages
 from framework.data.checks.problems import Origin, Problems
+from framework.data.checks.shares import Shares, overlap_share
+from framework.data.datasets.text_layout import spans_of, write_by_content
+from framework.data.patterns import matching_files, taken_in
 from framework.data.processors.chat import ChatProcessor
 from framework.data.processors.text_format import TextFormat
 from framework.data.remote import copies
@@ -28,7 +34,7 @@ from framework.data.tables.rows import Layout
 from framework.data.tables.splitting import fractions_for
 from framework.errors import DataError, SettingError, abridge
 from framework.utils.console import log
-from framework.utils.files import read_json, replacing, visible_files, write_json
+from framework.utils.files import read_json, replacing, write_json
 
 Files = str | list[str]
 
@@ -46,6 +52,7 @@ class Text(TokenBuilder):
     test: Files | None = None
     column: str = "text"
     test_fraction: Fraction = 0.0
+    split_by: Literal["content", "id"] = "content"  # With `id`, the documents keep the order of their files.
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -53,22 +60,30 @@ class Text(TokenBuilder):
             raise ValueError("plain text is for a causal model. Give a seq2seq model pairs, with dataset=chat.")
 
     def prepare_data(self) -> None:
+        # Which files are trained on depends on those that the other splits name.
+        splits = SPLITS if "train" in self._homes else self._homes
+        copies.fetch(self.data_dir, self.root, *(name for split in splits for name in self._names(split)))
         for home in self._homes:
-            for name in self._names(home):
-                copies.fetch(self.data_dir, self.root, name)
-            if not (path := self._tokens_file(home)).exists():
+            if not (self._tokens_file(home).exists() and self._spans_file(home).exists()):
                 log.info(f"Tokenizing {abridge(self._files(home), 3)}")
-                self._tokenize(home, path)
+                self._tokenize(home)
 
     def load(self, split: str) -> "Windows | Openings | None":
-        if not (path := self._tokens_file(home := self._home_of(split))).exists():
-            raise DataError(f"{abridge(self._files(home), 3)} was not prepared, or has changed since. Start again.")
-        total = path.stat().st_size // 4
-        span = self._parts(total).get(split) if home == "train" else range(total)
-        if span is None or len(span) < 2:
+        if (windows := self._windows(split)) is None:
             return None
-        windows = Windows(path, span, self._length, self.processor)
         return windows.prompts if self.run_type == "predict" else windows
+
+    def split_shares(self) -> Shares:
+        if "train" not in self._homes or not (train := self._windows("train")):
+            return {}
+        shares = {}
+        for split in (split for split in self.needed_splits if split != "train"):
+            is_train = self._home_of(split) != "train" and set(self._files(split)) == set(self._files("train"))
+            if (own := self._windows(split)) and not is_train:
+                share, start = self._overlap(own, train)
+                example = f"the passage {self.processor.decode(own.tokens[start : start + PASSAGE].tolist())!r:.80}"
+                shares[split] = overlap_share(split, share, example)
+        return shares
 
     @cached_property
     def processor(self) -> ChatProcessor:
@@ -97,28 +112,45 @@ class Text(TokenBuilder):
         files: list[Path] = []
         for name in self._names(split):
             path = copies.local_path(self.data_dir, self.root, name)
-            matches = [path] if path.exists() else map(Path, sorted(glob.glob(str(path), recursive=True)))
-            found = [file for own in matches for file in (sorted(visible_files(own)) if own.is_dir() else [own])]
-            if not found:
+            if not (found := matching_files(path, sorted)):
                 raise SettingError(f"dataset.{split}", f"there is no file at {path}. Check it, and dataset.root.")
             files += found
+        if split == "train":
+            named = {name: list(map(os.path.realpath, self._files(name))) for name in SPLITS[1:] if self._names(name)}
+            taken = taken_in(list(map(os.path.realpath, files)), named)
+            files = [file for file in files if os.path.realpath(file) not in taken]
         return list(dict.fromkeys(files))
 
-    def _parts(self, total: int) -> dict[str, range]:
-        """The end of the text is held out, since neighbouring windows have much in common."""
+    def _fractions(self, home: str) -> dict[str, float]:
+        """What is held out of the files of `home`."""
         named = [split for split in SPLITS if self._names(split)]
-        parts, left = {}, 1.0
-        for name, fraction in reversed(fractions_for(named, self.val_fraction, self.test_fraction).items()):
-            parts[name] = range(int(total * (left - fraction)), int(total * left))
-            left -= fraction
-        return parts | {"train": range(int(total * left))}
+        return fractions_for(named, self.val_fraction, self.test_fraction) if home == "train" else {}
+
+    def _windows(self, split: str) -> "Windows | None":
+        if not (spans := read_json(self._spans_file(home := self._home_of(split)))):
+            raise DataError(f"{abridge(self._files(home), 3)} was not prepared, or has changed since. Start again.")
+        span = range(*spans.get(split if home == "train" else "train", (0, 0)))
+        return Windows(self._tokens_file(home), span, self._length, self.processor) if len(span) > 1 else None
+
+    def _overlap(self, held_out: "Windows", train: "Windows") -> Overlap:
+        name = full_digest([[own.path.name, own.span.start, own.span.stop] for own in (held_out, train)])[:24]
+        if not (path := train.path.with_name(f"{name}.overlap.json")).exists():
+            write_json(path, repeated_passages(held_out.tokens, train.tokens)._asdict())
+        return Overlap(**read_json(path))
 
     def _cached(self, split: str, about: Any, suffix: str) -> Path:
         name = full_digest([self.column, list(map(stamp, self._files(split))), about])[:24]
         return Path(self.data_dir) / "texts" / f"{name}{suffix}"
 
-    def _tokens_file(self, split: str) -> Path:
-        return self._cached(split, self._tokenizer_digest, ".int32")
+    def _tokens_file(self, home: str) -> Path:
+        layout = self._fractions(home) if self._is_rearranged(home) else None
+        return self._cached(home, [self._tokenizer_digest, layout], ".int32")
+
+    def _spans_file(self, home: str) -> Path:
+        return self._tokens_file(home).with_suffix(f".{full_digest(self._fractions(home))[:12]}.json")
+
+    def _is_rearranged(self, home: str) -> bool:
+        return self.split_by == "content" and any(self._fractions(home).values())
 
     @cached_property
     def _tokenizer_digest(self) -> str:
@@ -130,18 +162,33 @@ class Text(TokenBuilder):
             write_json(path, {"characters": sorted(found)})
         return list(read_json(path)["characters"])
 
-    def _tokenize(self, split: str, path: Path) -> None:
-        encoder, is_new, documents = self.processor.encoder, True, 0
+    def _tokenize(self, home: str) -> None:
+        path, stop_ids, fractions = self._tokens_file(home), self.processor.stop_ids, self._fractions(home)
         with replacing(path) as partial, partial.open("wb") as file:
-            for block in self._blocks(split):
-                if block is None:
-                    is_new = True
-                    continue
-                ids = encoder.opening(block) if is_new else encoder.backend.encode(block, add_special_tokens=False).ids
-                file.write(np.array(self.processor.stop_ids * (is_new and documents > 0) + ids, "<i4").tobytes())
-                documents, is_new = documents + is_new, False
-            if file.tell() < 8:
-                raise DataError(f"dataset.{split}: {abridge(self._files(split), 3)} has no text to learn from.")
+            if self._is_rearranged(home):
+                with tempfile.TemporaryFile(dir=path.parent) as unordered:
+                    ends = self._write_documents(home, unordered, [])
+                    spans = write_by_content(file, np.memmap(unordered, "<i4", "r"), ends, stop_ids, fractions)
+            else:
+                spans = spans_of(self._write_documents(home, file, stop_ids)[-1], fractions)
+        write_json(self._spans_file(home), spans)
+
+    def _write_documents(self, home: str, file: IO[bytes], between: list[int]) -> Sequence[int]:
+        """Return where each one ends."""
+        encoder, is_new, ends = self.processor.encoder, True, array("q")
+        for block in self._blocks(home):
+            if block is None:
+                if not is_new:
+                    ends.append(file.tell() // 4)
+                is_new = True
+                continue
+            ids = encoder.opening(block) if is_new else encoder.backend.encode(block, add_special_tokens=False).ids
+            file.write(np.array(between + ids if is_new and ends else ids, "<i4").tobytes())
+            is_new = False
+        if file.tell() < 8:
+            raise DataError(f"dataset.{home}: {abridge(self._files(home), 3)} has no text to learn from.")
+        file.flush()
+        return ends
 
     def _blocks(self, split: str) -> Iterator[str | None]:
         """Pieces of text, with None after each document."""
@@ -174,7 +221,8 @@ def _pieces(path: Path) -> Iterator[str | None]:
             end = gap.end() if len(block) == _BLOCK and (gap := _LAST_GAP.match(text)) else len(text)
             yield text[:end]
             rest = text[end:]
-    yield from [rest] * bool(rest)
+    if rest:
+        yield rest
     yield None
 
 
@@ -201,6 +249,10 @@ class Windows(Dataset[dict[str, Any]]):
     @property
     def prompts(self) -> "Openings":
         return Openings(self)
+
+    @property
+    def tokens(self) -> Any:
+        return self._tokens[self.span.start : self.span.stop]
 
     @cached_property
     def _tokens(self) -> Any:

@@ -1,28 +1,31 @@
-"""Local copies of a dataset's remote files. Its reader then knows nothing of URLs."""
+"""Local copies of a dataset's remote files. Its reader then knows nothing of URLs.
 
+A copy lies at `copies-of-urls/PROTOCOL/HOST/PATH`. Where the URL has a user or a query, their hash is added to HOST.
+"""
+
+import filecmp
+import glob
 import json
 import posixpath
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from urllib.parse import quote, unquote
 
 from framework.config.run_hash import full_digest
-from framework.data.remote.servers import NotFound, Remote, download, is_web, list_files, shown
+from framework.data.remote.listing import describe, list_files
+from framework.data.remote.servers import NotFound, Remote, at_once, download
+from framework.data.remote.urls import identity, is_web, joined, refuse_lookalikes, shown, with_access_of
 from framework.utils.console import log
-from framework.utils.files import is_url, replacing, write_text
+from framework.utils.files import is_url, naming_full_disk, replacing, visible_files
 
 _FOLDER = "copies-of-urls"
-_THREADS = 8
+# The folder of a server's copies -> a URL on that server. A login or a signature may be kept only in memory.
+_servers: dict[Path, str] = {}
 
 
-def joined(root: str, name: str = "") -> str:
-    """A URL, or a path."""
-    root, name = (str(text).removeprefix("file://") for text in (root, name))
-    if is_url(name):
-        return name
-    if is_url(root) and not name.startswith(("/", "~")):
-        return f"{root.rstrip('/')}/{name.removeprefix('./')}" if name not in ("", ".") else root
-    return str(Path(root).expanduser() / Path(name).expanduser())
+class _Unchanged(Exception):
+    pass
 
 
 def local_path(data_dir: str | None, root: str, name: str = "") -> Path:
@@ -30,50 +33,106 @@ def local_path(data_dir: str | None, root: str, name: str = "") -> Path:
         return Path(place)
     if data_dir is None:
         raise ValueError(f"{shown(place)} needs a data_dir for its copy.")
-    protocol, _, rest = shown(place).partition("://")
-    rest = unquote(rest) if is_web(place) else rest
-    return Path(data_dir, _FOLDER, protocol, posixpath.normpath(f"/{rest}").lstrip("/"))
+    bare, *choice = identity(place)
+    protocol, _, rest = bare.partition("://")
+    host, _, below = posixpath.normpath("/" + (unquote(rest) if is_web(place) else rest)).lstrip("/").partition("/")
+    server = Path(data_dir, _FOLDER, protocol, f"{host}-{full_digest(choice)[:16]}" if any(choice) else host)
+    _servers[server] = with_access_of(place, f"{protocol}://{'/' if rest.startswith('/') else ''}{host}/")
+    return server / below
 
 
-def fetch(data_dir: str | None, root: str, name: str = "") -> None:
-    """Bring the copy of a file, a folder or a pattern up to date. A path needs none."""
-    if not is_url(url := joined(root, name)) or data_dir is None:
+def fetch(data_dir: str | None, root: str, *names: str) -> None:
+    """Bring the copies of files, folders or patterns up to date: of `root` itself, if there are no `names`."""
+    urls = [place for name in names or [""] if is_url(place := joined(root, name))]
+    if data_dir is None:
         return
-    record = Path(data_dir, _FOLDER, f".{full_digest(shown(url))[:24]}.json")
-    before = json.loads(record.read_bytes()) if record.exists() else {}
-    remotes = {shown(remote.url): remote for remote in list_files(url)}
-    now = {name: [remote.size, remote.version] for name, remote in remotes.items()}
-    stale = [name for name in now if before.get(name) != now[name] or not local_path(data_dir, name).exists()]
-    if stale:
-        log.info(f"Copying {len(stale):,} file{'s' * (len(stale) > 1)} of {shown(url)} to {record.parent}")
-    pool = ThreadPoolExecutor(_THREADS)
-    try:
-        list(pool.map(lambda name: _copy(remotes[name], local_path(data_dir, name)), stale))
-    finally:
-        pool.shutdown(cancel_futures=True)
-    for name in before.keys() - now.keys():
-        local_path(data_dir, name).unlink(missing_ok=True)
-    write_text(record, json.dumps(now))
+    refuse_lookalikes(urls)
+    for url in dict.fromkeys(urls):
+        remotes = {local_path(data_dir, remote.url): remote for remote in list_files(url)}
+        for path in set(_present(local_path(data_dir, url))) - remotes.keys():
+            path.unlink()
+        _update(remotes, shown(url))
 
 
 def fetch_named(folder: Path, name: str) -> bool:
     """A file that a table names, if `folder` is a copy. Return whether it is here now."""
-    if _FOLDER not in folder.parts or name.startswith("/"):
+    if not (found := _source_of(folder, name)) or not (remote := describe([found[1]])[0]):
         return False
-    protocol, host, *parts = folder.parts[folder.parts.index(_FOLDER) + 1 :]
-    below = posixpath.normpath("/".join(["", *parts, name]))[1:]  # No name can lead to another host.
-    start = f"{protocol}://{host}/"
     try:
-        _copy(
-            Remote(start + (quote(below) if is_web(start) else below), None, ""),
-            Path(*folder.parts[: len(folder.parts) - len(parts)], below),
-        )
+        _copy(found[0], remote)
     except NotFound:
         return False
     folder.mkdir(parents=True, exist_ok=True)
     return (folder / name).exists()
 
 
-def _copy(remote: Remote, path: Path) -> None:
-    with replacing(path) as partial, partial.open("wb") as file:
-        download(remote, file)
+def refresh_named(folder: Path, names: Sequence[str]) -> None:
+    """Bring the files that a table names up to date, if `folder` is a copy."""
+    if not _server_of(folder):
+        return
+    sources = dict(filter(None, (_source_of(folder, name) for name in names)))
+    remotes = dict(zip(sources, describe(list(sources.values())), strict=True))
+    for path, remote in remotes.items():
+        if remote is None:
+            path.unlink(missing_ok=True)
+    _update({path: remote for path, remote in remotes.items() if remote}, "those that the table names")
+
+
+def _server_of(path: Path) -> Path | None:
+    return next((folder for folder in (path, *path.parents) if folder in _servers), None)
+
+
+def _source_of(folder: Path, name: str) -> tuple[Path, str] | None:
+    """The copy and the URL of a file that is named from `folder`."""
+    if not (server := _server_of(folder)) or name.startswith("/"):
+        return None
+    # No name can lead to another host.
+    below = posixpath.normpath("/".join(["", *folder.relative_to(server).parts, name]))[1:]
+    return server / below, joined(_servers[server], quote(below) if is_web(_servers[server]) else below)
+
+
+def _present(path: Path) -> list[Path]:
+    """What a reader would find at the copy of a folder or a pattern."""
+    server = _server_of(path)
+    assert server is not None
+    if path.exists():
+        return visible_files(path)
+    matches = glob.glob(str(path.relative_to(server)), root_dir=server, recursive=True)
+    return [file for name in matches for file in visible_files(server / name) or [server / name] if file.is_file()]
+
+
+def _update(remotes: dict[Path, Remote], name: str) -> None:
+    if stale := [path for path, remote in remotes.items() if not _is_current(path, remote)]:
+        files = "1 file" if len(stale) == 1 else f"{len(stale):,} files"
+        log.info(f"Copying {files} of {name} to {_server_of(stale[0])}")
+        at_once(lambda path: _copy(path, remotes[path]), stale)
+
+
+def _is_current(path: Path, remote: Remote) -> bool:
+    """Without a version, an edit may keep the size, so only the content tells."""
+    with suppress(FileNotFoundError):
+        return bool(remote.version) and _record_of(path).read_text() == _version(path, remote)
+    return False
+
+
+def _copy(path: Path, remote: Remote) -> None:
+    with suppress(_Unchanged), replacing(path) as partial:
+        with partial.open("wb") as file:
+            download(remote, file)
+        if path.exists() and filecmp.cmp(path, partial, shallow=False):
+            raise _Unchanged  # The copy keeps its date, and so what was prepared from it stays valid.
+    with naming_full_disk(record := _record_of(path)):
+        record.parent.mkdir(parents=True, exist_ok=True)
+        record.write_text(_version(path, remote))  # Half of one matches nothing, and only costs a download.
+
+
+def _record_of(path: Path) -> Path:
+    server = _server_of(path)
+    assert server is not None
+    name = full_digest(path.relative_to(server.parents[1]).parts)
+    return server.parents[1] / ".versions" / name[:2] / name[2:24]
+
+
+def _version(path: Path, remote: Remote) -> str:
+    about = path.stat()
+    return json.dumps([remote.size, remote.version, about.st_size, about.st_mtime_ns])

@@ -1,53 +1,58 @@
 """Asking a server, again if it fails, and naming it if it goes on failing."""
 
-import shutil
+import hashlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any, NamedTuple, TypeVar
 
-from framework.errors import ConfigError, DataError
+from framework.data.remote.urls import is_web, shown
+from framework.errors import ConfigError, DataError, full_disk
 from framework.utils.imports import optional, require
+from framework.utils.secrets import redact
 
-T = TypeVar("T")
+S, T = TypeVar("S"), TypeVar("T")
 
 PAUSES = (0.5, 2.0, 6.0)  # Seconds before each further try.
 TIMEOUT = 30  # Seconds without a byte.
+_REQUESTS_AT_ONCE = 16
 _LIBRARIES = {"http": "aiohttp", "https": "aiohttp", "s3": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "abfs": "adlfs"}
-_VERSION_KEYS = ("ETag", "etag", "md5Hash", "blob_id", "Last-Modified", "LastModified", "mtime", "created")
+_VERSION_KEYS = (
+    *("ETag", "etag", "md5Hash", "Content-MD5", "Digest", "blob_id"),
+    *("Last-Modified", "LastModified", "mtime", "created"),
+)
 
 
 class Remote(NamedTuple):
     url: str
     size: int | None
-    version: str  # It changes with the content, where the server says so.
+    version: str  # It changes with the content. It is empty where the server gives none.
+
+    @classmethod
+    def of(cls, url: str, about: dict[str, Any]) -> "Remote":
+        """From what fsspec tells of a file."""
+        return cls(url, about.get("size"), str(next((about[key] for key in _VERSION_KEYS if about.get(key)), "")))
 
 
 class NotFound(DataError):
     pass
 
 
-def shown(url: str) -> str:
-    """Without a password or a signature."""
-    protocol, _, rest = url.partition("://")
-    host, slash, path = (rest.partition("?")[0] if is_web(url) else rest).partition("/")
-    return f"{protocol}://{host.rpartition('@')[2]}{slash}{path}" if rest else url
-
-
 def asking(url: str, ask: Callable[[Any, str], T]) -> T:
     """`ask` gets the file system, and the path in it."""
-    system, path = _system_of(url)
+    system, path = system_of(url)
     for pause in (*PAUSES, None):
         try:
             return ask(system, path)
         except Exception as error:  # Each file system has errors of its own.
+            if full_disk(error):
+                raise
             cause = error.__cause__ or error
-            if isinstance(error, FileNotFoundError) and (
-                not is_web(url) or getattr(cause, "status", 404 * (cause is error)) == 404
-            ):
+            if _is_missing(url, error):
                 raise NotFound(f"{shown(url)} does not exist. Check the URL.") from None
             if pause is None:
                 reason = f"HTTP {cause.status}" if hasattr(cause, "status") else f"{type(cause).__name__}: {cause}"
-                reason = reason.replace(url, shown(url))
+                reason = redact(reason.replace(url, shown(url)))
                 raise DataError(
                     f"{shown(url)} cannot be read, after {len(PAUSES) + 1} tries ({reason:.200}).\n"
                     "Check the server and your credentials. The same command goes on from the last checkpoint."
@@ -56,55 +61,39 @@ def asking(url: str, ask: Callable[[Any, str], T]) -> T:
     raise AssertionError
 
 
-def list_files(url: str) -> list[Remote]:
-    """The file itself, all files below a folder, or those that match a pattern."""
-
-    def find(system: Any, path: str) -> dict[str, Any]:
-        system.invalidate_cache()
-        if any(mark in (path.partition("?")[0] if is_web(url) else path) for mark in "*?["):
-            return dict(system.glob(path, detail=True))
-        about = system.info(path)
-        is_page = is_web(url) and about.get("mimetype") == "text/html"
-        return dict(system.find(path, detail=True)) if about["type"] == "directory" or is_page else {"": about}
-
-    system, _ = _system_of(url)
-    found = sorted(item for item in asking(url, find).items() if item[1]["type"] != "directory")
-    if not found:
-        raise NotFound(f"There is no file at {shown(url)}. Check the URL.")
-    return [Remote(_url_beside(url, name, system), about.get("size"), _version(about)) for name, about in found]
+def at_once(request: Callable[[S], T], items: Iterable[S]) -> list[T]:
+    """Several requests wait for the server together. After a failure, no further one starts."""
+    pool = ThreadPoolExecutor(_REQUESTS_AT_ONCE)
+    try:
+        return list(pool.map(request, items))
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def download(remote: Remote, file: IO[bytes]) -> None:
     def copy(system: Any, path: str) -> None:
         file.seek(0)
         file.truncate()
-        with system.open(path, "rb", **({"block_size": 0} if is_web(remote.url) else {})) as source:
-            shutil.copyfileobj(source, file, 2**22)
-        if remote.size is not None and file.tell() != remote.size:
-            raise OSError(f"it gave {file.tell():,} of {remote.size:,} bytes")
+        file.writelines(_blocks(remote, system, path))
         file.flush()
 
     asking(remote.url, copy)
 
 
-def _url_beside(url: str, name: str, system: Any) -> str:
-    """The path of some file systems has no host."""
-    if not name or "://" in name:
-        return name or url
-    path = system._strip_protocol(url).rstrip("/")
-    start = url.rstrip("/").removesuffix(path)
-    return str(start + name if start != url.rstrip("/") else system.unstrip_protocol(name))
+def with_version(remote: Remote) -> Remote:
+    """Where the server gives none, the file is read, and its hash serves."""
+
+    def hashed(system: Any, path: str) -> str:
+        digest = hashlib.sha256()
+        for block in _blocks(remote, system, path):
+            digest.update(block)
+        return digest.hexdigest()
+
+    return remote if remote.version else remote._replace(version=asking(remote.url, hashed))
 
 
-def _version(about: dict[str, Any]) -> str:
-    return str(next((about[key] for key in _VERSION_KEYS if about.get(key)), ""))
-
-
-def is_web(url: str) -> bool:
-    return url.startswith(("http://", "https://"))
-
-
-def _system_of(url: str) -> tuple[Any, str]:
+def system_of(url: str) -> tuple[Any, str]:
+    """fsspec's file system for a URL, and the path in it."""
     if library := _LIBRARIES.get(url.partition("://")[0]):
         require(library)
     options: dict[str, Any] = {}
@@ -114,5 +103,22 @@ def _system_of(url: str) -> tuple[Any, str]:
     try:
         system, path = optional("fsspec").core.url_to_fs(url, **options)
     except (ImportError, ValueError) as error:
-        raise ConfigError(f"{shown(url)} cannot be opened: {error}.") from None
+        raise ConfigError(f"{shown(url)} cannot be opened: {redact(str(error))}.") from None
     return system, path
+
+
+def _blocks(remote: Remote, system: Any, path: str) -> Iterator[bytes]:
+    size = 0
+    with system.open(path, "rb", **({"block_size": 0} if is_web(remote.url) else {})) as source:
+        while block := source.read(2**22):
+            size += len(block)
+            yield block
+    if remote.size not in (None, size):
+        raise OSError(f"it gave {size:,} of {remote.size:,} bytes")
+
+
+def _is_missing(url: str, error: Exception) -> bool:
+    """On the web, fsspec raises FileNotFoundError for any failure, with the real one as its cause."""
+    if not isinstance(error, FileNotFoundError):
+        return False
+    return not is_web(url) or error.__cause__ is None or getattr(error.__cause__, "status", None) == 404

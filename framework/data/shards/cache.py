@@ -13,9 +13,9 @@ from typing import IO
 from filelock import FileLock
 
 from framework.config.run_hash import full_digest
-from framework.data.remote.servers import Remote, download, shown
-from framework.data.shards.listing import is_compressed
-from framework.utils.files import is_url
+from framework.data.remote.servers import Remote, download
+from framework.data.shards.listing import identity_of, is_compressed
+from framework.utils.files import is_url, naming_full_disk, replacing
 
 _ABANDONED_AFTER = 600  # Seconds.
 _CHECKS = 64  # Times that a process looks at the folder's size while it writes as much as the limit.
@@ -36,13 +36,13 @@ class ShardCache:
             return _used(path)
         self._folder.mkdir(parents=True, exist_ok=True)
         with FileLock(self._folder / f".{path.name[:2]}.lock"):
-            if not path.exists():
-                self._evict(shard.size or 0)
-                with tempfile.NamedTemporaryFile(dir=self._folder, prefix=f"{path.name}.partial") as partial:
-                    self._fill(shard, partial)
-                    os.chmod(partial.name, self._folder.stat().st_mode & 0o666)
-                    os.link(partial.name, path)
-            file = _used(path)
+            if path.exists():
+                return _used(path)
+            self._evict(shard.size or 0)
+            with replacing(path) as partial:
+                with partial.open("wb") as target:
+                    self._fill(shard, target)
+                file = partial.open("rb")  # Before it has its name, under which another rank may evict it.
         self._evict()
         return file
 
@@ -54,12 +54,11 @@ class ShardCache:
         return None
 
     def keep(self, shard: Remote, offset: int, content: bytes) -> None:
-        self._folder.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(self._path(shard, "parts"), os.O_WRONLY | os.O_CREAT, 0o666)
-        try:
-            os.pwrite(descriptor, content, offset)
-        finally:
-            os.close(descriptor)
+        with naming_full_disk(path := self._path(shard, "parts")):
+            self._folder.mkdir(parents=True, exist_ok=True)
+            with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
+                file.seek(offset)
+                file.write(content)
         self._unchecked += len(content)
         if self._unchecked > self._limit / _CHECKS:
             self._evict()
@@ -76,7 +75,7 @@ class ShardCache:
         file.flush()
 
     def _path(self, shard: Remote, kind: str) -> Path:
-        return self._folder / f"{full_digest([shown(shard.url), *shard[1:]])[:24]}.{kind}"
+        return self._folder / f"{full_digest([identity_of(shard), *shard[1:]])[:24]}.{kind}"
 
     def _evict(self, needed: int = 0) -> None:
         self._unchecked, files = 0, []

@@ -9,17 +9,19 @@ from typing import Any
 
 from framework.data.checks.images import image_problem
 from framework.data.checks.problems import PLACES_A_PART, Kind, Origin, Problems
-from framework.data.remote.servers import Remote, shown
+from framework.data.remote.servers import Remote
+from framework.data.remote.urls import shown
 from framework.data.shards.cache import ShardCache
 from framework.data.shards.listing import format_of
-from framework.data.shards.records import BAD_SHARD, line_records, parquet_records, tar_records
+from framework.data.shards.records import BAD_SHARD, line_records, parquet_records
 from framework.data.shards.store import ShardStore
+from framework.data.shards.tars import tar_records
 from framework.data.tables.checks import sound_problem
 from framework.data.tables.columns import Columns
 from framework.data.tables.lines import LongLine
 from framework.data.tables.records import READ_ERRORS, reason_of, with_class_names
 from framework.data.tables.rows import Layout, Records, Row, Stored
-from framework.errors import abridge
+from framework.errors import WriteError, abridge
 from framework.utils.console import log
 
 SEVERAL_FILES = Kind(
@@ -49,10 +51,11 @@ class Indexer:
                 with self.cache.whole(shard) as file:
                     size = fstat(file.fileno()).st_size
                     for place, record in self._records_of(file, number, origin, problems):
-                        if not (number or rows):
-                            self._refuse_several_images(record, origin.at(place), problems)
+                        self._refuse_several_images(record, origin.at(place), problems)
                         rows, checksum = rows + 1, zlib.crc32(ascii(record).encode(), checksum)
                         yield number * PLACES_A_PART + place, record
+            except WriteError:
+                raise
             except (*READ_ERRORS, LongLine) as error:
                 problems.add(BAD_SHARD, origin.at(rows + 1 if rows else None), reason_of(error))
             layout.shards.append([rows, size, checksum])
@@ -68,7 +71,9 @@ class Indexer:
 
     def _refuse_several_images(self, record: dict[str, Any], place: str, problems: Problems) -> None:
         files = [name for name, cell in record.items() if isinstance(cell, Stored)]
-        if len(files) > 1 and not self.columns.find(record).keys() & {"image", "audio"} and self.inputs != ["text"]:
+        if len(files) < 2 or "image" in record or "audio" in record or self.inputs == ["text"]:
+            return
+        if not self.columns.find(record).keys() & {"image", "audio"}:
             problems.add(SEVERAL_FILES, place, f"it has {abridge(files, 4)}")
 
     def _checked(self, row: Row, record: Any) -> Row:

@@ -4,20 +4,18 @@ import os
 import zlib
 from collections import OrderedDict
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 
-from framework.data.remote.servers import Remote, asking, shown
+from framework.data.remote.servers import Remote, asking, at_once
+from framework.data.remote.urls import shown
 from framework.data.shards.cache import ShardCache
 from framework.data.shards.listing import format_of, is_compressed
 from framework.data.tables.records import READ_ERRORS, reason_of
 from framework.data.tables.rows import Stored
-from framework.errors import DataError
+from framework.errors import DataError, WriteError
 from framework.utils.files import is_url
-
-_REQUESTS_AT_ONCE = 16
 
 
 class ShardStore:
@@ -41,11 +39,7 @@ class ShardStore:
     def prefetch(self, places: Sequence[Stored]) -> None:
         """A micro-batch's requests wait for the server together."""
         remote = [place for place in places if self._by_range[place.shard]]
-        pool = ThreadPoolExecutor(_REQUESTS_AT_ONCE)
-        try:
-            self._fetched = dict(zip(remote, pool.map(self._range, remote), strict=True))
-        finally:
-            pool.shutdown(cancel_futures=True)
+        self._fetched = dict(zip(remote, at_once(self._range, remote), strict=True))
 
     def read(self, place: Stored) -> bytes:
         if self._by_range[place.shard]:
@@ -53,6 +47,8 @@ class ShardStore:
         shard = self._shards[place.shard]
         try:
             content = self._cell(place) if self._formats[place.shard] == "parquet" else self._member(place)
+        except WriteError:
+            raise
         except (*READ_ERRORS, IndexError) as error:
             raise DataError(f"{shown(shard.url)} cannot be read: {reason_of(error)}. Copy it again.") from None
         if zlib.crc32(content) != place.checksum:

@@ -1,0 +1,78 @@
+"""The parts of a URL: those that say which file it is, and those that only give access to it."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from urllib.parse import unquote
+
+from framework.errors import DataError
+from framework.utils.files import is_url
+
+_LOGIN = re.compile(r"(?<=://)([^/?]*)@")
+# S3, CloudFront and Google sign with these, and so do plain tokens.
+_SIGNING = re.compile(
+    r"x-(amz|goog)-.*|.*(signature|token|secret|password|api_?key|accesskeyid)|googleaccessid|key-pair-id|policy|expires"
+    r"|sig"
+)
+_AZURE_SIGNING = re.compile(r"s(e|t|p|v|r|s|rt|pr|ip|i|dd)|sk(oid|tid|t|e|s|v)")  # Beside `sig` only.
+
+
+def is_web(url: str) -> bool:
+    return url.startswith(("http://", "https://"))
+
+
+def split_query(url: str) -> tuple[str, str]:
+    """The query keeps its question mark. Outside the web, a question mark is part of a pattern."""
+    start, mark, query = url.partition("?") if is_web(url) else (url, "", "")
+    return start, mark + query
+
+
+def shown(url: str) -> str:
+    """For messages: without a login or a query."""
+    return _LOGIN.sub("", split_query(url)[0])
+
+
+def identity(url: str) -> list[str]:
+    """All that can change the content: the place, the user and the query. Renewing a signature leaves it the same."""
+    login = found[1] if (found := _LOGIN.search(url)) else ""
+    is_token = is_web(url) and ":" not in login
+    pairs = [pair for pair in split_query(url)[1][1:].split("&") if pair]
+    names = [unquote(pair.partition("=")[0]).lower() for pair in pairs]
+    query = "&".join(
+        pair
+        for pair, name in zip(pairs, names, strict=True)
+        if not _SIGNING.fullmatch(name) and not ("sig" in names and _AZURE_SIGNING.fullmatch(name))
+    )
+    return [shown(url), "" if is_token else login.partition(":")[0], query]
+
+
+def with_access_of(model: str, bare: str) -> str:
+    """Undo `shown`: give `bare` the login and the query of `model`, a URL on the same server."""
+    if found := _LOGIN.search(model):
+        start = model[: found.start()]
+        bare = start + found[0] + bare.removeprefix(start)
+    return bare + split_query(model)[1]
+
+
+def joined(root: str, name: str = "") -> str:
+    """A URL, or a path. The query of `root` goes along, unless `name` has its own."""
+    root, name = (str(text).removeprefix("file://") for text in (root, name))
+    if is_url(name):
+        return name
+    if not is_url(root) or name.startswith(("/", "~")):
+        return str(Path(name).expanduser() if is_url(root) else Path(root).expanduser() / Path(name).expanduser())
+    if name in ("", "."):
+        return root
+    start, query = split_query(root)
+    return f"{start.rstrip('/')}/{name.removeprefix('./')}{'' if '?' in name else query}"
+
+
+def refuse_lookalikes(places: Iterable[str]) -> None:
+    """A token may also choose the file, and then two splits would share one copy."""
+    seen: dict[tuple[str, ...], str] = {}
+    for url in filter(is_url, places):
+        if seen.setdefault(tuple(identity(url)), url) != url:
+            raise DataError(
+                f"Two of the dataset's URLs of {shown(url)} differ only in a password, token or signature, so they may "
+                "be one file or two.\nFor one file, give the same URL twice. For two, download them and name the paths."
+            )
