@@ -83,3 +83,10 @@ def test_the_codecs_of_telephones_are_read(codec):
         expected = file.read(file.frames, "float32")
     assert np.array_equal(heard(content), expected)
     assert np.array_equal(heard(content, max_seconds=1, start=lambda _: 100), expected[100 : RATE + 100])
+
+
+def test_a_wav_whose_header_was_not_finished_is_not_cut():
+    first, whole = encoded(hiss(1), "WAV"), encoded(hiss(3), "WAV")
+    assert seconds_of(first + tag(2**17)) == seconds_of(first + bytes(2**17)) == 1
+    with pytest.raises(ValueError, match="after the end that its header states"):
+        seconds_of(first + whole[len(first) :])

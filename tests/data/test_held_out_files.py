@@ -1,11 +1,13 @@
 """Nothing that is held out of a folder or a text was trained on, and the user's own overlap is measured."""
 
 import random
+import re
 import shutil
 import string
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
 import framework
 from tests.support import runs
@@ -41,8 +43,6 @@ def test_renaming_images_moves_none_to_another_split():
 
 
 def test_images_that_differ_only_in_their_middle_are_no_copies():
-    from PIL import Image
-
     for number in range(20):
         (path := Path("root", "ab"[number % 2], f"{number}.bmp")).parent.mkdir(parents=True, exist_ok=True)
         (image := Image.new("RGB", (80, 80), "white")).putpixel((40, 40), (number, 0, 0))
@@ -125,3 +125,60 @@ def test_passages_that_are_trained_on_are_measured_or_refused():
         text(train="twice.txt").split_shares()
     Path("toy.txt").write_text("one two three\n" * 200)
     assert text(train="toy.txt").split_shares() == {"val": {}}
+
+
+def test_a_picture_that_was_saved_in_two_formats_stays_in_one_split():
+    for path in list(write_photos(Path("root"), each=20).rglob("*.png")):
+        Image.open(path).save(path.with_suffix(".jpg"))
+    splits = [{item["id"].partition(".")[0] for item in items} for items in contents(folder()).values()]
+    assert list(map(len, splits)) == [32, 4, 4]
+
+
+def test_a_folder_for_train_leaves_out_the_folder_of_val_inside_it():
+    for path in list(write_photos(Path("root"), each=4).rglob("0.png")):
+        Path("root/held", path.parent.name).mkdir(parents=True)
+        path.rename(Path("root/held", path.parent.name, path.name))
+    builder = folder(train=".", val="held", test_fraction=0)
+    assert builder.info()["classes"] == ["blue", "red"]
+    assert (len(builder.load("train")), len(builder.load("val")), builder.split_shares()) == (6, 2, {})
+
+
+@pytest.mark.parametrize("name", ["download", "photo.jpg?w=200", "photo.jpg.1", "scan.jp2"])
+def test_images_with_other_endings_are_not_dropped(name):
+    write_photos(Path("root"), each=3)
+    Path("root/red/0.txt").write_text("a note")
+    folder()
+    Image.new("RGB", (8, 8)).save(f"root/red/{name}", "JPEG2000" if name.endswith("jp2") else "JPEG")
+    with pytest.raises(framework.ConfigError, match=re.escape(f"root/red/{name}")):
+        folder()
+
+
+def test_a_class_whose_link_leads_nowhere_is_not_dropped():
+    write_photos(Path("root"), each=3)
+    Path("root/green").symlink_to("unmounted/green")
+    with pytest.raises(framework.DataError, match=r"root/green is a link to unmounted/green"):
+        folder()
+    folder(exclude=["green"])
+
+
+def test_the_further_pages_of_a_tiff_are_not_dropped():
+    write_photos(Path("root"), each=3)
+    page = Image.new("L", (8, 8), 200)
+    page.save("root/red/with a thumbnail.tif", save_all=True, append_images=[page.resize((2, 2))])
+    folder()
+    page.save("root/red/stack.tif", save_all=True, append_images=[page, page])
+    with pytest.raises(framework.DataError, match=r"stack\.tif.*3 pages"):
+        folder()
+
+
+def test_a_task_that_trains_on_what_another_holds_out_is_measured_or_refused():
+    def shares(**arguments):
+        tasks = {"a": folder(), "b": folder(**arguments)}
+        (mixture := framework.data.Mixture(tasks)).prepare_data()
+        return mixture.split_shares()
+
+    write_photos(Path("root"), each=20)
+    assert not any(shares().values())
+    assert shares(test_fraction=0.05)["test"] == {"overlap_share/a": 0.5}
+    with pytest.raises(framework.ConfigError, match=r"dataset\.datasets\.a: .*'b' trains on 100%"):
+        shares(val_fraction=0, test_fraction=0)

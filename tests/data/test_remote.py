@@ -226,3 +226,41 @@ def test_repeating_a_killed_download_clears_away_its_remains(server, start):
     server.pause = 0
     assert words(framework.data.Annotations, train=url) == {"train": ["row"]}
     assert not list(Path("cache").rglob("*.partial"))
+
+
+def test_two_downloads_of_one_name_do_not_share_a_file(server):
+    (train, first), (test, second) = (server.offer(f"get.csv?split={own}", own.encode()) for own in ("train", "test"))
+    file = framework.download(train, "data", first)
+    with pytest.raises(framework.DataError, match="a folder of its own"):
+        framework.download(test, "data", second)
+    assert (file.read_text(), framework.download(test, "data/test", second).read_text()) == ("train", "test")
+
+
+@both_readers
+def test_a_link_that_redirects_follows_its_new_target(web, kind):
+    def redirect(request):
+        if request.path != "/latest.jsonl":
+            return None
+        request.send_response(302)
+        request.send_header("Location", f"/{word}.jsonl")
+        request.end_headers()
+        return b""
+
+    web.answer = redirect
+    for word in ("old", "new"):  # Of one size and one date, as the files of a release are.
+        publish(f"{word}.jsonl", lines(word))
+        os.utime(f"www/{word}.jsonl", (1e9, 1e9))
+        assert words(kind, train=f"{web.url}/latest.jsonl") == {"train": [word]}
+
+
+def test_a_url_without_an_ending_is_read(web):
+    web.answer = lambda _: b"text,label\nrow 1,a\nrow 2,b\n"
+    assert words(framework.data.Annotations, train=f"{web.url}/d/42/export?format=csv") == {"train": ["row"]}
+
+
+def test_a_file_and_a_folder_of_one_name_on_the_web_have_a_copy_each(web):
+    web.answer = lambda request: lines(request.path.rpartition("/")[2])
+    url = f"{web.url}/rows.jsonl"
+    assert words(framework.data.Annotations, train=url) == {"train": ["rows.jsonl"]}
+    assert words(framework.data.Annotations, train=f"{url}/v2.jsonl") == {"train": ["v2.jsonl"]}
+    assert words(framework.data.Annotations, train=url) == {"train": ["rows.jsonl"]}
