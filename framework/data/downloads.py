@@ -15,12 +15,14 @@ import requests
 from filelock import FileLock
 
 from framework.data.download_progress import DownloadProgress
-from framework.data.remote.urls import shown
+from framework.data.remote.urls import identity, shown
 from framework.errors import DataError
 from framework.utils.files import scratch_beside, write_text
 
 RETRIES = 2
 TIMEOUT = 30  # Seconds without a byte.
+
+_given: dict[Path, tuple[list[str], str]] = {}  # The files that this process has been given, with source and checksum.
 
 
 def download(url: str, folder: str | os.PathLike[str], checksum: str, *, extract: bool = False) -> Path:
@@ -29,6 +31,7 @@ def download(url: str, folder: str | os.PathLike[str], checksum: str, *, extract
     `checksum` is "sha256:..." or "md5:...". A file that the user has put in place is checked and used.
     """
     file = Path(folder) / Path(unquote(urlsplit(url).path)).name
+    _refuse_taken(file, url, checksum)
     unpacked = file.with_name(file.name.removesuffix(file.suffix).removesuffix(".tar"))
     result = unpacked if extract else file
     # Written last: whatever lies there without it may be half of a download or of an archive.
@@ -40,16 +43,23 @@ def download(url: str, folder: str | os.PathLike[str], checksum: str, *, extract
     def is_done() -> bool:
         return result.exists() and marker.exists() and marker.read_text() == stamp()
 
-    if is_done():  # Without the lock, which a read-only data folder would not allow.
-        return result
-    file.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(file.with_name(f".{file.name}.lock")):
-        if not is_done():
-            _fetch(url, file, checksum)
-            if extract:
-                _unpack(file, unpacked, marker)
-            write_text(marker, stamp())
+    if not is_done():  # First without the lock, which a read-only data folder would not allow.
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(file.with_name(f".{file.name}.lock")):
+            if not is_done():
+                _fetch(url, file, checksum)
+                if extract:
+                    _unpack(file, unpacked, marker)
+                write_text(marker, stamp())
+    _given[file.absolute()] = identity(url), checksum
     return result
+
+
+def _refuse_taken(file: Path, url: str, checksum: str) -> None:
+    """A second source of the same name would replace a file that the program still means to read."""
+    source, known = _given.get(file.absolute(), (None, checksum))
+    if known != checksum and source != identity(url) and file.exists():
+        raise DataError(f"{shown(url)} would replace {file}, which came from another URL. Give it a folder of its own.")
 
 
 def _fetch(url: str, file: Path, checksum: str) -> None:

@@ -122,7 +122,7 @@ def test_mistakes_in_a_mixture(experiment, override, words):
         framework.train(experiment, [override])
 
 
-def test_a_task_that_trains_on_anothers_held_out_images_is_named(caplog):
+def test_a_task_that_trains_on_anothers_held_out_images_is_refused():
     rows, columns = write_shop("shop", 40), {"image": "photo", "label": "category"}
     write_csv("shop/again.csv", [row | {"photo": f"photos/{row['photo']}"} for row in rows])
 
@@ -130,9 +130,9 @@ def test_a_task_that_trains_on_anothers_held_out_images_is_named(caplog):
         places = {"a": ("items.csv", "photos"), "b": (second, images)}
         options = {"root": "shop", "columns": columns, "data_dir": "data"}
         tasks = {name: framework.data.Annotations(train=a, images=b, **options) for name, (a, b) in places.items()}
-        framework.data.Mixture(tasks).prepare_data()
+        (mixture := framework.data.Mixture(tasks)).prepare_data()
+        return mixture.split_shares()
 
-    prepare("items.csv", "photos")
-    assert "trains on" not in caplog.text
-    prepare("again.csv", ".")
-    assert "of the 8 images that 'a' holds out" in caplog.text
+    assert not any(prepare("items.csv", "photos").values())
+    with pytest.raises(framework.ConfigError, match=r"dataset\.datasets\.a: .*'b' trains on"):
+        prepare("again.csv", ".")

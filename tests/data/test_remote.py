@@ -30,6 +30,10 @@ class _Handler(http.server.SimpleHTTPRequestHandler):
         self.server.requests.append((self.command, self.path))
         if (own := self.server.answer(self)) is None:
             return super().do_HEAD() if self.command == "HEAD" else super().do_GET()
+        if isinstance(own, str):
+            self.send_response(302)
+            self.send_header("Location", own)
+            return self.end_headers()
         status, content = (own, b"") if isinstance(own, int) else (200, own)
         self.send_response(status)
         self.send_header("Content-Length", str(len(content)))
@@ -50,7 +54,7 @@ class _Server(http.server.ThreadingHTTPServer):
 
 @pytest.fixture
 def web(tmp_path, monkeypatch):
-    """Serves the folder `www`. Its `answer(request)` may give bytes, which have no version, or a status instead."""
+    """Serves the folder `www`. Its `answer(request)` may give unversioned bytes, a status or a redirect instead."""
     monkeypatch.setattr(servers, "PAUSES", (0, 0, 0))
     with _Server(("127.0.0.1", 0), functools.partial(_Handler, directory=tmp_path / "www")) as server:
         server.answer, server.requests, server.url = lambda _: None, [], f"http://127.0.0.1:{server.server_port}"
@@ -238,15 +242,7 @@ def test_two_downloads_of_one_name_do_not_share_a_file(server):
 
 @both_readers
 def test_a_link_that_redirects_follows_its_new_target(web, kind):
-    def redirect(request):
-        if request.path != "/latest.jsonl":
-            return None
-        request.send_response(302)
-        request.send_header("Location", f"/{word}.jsonl")
-        request.end_headers()
-        return b""
-
-    web.answer = redirect
+    web.answer = lambda request: f"/{word}.jsonl" if request.path == "/latest.jsonl" else None
     for word in ("old", "new"):  # Of one size and one date, as the files of a release are.
         publish(f"{word}.jsonl", lines(word))
         os.utime(f"www/{word}.jsonl", (1e9, 1e9))
@@ -264,3 +260,5 @@ def test_a_file_and_a_folder_of_one_name_on_the_web_have_a_copy_each(web):
     assert words(framework.data.Annotations, train=url) == {"train": ["rows.jsonl"]}
     assert words(framework.data.Annotations, train=f"{url}/v2.jsonl") == {"train": ["v2.jsonl"]}
     assert words(framework.data.Annotations, train=url) == {"train": ["rows.jsonl"]}
+    with pytest.raises(framework.DataError, match="is a file, and also the folder of another"):
+        prepared(framework.data.Text, train=url, val=f"{url}/v2.jsonl")

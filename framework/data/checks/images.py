@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
+from PIL import Image, ImageSequence
 
 from framework.data.checks.problems import Kind
 from framework.data.processors.image_io import UNREADABLE, is_deep, open_image, reason_of
@@ -61,9 +62,20 @@ def _header(source: Source, number: int) -> tuple[str, str | None]:
     found = None
     try:
         with open_image(found := source(number)) as image:
+            if (pages := _pages(image)) > 1:
+                return "", f"it is a TIFF of {pages} pages, of which one would be read. Save each alone, or as RGB"
             return image.mode, None
     except UNREADABLE as error:
         return "", reason_of(error, found)
+
+
+def _pages(image: Image.Image) -> int:
+    """Those of a TIFF's full size, as in a microscope's stack. Smaller ones are previews."""
+    if image.format != "TIFF":
+        return 1
+    sizes = [page.size for page in ImageSequence.Iterator(image)]
+    image.seek(0)
+    return sizes.count(sizes[0])
 
 
 def _extremes(source: Source, number: int) -> tuple[float, float]:

@@ -102,8 +102,9 @@ class AudioFolder(NamedColumns):
             found, has_folders = find_splits(self._root, self._named, self.classes or (), self._selection)  # type: ignore[arg-type]
             return [(file.path, file.label, split if has_folders else None) for split in found for file in found[split]]
         files: list[tuple[str, str | None, str | None]] = []
+        places = [self._root / folder for folder in self._named.values()]
         for split, folder in self._named.items() or [(None, "")]:
-            for parts in self._selection.files_in(self._root / folder, f"dataset.{split or 'root'}"):
+            for parts in self._selection.files_in(self._root / folder, f"dataset.{split or 'root'}", places):
                 named = (SPLIT_NAMES[part.lower()] for part in parts[:-1] if part.lower() in SPLIT_NAMES)
                 files.append((str(Path(folder, *parts)), None, split or next(named, None)))
         return files

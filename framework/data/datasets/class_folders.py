@@ -4,7 +4,7 @@ import os
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -18,6 +18,9 @@ from framework.utils.files import walk
 Parts = tuple[str, ...]
 
 _TO_CONVERT = {".heic", ".heif", ".jxl", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".dcm", ".svg", ".psd"}
+_TO_CONVERT |= {".orf", ".rw2", ".pef", ".jp2", ".j2k", ".tga", ".pbm", ".pnm", ".exr", ".hdr", ".nii"}
+_IMAGE_START = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP", re.DOTALL)
+_OPENED = 1000  # Of the files with other endings, to see whether they are samples all the same.
 _MASKS = re.compile(r"mask|(?<!un)label|annotation|segmentation|ground.?truth", re.IGNORECASE)
 _UNLABELLED = ("unknown", "unlabeled", "unlabelled", "images")  # torchvision's reader insists on a folder.
 
@@ -27,10 +30,23 @@ class Media(NamedTuple):
     suffixes: Collection[str]
     to_convert: Collection[str]
     remedy: str
+    is_start: Callable[[bytes], object]  # Of such a file.
 
 
-IMAGES = Media("images", image_io.SUFFIXES, _TO_CONVERT, "Convert HEIC, raw and other such images to JPEG or PNG.")
-SOUNDS = Media("sounds", audio_io.SUFFIXES, audio_io.TO_CONVERT, "Convert M4A and other such sounds to FLAC or WAV.")
+IMAGES = Media(
+    "images",
+    image_io.SUFFIXES,
+    _TO_CONVERT,
+    "Convert HEIC, raw and other such images to JPEG or PNG.",
+    _IMAGE_START.match,
+)
+SOUNDS = Media(
+    "sounds",
+    audio_io.SUFFIXES,
+    audio_io.TO_CONVERT,
+    "Convert M4A and other such sounds to FLAC or WAV.",
+    audio_io.is_sound,
+)
 
 
 class File(NamedTuple):
@@ -48,40 +64,54 @@ class Selection:
     check: bool = True
     notes: list[str] = field(default_factory=list)
 
-    def files_in(self, folder: Path, key: str) -> list[Parts]:
+    def files_in(self, folder: Path, key: str, other_splits: Collection[Path] = ()) -> list[Parts]:
+        """The folders of `other_splits` that lie inside it are left out."""
         if not folder.is_dir():
             remedy = "Unpack it." if folder.is_file() else "Name one with a subfolder for each class."
             raise DataError(f"{key}: {folder.resolve()} is not a folder. {remedy}")
         paths, others = [], []
-        for path in sorted(self._paths(folder)):
+        for path in sorted(self._paths(folder, other_splits)):
             (paths if _suffix(path) in self.media.suffixes else others).append(path)
         if not paths:
             has = f"only {self._kinds(others)}" if others else f"of {abridge(sorted(self.media.suffixes))}."
             raise DataError(f"{key}: {folder.resolve()} holds no {self.media.name}, {has}")
-        # A camera writes a raw file beside each JPEG, and converting leaves the originals too.
-        stems = {os.path.splitext(os.path.join(*path))[0] for path in paths}
-        lost = [
-            path
-            for path in others
-            if _suffix(path) in (*self.media.to_convert, ".icloud")
-            and os.path.splitext(os.path.join(*path))[0] not in stems
-        ]
-        if lost and self.check:
-            raise SettingError(
-                key,
-                f"{folder.joinpath(*lost[0])} is among {self.media.name} that cannot be read: {self._kinds(lost)}\n"
-                f"To train without them, set 'dataset.exclude=[*{_suffix(lost[0])}]'.",
-            )
+        if self.check:
+            # A camera writes a raw file beside each JPEG, and converting leaves the originals too.
+            stems = set(map(_stem, paths))
+            self._refuse_lost(folder, key, [path for path in others if _stem(path) not in stems])
         if others:
             kinds = self._kinds(others)
             self.notes.append(f"{folder}: left out files that are not {self.media.name} of a known kind: {kinds}")
         return paths
 
-    def _paths(self, root: Path) -> Iterator[Parts]:
-        patterns = [pattern.lower().strip("/") for pattern in self.exclude]
+    def _refuse_lost(self, folder: Path, key: str, others: list[Parts]) -> None:
+        if lost := [path for path in others if _suffix(path) in (*self.media.to_convert, ".icloud")]:
+            raise SettingError(
+                key,
+                f"{folder.joinpath(*lost[0])} is among {self.media.name} that cannot be read: {self._kinds(lost)}\n"
+                f"To train without them, set 'dataset.exclude=[*{_suffix(lost[0])}]'.",
+            )
+        for file in (folder.joinpath(*path) for path in others[:: len(others) // _OPENED + 1]):
+            if file.is_symlink() and not file.exists():
+                raise DataError(
+                    f"{key}: {file} is a link to {file.readlink()}, which is missing. Restore that, or name the link "
+                    "in dataset.exclude."
+                )
+            if self.media.is_start(_start_of(file)):
+                raise SettingError(
+                    key,
+                    f"{file} is one of the {self.media.name}, but lacks the ending of one. Rename such files, or name "
+                    "them in dataset.exclude.",
+                )
+
+    def _paths(self, root: Path, other_splits: Collection[Path]) -> Iterator[Parts]:
+        patterns, top = [pattern.lower().strip("/") for pattern in self.exclude], root.resolve()
+        inner = [own.relative_to(top).parts for own in map(Path.resolve, other_splits) if top in own.parents]
         try:
             for folder, names in walk(root):
                 parts = folder.relative_to(root).parts
+                if any(parts[: len(own)] == own for own in inner):
+                    continue
                 for path in ((*parts, name) for name in names):
                     if not any(fnmatchcase(part.lower(), pattern) for pattern in patterns for part in path):
                         yield path
@@ -104,9 +134,8 @@ def find_splits(
     """Each split's files, and whether splits have folders. `named` gives those, where the config does."""
     if named:
         folders = {split: Path(name).expanduser().parts for split, name in named.items()}
-        found = {
-            split: selection.files_in(root.joinpath(*folder), f"dataset.{split}") for split, folder in folders.items()
-        }
+        places = {split: root.joinpath(*folder) for split, folder in folders.items()}
+        found = {split: selection.files_in(own, f"dataset.{split}", places.values()) for split, own in places.items()}
         has_folders = folders != {"train": ()}
     else:
         wrapper, paths = _unwrapped(selection.files_in(root, "dataset.root"), classes, SPLIT_NAMES)
@@ -127,6 +156,17 @@ def find_splits(
 
 def _suffix(path: Parts) -> str:
     return os.path.splitext(path[-1])[1].lower()
+
+
+def _stem(path: Parts) -> str:
+    return os.path.splitext(os.path.join(*path))[0]
+
+
+def _start_of(file: Path) -> bytes:
+    if not file.is_file() or not os.access(file, os.R_OK):
+        return b""
+    with file.open("rb") as opened:
+        return opened.read(12)
 
 
 def _unwrapped(paths: list[Parts], classes: Collection[str], kept: Collection[str] = ()) -> tuple[Parts, list[Parts]]:

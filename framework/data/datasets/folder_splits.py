@@ -1,5 +1,6 @@
 """Holding out a part of each class of a folder. Files with the same key stay in one split."""
 
+import os
 from collections.abc import Callable, Iterable, Mapping
 from itertools import chain, compress
 from typing import Any
@@ -33,6 +34,23 @@ def with_fold(splits: Splits, fold: Fold, key: Key) -> Splits:
     in_val = fold.mask(len(groups))
     train, val = (sorted(chain.from_iterable(compress(groups, mask))) for mask in (~in_val, in_val))
     return splits | {"train": train, "val": val}
+
+
+def with_namesakes(keys: Mapping[str, str]) -> dict[str, str]:
+    """From each path's key. Converting `a.png` leaves `a.jpg` beside it, so those get one key, as do their copies."""
+    lower: dict[str, str] = {}  # A key -> a smaller one of its group.
+
+    def least(key: str) -> str:
+        while key in lower:
+            key = lower[key]
+        return key
+
+    first: dict[str, str] = {}
+    for path, key in keys.items():
+        low, high = sorted((least(key), least(first.setdefault(os.path.splitext(path)[0], key))))
+        if low != high:
+            lower[high] = low
+    return {path: least(key) for path, key in keys.items()}
 
 
 def _by_class(files: Iterable[File], key: Key) -> dict[str, list[list[File]]]:

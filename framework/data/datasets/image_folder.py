@@ -1,5 +1,6 @@
 """A folder of class subfolders."""
 
+import os
 from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -16,7 +17,7 @@ from framework.data.checks.images import BAD_IMAGE, image_problems
 from framework.data.checks.problems import Problems
 from framework.data.checks.shares import Shares, overlap_share
 from framework.data.datasets.class_folders import IMAGES, File, Selection, find_splits
-from framework.data.datasets.folder_splits import hold_out, with_fold
+from framework.data.datasets.folder_splits import hold_out, with_fold, with_namesakes
 from framework.data.folds import Fold, FoldCount, FoldNumber, check_fold_arguments, refuse_given_val
 from framework.data.processors.image import ImageProcessor
 from framework.data.processors.image_io import SUFFIXES
@@ -135,6 +136,10 @@ class ImageFolder(DatasetBuilder):
     def data_files(self) -> list[Any]:
         return [Folder(self._root / name, SUFFIXES) for name in self._named.values() or ["."]]
 
+    def image_files(self, split: str) -> set[str]:
+        root = os.path.realpath(self._root)
+        return {os.path.normpath(os.path.join(root, file.path)) for file in self._splits.get(split, [])}
+
     @property
     def _max_value(self) -> float | None:
         return getattr(self._processor, "max_value", None)
@@ -176,7 +181,11 @@ class ImageFolder(DatasetBuilder):
         return find_splits(self._root, self._named, self._given_classes or (), self._selection)
 
     def _key(self, file: File) -> str | int:
-        return self._contents[file.path] if self._split_by == "content" else key(file.name)
+        return self._groups[file.path] if self._split_by == "content" else key(file.name)
+
+    @cached_property
+    def _groups(self) -> dict[str, str]:
+        return with_namesakes(self._contents)
 
     @cached_property
     def _contents(self) -> dict[str, str]:

@@ -1,18 +1,19 @@
 """Several datasets as one, with each batch from a single task."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import product
 from typing import Any
 
 from pydantic import PositiveFloat
 from torch.utils.data import Dataset
 
 from framework.data.builder import DatasetBuilder, declared_files
+from framework.data.checks.shares import MOST_OVERLAP
 from framework.data.loading.mixture_sampler import Sampling
 from framework.data.loading.streams import is_stream
 from framework.data.loading.tasks import Tasks
 from framework.errors import ConfigError, SettingError
-from framework.utils.console import log
 
 _ONE_FOR_ALL = ("words", "vocab_size", "pad_id")  # The tasks share a text encoder.
 
@@ -41,8 +42,6 @@ class Mixture(DatasetBuilder):
         for member in self._members.values():
             member.needed_splits, member.run_type = self.needed_splits, self.run_type
             member.prepare_data()
-        if self.run_type == "train":
-            self._warn_of_leaks()
 
     def load(self, split: str) -> Dataset[dict[str, Any]]:
         self._get_ready()
@@ -73,6 +72,9 @@ class Mixture(DatasetBuilder):
                 raise SettingError(key, error.message) from None
             for split, own in found.items():
                 shares.setdefault(split, {}).update({f"{name}/{task}": share for name, share in own.items()})
+        for split, task, share in self._shares_of_other_tasks() if self.run_type == "train" else ():
+            own, name = shares.setdefault(split, {}), f"overlap_share/{task}"
+            own[name] = max(share, own.get(name, 0))
         return shares
 
     def _how_files_were_read(self) -> list[str]:
@@ -95,18 +97,25 @@ class Mixture(DatasetBuilder):
         shared = {name: value for name, value in alike.items() if len(values[name]) == len(tasks) or name != "classes"}
         return shared | {"tasks": tasks}
 
-    def _warn_of_leaks(self) -> None:
-        """Each task holds out images by itself."""
-        tables: dict[str, Any] = {name: item for name, item in self._members.items() if hasattr(item, "image_files")}
-        trained = {name: table.image_files("train") for name, table in tables.items()}
-        for name, table in tables.items():
-            held_out = table.image_files("val") | table.image_files("test")
-            for other in tables:
-                if other != name and (shared := held_out & trained[other]):
-                    log.warning(
-                        f"The task '{other}' trains on {len(shared)} of the {len(held_out)} images that '{name}' holds "
-                        "out, which flatters its scores. Give both the same splits, in a split column or in files."
-                    )
+    def _shares_of_other_tasks(self) -> Iterator[tuple[str, str, float]]:
+        """Each task holds out images by itself, so another may train on them. Too large a share is refused."""
+        tasks: dict[str, Any] = {name: item for name, item in self._members.items() if hasattr(item, "image_files")}
+        trained = {name: member.image_files("train") for name, member in tasks.items()}
+        for (task, member), split in product(tasks.items(), ("val", "test")):
+            held_out = member.image_files(split) if split in self.needed_splits else set()
+            # The task itself answers for those that it trains on.
+            by_task = {other: (held_out - trained[task]) & files for other, files in trained.items()}
+            if not (shared := set().union(*by_task.values())):
+                continue
+            share, other = len(shared) / len(held_out), max(by_task, key=lambda name: len(by_task[name]))
+            if share > MOST_OVERLAP and getattr(member, "check_overlap", True):
+                raise SettingError(
+                    f"dataset.datasets.{task}",
+                    f"another task such as '{other}' trains on {share:.0%} of the images of its {split} split, as on "
+                    f"{min(by_task[other])}.\nGive the tasks the same splits, in files or a split column. If new data "
+                    "will have such known images too, set this task's check_overlap=false.",
+                )
+            yield split, task, share
 
     def _get_ready(self) -> None:
         """Those that make a vocabulary from their texts get one from the texts of all."""

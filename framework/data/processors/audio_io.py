@@ -16,7 +16,9 @@ from framework.errors import DataError
 from framework.utils.imports import optional
 
 SUFFIXES = frozenset({".aif", ".aiff", ".flac", ".mp3", ".oga", ".ogg", ".opus", ".wav"})
-TO_CONVERT = frozenset({".aac", ".amr", ".m4a", ".mp4", ".webm", ".wma"})
+TO_CONVERT = frozenset(
+    {".3gp", ".aac", ".aifc", ".amr", ".ape", ".au", ".caf", ".m4a", ".mp4", ".sph", ".w64", ".webm", ".wma", ".wv"}
+)
 
 _CUT = "it is cut short"
 _SIZES = re.compile(r"(?:data|SSND) : (\d+) \(should be (\d+)\)")
@@ -24,6 +26,9 @@ _UNKNOWN_SIZE = 2**31 - 2**17  # A program that writes to a pipe claims about th
 _UNKNOWN_FRAMES = 2**36  # More than the header of a FLAC can state.
 _STARTS = {b"fLaC": b"fLaC\0\0\0\x22", b"OggS": b"OggS\0\2" + bytes(8)}  # Of a stream, by its format's mark.
 _FIRST_PAGE = 28  # Bytes that any stream has at least.
+_CHUNK_OR_TAG = re.compile(rb"\0?([\w ]{4}|ID3|TAG)")
+_NO_SILENCE = re.compile(rb"[^\0]")
+_NEGLIGIBLE = 2**12  # Bytes after the sound.
 
 Sound = Path | bytes
 
@@ -36,7 +41,7 @@ def read_audio(
         with _opened(source) as file:
             frames = min(file.frames, max(1, round(max_seconds * file.samplerate)))
             if frames == file.frames:
-                _refuse_joined(source)
+                _refuse_unread_end(source)
             wave = _read(file, start(file.frames - frames) if frames < file.frames else 0, frames)
             own_rate = file.samplerate
         if not np.isfinite(wave).all():
@@ -55,7 +60,7 @@ def resampled(wave: Any, rate: int, wanted: int) -> NDArray[np.float32]:
 def seconds_of(source: Sound) -> float:
     """Raises ValueError, with the reason, for a file that is empty, cut or no sound."""
     with _opened(source) as file:
-        _refuse_joined(source)
+        _refuse_unread_end(source)
         return float(file.frames / file.samplerate)
 
 
@@ -86,7 +91,7 @@ def _opened(source: Sound) -> Iterator[Any]:
     except OSError as error:
         raise ValueError(error.strerror or str(error)) from None
     except library.SoundFileError as error:
-        _refuse_joined(source)
+        _refuse_unread_end(source)
         is_mp4 = start[4:8] == b"ftyp"
         known = "it is damaged or cut short" if is_sound(start) else "its format is unknown"
         raise ValueError("it is M4A or a video, which must be converted to FLAC or WAV" if is_mp4 else known) from error
@@ -108,7 +113,7 @@ def _refuse_cut(file: Any, source: Sound) -> None:
     """libsndfile reads what there is, and notes the rest only in its log."""
     sizes, log = _SIZES.search(file.extra_info), file.extra_info
     if (sizes and int(sizes[2]) + 1 < int(sizes[1]) < _UNKNOWN_SIZE) or "Junk after the last page" in log:
-        _refuse_joined(source)
+        _refuse_unread_end(source)
         raise ValueError(_CUT)
     if not file.frames:
         raise ValueError("it holds no sound")
@@ -120,13 +125,28 @@ def _refuse_cut(file: Any, source: Sound) -> None:
             raise ValueError(_CUT)
 
 
-def _refuse_joined(source: Sound) -> None:
-    """Of files that were joined end to end, libsndfile reads the first. This may read the whole file."""
+def _refuse_unread_end(source: Sound) -> None:
+    """libsndfile reads the first of files that were joined, or what a header states. This may read the whole file."""
     with _mapped(source) as content:
         if content[:4] in (b"RIFF", b"FORM"):
             end = 8 + int.from_bytes(content[4:8], "little" if content[:4] == b"RIFF" else "big")
             is_joined = content[:4] in content[end : end + 5]
         else:
             is_joined = content[:4] in _STARTS and content.find(_STARTS[content[:4]], _FIRST_PAGE) >= 0
-    if is_joined:
-        raise ValueError("it is several files joined end to end. Convert it to one, as with sox or ffmpeg")
+        if is_joined:
+            raise ValueError("it is several files joined end to end. Convert it to one, as with sox or ffmpeg")
+        if content[:4] == b"RIFF" and _goes_on(content):
+            raise ValueError("it goes on after the end that its header states. Convert it with sox --ignore-length")
+
+
+def _goes_on(wav: mp3.Content) -> bool:
+    """A recorder that is switched off leaves the size that it last wrote into the header."""
+    start = 12
+    while _CHUNK_OR_TAG.match(wav, start):
+        size = int.from_bytes(wav[start + 4 : start + 8], "little")
+        if wav[start : start + 4] == b"data":
+            end = start + 8 + size
+            has_rest = size and len(wav) - end > _NEGLIGIBLE
+            return bool(has_rest and not _CHUNK_OR_TAG.match(wav, end) and _NO_SILENCE.search(wav, end))
+        start += 8 + size + size % 2
+    return False

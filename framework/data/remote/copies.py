@@ -6,9 +6,13 @@ A copy lies at `copies-of-urls/PROTOCOL/HOST/PATH`. Where the URL has a user or 
 import filecmp
 import glob
 import json
+import os
 import posixpath
+import re
+import shutil
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 from urllib.parse import quote, unquote
 
@@ -16,10 +20,12 @@ from framework.config.run_hash import full_digest
 from framework.data.remote.listing import describe, list_files
 from framework.data.remote.servers import NotFound, Remote, at_once, download
 from framework.data.remote.urls import identity, is_web, joined, refuse_lookalikes, shown, with_access_of
+from framework.errors import DataError
 from framework.utils.console import log
 from framework.utils.files import is_url, naming_full_disk, replacing, visible_files
 
 _FOLDER = "copies-of-urls"
+_FORMAT = re.compile(r"(?:^|&)(?:format|output)=(csv|tsv|jsonl?|parquet|xlsx|txt)(?:&|$)")  # As in a sheet's export.
 # The folder of a server's copies -> a URL on that server. A login or a signature may be kept only in memory.
 _servers: dict[Path, str] = {}
 
@@ -38,6 +44,8 @@ def local_path(data_dir: str | None, root: str, name: str = "") -> Path:
     host, _, below = posixpath.normpath("/" + (unquote(rest) if is_web(place) else rest)).lstrip("/").partition("/")
     server = Path(data_dir, _FOLDER, protocol, f"{host}-{full_digest(choice)[:16]}" if any(choice) else host)
     _servers[server] = with_access_of(place, f"{protocol}://{'/' if rest.startswith('/') else ''}{host}/")
+    if below and not posixpath.splitext(below)[1] and (kind := _FORMAT.search(choice[1])):
+        below += f".{kind[1]}"
     return server / below
 
 
@@ -47,11 +55,19 @@ def fetch(data_dir: str | None, root: str, *names: str) -> None:
     if data_dir is None:
         return
     refuse_lookalikes(urls)
+    fetched: dict[Path, Remote] = {}
     for url in dict.fromkeys(urls):
         remotes = {local_path(data_dir, remote.url): remote for remote in list_files(url)}
         for path in set(_present(local_path(data_dir, url))) - remotes.keys():
             path.unlink()
         _update(remotes, shown(url))
+        fetched |= remotes
+    for path, remote in fetched.items():
+        if not path.is_file():
+            raise DataError(
+                f"{shown(remote.url)} is a file, and also the folder of another, or lies in such a one. Download "
+                "them, and name their paths."
+            )
 
 
 def fetch_named(folder: Path, name: str) -> bool:
@@ -95,7 +111,7 @@ def _present(path: Path) -> list[Path]:
     """What a reader would find at the copy of a folder or a pattern."""
     server = _server_of(path)
     assert server is not None
-    if path.exists():
+    if os.path.exists(path):
         return visible_files(path)
     matches = glob.glob(str(path.relative_to(server)), root_dir=server, recursive=True)
     return [file for name in matches for file in visible_files(server / name) or [server / name] if file.is_file()]
@@ -105,14 +121,24 @@ def _update(remotes: dict[Path, Remote], name: str) -> None:
     if stale := [path for path, remote in remotes.items() if not _is_current(path, remote)]:
         files = "1 file" if len(stale) == 1 else f"{len(stale):,} files"
         log.info(f"Copying {files} of {name} to {_server_of(stale[0])}")
+        for path in stale:
+            _clear_the_way(path)
         at_once(lambda path: _copy(path, remotes[path]), stale)
 
 
 def _is_current(path: Path, remote: Remote) -> bool:
     """Without a version, an edit may keep the size, so only the content tells."""
-    with suppress(FileNotFoundError):
+    with suppress(FileNotFoundError, NotADirectoryError):
         return bool(remote.version) and _record_of(path).read_text() == _version(path, remote)
     return False
+
+
+def _clear_the_way(path: Path) -> None:
+    """What was a file on the server may now be a folder, or the reverse."""
+    if path.is_dir():
+        shutil.rmtree(path)
+    for folder in filter(Path.is_file, takewhile(lambda own: own not in _servers, path.parents)):
+        folder.unlink()
 
 
 def _copy(path: Path, remote: Remote) -> None:

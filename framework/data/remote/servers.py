@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any, NamedTuple, TypeVar
+from urllib.parse import unquote, urlsplit
 
 from framework.data.remote.urls import is_web, shown
 from framework.errors import ConfigError, DataError, full_disk
@@ -30,8 +31,12 @@ class Remote(NamedTuple):
 
     @classmethod
     def of(cls, url: str, about: dict[str, Any]) -> "Remote":
-        """From what fsspec tells of a file."""
-        return cls(url, about.get("size"), str(next((about[key] for key in _VERSION_KEYS if about.get(key)), "")))
+        """From what fsspec tells of a file. A link such as `latest` may move to another of the same size and date."""
+        version = str(next((about[key] for key in _VERSION_KEYS if about.get(key)), ""))
+        asked, given = (unquote(urlsplit(own).path) for own in (url, about.get("url", url)))
+        if version and given != asked:
+            version += f" {hashlib.sha256(given.encode()).hexdigest()[:16]}"
+        return cls(url, about.get("size"), version)
 
 
 class NotFound(DataError):
