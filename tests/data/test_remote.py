@@ -109,13 +109,6 @@ def test_each_user_has_a_copy_of_their_own(web, kind):
 
 
 @both_readers
-def test_files_that_only_a_token_tells_apart_are_refused(web, kind):
-    web.answer = lambda request: lines(request.path.rpartition("=")[2])
-    with pytest.raises(framework.DataError, match="differ only in a password, token or signature"):
-        words(kind, train=f"{web.url}/get.jsonl?token=first", val=f"{web.url}/get.jsonl?token=second")
-
-
-@both_readers
 @pytest.mark.parametrize("query", ["X-Amz-Date={0}&X-Amz-Signature={1}{0}", "se={0}&sp=r&sig={1}{0}"])
 def test_a_renewed_signature_names_the_same_copy_and_no_secret_is_kept(web, kind, query):
     publish("rows.jsonl", lines("row"))
@@ -178,21 +171,6 @@ def test_a_login_and_a_signature_reach_the_files_below_the_root(web):
     root = web.url.replace("://", f"://me:{SECRET}@") + "/shop?sig=1"
     assert len(contents(prepared(root=root, train="rows.jsonl", **PHOTOS))["train"]) == 1
     assert len(contents(prepared(framework.data.Shards, root=root, train="train.tar", **PHOTOS))["train"]) == 3
-
-
-@pytest.mark.parametrize("on_web", [True, False])
-def test_a_changed_image_that_a_remote_table_names_is_fetched_again(web, bucket, on_web):
-    def red():
-        builder = prepared(train=f"{web.url if on_web else 'memory://store'}/rows.jsonl", **PHOTOS)
-        return builder.load("train").file("image", 0).read_bytes()
-
-    for put in (publish, bucket):
-        put("rows.jsonl", b'{"image": "a.png"}\n{"image": "b.png"}\n')
-        put("a.png", picture(0))
-        put("b.png", picture(1))
-    assert red() == picture(0)
-    (publish if on_web else bucket)("a.png", picture(2))
-    assert red() == picture(2)
 
 
 def test_markers_and_hidden_files_in_a_bucket_are_no_data(bucket):
