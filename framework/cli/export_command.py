@@ -17,13 +17,14 @@ def run(options: argparse.Namespace) -> None:
         from framework.inference.export.hugging_face import save_for_hugging_face
         from framework.inference.model import load_model
 
-    if options.task and options.format not in FILES:
-        raise ConfigError("--task is for --format onnx or torch.")
     model = load_model(options.run, trust=options.trust, user_dir=options.user_dir, base=options.base)
     with filling(folder) as partial:
         if options.format in FILES:
-            gap = save_graph(model, options.format, options.task, partial)
+            gap, from_raw = save_graph(model, options.format, options.task, partial)
             print(f"At batch sizes 1, 2 and 7, its outputs differ from the model's by {gap:.1e} of their size.")
+            if from_raw:
+                print("From raw input, its example.py answers as predict does.")
         else:
-            save_for_hugging_face(model, options.format, partial)
+            entry = save_for_hugging_face(model, options.format, options.task, partial)
+            print(f"From raw input, {entry} answers as predict does. Its example.py shows the call.")
     print(f"Wrote {folder}")

@@ -208,7 +208,7 @@ def test_weights_that_would_mean_something_else_are_refused(models):
 
 
 @pytest.mark.parametrize("settings", ["{num_beams:2,no_repeat_ngram_size:1}", "{do_sample:true,temperature:0.5}"])
-def test_an_export_writes_as_the_run_did(models, settings, caplog):
+def test_an_export_writes_as_the_run_did(models, settings):
     import transformers
 
     write_chats("rows.jsonl", conversations(4))
@@ -218,5 +218,4 @@ def test_an_export_writes_as_the_run_did(models, settings, caplog):
         assert getattr(theirs, name) == ours._generation[name]
     assert theirs.eos_token_id == [1, 3]
     assert not ours.module.network.use_kernels
-    exported("peft")
-    assert "Give generate() eos_token_id=[1, 3]" in caplog.text
+    assert transformers.GenerationConfig.from_pretrained(exported("peft")).to_diff_dict() == theirs.to_diff_dict()

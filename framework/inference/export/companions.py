@@ -26,7 +26,8 @@ def write_companions(
     lengths: Mapping[str, str],
     outputs: list[str],
     folder: Path,
-) -> None:
+) -> set[str]:
+    """Return the inputs that the example makes from raw ones."""
     info, processors = info_of(model.info, task), model._processors_of(task)
     settings = {name: _settings(processor, folder) for name, processor in processors.items()}
     shapes = {name: _described(value, lengths.get(name)) for name, value in inputs.items()}
@@ -35,18 +36,24 @@ def write_companions(
         write_json(folder / "classes.json", names)
     np.savez(folder / "example_inputs.npz", **{name: value[:1].numpy() for name, value in inputs.items()})  # type: ignore[arg-type]
     made = {name for name, own in settings.items() if _example_makes(name, own, processors[name])}
-    template = Environment(
+    made = made if made == settings.keys() and ("row" not in made or len(made) == 1) else set()
+    values = {
+        "file": file,
+        "made": made,
+        "has_tokenizer": (folder / "tokenizer.json").exists(),
+        "has_names": bool(names) and outputs == ["scores"],
+        "kind": "real" if info.get("real_targets") else "several" if info.get("multi_label") else "one",
+    }
+    write_text(folder / "example.py", rendered("example.py.template", values))
+    return made
+
+
+def rendered(template: str, values: Mapping[str, Any]) -> str:
+    """A script. No value may hold a user's text, which stays in the JSON files."""
+    scripts = Environment(
         loader=PackageLoader(__package__, "."), undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
-    ).get_template("example.py.template")
-    # It holds none of the user's text: that stays in the JSON files.
-    example = template.render(
-        file=file,
-        made=made if made == settings.keys() and ("row" not in made or len(made) == 1) else set(),
-        has_tokenizer=(folder / "tokenizer.json").exists(),
-        has_names=bool(names) and outputs == ["scores"],
-        kind="real" if info.get("real_targets") else "several" if info.get("multi_label") else "one",
     )
-    write_text(folder / "example.py", example + "\n")
+    return scripts.get_template(template).render(values).rstrip() + "\n"
 
 
 def _described(example: Tensor, length: str | None) -> dict[str, Any]:
@@ -62,14 +69,14 @@ def _example_makes(name: str, settings: Mapping[str, Any], processor: Any) -> bo
 
 def _settings(processor: Any, folder: Path) -> dict[str, Any]:
     if type(processor) is ImageProcessor:
-        return _image_settings(processor)
+        return image_settings(processor)
     if type(processor) is TextProcessor:
         return _text_settings(processor, folder)
     own: dict[str, Any] = plain(processor.export_arguments()) if hasattr(processor, "export_arguments") else {}
     return own | ({"clip": CLIP} if type(processor) is TableProcessor else {})
 
 
-def _image_settings(processor: ImageProcessor) -> dict[str, Any]:
+def image_settings(processor: ImageProcessor) -> dict[str, Any]:
     """In Pillow's terms where they can say it, and otherwise as steps of torchvision's transforms.v2."""
     saved = processor.export_arguments()
     common = {"mean": saved["mean"], "std": saved["std"], "grey": processor.shape[0] == 1}

@@ -21,6 +21,10 @@ _LARGEST_INPUT = 2**28  # Elements.
 
 
 def example_batch(model: TrainedModel, task: str | None, samples: int, length: int) -> dict[Any, Any]:
+    return model._batch(example_samples(model, task, samples, length), task)
+
+
+def example_samples(model: TrainedModel, task: str | None, samples: int, length: int) -> list[dict[str, Any]]:
     """The first sample has `length` words, regions or tenths of a second. The others have fewer, and get padded."""
     draw, info = np.random.default_rng([samples, length]), info_of(model.info, task)
     lengths = [length, *draw.integers(1, length + 1, samples - 1).tolist()]
@@ -37,7 +41,11 @@ def example_batch(model: TrainedModel, task: str | None, samples: int, length: i
         own = {name: _input(name, processor, info, draw, length) for name, processor in processors.items()}
         return own or {name: _tensor(draw, **about) for name, about in model._tensor_inputs.items()}
 
-    return model._batch([sample(length) for length in lengths], task)
+    return [sample(length) for length in lengths]
+
+
+def example_image() -> Image.Image:
+    return _image(np.random.default_rng(0))
 
 
 def _input(name: str, processor: Any, info: Mapping[str, Any], draw: np.random.Generator, length: int) -> Any:

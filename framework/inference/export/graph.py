@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from framework.errors import ConfigError, abridge
 from framework.inference.export.companions import write_companions
 from framework.inference.export.examples import example_batch
+from framework.inference.export.script_check import check_script
 from framework.inference.model import TrainedModel
 from framework.inference.tensor_inputs import batch_key, input_name
 from framework.step.forward import call_model
@@ -47,8 +48,8 @@ class _Graph(nn.Module):
 
 
 @torch.no_grad()
-def save_graph(model: TrainedModel, format: str, task: str | None, folder: Path) -> float:
-    """Return the largest difference between the export's outputs and the model's, as a share of their size."""
+def save_graph(model: TrainedModel, format: str, task: str | None, folder: Path) -> tuple[float, bool]:
+    """Return how far its outputs are from the model's, as a share of their size, and whether raw input was tried."""
     if model._generation:
         raise ConfigError("A model that writes needs a loop around its graph. Use --format transformers.")
     for library in ("onnx", "onnxscript", "onnxruntime") if format == "onnx" else ():
@@ -63,8 +64,9 @@ def save_graph(model: TrainedModel, format: str, task: str | None, folder: Path)
     with _refusing(format):
         exported = (_to_onnx if format == "onnx" else _to_torch)(graph, inputs, lengths, folder / FILES[format])
     gap = max(_gap(model, task, size, list(inputs), outputs, exported) for size in _CHECKED)
-    write_companions(model, task, FILES[format], inputs, lengths, outputs, folder)
-    return gap
+    if made := write_companions(model, task, FILES[format], inputs, lengths, outputs, folder):
+        check_script(model, task, made, outputs, folder)
+    return gap, bool(made)
 
 
 def _is_recurrent(module: nn.Module) -> bool:

@@ -1,0 +1,56 @@
+"""Comparing what a graph's `example.py` prints for raw input with what `predict` gives for it."""
+
+import json
+import subprocess
+import sys
+import tempfile
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from framework.errors import ConfigError
+from framework.inference.export.examples import example_samples
+from framework.inference.model import TrainedModel
+from framework.targets.kinds import info_of
+
+_TOLERANCE = 1e-3  # A share of the outputs' size.
+_WITH_IMAGES = 5e-2  # Pillow and torchvision resize to within a grey level of each other.
+_REMEDY = "Ship the run's model/ instead, and use load_model or lockstep serve."
+
+
+def check_script(
+    model: TrainedModel, task: str | None, made: Collection[str], outputs: list[str], folder: Path
+) -> None:
+    """`made` names the inputs that the script makes from raw ones."""
+    (sample,) = example_samples(model, task, 1, 9)
+    with tempfile.TemporaryDirectory() as scratch:
+        if "image" in made:
+            sample["image"].save(path := str(Path(scratch, "image.png")))
+            sample["image"] = path
+        (expected,) = model.predict_batch([sample], task)
+        names = [name for name in ("image", "text", "text_pair") if name in sample]
+        found = _printed(folder, [json.dumps(sample)] if "row" in made else [sample[name] for name in names])
+    deviation = max(info_of(model.info, task).get("target_std") or [1])
+    for name in outputs:
+        ours, theirs = (torch.tensor(row[name], dtype=torch.float64) for row in (expected, found))
+        if ours.dim() > 1:  # A row for each token, of which `predict` has more where it pads.
+            ours = ours[: len(theirs)]
+        is_alike, size = ours.numel() == theirs.numel(), ours.abs().max().clamp(min=deviation)
+        gap = float((ours - theirs.view_as(ours)).abs().max() / size) if is_alike else float("inf")
+        if not gap <= (_WITH_IMAGES if "image" in made else _TOLERANCE):
+            raise ConfigError(
+                f"From raw input, the export's {name} differ from those of `predict` by {gap:.2g} of their size.\n"
+                f"{_REMEDY}"
+            )
+
+
+def _printed(folder: Path, arguments: list[str]) -> Mapping[str, Any]:
+    command = [sys.executable, "-B", str(folder / "example.py"), *arguments]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    if done.returncode:
+        cause = done.stderr.strip().rpartition("\n")[2]
+        raise ConfigError(f"The export's example.py fails on a generated sample: {cause:.300}\n{_REMEDY}")
+    row: dict[str, Any] = json.loads(done.stdout.splitlines()[-1])
+    return row
