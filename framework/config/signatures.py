@@ -18,6 +18,8 @@ from framework.config.schema import wrong_value
 from framework.errors import suggest
 from framework.public import PUBLIC
 
+_located_packages: set[str] = set()
+
 
 class BadTarget(Exception):
     """The message says what is wrong; the caller adds the file and key."""
@@ -27,6 +29,7 @@ def locate(path: object) -> Callable[..., Any]:
     if not isinstance(path, str) or "." not in path or not all(path.split(".")):
         raise BadTarget(f"should be a dotted path such as my_project.parts.Net, not {path!r}.")
     parts = path.split(".")
+    _located_packages.add(parts[0])
     found: Any = None
     for depth, part in enumerate(parts):
         if depth and hasattr(found, part):
@@ -38,6 +41,11 @@ def locate(path: object) -> Callable[..., Any]:
     if not callable(found):
         raise BadTarget(f"{path} is not a class or function. {suggest(parts[-1], _names_in(found))}")
     return found
+
+
+def has_located_foreign_code() -> bool:
+    """Whether this process has imported a target that is neither Lockstep's nor torch's."""
+    return not _located_packages <= {"framework", "torch"}
 
 
 def last_frame(error: BaseException) -> str:

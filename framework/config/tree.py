@@ -4,7 +4,7 @@ import copy
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from framework.errors import ConfigError, SettingError
 
@@ -55,15 +55,29 @@ def with_text_replaced(value: Any, old: str, new: str) -> Any:
     return value.replace(old, new) if isinstance(value, str) else value
 
 
+class Replaced(NamedTuple):
+    """A component as it was when another took its place."""
+
+    path: KeyPath
+    values: dict[str, Any]
+    origins: dict[str, str]
+
+    def at(self, path: KeyPath) -> dict[str, Any]:
+        """The mapping that it had at this path, or an empty one."""
+        node: Any = self.values
+        for key in path[len(self.path) :]:
+            node = node.get(key) if isinstance(node, dict) else None
+        return node if isinstance(node, dict) else {}
+
+
 class Tree:
-    def __init__(self, source: str, replaces: bool = True) -> None:
+    def __init__(self, source: str) -> None:
         self.values: dict[str, Any] = {}
         self.origins: dict[str, str] = {"": source}
-        self.replaces = replaces  # False merges every mapping, as Hydra does.
-        self.has_replaced = False  # Whether that has cost a key that a file or the command had set.
+        self.replaced: list[Replaced] = []
 
-    def copy(self, replaces: bool = True) -> "Tree":
-        other = Tree("", replaces)
+    def copy(self) -> "Tree":
+        other = Tree("")
         other.values, other.origins = copy.deepcopy(self.values), dict(self.origins)
         return other
 
@@ -89,7 +103,9 @@ class Tree:
             value = dict.fromkeys(existing or {})
         if isinstance(value, Mapping) and isinstance(existing, str) and (alias := _ALIAS.fullmatch(existing)):
             existing = parent[key] = copy.deepcopy(self.get(tuple(alias[1].split("."))))
-        if not (isinstance(value, Mapping) and isinstance(existing, dict)) or (self.replaces and is_component(value)):
+        if not (isinstance(value, Mapping) and isinstance(existing, dict)) or is_component(value):
+            if is_component(value):
+                self.note_replaced(path)
             self.remove_origins(path)
             parent[key] = {} if isinstance(value, Mapping) else copy.deepcopy(value)  # An override may edit a list.
             self.origins[dotted(path)] = origin(path)
@@ -100,9 +116,14 @@ class Tree:
     def clear(self, path: KeyPath, origin: str) -> None:
         """Empty a component, for a group choice to fill."""
         parent, key = self._parent(path, lambda _: origin)
+        self.note_replaced(path)
         self.remove_origins(path)
         parent[key] = {}
         self.origins[dotted(path)] = origin
+
+    def note_replaced(self, path: KeyPath) -> None:
+        if isinstance(values := self.get(path), dict) and values:
+            self.replaced.append(Replaced(path, copy.deepcopy(values), dict(self.origins)))
 
     def delete(self, path: KeyPath, origin: str) -> None:
         parent, key = self._parent(path, lambda _: origin)
@@ -116,9 +137,8 @@ class Tree:
 
     def remove_origins(self, path: KeyPath) -> None:
         if isinstance(self.get(path), dict | list) or any(str(key).isdigit() for key in path):
-            prefix, count = dotted(path) + ".", len(self.origins)
+            prefix = dotted(path) + "."
             self.origins = {key: place for key, place in self.origins.items() if not key.startswith(prefix)}
-            self.has_replaced |= len(self.origins) < count
 
     def _parent(self, path: KeyPath, origin: Callable[[KeyPath], str]) -> tuple[Any, Any]:
         node: Any = self.values

@@ -7,6 +7,7 @@ from framework import launchers
 from framework.config.composition.compose import Experiment, compose
 from framework.config.composition.overrides import Overrides
 from framework.config.resolved import Config
+from framework.config.signatures import has_located_foreign_code
 from framework.distributed.environment import read_topology
 from framework.errors import LockstepError
 from framework.factory.components import Components, experiment_scope
@@ -40,10 +41,9 @@ def start(config: Config, preforked: list[PreforkedWorker] | None = None, owns_p
 
 
 def start_as_command(config: Config) -> Result:
-    """In a process that is ours and has imported none of the user's code, so that workers can be forked from it."""
-    with preforked_workers(
-        _prefork_count(config.settings.launcher or {}, config.settings.training.device)
-    ) as preforked:
+    """In a process that is ours. Workers are forked from it, unless composing has imported the user's code."""
+    count = _prefork_count(config.settings.launcher or {}, config.settings.training.device)
+    with preforked_workers(0 if has_located_foreign_code() else count) as preforked:
         try:
             return start(config, preforked, owns_process=True)
         except LockstepError as error:

@@ -57,15 +57,19 @@ def test_arguments_merge_and_need_no_plus(write):
     [
         ["model.depth=2", "model=convnet"],
         ["model.depth=2", "model._target_=framework.models.ConvNet"],
-        ["model={_target_:framework.models.ConvNet,depth:2}"],
         {"model": "convnet", "model.depth": 2},
     ],
 )
-def test_a_group_choice_or_a_target_replaces_the_component_whole(write, overrides):
-    assert checked(write("a.yaml", BASE), overrides).settings.model == {
-        "_target_": "framework.models.ConvNet",
-        "depth": 2,
-    }
+def test_a_group_choice_or_a_target_keeps_the_keys_that_the_new_component_takes(write, overrides):
+    config = checked(write("a.yaml", BASE.replace("dropout:", "hidden: [7]\n  dropout:")), overrides)
+    assert config.settings.model == {"_target_": "framework.models.ConvNet", "depth": 2, "dropout": 0.1}
+    assert len(config.warnings) == 1
+    assert "drops model.hidden=[7], from " in config.warnings[0]
+
+
+def test_a_whole_component_keeps_no_key(write):
+    config = checked(write("a.yaml", BASE), ["model={_target_:framework.models.ConvNet,depth:2}"])
+    assert config.settings.model == {"_target_": "framework.models.ConvNet", "depth": 2}
 
 
 def test_files_extend_each_other_and_a_project_adds_groups(write):
@@ -79,7 +83,7 @@ def test_files_extend_each_other_and_a_project_adds_groups(write):
     settings = checked(
         write("mine/configs/child.yaml", child + "training: {seed: 3}\n"), ["callbacks=ema", "size=big"]
     ).settings
-    assert settings.optimizer == {"_target_": "torch.optim.SGD", "lr": 0.001, "momentum": 0.9}
+    assert settings.optimizer == {"_target_": "torch.optim.SGD", "lr": 1e-4, "momentum": 0.9}  # As in Hydra.
     assert (settings.training.seed, settings.training.max_epochs, settings.training.batch_size) == (3, 1, 512)
     assert (settings.backend["_target_"], list(settings.callbacks)) == ("framework.distributed.DDP", ["ema"])
 

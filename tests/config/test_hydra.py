@@ -109,12 +109,14 @@ def check_conveniences(config, wanted, words):
         assert is_added or is_in_its_place, (words, key, found.get(key), wanted.get(key), text)
 
 
-def test_a_replacement_names_each_key_that_it_drops(capsys):
-    assert train.main(["config=hateful_memes", "dataset.root=x", "optimizer=adamw", "--cfg", "job", "--resolve"]) == 0
-    assert re.fullmatch(
-        r"Warning: .* drops optimizer.lr=2e-05, from .*hateful_memes.yaml\. .*\n", capsys.readouterr().err
-    )
-    assert compose("hateful_memes", ["dataset.root=x", "optimizer=adamw", "optimizer.lr=1e-4"]).warnings == []
+def test_a_choice_keeps_the_experiments_keys_and_names_those_that_it_drops(capsys):
+    write({"mine.yaml": "defaults: [digits]\noptimizer: {lr: 2e-5, amsgrad: true}"})
+    assert train.main(["config=mine.yaml", "optimizer=sgd", "--cfg", "job", "--resolve"]) == 0
+    output, errors = capsys.readouterr()
+    assert "lr: 2.0e-05" in output
+    assert re.fullmatch(r"Warning: .* drops optimizer.amsgrad=True, from .*mine.yaml\.\n", errors)
+    config = compose("hateful_memes", ["dataset.root=x", "optimizer=adam"])
+    assert (config.settings.optimizer, config.warnings) == ({"_target_": "torch.optim.Adam", "lr": 2e-5}, [])
 
 
 def test_no_shipped_experiment_warns():
@@ -138,7 +140,7 @@ def test_the_released_conveniences_in_a_file():
         }
     )
     settings = conveniently().settings
-    assert settings.model == compose("digits", ["model=concat"]).settings.model
+    assert settings.model == compose("digits", ["model=concat", "model/image_encoder=conv"]).settings.model
     assert (settings.optimizer["_target_"], settings.training.seed) == ("torch.optim.SGD", 1)
     assert [name for name, spec in settings.metrics.items() if spec] == ["roc_auc", "f1", "vqa_accuracy"]
     assert (settings.loggers, settings.losses["binary_cross_entropy"]["weight"]) == ({"tensorboard": None}, 2)

@@ -134,16 +134,19 @@ def test_each_argument_of_format_1_still_exists():
             assert name in {*Signature(locate(target)).named, *entry_keys("scheduler", locate(target), {})}, target
 
 
+SEARCH = [*midway.SEARCH, "model.dropout=0"]  # In its release, model=mlp dropped the experiment's dropout.
+
+
 def test_a_search_knows_its_draws(capsys):
     midway.restore("sweeps")
-    assert train.main([*midway.SEARCH, "--dry-run"]) == 0
+    assert train.main([*SEARCH, "--dry-run"]) == 0
     assert "Would continue 0 trials and make 1 more draws" in capsys.readouterr().out
 
 
 @pytest.mark.slow
 def test_a_search_goes_on_with_the_draw_that_it_would_have_made():
     midway.restore("sweeps")
-    assert train.main(midway.SEARCH) == 0
+    assert train.main(SEARCH) == 0
     trials = json.loads(Path("sweeps/digits/sweep.json").read_text())["trials"]
     assert [trial["values"] for trial in trials] == [pytest.approx(values) for values in EXPECTED["search"]]
     assert runs.gap("sweeps/digits/trials/003", midway.STORED / "ends" / "search") < 1e-5

@@ -41,8 +41,10 @@ def test_a_model_gives_the_same_answer(expected):
 def test_a_sweep_knows_its_trials(expected, capsys):
     table = Path("sweep/results.csv").read_text()
     assert lockstep.main(["status", "sweep"]) == 0
-    assert train.main(stored.SWEEP) == 0
-    output = capsys.readouterr().out
+    assert train.main(stored.SWEEP) == 2  # Its model=mlp now keeps the experiment's dropout.
+    assert train.main([*stored.SWEEP[:-2], "model.dropout=0", *stored.SWEEP[-2:]]) == 0
+    output, errors = capsys.readouterr()
+    assert "with model.dropout=0" in errors
     assert output.count("2 finished") == 2
     assert "started" not in output
     assert Path("sweep/results.csv").read_text() == table

@@ -21,7 +21,6 @@ Node = DefaultsTreeNode | InputDefault
 class DefaultsTree:
     repository: Repository
     root: DefaultsTreeNode
-    unreplaced: DefaultsTreeNode  # With the choices for a component's parts that a later choice for it discards.
     defaults_list: list[ResultDefault]
     choices: dict[str, Any]
     typed: list[Entry]  # The command line's choices.
@@ -196,29 +195,11 @@ def build(repository: Repository, chosen: list[Override], needs_hydra: bool) -> 
     if needs_hydra:
         builder.use_hydra()
     defaults, root, choices = builder.settle()
-    unreplaced = root
-    if outdated := _outdated(root, builder.typed):
-        for entry in outdated:
-            entry.mode = "dropped"
-        defaults, root, choices = builder.settle()
     for key, deletion in choices.deletions.items():
         if not deletion.used and key not in (*COMPONENTS, *COMPONENT_MAPS):
             raise ConfigError(f"{COMMAND_LINE}: ~{key}: no defaults list chooses it, so it cannot be removed.")
     listed = [default for default in defaults if default.config_path != MARKER]
-    return DefaultsTree(
-        repository, root, unreplaced, listed, choices.known_choices, builder.typed, _added(root, choices)
-    )
-
-
-def _outdated(root: DefaultsTreeNode, typed: list[Entry]) -> list[Entry]:
-    """A choice replaces its component whole, and so also the earlier choices for its parts."""
-    entries = [entry for entry in _overriders(root) if entry.keeps_place]
-    keys = [key_of(entry) for entry in [*entries, *typed]]
-    return [
-        entry
-        for index, entry in enumerate(entries)
-        if any(keys[index].startswith(f"{key}/") and key.partition("/")[0] in COMPONENTS for key in keys[index + 1 :])
-    ]
+    return DefaultsTree(repository, root, listed, choices.known_choices, builder.typed, _added(root, choices))
 
 
 def _added(root: DefaultsTreeNode, choices: _Choices) -> list[str]:

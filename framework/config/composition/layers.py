@@ -6,21 +6,17 @@ from typing import Any
 
 from hydra.core.default_element import DefaultsTreeNode, GroupDefault
 
-from framework.config import projects
 from framework.config.composition import defaults_tree, hydra_calls
-from framework.config.composition.composed import COMMAND_LINE, HYDRA, Composed
+from framework.config.composition.composed import COMMAND_LINE, Composed
 from framework.config.composition.defaults_tree import DefaultsTree, Node, default_of, entry_of, key_of, walk
+from framework.config.composition.kept_keys import KeptKeys
 from framework.config.composition.overrides import Override, in_order
 from framework.config.composition.repository import MARKER, Entry, Repository
 from framework.config.composition.sources import Sources
-from framework.config.run_hash import flatten
 from framework.config.tree import COMPONENT_MAPS, COMPONENTS, KeyPath, Tree, dotted, is_component
 from framework.config.yaml_file import YamlFile
-from framework.errors import abridge
 
 _HOLDERS = (*COMPONENTS, *COMPONENT_MAPS)
-_TARGETS = [f"{name}._target_" for name in COMPONENTS]  # To change one is what the user asked for.
-_COMPONENT_PATHS = [(name,) for name in COMPONENTS]
 
 
 def compose_conveniently(
@@ -49,20 +45,13 @@ def compose_conveniently(
             return defaults_tree.build(own, chosen, needs_hydra)
 
     defaults = sources.once((source, repr(chosen), needs_hydra), build)
-    merged = tree.copy(replaces=False)
-    layers = _Layers(tree, defaults, defaults.root)
+    found = defaults.repository.user_projects
+    kept = KeptKeys(tree, found)
+    layers = _Layers(tree, defaults, kept)
     layers.lay(defaults.root)
     is_saved = before_overrides(tree)
     layers.add_overrides(overrides, chosen)
-    warnings = list(defaults.warnings)
-    if tree.has_replaced or defaults.unreplaced is not defaults.root:
-        as_hydra = _Layers(merged, defaults, defaults.unreplaced)
-        as_hydra.lay_overriders_first()
-        as_hydra.lay(defaults.unreplaced)
-        before_overrides(merged)
-        as_hydra.add_overrides(overrides, chosen)
-        warnings += _dropped(tree, merged)
-    found = defaults.repository.user_projects
+    warnings = defaults.warnings + kept.warnings()
     files = list(defaults.repository.files.values())
     composed = Composed(tree, primary, files, found, defaults.defaults_list, defaults.choices)
     composed.warnings, composed.is_saved = warnings, is_saved
@@ -78,27 +67,14 @@ def _chooses(override: Override, repository: Repository) -> bool:
 
 
 class _Layers:
-    def __init__(self, tree: Tree, defaults: DefaultsTree, root: DefaultsTreeNode) -> None:
-        self._tree, self._repository, self._typed = tree, defaults.repository, defaults.typed
-        self._nodes = [node for node in walk(root) if not default_of(node).is_deleted()]
-        self._laid: list[Entry] = []
-
-    def lay_overriders_first(self) -> None:
-        """Where Hydra would have them, if Lockstep's defaults were in the list."""
-        for node in self._nodes:
-            entry = entry_of(default_of(node))
-            if entry.is_meant_to_override and entry.mode == "plain" and _package_of(node)[:1] in _COMPONENT_PATHS:
-                self.lay(node)
-                self._laid.append(entry)
+    def __init__(self, tree: Tree, defaults: DefaultsTree, kept: KeptKeys) -> None:
+        self._tree, self._repository, self._typed, self._kept = tree, defaults.repository, defaults.typed, kept
+        self._nodes = [node for node in walk(defaults.root) if not default_of(node).is_deleted()]
 
     def lay(self, node: Node, holder: Node | None = None) -> None:
         default = default_of(node)
         entry = entry_of(default)
-        if (
-            default.is_deleted()
-            or entry in self._laid
-            or (self._tree.replaces and entry in self._typed and holder is not None)
-        ):
+        if default.is_deleted() or (entry in self._typed and holder is not None):
             return  # The command line's choices take their turn among its values.
         if default.is_virtual():
             for child in self._children(node):
@@ -108,7 +84,8 @@ class _Layers:
         elif default.get_name() is None:
             self._set_null(_package_of(node), entry.place)
         else:
-            self._lay_file(node)
+            # Hydra would have an override of one of Lockstep's defaults before all of the experiment's keys.
+            self._lay_file(node, keys_overrule=entry.is_meant_to_override and _is_in_component(node))
 
     def add_overrides(self, overrides: list[Override], chosen: list[Override]) -> None:
         typed = iter(self._typed)
@@ -120,7 +97,7 @@ class _Layers:
                     self._set_null(override.path, COMMAND_LINE)
             elif (entry := next(typed)).mode == "dropped":
                 self._replace(key_of(entry), COMMAND_LINE)
-            elif self._tree.replaces:
+            else:
                 for node in self._nodes:
                     if entry_of(default_of(node)) is entry:
                         self.lay(node)
@@ -128,11 +105,15 @@ class _Layers:
     def _add_value(self, override: Override) -> None:
         if override.prefix == "~":
             self._tree.delete(override.path, COMMAND_LINE)
-        else:
-            self._tree.merge(override.path, override.value, lambda _: COMMAND_LINE)
+            return
+        since = len(self._tree.replaced)
+        self._tree.merge(override.path, override.value, lambda _: COMMAND_LINE)
+        if override.keeps_arguments:
+            self._kept.keep(since, overrule=True)
 
-    def _lay_file(self, node: Node) -> None:
-        default, package = default_of(node), _package_of(node)
+    def _lay_file(self, node: Node, keys_overrule: bool, is_other_option: bool = False) -> None:
+        """An option keeps the keys that the experiment set. With `keys_overrule`, those win over its own."""
+        default, package, since = default_of(node), _package_of(node), len(self._tree.replaced)
         file = self._file_of(node)
         if self._replaces(node) and (isinstance(default, GroupDefault) or is_component(file.content)):
             self._tree.clear(package, file.place("_target_"))  # Before the parts that its own defaults choose.
@@ -141,6 +122,8 @@ class _Layers:
                 self._lay_keys(file, package, self._repository.own_keys.get(default.get_config_path()))
             else:
                 self.lay(child, node)
+        if isinstance(default, GroupDefault):
+            self._kept.keep(since, keys_overrule, is_other_option)
 
     def _lay_keys(self, file: YamlFile, package: KeyPath, keys: tuple[Any, ...] | None) -> None:
         def origin(path: KeyPath) -> str:
@@ -164,23 +147,24 @@ class _Layers:
             self._replace(key_of(entry), entry.place)
 
     def _replace(self, key: str, place: str) -> None:
-        """Lay a component's option once more, over what the config has set since Hydra's place for it."""
-        for node in self._nodes if self._tree.replaces else []:
+        """Lay a component's option once more, in place of a class that the config has named since Hydra's place."""
+        for node in self._nodes:
             if isinstance(default := default_of(node), GroupDefault) and default.get_override_key() == key:
                 if default.get_name() is None:
                     self._set_null(_package_of(node), place)
                 elif self._replaces(node):
-                    self._lay_file(node)
+                    is_other_option = default.get_name() != entry_of(default).option
+                    self._lay_file(node, keys_overrule=True, is_other_option=is_other_option)
 
     def _set_null(self, package: KeyPath, place: str) -> None:
-        if self._tree.replaces and package and package[0] in _HOLDERS:
+        if package and package[0] in _HOLDERS:
+            self._tree.note_replaced(package)
             self._tree.merge(package, None, lambda _: place)
-            self._tree.has_replaced = True
 
     def _replaces(self, node: Node) -> bool:
         """An option with a `_target_` does, and so does one for a component's map of parts, such as its heads."""
         package = _package_of(node)
-        if not package or package[0] == "hydra" or not self._tree.replaces:
+        if not package or package[0] == "hydra":
             return False
         if any(is_component(file.content) for file in self._files_at(package, node)):
             return True
@@ -205,16 +189,5 @@ def _package_of(node: Node) -> KeyPath:
     return tuple(filter(None, default_of(node).get_final_package().split(".")))
 
 
-def _dropped(tree: Tree, merged: Tree) -> list[str]:
-    """The keys that Hydra would keep. Those of Lockstep's own options are nothing that the experiment set."""
-    ours, shipped = flatten(tree.values), (str(projects.DEFAULTS.parent), HYDRA)
-    by_place: dict[str, list[str]] = {}
-    for key, value in flatten(merged.values).items():
-        place = merged.origins.get(key, HYDRA)
-        is_kept = repr(ours.get(key)) == repr(value)
-        if not (is_kept or value == "???" or key in _TARGETS or place.startswith(shipped)):
-            by_place.setdefault(place.rpartition(":")[0] or place, []).append(f"{key}={value}")
-    return [
-        f"Replacing a component whole drops {abridge(keys, 40)}, from {place}. To keep a key, set it again."
-        for place, keys in by_place.items()
-    ]
+def _is_in_component(node: Node) -> bool:
+    return any(name in COMPONENTS for name in _package_of(node)[:1])

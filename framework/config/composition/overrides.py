@@ -22,6 +22,7 @@ class Override:
     value: Any
     prefix: str = ""  # +, ++ or ~
     text: str | None = field(default=None, repr=False, compare=False)
+    keeps_arguments: bool = False  # It was typed as KEY._target_=..., which changes the class alone.
 
     @classmethod
     def of(cls, key: str, value: Any) -> "Override":
@@ -61,7 +62,8 @@ def in_order(overrides: list[Override], chooses: Callable[[Override], bool]) -> 
     def as_component(item: Override) -> Override:
         if item.path[-1] != "_target_" or len(item.path) == 1 or item.prefix == "~":
             return item
-        return replace(item, key=item.key.removesuffix("._target_"), value={"_target_": item.value})
+        key = item.key.removesuffix("._target_")
+        return replace(item, key=key, value={"_target_": item.value}, keeps_arguments=True)
 
     def turn(item: Override) -> int:
         replaces = chooses(item) or is_component(item.value) or item.key in Settings.model_fields
