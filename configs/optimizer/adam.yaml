@@ -1,3 +1,3 @@
 # Adam
 _target_: torch.optim.Adam
-lr: 1e-3
+lr: auto   # 2e-5 if pretrained transformers train whole, 1e-4 for pretrained image backbones, and else 1e-3.

@@ -2,3 +2,4 @@
 _target_: torch.optim.lr_scheduler.MultiStepLR
 milestones: ???
 gamma: 0.1
+interval: update

@@ -12,7 +12,7 @@ from framework.checkpoint.store import CheckpointStore
 from framework.checkpoint.tensors_only import readable
 from framework.checkpoint.weights import below, load_into
 from framework.contracts import implements
-from framework.utils.console import log
+from framework.errors import SettingError
 from framework.utils.files import MODEL_FILE, RunFolder, read_json
 
 Spec = Mapping[str, Any] | None
@@ -55,4 +55,8 @@ def restore_rule_beside(rule: Any, spec: Spec, weights: Path, device: torch.devi
     if checkpoint:
         restore_rule(rule, spec, SavedState(checkpoint, trusted), device)
     elif not isinstance(rule, nn.Module) or any(parameter.requires_grad for parameter in rule.parameters()):
-        log.warning(f"No checkpoint lies beside {weights.parent}, so update_rule lacks what it learned in training.")
+        raise SettingError(
+            "update_rule",
+            f"no checkpoint lies beside {weights.parent}, so the rule would lack what it learned in training. Name a "
+            "checkpoint in checkpoint.init_from or, to run the model without the rule, set update_rule=null.",
+        )

@@ -575,10 +575,12 @@ arguments:
     ignore_case: false
     pattern: null
   framework.optim.WarmupDecay:
+    keeps_changes: false
     warmup_updates: 0
     decay: cosine
     final_factor: 0.0
   framework.training.EMA:
+    warmup: false
     decay: 0.999
   framework.training.Profiler:
     skip: 10

@@ -5,17 +5,20 @@ Format 1 left defaults out. Here they are filled in from format_1.yaml, so that 
 
 import functools
 from collections.abc import Collection, Mapping
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from framework.config import run_hash
-from framework.config.default_arguments import left_out, with_values
+from framework.config.default_arguments import components_in, left_out, with_values
 from framework.utils.files import FORMAT_VERSION
 
 _TABLE = Path(__file__).with_name("format_1.yaml")
 _RELEASE = "0.1.0"
+_SCHEDULERS = ("torch.optim.lr_scheduler.", "timm.scheduler.")
+_WITH_CLASSES_SECOND = ("torch.nn.CrossEntropyLoss", "torch.nn.NLLLoss")
 
 
 def implied_settings() -> dict[str, Any]:
@@ -28,7 +31,14 @@ def implied_arguments(values: Mapping[str, Any], record: Mapping[str, Any]) -> d
 
     An old behaviour that depends on more than a component's class is added here.
     """
-    return left_out(values, injected_names(record), lambda target: _table()["arguments"].get(target, {}))
+    implied = left_out(values, injected_names(record), lambda target: _table()["arguments"].get(target, {}))
+    components = dict(components_in(values))
+    for key, spec in components.items():
+        if key.endswith("scheduler") and "interval" not in spec and str(spec["_target_"]).startswith(_SCHEDULERS):
+            implied[f"{key}.interval"] = "update"
+    if any(spec["_target_"] in _WITH_CLASSES_SECOND for spec in components.values()):  # They told the metric its axis.
+        implied = {key: value for key, value in implied.items() if not fnmatch(key, "metrics.*.class_dim")}
+    return implied
 
 
 def injected_names(record: Mapping[str, Any]) -> Collection[str]:

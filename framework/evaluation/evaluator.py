@@ -138,13 +138,15 @@ class Evaluator:
         if self.prompts:  # Texts come from the pass over those.
             adapters = {name: item for name, item in adapters.items() if not reads_text(item)}
         outputs = {key: entry(output, key, "output") for item in adapters.values() for key in item.output_keys}
-        targets = {item.target_key: entry(micro_batch.batch, item.target_key, "batch") for item in adapters.values()}
+        read = [item.target_key for item in adapters.values() if item.target_key is not None]
+        targets = {key: entry(micro_batch.batch, key, "batch") for key in read}
         if (scores := class_scores(output, len(micro_batch.indices))) is not None:
             outputs["scores"] = scores
         targets |= {key: micro_batch.batch[key] for key in ("targets", "id") if key in micro_batch.batch}
         sums, counts, output, targets = to_host([sums, counts, outputs, targets])
         to_floats([sums, counts])
-        states = {name: item.state(item.read(output), targets[item.target_key]) for name, item in adapters.items()}
+        samples = len(micro_batch.indices)
+        states = {name: item.state(*item.inputs(output, targets, samples)) for name, item in adapters.items()}
         micro_batch = micro_batch._replace(batch={**micro_batch.batch, **targets})
         if self.backend.world.coordinator.rank == 0:
             self.diagnostics.consider(micro_batch, output)
@@ -185,6 +187,7 @@ class Evaluator:
             samples = len(micro_batches[turn].indices)
             return without_gradients(partial(root, batches[turn], device.type, samples, scored=scored))
 
+        self.backend.check_model(lambda: root(batches[0], device.type, len(micro_batches[0].indices), scored=False))
         losses = pair_losses(root, micro_batches, root.loss_weights if scored else ())
         with after_first_pass(root, losses, micro_batches, run) if losses else nullcontext():
             for turn, micro_batch in enumerate(micro_batches):

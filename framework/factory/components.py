@@ -33,6 +33,7 @@ _INJECTED = {
     "launcher": (),
     "loggers": ("save_dir", "first_update"),
 }
+_WITH_AUTO_RATE = ("torch.optim.Adam", "torch.optim.AdamW")
 _METHODS: dict[str, tuple[str, ...]] = {
     "dataset": ("load",),
     "model": ("forward",),
@@ -60,6 +61,8 @@ class Components:
         for key, spec in components_of(config.settings.model_copy(update=_specs_in(values))).items():
             if _kind_of(key) in ("optimizer", "scheduler"):  # Hydra projects leave these to be called with the rest.
                 spec = {name: value for name, value in spec.items() if name != "_partial_"}
+            if spec.get("lr") == "auto" and spec["_target_"] in _WITH_AUTO_RATE:
+                spec = {name: value for name, value in spec.items() if name != "lr"}  # Until the model is known.
             if (text := repr((key, spec))) not in checked:
                 checked[text] = Component(key, spec, config.error, entry_keys)
             self._components[key] = checked[text]
@@ -70,6 +73,7 @@ class Components:
             if group in _INJECTED:
                 component.require(_INJECTED[group])
         self._refuse_forgotten_default(config.origins)
+        self._refuse_ignored_training_step(config.origins)
         self._refuse_classes_of_a_writer()
         self.lora = lora_options(self["model"].options.get("lora"))
         if self.lora is not None and config.settings.training.meta_init:
@@ -132,6 +136,16 @@ class Components:
             if is_torch_loss(loss.target) and not loss.options.keys() & {"output_key", "target_key", "for_task"}:
                 remedy = "Set losses.cross_entropy=null or, for their sum, losses.cross_entropy.weight=1."
                 raise SettingError(loss.key, f"would be added to the default loss, cross_entropy.\n{remedy}")
+
+    def _refuse_ignored_training_step(self, origins: Mapping[str, str]) -> None:
+        """A LightningModule has its loss there, and the default loss would take its place unasked."""
+        names_a_loss = any(key.startswith("losses.") for key in origins)
+        if hasattr(self["model"].target, "training_step") and "update_rule" not in self and not names_a_loss:
+            raise SettingError(
+                "losses",
+                f"{self['model'].path}.training_step is not called: forward() and `losses` take its place.\n"
+                "Name its loss under losses or, if that is cross-entropy, set losses.cross_entropy.weight=1.",
+            )
 
     def _refuse_classes_of_a_writer(self) -> None:
         target, default = self["model"].target, self.get("losses.cross_entropy")

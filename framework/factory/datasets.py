@@ -94,13 +94,19 @@ def load_data(
     injected: Mapping[str, Any],
     pretrained: Decisions,
     saved_info: Mapping[str, Any] | None = None,
+    class_order: Sequence[Any] = (),
 ) -> Data:
-    """With the `saved_info` of a trained run, classes and sizes stay as they were, whatever the data."""
+    """With the `saved_info` of a trained run, classes and sizes stay as they were, whatever the data.
+
+    A dataset that finds the classes of `class_order` numbers them in that order.
+    """
     component, specs, injected = components["dataset"], Specs(), {**(saved_info or {}), **injected}
     by_task = {f"dataset.datasets.{task}": own for task, own in (saved_info or {}).get("tasks", {}).items()}
 
     def make_builder(specs: Specs | None = None) -> Any:
         needs = {"model_needs": needs_of(components["model"], pretrained)} if component.takes("model_needs") else {}
+        if needs and class_order:
+            needs["model_needs"] |= {"classes": {"order": list(class_order)}}
         seed_all(key(seed, "dataset"))
         own, of_tasks = dict(injected | needs), dict(by_task)
         for task in _regressed(components) if needs else ():

@@ -9,7 +9,7 @@ from framework.losses.tensor_loss import is_torch_loss
 
 _BY_GROUP: dict[str, dict[str, Any]] = {
     "losses": {"weight": float, "for_task": str},
-    "metrics": {"output_key": str, "target_key": str, "from_logits": bool, "for_task": str},
+    "metrics": {"output_key": str | list[str], "target_key": str, "from_logits": bool, "for_task": str},
     "optimizers": {"modules": str | list[str], "scheduler": dict | None, "clip_norm": Amount | None},
 }
 

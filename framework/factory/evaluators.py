@@ -16,8 +16,11 @@ from framework.factory.generation import build_prompt_passes, prompts_of
 from framework.factory.loaders import build_loader
 from framework.factory.metric_limits import refuse_outsized
 from framework.factory.targets import suits_targets
+from framework.losses.classification import CrossEntropy
+from framework.losses.contrastive import PairLoss
 from framework.losses.tensor_loss import TensorLoss
 from framework.metrics.adapter import MetricAdapter
+from framework.metrics.recall import RecallAtK
 from framework.step.train_module import TrainModule
 from framework.targets.kinds import info_of
 from framework.utils.console import log
@@ -36,15 +39,23 @@ def build_metrics(components: Components, data: Data, train_module: TrainModule)
             told = _told_by_losses(part, train_module.losses_for(task).values())
             refuse_outsized(part, {**told, **info}, data, task)
             metric = part.build({**told, **info})
-            options: dict[str, Any] = {"from_logits": told.get("from_logits", True), **part.options, "for_task": task}
+            options: dict[str, Any] = {"from_logits": told.get("from_logits", True)}
+            if isinstance(metric, RecallAtK):
+                options |= _keys_of_pairs(train_module.losses_for(task).values(), data, task)
+            options |= {**part.options, "for_task": task}
             metrics[name if task == named else f"{name}/{task}"] = MetricAdapter(metric, **options)
     return metrics
 
 
 def _told_by_losses(metric: Component, losses: Iterable[nn.Module]) -> dict[str, Any]:
-    """What a torch loss on the same output shows of it, and of the targets."""
+    """What a loss on the same output shows of it, and of the targets."""
     told: dict[str, Any] = {}
     for loss in losses:
+        if isinstance(loss, CrossEntropy) and loss.output_key == metric.spec.get("output_key", "scores"):
+            if loss.class_dim is not None:
+                told["class_dim"] = loss.class_dim
+            if loss.ignore_index != -100:
+                told["ignore_index"] = loss.ignore_index
         if isinstance(loss, TensorLoss) and loss.output_key == metric.spec.get("output_key", "scores"):
             if loss.has_classes_second:
                 told["class_dim"] = 1
@@ -53,6 +64,16 @@ def _told_by_losses(metric: Component, losses: Iterable[nn.Module]) -> dict[str,
             if isinstance(loss.loss, nn.BCELoss):
                 told["from_logits"] = False
     return told
+
+
+def _keys_of_pairs(losses: Iterable[nn.Module], data: Data, task: str | None) -> dict[str, Any]:
+    """Recall ranks the pairs that a contrastive loss compares, in the same groups."""
+    for loss in losses:
+        if isinstance(loss, PairLoss):
+            group = loss.group_key or RecallAtK.target_key
+            has_groups = any(group in keys.get(task, ()) for keys in data.keys.values())
+            return {"output_key": loss.output_keys} | ({"target_key": group} if has_groups else {"has_targets": False})
+    return {}
 
 
 def _refuse_single_labels(metric: Component, info: Mapping[str, Any]) -> None:

@@ -57,19 +57,30 @@ def _is_worth_a_warning(before: dict[nn.Module, bool]) -> bool:
     return any(_keeps_statistics(module) or "Drop" in type(module).__name__ for module in thawed)
 
 
-def warn_of_unregistered(model: nn.Module) -> None:
+def refuse_unregistered(model: nn.Module) -> None:
     """torch does not look into a plain list or dict."""
     known = set(model.parameters())
     for prefix, module in model.named_modules():
         for name, value in vars(module).items():
-            items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
-            held = [item for item in islice(items, 1000) if isinstance(item, nn.Module | nn.Parameter)]
-            own = (p for item in held for p in (item.parameters() if isinstance(item, nn.Module) else [item]))
-            if any(parameter.requires_grad and parameter not in known for parameter in own):
-                log.warning(
-                    f"{f'{prefix}.{name}'.lstrip('.')} keeps layers in a plain {type(value).__name__}, so they are "
-                    "neither trained nor saved. Use nn.ModuleList, nn.ModuleDict or nn.ParameterList."
+            if any(parameter.requires_grad and parameter not in known for parameter in _parameters_in(value)):
+                raise SettingError(
+                    "model",
+                    f"{f'{prefix}.{name}'.lstrip('.')} keeps layers in a plain {type(value).__name__}, so they would "
+                    "be neither trained nor saved.\nUse nn.ModuleList, nn.ModuleDict or nn.ParameterList. If they are "
+                    "meant to stay as they were built, freeze them with requires_grad_(False).",
                 )
+
+
+def _parameters_in(container: Any, depth: int = 3) -> Iterator[nn.Parameter]:
+    if not depth or not isinstance(container, dict | list | tuple | set):
+        return
+    for item in islice(container.values() if isinstance(container, dict) else container, 1000):
+        if isinstance(item, nn.Module):
+            yield from item.parameters()
+        elif isinstance(item, nn.Parameter):
+            yield item
+        else:
+            yield from _parameters_in(item, depth - 1)
 
 
 def size_lazy_layers(train_module: TrainModule, batches: Iterable[Batch], seed: int) -> None:

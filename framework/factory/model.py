@@ -13,7 +13,7 @@ from framework.distributed.backends.base import World
 from framework.errors import SettingError, abridge
 from framework.factory.components import Components
 from framework.factory.datasets import Data, run_first
-from framework.factory.layers import set_to_train, size_lazy_layers, warn_of_unregistered
+from framework.factory.layers import refuse_unregistered, set_to_train, size_lazy_layers
 from framework.factory.meta_init import building_on_meta
 from framework.factory.pretrained import arguments_of
 from framework.factory.targets import suits_targets
@@ -24,7 +24,6 @@ from framework.models.transformers_model import TransformersModel
 from framework.step.train_module import TrainModule
 from framework.targets.kinds import info_of
 from framework.targets.scaling import scale_scores
-from framework.utils.console import log
 from framework.utils.seeding import key, seed_all
 
 _OF_PAIR_LOSSES = {"temperature", "logit_bias"}
@@ -48,8 +47,6 @@ def build_train_module(
             model = components["model"].build(data.info, specs, arguments_of(data.pretrained))
         if not isinstance(model, nn.Module):
             raise SettingError("model._target_", f"gave a {type(model).__name__}, which is no torch.nn.Module.")
-        if hasattr(model, "training_step") and "update_rule" not in components:
-            log.warning(f"{type(model).__name__}.training_step is not called: forward() and `losses` take its place.")
         if isinstance(model, TransformersModel) and "model" in data.pretrained:
             for name, value in model._loss_arguments.items():
                 data.pretrained["model"].setdefault(name, value)
@@ -66,7 +63,7 @@ def build_train_module(
         train_module = TrainModule(model, modules, weights, settings.precision, tasks, rule)
         train_module.adapters = adapters
         set_to_train(model)  # A rule's modules keep their modes: one may be a teacher.
-        warn_of_unregistered(model)
+        refuse_unregistered(model)
         train_module.losses.train()
         size_lazy_layers(train_module, next(iter(data.first_batches.values())).values(), settings.seed)
         built.append(train_module)

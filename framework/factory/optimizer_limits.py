@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import torch
 from torch import nn
+from torch.optim import lr_scheduler
 
 from framework.config.instantiate import Component
 from framework.config.schema import Training
@@ -15,6 +16,8 @@ from framework.optim.scheduled import ScheduledOptimizer
 from framework.step.train_module import TrainModule
 
 _TAKE_SPARSE = (torch.optim.SGD, torch.optim.Adagrad, torch.optim.SparseAdam)
+# Torch documents its other schedulers by the epoch, and scripts step them by the update as often.
+_WITH_ONE_INTERVAL = (lr_scheduler.CyclicLR, lr_scheduler.OneCycleLR, lr_scheduler.ReduceLROnPlateau)
 
 
 def suit_optimizer(entry: Component, groups: list[Group], root: TrainModule, backend: Backend) -> list[Group]:
@@ -68,6 +71,23 @@ def refuse_levelled_rates(groups: list[Group], optimizer: torch.optim.Optimizer)
     if len({group.scale for group in groups}) > 1 and len(rates) == 1 and rates != {0}:
         problem = "the scheduler gives every layer one rate. Choose one that scales the rates, such as warmup_cosine."
         raise SettingError("parameter_groups.layer_decay", problem)
+
+
+def refuse_unsaid_interval(scheduler: Component | None) -> None:
+    """A script says whether a scheduler counts epochs or updates by where it steps it. A config has to say so too."""
+    if scheduler is None or "interval" in scheduler.spec or not isinstance(kind := scheduler.target, type):
+        return
+    if issubclass(kind, _WITH_ONE_INTERVAL) or "Plateau" in kind.__name__:
+        return
+    if issubclass(kind, lr_scheduler.CosineAnnealingLR) and scheduler.takes("T_max"):
+        return  # It gets the run's length, in either unit.
+    if kind.__module__.startswith((lr_scheduler.__name__, "timm.scheduler")):
+        key = f"{scheduler.key}.interval"
+        raise SettingError(
+            key,
+            f"{scheduler.path} may count epochs or updates. Set {key}=epoch if a script would step it after each "
+            f"epoch, as its library's documents do, or {key}=update.",
+        )
 
 
 def refuse_unfed_plateaus(named: Mapping[str, ScheduledOptimizer]) -> None:

@@ -17,6 +17,7 @@ from framework.factory.optimizer_limits import (
     refuse_closures,
     refuse_levelled_rates,
     refuse_unfed_plateaus,
+    refuse_unsaid_interval,
     suit_optimizer,
 )
 from framework.factory.speed import can_fuse
@@ -25,7 +26,6 @@ from framework.optim.groups import Group, claim_parameters, parameter_groups
 from framework.optim.optimizers import Optimizers
 from framework.optim.scheduled import DEFAULT, ScheduledOptimizer
 from framework.step.train_module import TrainModule
-from framework.utils.console import log
 
 
 class RunLength(NamedTuple):
@@ -71,6 +71,7 @@ def build_optimizers(
             remedy = "The entries of optimizers take them all: set optimizer=null." if claims else "Check the model."
             raise SettingError(entry.key, f"has no parameter to train. {remedy}")
         scheduler = components.get("scheduler" if name == DEFAULT else f"{entry.key}.scheduler")
+        refuse_unsaid_interval(scheduler)
         clip_norm = entry.options.get("clip_norm", settings.clip_norm)
         own = suit_optimizer(entry, own, train_module, backend)
         named[name] = _scheduled(
@@ -88,9 +89,8 @@ def _plateau_mode(scheduler: Component | None, metrics: Mapping[str, MetricAdapt
     if not scheduler or not is_plateau or not scheduler.takes("mode"):
         return {}
     if (maximises := higher_is_better(name := scheduler.options.get("metric", "loss"), metrics)) is None:
-        log.warning(
-            f"'{name}' does not say which way is better, so lower is. For higher, set {scheduler.key}.mode=max."
-        )
+        message = f"'{name}' does not say which way is better. Set {scheduler.key}.mode to min or max."
+        raise SettingError(f"{scheduler.key}.mode", message)
     return {"mode": "max"} if maximises else {}
 
 

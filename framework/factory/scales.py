@@ -15,9 +15,9 @@ from framework.losses.regression import Regression
 from framework.targets.kinds import info_of
 from framework.targets.regression import RealValues
 from framework.targets.scaling import SCALED
-from framework.utils.console import log
 
 _NEAR = 3  # Deviations between two means, and the ratio of two deviations.
+_MOST_DEVIATIONS = 1e6  # From zero to a target's mean. There, 32 bits round by about 3% of a deviation.
 _SAMPLES = 1024  # Of a dataset whose targets come only with its items.
 
 
@@ -51,8 +51,12 @@ def _described(info: Mapping[str, Any], values: Any, scales: bool) -> dict[str, 
     if not np.isfinite(values.astype(np.float32)).all():
         raise DataError("dataset: a target of the train split is NaN, infinite or too large for 32 bits. Correct it.")
     facts = RealValues(info.get("target_names") or list(map(str, range(values.shape[1])))).info()
-    if ((spread := values.std(0)) * (abs(values.mean(0)) > 1e5 * spread)).any():
-        log.warning("A target varies by less than 32 bits can hold beside its size. Subtract a constant from it.")
+    spread, varies = values.std(0), values.max(0) > values.min(0)
+    if (varies & (abs(values.mean(0)) > _MOST_DEVIATIONS * spread)).any():
+        raise DataError(
+            "dataset: a target varies by less than a millionth of its size, which 32 bits would round away. "
+            "Subtract a constant from it."
+        )
     deviations = [value or 1.0 for value in _rounded(spread)]
     return {**info, **facts, SCALED: scales} | (
         {"target_mean": _rounded(values.mean(0)), "target_std": deviations} if scales else {}

@@ -37,6 +37,8 @@ from framework.targets.scaling import scale_scores
 from framework.utils import devices
 from framework.utils.files import MODEL_FILE, SWEEP_FILE, RunFolder, read_json
 from framework.utils.process_state import restoring_randomness
+from framework.utils.seeding import key as seed_key
+from framework.utils.seeding import seed_all
 
 # Not every public name: a saved model has no business starting a run or a download.
 _SAFE = {f"framework.models.{name}" for name in PUBLIC["framework.models"]}
@@ -196,6 +198,8 @@ def load_model(
     with in_reach, restoring_randomness():
         injected = {name: value for name, value in info.items() if trust or name not in _NAMING_FILES}
         try:
+            if "seed" in saved:  # A constructor may draw tensors that its state dict leaves out.
+                seed_all(seed_key(saved["seed"], "model"))
             module = build("model", with_bases(saved["model"], bases, base_folders), injected)
             processors = build("processors", specs["processors"], {})
             for path in (path for path in bases if bases[path]["library"] == "timm"):

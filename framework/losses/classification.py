@@ -7,13 +7,17 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from framework.errors import entry
+from framework.errors import SettingError, entry
+from framework.targets.class_axis import ClassAxis
 
 Proportion = Annotated[float, Field(ge=0, le=1)]
 
 
 class CrossEntropy(nn.Module):
-    """For class numbers or class probabilities. It counts each target that is not ignored, by its class's weight."""
+    """For class numbers or class probabilities. It counts each target that is not ignored, by its class's weight.
+
+    Without `class_dim`, the shapes of the scores and the targets tell which axis holds the classes.
+    """
 
     graph_safe = True
     class_weights: Tensor | None
@@ -25,7 +29,7 @@ class CrossEntropy(nn.Module):
         label_smoothing: Proportion = 0.0,
         class_weights: Sequence[float] | Literal["balanced"] | None = None,
         ignore_index: int = -100,
-        class_dim: int = -1,
+        class_dim: int | None = None,
         class_counts: Sequence[int] | None = None,
         multi_label: bool = False,
     ) -> None:
@@ -34,15 +38,16 @@ class CrossEntropy(nn.Module):
             raise ValueError("the dataset has several labels a sample. Add objective=multi_label, or another loss.")
         self.output_key, self.target_key = output_key, target_key
         self.label_smoothing, self.ignore_index, self.class_dim = label_smoothing, ignore_index, class_dim
+        self._axis = ClassAxis(class_dim)
         weights = _balanced(class_counts) if isinstance(class_weights, str) else class_weights
         self.register_buffer("class_weights", _tensor(weights), persistent=False)
 
     def forward(self, output: Mapping[str, Any], batch: Mapping[str, Any]) -> Tensor:
-        scores = self._rows(entry(output, self.output_key, "output"))
-        targets = entry(batch, self.target_key, "batch")
+        scores, targets = entry(output, self.output_key, "output"), entry(batch, self.target_key, "batch")
+        axis = self._class_axis(scores, targets)
         return nn.functional.cross_entropy(
-            scores,
-            self._rows(targets) if targets.is_floating_point() else targets.flatten().long(),
+            _rows(scores, axis),
+            _rows(targets, axis) if targets.is_floating_point() else targets.flatten().long(),
             weight=self.class_weights,
             ignore_index=self.ignore_index,
             label_smoothing=self.label_smoothing,
@@ -52,16 +57,17 @@ class CrossEntropy(nn.Module):
     def count(self, batch: Mapping[str, Any]) -> Tensor | int:
         targets: Tensor = entry(batch, self.target_key, "batch")
         if targets.is_floating_point():
-            return targets.numel() // targets.shape[self.class_dim]
+            return targets.numel() // targets.shape[self._class_axis(targets, targets)]
         scored = targets.long() != self.ignore_index
         if self.class_weights is None:
             return scored.sum()
         return (self.class_weights[targets.long() * scored] * scored).sum()
 
-    def _rows(self, values: Tensor) -> Tensor:
-        if values.dim() == 2 and self.class_dim in (1, -1):
-            return values  # Even a view is a node of the backward pass.
-        return values.movedim(self.class_dim, -1).flatten(end_dim=-2)
+    def _class_axis(self, scores: Tensor, targets: Tensor) -> int:
+        try:
+            return self._axis.find(scores.shape, targets.shape)
+        except ValueError as error:
+            raise SettingError("losses", f"CrossEntropy's {error}") from None
 
 
 class BinaryCrossEntropy(nn.Module):
@@ -92,6 +98,12 @@ class BinaryCrossEntropy(nn.Module):
         return nn.functional.binary_cross_entropy_with_logits(
             scores.float(), smoothed, pos_weight=self.class_weights, reduction="sum"
         )
+
+
+def _rows(values: Tensor, axis: int) -> Tensor:
+    if values.dim() == 2 and axis in (1, -1):
+        return values  # Even a view is a node of the backward pass.
+    return values.movedim(axis, -1).flatten(end_dim=-2)
 
 
 def _tensor(weights: Sequence[float] | None) -> Tensor | None:

@@ -22,7 +22,7 @@ class PairLoss(nn.Module, AcrossRanks):
 
     def __init__(self, temperature: float, learns: bool, keys: tuple[str, str], group_key: str | None) -> None:
         super().__init__()
-        self._keys, self._group_key, self._temperature = keys, group_key, temperature
+        self.output_keys, self.group_key, self._temperature = keys, group_key, temperature
         self._lowest = _LOWEST_TEMPERATURE if temperature >= _LOWEST_TEMPERATURE else 0.99 * temperature
         self.log_temperature = nn.Parameter(torch.empty(1), learns)  # Not a scalar, which FSDP refuses.
 
@@ -30,7 +30,8 @@ class PairLoss(nn.Module, AcrossRanks):
         nn.init.constant_(self.log_temperature, math.log(self._temperature))
 
     def _loss_of(self, output: Mapping[str, Any], batch: Mapping[str, Any], *learned: Tensor) -> Tensor:
-        images, texts = (nn.functional.normalize(entry(output, key, "output").float(), dim=1) for key in self._keys)
+        embeddings = (entry(output, key, "output") for key in self.output_keys)
+        images, texts = (nn.functional.normalize(part.float(), dim=1) for part in embeddings)
         rows = torch.cat([images, texts], 1)
         learned = (self.log_temperature.exp().clamp(min=self._lowest), *learned)
         if self._cache and self._cache.is_complete:
@@ -49,8 +50,8 @@ class PairLoss(nn.Module, AcrossRanks):
         raise NotImplementedError
 
     def _groups(self, batch: Mapping[str, Any], rows: Tensor) -> Tensor:
-        if self._group_key and self._group_key in batch:
-            return torch.as_tensor(batch[self._group_key], device=rows.device).long()
+        if self.group_key and self.group_key in batch:
+            return torch.as_tensor(batch[self.group_key], device=rows.device).long()
         first = self.group.rank * self.group.rows_per_rank if self.group else 0
         first += self._cache.rows_collected if self._cache else 0
         return torch.arange(first, first + len(rows), device=rows.device)

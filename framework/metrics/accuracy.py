@@ -2,19 +2,22 @@
 
 from torch import Tensor
 
+from framework.errors import SettingError
+from framework.targets.class_axis import ClassAxis
+
 
 class Accuracy:
     """The share of targets whose class has the highest score. It needs neither `num_classes` nor a slow import."""
 
     higher_is_better = True
 
-    def __init__(self, ignore_index: int = -100, class_dim: int = -1, multi_label: bool = False) -> None:
+    def __init__(self, ignore_index: int = -100, class_dim: int | None = None, multi_label: bool = False) -> None:
         if multi_label:
             raise ValueError(
                 "the dataset has several labels a sample. Add objective=multi_label, or another metric. If its column "
                 "`labels` holds one class a row, set dataset.columns.label=labels."
             )
-        self._ignore_index, self._class_dim = ignore_index, class_dim
+        self._ignore_index, self._axis = ignore_index, ClassAxis(class_dim)
         self.reset()
 
     def reset(self) -> None:
@@ -24,13 +27,17 @@ class Accuracy:
         if not scores.is_floating_point() and scores.shape == targets.shape:  # The classes themselves.
             self._count(scores, targets)
             return
-        if scores.dim() < 2 or scores.shape[self._class_dim] < 2:
+        try:
+            axis = self._axis.find(scores.shape, targets.shape)
+        except ValueError as error:
+            raise SettingError("metrics", f"Accuracy's {error}") from None
+        if scores.dim() < 2 or scores.shape[axis] < 2:
             raise _misfit(
                 scores, targets, "For one score a sample, use {_target_: torchmetrics.Accuracy, task: binary}. "
             )
         if targets.shape == scores.shape:
-            targets = targets.argmax(self._class_dim)
-        predicted = scores.argmax(self._class_dim)
+            targets = targets.argmax(axis)
+        predicted = scores.argmax(axis)
         if predicted.numel() != targets.numel():
             raise _misfit(scores, targets)
         self._count(predicted, targets.reshape(predicted.shape).long())

@@ -25,10 +25,15 @@ class MetricAdapter:
     target_key: Any = None
     from_logits: bool = True
     for_task: str | None = None
+    has_targets: bool = True
 
     def __post_init__(self) -> None:
         self.output_key = self.output_key or getattr(self.metric, "output_key", "scores")
-        self.target_key = self.target_key or getattr(self.metric, "target_key", "targets")
+        if isinstance(self.output_key, list):
+            self.output_key = tuple(self.output_key)
+        # The second argument of MeanMetric is a weight, so it gets an entry of the batch only if the config names one.
+        if not self.target_key and self.has_targets and not _aggregates(self.metric):
+            self.target_key = getattr(self.metric, "target_key", "targets")
         self._present: set[int] = set()
         for part in self._parts():
             if hasattr(part, "distributed_available_fn"):
@@ -44,6 +49,16 @@ class MetricAdapter:
         values = tuple(outputs[key] for key in self.output_keys)
         return values if isinstance(self.output_key, tuple) else values[0]
 
+    def inputs(self, outputs: Mapping[str, Any], batch: Mapping[Any, Any], samples: int) -> tuple[Any, Any]:
+        """The arguments of `state`. The second is None for a metric that takes only the outputs."""
+        values = self.read(outputs)
+        if self.target_key is not None:
+            return values, batch[self.target_key]
+        is_one_number = not isinstance(values, Tensor) or values.dim() == 0
+        if is_one_number and "weight" in inspect.signature(self.metric.update).parameters:
+            return values, float(samples)  # Or a mean would depend on how the split is cut into micro-batches.
+        return values, None
+
     def reset(self) -> None:
         self.metric.reset()
         self._present.clear()
@@ -56,7 +71,7 @@ class MetricAdapter:
         if self._scratch is None:
             return scores, targets
         self._scratch.reset()
-        self._scratch.update(self._prepared(scores, targets), targets)
+        _update(self._scratch, self._prepared(scores, targets), targets)
         return copy.deepcopy(self._scratch.state())
 
     def merge(self, state: Any) -> None:
@@ -67,7 +82,7 @@ class MetricAdapter:
             self.metric.merge(state)
         else:
             scores, targets = self._prepared(*state), state[1]
-            self.metric.update(scores, targets)
+            _update(self.metric, scores, targets)
             self._present |= self._classes_in(scores, targets)
 
     def _prepared(self, scores: Any, targets: Any) -> Any:
@@ -122,6 +137,17 @@ def higher_is_better(name: str, metrics: Mapping[str, MetricAdapter]) -> bool | 
     watched = next((adapter.metric for key, adapter in metrics.items() if key.partition("/")[0] == stem), None)
     said = getattr(watched, "higher_is_better", None)
     return None if said is None else bool(said)
+
+
+def _aggregates(metric: Any) -> bool:
+    return any(kind.__module__ == "torchmetrics.aggregation" for kind in type(metric).__mro__)
+
+
+def _update(metric: Any, scores: Any, targets: Any) -> None:
+    if targets is None:
+        metric.update(scores)
+    else:
+        metric.update(scores, targets)
 
 
 def _has_own_states(metric: Any) -> bool:

@@ -13,6 +13,7 @@ class RecallAtK:
     """How often a right answer is among the first k: for each text among all images, and the reverse.
 
     An image counts once, however many texts it has. A wrong answer that ties with the right one comes before it.
+    Without `image_ids`, each sample has an image of its own.
     """
 
     higher_is_better = True
@@ -24,9 +25,12 @@ class RecallAtK:
 
     def reset(self) -> None:
         self._parts: list[tuple[Tensor, ...]] = []
+        self._samples = 0
 
-    def update(self, embeddings: tuple[Tensor, Tensor], image_ids: Tensor) -> None:
-        self._parts.append((*(nn.functional.normalize(part.float(), dim=1) for part in embeddings), image_ids))
+    def update(self, embeddings: tuple[Tensor, Tensor], image_ids: Tensor | None = None) -> None:
+        first, self._samples = self._samples, self._samples + len(embeddings[0])
+        ids = torch.arange(first, self._samples) if image_ids is None else image_ids
+        self._parts.append((*(nn.functional.normalize(part.float(), dim=1) for part in embeddings), ids))
 
     def compute(self) -> dict[str, float]:
         images, texts, ids = map(torch.cat, zip(*self._parts, strict=True))

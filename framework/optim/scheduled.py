@@ -31,6 +31,9 @@ class ScheduledOptimizer:
     settings: dict[str, Any]  # Those behind the rates. A resume compares them with the checkpoint's.
     _awaiting_groups: tuple[Mapping[str, Any], Mapping[int, str], int] | None = None
 
+    def __post_init__(self) -> None:
+        self._first_counters = self._counters()
+
     @property
     def key(self) -> str:
         return "optimizer" if self.name == DEFAULT else f"optimizers.{self.name}"
@@ -97,6 +100,7 @@ class ScheduledOptimizer:
             "recipe": self.settings,
             "state": {names[index]: values for index, values in state["state"].items() if isinstance(index, int)},
             "of no parameter": {key: value for key, value in state["state"].items() if not isinstance(key, int)},
+            "counters": dict(self._counters().items() - self._first_counters.items()),
             "inner": wrapped.state_dict(self.optimizer, parameter_names),
             "groups": [
                 {key: value for key, value in group.items() if key != "params"} for group in state["param_groups"]
@@ -106,7 +110,7 @@ class ScheduledOptimizer:
 
     def load_state_dict(self, saved: Mapping[str, Any], parameter_names: Mapping[int, str], steps: int) -> None:
         """Under changed settings, keep the moments, and take the rate that the new schedule gives after `steps`."""
-        unchanged = saved["recipe"] == self.settings
+        unchanged = _comparable(saved["recipe"]) == _comparable(self.settings)
         groups = self.optimizer.state_dict()["param_groups"]
         self._awaiting_groups = (
             (saved, parameter_names, steps) if unchanged and len(saved["groups"]) > len(groups) else None
@@ -123,6 +127,8 @@ class ScheduledOptimizer:
         state |= saved.get("of no parameter", {})
         with wrapped.loading(self.optimizer, saved.get("inner", {}) if same_kind else {}, parameter_names):
             self.optimizer.load_state_dict({"state": state if same_kind else {}, "param_groups": groups})
+        if same_kind:
+            vars(self.optimizer).update(saved.get("counters", {}))
         if not unchanged:
             self.advance_schedule(steps, steps, may_precede_step=True)
         elif self.scheduler is not None:
@@ -143,9 +149,19 @@ class ScheduledOptimizer:
             message = "had a parameter group that was added during the run, and a resume would lose it."
             raise SettingError(self.key, f"{message} Add it in a callback's on_start, which runs at each start.")
 
+    def _counters(self) -> dict[str, int]:
+        """Some optimizers count their steps in an attribute, which their state dict leaves out."""
+        return {name: value for name, value in vars(self.optimizer).items() if type(value) is int}
+
     def _names(self, parameter_names: Mapping[int, str]) -> list[str]:
         """In the order that numbers the parameters in the optimizer's state dict."""
         return [parameter_names.get(id(parameter), f"#{index}") for index, parameter in enumerate(self.parameters())]
+
+
+def _comparable(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Without the scheduler's keys that move none of its rates."""
+    scheduler = {"interval": "update", **(settings["scheduler"] or {}), "keeps_changes": None}
+    return {**settings, "scheduler": scheduler}
 
 
 def _rate(group: Mapping[str, Any]) -> float:

@@ -7,7 +7,7 @@ from typing import Any
 from framework.checkpoint.store import CheckpointStore
 from framework.config.resolved import Config
 from framework.config.schema import Checkpoint
-from framework.errors import abridge
+from framework.errors import SettingError, abridge
 from framework.utils.console import log
 from framework.utils.files import MODEL_FILE, RunFolder, read_json
 
@@ -41,21 +41,50 @@ def recorded_decisions(config: Config) -> dict[str, Any] | None:
     return dict(record.get("pretrained") or {}) if record else None
 
 
-def warn_of_other_meanings(settings: Checkpoint, info: Mapping[str, Any]) -> None:
-    """With another number of classes or words, the weights would not have fitted."""
+def inherited_order(settings: Checkpoint, folder: RunFolder, trains: bool) -> list[Any]:
+    """The classes that the weights' last layer stands for. A run that has begun keeps the order that it began with."""
+    if not settings.init_from or settings.init_mapping:
+        return []
+    has_begun = folder.weights.exists() or CheckpointStore(folder.checkpoints).newest_first()
+    info = read_json(folder.record).get("info") if has_begun and trains else None
+    return list((info or _source_info(settings)).get("classes") or ())
+
+
+def has_other_classes(settings: Checkpoint, info: Mapping[str, Any]) -> bool:
+    """Whether the weights of `init_from` stand for other classes than `info` lists, or for another order."""
+    return _source_info(settings).get("classes", info.get("classes")) != info.get("classes")
+
+
+def refuse_other_meanings(settings: Checkpoint, info: Mapping[str, Any], trains: bool) -> None:
+    """Weights that fit in their shapes may still stand for other classes, targets or words."""
     if settings.init_mapping:
         return
-    theirs, ours = _source_info(settings).get("classes"), info.get("classes")
-    if theirs and ours and theirs != ours:
-        remedy = f" Order yours in dataset.classes: {abridge(theirs)}." * (set(map(str, theirs)) == set(map(str, ours)))
-        log.warning(
-            f"checkpoint.init_from was trained on other classes, and its last layer still stands for those.{remedy}"
-        )
+    source = _source_info(settings)
+    tasks = [(own, source.get("tasks", {}).get(task, {})) for task, own in (info.get("tasks") or {}).items()]
+    for ours, theirs in [(info, source), *tasks]:
+        _refuse_other_outputs(ours.get("classes"), theirs.get("classes"), "classes", "dataset.classes", trains)
+        names = ours.get("target_names"), theirs.get("target_names")
+        if len(names[0] or ()) > 1:  # One target may be called anything.
+            _refuse_other_outputs(*names, "targets", "the dataset's target columns", trains)
     if "words" in info and not _source_record(settings):
-        log.warning(
-            f"checkpoint.init_from has no {MODEL_FILE} beside it, so its embeddings may stand for other words than "
-            "this dataset's. Name the whole model/ folder."
+        raise SettingError(
+            "checkpoint.init_from",
+            f"has no {MODEL_FILE} beside it, so its embeddings may stand for other words than this dataset's. Name the "
+            "whole model/ folder, or the parts to take in checkpoint.init_mapping.",
         )
+
+
+def _refuse_other_outputs(own: Any, source: Any, what: str, place: str, trains: bool) -> None:
+    ours, theirs = ([str(name).casefold() for name in names or ()] for names in (own, source))
+    if not ours or not theirs or ours == theirs:
+        return
+    if sorted(ours) == sorted(theirs):
+        problem = f"has the same {what} in another order. Order yours in {place}: {abridge(source)}."
+        raise SettingError("checkpoint.init_from", problem)
+    if not trains:
+        problem = f"was trained on the {what} {abridge(source)}, and this dataset has {abridge(own)}."
+        raise SettingError("checkpoint.init_from", f"{problem} Give {place} the same names, or fine-tune first.")
+    log.info(f"checkpoint.init_from was trained on other {what}, so its last layer has to learn these.")
 
 
 def _source_info(settings: Checkpoint) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from framework.factory.distribute import distribute
 from framework.factory.evaluators import build_evaluator, build_metrics, missing_labels
 from framework.factory.model import build_train_module
 from framework.records.evaluation_plan import EvaluationPlan, find_weights, plan_evaluation
+from framework.records.init_from import has_other_classes, refuse_other_meanings
 from framework.records.result import Result
 from framework.run.job import Job, announce
 from framework.step.train_module import TrainModule
@@ -32,7 +33,12 @@ def evaluate(job: Job) -> Result:
     predicting = settings.run_type == "predict"
     split = settings.prediction.split if predicting else settings.run_type
     # Without saved info, info() runs, and it may rely on any split having been loaded.
-    data = job.load_data(SPLITS if plan.info is None else [split], world, plan.info)
+    info = plan.info
+    if info and not plan.is_own and has_other_classes(settings.checkpoint, info):
+        info = None
+    data = job.load_data(SPLITS if info is None else [split], world, info)
+    if not plan.is_own:
+        refuse_other_meanings(settings.checkpoint, data.info, trains=False)
     if split not in data.readers:
         raise ConfigError(f"run_type={settings.run_type}: the dataset has no samples in its '{split}' split.")
     train_module = build_train_module(job.components, data, settings.training, world)

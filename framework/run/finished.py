@@ -5,7 +5,7 @@ import math
 from framework.config.instantiate import Component
 from framework.config.resolved import Config
 from framework.distributed.environment import read_topology
-from framework.errors import abridge
+from framework.errors import ConfigError, abridge
 from framework.records import fingerprint
 from framework.records.result import Result
 from framework.run.job import announce
@@ -21,10 +21,13 @@ def show_finished(config: Config) -> Result:
     by_updates = settings.max_epochs is None or update >= (settings.max_updates or math.inf)
     limit = "training.max_updates" if by_updates else "training.max_epochs"
     if changes := fingerprint.changed_since(config.folder):
-        log.warning(
-            f"The data has changed since this run finished: {abridge(changes, 3)}. The results below are of the old "
-            "data. checkpoint.resume=false trains anew, and run_type=test scores this model on the new data."
-        )
+        problem = f"The data has changed since this run finished: {abridge(changes, 3)}."
+        if config.settings.checkpoint.resume != "force":
+            raise ConfigError(
+                f"{problem}\ncheckpoint.resume=false trains anew, run_type=test scores this model on the new data, "
+                "and checkpoint.resume=force shows the old result."
+            )
+        log.warning(f"{problem} The results below are of the old data.")
     if read_topology().rank == 0:
         _complete_trackers(config)
     log.info(f"This run has finished. To extend it: train config={config.folder.config} {limit}=N")

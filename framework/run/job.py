@@ -23,7 +23,7 @@ from framework.factory.datasets import Data, load_data
 from framework.factory.pretrained import decide
 from framework.factory.scales import with_scales
 from framework.factory.targets import with_target_kinds
-from framework.records.init_from import inherited_info, inherited_words, recorded_decisions
+from framework.records.init_from import inherited_info, inherited_order, inherited_words, recorded_decisions
 from framework.records.result import Result, describe
 from framework.records.resume import binding_record
 from framework.utils import devices
@@ -108,6 +108,7 @@ class Job:
             injected={**inherited, "data_dir": settings.env.data_dir, "shard_cache_gb": settings.env.shard_cache_gb},
             pretrained=pretrained,
             saved_info=saved_info,
+            class_order=inherited_order(settings.checkpoint, self.config.folder, settings.run_type == "train"),
         )
         if not data.readers:
             return data

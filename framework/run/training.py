@@ -51,13 +51,14 @@ from framework.metrics.adapter import MetricAdapter
 from framework.records import fingerprint, resume
 from framework.records.evaluation_plan import find_weights
 from framework.records.history import History
-from framework.records.init_from import warn_of_other_meanings
+from framework.records.init_from import refuse_other_meanings
 from framework.records.lock import RunLock
 from framework.records.result import Result
 from framework.records.status import StatusWriter, report_for_rank_zero
 from framework.run.finished import show_finished
 from framework.run.job import Job, announce
 from framework.run.rescuing import arrange_rescue
+from framework.run.starting_values import settle_rates, settle_warmups
 from framework.run.summary import summarise_data
 from framework.step.loss_log import LossLog
 from framework.step.train_module import TrainModule
@@ -108,10 +109,11 @@ class TrainingRun:
         specs = Specs()
         train_module = build_train_module(job.components, data, self._config.settings.training, world, specs)
         refuse_untrained_tasks(train_module, data)
+        settle_rates(job, train_module)
         description = {"model": specs.describe(train_module.model), "processors": data.processors}
         description |= {"info": data.savable_info, "user_dir": self._config.settings.env.user_dir}
         description |= {"pretrained": data.pretrained} | describe_generation(self._config.settings, data)
-        description |= train_module.adapters
+        description |= {"seed": self._config.settings.training.seed} | train_module.adapters
         built = {key: description[key] for key in ("model", "processors")}
         description["defaulted"] = left_out(built, injected_names({"info": data.info, "pretrained": data.pretrained}))
         if not data.processors and None in data.first_batches["train"]:
@@ -192,6 +194,7 @@ class TrainingRun:
         keep_on_device(data.readers.values(), settings, world, job.teardown)
         transforms = build_batch_transforms(job.components, data.info, settings)
         loader = build_loader(data.readers["train"], settings, backend, training=True, transforms=transforms)
+        settle_warmups(job, loader.updates_per_epoch)
         thawing = build_thawing(job.components, train_module, backend)
         state = self._build_state(train_module, data, metrics, loader.updates_per_epoch, backend)
         if "val" not in scored:
@@ -293,8 +296,8 @@ class TrainingRun:
             weights = self._coordinator.on_rank_zero("find weights", lambda: str(find_weights(Path(source))))
             mapping = {name: str(to or "") for name, to in run_hash.flatten(settings.init_mapping).items()}
             load_weights(state.train_module.model, Path(weights), mapping)
+            refuse_other_meanings(settings, state.data_facts, trains=True)
             log.info(f"Starting from the weights in {weights}")
-            warn_of_other_meanings(settings, state.data_facts)
 
     def _reporter(self, state: TrainingState) -> Reporter:
         if self._status is None:

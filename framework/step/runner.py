@@ -20,7 +20,7 @@ from framework.step.train_module import Scales, Sums, TrainModule
 from framework.step.transfer import Transfer
 from framework.step.two_passes import after_first_pass, pair_losses
 from framework.utils.devices import send
-from framework.utils.process_state import evaluating, restoring_randomness, scratch_buffers
+from framework.utils.process_state import scratch_buffers
 from framework.utils.seeding import key, seed_all
 
 BeforeStep = Callable[[str], None] | None  # It gets the optimizer's name.
@@ -64,10 +64,8 @@ class StepRunner:
     ) -> list[MicroBatchLoss]:
         """Leave every rank with the gradients of the named losses over the whole batch."""
         self._phase, self._key = phase, (index,) if index else ()
-        if check := self.backend._model_check:
-            self.backend._model_check, samples = None, len(local_batch.micro_batches[0].indices)
-            with evaluating(self.train_module), restoring_randomness():  # So that there is no dropout.
-                check(lambda: self.train_module(batches[0], self._device.type, samples, scored=False))
+        samples = len(local_batch.micro_batches[0].indices)
+        self.backend.check_model(lambda: self.train_module(batches[0], self._device.type, samples, scored=False))
         real = [item for item in local_batch.micro_batches if not item.filler]  # Fillers come last.
         counts = [
             self.train_module.counts(batch, len(item.indices), local_batch.size, names)

@@ -10,6 +10,7 @@ from framework.config import run_hash
 from framework.config.composition.compose import Experiment, compose
 from framework.config.composition.overrides import Override
 from framework.config.composition.sources import Sources
+from framework.config.instantiate import Component
 from framework.config.resolved import Config
 from framework.config.schema import components_of
 from framework.config.tree import locating_settings
@@ -17,6 +18,8 @@ from framework.errors import ConfigError, suggest
 from framework.sweeps.grid import Values
 from framework.sweeps.ledger import Ranking, label
 from framework.utils.imports import heavy_imports
+
+_ANY_SIZES = {"num_classes": 100, "num_labels": 100}
 
 
 @dataclass(frozen=True)
@@ -107,4 +110,14 @@ def _ranking(config: Config, wanted: str | None, components: Any) -> Ranking:
         raise ConfigError(f"metric: '{wanted}' is not NAME, min:NAME or max:NAME. {suggest(name, ['loss', *metrics])}")
     if mode or owner == "loss":
         return Ranking(metric=name, maximise=mode == "max")
-    return Ranking(metric=name, maximise=getattr(metrics[owner].target, "higher_is_better", None) is not False)
+    if (maximises := _higher_is_better(metrics[owner])) is None:
+        raise ConfigError(f"metric: '{name}' does not say which way is better. Set --metric=min:{name} or max:{name}.")
+    return Ranking(metric=name, maximise=maximises)
+
+
+def _higher_is_better(metric: Component) -> bool | None:
+    """A class of torchmetrics that takes a `task` says so only once it is built, for which any sizes will do."""
+    said = getattr(metric.target, "higher_is_better", None)
+    if not isinstance(said, bool) and not metric.lacking(_ANY_SIZES):
+        said = getattr(metric.build(_ANY_SIZES), "higher_is_better", None)
+    return said if isinstance(said, bool) else None

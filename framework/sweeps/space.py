@@ -82,6 +82,8 @@ class Space:
             study = optuna.create_study(
                 direction="maximize" if maximise else "minimize", sampler=build("sampler", sampler | {"seed": seed})
             )
+            if sampler["name"] == "gp":
+                seen = _with_failures_last(seen, maximise)
             study.add_trials(
                 optuna.trial.create_trial(
                     state=optuna.trial.TrialState[item.state],
@@ -94,6 +96,16 @@ class Space:
             )
             drawn = study.ask(laws).params
         return {_name(key): _rounded(drawn[_name(key)], law) for key, law in self._laws.items()}
+
+
+def _with_failures_last(seen: Sequence[Observation], maximise: bool) -> list[Observation]:
+    """Optuna's Gaussian process reads only complete trials, and would draw a point that failed again and again."""
+    scores = [item.score for item in seen if item.score is not None]
+    if not scores:
+        return list(seen)
+    margin = (max(scores) - min(scores)) / 2 or 1.0
+    worst = min(scores) - margin if maximise else max(scores) + margin
+    return [Observation(item.point, "COMPLETE", worst, ()) if item.state == "PRUNED" else item for item in seen]
 
 
 def _name(key: str | tuple[str, ...]) -> str:

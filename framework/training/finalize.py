@@ -9,6 +9,7 @@ from framework.checkpoint.export import export_model
 from framework.checkpoint.rule_state import restore_rule_beside
 from framework.checkpoint.store import damage, update_of
 from framework.checkpoint.weights import load_for_evaluation
+from framework.errors import SettingError
 from framework.training.trainer import Trainer
 from framework.utils.console import log
 from framework.utils.files import RunFolder
@@ -46,7 +47,7 @@ def _evaluate(trainer: Trainer, split: str) -> dict[str, Any]:
     values = trainer.evaluator.score(split, trainer.safe_point)
     trainer.reporter.log(trainer.state.progress.update, split, values, quiet=True)
     trainer.reporter.show(trainer.state.progress.update, split, trainer.evaluator.diagnostics)
-    trainer.state.callbacks.call("after_evaluation", split, values)
+    trainer.state.callbacks.after_evaluation(split, values)
     return values
 
 
@@ -56,10 +57,13 @@ def _export(trainer: Trainer, folder: RunFolder, description: Mapping[str, Any])
     last_is_best = stopping.is_on and last in trainer.validations and stopping.improves(trainer.validations[last])
     if stopping.best.update not in (None, last) and not last_is_best:
         best = store.at(stopping.best.update)
-        if best and not damage(best):
-            chosen = best
-        else:
-            log.warning(f"The best checkpoint, of update {stopping.best.update}, is damaged or gone. Using the last.")
+        if not best or damage(best):
+            raise SettingError(
+                "training.early_stop",
+                f"the best checkpoint, of update {stopping.best.update}, is damaged or gone. Restore it or, to end "
+                "with the last weights, set training.early_stop.patience=null checkpoint.resume=force.",
+            )
+        chosen = best
     assert chosen
     trainer.checkpointer.confirm_lock()
     export_model(chosen, folder, description)

@@ -16,6 +16,7 @@ from framework.errors import ConfigError, abridge
 from framework.optim.optimizers import Optimizers
 from framework.step.loss_log import LossLog, LossTotals
 from framework.step.train_module import TrainModule
+from framework.training.attributes import Attributes
 from framework.training.callbacks.base import Callbacks
 from framework.training.early_stop import Best, EarlyStopping
 from framework.training.switches import Switches
@@ -68,6 +69,7 @@ class TrainingState:
 
     def __post_init__(self) -> None:
         self._switches = Switches(self.train_module)
+        self.attributes = Attributes(self.train_module.model)
 
     def limit_reached(self, settings: Training) -> str | None:
         """What ends the run here, if anything does."""
@@ -94,6 +96,7 @@ class TrainingState:
             "on_host": {name: on_host(part) for name, part in own.items() if is_on_device},
             **self.optimizers.state_dict(),
             "switches": self._switches.state_dict(),
+            "attributes": self.attributes.state_dict(),
             "rates": self.last_rates,
             "evaluated": {**weights, **stand_ins},  # The same tensors again, which are stored once.
             "progress": asdict(self.progress) | {"last_rate": self.last_rates.get("lr", 0.0)},
@@ -137,6 +140,7 @@ class TrainingState:
         # Other hooks run again at a resume, and set what they need.
         if "switches" in metadata and (self.rule_spec or any(map(self.callbacks.has, _EPOCH_HOOKS))):
             self._switches.load_state_dict(metadata["switches"])
+        self.attributes.load_state_dict(saved.read(metadata.get("attributes", {}), lambda _: None))
         kept = metadata.get("on_host", {}).get("callbacks")
         self.callbacks.load_state_dict(put_on(device, saved.read(metadata["callbacks"], template), kept))
         self.losses.window = LossTotals(**metadata["window"])

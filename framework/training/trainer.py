@@ -9,7 +9,7 @@ from typing import Any
 
 from framework.checkpoint.manager import Checkpointer, refuse_non_finite_weights
 from framework.config.schema import Training
-from framework.data.loading.batches import LocalBatch
+from framework.data.loading.batches import LocalBatch, MicroBatch
 from framework.data.loading.loaders import DataLoader
 from framework.distributed.control.coordinator import SAVE_ONLY, Coordinator
 from framework.errors import Interrupted
@@ -18,6 +18,7 @@ from framework.step.runner import StepRunner
 from framework.training.data_wait import DataWait
 from framework.training.early_stop import watched_value
 from framework.training.first_update import FirstUpdateCheck
+from framework.training.handover import HandoverCheck
 from framework.training.reporting import Reporter
 from framework.training.rescue import Phases
 from framework.training.state import TrainingState
@@ -55,6 +56,10 @@ class Trainer:
     _unsaved: bool = False
     _save_due: bool = False
     _saved_at: float = field(default_factory=time.monotonic)
+    _latest: MicroBatch | None = None  # One micro-batch of the latest update, for the check of `model/`.
+
+    def __post_init__(self) -> None:
+        self._check_handover = HandoverCheck(self.state.train_module, self.state.attributes, self.step.backend)
 
     def run(self) -> None:
         """Train to the end, and save. An agreed stop saves too, and raises `Interrupted`."""
@@ -75,6 +80,7 @@ class Trainer:
         self.state.callbacks.call("on_start")
         for item in self.state.optimizers.named.values():
             item.restore_added_groups()
+        self._check_handover(None)
         check = FirstUpdateCheck(self.state.train_module.model, self.state.optimizers, self.step.backend)
         for split, values in self.state.unlogged_rows:
             self.reporter.log(progress.update, split, values)
@@ -89,6 +95,7 @@ class Trainer:
                 self.data_wait.end_update()
                 if progress.update == 1:
                     check()
+                    self._check_handover(self._latest)
                 if progress.update % self.settings.log_interval == 0:
                     self._log_training(new_window=True)
                 self._validate_if_due()
@@ -114,6 +121,7 @@ class Trainer:
         run = callbacks.state
         run.update, run.epoch = progress.update + 1, progress.epoch
         run.batches = [micro_batch.batch for micro_batch in local_batch.micro_batches if not micro_batch.filler]
+        self._latest = local_batch.micro_batches[0]
         if self.thawing:
             self.thawing.before_update(progress.epoch, progress.batch_in_epoch == 0)
         if progress.batch_in_epoch == 0 and not state.epoch_begun:
@@ -174,7 +182,7 @@ class Trainer:
             if item.scheduler and item.watches_validation:
                 item.scheduler.step(watched_value(values, item.plateau_metric, f"{item.scheduler_key}.metric"))
         seed_all(key(self.settings.seed, "evaluated", progress.update), state.callbacks.state.device)
-        state.callbacks.call("after_evaluation", "val", values)
+        state.callbacks.after_validation(values)
         progress.evaluation_due, progress.evaluated_at, self._unsaved = False, progress.update, True
         progress.stop_requested |= state.callbacks.own_vote
         self.phases.end_validation(values)
@@ -194,6 +202,7 @@ class Trainer:
             state.losses.settle()
             # Rank 0 knows of a bad loss, which says more than the bad weights that follow from it.
             self.coordinator.barrier("losses checked")
+            self._check_handover(self._latest)  # Before every save, since any checkpoint may become `model/`.
             with self.checkpointer.backend.plain_state():
                 refuse_non_finite_weights(state.train_module)
                 best = state.early_stopping.best.update

@@ -11,6 +11,7 @@ from tests.releases import pins
 from tests.support import runs
 
 PINS = json.loads((pins.STORED / "pins.json").read_text())
+FIRST_DEFAULTS = {"mixture": ["scheduler.warmup_updates=100"]}  # A new run has to ask for them.
 
 
 @pytest.fixture
@@ -27,6 +28,7 @@ def assert_weights(name, folder):
 @pytest.mark.parametrize("name", pins.RUNS)
 def test_a_run_gets_the_same_keys_samples_and_weights(stored, name, monkeypatch):
     monkeypatch.setattr("framework.factory.data_files.probe_targets", lambda _: {})  # Its readings would be noted too.
+    monkeypatch.setitem(pins.RUNS, name, [*pins.RUNS[name], *FIRST_DEFAULTS.get(name, ())])
     assert pins.train(name, "fresh") == PINS["keys"][name]
     assert_weights(name, "fresh")
 

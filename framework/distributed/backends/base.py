@@ -18,6 +18,7 @@ from framework.distributed.control.coordinator import Coordinator
 from framework.distributed.placement import Placement
 from framework.errors import ConfigError
 from framework.utils import devices
+from framework.utils.process_state import evaluating, restoring_randomness
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,7 @@ class Backend:
 
     _tally_size = 0  # Above 0, each rank holds the whole state, and `finish_backward` sums `_tally` with the gradients.
     _tally: list[float] = []  # noqa: RUF012
-    _model_check: Callable[[Callable[[], object]], None] | None = None  # Gets a forward pass, before the first update.
+    _model_check: Callable[[Callable[[], object]], None] | None = None  # Gets a forward pass, before the first one.
     _train_module: nn.Module | None = None
     _summed_at_once: Sequence[Tensor] = ()  # The parameters whose gradients `finish_backward` sums.
     _phase = "default"
@@ -114,6 +115,13 @@ class Backend:
     def begin_training(self, wrapped: nn.Module, optimizer: Optimizer, training: Training) -> nn.Module:
         """Once the weights and the optimizer's state have been restored. Return what to call for a training pass."""
         return wrapped
+
+    def check_model(self, forward: Callable[[], object]) -> None:
+        """Before each pass, in training or evaluation. The first call checks that the wrapped model computes alike."""
+        if (check := self._model_check) and self._train_module:
+            self._model_check = None
+            with evaluating(self._train_module), restoring_randomness():  # So that there is no dropout.
+                check(forward)
 
     def begin_phase(self, phase: str) -> None:
         """Before each backward pass of an update rule. Phases train other parameters, and may run other modules."""

@@ -101,13 +101,15 @@ class TransformersEncoder(Encoder):
         return transformers_zoo.text_needs(name, config, {"model_type": "bert"})
 
     @staticmethod
-    def _checkpoint_decides(name: str, pretrained: bool = True, config: dict[str, Any] | None = None) -> dict[str, Any]:
+    def _checkpoint_decides(
+        name: str, pretrained: bool = True, config: dict[str, Any] | None = None, pooling: str | None = None
+    ) -> dict[str, Any]:
         if not (name and pretrained):
             return {}
         given = transformers_zoo.make_config(name, config, {})
         needs = {"text": texts.padding_of(given)} if texts.is_read_at_full_length(given) else {}
-        pooling = texts.pooling_of(name, given)
-        return {"name": name, "needs": needs, "arguments": {"pooling": pooling} if pooling else {}}
+        own = None if pooling else texts.pooling_of(name, given)
+        return {"name": name, "needs": needs, "arguments": {"pooling": own} if own else {}}
 
     def forward(self, batch: Batch) -> Encoded:
         mask = read(batch, "text_mask")

@@ -4,7 +4,6 @@ import json
 from pathlib import Path
 from typing import Any
 
-from framework.utils.console import log
 from framework.utils.pretrained import fetching
 
 _POOLINGS = {"cls": "first", "mean": "mean", "max": "max", "lasttoken": "last"}
@@ -24,6 +23,7 @@ def padding_of(config: Any) -> dict[str, Any]:
 
 
 def pooling_of(name: str, config: Any) -> str | None:
+    """Raises ValueError for a sentence model whose vectors Lockstep's encoder would not give."""
     if config.get_text_config().model_type.startswith(("siglip", "clip")):
         return "own"
     modules = {entry["type"].rpartition(".")[2]: entry["path"] for entry in _read(name, "modules.json") or ()}
@@ -39,7 +39,10 @@ def pooling_of(name: str, config: Any) -> str | None:
     pooling = _POOLINGS.get(modes[0]) if len(modes) == 1 else None
     if not pooling or "Dense" in modules:
         left_out = "Dense layer" if pooling else f"pooling ({', '.join(modes) or 'unknown'})"
-        log.warning(f"Lockstep lacks the {left_out} of {name}, so its vectors differ from sentence-transformers'.")
+        raise ValueError(
+            f"Lockstep lacks the {left_out} of {name}, so its vectors would differ from sentence-transformers'. "
+            f"To train on from the layers below, set the encoder's pooling, as in pooling={pooling or 'mean'}."
+        )
     return pooling
 
 

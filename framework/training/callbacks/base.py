@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from difflib import get_close_matches
 from types import CodeType
@@ -13,7 +13,7 @@ from torch import Tensor
 from framework.contracts import Callback, RunState, implements, methods_of
 from framework.errors import SettingError, suggest
 from framework.optim import modes
-from framework.utils.console import log
+from framework.utils.process_state import modes_of, set_modes
 
 HOOKS = methods_of(Callback)
 _LIKE_A_HOOK = re.compile(
@@ -46,8 +46,9 @@ class Callbacks:
             hook: [getattr(item, hook) for item in callbacks.values() if implements(item, hook)] for hook in HOOKS
         }
         for name, callback in callbacks.items():
-            for stray in (item for item in uncalled_methods(type(callback)) if item.startswith("on_")):
-                log.warning(f"callbacks.{name}: {stray} is no hook, so it is never called. {suggest(stray, HOOKS)}")
+            if stray := [item for item in uncalled_methods(type(callback)) if item.startswith("on_")]:
+                problem = f"has {stray[0]}(), which is no hook and would never be called. {suggest(stray[0], HOOKS)}"
+                raise SettingError(f"callbacks.{name}", problem)
         self._may_stop = any(getattr(callback, "may_stop", True) for callback in callbacks.values())
 
     def close(self) -> None:
@@ -73,6 +74,29 @@ class Callbacks:
     def before_step(self, optimizer: str) -> None:
         self.state.stepping = optimizer
         self.call("before_step")
+
+    def after_evaluation(self, split: str, values: Mapping[str, Any]) -> None:
+        """The hooks see the model in the mode in which it was scored."""
+        if not self.has("after_evaluation"):
+            return
+        modes = modes_of(self.state.model)
+        self.state.model.eval()
+        try:
+            self.call("after_evaluation", split, values)
+        finally:
+            set_modes(modes)
+
+    def after_validation(self, values: Mapping[str, Any]) -> None:
+        """In the middle of training, where the weights that were scored have to be put in place again."""
+        if not self.has("after_evaluation"):
+            return
+        with self.evaluation_weights_in_place() as replaced:
+            parameters = {name: item for name, item in self.state.model.named_parameters() if name in replaced}
+            versions = {name: item._version for name, item in parameters.items()}
+            self.after_evaluation("val", values)
+            if written := [name for name, item in parameters.items() if item._version != versions[name]]:
+                problem = f"after_evaluation wrote to {written[0]} while the averaged weights were in its place"
+                raise SettingError("callbacks", f"{problem}, so the change would be lost. Make it in on_epoch_start.")
 
     @property
     def own_vote(self) -> bool:
@@ -102,14 +126,15 @@ class Callbacks:
         return modes.evaluation_weights(self.state.model, self.state.optimizers.values()) | own
 
     @contextmanager
-    def evaluation_weights_in_place(self) -> Iterator[None]:
+    def evaluation_weights_in_place(self) -> Iterator[Collection[str]]:
+        """Gives the names of the tensors that are replaced."""
         replacements = self.evaluation_weights()
         own = self.state.model.state_dict() if replacements else {}
         originals = {name: own[name].clone() for name in replacements}
         for name, tensor in replacements.items():
             own[name].copy_(tensor)
         try:
-            yield
+            yield replacements.keys()
         finally:
             for name, tensor in originals.items():
                 own[name].copy_(tensor)

@@ -10,12 +10,16 @@ from framework.data.builder import Fraction
 
 
 class EMA:
-    """Averages parameters and floating-point buffers after each update. Evaluation and `model/` use the average."""
+    """Averages parameters and floating-point buffers after each update. Evaluation and `model/` use the average.
+
+    With `warmup`, the decay at update t is at most (1 + t) / (10 + t), as in TensorFlow's ExponentialMovingAverage.
+    Without it, the average of a short run is mostly its random start.
+    """
 
     may_stop = False
 
-    def __init__(self, decay: Fraction = 0.999) -> None:
-        self._decay = decay
+    def __init__(self, decay: Fraction = 0.999, warmup: bool = True) -> None:
+        self._decay, self._warmup = decay, warmup
         self._averages: dict[str, Tensor] = {}
         self._dtypes: dict[str, torch.dtype] = {}
 
@@ -39,12 +43,13 @@ class EMA:
 
     def after_update(self, run: RunState) -> None:
         current = run.model.state_dict()
+        decay = min(self._decay, (1 + run.update) / (10 + run.update)) if self._warmup else self._decay
         kinds: dict[Any, list[tuple[Tensor, Tensor]]] = {}  # One list takes only tensors that lie on one mesh.
         for name, average in self._averages.items():
             kind = type(average), getattr(average, "device_mesh", None)
             kinds.setdefault(kind, []).append((average, current[name].to(average.dtype)))
         for pairs in kinds.values():
-            torch._foreach_lerp_([average for average, _ in pairs], [own for _, own in pairs], 1 - self._decay)
+            torch._foreach_lerp_([average for average, _ in pairs], [own for _, own in pairs], 1 - decay)
 
     def evaluation_weights(self) -> dict[str, Tensor]:
         return {name: average.to(self._dtypes.get(name, average.dtype)) for name, average in self._averages.items()}

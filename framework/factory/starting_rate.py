@@ -1,0 +1,44 @@
+"""What `auto` becomes for Adam's learning rate."""
+
+from collections.abc import Collection, Mapping
+
+from torch import nn
+
+from framework.models.pretrained.sources import source_of
+from framework.optim.groups import longest_match
+from framework.step.train_module import TrainModule
+
+FROM_SCRATCH = 1e-3  # Adam's own default. It suits adapters and new heads too.
+FOR_TRANSFORMERS = 2e-5
+FOR_IMAGE_BACKBONES = 1e-4  # Those of timm and torchvision.
+
+
+def starting_rate(
+    train_module: TrainModule, parameters: Collection[nn.Parameter], own_rates: Mapping[str, float]
+) -> float:
+    """A fine-tuning rate if it would be the rate of pretrained weights, which the usual one would ruin.
+
+    `parameters` are the optimizer's, and `own_rates` is `parameter_groups.lr`.
+    """
+    model = train_module.model
+    if train_module.adapters:
+        return FROM_SCRATCH
+    trained = {
+        parameter
+        for name, parameter in model.named_parameters()
+        if parameter.requires_grad and parameter in parameters and not longest_match(name, own_rates)
+    }
+    pretrained = {parameter for parameter in trained if source_of(parameter)} | (trained & _loaded_by_user(model))
+    of_transformers = (module for module in model.modules() if type(module).__module__.startswith("transformers."))
+    if any(parameter in pretrained for module in of_transformers for parameter in module.parameters()):
+        return FOR_TRANSFORMERS
+    return FOR_IMAGE_BACKBONES if pretrained else FROM_SCRATCH
+
+
+def _loaded_by_user(module: nn.Module) -> set[nn.Parameter]:
+    """From a `from_pretrained` in the user's own code. Shipped models note what they load."""
+    if type(module).__module__.startswith("framework."):
+        return set()
+    if getattr(module, "name_or_path", None):
+        return set(module.parameters())
+    return set().union(*map(_loaded_by_user, module.children()))

@@ -1,0 +1,187 @@
+"""What a model keeps outside its state dict: numbers, plain tensors, and buffers that are not persistent."""
+
+import copy
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from framework.checkpoint.format import is_sharded
+
+_LARGEST_COPIED = 2**20  # Elements of a tensor. A larger one is known by its sum.
+_LONGEST = 1000  # Items of a list or dict.
+_OF_TORCH = set(vars(nn.Module()))
+_SEQUENCES = (list, tuple, deque)
+_ABSENT = object()
+
+Changes = dict[str, list[str]]  # By a module's name, the names of its attributes.
+
+
+class _Large(NamedTuple):
+    tensor: Tensor
+    total: Tensor
+
+
+class Attributes:
+    """Remembers them as the constructor left them, which is how a resume and `load_model` would find them."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._modules = {name: module for name, module in model.named_modules() if not _saves_itself(module)}
+        self._names = {name: set(_values_of(module)) for name, module in self._modules.items()}
+        self._built = {
+            name: {
+                key: _kept(value)
+                for key, value in _values_of(module).items()
+                if _is_plain(value) and not _is_view_of_weights(value, model)
+            }
+            for name, module in self._modules.items()
+        }
+
+    def changes(self) -> Changes:
+        found = {}
+        for name, module in self._modules.items():
+            now = _values_of(module)
+            changed = [key for key, value in self._built[name].items() if not _is_same(value, now.get(key, _ABSENT))]
+            # Engines add attributes of their own, so a new one counts only as a tensor, or over one of the class.
+            new = [key for key in now if key not in self._names[name]]
+            changed += [key for key in new if isinstance(now[key], Tensor) or _is_plain(_default_of(module, key))]
+            if changed:
+                found[name] = changed
+        return found
+
+    @contextmanager
+    def leaving_no_trace(self) -> Iterator[None]:
+        """Afterwards each module has the very attributes and buffers that it had before."""
+        holders = [holder for module in self._modules.values() for holder in (vars(module), module._buffers)]
+        before = [dict(holder) for holder in holders]
+        try:
+            yield
+        finally:
+            for holder, values in zip(holders, before, strict=True):
+                holder.clear()
+                holder.update(values)
+
+    def undo(self, changes: Changes) -> None:
+        """For use inside `leaving_no_trace`."""
+        for name, keys in changes.items():
+            module, built = self._modules[name], self._built[name]
+            for key in keys:
+                holder: Any = module._buffers if key in module._buffers else vars(module)
+                if key in built:
+                    holder[key] = _restored(built[key])
+                else:
+                    del holder[key]
+
+    def state_dict(self) -> dict[str, dict[str, Any]]:
+        """Counters, and numbers and small buffers that training has changed, so that a resume goes on from them.
+
+        A module that has changed anything else keeps a cache, and would believe that it still had it.
+        """
+        state = {}
+        for name, keys in self.changes().items():
+            module, now = self._modules[name], _values_of(self._modules[name])
+            built = {key: self._built[name].get(key, _default_of(module, key)) for key in keys}
+            has_no_others = now.keys() <= {*self._names[name], *keys}
+            if has_no_others and all(_is_state(built[key], now.get(key), key in module._buffers) for key in keys):
+                state[name] = {key: now[key] for key in keys}
+        return state
+
+    def load_state_dict(self, saved: Mapping[str, Mapping[str, Any]]) -> None:
+        for name in saved.keys() & self._modules.keys():
+            module = self._modules[name]
+            for key, value in saved[name].items():
+                own = getattr(module, key, None)
+                if isinstance(value, Tensor) and isinstance(own, Tensor) and own.shape == value.shape:
+                    setattr(module, key, value.to(own.device))
+                elif not isinstance(value, Tensor):
+                    setattr(module, key, value)
+
+
+def _saves_itself(module: nn.Module) -> bool:
+    kind = type(module)
+    return kind.state_dict is not nn.Module.state_dict or kind._save_to_state_dict is not nn.Module._save_to_state_dict
+
+
+def _values_of(module: nn.Module) -> dict[str, Any]:
+    own = {key: value for key, value in vars(module).items() if key not in _OF_TORCH}
+    return own | {key: module._buffers.get(key) for key in module._non_persistent_buffers_set}
+
+
+def _default_of(module: nn.Module, key: str) -> Any:
+    return getattr(type(module), key, _ABSENT)
+
+
+def _is_plain(value: Any, depth: int = 3) -> bool:
+    if isinstance(value, Tensor):
+        is_dense = value.layout == torch.strided and not value.is_meta and not is_sharded(value)
+        return is_dense and not isinstance(value, nn.Parameter) and not nn.parameter.is_lazy(value)
+    if isinstance(value, np.ndarray):
+        return value.size <= _LARGEST_COPIED and value.dtype != object
+    if isinstance(value, dict) or type(value) in _SEQUENCES:
+        items = value.values() if isinstance(value, dict) else value
+        return depth > 0 and len(value) <= _LONGEST and all(_is_plain(item, depth - 1) for item in items)
+    return value is None or isinstance(value, int | float | str | np.generic)
+
+
+def _is_view_of_weights(value: Any, model: nn.Module) -> bool:
+    """Loading the weights fills such a tensor too. It stops being a view when the model moves to another device."""
+    if not isinstance(value, Tensor) or not value.is_cpu:
+        return False
+    weights = (item for item in model.parameters() if item.is_cpu and _is_plain(item.detach()))
+    return any(item.untyped_storage().data_ptr() == value.untyped_storage().data_ptr() for item in weights)
+
+
+def _mapped(value: Any, function: Any) -> Any:
+    if isinstance(value, dict):
+        other = copy.copy(value)
+        other.update({key: function(item) for key, item in value.items()})
+        return other
+    if isinstance(value, deque):
+        return deque(map(function, value), value.maxlen)
+    return type(value)(map(function, value)) if type(value) in _SEQUENCES else copy.copy(value)
+
+
+def _kept(value: Any) -> Any:
+    if not isinstance(value, Tensor):
+        return _mapped(value, _kept)
+    return value.detach().clone() if value.numel() <= _LARGEST_COPIED else _Large(value, _total(value))
+
+
+def _restored(kept: Any) -> Any:
+    if isinstance(kept, _Large):  # Zeros show as well as its first values whether the outputs depend on it.
+        return kept.tensor if _is_same(kept, kept.tensor) else torch.zeros_like(kept.tensor)
+    return kept.clone() if isinstance(kept, Tensor) else _mapped(kept, _restored)
+
+
+def _total(tensor: Tensor) -> Tensor:
+    return tensor.detach().nan_to_num(0, 0, 0).sum()
+
+
+def _is_same(kept: Any, now: Any) -> bool:
+    if isinstance(kept, _Large):
+        return _is_alike(kept.tensor, now) and torch.equal(kept.total, _total(now))
+    if isinstance(kept, Tensor):
+        return _is_alike(kept, now) and torch.equal(kept, now)
+    if type(kept) is not type(now):
+        return False
+    if isinstance(kept, dict):
+        return kept.keys() == now.keys() and all(_is_same(item, now[key]) for key, item in kept.items())
+    if type(kept) in _SEQUENCES:
+        return len(kept) == len(now) and all(map(_is_same, kept, now))
+    return bool(np.array_equal(kept, now) if isinstance(kept, np.ndarray) else kept is now or kept == now)
+
+
+def _is_alike(kept: Tensor, now: Any) -> bool:
+    return isinstance(now, Tensor) and (kept.shape, kept.dtype, kept.device) == (now.shape, now.dtype, now.device)
+
+
+def _is_state(built: Any, now: Any, is_buffer: bool) -> bool:
+    if isinstance(built, Tensor):
+        return is_buffer and _is_alike(built, now)
+    if type(now) is int:
+        return type(built) is int and built in (0, 1)
+    return type(now) is float and type(built) in (int, float)
