@@ -19,7 +19,7 @@ import pytest  # noqa: E402
 from hypothesis import settings  # noqa: E402
 
 from framework.utils.imports import heavy_imports, import_training_libraries  # noqa: E402
-from tests.support import warm_train  # noqa: E402
+from tests.support import garbage, unflushed, warm_train  # noqa: E402, F401
 from tests.support.processes import Command  # noqa: E402
 from tests.support.server import FileServer  # noqa: E402
 
@@ -48,9 +48,18 @@ def _shares_a_fixture_with_its_module(item):
     return any(definitions[-1].scope == "module" for definitions in item._fixtureinfo.name2fixturedefs.values())
 
 
-def pytest_collection_finish():
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
     with heavy_imports():  # Teardown's garbage collection then takes no time.
-        import_training_libraries()
+        return (yield)
+
+
+def pytest_collection_finish():
+    import_training_libraries()
+
+
+def pytest_runtest_logfinish():
+    garbage.freeze_new_imports()
 
 
 def pytest_runtest_setup(item):

@@ -4,7 +4,6 @@ import ast
 import functools
 import hashlib
 import importlib
-import importlib.metadata
 import importlib.util
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -16,6 +15,7 @@ from omegaconf.basecontainer import BaseContainer
 
 from framework.config.tree import as_list
 from framework.errors import ConfigError, suggest
+from framework.utils import packages
 
 ENTRY_POINT = "lockstep.projects"
 SUFFIXES = (".yaml", ".yml")
@@ -49,7 +49,7 @@ def shipped_projects() -> list[Path]:
 def installed_projects() -> list[Path]:
     """The folders of packages that declare the entry point. They are located, not imported."""
     folders = []
-    for entry in importlib.metadata.entry_points(group=ENTRY_POINT):
+    for entry in packages.entry_points(ENTRY_POINT):
         spec = importlib.util.find_spec(entry.module)
         if spec is None or not spec.submodule_search_locations:
             raise ConfigError(

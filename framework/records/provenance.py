@@ -1,17 +1,15 @@
 """What a start of a run records about itself: command, package versions and git commit."""
 
-import importlib.metadata
 import platform
-import re
 import socket
 import subprocess
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from framework.config.resolved import Config
 from framework.config.tree import as_list
 from framework.records.status import now
+from framework.utils import packages
 
 
 def describe_start(config: Config, world_size: int) -> dict[str, Any]:
@@ -23,17 +21,8 @@ def describe_start(config: Config, world_size: int) -> dict[str, Any]:
         "world_size": world_size,
         "git": _git_state(code),
         "python": platform.python_version(),
-        "packages": dict(sorted(_packages())),
+        "packages": packages.versions(),
     }
-
-
-def _packages() -> Iterator[tuple[str, str]]:
-    """Only two header lines are read: parsing each package's whole description would add a second to every start."""
-    for package in importlib.metadata.distributions():
-        text = package.read_text("METADATA") or package.read_text("PKG-INFO") or ""
-        name, version = (re.search(rf"^{field}: (.*)", text, re.MULTILINE) for field in ("Name", "Version"))
-        if name and version:
-            yield name[1], version[1]
 
 
 def _git_state(folder: Path) -> dict[str, Any] | None:

@@ -56,7 +56,7 @@ def _await_other_ranks(listing):
 
 def _run_rank(listing):
     with heavy_imports():
-        from tests.support import runs
+        from tests.support import garbage, runs, unflushed  # noqa: F401
         from tests.support.leftovers import snapshot
 
         import_training_libraries()
@@ -81,6 +81,7 @@ def _run_rank(listing):
         left = {key: repr(value) for key, value in snapshot().items() if value != before[key]}
         outcomes[name] = outcome | {"seconds": time.time() - began, "times": [began, time.time()], "left": left}
         outcomes[name]["pid"] = os.getpid()
+        garbage.freeze_new_imports()
     listing.with_suffix(f".{os.environ['RANK']}").write_text(json.dumps(outcomes))
 
 

@@ -65,7 +65,7 @@ class WarmTrain:
 @functools.cache
 def shared(*imports):
     """The one that all tests of this process use. It ends with this process, which closes its input."""
-    return WarmTrain([], imports, _FIRST_ENV)
+    return WarmTrain([], ["tests.support.unflushed", *imports], _FIRST_ENV)
 
 
 class _Forked:

@@ -64,7 +64,7 @@ def by_key(entries):
 
 @pytest.mark.slow
 @pytest.mark.xdist_group("mlflow")
-def test_a_killed_and_resumed_run_is_one_run_with_the_history_of_its_file(mlflow_url, start, tmp_path):
+def test_a_killed_and_resumed_run_is_one_run_with_the_history_of_its_file(mlflow_url, start, warm, tmp_path):
     run, env = tmp_path / "run", {"MLFLOW_TRACKING_URI": mlflow_url, "LAB_TOKEN": SECRET}
     words = ["loggers=mlflow", *NOTED]
 
@@ -73,7 +73,7 @@ def test_a_killed_and_resumed_run_is_one_run_with_the_history_of_its_file(mlflow
         return sorted((int(point["step"]), point["value"]) for point in found.get("metrics", []))
 
     # It is killed when the server has more than the checkpoint.
-    command = lab_command(start, run, *words, fault="sleep200:0:train:29", env=env)
+    command = lab_command(start, run, *words, program=[warm], fault="sleep200:0:train:29", env=env)
     await_update(run, 29, command)
     (tracked,) = wait_until(lambda: runs_in(mlflow_url, "lockstep"))
     wait_until(lambda: len(history("loss/train")) == 4)
@@ -81,7 +81,7 @@ def test_a_killed_and_resumed_run_is_one_run_with_the_history_of_its_file(mlflow
     command.assert_leaves_nothing(within=10)
     assert by_key(runs_in(mlflow_url, "lockstep")[0]["data"]["tags"])["lockstep.state"] == "lost"
 
-    command = lab_command(start, run, *words, "training.max_updates=60", env=env)
+    command = lab_command(start, run, *words, "training.max_updates=60", program=[warm], env=env)
     assert "Continuing from update 20" in (output := command.expect(0))
     assert "Warning" not in output
     command.assert_leaves_nothing()
@@ -156,14 +156,14 @@ def wandb_records(path):
 
 
 @pytest.mark.slow
-def test_wandb_gets_each_step_once_over_two_starts(start, tmp_path):
+def test_wandb_gets_each_step_once_over_two_starts(start, warm, tmp_path):
     run, words, env = tmp_path / "run", ["loggers=wandb", *NOTED], {"LAB_TOKEN": SECRET}
-    command = lab_command(start, run, *words, fault="sleep200:0:train:29", env=env)
+    command = lab_command(start, run, *words, program=[warm], fault="sleep200:0:train:29", env=env)
     record = run / "trackers" / "wandb" / "run.json"
     wait_until(lambda: record.exists() and json.loads(record.read_text())["sent"].get("train") == 28)
     command.process.kill()
     command.assert_leaves_nothing(within=10)
-    assert "Warning" not in lab_command(start, run, *words, env=env).expect(0)
+    assert "Warning" not in lab_command(start, run, *words, program=[warm], env=env).expect(0)
 
     files = sorted(run.glob("trackers/wandb/wandb/offline-run-*/*.wandb"))
     assert (len(files), len({file.name for file in files})) == (2, 1)
