@@ -17,11 +17,13 @@ def run(options: argparse.Namespace) -> None:
     with heavy_imports():
         from framework.inference.files import predict_file
         from framework.inference.model import load_model
+        from framework.inference.text_pairs import reads_pairs
 
     model = load_model(
         options.run, device=options.device, trust=options.trust, user_dir=options.user_dir, base=options.base
     )
-    inputs, generation = _inputs(options, bool(model._generation)), generation_keys(options.overrides)
+    inputs = _inputs(options, bool(model._generation), reads_pairs(model._processors_of(options.task)))
+    generation = generation_keys(options.overrides)
     if options.file and inputs:
         raise ConfigError("--file holds all inputs. Give no others.")
     rows = (
@@ -33,10 +35,15 @@ def run(options: argparse.Namespace) -> None:
         print(to_json(_shortened(row, model.info, options.task)))
 
 
-def _inputs(options: argparse.Namespace, writes: bool) -> dict[str, Any]:
+def _inputs(options: argparse.Namespace, writes: bool, takes_pairs: bool) -> dict[str, Any]:
     inputs = {name: value for name in ("features", "audio") if (value := getattr(options, name)) is not None}
     for name in ("image", "text"):
-        if len(given := getattr(options, name) or []) > 1 and (name == "text" or not writes):
+        given = getattr(options, name) or []
+        if name == "text" and takes_pairs and given:
+            if len(given) != 2:
+                raise ConfigError("The model was trained on pairs of texts. Give --text twice.")
+            inputs["text_pair"] = given.pop()
+        if len(given) > 1 and (name == "text" or not writes):
             raise ConfigError(f"--{name} is given {len(given)} times, and the model takes one.")
         inputs |= {name: given if len(given) > 1 else given[0]} if given else {}
     try:

@@ -48,6 +48,9 @@ now_auto:
 # By `_target_`, which may be another library's. A key that Lockstep reads itself, such as `interval`, may stand here.
 arguments:
   framework.data.Splits:
+    split_by: id
+    val_from: null
+    check_overlap: false
     val: null
     test: null
     val_fraction: 0.0
@@ -80,6 +83,12 @@ arguments:
     folds: null
     fold: null
   framework.data.Annotations:
+    split_by: id
+    text_pairs: false
+    check_columns: false
+    check_overlap: false
+    sheet: null
+    parquet_metadata: none
     words: null
     target_names: null
     classes: null
@@ -104,6 +113,10 @@ arguments:
     audio: null
     quotes: null
   framework.data.VQA2:
+    split_by: id
+    text_pairs: false
+    check_columns: false
+    check_overlap: false
     words: null
     target_names: null
     classes: null
@@ -124,6 +137,10 @@ arguments:
     val: val2014
     test: test2015
   framework.data.COCOCaptions:
+    split_by: id
+    text_pairs: false
+    check_columns: false
+    check_overlap: false
     words: null
     target_names: null
     classes: null
@@ -144,6 +161,10 @@ arguments:
     val: null
     test: val2017
   framework.data.EasyVQA:
+    split_by: id
+    text_pairs: false
+    check_columns: false
+    check_overlap: false
     words: null
     target_names: null
     classes: null
@@ -159,6 +180,10 @@ arguments:
     mismatch: 0.0
     check_labels: true
   framework.data.HuggingFace:
+    split_by: id
+    text_pairs: false
+    check_columns: false
+    check_overlap: false
     words: null
     target_names: null
     classes: null
@@ -212,6 +237,13 @@ arguments:
     test: null
     column: text
   framework.data.Table:
+    split_by: id
+    text_pairs: false
+    check_columns: false
+    check_overlap: false
+    sheet: null
+    parquet_metadata: classes
+    resist_outliers: false
     words: null
     target_names: null
     classes: null
@@ -239,6 +271,10 @@ arguments:
     day_first: null
     table_columns: null
   framework.data.AudioFolder:
+    split_by: id
+    text_pairs: false
+    check_columns: false
+    check_overlap: false
     words: null
     target_names: null
     classes: null
@@ -260,6 +296,10 @@ arguments:
     test: null
     pattern: null
   framework.data.Shards:
+    split_by: id
+    text_pairs: false
+    check_columns: false
+    check_overlap: false
     words: null
     target_names: null
     classes: null
@@ -296,6 +336,7 @@ arguments:
     preset: null
     draft: false
   framework.data.TextProcessor:
+    pairs: false
     tokenizer: null
     max_length: 128
     buckets: [16, 32, 64]

@@ -23,6 +23,7 @@ class Deferred:
     """What a class gets for those components among its `_deferred_arguments`: it builds them when it needs them."""
 
     build: Callable[[], Any]
+    spec: Mapping[str, Any]
 
 
 class Component:
@@ -47,7 +48,7 @@ class Component:
             self._arguments[name] = self._checked(name, self.signature.convert, name, value) if is_plain else nested
             if isinstance(nested, Component) and name in getattr(self.target, "_deferred_arguments", ()):
                 nested.require(())  # Nothing is injected: a plain class's arguments mean what they mean in a script.
-                self._arguments[name] = Deferred(nested.build)
+                self._arguments[name] = Deferred(nested.build, nested.spec)
         self.ask("check_arguments")  # Such as a model's name, before any data is fetched to build it.
 
     def with_nested(self) -> list["Component"]:

@@ -1,7 +1,7 @@
 """Cross-validation, for the datasets that hold out their own splits."""
 
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +11,8 @@ from framework.errors import SettingError
 
 FoldCount = Annotated[int, Field(ge=2)] | None
 FoldNumber = Annotated[int, Field(ge=0)] | None
+# What decides whether a sample is held out. By "id", that is its id, name or position, and copies may be parted.
+SplitBy = Literal["content", "id"]
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,13 @@ class Fold:
                 "dataset.folds", f"is {self.count}, and there are only {size} samples or groups to divide."
             )
         mask: NDArray[np.bool_] = np.arange(size) % self.count == self.number
+        return mask
+
+    def stretch(self, size: int) -> NDArray[np.bool_]:
+        """As many as `mask` chooses, side by side, so that one more sample moves few others to another fold."""
+        before = sum(len(range(number, size, self.count)) for number in range(self.number))
+        places = np.arange(size)
+        mask: NDArray[np.bool_] = (before <= places) & (places < before + self.mask(size).sum())
         return mask
 
 

@@ -1,17 +1,19 @@
 """Predictions for each row of a file, with a model of a table."""
 
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from framework.data.checks.problems import Origin, Problems
-from framework.data.tables.columns import BAD_CELL
+from framework.data.checks.problems import Problems
 from framework.data.tables.numbers import Value, is_missing
-from framework.data.tables.rows import Layout
-from framework.data.tabular.column import Column, read_cells
+from framework.data.tables.records import FileOptions
+from framework.data.tabular.blocks import Faults
+from framework.data.tabular.column import Column, as_category
 from framework.data.tabular.processor import TableProcessor
-from framework.data.tabular.profile import profile_of, read_table
+from framework.data.tabular.profile import Profile, profile_of
+from framework.data.tabular.reading import InputReader, report
+from framework.data.tabular.table_file import TableFile
 from framework.errors import ConfigError
 from framework.inference.model import TrainedModel
 
@@ -23,29 +25,29 @@ def predict_file(model: TrainedModel, path: Path, task: str | None) -> Iterator[
     if not isinstance(table := model._processors_of(task).get("row"), TableProcessor):
         raise ConfigError("--file is for a model of dataset=table. For others, use train with run_type=predict.")
     problems, names = Problems("the rows"), [column.name for column in table.columns]
-    profile = profile_of(path, names, None, None, problems)
+    profile = profile_of(file := TableFile(path, names, FileOptions()), None, problems)
     problems.raise_if_any(None)
     written = profile.as_written(table.columns, None, problems, or_as_trained=True)
     problems.raise_if_any(None)
-
-    def rows() -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
-        layout, id_key = Layout(Origin(str(path))), profile.find("id")
-        for index, (place, record) in enumerate(read_table(path, names, None, layout, problems)):
-            try:
-                read_cells(written, cells := [record.get(column.name) for column in written])
-            except ValueError as error:
-                problems.add(BAD_CELL, layout.origin.at(place), str(error))
-                continue
-            plain = (_plain(column, cell, path.parent) for column, cell in zip(written, cells, strict=True))
-            yield {"id": record.get(id_key) if id_key else index}, dict(zip(names, plain, strict=True))
-
-    for _ in rows():
-        pass
+    inputs = InputReader(table.columns, written, profile, _with_own_totals(written, profile))
+    for block in file.blocks(problems):
+        faults: Faults = {row: "it looks like a row of totals" for row, _ in inputs.totals_in(block)}
+        inputs.read(block, faults)
+        report(faults, block, file.layout.origin, problems)
     problems.raise_if_any(None)
-    checked = rows()
-    while chunk := list(islice(checked, _ROWS_AT_ONCE)):
-        predictions = model.predict_batch([row for _, row in chunk], task)
-        yield from (own | prediction for (own, _), prediction in zip(chunk, predictions, strict=True))
+
+    id_key = profile.find("id")
+    records = enumerate(chain.from_iterable(block.records() for block in file.blocks(problems)))
+    while chunk := list(islice(records, _ROWS_AT_ONCE)):
+        rows = [{own.name: _plain(own, record.get(own.name), path.parent) for own in written} for _, record in chunk]
+        for (index, record), prediction in zip(chunk, model.predict_batch(rows, task), strict=True):
+            yield {"id": record.get(id_key) if id_key else index} | prediction
+
+
+def _with_own_totals(columns: Sequence[Column], profile: Profile) -> list[str]:
+    """The columns in which such a word is a text, or a category that the model has learnt."""
+    totals = {name: as_category(cell) for name, cell in profile.totals}
+    return [own.name for own in columns if own.kind == "text" or totals.get(own.name) in own.values]
 
 
 def _plain(column: Column, cell: Any, folder: Path) -> Any:

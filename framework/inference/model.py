@@ -25,6 +25,7 @@ from framework.evaluation.generation import texts_of
 from framework.inference.base_models import Base, find_bases, with_bases
 from framework.inference.description import read_description
 from framework.inference.tensor_inputs import TensorInput, tensor_batch
+from framework.inference.text_pairs import with_texts_paired
 from framework.inference.writing import generation_settings, prompt_batch, writing_dtype
 from framework.models.lora.adapters import Adapted, add_lora
 from framework.models.lora.options import lora_options
@@ -153,6 +154,7 @@ class TrainedModel:
             return item | self._item(sample, {name: processors[name] for name in sample}) if sample else item
         if not sample:
             raise ConfigError(f"Give the model its input: {' and '.join(processors)}.")
+        sample = with_texts_paired(sample, processors)
         for name in sample.keys() - processors.keys():
             raise ConfigError(f"The model takes no {name}. {suggest(name, processors)}")
         return {key: entry for name, value in sample.items() for key, entry in processors[name](value).items()}

@@ -18,6 +18,7 @@ _INSTALLERS = {
     **dict.fromkeys(("soundfile", "soxr"), "pip install soundfile soxr"),
     **dict.fromkeys(("onnx", "onnxscript", "onnxruntime"), "pip install onnx onnxscript onnxruntime"),
     **dict.fromkeys(("fastapi", "uvicorn", "python_multipart"), "pip install fastapi uvicorn python-multipart"),
+    "python_calamine": "pip install python-calamine",
     "easy_vqa": "pip install easy-vqa",
 }
 

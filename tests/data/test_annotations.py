@@ -129,7 +129,8 @@ def test_a_long_report_is_cut_and_saved_whole():
         ("a.csv", "b.png,x,1\nb.png,y,0\n", "no 'text' or"),
         ("a.csv", "text\nx\n", "no 'label', 'labels' or 'answers'"),
         ("a.csv", "text,label,split\nx,1,fold 1\n", "a.csv:2: its split is 'fold 1'"),
-        ("a.xlsx", "PK", "it is a spreadsheet"),
+        ("a.xlsx", "PK", "Spreadsheets that cannot be read"),
+        ("a.numbers", "PK", "it is a spreadsheet"),
         ("a.doc", "PK", "its name must end in"),
         ("a.parquet", "PAR1", "Unreadable files"),
         ("a.jsonl.gz", gzip.compress(LINES.encode(), mtime=0)[:-9], "Unreadable files"),
@@ -238,5 +239,8 @@ def test_a_val_file_without_the_label_column_is_named_and_a_test_file_is_not(cap
     options = {"columns": {"label": "kind"}, "model_needs": {"text": {}, "label": {}}}
     builder("train.csv", val="train.csv", test="typo.csv", **options)
     assert "has no column" not in caplog.text
-    builder("train.csv", val="typo.csv", **options)
-    assert "typo.csv has no column 'kind', so the run is not validated" in caplog.text
+    with pytest.raises(framework.DataError, match=r"typo\.csv: no 'kind', but knid"):
+        builder("train.csv", val="typo.csv", **options)
+    write_csv("bare.csv", [{"text": "x"}])
+    builder("train.csv", val="bare.csv", **options)
+    assert "bare.csv has no column 'kind', so the run is not validated" in caplog.text

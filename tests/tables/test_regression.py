@@ -68,7 +68,7 @@ def test_metrics_and_predictions_are_in_the_users_units(capsys):
 
 
 def test_several_targets_each_have_their_scale_and_scores():
-    write_csv("houses.csv", [row | {"share": row["area"] / 1e6} for row in houses()])
+    write_csv("houses.csv", [row | {"share": (row["area"] + row["id"] % 3 * 40) / 1e6} for row in houses()])
     result = framework.train(None, [*HOUSES, "dataset.target=[price,share]"])["test"]
     assert min(result["r2/price"], result["r2/share"]) > 0.9
     assert result["rmse"] == pytest.approx((result["rmse/price"] + result["rmse/share"]) / 2)
@@ -102,8 +102,9 @@ def test_weights_keep_the_columns_and_scales_of_their_run():
     usual = [*HOUSES, "dataset.target=[price,tax]", "dataset.test=houses.csv", "training.max_epochs=1"]
     trained = framework.train(None, usual)["test"]
     taken = [*usual, "checkpoint.init_from=run", "env.save_dir=other", "dataset.train=dear.csv"]
-    assert framework.train(None, [*taken, "run_type=test"])["test"] == pytest.approx(trained)
-    assert framework.train(None, [*taken, "optimizer.lr=0", "env.save_dir=again"])["test"] == pytest.approx(trained)
+    expected = pytest.approx(trained | {"overlap_share": 59 / 200})  # Cedar's 66 houses, less 7 for validation.
+    assert framework.train(None, [*taken, "run_type=test"])["test"] == expected
+    assert framework.train(None, [*taken, "optimizer.lr=0", "env.save_dir=again"])["test"] == expected
     for words, message in (
         ([*taken, "dataset.ignore=[area]", "env.save_dir=third"], r"they differ in area \(number\)"),
         ([*taken, "dataset.target=[price,area]", "env.save_dir=third"], "'area' is an input of the trained model"),

@@ -153,7 +153,10 @@ def test_each_kind_is_found_and_doubts_are_told(warnings):
     ]
     write_csv("houses.csv", rows)
     everything = NEEDS | {"text": {}, "image": {"size": 8}, "audio": {}}
-    builder = table(model_needs=everything)
+    with pytest.raises(framework.DataError, match=r"(?s)give the target away \(1\).*'cost'"):
+        table(model_needs=everything)
+    warnings.clear()
+    builder = table(model_needs=everything, kinds={"cost": "number"})
     assert kinds(builder) == {
         **dict.fromkeys(("area", "rooms", "tax", "cost"), "number"),
         **dict.fromkeys(("town", "zip", "doors"), "category"),
@@ -161,25 +164,24 @@ def test_each_kind_is_found_and_doubts_are_told(warnings):
     }
     assert all(item.keys() >= {"image", "audio", "input_ids", "numbers"} for item in contents(builder)["val"])
     told = {text.split("'")[1]: text for text in warnings if text.startswith("The column")}
-    assert told.keys() == {"zip", "doors", "order_id", "code", "cost"}
-    assert ["id" in told["order_id"], "give the target away" in told["cost"], "'5+'" in told["doors"]] == [True] * 3
+    assert told.keys() == {"zip", "doors", "order_id", "code"}
+    assert ["id" in told["order_id"], "'5+'" in told["doors"]] == [True] * 2
     warnings.clear()
-    overruled = table(
-        kinds={"zip": "number", "rooms": "category", "cost": "number", "doors": "category"}, ignore=["code", "order_id"]
-    )
+    named = {"zip": "number", "rooms": "category", "cost": "number", "doors": "category"}
+    with pytest.raises(framework.DataError, match=r"(?s)cannot read \(3\).*'note'.*text_encoder.*'photo'.*'call'"):
+        table(kinds=named, ignore=["code", "order_id"])
+    overruled = table(kinds=named, ignore=["code", "order_id", "note", "photo", "call"])
     assert (kinds(overruled)["zip"], kinds(overruled)["rooms"]) == ("number", "category")
-    assert [text.split("'")[1] for text in warnings if "has no" in text and "encoder" in text] == [
-        "note",
-        "photo",
-        "call",
-    ]
-    assert len(warnings) == 3
+    assert not warnings
 
 
-def test_a_category_that_gives_a_class_away_is_named(warnings):
+def test_a_category_that_gives_a_class_away_is_refused_until_the_config_names_it():
     write_csv("houses.csv", [row | {"county": row["town"][::-1]} for row in houses()])
-    table(target="town", model_needs={"row": {}, "label": {}}, ignore=["price", "sold"])
-    assert [text.split("'")[1] for text in warnings] == ["county"]
+    classify = {"target": "town", "model_needs": {"row": {}, "label": {}}}
+    with pytest.raises(framework.DataError, match=r"(?s)give the target away \(1\).*dataset.ignore=\[county\]"):
+        table(**classify, ignore=["price", "sold"])
+    assert "county" in kinds(table(**classify, ignore=["price", "sold"], kinds={"county": "category"}))
+    assert "county" not in kinds(table(**classify, ignore=["price", "sold", "county"]))
 
 
 def test_rules_choose_the_splits():

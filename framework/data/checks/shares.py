@@ -7,17 +7,23 @@ Shares = dict[str, dict[str, float]]  # Split -> a name in `result.json` -> a sh
 MOST_OVERLAP, MOST_CUT = 0.5, 0.25
 
 
-def overlap_share(split: str, share: float, example: str, key: str | None = None) -> dict[str, float]:
+def overlap_share(
+    split: str, share: float, example: str, key: str | None = None, check_overlap: bool | None = None
+) -> dict[str, float]:
     """For the held-out samples that are copies of training samples, of which `example` names one.
 
-    `key` is the setting that chose the split, by default `dataset.SPLIT`.
+    `key` is the setting that chose the split, by default `dataset.SPLIT`. `check_overlap` is the dataset's argument of
+    that name, if it has one.
     """
-    if share > MOST_OVERLAP:
+    if share > MOST_OVERLAP and check_overlap is not False:
+        escape = (
+            " If new data will repeat the inputs as often, set dataset.check_overlap=false." if check_overlap else ""
+        )
         raise SettingError(
             key or f"dataset.{split}",
             f"{share:.0%} of the {split} split's samples are copies of samples that are trained on, as {example} is, "
             "so its scores would mean little.\nRemove the copies from either split, or name other data. To score the "
-            f"training data on purpose, give dataset.{split} the very value of dataset.train.",
+            f"training data on purpose, give dataset.{split} the very value of dataset.train.{escape}",
         )
     return {"overlap_share": float(share)} if share else {}
 

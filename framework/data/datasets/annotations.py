@@ -8,13 +8,14 @@ from framework.data.builder import SPLITS
 from framework.data.checks.problems import Problems
 from framework.data.remote import copies
 from framework.data.tables.named_columns import NamedColumns
-from framework.data.tables.records import read_records
+from framework.data.tables.parquet import Metadata
+from framework.data.tables.records import FileOptions, read_records
 from framework.data.tables.rows import Layout, Row, Source
 
 
 @dataclass(kw_only=True, eq=False)
 class Annotations(NamedColumns):
-    """JSONL, JSON, CSV, TSV or Parquet, with a row for each sample. Every path here may be relative to `root`.
+    """JSONL, JSON, CSV, TSV, Parquet or Excel, with a row for each sample. Every path here may be relative to `root`.
 
     The paths in a file start from `images`, `features` and `audio`, or else from the file's own folder.
     """
@@ -27,6 +28,8 @@ class Annotations(NamedColumns):
     features: str | None = None
     audio: str | None = None
     quotes: bool | None = None
+    sheet: str | None = None
+    parquet_metadata: Metadata = "all"
 
     def prepare_data(self) -> None:
         self._fetch()
@@ -43,12 +46,19 @@ class Annotations(NamedColumns):
         columns = self._columns()
 
         def read(layout: Layout, problems: Problems) -> Iterator[Row]:
-            return columns.rows(read_records(path, columns.score, self.quotes, layout, problems), layout, problems)
+            records = read_records(
+                path, columns.score, self.quotes, layout, problems, self.sheet, self.parquet_metadata
+            )
+            return columns.rows(records, layout, problems)
 
         images, features, audio = (
             self._path(own) if own else path.parent for own in (self.images, self.features, self.audio)
         )
-        return Source(str(path), read, [path], images, features, self._options | {"quotes": self.quotes}, audio)
+        return Source(str(path), read, [path], images, features, self._options | self._file_options._asdict(), audio)
+
+    @property
+    def _file_options(self) -> FileOptions:
+        return FileOptions(self.quotes, self.sheet, self.parquet_metadata)
 
     def _path(self, name: str) -> Path:
         return copies.local_path(self.data_dir, self.root, name)

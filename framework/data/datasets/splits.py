@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,10 @@ from torch.utils.data import Subset, TensorDataset
 
 from framework.config.instantiate import Deferred
 from framework.data.builder import SPLITS, DatasetBuilder, Fraction, held_out_count
-from framework.data.folds import Fold, FoldCount, FoldNumber, check_fold_arguments
+from framework.data.checks.repeats import Contents, copies_among
+from framework.data.checks.shares import Shares, overlap_share
+from framework.data.datasets.sample_contents import is_augmented, read_contents, stored_contents
+from framework.data.folds import Fold, FoldCount, FoldNumber, SplitBy, check_fold_arguments
 from framework.data.in_memory import InMemory
 from framework.data.items import as_dict
 from framework.data.loading.sampler import permute
@@ -24,10 +28,11 @@ from framework.utils.seeding import key, seed_all
 class Splits(DatasetBuilder):
     """Rank 0 builds each dataset first, so `download=True` is safe. Only the splits that a run needs are built.
 
-    `keys` names the elements of a tuple, for a model that takes a dict.
+    `keys` names the elements of a tuple, for a model that takes a dict. `val_from` has the samples of `train` without
+    their augmentation, for the part that `val_fraction` or `folds` holds out.
     """
 
-    _deferred_arguments = SPLITS
+    _deferred_arguments = (*SPLITS, "val_from")
 
     check_arguments = staticmethod(check_fold_arguments)
 
@@ -42,13 +47,19 @@ class Splits(DatasetBuilder):
         collate_fn: Callable[..., Any] | None = None,
         folds: FoldCount = None,
         fold: FoldNumber = None,
+        val_from: Any = None,
+        split_by: SplitBy = "content",
+        check_overlap: bool = True,
     ) -> None:
         self._fold = Fold.of(folds, fold)
-        self._sources = {"train": train, "val": val, "test": test}
+        self._sources = {"train": train, "val": val, "test": test, "val_from": val_from}
+        self._split_by, self._check_overlap = split_by, check_overlap
         if train is None:
             raise ValueError("train is null. Give it a dataset, as in train: {_target_: my_project.data.Points}.")
         if val_fraction and val is not None:
             raise ValueError("val_fraction holds out a part of train, and val is set too. Keep one.")
+        if val_from is not None and not (val_fraction or self._fold):
+            raise ValueError("val_from is for the part of train that val_fraction or folds holds out. Set one.")
         self._val_fraction, self._classes, self._built = val_fraction, classes, dict[str, Any]()
         self._seed = torch.initial_seed()  # Lockstep has just keyed it by the run's seed.
         self.has_own_collate, self._may_reorder = bool(keys or collate_fn), bool(collate_fn)
@@ -58,6 +69,8 @@ class Splits(DatasetBuilder):
     def prepare_data(self) -> None:
         for split in self.needed_splits:
             self._dataset("train" if split == "val" and (self._val_fraction or self._fold) else split)
+        if "val" in self.needed_splits:
+            self._dataset("val_from")
 
     def load(self, split: str) -> Any:
         if (self._val_fraction or self._fold) and split != "test":
@@ -78,6 +91,24 @@ class Splits(DatasetBuilder):
         names = self._classes or own.get("train")
         return {"classes": names, "num_classes": len(names)} if names else {}
 
+    def split_shares(self) -> Shares:
+        """Only of datasets that keep their samples in memory, since reading others may take an epoch."""
+        names = [name for name in ("val", "test") if self._built.get(name) is not None and not self._is_train(name)]
+        if not names or (train := stored_contents(self._built.get("train"))) is None:
+            return {}
+        if self._val_fraction or self._fold:
+            train = train._replace(ids=train.ids[~self._in_val])
+        shares = {}
+        for name in names:
+            if (own := stored_contents(self._built[name])) is not None and len(own.ids):
+                share, first = copies_among(own.ids, train)
+                shares[name] = overlap_share(name, share, f"sample {first}", None, self._check_overlap)
+        return shares
+
+    def _is_train(self, split: str) -> bool:
+        own, train = self._sources[split], self._sources["train"]
+        return own is train or (isinstance(own, Deferred) and isinstance(train, Deferred) and own.spec == train.spec)
+
     def __getstate__(self) -> dict[str, Any]:
         """A spawned loader worker needs only `collate`."""
         return {}
@@ -87,24 +118,51 @@ class Splits(DatasetBuilder):
             dataset = self._sources[split]
             if isinstance(dataset, Deferred):
                 with restoring_randomness():
-                    seed_all(key(self._seed, split))  # With one key, generated splits would hold the same samples.
+                    # With one key, generated splits would hold the same samples.
+                    seed_all(key(self._seed, "train" if split == "val_from" else split))
                     dataset = dataset.build()
             _check(split, dataset)
             self._built[split] = dataset
         return self._built[split]
 
     def _part_of_train(self, split: str) -> Subset[Any]:
-        """The same samples are held out for every seed."""
-        dataset = self._dataset("train")
-        if is_stream(dataset):
-            setting = "dataset.folds" if self._fold else "dataset.val_fraction"
+        indices = np.flatnonzero(self._in_val == (split == "val")).tolist()
+        return Subset(self._plain if split == "val" else self._dataset("train"), indices)
+
+    @property
+    def _plain(self) -> Any:
+        return self._dataset("train" if self._sources["val_from"] is None else "val_from")
+
+    @cached_property
+    def _in_val(self) -> Any:
+        """The same samples are held out for every seed. Copies go where the first of them would go alone."""
+        setting, train = "dataset.folds" if self._fold else "dataset.val_fraction", self._dataset("train")
+        if is_stream(train) or is_stream(self._plain):
             raise SettingError(setting, "needs a dataset with indices, not a stream. Set dataset.val.")
-        size = len(dataset)
-        order = permute(np.arange(size), size, key("val"))
-        in_val = (
-            self._fold.mask(size) if self._fold else np.arange(size) < held_out_count(self._val_fraction, size, size)
-        )
-        return Subset(dataset, np.sort(order[in_val == (split == "val")]).tolist())
+        if len(self._plain) != (size := len(train)):
+            raise SettingError("dataset.val_from", f"has {len(self._plain):,} samples, and train has {size:,}.")
+        turns = np.argsort(permute(np.arange(size), size, key("val")))
+        if self._split_by == "content" and (contents := self._contents(setting)) and not contents.repeat_by_nature:
+            _, codes = np.unique(contents.ids, return_inverse=True)
+            first = np.full(size, size)
+            np.minimum.at(first, codes, turns)
+            _, turns = np.unique(first[codes], return_inverse=True)
+        groups = int(turns.max(initial=-1)) + 1
+        if self._fold:
+            return self._fold.mask(groups)[turns]
+        return turns < held_out_count(self._val_fraction, groups, groups)
+
+    def _contents(self, setting: str) -> Contents | None:
+        if not is_augmented(self._plain):
+            return stored_contents(self._plain) or read_contents(self._plain)
+        if self._sources["val_from"] is None:
+            raise SettingError(
+                setting,
+                "would validate on augmented samples: train gives other inputs each time that a sample is read.\n"
+                "Name the same dataset without its augmentation in dataset.val_from. If the randomness belongs to "
+                "the task, set 'dataset.val_from=${dataset.train}'.",
+            )
+        return stored_contents(self._plain)
 
 
 def _check(split: str, dataset: Any) -> None:

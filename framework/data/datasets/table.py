@@ -1,11 +1,14 @@
 """A table in which one column is predicted from the others."""
 
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
+
+import pyarrow as pa
 
 from framework.config.run_hash import full_digest
 from framework.config.tree import as_list
@@ -18,16 +21,17 @@ from framework.data.tables.cache import stamp
 from framework.data.tables.cells import folded
 from framework.data.tables.columns import Columns
 from framework.data.tables.named_columns import NamedColumns
-from framework.data.tables.rows import Layout, Row, Source
+from framework.data.tables.rows import Layout, Source
 from framework.data.tables.samples import Samples
 from framework.data.tables.split_rules import Rules, SplitRules
 from framework.data.tables.table import VERSION
-from framework.data.tabular import notes, trained
+from framework.data.tabular import doubts, notes, trained
 from framework.data.tabular.column import Column, ColumnKind
-from framework.data.tabular.kinds import choose_columns
+from framework.data.tabular.kinds import Guess, choose_columns
 from framework.data.tabular.processor import TableProcessor, fitted
-from framework.data.tabular.profile import Profile, profile_of, read_table
-from framework.data.tabular.reading import RowFinisher
+from framework.data.tabular.profile import Profile, profile_of
+from framework.data.tabular.reading import InputReader, RowReader
+from framework.data.tabular.table_file import TableFile
 from framework.errors import SettingError, abridge, suggest
 from framework.utils.files import write_text
 
@@ -41,6 +45,7 @@ class Table(Annotations):
     kinds: dict[str, ColumnKind] = field(default_factory=dict)
     splits: Rules = field(default_factory=dict)
     day_first: bool | None = None
+    resist_outliers: bool = True  # Whether a column that mostly holds one value is scaled without its outliers.
     table_columns: list[dict[str, Any]] | None = None  # Those of a trained run.
 
     def __post_init__(self) -> None:
@@ -50,7 +55,7 @@ class Table(Annotations):
         SplitRules(self.splits)
         for split in (split for split, rule in self.splits.items() if rule and getattr(self, split)):
             raise ValueError(f"both splits.{split} and {split} choose the {split} split. Set one to null.")
-        self._profiles: dict[Path, Profile] = {}
+        self._opened: dict[Path, tuple[TableFile, Profile]] = {}
 
     @property
     def reads_all(self) -> bool:
@@ -61,9 +66,10 @@ class Table(Annotations):
         for name in set(self.required_inputs) - {column.kind for column in self._found}:
             raise SettingError("model", f"it reads {name}, and no column was found to hold that. See dataset.kinds.")
         NamedColumns.prepare_data(self)
+        self._opened.clear()
         self.processors()  # This fits the columns, for the other ranks to find.
-        if self.run_type == "train":
-            self._warn_of_columns()
+        if self.run_type == "train" and self.check_columns:
+            self._check_inputs()
 
     def processors(self) -> dict[str, Any]:
         return super().processors() | {"row": self._processor}
@@ -101,30 +107,30 @@ class Table(Annotations):
         usual, inputs = super()._source(path), [own.model_dump(include={"name", "kind", "unit"}) for own in self._found]
         rules = self.splits if path == self._path(self.train) else {}
 
-        def read(layout: Layout, problems: Problems) -> Iterator[Row]:
-            before, profile = len(problems), self._profile(path, problems)
+        def read(layout: Layout, problems: Problems) -> Iterator[pa.RecordBatch]:
+            before, (file, profile) = len(problems), self._open(path, problems)
             if not profile.counts:
                 return
             written = profile.as_written(self._found, self.day_first, problems, self._is_trained)
             if len(problems) > before:
                 return
-            chooser, columns = SplitRules(rules), self._columns()
+            columns, layout.origin, layout.separator = self._columns(), file.layout.origin, profile.separator
             if mark := profile.decimal_marks.get(profile.find(self._targets_named[0]) or ""):
                 columns.use_decimal(mark if len(self._targets_named) == 1 else self.decimal)
-            finish = RowFinisher(self._found, written, profile, chooser, self.kinds)
-            records = read_table(path, profile.counts, self.quotes, layout, problems)
-            yield from columns.rows(records, layout, problems, finish)
-            chooser.check_all_met(str(path), problems)
+            cells = InputReader(self._found, written, profile, self.kinds)
+            reader = RowReader(cells, columns, written, profile, SplitRules(rules))
+            yield from reader.batches(file.blocks(problems), layout, problems)
 
         own = {"inputs": inputs, "target": self.target, "splits": rules, "day_first": self.day_first}
-        return replace(usual, read=read, options=usual.options | own)
+        return replace(usual, read=read, options=usual.options | own, in_batches=True)
 
-    def _profile(self, path: Path, problems: Problems) -> Profile:
-        if path not in self._profiles:
+    def _open(self, path: Path, problems: Problems) -> tuple[TableFile, Profile]:
+        if path not in self._opened:
             found = (column.name for column in vars(self).get("_found", ()))  # None yet, for the training file.
             known = [*self._targets_named, *self.kinds, *as_list(self.ignore), *found]
-            self._profiles[path] = profile_of(path, known, self.quotes, self.decimal, problems)
-        return self._profiles[path]
+            file = TableFile(path, known, self._file_options)
+            self._opened[path] = file, profile_of(file, self.decimal, problems)
+        return self._opened[path]
 
     @cached_property
     def _found(self) -> list[Column]:
@@ -146,7 +152,7 @@ class Table(Annotations):
         if self._is_trained:
             return {"columns": self.table_columns, "doubts": {}}
         path = self._path(self.train)
-        keys = ("target", "ignore", "kinds", "columns", "quotes", "decimal", "day_first")
+        keys = ("target", "ignore", "kinds", "columns", "_file_options", "decimal", "day_first")
         about = [VERSION, stamp(path), *(getattr(self, key) for key in keys)]
         if not (kept := self._cache.folder / f"{full_digest(about)[:24]}.kinds.json").exists():
             write_text(kept, json.dumps(self._guess(path)))
@@ -154,22 +160,36 @@ class Table(Annotations):
         return guesses
 
     def _guess(self, path: Path) -> dict[str, Any]:
-        profile = self._profile(path, problems := Problems("the table's rows"))
+        _, profile = self._open(path, problems := Problems("the table's rows"))
         problems.raise_if_any(self._cache.folder / f"problems-{full_digest(str(path))[:8]}.txt")
         for key, names in {"target": self._targets_named, "ignore": as_list(self.ignore), "kinds": self.kinds}.items():
             for name in (name for name in names if profile.find(name) is None):
                 raise SettingError(f"dataset.{key}", f"{path} has no column '{name}'. {suggest(name, profile.counts)}")
+        if self.check_columns:
+            self._refuse_missing_header(profile)
         taken = [*self._targets_named, *as_list(self.ignore), *self._columns().find(profile.counts).values()]
-        columns, doubts = choose_columns(profile, taken, self.kinds)
+        columns, guesses = choose_columns(profile, taken, self.kinds)
         written = profile.as_written(columns, self.day_first, Problems())
-        return {"columns": [column.model_dump(exclude_defaults=True) for column in written], "doubts": doubts}
+        return {"columns": [column.model_dump(exclude_defaults=True) for column in written], "doubts": guesses}
+
+    def _refuse_missing_header(self, profile: Profile) -> None:
+        """The first row was taken for one if the target is named like one of its own cells."""
+        target = profile.find(self._targets_named[0]) or ""
+        numbers = [name for name in profile.counts if re.fullmatch(r"-?\d+[.,]\d+", name)]
+        if len(numbers) > len(profile.counts) / 2 and (target in numbers or target in profile.counts[target]):
+            raise SettingError(
+                "dataset.train",
+                f"{profile.name} seems to have no header, since its columns are named {abridge(numbers, 3)}. Add one. "
+                "If those are their names, set dataset.check_columns=false.",
+            )
 
     @cached_property
     def _processor(self) -> TableProcessor:
         if self.table_columns is not None:
             return TableProcessor(self.table_columns)
-        train, about = self._divided["train"], ["columns", self._division]
-        return TableProcessor(self._cache.remembered(train.table, about, lambda: fitted(self._found, train)))
+        train, about = self._divided["train"], ["columns", self._division, self.resist_outliers]
+        fit = partial(fitted, self._found, train, self.resist_outliers)
+        return TableProcessor(self._cache.remembered(train.table, about, fit))
 
     def _check_found_classes(self, table: Any, targets: Any, problems: Problems) -> None:
         before = len(problems)
@@ -179,10 +199,17 @@ class Table(Annotations):
             detail = f"{self._label_column} holds {len(counts):,} numbers. To predict them, set objective=regression"
             problems.add(labels.NO_CLASSES, table.layout.origin.name, detail)
 
-    def _warn_of_columns(self) -> None:
-        train = self._divided["train"]
+    def _unread_split_columns(self, table: Any) -> list[str]:
+        named = set(map(folded, [*self.kinds, *as_list(self.ignore)]))
+        return [name for name in table.layout.split_columns if folded(name) not in named]
+
+    def _check_inputs(self) -> None:
+        train, problems = self._divided["train"], Problems("the table's columns")
         if self.table_columns:
-            trained.warn_of_new_categories(self._processor.columns, train)
-        notes.warn_of_doubts(self._found, self._guesses["doubts"], self.train)
-        notes.warn_of_unread(column for own in self._guesses["columns"] if not self._reads(column := Column(**own)))
-        notes.warn_of_leaks(self._found, train, self.kinds)
+            trained.check_new_categories(self._processor.columns, train, problems)
+        guesses = ((name, Guess(*own)) for name, own in self._guesses["doubts"].items())
+        doubts.check_guesses(guesses, self.train, problems)
+        unread = (column for own in self._guesses["columns"] if not self._reads(column := Column(**own)))
+        doubts.check_unread(unread, self.train, problems)
+        doubts.check_leaks(self._found, train, self.kinds, problems)
+        problems.raise_if_any(None)

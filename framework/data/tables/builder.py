@@ -13,7 +13,8 @@ from framework.config.run_hash import digest
 from framework.data.builder import ANYTHING, Fraction, check_fractions
 from framework.data.checks import labels
 from framework.data.checks.problems import Kind, Problems
-from framework.data.folds import FoldCount, FoldNumber
+from framework.data.checks.shares import Shares, cut_share
+from framework.data.folds import FoldCount, FoldNumber, SplitBy
 from framework.data.processors.audio import AudioProcessor
 from framework.data.processors.base import Item, Processor, collate
 from framework.data.processors.image import ImageProcessor
@@ -27,10 +28,10 @@ from framework.data.tables.from_tables import FromTables
 from framework.data.tables.notes import (
     column_note,
     compare_targets,
-    cut_texts_note,
+    share_of_cut_texts,
     sounds_note,
-    warn_of_overlap,
     warn_of_share,
+    warn_of_shared_images,
 )
 from framework.data.tables.rows import LABEL_ROLES, NUMBERS
 from framework.data.tables.samples import MATCH_CLASSES, Samples
@@ -44,6 +45,11 @@ from framework.utils.console import log
 
 _INPUTS = ("image", "features", "text", "audio")
 MISSING_LABELS = Kind("Missing columns of labels", "Name yours as in dataset.columns.label=category.")
+SPLIT_COLUMN = Kind(
+    "Columns that seem to name each row's split",
+    "Name such a column in dataset.columns.split, or set that to null to hold rows out by their content.",
+)
+NO_PAIR = Kind("Missing second texts", "Give every file both texts, or read one with dataset.columns.text_pair=null.")
 _TEXTS_AT_ONCE, _BYTES_AT_ONCE = 10_000, 2**22
 
 
@@ -53,6 +59,7 @@ class TableBuilder(FromTables):
     model_needs: dict[str, dict[str, Any]] = field(default_factory=dict)  # Input -> how the model wants it processed.
     words: list[str] | None = None  # Those of a trained run.
     target_names: list[str] | None = None  # Likewise.
+    text_pairs: bool | None = None  # Whether a row's second text is read. By default it is, where the file has one.
     classes: list[str | int] | None = None
     image_processor: ImageProcessor = field(default_factory=ImageProcessor)
     text_processor: TextProcessor = field(default_factory=TextProcessor)
@@ -62,9 +69,12 @@ class TableBuilder(FromTables):
     test_fraction: Fraction = 0.1
     folds: FoldCount = None
     fold: FoldNumber = None
+    split_by: SplitBy = "content"
     max_answers: PositiveInt = 3129
     mismatch: Annotated[float, Field(ge=0, le=1)] = 0.0
     check_labels: bool = True
+    check_columns: bool = True
+    check_overlap: bool = True
 
     def __post_init__(self) -> None:
         check_fractions(self.val_fraction, self.test_fraction)
@@ -88,7 +98,11 @@ class TableBuilder(FromTables):
         self._tables = {name: self._cache.prepare(self._sources[name], problems) for name in self._homes}
         if not self.mismatch and self.run_type != "predict" and all(len(table) for table in self._tables.values()):
             self._check_labels(problems)
+        if all(len(table) for table in self._tables.values()):
+            self._check_columns(problems)
         problems.raise_if_any(self._cache.folder / f"problems-{digest(self._sources['train'].name)}.txt")
+        if "train" in self._tables:
+            self._divided  # noqa: B018 - This hashes the rows, for the other ranks to find.
         if self.run_type == "train":
             self._warn_of_splits()
         if "text" in self.processors():  # This counts the words, for the other ranks to find.
@@ -101,12 +115,22 @@ class TableBuilder(FromTables):
         kind = self._targets if rows.is_labelled and (self.run_type != "predict" or self._fits(rows)) else None
         return self._samples(split, rows, source.folders, self.processors(), kind, self.mismatch, self.augments(split))
 
+    def split_shares(self) -> Shares:
+        shares, processor = super().split_shares(), self.text_processor
+        for name in self.needed_splits if "text" in self._inputs and isinstance(processor, TextProcessor) else ():
+            if samples := self.load(name):
+                share, key = share_of_cut_texts(samples, processor), "dataset.text_processor.max_length"
+                shares[name] |= cut_share(name, share, processor.max_length, key, processor.has_chosen_length)
+        return shares
+
     def _samples(self, split: str, *arguments: Any) -> Samples:
         return Samples(*arguments)
 
     def processors(self) -> dict[str, Processor]:
         if self.lacks_words:
             self.text_processor.learn(self.word_counts())
+        if self._reads_pairs:
+            self.text_processor.pairs = True
         every: dict[str, Processor] = {
             "image": self.image_processor,
             "features": self.region_processor,
@@ -135,6 +159,8 @@ class TableBuilder(FromTables):
             info["feature_size"] = samples[0]["features"].shape[1]
         if "audio" in processors:
             info |= self.audio_processor.info()
+        if self._reads_pairs:
+            info["text_pairs"] = True
         return info | (self.text_processor.info() if "text" in processors else {})
 
     def data_files(self) -> list[Any]:
@@ -146,14 +172,12 @@ class TableBuilder(FromTables):
         return files
 
     def _column_notes(self) -> list[str]:
-        roles = {*self._inputs, *LABEL_ROLES, "id", "split"}
+        roles = {*self._inputs, *LABEL_ROLES, "id", "split"} | ({"text_pair"} if self._reads_pairs else set())
         notes = {column_note(table.layout, roles): name for name, table in reversed(self._tables.items())}
         return [f"Columns{f' of {name}' * (len(notes) > 1)}: {note}" for note, name in notes.items() if note][::-1]
 
     def _how_files_were_read(self) -> list[str]:
         own = self._column_notes()
-        if "text" in self._inputs and (train := self._split("train") if "train" in self._tables else None):
-            own += cut_texts_note(train, self.text_processor)
         if "audio" in self._inputs and "train" in self._tables and (samples := self.load("train")):
             own += sounds_note(samples, self.audio_processor.max_seconds)
         return own
@@ -168,12 +192,12 @@ class TableBuilder(FromTables):
 
         def count() -> Mapping[str, int]:
             counts: Counter[str] = Counter()
-            texts = train.table.columns["text"]
-            step = max(1, min(_TEXTS_AT_ONCE, _BYTES_AT_ONCE * len(texts) // max(1, texts.nbytes)))
-            for start in range(0, len(train), step):
-                rows = train.rows[start : start + step]
-                some = texts[rows[0] : rows[-1] + 1].take(rows - rows[0])
-                counts.update(split_words(" ".join(some.to_pylist())))
+            for texts in train.table.columns.select(["text", "text_pair"] if self._reads_pairs else ["text"]).columns:
+                step = max(1, min(_TEXTS_AT_ONCE, _BYTES_AT_ONCE * len(texts) // max(1, texts.nbytes)))
+                for start in range(0, len(train), step):
+                    rows = train.rows[start : start + step]
+                    some = texts[rows[0] : rows[-1] + 1].take(rows - rows[0])
+                    counts.update(split_words(" ".join(some.to_pylist())))
             return counts
 
         return dict(self._cache.remembered(train.table, self._division, count))
@@ -195,6 +219,11 @@ class TableBuilder(FromTables):
         table = self._tables[self._homes[0]]
         present = [name for name in _INPUTS if self.reads_all and table.has_input(name)]
         return [name for name in _INPUTS if name in (*self.required_inputs, *present)]
+
+    @property
+    def _reads_pairs(self) -> bool:
+        has_pairs = any(table.has("text_pair") for table in self._tables.values())
+        return (has_pairs if self.text_pairs is None else self.text_pairs) and "text" in self._inputs
 
     @cached_property
     def _targets(self) -> OneClass | RealValues | None:
@@ -248,10 +277,7 @@ class TableBuilder(FromTables):
                 problems.add(MISSING_LABELS, self._sources["train"].name, detail)
                 return
             if self._needs_labels and "val" in self._tables and not self._tables["val"].layout.label_role:
-                log.warning(
-                    f"{self._sources['val'].name} has no column {self._label_column}, so the run is not validated. "
-                    "If it has labels, name their column as the training file does."
-                )
+                self._check_unlabelled_val(problems)
             if self._classes and not self.classes and not train.table.layout.classes:
                 self._check_found_classes(train.table, self._classes, problems)
         if isinstance(targets, RealValues) and self.target_names:
@@ -264,6 +290,29 @@ class TableBuilder(FromTables):
                 elif targets.role == NUMBERS and train is not None:
                     checks.check_targets(split, train, problems)
 
+    def _check_unlabelled_val(self, problems: Problems) -> None:
+        name, known = self._sources["val"].name, set(map(folded, self._tables["train"].layout.unread))
+        others = [column for column in self._tables["val"].layout.unread if folded(column) not in known]
+        if others and self.check_columns:
+            remedy = "If one holds its labels, rename it; if it has none, set dataset.val=null"
+            problems.add(MISSING_LABELS, name, f"no {self._label_column}, but {abridge(others)}. {remedy}")
+        else:
+            log.warning(f"{name} has no column {self._label_column}, so the run is not validated.")
+
+    def _check_columns(self, problems: Problems) -> None:
+        for table in self._tables.values() if self._reads_pairs else ():
+            if not table.has("text_pair"):
+                problems.add(NO_PAIR, table.layout.origin.name, "it has one text a row, and the model reads pairs")
+        if self.run_type != "train" or not self.check_columns or self._homes != ["train"]:
+            return
+        table = self._tables["train"]
+        if not table.has("split") and (self.folds or any(self._fractions.values())):
+            for column in self._unread_split_columns(table):
+                problems.add(SPLIT_COLUMN, table.layout.origin.name, f"'{column}' is not read as the split")
+
+    def _unread_split_columns(self, table: Table) -> list[str]:
+        return table.layout.split_columns
+
     def _check_found_classes(self, table: Table, targets: OneClass, problems: Problems) -> None:
         if self.check_labels:
             checks.check_found_classes(divide(table, {})["train"], getattr(self, "label_separators", ""), problems)
@@ -271,11 +320,6 @@ class TableBuilder(FromTables):
             problems.add(labels.ONE_CLASS, table.layout.origin.name, f"every row has the label '{targets.classes[0]}'")
 
     def _warn_of_splits(self) -> None:
-        for column in self._tables["train"].layout.split_columns if self._homes == ["train"] else ():
-            log.warning(
-                f"The column '{column}' is not read, and the splits are held out at random. If it names them, as "
-                f"train, val or test, set dataset.columns.split={column}; dataset.columns.split=null ends this warning."
-            )
         splits = {name: split for name in self.needed_splits if (split := self._split(name)) is not None}
         for name, split in splits.items():
             if name == "train" or "train" not in splits:
@@ -283,8 +327,9 @@ class TableBuilder(FromTables):
             if self._classes:
                 labels.warn_of_untrained(name, checks.label_counts(split), checks.label_counts(splits["train"]))
             if self._home_of(name) == "train" and not split.table.has("split"):
-                warn_of_share(name, split, self._shares[name])
-            elif self._sources[self._home_of(name)].images == self._sources["train"].images or not split.table.has(
-                "image"
-            ):
-                warn_of_overlap(name, split, splits["train"])
+                warn_of_share(name, split, self._shares[name], self._groups(split.table))
+            elif split.table.has("text") and split.table.has("image") and self._has_images_of_train(name):
+                warn_of_shared_images(name, split, splits["train"])
+
+    def _has_images_of_train(self, split: str) -> bool:
+        return self._sources[self._home_of(split)].images == self._sources["train"].images

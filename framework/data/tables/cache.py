@@ -6,11 +6,16 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from framework.config.run_hash import full_digest
+from framework.data.builder import ANYTHING
 from framework.data.checks.problems import Kind, Origin, Problems
 from framework.data.tables.checks import check_table
+from framework.data.tables.contents import hash_contents
+from framework.data.tables.parquet import parts_of
 from framework.data.tables.rows import Layout, Source
-from framework.data.tables.table import VERSION, Table, write_table, write_with_files
+from framework.data.tables.table import VERSION, Table, write_batches, write_table, write_with_files
 from framework.errors import DataError
 from framework.utils.console import log
 from framework.utils.files import replacing, write_text
@@ -55,6 +60,21 @@ class Cache:
             )
         return Table(path)
 
+    def has(self, source: Source) -> bool:
+        return self._path_of(source).exists()
+
+    def contents(self, table: Table, source: Source) -> dict[str, Any]:
+        """See `hash_contents`. The preparing rank computes them, and the others find them."""
+        if not table.path.exists():  # It failed its checks, so its files may be missing.
+            return hash_contents(table, {})
+        if not (path := table.path.with_suffix(".contents.npz")).exists():
+            is_read = {"image": "image" in self._inputs, "audio": bool({"audio", ANYTHING} & {*self._inputs})}
+            found = hash_contents(table, {role: source.folders[role] for role in is_read if is_read[role]})
+            with replacing(path) as partial, partial.open("wb") as file:
+                np.savez(file, **found)
+        with np.load(path) as saved:
+            return dict(saved)
+
     def remembered(self, table: Table, about: Any, compute: Callable[[], Any]) -> Any:
         """A value that takes a pass over the table. The preparing rank computes it, and the others find it."""
         path = table.path.with_suffix(f".{full_digest(about)[:12]}.json")
@@ -64,7 +84,7 @@ class Cache:
 
     def _fill(self, path: Path, source: Source, layout: Layout, problems: Problems) -> Table:
         before = len(problems)
-        write_table(path, source.read(layout, problems), layout)
+        (write_batches if source.in_batches else write_table)(path, source.read(layout, problems), layout)
         table = Table(path)
         if (files := check_table(table, source, self._inputs, self._max_value, problems)) and len(problems) == before:
             with replacing(path) as renamed:
@@ -78,6 +98,8 @@ class Cache:
 
 
 def stamp(path: Path) -> list[Any]:
+    if os.path.isdir(path):
+        return list(map(stamp, parts_of(path)))
     try:
         with path.open("rb") as file:  # Opening makes a network file system look again.
             status = os.fstat(file.fileno())

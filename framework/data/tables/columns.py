@@ -13,11 +13,13 @@ from framework.data.tables.cells import as_file, as_flag, as_id, as_split, as_te
 from framework.data.tables.label_columns import LabelReader, flag_columns, from_flags
 from framework.data.tables.rows import LABEL_ROLES, NUMBERS, Layout, Records, Row
 from framework.data.tables.target_columns import TargetReader
+from framework.data.tables.text_pairs import known_pair
 from framework.errors import abridge
 
-Role = Literal["id", "image", "features", "text", "label", "labels", "answers", "split", "audio"]
+Role = Literal["id", "image", "features", "text", "text_pair", "label", "labels", "answers", "split", "audio"]
 Named = dict[Role, str | list[str] | None]
 Record = Mapping[str, Any]
+LabelsOf = Callable[[Record, Mapping[str, str]], list[str] | None]  # It also takes the record's column for each role.
 Finish = Callable[[Row, Record], Row]  # Adds what no role holds. It may raise ValueError.
 
 _USUAL_NAMES: dict[str, tuple[str, ...]] = {
@@ -32,10 +34,14 @@ _USUAL_NAMES: dict[str, tuple[str, ...]] = {
 }
 # Taken only for a model that listens, so that other runs read their files as before.
 _NAMES_OF_SOUND = ("audio", "sound", "wav", "audio_path", "audio_filepath", "file_name", "filename", "file", "path")
-_FIRST_ROWS = 1000  # They show what a file's columns are, and how its labels are written.
+FIRST_ROWS = 1000  # They show what a file's columns are, and how its labels are written.
 
 MISSING_COLUMN = Kind("Missing columns", "Name yours as in dataset.columns.text=title, or rename them.")
 UNCLEAR_LABELS = Kind("Labels that can be read in two ways", "Say which is meant.")
+SEVERAL_TEXTS = Kind(
+    "Several columns of text",
+    "Name the first in dataset.columns.text, and a second in dataset.columns.text_pair, or set that to null.",
+)
 BAD_CELL = Kind("Cells that cannot be used", "Correct them, or remove their rows.")
 
 
@@ -74,29 +80,31 @@ class Columns:
     def find(self, names: Iterable[str]) -> dict[str, str]:
         """Role -> column."""
         present = {folded(name): name for name in reversed(list(names))}
-        return {
+        found = {
             role: present[name]
             for role, candidates in self._candidates.items()
             for name in reversed(candidates)
             if name in present
         }
+        if "text_pair" in self._named or ("text" in self._named and "text" not in found):
+            return found
+        text = folded(found["text"]) if "text" in found else None
+        free = {name for name in present if name == text or present[name] not in found.values()}
+        if pair := known_pair(free, text):
+            return found | {"text": present[pair[0]], "text_pair": present[pair[1]]}
+        return found
 
     def label_role(self, found: Collection[str]) -> str | None:
         return next((role for role in reversed(LABEL_ROLES) if role in found), None)
 
     def rows(self, records: Records, layout: Layout, problems: Problems, finish: Finish | None = None) -> Iterator[Row]:
         """Most of the first records say which columns the file has. One that differs is a problem."""
-        if not (first := list(islice(records, _FIRST_ROWS))):
+        if not (first := list(islice(records, FIRST_ROWS))):
             return
         some = [record for _, record in first]
         names, counts = list(dict.fromkeys(chain.from_iterable(some))), Counter(chain.from_iterable(some))
         usual = {role: name for role, name in self.find(names).items() if self._is_usual(role, counts[name], len(some))}
-        self._check_header(usual, names, layout, problems)
-        layout.columns = {role: [name] for role, name in usual.items() if role not in LABEL_ROLES}
-        labels_of = self._label_reader(some, names, usual, layout, problems)
-        layout.unread = [name for name in names if not any(name in own for own in layout.columns.values())]
-        if "split" not in usual and "split" not in self._named:
-            layout.split_columns = [name for name in layout.unread if _holds_splits(name, some)]
+        labels_of = self.describe(some, names, usual, layout, problems)
         keys: Any = None
         for index, (place, record) in enumerate(chain(first, records)):
             if record.keys() != keys:
@@ -109,6 +117,21 @@ class Columns:
                 yield finish(row, record) if finish else row
             except ValueError as error:
                 problems.add(BAD_CELL, layout.origin.at(place), str(error))
+
+    def describe(
+        self, some: Sequence[Record], names: list[str], found: Mapping[str, str], layout: Layout, problems: Problems
+    ) -> LabelsOf:
+        """Check the columns, and note their roles in `layout`. `some` records show how labels are written."""
+        self._check_header(found, names, layout, problems)
+        layout.columns = {role: [name] for role, name in found.items() if role not in LABEL_ROLES}
+        labels_of = self._label_reader(some, names, found, layout, problems)
+        layout.unread = [name for name in names if not any(name in own for own in layout.columns.values())]
+        if "split" not in found and "split" not in self._named:
+            layout.split_columns = [name for name in layout.unread if _holds_splits(name, some)]
+        others = [name for name in layout.unread if folded(name) in _USUAL_NAMES["text"]]
+        if others and "text" in found and "text" in self._required and not self._named.keys() & {"text", "text_pair"}:
+            problems.add(SEVERAL_TEXTS, layout.origin.name, f"it has {abridge(map(repr, [found['text'], *others]))}")
+        return labels_of
 
     def _is_usual(self, role: str, count: int, records: int) -> bool:
         return 2 * count >= records or role in (*LABEL_ROLES, *self._required) or bool(self._named.get(role))
@@ -126,14 +149,13 @@ class Columns:
 
     def _label_reader(
         self, some: Sequence[Record], names: list[str], found: Mapping[str, str], layout: Layout, problems: Problems
-    ) -> Callable[[Record, Mapping[str, str]], list[str] | None]:
+    ) -> LabelsOf:
         role, reader = self.label_role(found), self._labels
         _refuse_two_label_columns(found, layout, problems)
         if role and role != "answers" and reader.are_numbers:
             columns = self._class_columns(some, names, found, layout, problems) or [found[role]]
             layout.label_role, layout.classes, layout.columns["label"] = NUMBERS, columns, columns
-            targets = TargetReader(columns, some, reader.decimal, layout, problems)
-            return lambda record, _: targets(record)
+            return TargetReader(columns, some, reader.decimal, layout, problems)
         if not reader.are_numbers and (columns := self._class_columns(some, names, found, layout, problems)):
             layout.label_role, layout.classes = role or "label", columns
             layout.columns[layout.label_role] = columns
@@ -196,6 +218,7 @@ def _row(place: int, index: int, cells: Record, labels: list[str] | None) -> Row
         filled(cells["features"], "features") if "features" in cells else None,
         as_split(cells["split"]) if "split" in cells else None,
         as_file(cells["audio"], "audio") if "audio" in cells else None,
+        as_text(cells["text_pair"], "second text") if "text_pair" in cells else None,
     )
 
 

@@ -20,7 +20,7 @@ OPEN_QUOTES = Kind(
     "Set dataset.quotes=false if they are part of the text, or true if they enclose a cell of several lines.",
 )
 _SEPARATORS = ",;\t|"
-_HEADER_WITHIN = 50  # Lines. A title or notes may stand above the header.
+HEADER_WITHIN = 50  # Lines. A title or notes may stand above the header.
 _LONGEST_HEADER = 1_000_000
 
 
@@ -89,7 +89,7 @@ def _rows(
 
 
 def _find_header(file: TextIO, score: HeaderScore) -> _Header | None:
-    top = list(islice(bounded_lines(file), _HEADER_WITHIN))
+    top = list(islice(bounded_lines(file), HEADER_WITHIN))
     candidates = [
         (score(cells), len(cells) > 1, -line, len(cells), separator, cells)
         for line, text in enumerate(top, 1)

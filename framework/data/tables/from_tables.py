@@ -1,10 +1,13 @@
 """Which prepared table each split of a dataset comes from."""
 
+import os
 from functools import cached_property
 from typing import Any
 
 from framework.data.builder import DatasetBuilder
-from framework.data.folds import Fold, check_fold_arguments, refuse_given_val
+from framework.data.checks.repeats import Contents, copies_among
+from framework.data.checks.shares import Shares, overlap_share
+from framework.data.folds import Fold, SplitBy, check_fold_arguments, refuse_given_val
 from framework.data.tables.cache import Cache
 from framework.data.tables.rows import Source
 from framework.data.tables.splitting import divide, fractions_for
@@ -18,16 +21,64 @@ class FromTables(DatasetBuilder):
     test_fraction: float
     folds: int | None
     fold: int | None
+    split_by: SplitBy = "id"  # Enough where `image_id` is a hash of the content already.
+    check_overlap: bool | None = None  # None where the dataset has no such argument.
 
     check_arguments = staticmethod(check_fold_arguments)
 
     def __getstate__(self) -> dict[str, Any]:
         """For a spawned loader worker, which calls `collate`. The sources hold closures, and can be found again."""
-        return {name: value for name, value in vars(self).items() if name != "_sources"}
+        return {name: value for name, value in vars(self).items() if name not in ("_sources", "_hashes")}
 
     def sources(self) -> dict[str, Source]:
         """By split. `train` is there, and no file has been opened."""
         raise NotImplementedError
+
+    def split_shares(self) -> Shares:
+        shares: Shares = {name: {} for name in self.needed_splits}
+        held_out = {name: rows for name in shares if name != "train" and (rows := self._split(name))}
+        if not held_out or not (train := self._trained_on()):
+            return shares
+        trained = self._contents("train", train)
+        for name, rows in held_out.items():
+            home = self._home_of(name)
+            if home != "train" and _is_same(self._sources[home], self._sources["train"]):
+                continue  # That shows what was learnt, and misleads nobody.
+            if home == "train" and self.split_by == "id" and not rows.table.has("split"):
+                checks: bool | None = False  # The config asks for this cut.
+            else:
+                checks = self.check_overlap
+            share, first = copies_among(self._contents(home, rows).ids, trained)
+            example = rows.table.place_of(rows.rows[first])
+            shares[name] = overlap_share(name, share, example, f"dataset.{home}", checks)
+        return shares
+
+    def _trained_on(self) -> Split | None:
+        """An evaluation reads no training file, but compares with one that is still prepared."""
+        if "train" in self._tables:
+            return self._divided["train"]
+        if not self._cache.has(source := self._sources["train"]):
+            return None
+        return self._divide(self._cache.open(source))["train"]
+
+    def _contents(self, home: str, split: Split) -> Contents:
+        hashes = self._hashes_of(home, split.table)
+        return Contents(hashes["ids"][split.rows], bool(hashes["repeat_by_nature"]))
+
+    def _hashes_of(self, home: str, table: Table) -> dict[str, Any]:
+        if home not in self._hashes:
+            self._hashes[home] = self._cache.contents(table, self._sources[home])
+        return self._hashes[home]
+
+    @cached_property
+    def _hashes(self) -> dict[str, dict[str, Any]]:
+        return {}
+
+    def _groups(self, table: Table) -> Any:
+        """Of the training table's rows. None where `image_id` serves, or nothing is held out."""
+        if self.split_by == "id" or not len(table) or not (self.folds or any(self._fractions.values())):
+            return None
+        return self._hashes_of("train", table)["groups"]
 
     @cached_property
     def _sources(self) -> dict[str, Source]:
@@ -62,12 +113,20 @@ class FromTables(DatasetBuilder):
     @property
     def _division(self) -> dict[str, Any]:
         """All that decides the training split, for the names of what is cached about it."""
-        return self._fractions | ({"folds": self.folds, "fold": self.fold} if self.folds else {})
+        folds = {"folds": self.folds, "fold": self.fold} if self.folds else {}
+        return {**self._fractions, **folds, "split_by": self.split_by}
 
     @cached_property
     def _divided(self) -> dict[str, Split]:
+        return self._divide(self._tables["train"])
+
+    def _divide(self, table: Table) -> dict[str, Split]:
         refuse_given_val(fold := Fold.of(self.folds, self.fold), "val" in self._sources)
-        return divide(self._tables["train"], self._fractions, fold)
+        return divide(table, self._fractions, fold, self._groups(table))
 
     def _split(self, name: str) -> Split | None:
         return self._divided.get(name) if self._home_of(name) == "train" else Split(self._tables[name])
+
+
+def _is_same(first: Source, second: Source) -> bool:
+    return os.path.realpath(first.name) == os.path.realpath(second.name)

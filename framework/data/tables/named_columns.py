@@ -21,7 +21,7 @@ class NamedColumns(TableBuilder):
         self._columns()
 
     def _columns(self, **more: str) -> Columns:
-        named: Any = self.columns | more
+        named: Any = ({"text_pair": None} if self.text_pairs is False else {}) | self.columns | more
         return Columns(named, [*self.required_inputs, *["label"] * self._needs_labels], self._label_reader)
 
     @property
@@ -34,4 +34,4 @@ class NamedColumns(TableBuilder):
     def _options(self) -> dict[str, Any]:
         """All that the rows depend on, beside the file."""
         names = ("columns", "label_separators", "classes", "check_labels", "_needs_labels", "_wants_numbers", "decimal")
-        return {name: getattr(self, name) for name in names}
+        return {name: getattr(self, name) for name in names} | {"one_text": self.text_pairs is False}

@@ -4,8 +4,11 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
+import pyarrow.compute as pc
 
+from framework.data.checks.repeats import distinct
 from framework.data.processors.audio_io import seconds_of
+from framework.data.processors.text import TextProcessor
 from framework.data.tables.cells import folded
 from framework.data.tables.rows import Layout
 from framework.data.tables.samples import Samples
@@ -13,7 +16,8 @@ from framework.data.tables.table import Split, Table
 from framework.errors import SettingError, abridge
 from framework.utils.console import log
 
-_TEXTS_TRIED, _SOUNDS_TRIED = 200, 50
+_TEXTS_TRIED, _SOUNDS_TRIED = 1000, 50
+_ADDED_TOKENS = 8  # More than a tokenizer puts around a text or a pair.
 _NOTABLE = 0.05  # A share of a split.
 
 
@@ -24,12 +28,15 @@ def column_note(layout: Layout, roles: Collection[str]) -> str:
     return note and f"{note}." + f" Not read: {abridge(unread, 8)}." * bool(unread)
 
 
-def cut_texts_note(train: Split, processor: Any) -> list[str]:
-    rows = train.rows[:: -(-len(train) // _TEXTS_TRIED)]
-    if not hasattr(processor, "cuts"):
-        return []
-    share = np.mean([processor.cuts(train.table.cell("text", row) or "") for row in rows])
-    return [f"About {share:.0%} of the texts are cut at dataset.text_processor.max_length."] * bool(share >= _NOTABLE)
+def share_of_cut_texts(samples: Samples, processor: TextProcessor) -> float:
+    """A token takes a byte or more, so short texts need no look. Of very many long ones, some stand for all."""
+    split = samples.split
+    sizes = sum(pc.binary_length(split.table.columns[name]).fill_null(0).to_numpy() for name in ("text", "text_pair"))
+    long = split.rows[np.asarray(sizes)[split.rows] + _ADDED_TOKENS > processor.max_length]
+    if not len(long):
+        return 0.0
+    tried = np.random.RandomState(0).permutation(long)[:_TEXTS_TRIED]
+    return float(np.mean([processor.cuts(samples.text_of(int(row))) for row in tried]) * len(long) / len(split))
 
 
 def sounds_note(train: Samples, max_seconds: float) -> list[str]:
@@ -45,16 +52,16 @@ def compare_targets(names: Sequence[str], trained: Sequence[str]) -> None:
     """A model's scores stand for its targets by their places."""
     if list(map(folded, names)) == list(map(folded, trained)):
         return
-    problem = f"was trained to predict {abridge(trained)}, and is scored on {abridge(names)}."
-    if len(names) + len(trained) > 2:
-        raise SettingError("model", f"{problem} Name the same targets, in that order.")
-    log.warning(f"The model {problem}")
+    remedy = "Name the same targets, in that order. If a column has only been renamed, give it its old name."
+    raise SettingError(
+        "model", f"was trained to predict {abridge(trained)}, and is scored on {abridge(names)}. {remedy}"
+    )
 
 
-def warn_of_share(name: str, split: Split, fraction: float) -> None:
+def warn_of_share(name: str, split: Split, fraction: float, hashes: Any) -> None:
     """Rows about one image or text stay together, so a few large groups cannot be divided as asked."""
     table = split.table
-    groups, share = len(np.unique(table.image_ids)), len(split) / len(table)
+    groups, share = len(distinct(table.image_ids if hashes is None else hashes)), len(split) / len(table)
     if groups < len(table) / 2 and not fraction / 2 < share < 2 * fraction:
         subject = f"{_subject(table)}s"
         log.warning(
@@ -64,14 +71,14 @@ def warn_of_share(name: str, split: Split, fraction: float) -> None:
         )
 
 
-def warn_of_overlap(name: str, split: Split, train: Split) -> None:
-    if split.table.has("numbers") and _subject(split.table) == "text":  # Its rows are told apart by their ids alone.
-        return
+def warn_of_shared_images(name: str, split: Split, train: Split) -> None:
+    """Such a split measures new texts about known images, which may be what its owner wants."""
     shared = np.isin(split.table.image_ids[split.rows], train.table.image_ids[train.rows])
     if shared.mean() >= _NOTABLE:
-        subject = {"image": "an image"}.get(name_of := _subject(split.table), f"a {name_of}")
-        log.warning(f"{shared.mean():.0%} of the {name} split's rows have {subject} that is also trained on.")
+        log.warning(f"{shared.mean():.0%} of the {name} split's rows have an image that is also trained on.")
 
 
 def _subject(table: Table) -> str:
-    return "image" if table.has_input("image") else "sound" if table.has_input("audio") else "text"
+    if table.has_input("image") or table.has_input("audio"):
+        return "image" if table.has_input("image") else "sound"
+    return "input" if table.has("numbers") else "text"

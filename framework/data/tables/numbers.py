@@ -1,5 +1,6 @@
 """Numbers as spreadsheets and people write them: 1,5 and $1,200 and 12%."""
 
+import functools
 import math
 import re
 from collections import Counter
@@ -19,6 +20,7 @@ _PARTS = re.compile(
 )
 _WITH_POINT = re.compile(r"(\d*|[1-9]\d{0,2}([, ']\d{3})+|[1-9]\d?(,\d\d)+,\d{3})(\.\d*)?([eE][-+]?\d+)?")
 _PLAIN = re.compile(r"-?\d{1,30}")
+_ONLY_WITH_POINT = re.compile(r"-?[0-9]{1,30}\.(?![0-9]{3}$)[0-9]{1,30}")  # 1.200 may be over a thousand.
 _TYPOGRAPHY = str.maketrans("\u00a0\u202f\u2009\u2019\u2212", "   '-")
 _TYPOGRAPHY |= {0xFEE0 + ord(mark): ord(mark) for mark in "0123456789.,-%"}  # Their full-width forms.
 _SWAPPED, _GROUPING = str.maketrans(".,", ",."), str.maketrans("", "", ", '")
@@ -40,7 +42,10 @@ def is_missing(cell: Any) -> bool:
     return visible(as_text(cell, "number")).lower() in _NO_NUMBER
 
 
+@functools.lru_cache(maxsize=2**17)  # Finding a column's kind, unit and decimal mark each asks about its values.
 def written(text: str) -> Written | None:
+    if _ONLY_WITH_POINT.fullmatch(text):
+        return Written({".": float(text)}, "", True)
     text = visible(text).translate(_TYPOGRAPHY)
     text = f"-{text[:-1]}" if text.endswith("-") and text[:1].isdigit() else text  # As SAP writes it.
     is_debt = text.startswith("(") and text.endswith(")")  # As accountants write a negative number.

@@ -1,47 +1,75 @@
-"""JSONL, JSON, CSV, TSV and Parquet files as (line, record) pairs."""
+"""JSONL, JSON, CSV, TSV, Parquet and spreadsheet files as (line, record) pairs."""
 
 import bz2
 import glob
 import gzip
-import json
+import io
 import lzma
+import zipfile
 import zlib
-from itertools import chain
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any, TextIO
+from typing import Any, NamedTuple, TextIO
 
 import pyarrow as pa
 
 from framework.data.checks.problems import Kind, Origin, Problems
+from framework.data.tables import spreadsheets
 from framework.data.tables.delimited import HeaderScore, delimited_records
 from framework.data.tables.json_records import json_lines, json_records
 from framework.data.tables.lines import LongLine, bounded_lines
+from framework.data.tables.parquet import Metadata, parquet_batches, parts_of, why_not_one_table
+from framework.data.tables.parquet import with_class_names as with_class_names
 from framework.data.tables.rows import Layout, Records
+from framework.errors import abridge
 
-UNREADABLE = Kind("Unreadable files", "Name one whole file of JSONL, JSON, CSV, TSV or Parquet.")
+UNREADABLE = Kind("Unreadable files", "Name one whole file of JSONL, JSON, CSV, TSV, Parquet or Excel.")
 NOT_UTF8 = Kind("Files in another encoding", "Save text as UTF-8 (in a spreadsheet: 'CSV UTF-8').")
 TOO_LONG = Kind("Rows that are too long", "Split a long text into several rows, and keep images in files.")
-READ_ERRORS = (OSError, UnicodeDecodeError, EOFError, zlib.error, lzma.LZMAError, pa.ArrowException)
+READ_ERRORS = (OSError, UnicodeDecodeError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, pa.ArrowException)
 
-_OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 _TEXT_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".ndjson", ".json")
 _CONVERSIONS = {
-    (".xlsx", ".xls", ".ods", ".numbers"): "it is a spreadsheet. Save its sheet as 'CSV UTF-8'",
+    (".numbers",): "it is a spreadsheet. Save its sheet as 'CSV UTF-8'",
     (".zip", ".tar", ".tgz", ".7z", ".rar"): "it is an archive. Unpack it",
 }
+_RECORDS_AT_ONCE = 1024
 
 
-def read_records(path: Path, score: HeaderScore, quotes: bool | None, layout: Layout, problems: Problems) -> Records:
+class FileOptions(NamedTuple):
+    quotes: bool | None = None
+    sheet: str | None = None
+    metadata: Metadata = "all"
+
+
+def read_records(
+    path: Path,
+    score: HeaderScore,
+    quotes: bool | None,
+    layout: Layout,
+    problems: Problems,
+    sheet: str | None = None,
+    metadata: Metadata = "none",
+) -> Records:
     """A file that cannot be read to its end is a problem too, not an exception."""
-    kind = kind_of(path)
-    try:
-        if reason := _why_no_table(path, kind):
+    with reporting_errors(path, layout, problems):
+        if reason := why_no_table(path):
             problems.add(UNREADABLE, str(path), reason)
-        elif kind == ".parquet":
-            yield from _parquet(path, layout)
+        elif is_parquet(path):
+            layout.origin = Origin(layout.origin.name, "row")
+            yield from enumerate(_parquet_rows(path, metadata), 1)
+        elif kind_of(path) in spreadsheets.SUFFIXES:
+            yield from spreadsheets.sheet_records(path, sheet, score, layout, problems)
         else:
             with open_text(path) as file:
-                yield from text_records(file, kind, score, quotes, layout, problems)
+                yield from text_records(file, kind_of(path), score, quotes, layout, problems)
+
+
+@contextmanager
+def reporting_errors(path: Path, layout: Layout, problems: Problems) -> Iterator[None]:
+    try:
+        yield
     except LongLine as error:
         problems.add(TOO_LONG, layout.origin.at(error.number), str(error))
     except READ_ERRORS as error:
@@ -73,18 +101,48 @@ def open_text(path: Path) -> TextIO:
     return file
 
 
-def _why_no_table(path: Path, kind: str) -> str | None:
+def _open_zipped(path: Path, mode: str, encoding: str) -> TextIO:
+    with zipfile.ZipFile(path) as archive:  # Its file stays open while a member is.
+        members = [own for own in archive.infolist() if not own.is_dir() and not _is_clutter(own.filename)]
+        if len(members) != 1:
+            raise OSError(f"it must hold one file, and holds {abridge(own.filename for own in members) or 'none'}")
+        try:
+            return io.TextIOWrapper(archive.open(members[0]), encoding)
+        except RuntimeError as error:  # It has a password, or a rare compression.
+            raise OSError(f"{error}. Unpack it") from None
+
+
+def _is_clutter(name: str) -> bool:
+    return name.startswith("__MACOSX/") or name.rpartition("/")[2].startswith(".")
+
+
+_OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open, ".zip": _open_zipped}
+
+
+def is_parquet(path: Path) -> bool:
+    return path.is_dir() or kind_of(path) == ".parquet"
+
+
+def why_no_table(path: Path) -> str | None:
+    if path.is_dir() and parts_of(path):
+        return why_not_one_table(path)
     if path.is_dir():
         return "it is a folder. Name a file in it or, for a folder of images for each class, use dataset=image_folder"
     if not path.exists():
         if glob.escape(str(path)) != str(path):
             return "it is a pattern, and this dataset reads one file. dataset=shards reads several"
         packed = path.with_name(f"{path.name}.zip")
-        return "there is no such file" + f", but there is {packed.name}. Unpack it" * packed.exists()
-    if kind in (*_TEXT_SUFFIXES, ".parquet"):
+        return "there is no such file" + (f", but there is {packed.name}. Unpack it" if packed.exists() else "")
+    if kind_of(path) in _TEXT_SUFFIXES or path.suffix.lower() in (*spreadsheets.SUFFIXES, ".parquet"):
         return None
-    remedies = (remedy for kinds, remedy in _CONVERSIONS.items() if kind in kinds)
-    return next(remedies, "its name must end in .jsonl, .json, .csv, .tsv or .parquet")
+    remedies = (remedy for kinds, remedy in _CONVERSIONS.items() if {kind_of(path), path.suffix.lower()} & {*kinds})
+    return next(remedies, "its name must end in .jsonl, .json, .csv, .tsv, .parquet or .xlsx")
+
+
+def _parquet_rows(path: Path, metadata: Metadata) -> Iterator[dict[str, Any]]:
+    for batch in parquet_batches(path, metadata):
+        for start in range(0, len(batch), _RECORDS_AT_ONCE):
+            yield from batch.slice(start, _RECORDS_AT_ONCE).to_pylist()
 
 
 def _holds_lines(file: TextIO, kind: str) -> bool:
@@ -92,31 +150,3 @@ def _holds_lines(file: TextIO, kind: str) -> bool:
     start = file.read(64).lstrip()
     file.seek(0)
     return kind != ".json" and not (start.startswith("[") and start[1:].lstrip().startswith("{"))
-
-
-def _parquet(path: Path, layout: Layout) -> Records:
-    from pyarrow.parquet import ParquetFile
-
-    layout.origin = Origin(layout.origin.name, "row")
-    with path.open("rb") as file:
-        batches = ParquetFile(file).iter_batches(batch_size=1024, use_threads=False)
-        yield from enumerate(chain.from_iterable(batch.to_pylist() for batch in batches), 1)
-
-
-def with_class_names(records: Records, file: Path | IO[bytes]) -> Records:
-    """Hugging Face's Parquet numbers the classes, each file in its own order, and -1 stands for none."""
-    from pyarrow.parquet import read_schema
-
-    try:
-        features = json.loads(read_schema(file).metadata[b"huggingface"])["info"]["features"]
-        classes = {name: dict(enumerate(own["names"])) for name, own in features.items() if "names" in own}
-    except (*READ_ERRORS, ValueError, LookupError, TypeError, AttributeError):
-        return records
-    return (
-        (
-            place,
-            record
-            | {name: names.get(record[name]) for name, names in classes.items() if type(record.get(name)) is int},
-        )
-        for place, record in records
-    )

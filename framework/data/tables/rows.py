@@ -33,9 +33,7 @@ class Row(NamedTuple):
     features: str | None = None
     split: str | None = None
     audio: File | None = None
-    numbers: list[float] | None = None
-    categories: list[str] | None = None
-    subject: str | None = None  # Rows with one subject stay in one split. By default it is their first input.
+    text_pair: str | None = None
 
 
 @dataclass
@@ -59,12 +57,13 @@ class Source:
     """One file of annotations, or several that belong together."""
 
     name: str
-    read: Callable[[Layout, Problems], Iterator[Row]]
+    read: Callable[[Layout, Problems], Iterator[Any]]  # It yields each `Row` or, with `in_batches`, Arrow batches.
     files: list[Path]  # A change to any of them makes the cache stale.
     images: Path
     features: Path
     options: dict[str, Any] = field(default_factory=dict)  # All else that the rows depend on.
     audio: Path | None = None
+    in_batches: bool = False
 
     @property
     def folders(self) -> dict[str, Path]:

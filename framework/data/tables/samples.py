@@ -53,7 +53,7 @@ class Samples(Dataset[dict[str, Any]]):
         if process := self.processors.get("features"):
             item |= process(self.folders["features"] / table.cell("features", row))
         if process := self.processors.get("text"):
-            item |= process(table.cell("text", described))
+            item |= process(self.text_of(described))
         if isinstance(listen := self.processors.get("audio"), AudioProcessor):
             item |= listen(self.file("audio", index), self.training, item["id"])
         return item | {name: values[index] for name, values in self.columns.items()} if self.columns else item
@@ -61,6 +61,12 @@ class Samples(Dataset[dict[str, Any]]):
     @cached_property
     def image_reader(self) -> ImageReader | None:
         return ImageReader(self.processors["image"], self.training) if "image" in self.processors else None
+
+    def text_of(self, row: int) -> Any:
+        """Of a row of the table. For a processor of pairs, both texts."""
+        text = self.split.table.cell("text", row)
+        has_pair = getattr(self.processors["text"], "pairs", False)
+        return (text, self.split.table.cell("text_pair", row)) if has_pair else text
 
     def image_source(self, index: int) -> tuple[Path | bytes, object]:
         return self.file("image", index), self.split.table.id_of(int(self.split.rows[index]))
@@ -111,7 +117,7 @@ class Samples(Dataset[dict[str, Any]]):
         """For `training.sort_by_length`."""
         if not isinstance(text := self.processors.get("text"), TextProcessor):
             return None
-        return Lengths(lambda index: text.length(self.split.table.cell("text", int(self.split.rows[index]))))
+        return Lengths(lambda index: text.length(self.text_of(int(self.split.rows[index]))))
 
     @property
     def samples_by_class(self) -> list[int]:

@@ -73,7 +73,7 @@ def _value(node: ast.expr, values: Mapping[str, Any]) -> Any:
     if isinstance(node, ast.List | ast.Tuple):
         return [_value(item, values) for item in node.elts]
     if isinstance(node, ast.BoolOp):
-        return (all if isinstance(node.op, ast.And) else any)(_value(item, values) for item in node.values)
+        return _joined(node, values)
     if isinstance(node, ast.UnaryOp):
         value = _value(node.operand, values)
         return None if value is None else not value if isinstance(node.op, ast.Not) else -value
@@ -89,6 +89,17 @@ def _value(node: ast.expr, values: Mapping[str, Any]) -> Any:
         right = [_like(left, item) for item in right] if isinstance(right, list) else _like(left, right)
         outcomes.append(None if None in (left, right) else _OPERATORS[type(op)](left, right))
     return None if None in outcomes else all(outcomes)
+
+
+def _joined(node: ast.BoolOp, values: Mapping[str, Any]) -> bool | None:
+    """As in SQL: None where the outcome depends on a missing value, so that `not` cannot turn that into a match."""
+    decisive, is_known = isinstance(node.op, ast.Or), True
+    for item in node.values:
+        if (value := _value(item, values)) is None:
+            is_known = False
+        elif bool(value) == decisive:
+            return decisive
+    return not decisive if is_known else None
 
 
 def _like(other: Any, value: Any) -> Any:

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from framework.data.builder import SPLITS, held_out_count
+from framework.data.checks.repeats import distinct
 from framework.data.folds import Fold, refuse_given_val
 from framework.data.tables.table import Split, Table
 
@@ -18,11 +19,15 @@ def fractions_for(named: Collection[str], val: float, test: float) -> dict[str, 
     return {} if "val" in named else {"val": val}
 
 
-def divide(table: Table, fractions: Mapping[str, float], fold: Fold | None = None) -> dict[str, Split]:
+def divide(
+    table: Table, fractions: Mapping[str, float], fold: Fold | None = None, groups: Any = None
+) -> dict[str, Split]:
     """The training file's rows: by its `split` column, and with `fractions` held out for the splits that it lacks.
 
-    All rows about one image stay together, and a hash of its name says where, whatever the seed and the rows' order.
+    The rows of a group stay together, and its hash says where, whatever the seed and the rows' order. Without `groups`,
+    that is the hash of each row's image name, text or id.
     """
+    by_content, groups = groups is not None, table.image_ids if groups is None else groups
     chosen = {"train": np.ones(len(table), bool)}
     if table.has("split"):
         masks = {name: np.asarray(pc.equal(table.columns["split"], name).fill_null(False)) for name in SPLITS}
@@ -30,19 +35,20 @@ def divide(table: Table, fractions: Mapping[str, float], fold: Fold | None = Non
         fractions = {name: part for name, part in fractions.items() if name == "val" and name not in chosen}
         refuse_given_val(fold, "val" in chosen)
     if any(fractions.values()):
-        _hold_out(chosen, table.image_ids, fractions)
+        _hold_out(chosen, groups, fractions)
     if fold:
         pool = chosen["train"] | chosen.get("val", False)
-        images = np.unique(table.image_ids[pool])
-        chosen["val"] = pool & np.isin(table.image_ids, images[fold.mask(len(images))])
+        hashes, places = np.unique(groups[pool], return_inverse=True)
+        chosen["val"] = pool.copy()
+        chosen["val"][pool] = (fold.stretch if by_content else fold.mask)(len(hashes))[places]
         chosen["train"] = pool & ~chosen["val"]
     return {name: Split(table, mask) for name, mask in chosen.items()}
 
 
-def _hold_out(chosen: dict[str, Any], image_ids: Any, fractions: Mapping[str, float]) -> None:
-    images = np.unique(image_ids[chosen["train"]])
-    total = len(images)
+def _hold_out(chosen: dict[str, Any], groups: Any, fractions: Mapping[str, float]) -> None:
+    left = distinct(groups[chosen["train"]])
+    total = len(left)
     for name, fraction in fractions.items():
-        if (count := held_out_count(fraction, total, len(images))) > 0:
-            chosen[name] = chosen["train"] & (image_ids >= images[-count])
-            chosen["train"], images = chosen["train"] & ~chosen[name], images[:-count]
+        if (count := held_out_count(fraction, total, len(left))) > 0:
+            chosen[name] = chosen["train"] & (groups >= left[-count])
+            chosen["train"], left = chosen["train"] & ~chosen[name], left[:-count]

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from framework.data.checks.problems import Origin
 from framework.data.tables.rows import File, Layout, Row, Stored
 
-VERSION = 4  # Of the cache. It is part of a cache's name, so a new one only makes the annotations be read again.
+VERSION = 5  # Of the cache. It is part of a cache's name, so a new one only makes the annotations be read again.
 
 _SCHEMA = pa.schema(
     {
@@ -26,6 +26,7 @@ _SCHEMA = pa.schema(
         "image_bytes": pa.large_binary(),
         "image_id": pa.int64(),  # The same for all rows about one image.
         "text": pa.large_string(),
+        "text_pair": pa.large_string(),
         "labels": pa.list_(pa.string()),
         "features": pa.string(),
         "split": pa.string(),
@@ -37,11 +38,13 @@ _SCHEMA = pa.schema(
         "categories": pa.list_(pa.string()),
     }
 )
+_SUBJECTS = ("image", "features", "audio", "text")
 _CHUNK_ROWS, _CHUNK_BYTES = 16_384, 2**26
 
 
 def write_table(path: Path, rows: Iterable[Row], layout: Layout) -> None:
-    write_batches(path, map(_as_batch, _chunks(rows)), layout)
+    batches = (as_batch(dict(zip(Row._fields, zip(*own, strict=True), strict=True))) for own in _chunks(rows))
+    write_batches(path, batches, layout)
 
 
 def write_with_files(path: Path, table: "Table", files: Mapping[str, Mapping[str, str]]) -> None:
@@ -76,7 +79,7 @@ def _chunks(rows: Iterable[Row]) -> Iterator[list[Row]]:
     chunk, size = [], 0
     for row in rows:
         chunk.append(row)
-        size += len(row.image or "") + len(row.text or "") + len(row.audio or "") + 32 * len(row.numbers or "")
+        size += len(row.image or "") + len(row.text or "") + len(row.audio or "") + len(row.text_pair or "")
         if len(chunk) == _CHUNK_ROWS or size > _CHUNK_BYTES:
             yield chunk
             chunk, size = [], 0
@@ -84,25 +87,43 @@ def _chunks(rows: Iterable[Row]) -> Iterator[list[Row]]:
         yield chunk
 
 
-def _as_batch(rows: list[Row]) -> pa.RecordBatch:
-    columns: dict[str, Any] = dict(zip(Row._fields, zip(*rows, strict=True), strict=True))
-    columns |= {"id": list(map(str, columns["id"])), "id_is_number": [type(value) is int for value in columns["id"]]}
-    for role in ("image", "audio"):
-        files = columns[role]
+def as_batch(given: Mapping[str, Any]) -> pa.RecordBatch:
+    """From a sequence for each field of `Row` that the rows have and, of a table, `numbers` and `categories`."""
+    ids = given["id"]
+    columns = {**given, "id": list(map(str, ids)), "id_is_number": [type(value) is int for value in ids]}
+    for role in given.keys() & {"image", "audio"}:
         for ending, kind in (("", str), ("_bytes", bytes), ("_stored", Stored)):
-            columns[role + ending] = [file if isinstance(file, kind) else None for file in files]
-    columns["image_id"] = [subject_id(_subject(row)) for row in rows]
-    return pa.record_batch([pa.array(columns[field.name], field.type) for field in _SCHEMA], _SCHEMA)
+            columns[role + ending] = [file if isinstance(file, kind) else None for file in given[role]]
+    # A row is about its first input. In a table, only a path counts as that.
+    source, roles = (columns, ("image", "audio")) if "numbers" in given else (given, _SUBJECTS)
+    subjects = columns["id"]
+    for role in reversed([role for role in roles if role in source]):
+        subjects = [own or other for own, other in zip(source[role], subjects, strict=True)]
+    columns["image_id"] = subject_ids(subjects)
+    return pa.record_batch([_as_array(columns.get(own.name), own.type, len(ids)) for own in _SCHEMA], _SCHEMA)
 
 
-def _subject(row: Row) -> str | bytes:
-    first: File = row.subject or row.image or row.features or row.audio or row.text or str(row.id)
-    return f"{first.size}:{first.checksum}" if isinstance(first, Stored) else first
+def _as_array(values: Any, kind: pa.DataType, size: int) -> pa.Array:
+    if values is None:
+        return pa.nulls(size, kind)
+    return values if isinstance(values, pa.Array) else pa.array(values, kind)
 
 
-def subject_id(name: str | bytes) -> int:
+def subject_id(name: File) -> int:
+    return int(subject_ids([name])[0])
+
+
+def subject_ids(names: Iterable[File]) -> NDArray[np.int64]:
+    digests = b"".join([hashlib.blake2b(_content(name), digest_size=8).digest() for name in names])
+    return (np.frombuffer(digests, ">u8") >> np.uint64(1)).astype(np.int64)
+
+
+def _content(name: File) -> bytes:
+    if isinstance(name, str) and name.isalnum() and name.isascii():
+        return name.encode()
+    name = f"{name.size}:{name.checksum}" if isinstance(name, Stored) else name
     content = name if isinstance(name, bytes) else unicodedata.normalize("NFC", name).replace("\\", "/").encode()
-    return int.from_bytes(hashlib.blake2b(content.removeprefix(b"./"), digest_size=8).digest()) >> 1
+    return content.removeprefix(b"./")
 
 
 class Table:

@@ -1,5 +1,6 @@
 """From a record to its targets, where those are numbers."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -27,17 +28,20 @@ class TargetReader:
         marks = decimal_marks(cells, layout.separator, decimal)
         for name in (name for name in columns if marks[name] is None):
             problems.add(UNCLEAR_NUMBERS, layout.origin.name, unclear_decimal(name, sorted(cells[name])))
-        self._formats = {name: NumberFormat(marks[name] or ".", usual_unit(sorted(cells[name]))) for name in columns}
-        layout.units = [own.unit for own in self._formats.values()]
+        self.formats = {name: NumberFormat(marks[name] or ".", usual_unit(sorted(cells[name]))) for name in columns}
+        layout.units = [own.unit for own in self.formats.values()]
 
-    def __call__(self, record: Mapping[str, Any]) -> list[str] | None:
-        values = {}
-        for name, own in self._formats.items():
-            try:
-                values[name] = own.read(record.get(name))
-            except ValueError as error:
-                raise ValueError(f"its '{name}' is {error}") from None
-        if len(missing := [name for name, value in values.items() if value is None]) == len(values):
+    def read(self, name: str, cell: Any) -> list[float]:
+        """One target's number, or NaN."""
+        try:
+            value = self.formats[name].read(cell)
+        except ValueError as error:
+            raise ValueError(f"its '{name}' is {error}") from None
+        return [math.nan if value is None else value]
+
+    def __call__(self, record: Mapping[str, Any], found: object = None) -> list[str] | None:
+        values = {name: self.read(name, record.get(name))[0] for name in self.formats}
+        if len(missing := [name for name, value in values.items() if math.isnan(value)]) == len(values):
             return None
         if missing:
             raise ValueError(f"it has some of the targets, and no '{missing[0]}'")

@@ -1,16 +1,13 @@
 """A table's columns, and what one row of them holds."""
 
-import io
 import math
-import wave
 from collections.abc import Mapping, Sequence
-from functools import cache
 from typing import Any, Literal, NamedTuple
 
-from PIL import Image
 from pydantic import BaseModel, ConfigDict
 
 from framework.data.tables import dates
+from framework.data.tables.blanks import blank_file
 from framework.data.tables.cells import NO_VALUE, as_file, as_label, as_text
 from framework.data.tables.numbers import NumberFormat, is_missing
 
@@ -41,6 +38,19 @@ class Column(BaseModel):
         """How many numbers it gives."""
         return {"number": 1, "date": len(dates.PARTS)}.get(self.kind, 0)
 
+    def read(self, cell: Any) -> Any:
+        """What a cell holds: a list of numbers, a category, a text or a file. Raises ValueError."""
+        if self.kind == "category":
+            return as_category(cell, self.name)
+        if self.kind == "text":
+            return "" if (text := as_text(cell, repr(self.name)).strip()) in NO_VALUE else text
+        if not self.width:
+            return _file(cell, self.kind)
+        try:
+            return self.numbers(cell)
+        except ValueError as error:
+            raise ValueError(f"its '{self.name}' is {error}") from None
+
     def numbers(self, cell: Any) -> list[float]:
         """NaN where it is missing."""
         if self.kind == "number":
@@ -51,31 +61,33 @@ class Column(BaseModel):
         return dates.read_date(as_label(cell), self.day_first)
 
 
-class Cells(NamedTuple):
+class RowInputs(NamedTuple):
     numbers: list[float]
     categories: list[str]
     inputs: dict[str, Any]  # The text, the image and the sound, where the table has them.
 
 
-def read_cells(columns: Sequence[Column], cells: Sequence[Any]) -> Cells:
+def read_cells(columns: Sequence[Column], cells: Sequence[Any]) -> RowInputs:
     """Raises ValueError."""
-    row, texts = Cells([], [], {}), {}
+    row, texts = RowInputs([], [], {}), {}
     for column, cell in zip(columns, cells, strict=True):
+        value = column.read(cell)
         if column.kind == "category":
-            row.categories.append(as_category(cell, column.name))
+            row.categories.append(value)
         elif column.kind == "text":
-            texts[column.name] = "" if (text := as_text(cell, repr(column.name)).strip()) in NO_VALUE else text
+            texts[column.name] = value
         elif column.width:
-            try:
-                row.numbers.extend(column.numbers(cell))
-            except ValueError as error:
-                raise ValueError(f"its '{column.name}' is {error}") from None
+            row.numbers.extend(value)
         else:
-            row.inputs[column.kind] = _file(cell, column.kind)
+            row.inputs[column.kind] = value
     if texts:
-        named = (f"{name}: {text}" for name, text in texts.items() if text)
-        row.inputs["text"] = "\n".join(named if len(texts) > 1 else texts.values())
+        row.inputs["text"] = joined_texts(texts)
     return row
+
+
+def joined_texts(texts: Mapping[str, str | None]) -> str:
+    """Of several columns, each text follows its column's name."""
+    return "\n".join(f"{name}: {text}" if len(texts) > 1 else text for name, text in texts.items() if text)
 
 
 def as_category(cell: Any, name: str = "category") -> str:
@@ -90,18 +102,5 @@ def _file(cell: Any, kind: str) -> Any:
     if isinstance(cell, Mapping) and not any(cell.values()):
         cell = None
     if isinstance(cell, str | float | None) and (text := as_text(cell).strip()) in ("", *NO_VALUE):
-        return _blank(kind)
+        return blank_file(kind)
     return text if isinstance(cell, str) else as_file(cell, kind) if isinstance(cell, dict | bytes) else cell
-
-
-@cache
-def _blank(kind: str) -> bytes:
-    """A grey picture or a moment of silence stands for a missing one."""
-    file = io.BytesIO()
-    if kind == "image":
-        Image.new("RGB", (8, 8), "grey").save(file, "BMP")
-    else:
-        with wave.open(file, "wb") as sound:
-            sound.setparams((1, 2, 16_000, 0, "NONE", ""))
-            sound.writeframes(bytes(3200))
-    return file.getvalue()

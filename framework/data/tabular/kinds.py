@@ -15,7 +15,8 @@ from framework.errors import SettingError, abridge
 Counts = Mapping[str, int]  # Of the cells that are not missing.
 
 _MOST, _SOME = 0.8, 0.3  # Shares of a column's rows.
-_FEW_VALUES, _FEWEST_JUDGED = 10, 30
+_FEW_VALUES, _MOST_GRADES, _FEWEST_JUDGED = 10, 20, 30
+_IMAGES, _SOUNDS = tuple(image_io.SUFFIXES), tuple(audio_io.SUFFIXES | audio_io.TO_CONVERT)
 _ROW_NUMBERS = re.compile(r"column_1|unnamed:_0(\.\d)?|index_level_0|_index_level_0_|\.\.\.1")  # Of pandas and R.
 _NAMES_AN_ID = re.compile(r"(^|[\s_.-])(?i:id|uuid|guid|key|index|idx|no|nr|number|row)\.?$|[a-z]I[dD]$")
 
@@ -23,11 +24,12 @@ _NAMES_AN_ID = re.compile(r"(^|[\s_.-])(?i:id|uuid|guid|key|index|idx|no|nr|numb
 class Guess(NamedTuple):
     kind: ColumnKind | None  # None leaves the column out.
     doubt: str = ""
+    is_unclear: bool = False  # Whether the guess may lose what the column holds.
 
 
 def choose_columns(
     profile: Profile, taken: Collection[str], given: Mapping[str, ColumnKind]
-) -> tuple[list[Column], dict[str, str]]:
+) -> tuple[list[Column], dict[str, Guess]]:
     """The inputs among the columns that are not `taken`, and what is doubtful about any."""
     given, taken, columns, doubts = (
         {folded(name): kind for name, kind in given.items()},
@@ -37,29 +39,29 @@ def choose_columns(
     )
     for name in (name for name in profile.counts if folded(name) not in taken):
         counts = profile.present(name)
-        kind, doubts[name] = Guess(given[folded(name)]) if folded(name) in given else _guess(name, counts)
-        if kind:
+        doubts[name] = Guess(given[folded(name)]) if folded(name) in given else _guess(name, counts)
+        if kind := doubts[name].kind:
             columns.append(Column(name=name, kind=kind, unit=usual_unit(counts) if kind == "number" else ""))
-    for kind in ("image", "audio"):
-        if len(names := [column.name for column in columns if column.kind == kind]) > 1:
-            raise SettingError("dataset.ignore", f"a model takes one {kind} column. Keep one of {abridge(names)}.")
+    for role in ("image", "audio"):
+        if len(names := [column.name for column in columns if column.kind == role]) > 1:
+            raise SettingError("dataset.ignore", f"a model takes one {role} column. Keep one of {abridge(names)}.")
     if not columns:
         raise SettingError("dataset.kinds", f"{profile.name} has no column to predict from. Name one, with its kind.")
-    return columns, {name: doubt for name, doubt in doubts.items() if doubt}
+    return columns, {name: guess for name, guess in doubts.items() if guess.doubt}
 
 
 def _guess(name: str, counts: Counts) -> Guess:
     if not counts:
         return Guess(None, "is empty, and is left out")
     if NESTED in counts:
-        return Guess(None, "holds lists or objects, and is left out")
+        return Guess(None, "holds lists or objects, which no kind reads", is_unclear=True)
 
     def share(holds: Callable[[str], object]) -> float:
         return sum(count for cell, count in counts.items() if holds(cell)) / sum(counts.values())
 
-    if share(lambda cell: cell.lower().endswith(tuple(image_io.SUFFIXES))) >= _MOST:
+    if share(lambda cell: cell.lower().endswith(_IMAGES)) >= _MOST:
         return Guess("image")
-    if share(lambda cell: cell.lower().endswith(tuple(audio_io.SUFFIXES | audio_io.TO_CONVERT))) >= _MOST:
+    if share(lambda cell: cell.lower().endswith(_SOUNDS)) >= _MOST:
         return Guess("audio")
     unit = usual_unit(counts) if len(counts) > _FEW_VALUES else ""
 
@@ -71,7 +73,7 @@ def _guess(name: str, counts: Counts) -> Guess:
         return Guess(None, "" if _ROW_NUMBERS.fullmatch(folded(name)) else "looks like an id, and is left out")
     if dates >= _MOST:
         return Guess("date")
-    if numbers >= _MOST and share(lambda cell: re.fullmatch(r"0\d+", cell)) and share(str.isdigit) >= _MOST:
+    if numbers >= _MOST and share(re.compile(r"0\d+").fullmatch) and share(str.isdigit) >= _MOST:
         return Guess("category", "has numbers that begin with 0, as codes do, and is read as categories")
     if numbers == 1 or (numbers >= _MOST and len(counts) > _FEW_VALUES):
         return Guess("number")
@@ -81,7 +83,11 @@ def _guess(name: str, counts: Counts) -> Guess:
         return Guess("text")
     if max(numbers, dates) >= _SOME or share(lambda cell: re.fullmatch(r"[\W\d]*\d[\W\d]*", cell)) >= _SOME:
         odd = next((cell for cell in counts if not is_number(cell) and not looks_like_date(cell)), min(counts))
-        return Guess("category", f"holds numbers or dates, but also {odd!r:.40}, and is read as categories")
+        doubt = f"holds numbers or dates, but also {odd!r:.40}"
+        # A few values are learnt as categories as well as they would be as numbers.
+        if len(counts) > _MOST_GRADES and max(numbers, dates) >= _SOME:
+            return Guess("category", doubt, is_unclear=True)
+        return Guess("category", f"{doubt}, and is read as categories")
     return Guess("category")
 
 

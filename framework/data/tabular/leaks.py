@@ -1,7 +1,7 @@
 """Finding a column from which the target can be read off."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow.compute as pc
@@ -13,9 +13,16 @@ from framework.data.tabular.processor import categories_of, numbers_of
 
 _FEWEST_ROWS, _MOST_ROWS, _BINS = 50, 20_000, 32
 _CORRELATION, _ERRORS_LEFT = 0.9, 0.03
+_EXACT_CORRELATION, _EXACT_SQUARES_LEFT = 0.995, 0.005
+_FEW_VALUES = 20  # So few cannot give a real number, however far apart they set the rows.
 
 
-def leaks(columns: Sequence[Column], train: Split) -> Iterator[tuple[str, str]]:
+class Leak(NamedTuple):
+    evidence: str
+    is_exact: bool  # Or almost. An input that is merely strong is not.
+
+
+def leaks(columns: Sequence[Column], train: Split) -> Iterator[tuple[str, Leak]]:
     """Each column's name, with the evidence."""
     chosen, role = np.zeros(len(train.table), bool), train.table.layout.label_role
     chosen[train.rows[:: 1 + len(train) // _MOST_ROWS]] = True
@@ -28,27 +35,31 @@ def leaks(columns: Sequence[Column], train: Split) -> Iterator[tuple[str, str]]:
     for column in (column for column in columns if column.width or column.kind == "category"):
         values, *_ = [next(numbers) for _ in range(column.width)] or [_codes(next(categories))]
         reasons = (_evidence(values, bool(column.width), target, role == NUMBERS) for target in targets)
-        if reason := next(filter(None, reasons), None):
-            yield column.name, reason
+        if found := list(filter(None, reasons)):
+            yield column.name, max(found, key=lambda leak: leak.is_exact)
 
 
 def _codes(values: Any) -> Any:
     return values.combine_chunks().dictionary_encode().indices.to_numpy()
 
 
-def _evidence(values: Any, are_numbers: bool, target: Any, is_real: bool) -> str | None:
-    known = ~np.isnan(values)
+def _evidence(values: Any, are_numbers: bool, target: Any, is_real: bool) -> Leak | None:
+    known, strong = ~np.isnan(values), None
+    has_many = len(np.unique(values)) > _FEW_VALUES
     if are_numbers and is_real and known.sum() >= _FEWEST_ROWS and values[known].std() and target[known].std():
         ranks = [np.searchsorted(np.sort(own[known]), own[known]) for own in (values, target)]
         if abs(correlation := np.corrcoef(*ranks)[0, 1]) >= _CORRELATION:
-            return f"its rank correlation with it is {correlation:.2f}"
+            strong = Leak(f"its rank correlation with it is {correlation:.3f}", abs(correlation) >= _EXACT_CORRELATION)
     if are_numbers:
         edges: Any = (
             np.unique(np.quantile(values[known], np.linspace(0, 1, _BINS + 1), method="lower")) if known.any() else []
         )
         values = np.searchsorted(edges, values) + 1 + ~known
     left, whole = (_held_out_error(groups, target, is_real) for groups in (values, np.zeros_like(values)))
-    return f"it alone leaves {left / whole:.0%} of the error" if whole and left <= _ERRORS_LEFT * whole else None
+    if not whole or left > _ERRORS_LEFT * whole or (strong and strong.is_exact):
+        return strong
+    is_exact = not is_real or left <= (_EXACT_SQUARES_LEFT if has_many else 1e-12) * whole
+    return Leak(f"it alone leaves {left / whole:.1%} of the error", is_exact)
 
 
 def _held_out_error(groups: Any, target: Any, is_real: bool) -> float:

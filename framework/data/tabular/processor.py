@@ -5,7 +5,6 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 from numpy.typing import NDArray
@@ -13,11 +12,13 @@ from torch import Tensor
 
 from framework.data.tables.cells import folded
 from framework.data.tables.table import Split
+from framework.data.tabular.categories import category_number, category_numbers
 from framework.data.tabular.column import Column, read_cells
 from framework.errors import DataError, abridge
 
 _MOST_VALUES = 100_000  # Of a category. Rarer ones count as unseen.
 CLIP = 3.0
+_OUTLYING = 20  # Times the usual distance from the median.
 
 
 class TableProcessor:
@@ -36,15 +37,17 @@ class TableProcessor:
             cells = read_cells(self.columns, [given[folded(column.name)] for column in self.columns])
         except ValueError as error:
             raise DataError(f"The row cannot be used: {error}.") from None
-        numbers = [known.get(value, 0) for known, value in zip(self._numbers, cells.categories, strict=True)]
+        numbers = [category_number(value, known) for known, value in zip(self._numbers, cells.categories, strict=True)]
         entries = self._entries(np.array([cells.numbers]), np.array([numbers], np.int64))
         return {name: values[0] for name, values in entries.items()} | {"inputs": cells.inputs}
 
     def encode(self, split: Split) -> dict[str, Tensor]:
         """All rows at once."""
         numbers = np.zeros((len(split), len(self._categories)), np.int64)
-        for place, (column, cells) in enumerate(zip(self._categories, categories_of(split), strict=True)):
-            numbers[:, place] = pc.index_in(cells, pa.array(column.values, pa.string())).fill_null(-1).to_numpy() + 1
+        for place, (known, cells) in enumerate(zip(self._numbers, categories_of(split), strict=True)):
+            coded = cells.combine_chunks().dictionary_encode()
+            own = [category_number(value, known) for value in coded.dictionary.to_pylist()]
+            numbers[:, place] = np.array(own)[coded.indices.to_numpy()]
         return self._entries(numbers_of(split), numbers)
 
     def export_arguments(self) -> dict[str, Any]:
@@ -65,7 +68,7 @@ class TableProcessor:
 
     @cached_property
     def _numbers(self) -> list[dict[str, int]]:
-        return [{value: number for number, value in enumerate(own.values, 1)} for own in self._categories]
+        return [category_numbers(own.values) for own in self._categories]
 
 
 def numbers_of(split: Split) -> NDArray[np.float64]:
@@ -78,11 +81,11 @@ def categories_of(split: Split) -> list[Any]:
     return [pc.list_element(rows, place) for place in range(len(rows[0]))]
 
 
-def fitted(columns: Sequence[Column], train: Split) -> list[dict[str, Any]]:
+def fitted(columns: Sequence[Column], train: Split, resist_outliers: bool) -> list[dict[str, Any]]:
     """The columns, with each number's median and spread, and each category's values."""
     numbers, categories, found = iter(numbers_of(train).T), iter(categories_of(train)), []
     for column in columns:
-        pairs = [_median_and_spread(next(numbers)) for _ in range(column.width)]
+        pairs = [_median_and_spread(next(numbers), resist_outliers) for _ in range(column.width)]
         facts: dict[str, Any] = {"centres": [pair[0] for pair in pairs], "scales": [pair[1] for pair in pairs]}
         if column.kind == "category":
             counts = {own["values"]: own["counts"] for own in pc.value_counts(next(categories)).to_pylist()}
@@ -91,8 +94,13 @@ def fitted(columns: Sequence[Column], train: Split) -> list[dict[str, Any]]:
     return found
 
 
-def _median_and_spread(values: NDArray[np.float64]) -> tuple[float, float]:
+def _median_and_spread(values: NDArray[np.float64], resist_outliers: bool) -> tuple[float, float]:
     if not len(values := values[~np.isnan(values)]):
         return 0.0, 1.0
     least, low, median, high, most = np.quantile(values, [0, 0.25, 0.5, 0.75, 1], method="lower").tolist()
-    return median, high - low or (most - least) / 2 or 1.0
+    if high > low or most == least:
+        return median, high - low or 1.0
+    # Most cells hold one value. The range of the others serves, unless an outlier has stretched it.
+    usual = float(np.quantile(abs(values[values != median] - median), 0.5, method="lower"))
+    half_range = (most - least) / 2
+    return median, usual if resist_outliers and half_range > _OUTLYING * usual else half_range

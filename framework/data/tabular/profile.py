@@ -1,23 +1,26 @@
 """A first pass over a table, which counts each column's values."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
-from framework.data.checks.problems import Kind, Origin, Problems
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from framework.data.checks.problems import Kind, Problems
 from framework.data.processors.audio_io import is_sound
 from framework.data.tables import dates
 from framework.data.tables.cache import EMPTY
 from framework.data.tables.cells import as_label, folded, visible
 from framework.data.tables.delimited import SAME_NAME
 from framework.data.tables.numbers import Decimal, decimal_marks, is_missing, unclear_decimal
-from framework.data.tables.records import read_records, with_class_names
-from framework.data.tables.rows import Layout, Records
 from framework.data.tables.target_columns import UNCLEAR_NUMBERS
+from framework.data.tabular.blocks import Cells
 from framework.data.tabular.column import Column
+from framework.data.tabular.table_file import TableFile
 from framework.errors import abridge
 
 NO_COLUMN = Kind("Missing columns", "Every file needs the columns of the training file.")
@@ -27,6 +30,7 @@ NESTED = "\0"  # Stands for a list or an object.
 
 MAX_COLUMNS = 10_000
 _VALUES_KEPT, _MOST_A_COLUMN, _LONGEST_KEPT = 2_000_000, 20_000, 500
+_TOTAL = r"^\s*((grand |sub-?)?totals?|sum|summe|gesamt(summe|ergebnis)?|totale?|合计|合計):?\s*$"
 
 
 @dataclass
@@ -37,12 +41,20 @@ class Profile:
     decimal: Decimal | None  # The config's.
     counts: dict[str, Counter[str]] = field(default_factory=dict)
     separator: str | None = None
+    totals: list[tuple[str, str]] = field(default_factory=list)  # Each column and cell that says 'Total', in one row.
 
     def find(self, name: str) -> str | None:
         return name if name in self.counts else next((own for own in self.counts if folded(own) == folded(name)), None)
 
     def present(self, name: str) -> dict[str, int]:
-        return {cell: count for cell, count in self.counts[name].items() if not is_missing(cell)}
+        return self._present[name]
+
+    @cached_property
+    def _present(self) -> dict[str, dict[str, int]]:
+        return {
+            name: {cell: count for cell, count in counts.items() if not is_missing(cell)}
+            for name, counts in self.counts.items()
+        }
 
     @cached_property
     def decimal_marks(self) -> Mapping[str, str | None]:
@@ -75,39 +87,53 @@ class Profile:
         return found
 
 
-def profile_of(
-    path: Path, known: Collection[str], quotes: bool | None, decimal: Decimal | None, problems: Problems
-) -> Profile:
-    """`known` names tell the header from a title above it."""
-    profile, layout, before = Profile(str(path), decimal), Layout(Origin(str(path))), len(problems)
-    for _, record in read_table(path, known, quotes, layout, problems):
-        room = min(_MOST_A_COLUMN, _VALUES_KEPT // (len(record) or 1))
-        for name, cell in record.items():
-            if (counts := profile.counts.get(name)) is None:
-                counts = profile.counts[name] = Counter()
-            if len(counts) < room:
-                counts[visible(cell[:_LONGEST_KEPT]) if isinstance(cell, str) else _shown(cell)] += 1
-        if len(profile.counts) > MAX_COLUMNS:
+def profile_of(file: TableFile, decimal: Decimal | None, problems: Problems) -> Profile:
+    path, before, totals = file.path, len(problems), Counter[tuple[str, str]]()
+    profile = Profile(str(path), decimal)
+    for block in file.blocks(problems):
+        if len(profile.counts.keys() | block.columns.keys()) > MAX_COLUMNS:
             problems.add(TOO_WIDE, str(path), f"it has over {MAX_COLUMNS:,} columns")
             break
+        room = min(_MOST_A_COLUMN, _VALUES_KEPT // (len(block.columns) or 1))
+        for name, cells in block.columns.items():
+            _count(cells, profile.counts.setdefault(name, Counter()), room)
+            totals.update({(name, cell): count for cell, count in _totals(cells)})
+    profile.totals = [pair for pair, count in totals.items() if count == 1]
     for name, count in Counter(map(folded, profile.counts)).items():
         if count > 1:
             problems.add(SAME_NAME, str(path), f"it has '{name}' in {count} spellings")
     if not profile.counts and len(problems) == before:
         problems.add(EMPTY, str(path), "it has none below its header")
-    profile.separator = layout.separator
+    profile.separator = file.layout.separator
     return profile
 
 
-def read_table(path: Path, known: Collection[str], quotes: bool | None, layout: Layout, problems: Problems) -> Records:
-    wanted = set(map(folded, known))
+def _count(cells: Cells, counts: Counter[str], room: int) -> None:
+    if len(counts) >= room:
+        return
+    shown, new, codes = [], set(), cells.codes
+    for cell in cells.listed():
+        shown.append(text := visible(cell[:_LONGEST_KEPT]) if isinstance(cell, str) else _shown(cell))
+        if text not in counts:
+            new.add(text)
+        if len(counts) + len(new) == room:
+            codes = codes[: np.argmax(codes == len(shown) - 1) + 1]
+            break
+    for text, count in zip(shown, np.bincount(codes).tolist(), strict=True):
+        counts[text] += count
 
-    def score(header: list[str]) -> int:
-        """Never 0, since every column counts."""
-        return 1 + len(wanted.intersection(map(folded, header)))
 
-    records = read_records(path, score, quotes, layout, problems)
-    return with_class_names(records, path) if path.suffix.lower() == ".parquet" else records
+def _totals(cells: Cells) -> list[tuple[str, int]]:
+    """Each value that would name a row of totals, with its number of rows."""
+    texts = cells.texts
+    if isinstance(cells.values, list):
+        texts = pa.array(
+            [own if isinstance(own, str) and own.isprintable() else None for own in cells.values], "string"
+        )
+    if texts is None:
+        return []
+    places = np.flatnonzero(pc.match_substring_regex(texts, _TOTAL, ignore_case=True).fill_null(False))
+    return [(texts[place].as_py().strip(), int(np.count_nonzero(cells.codes == place))) for place in places]
 
 
 def _shown(cell: Any) -> str:

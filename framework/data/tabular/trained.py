@@ -2,12 +2,22 @@
 
 from collections.abc import Collection, Sequence
 
+import pyarrow.compute as pc
+
+from framework.data.checks.problems import Kind, Problems
 from framework.data.tables.cells import folded
 from framework.data.tables.table import Split
+from framework.data.tabular.categories import category_number, category_numbers
 from framework.data.tabular.column import Column
 from framework.data.tabular.processor import categories_of
 from framework.errors import SettingError, abridge
 from framework.utils.console import log
+
+NEW_CATEGORIES = Kind(
+    "Categories that cannot be learnt",
+    "Train without checkpoint.init_from, or set dataset.check_columns=false to read them all as one unknown category.",
+)
+_MOST_NEW = 0.25  # Of the rows.
 
 
 def as_trained(found: Sequence[Column], trained: Sequence[Column], targets: Collection[str]) -> list[Column]:
@@ -24,11 +34,19 @@ def as_trained(found: Sequence[Column], trained: Sequence[Column], targets: Coll
     return [own[_described(column)].model_copy(update={"unit": column.unit}) for column in trained]
 
 
-def warn_of_new_categories(trained: Sequence[Column], train: Split) -> None:
+def check_new_categories(trained: Sequence[Column], train: Split, problems: Problems) -> None:
+    """A category that the trained model lacks stays a vector of zeros, which a few rows can bear."""
     categories = [column for column in trained if column.kind == "category"]
     for column, cells in zip(categories, categories_of(train), strict=True):
-        if new := sorted(set(cells.unique().to_pylist()) - set(column.values)):
-            log.warning(f"checkpoint.init_from has no embedding for {abridge(new, 4)} in '{column.name}'.")
+        known, counts = category_numbers(column.values), pc.value_counts(cells).to_pylist()
+        new = {own["values"]: own["counts"] for own in counts if not category_number(own["values"], known)}
+        detail = f"checkpoint.init_from has no embedding for {abridge(sorted(new), 4)} in '{column.name}'"
+        if (share := sum(new.values()) / len(train)) > _MOST_NEW:
+            problems.add(
+                NEW_CATEGORIES, train.table.layout.origin.name, f"{detail}, which {share:.0%} of the rows have"
+            )
+        elif new:
+            log.warning(f"{detail}.")
 
 
 def _described(column: Column) -> str:

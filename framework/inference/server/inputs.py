@@ -15,6 +15,7 @@ from framework.data.processors.image_io import UNREADABLE
 from framework.data.tables.cells import folded
 from framework.errors import DataError, suggest
 from framework.inference.model import TrainedModel
+from framework.inference.text_pairs import reads_pairs
 
 Kind = Literal["text", "cell", "image", "images", "file", "array", "messages"]
 FILE_KINDS = ("image", "images", "file")
@@ -31,8 +32,9 @@ def input_kinds(model: TrainedModel, task: str | None) -> dict[str, Kind]:
     if isinstance(chat := processors.get("text"), ChatProcessor):
         kinds: dict[str, Kind] = {"text": "text"} if chat.continues else {"text": "text", "messages": "messages"}
         return kinds | ({"image": "image", "images": "images"} if chat.reads_images else {})
-    named: dict[str, Kind] = {"text": "text", "image": "image"}
-    return {name: named.get(name, "file") for name in processors} or dict.fromkeys(model._tensor_inputs, "array")
+    named: dict[str, Kind] = {"text": "text", "text_pair": "text", "image": "image"}
+    names = [*processors, "text_pair"] if reads_pairs(processors) else processors
+    return {name: named.get(name, "file") for name in names} or dict.fromkeys(model._tensor_inputs, "array")
 
 
 def read_sample(given: Any, kinds: Mapping[str, Kind]) -> dict[str, Any]:

@@ -1,0 +1,41 @@
+"""A table's file, which is gone through twice: to learn how it is written, and to read its rows."""
+
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from framework.data.checks.problems import Origin, Problems
+from framework.data.tables.cells import folded
+from framework.data.tables.parquet import parquet_batches
+from framework.data.tables.records import FileOptions, is_parquet, read_records, reporting_errors, why_no_table
+from framework.data.tables.rows import Layout
+from framework.data.tabular.blocks import Block, blocks_of_batches, blocks_of_records
+
+
+class TableFile:
+    """Text is parsed once, and kept by column. Parquet is read again, since its images may not fit in memory."""
+
+    def __init__(self, path: Path, known: Collection[str], options: FileOptions) -> None:
+        """`known` names tell the header from a title above it."""
+        self.path, self._known, self._options = path, set(map(folded, known)), options
+        self.layout = Layout(Origin(str(path)))
+        self._kept: list[Block] | None = None
+
+    def blocks(self, problems: Problems) -> Iterator[Block]:
+        """A malformed row is reported only the first time."""
+        if self._kept is not None:
+            yield from self._kept
+        elif is_parquet(self.path) and not why_no_table(self.path):
+            self.layout.origin = Origin(str(self.path), "row")
+            with reporting_errors(self.path, self.layout, problems):
+                yield from blocks_of_batches(parquet_batches(self.path, self._options.metadata))
+        else:
+            quotes, sheet, _ = self._options
+            kept = []
+            for block in blocks_of_records(read_records(self.path, self._score, quotes, self.layout, problems, sheet)):
+                kept.append(block)
+                yield block
+            self._kept = kept
+
+    def _score(self, header: list[str]) -> int:
+        """Never 0, since every column counts."""
+        return 1 + len(self._known.intersection(map(folded, header)))
