@@ -29,7 +29,7 @@ def test_a_label_that_only_the_second_text_tells_is_learnt_and_predicted(capsys)
     assert [model.predict(**own)["prediction"] for own in (pair, pair | {"text_pair": "it is not"})] == [1, 0]
     with pytest.raises(framework.ConfigError, match="both text and text_pair"):
         model.predict(text="is it 3")
-    with TestClient(create_app(model)) as client:
+    with TestClient(create_app(model, 4, 1, {}), base_url="http://127.0.0.1") as client:
         assert client.post("/predict", json=pair).json()["scores"] == pytest.approx(model.predict(**pair)["scores"])
     capsys.readouterr()
     assert lockstep.main(["infer", "run", "--text", pair["text"], "--text", pair["text_pair"]]) == 0

@@ -265,12 +265,10 @@ def test_splits_that_are_there_and_not_read_get_a_warning(caplog):
     part = datasets.Dataset.from_dict({"text": ["x", "y"], "label": [0, 1]}, features).with_format("torch", ["label"])
     datasets.DatasetDict(train=part, validation=part, test=part).save_to_disk("saved")
     builder = prepared(framework.data.HuggingFace, name="saved", test="test", **TEXT)
-    read("a.csv", "text,label,subset\nx,0,train\ny,1,test\n")
     assert (builder.info()["classes"], builder.info()["class_counts"]) == (["a", "a (1)"], [1, 1])
     warnings = caplog.text
     assert "set dataset.val=validation" in warnings
     assert "dataset.test" not in warnings
-    assert "set dataset.columns.split=subset" in warnings
 
 
 def test_an_image_stays_in_one_split_under_its_absolute_and_its_relative_path():

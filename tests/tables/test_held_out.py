@@ -108,9 +108,8 @@ def test_a_column_that_names_the_splits_is_not_left_unread(cells):
 )
 def test_a_column_that_gives_the_target_is_refused(column):
     frame = noise(300)
-    needs = {"row": {}, "label": {}, "anything": {}}
     with pytest.raises(framework.DataError, match=r"dataset\.ignore=\[told\]"):
-        prepared(framework.data.Table, train=saved(frame.assign(told=column(frame.y))), target="y", model_needs=needs)
+        table(frame.assign(told=column(frame.y)))
 
 
 def test_a_missing_cell_meets_no_rule_under_not_and_and():

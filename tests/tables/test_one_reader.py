@@ -51,11 +51,11 @@ def infer(capsys, *words):
 def test_each_way_to_predict_reads_each_spelling_as_training_did(capsys):
     pd.concat([pd.DataFrame([{"id": 0, **ROW, "y": 0}]), frame()]).to_csv("rows.csv", index=False)
     model = train("rows.csv")
-    framework.train("run", ["run_type=predict", "dataset.test=rows.csv"])
-    trained = pytest.approx(runs.json_lines("run/predictions/test.jsonl")[0]["prediction"], abs=1e-5)
+    folder = framework.train("run", ["run_type=predict", "dataset.test=rows.csv"]).save_dir
+    trained = pytest.approx(runs.json_lines(folder / "predictions" / "test.jsonl")[0]["prediction"], abs=1e-5)
     rows = [ROW | change for change in SPELLINGS]
     Path("new.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    with TestClient(create_app(model)) as client:
+    with TestClient(create_app(model, 4, 1, {}), base_url="http://127.0.0.1") as client:
         served = [client.post("/predict", json=row).json() for row in rows]
     for answers in (model.predict_batch(rows), infer(capsys, "--file=new.jsonl"), served):
         assert [answer["prediction"] for answer in answers] == [trained] * len(rows)

@@ -103,6 +103,8 @@ class TableBuilder(FromTables):
         problems.raise_if_any(self._cache.folder / f"problems-{digest(self._sources['train'].name)}.txt")
         if "train" in self._tables:
             self._divided  # noqa: B018 - This hashes the rows, for the other ranks to find.
+        if self.run_type == "train" and "train" in self._tables:
+            self._remember_training_rows()
         if self.run_type == "train":
             self._warn_of_splits()
         if "text" in self.processors():  # This counts the words, for the other ranks to find.
@@ -159,8 +161,8 @@ class TableBuilder(FromTables):
             info["feature_size"] = samples[0]["features"].shape[1]
         if "audio" in processors:
             info |= self.audio_processor.info()
-        if self._reads_pairs:
-            info["text_pairs"] = True
+        if "text" in processors:
+            info["text_pairs"] = self._reads_pairs
         return info | (self.text_processor.info() if "text" in processors else {})
 
     def data_files(self) -> list[Any]:

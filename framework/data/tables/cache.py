@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -60,8 +61,10 @@ class Cache:
             )
         return Table(path)
 
-    def has(self, source: Source) -> bool:
-        return self._path_of(source).exists()
+    def trained_rows_file(self, source: Source, division: Any) -> Path:
+        """Its name leaves out what a trained run passes on to its evaluation, which changes no input."""
+        options = {name: value for name, value in source.options.items() if name not in ("classes", "one_text")}
+        return self._path_of(replace(source, options=options | {"division": division})).with_suffix(".trained.npz")
 
     def contents(self, table: Table, source: Source) -> dict[str, Any]:
         """See `hash_contents`. The preparing rank computes them, and the others find them."""

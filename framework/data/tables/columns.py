@@ -34,6 +34,7 @@ _USUAL_NAMES: dict[str, tuple[str, ...]] = {
 }
 # Taken only for a model that listens, so that other runs read their files as before.
 _NAMES_OF_SOUND = ("audio", "sound", "wav", "audio_path", "audio_filepath", "file_name", "filename", "file", "path")
+_NAMES_OF_HELD_OUT = ("holdout", "hold-out", "heldout", "held-out", "eval", "evaluation")
 FIRST_ROWS = 1000  # They show what a file's columns are, and how its labels are written.
 
 MISSING_COLUMN = Kind("Missing columns", "Name yours as in dataset.columns.text=title, or rename them.")
@@ -205,7 +206,8 @@ def _refuse_two_label_columns(found: Mapping[str, str], layout: Layout, problems
 def _holds_splits(name: str, some: Sequence[Record]) -> bool:
     if re.fullmatch(r"is_(val|valid|test|train)", folded(name)):
         return True
-    return all(isinstance(cell := record.get(name), str) and cell.lower() in SPLIT_NAMES for record in some)
+    cells = {str(cell).strip().lower() for record in some if (cell := record.get(name)) is not None} - {""}
+    return bool(cells & SPLIT_NAMES.keys()) and cells <= {*SPLIT_NAMES, *_NAMES_OF_HELD_OUT}
 
 
 def _row(place: int, index: int, cells: Record, labels: list[str] | None) -> Row:

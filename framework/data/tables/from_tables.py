@@ -1,8 +1,12 @@
 """Which prepared table each split of a dataset comes from."""
 
 import os
+from contextlib import suppress
 from functools import cached_property
+from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from framework.data.builder import DatasetBuilder
 from framework.data.checks.repeats import Contents, copies_among
@@ -12,6 +16,7 @@ from framework.data.tables.cache import Cache
 from framework.data.tables.rows import Source
 from framework.data.tables.splitting import divide, fractions_for
 from framework.data.tables.table import Split, Table
+from framework.utils.files import replacing
 
 
 class FromTables(DatasetBuilder):
@@ -37,9 +42,8 @@ class FromTables(DatasetBuilder):
     def split_shares(self) -> Shares:
         shares: Shares = {name: {} for name in self.needed_splits}
         held_out = {name: rows for name in shares if name != "train" and (rows := self._split(name))}
-        if not held_out or not (train := self._trained_on()):
+        if not held_out or (trained := self._trained_on()) is None:
             return shares
-        trained = self._contents("train", train)
         for name, rows in held_out.items():
             home = self._home_of(name)
             if home != "train" and _is_same(self._sources[home], self._sources["train"]):
@@ -53,13 +57,25 @@ class FromTables(DatasetBuilder):
             shares[name] = overlap_share(name, share, example, f"dataset.{home}", checks)
         return shares
 
-    def _trained_on(self) -> Split | None:
-        """An evaluation reads no training file, but compares with one that is still prepared."""
+    def _trained_on(self) -> Contents | None:
+        """An evaluation may read no training file. It then compares with the hashes that training has left."""
         if "train" in self._tables:
-            return self._divided["train"]
-        if not self._cache.has(source := self._sources["train"]):
+            return self._contents("train", train) if (train := self._divided["train"]) else None
+        if not self._trained_rows_file.exists():
             return None
-        return self._divide(self._cache.open(source))["train"]
+        with np.load(self._trained_rows_file) as saved:
+            return Contents(saved["ids"], bool(saved["repeat_by_nature"]))
+
+    def _remember_training_rows(self) -> None:
+        if trained := self._trained_on():
+            # A data folder that cannot be written serves runs too, once all is prepared in it.
+            with suppress(OSError), replacing(self._trained_rows_file) as partial, partial.open("wb") as file:
+                np.savez(file, **trained._asdict())
+
+    @property
+    def _trained_rows_file(self) -> Path:
+        division = [self.val_fraction, self.test_fraction, self.folds, self.fold, self.split_by]
+        return self._cache.trained_rows_file(self._sources["train"], division)
 
     def _contents(self, home: str, split: Split) -> Contents:
         hashes = self._hashes_of(home, split.table)
@@ -118,9 +134,7 @@ class FromTables(DatasetBuilder):
 
     @cached_property
     def _divided(self) -> dict[str, Split]:
-        return self._divide(self._tables["train"])
-
-    def _divide(self, table: Table) -> dict[str, Split]:
+        table = self._tables["train"]
         refuse_given_val(fold := Fold.of(self.folds, self.fold), "val" in self._sources)
         return divide(table, self._fractions, fold, self._groups(table))
 

@@ -5,6 +5,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
+from datetime import timedelta
 from typing import Any, Literal, NamedTuple
 
 from framework.data.tables.cells import NO_VALUE, as_text, visible
@@ -77,6 +78,8 @@ class NumberFormat(NamedTuple):
             return cell
         if is_missing(cell):
             return None
+        if isinstance(cell, timedelta):
+            return cell.total_seconds()
         text = str(int(cell)) if isinstance(cell, bool) else str(cell)
         if self.unit != "%" and _PLAIN.fullmatch(text):
             return float(text)

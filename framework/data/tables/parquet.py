@@ -43,6 +43,8 @@ def parquet_batches(path: Path, metadata: Metadata) -> Iterator[pa.RecordBatch]:
     partitions = {"partitioning": "hive", "partition_base_dir": str(path)} if path.is_dir() else {}
     whole = dataset(list(map(str, parts_of(path))), format="parquet", **partitions)
     fragments = list(whole.get_fragments())
+    # A part with gaps may hold a column in a wider type than the first does.
+    joint = pa.unify_schemas([whole.schema, *(own.physical_schema for own in fragments)], promote_options="permissive")
     for fragment in fragments:
         schema, start = fragment.physical_schema, 0
         if odd := set(schema.names) ^ set(fragments[0].physical_schema.names):
@@ -50,7 +52,7 @@ def parquet_batches(path: Path, metadata: Metadata) -> Iterator[pa.RecordBatch]:
         size = max(1, sum(group.total_byte_size for group in fragment.row_groups))
         rows = max(1, min(_ROWS_AT_ONCE, _BYTES_AT_ONCE * fragment.metadata.num_rows // size))
         classes = {} if metadata == "none" else _class_names(schema)
-        for batch in fragment.to_batches(whole.schema, batch_size=rows, use_threads=False, batch_readahead=0):
+        for batch in fragment.to_batches(joint, batch_size=rows, use_threads=False, batch_readahead=0):
             columns = {name: _readable(batch[name], classes.get(name)) for name in batch.schema.names}
             index = _range_index(schema, start, len(batch)) if metadata == "all" else {}
             start += len(batch)

@@ -8,7 +8,7 @@ import lzma
 import zipfile
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
@@ -87,6 +87,10 @@ def text_records(
 
 
 def kind_of(path: Path) -> str:
+    if path.suffix.lower() == ".zip" and zipfile.is_zipfile(path):
+        with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+            if len(members := _members(archive)) == 1:
+                return Path(members[0].filename).suffix.lower()
     return (path.with_suffix("") if path.suffix.lower() in _OPENERS else path).suffix.lower()
 
 
@@ -103,8 +107,7 @@ def open_text(path: Path) -> TextIO:
 
 def _open_zipped(path: Path, mode: str, encoding: str) -> TextIO:
     with zipfile.ZipFile(path) as archive:  # Its file stays open while a member is.
-        members = [own for own in archive.infolist() if not own.is_dir() and not _is_clutter(own.filename)]
-        if len(members) != 1:
+        if len(members := _members(archive)) != 1:
             raise OSError(f"it must hold one file, and holds {abridge(own.filename for own in members) or 'none'}")
         try:
             return io.TextIOWrapper(archive.open(members[0]), encoding)
@@ -112,8 +115,9 @@ def _open_zipped(path: Path, mode: str, encoding: str) -> TextIO:
             raise OSError(f"{error}. Unpack it") from None
 
 
-def _is_clutter(name: str) -> bool:
-    return name.startswith("__MACOSX/") or name.rpartition("/")[2].startswith(".")
+def _members(archive: zipfile.ZipFile) -> list[zipfile.ZipInfo]:
+    files = (own for own in archive.infolist() if not own.is_dir() and not own.filename.startswith("__MACOSX/"))
+    return [own for own in files if not Path(own.filename).name.startswith(".")]
 
 
 _OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open, ".zip": _open_zipped}

@@ -42,13 +42,22 @@ def _rows(path: Path, sheet: str | None, problems: Problems) -> list[list[Any]]:
             shown = [own.name for own in book.sheets_metadata if own.visible == library.SheetVisibleEnum.Visible]
             names = [sheet] if sheet else [name for name in shown if book.get_sheet_by_name(name).height]
             if len(names) == 1 and names[0] in book.sheet_names:
-                return list(book.get_sheet_by_name(names[0]).to_python(skip_empty_area=False))
+                return _unmerged(book.get_sheet_by_name(names[0]))
             if names:
                 detail = f"it has the sheets {abridge(book.sheet_names)}. Name one in dataset.sheet, or save it alone"
                 problems.add(BAD_WORKBOOK, str(path), detail)
     except library.CalamineError as error:
         problems.add(BAD_WORKBOOK, str(path), str(error))
     return []
+
+
+def _unmerged(sheet: Any) -> list[list[Any]]:
+    """A cell that spans rows is stored in the first alone. One that spans columns is a title or a note."""
+    rows: list[list[Any]] = sheet.to_python(skip_empty_area=False)
+    for (top, left), (bottom, _) in sheet.merged_cell_ranges or ():
+        for row in rows[top + 1 : bottom + 1]:
+            row[left : left + 1] = rows[top][left : left + 1]
+    return rows
 
 
 def _value(cell: Any) -> Any:

@@ -50,6 +50,8 @@ def _evidence(values: Any, are_numbers: bool, target: Any, is_real: bool) -> Lea
         ranks = [np.searchsorted(np.sort(own[known]), own[known]) for own in (values, target)]
         if abs(correlation := np.corrcoef(*ranks)[0, 1]) >= _CORRELATION:
             strong = Leak(f"its rank correlation with it is {correlation:.3f}", abs(correlation) >= _EXACT_CORRELATION)
+    if are_numbers and not is_real and has_many and known.all() and _is_decided_by_thresholds(values, target):
+        return Leak("its order alone sorts the classes", True)
     if are_numbers:
         edges: Any = (
             np.unique(np.quantile(values[known], np.linspace(0, 1, _BINS + 1), method="lower")) if known.any() else []
@@ -60,6 +62,14 @@ def _evidence(values: Any, are_numbers: bool, target: Any, is_real: bool) -> Lea
         return strong
     is_exact = not is_real or left <= (_EXACT_SQUARES_LEFT if has_many else 1e-12) * whole
     return Leak(f"it alone leaves {left / whole:.1%} of the error", is_exact)
+
+
+def _is_decided_by_thresholds(values: Any, target: Any) -> bool:
+    """Whether rows with the nearest values have one class. Bins would blur a threshold that falls inside one."""
+    shuffled = np.random.RandomState(0).permutation(len(values))  # The file may be sorted by class.
+    ordered = target[shuffled[np.argsort(values[shuffled], kind="stable")]]
+    changes, by_chance = (np.count_nonzero(np.diff(own)) for own in (ordered, target[shuffled]))
+    return bool(by_chance and changes <= _ERRORS_LEFT * by_chance)
 
 
 def _held_out_error(groups: Any, target: Any, is_real: bool) -> float:

@@ -63,7 +63,10 @@ def _input(name: str, processor: Any, info: Mapping[str, Any], draw: np.random.G
 def _cell(column: Column, draw: np.random.Generator, length: int) -> Any:
     match column.kind:
         case "number":
-            return None if draw.random() < 0.1 else column.centres[0] + column.scales[0] * draw.normal()
+            if draw.random() < 0.1:
+                return None
+            value = column.centres[0] + column.scales[0] * draw.normal()
+            return f"{value:.4%}".replace(".", column.decimal) if column.unit == "%" else value
         case "date":
             return f"20{draw.integers(10, 30)}-0{draw.integers(1, 10)}-{draw.integers(13, 29)}"
         case "category":
