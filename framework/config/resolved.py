@@ -34,6 +34,7 @@ class Config(BaseModel):
     inspects: int = 0  # For `lockstep inspect`: the samples to show of each split.
     trusts_checkpoints: bool = True  # Whether an evaluation may unpickle those of its own run.
     pruner: dict[str, Any] | None = None  # For a sweep's trial: a component that says when to give it up.
+    shared_choices: str | None = None  # For a sweep's trial: the file with what `auto` became in the other trials.
     project_copies: list[str] | None = None  # For workers on machines that may not have `env.user_dir`.
 
     @property

@@ -26,6 +26,7 @@ from framework.factory.targets import with_target_kinds
 from framework.records.init_from import inherited_info, inherited_order, inherited_words, recorded_decisions
 from framework.records.result import Result, describe
 from framework.records.resume import binding_record
+from framework.records.shared_choices import shared_choice
 from framework.utils import devices
 from framework.utils.console import file_output, log
 from framework.utils.files import RunFolder
@@ -68,7 +69,7 @@ class Job:
         if value != recorded.AUTO:
             return value
         with self.coordinator.no_timeout():
-            value = self.coordinator.on_rank_zero(f"settle {key}", choose)
+            value = self.coordinator.on_rank_zero(f"settle {key}", lambda: shared_choice(self.config, key, choose))
         log.info(f"{key}: auto is {_shown(value)}.")
         self._take({key: value})
         self.on_settled()

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from framework.config import projects, run_hash
@@ -25,7 +25,7 @@ from framework.sweeps.executors.trial_main import begin_output, without_secret_v
 from framework.sweeps.executors.turns import submit_in_turns
 from framework.sweeps.grid import Values
 from framework.sweeps.ledger import Ledger, Ranking, SweepFolder, Trial, label
-from framework.sweeps.older_trials import adopt_older_trials
+from framework.sweeps.older_trials import adopt_older_trials, with_older_defaults
 from framework.sweeps.planning import Planned, blaming, check_components, plan
 from framework.sweeps.pruning import Pruner
 from framework.utils.console import log
@@ -135,7 +135,8 @@ class SweepController:
             snapshot = earlier if keeps_code else current
             # After an upgrade, the trial keeps its project, and today's Lockstep goes on from its run folder.
             library = snapshot.library if snapshot.has_schema_of(current) else current.library
-            self._write_job_spec(trial, planned, snapshot, library)
+            config = with_older_defaults(planned.config, trial, ledger)
+            self._write_job_spec(trial, replace(planned, config=config), snapshot, library)
             begin_output(self._folder.output(trial), "submitted").close()
             trial.code, trial.submitted_at = snapshot.root.name, now()
             trial.slurm_job = trial.runner = trial.cause = None
@@ -211,6 +212,7 @@ class SweepController:
             config["settings"], RUN_FOLDER, str(self._folder.run(trial).root)
         )
         settings["env"]["save_dir"] = str(self._folder.run(trial).root)
+        config["shared_choices"] = str(self._folder.choices)
         copies = [snapshot.copy_of(project) for project in originals]
         settings["env"]["user_dir"] = [str(copy) for copy in copies] or None
         if self.request.slurm and self.request.slurm.gpus:

@@ -55,6 +55,7 @@ class SweepFolder:
     def __init__(self, root: str | Path) -> None:
         self.root = Path(root).expanduser().resolve()
         self.ledger = self.root / SWEEP_FILE
+        self.choices = self.root / "choices.json"
         self.code = self.root / "code"
         self.slurm = self.root / "slurm"
         self.tensorboard = self.root / "tensorboard"
@@ -108,6 +109,7 @@ class SweepFolder:
             "code",
             "slurm",
             "tensorboard",
+            "choices.json",
             "results.csv",
             "results.json",
             "run.json",

@@ -3,6 +3,7 @@
 import framework
 from framework.config import recorded, run_hash
 from framework.config.older_runs import differs_only_in_shipped_values
+from framework.config.resolved import Config
 from framework.errors import ConfigError, abridge
 from framework.sweeps.ledger import Ledger, SweepFolder, Trial, text_of
 from framework.sweeps.planning import Planned
@@ -22,7 +23,7 @@ def adopt_older_trials(ledger: Ledger, trials: list[Planned], folder: SweepFolde
         alike = [trial for trial in older if _has_values_of(trial, planned)]
         same = next((trial for trial in alike if not recorded.differences(_record_of(trial), planned.config)), None)
         if same:
-            same.settings, same.filled, same.release = planned.settings, {}, framework.__version__
+            same.settings, same.release = planned.settings, framework.__version__
             adopted.append(same)
             older.remove(same)
             continue
@@ -30,6 +31,12 @@ def adopt_older_trials(ledger: Ledger, trials: list[Planned], folder: SweepFolde
             if differs_only_in_shipped_values(_record_of(trial), planned.config):
                 raise _refusal(trial, planned, folder)
     return adopted
+
+
+def with_older_defaults(config: Config, trial: Trial, ledger: Ledger) -> Config:
+    """A trial that joins those of an earlier release gets their defaults, so that it can be compared with them."""
+    older = next((own for own in (trial, *ledger.trials) if own.filled and own.study == trial.study), None)
+    return config.with_settled(recorded.recalled_values(_record_of(older), config)) if older else config
 
 
 def _has_values_of(trial: Trial, planned: Planned) -> bool:

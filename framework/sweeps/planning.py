@@ -45,7 +45,7 @@ def plan(
             varied = [Override.of(prefixes.get(key, "") + key, value) for key, value in values.items()]
             config = compose(experiment, [*fixed, *varied], sources, in_sweep=True)
             _check_settings(config)
-        settings = run_hash.hashed_settings(config.settings)
+        settings = run_hash.hashed_settings(config.masked_settings)
         # A sweep may compare what leaves the result alone, such as backends.
         settings |= {key: value for key, value in values.items() if run_hash.is_runtime_setting(key)}
         planned.setdefault(run_hash.full_digest(settings), Planned(values, config, settings))

@@ -2,16 +2,18 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
+from framework.config import recorded
 from framework.config.resolved import Config
 from framework.data.loading.sampler import MicroBatchSplitter
 from framework.distributed.across_ranks import AcrossRanks
 from framework.errors import LockstepError
 from framework.factory.components import Components, experiment_scope
 from framework.launchers.processes.prefork import PreforkedWorker
+from framework.records.resume import binding_record
 from framework.utils import devices
 from framework.verify.trials import Difference, Trace, Trials, compare
 
@@ -53,6 +55,8 @@ class Verification:
     def __init__(
         self, config: Config, folder: Path, updates: int, workers: int, preforked: list[PreforkedWorker]
     ) -> None:
+        if config.settings.checkpoint.resume is not False:  # A run that has begun has its values already.
+            config = config.with_settled(recorded.recalled_values(binding_record(config), config))
         with experiment_scope(config):
             components = Components(config)
         backend = components["backend"]
@@ -62,15 +66,28 @@ class Verification:
         settings = self._settings = config.settings.training
         # Fixed micro-batches for all trials, so that what they leave of a difference is a fault and not a known limit.
         pinned = settings.micro_batch_size or -(-settings.batch_size // workers)
-        cannot_accumulate = settings.sync_batchnorm or (settings.compile and _has_loss_across_ranks(components))
+        compiles = settings.compile not in ("auto", False)
+        cannot_accumulate = settings.sync_batchnorm or (compiles and _has_loss_across_ranks(components))
         self._micro = None if cannot_accumulate else pinned
         with experiment_scope(config):
             devices.choose(settings.device)
         gpus = devices.count(settings.device)
-        on_gpu, self.too_few_gpus = gpus >= workers, gpus if gpus < workers else 0
-        self._recut = 1e-2 if settings.precision == "fp32" else 1e-1
-        self._same = self._recut if on_gpu and not settings.deterministic else 0.0
-        self._relaid = self._recut if self._micro is None else max(self._same, self._recut / 100)
+        self._on_gpu, self.too_few_gpus = gpus >= workers, gpus if gpus < workers else 0
+
+    @property
+    def _recut(self) -> float:
+        """The tolerance between two ways to cut a batch."""
+        return 1e-2 if self._trials.config.settings.training.precision == "fp32" else 1e-1
+
+    @property
+    def _same(self) -> float:
+        """The tolerance on one layout."""
+        return self._recut if self._on_gpu and self._settings.deterministic is not True else 0.0
+
+    @property
+    def _relaid(self) -> float:
+        """The tolerance between two numbers of workers."""
+        return self._recut if self._micro is None else max(self._same, self._recut / 100)
 
     def findings(self) -> Iterator[Finding]:
         """Stops at the first fault, which would only show again in every later check."""
@@ -80,8 +97,13 @@ class Verification:
                 return
 
     def _all(self) -> Iterator[Finding]:
-        trials, workers, micro = self._trials, self._workers, self._micro
-        reference = trials.run("reference", 1, [self._updates], micro)
+        workers, micro = self._workers, self._micro
+        if self.too_few_gpus:  # The full run would have the GPU, and so one update is made there.
+            replace(self._trials, workers=1).run("on-gpu", 1, [1], micro)
+            self._trials = self._trials.with_values_of("on-gpu")
+        # A trial is a run of the full length that is stopped early, so each `auto` becomes what it would in that run.
+        reference = self._trials.run("reference", 1, [self._updates], micro)
+        trials = self._trials = self._trials.with_values_of("reference")
         straight, interrupted = [self._updates], [max(1, len(reference) // 2), self._updates]
         again = trials.run("again", 1, straight, micro)
         yield self._exact("1 process, twice", reference, again, UNSEEDED_DATA, UNSEEDED_MODEL)

@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +12,14 @@ import torch
 
 from framework.checkpoint.format import SavedState
 from framework.checkpoint.store import CheckpointStore
+from framework.config import recorded
 from framework.config.resolved import Config
 from framework.config.schema import Settings
 from framework.errors import Interrupted
 from framework.launchers.processes.prefork import PreforkedWorker
 from framework.launchers.start import start
 from framework.utils import devices
+from framework.utils.files import RunFolder
 from framework.utils.process_state import restoring_process_state
 
 Trace = dict[int, list[dict[str, Any]]]  # Update -> each rank's record.
@@ -47,6 +49,11 @@ class Trials:
         for path in sorted((self.folder / name).glob("*.pt"), key=lambda path: [*map(int, path.stem.split("-"))]):
             trace.setdefault(int(path.stem.split("-")[0]), []).append(torch.load(path))
         return trace
+
+    def with_values_of(self, name: str) -> "Trials":
+        """Trials in which each `auto` is what it became in the named one."""
+        record = recorded.read_record(RunFolder(self.folder / name / "run"))
+        return replace(self, config=self.config.with_settled(recorded.recalled_values(record, self.config)))
 
     def reads_stream(self, name: str) -> bool:
         checkpoint = CheckpointStore(self.folder / name / "run" / "checkpoints").newest_first()[0]

@@ -8,8 +8,13 @@ import pytest
 import yaml
 
 import framework
+from framework.cli import train
 from framework.config.composition.compose import compose
+from framework.launchers.start import start
 from framework.run.job import Job
+from framework.sweeps.executors.local import Runner
+from framework.sweeps.executors.trial_main import read_config
+from framework.verify.checks import Verification
 from tests.support import runs
 
 KEY = "training.tf32"
@@ -68,6 +73,35 @@ def test_the_folder_is_named_by_the_word_auto_and_a_copy_of_its_config_repeats_t
     assert copy != folder
     assert choices.seen == (True, True)
     assert runs.gap(copy, folder) == 0
+
+
+def test_the_trials_of_a_sweep_share_what_the_first_chose(choices, monkeypatch):
+    def run_here(runner, trials):
+        for trial, _ in trials:
+            start(read_config(Path(f"sweep/orders/{trial.name}.json")))
+
+    monkeypatch.setattr(Runner, "run", run_here)
+    words = [*EXPERIMENT, "training.max_updates=1", "training.seed=1,2"]
+    assert train.main(["-m", "config=digits", *words, "--folder=sweep"]) == 0
+    assert [saved(f"sweep/trials/{name}")["training"]["tf32"] for name in ("001", "002")] == [True, True]
+    assert choices == [False, False]
+
+
+def test_the_trials_of_verify_have_the_values_of_the_full_run(choices, tmp_path):
+    def values_of_trials(name):
+        config = compose("digits", [*EXPERIMENT, "training.max_updates=60", "scheduler=warmup_cosine"])
+        findings = Verification(config, tmp_path / name, updates=2, workers=2, preforked=[]).findings()
+        assert next(findings).verdict == "ok"
+        trials = [saved(tmp_path / name / trial / "run") for trial in ("reference", "again")]
+        return config, [(own["training"]["tf32"], own["scheduler"]["warmup_updates"]) for own in trials]
+
+    config, before = values_of_trials("before")
+    start(config)
+    warmup = saved(config.folder.root)["scheduler"]["warmup_updates"]
+    assert warmup > 2
+    assert before == [(True, warmup)] * 2
+    choices[:] = [True]  # The full run has chosen False by now.
+    assert values_of_trials("after")[1] == [(False, warmup)] * 2
 
 
 def test_a_saved_config_holds_the_default_arguments_of_shipped_components():
