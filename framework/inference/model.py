@@ -23,7 +23,7 @@ from framework.data.tabular.processor import TableProcessor
 from framework.errors import ConfigError, DataError, abridge, suggest
 from framework.evaluation.generation import texts_of
 from framework.inference.base_models import Base, find_bases, with_bases
-from framework.inference.description import read_description
+from framework.inference.description import read_description, with_secrets
 from framework.inference.tensor_inputs import TensorInput, tensor_batch
 from framework.inference.text_pairs import with_texts_paired
 from framework.inference.writing import generation_settings, prompt_batch, writing_dtype
@@ -177,8 +177,10 @@ def load_model(
         raise ConfigError(f"The device is {device}, but no such GPU is visible. Leave it out, to use the CPU.")
     file = _find_description(Path(path).expanduser())
     saved = read_description(file)
-    specs = {key: saved.get(key) for key in ("model", "processors")}
     _check_types(saved, file)
+    if trust:
+        saved = with_secrets(saved, file)
+    specs = {key: saved.get(key) for key in ("model", "processors")}
     if not trust:
         _refuse_foreign_code(specs, file)
     at_training = [moved_with(str(folder), file.resolve().parent.parent) for folder in as_list(saved.get("user_dir"))]

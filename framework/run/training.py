@@ -12,9 +12,7 @@ from framework.checkpoint.manager import Checkpointer
 from framework.checkpoint.store import CheckpointStore
 from framework.checkpoint.weights import load_weights
 from framework.config import run_hash
-from framework.config.default_arguments import left_out
 from framework.config.instantiate import Component
-from framework.config.migration import injected_names
 from framework.config.resolved import Config
 from framework.config.specs import Specs
 from framework.data.builder import SPLITS
@@ -46,6 +44,7 @@ from framework.factory.trainers import (
     build_thawing,
     refuse_watching_without_val,
 )
+from framework.inference.description import completed
 from framework.inference.tensor_inputs import describe_inputs
 from framework.metrics.adapter import MetricAdapter
 from framework.records import fingerprint, resume
@@ -114,8 +113,7 @@ class TrainingRun:
         description |= {"info": data.savable_info, "user_dir": self._config.settings.env.user_dir}
         description |= {"pretrained": data.pretrained} | describe_generation(self._config.settings, data)
         description |= {"seed": self._config.settings.training.seed} | train_module.adapters
-        built = {key: description[key] for key in ("model", "processors")}
-        description["defaulted"] = left_out(built, injected_names({"info": data.info, "pretrained": data.pretrained}))
+        description = completed(description, self._config, data.info)
         if not data.processors and None in data.first_batches["train"]:
             description["inputs"] = describe_inputs(data.first_batches["train"][None])
         trainer = self._build_trainer(train_module, data, world)

@@ -9,7 +9,10 @@ import torch
 import yaml
 
 import framework
+from framework.cli import train
 from framework.config.composition.compose import compose
+from framework.sweeps.executors.local import Runner
+from framework.sweeps.executors.trial_main import read_config
 from tests.support.multimodal import write_csv
 from tests.support.tables import REGRESSION, houses
 
@@ -139,3 +142,25 @@ def test_a_failure_that_quotes_a_secret_is_stored_without_it():
         framework.train(experiment(password=SECRET, fails=True), ["env.save_dir=run"])
     assert "refused {'password': '***'}" in json.loads(Path("run/status.json").read_text())["error"]
     assert not holders()
+
+
+def test_a_saved_model_reads_its_secret_from_the_environment(monkeypatch):
+    monkeypatch.setenv("LAB_TOKEN", SECRET)
+    folder = framework.train(experiment(), ["model.token=${oc.env:LAB_TOKEN}"]).save_dir
+    framework.train(folder, ["run_type=predict", "prediction.split=train", "training.batch_size=2"])
+    assert not holders()
+    monkeypatch.setenv("LAB_TOKEN", "renewed-token")
+    framework.load_model(folder, trust=True)
+    assert SEEN[-1] == "renewed-token"
+
+
+def test_a_sweep_stores_no_secret(monkeypatch, capsys):
+    monkeypatch.setattr(Runner, "run", lambda runner, trials: None)
+    monkeypatch.setenv("LAB_TOKEN", SECRET)
+    Path("points.yaml").write_text(yaml.safe_dump(experiment(note="${oc.env:LAB_TOKEN}")))
+    words = ["-m", "config=points.yaml", "training.seed=1,2", "--folder=sweep"]
+    train.main(words)
+    assert not holders()
+    assert read_config(Path("sweep/orders/001.json")).settings.dataset["train"]["note"] == SECRET
+    assert train.main([*words, "dataset.train.password=typed-in"]) == 2
+    assert "write ${oc.env:NAME}" in capsys.readouterr().err

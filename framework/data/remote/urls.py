@@ -3,18 +3,12 @@
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from urllib.parse import unquote
 
 from framework.errors import DataError
 from framework.utils.files import is_url
+from framework.utils.secrets import signing
 
 _LOGIN = re.compile(r"(?<=://)([^/?]*)@")
-# S3, CloudFront and Google sign with these, and so do plain tokens.
-_SIGNING = re.compile(
-    r"x-(amz|goog)-.*|.*(signature|token|secret|password|api_?key|accesskeyid)|googleaccessid|key-pair-id|policy|expires"
-    r"|sig"
-)
-_AZURE_SIGNING = re.compile(r"s(e|t|p|v|r|s|rt|pr|ip|i|dd)|sk(oid|tid|t|e|s|v)")  # Beside `sig` only.
 
 
 def is_web(url: str) -> bool:
@@ -37,12 +31,7 @@ def identity(url: str) -> list[str]:
     login = found[1] if (found := _LOGIN.search(url)) else ""
     is_token = is_web(url) and ":" not in login
     pairs = [pair for pair in split_query(url)[1][1:].split("&") if pair]
-    names = [unquote(pair.partition("=")[0]).lower() for pair in pairs]
-    query = "&".join(
-        pair
-        for pair, name in zip(pairs, names, strict=True)
-        if not _SIGNING.fullmatch(name) and not ("sig" in names and _AZURE_SIGNING.fullmatch(name))
-    )
+    query = "&".join(pair for pair, signs in zip(pairs, signing(pairs), strict=True) if not signs)
     return [shown(url), "" if is_token else login.partition(":")[0], query]
 
 
