@@ -49,11 +49,25 @@ def injected_names(record: Mapping[str, Any]) -> Collection[str]:
     return {name for names in (info, *tasks, *decided) if isinstance(names, dict) for name in names}
 
 
+def unused_metrics(record: Mapping[str, Any]) -> list[str]:
+    """The names of a format-1 run's accuracies on real numbers. It left them out, and today they are refused."""
+    if not (record.get("info") or {}).get("real_targets"):
+        return []
+    metrics = with_values({}, record["settings"]).get("metrics", {})
+    return [
+        name
+        for name, spec in metrics.items()
+        if spec["_target_"] == "framework.metrics.Accuracy" and spec.get("target_key", "targets") == "targets"
+    ]
+
+
 def upgraded_record(record: dict[str, Any]) -> dict[str, Any]:
     """Of run.json, or of a trial in a sweep's ledger."""
     if record.get("format_version") != 1:
         return record
-    settings = {"update_rule": None} | run_hash.comparable(record["settings"])
+    unused = tuple(f"metrics.{name}." for name in unused_metrics(record))
+    used = {key: value for key, value in record["settings"].items() if not key.startswith(unused)}
+    settings = {"update_rule": None} | run_hash.comparable(used)
     filled = {key: value for key, value in implied_settings().items() if key not in settings}
     filled |= {key: value for key, value in _table()["now_auto"].items() if settings.get(key) == value}
     filled |= implied_arguments(with_values({}, settings), record)
@@ -75,6 +89,21 @@ def upgraded_model(description: dict[str, Any]) -> dict[str, Any]:
     if isinstance(generation := description.get("generation"), dict):
         upgraded["generation"] = with_values({}, implied_settings())["generation"] | generation
     return upgraded
+
+
+def upgraded_state(state: dict[str, Any], data_facts: Mapping[str, Any]) -> dict[str, Any]:
+    """Of a checkpoint's state.pt. Only that of format 1 has `last_rate`. `data_facts` are today's."""
+    if "last_rate" not in state["progress"]:
+        return state
+    progress, facts = dict(state["progress"]), dict(state["data_facts"])
+    lacking = {"switches": {"requires_grad": {}, "training": {}}, "attributes": {}, "on_host": {}}
+    lacking["rates"] = {"lr": progress.pop("last_rate")}
+    if isinstance(facts.get("tasks"), dict):  # The first mixtures did not note which tasks have real targets.
+        real = {task for task, info in data_facts.get("tasks", {}).items() if info.get("real_targets")}
+        facts["tasks"] = {
+            task: info | {"real_targets": True} if task in real else info for task, info in facts["tasks"].items()
+        }
+    return lacking | state | {"progress": progress, "data_facts": facts}
 
 
 def upgraded_ledger(ledger: dict[str, Any]) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from framework.factory.datasets import Data
 from framework.factory.generation import build_prompt_passes, prompts_of
 from framework.factory.loaders import build_loader
 from framework.factory.metric_limits import refuse_outsized
-from framework.factory.targets import suits_targets
+from framework.factory.targets import refuse_real_targets
 from framework.losses.classification import CrossEntropy
 from framework.losses.contrastive import PairLoss
 from framework.losses.tensor_loss import TensorLoss
@@ -34,8 +34,7 @@ def build_metrics(components: Components, data: Data, train_module: TrainModule)
         for task in [named] if named else data.info.get("tasks", [None]):
             info = info_of(data.info, task)
             _refuse_single_labels(part, info)
-            if not suits_targets(part, info, data, components):
-                continue
+            refuse_real_targets(part, info)
             told = _told_by_losses(part, train_module.losses_for(task).values())
             refuse_outsized(part, {**told, **info}, data, task)
             metric = part.build({**told, **info})

@@ -16,7 +16,7 @@ from framework.factory.datasets import Data, run_first
 from framework.factory.layers import refuse_unregistered, set_to_train, size_lazy_layers
 from framework.factory.meta_init import building_on_meta
 from framework.factory.pretrained import arguments_of
-from framework.factory.targets import suits_targets
+from framework.factory.targets import refuse_real_targets
 from framework.losses.contrastive import Contrastive, SigLIP
 from framework.losses.tensor_loss import TensorLoss, is_torch_loss
 from framework.models.lora.adapters import add_lora, describe_adapters
@@ -39,7 +39,7 @@ def build_train_module(
     tasks = {name: data.task_of(loss) for name, loss in losses.items()}
     _refuse_unlike_tasks(components["model"], data)
     for name, loss in losses.items():
-        suits_targets(loss, info_of(data.info, tasks[name]), data, components)
+        refuse_real_targets(loss, info_of(data.info, tasks[name]))
 
     def build() -> None:
         seed_all(key(settings.seed, "model"), world.device)

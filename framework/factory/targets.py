@@ -7,17 +7,15 @@ from typing import Any
 from torch import Tensor
 
 from framework.config.instantiate import Component
-from framework.data.items import positional_inputs
 from framework.data.loading.inspection import single_samples
 from framework.errors import SettingError
 from framework.factory.components import Components
 from framework.factory.datasets import Data
 from framework.losses.classification import CrossEntropy
-from framework.losses.tensor_loss import TensorLoss, is_regression, is_torch_loss
+from framework.losses.tensor_loss import is_regression
 from framework.metrics.accuracy import Accuracy
 from framework.targets.kinds import info_of
-from framework.targets.regression import RealValues, are_distributions, are_one_hot, could_be_classes
-from framework.utils.console import log
+from framework.targets.regression import RealValues, are_distributions, are_one_hot
 
 _SAMPLES = 32
 _DECLARED = ("real_targets", "classes", "multi_label", "soft_targets")
@@ -48,7 +46,7 @@ def _has_real_targets(data: Data, split: str, task: str | None, components: Comp
     targets = [found.cpu() for batch in batches if isinstance(found := batch.get("targets"), Tensor)]
     if regresses:
         return not are_one_hot(targets)
-    return not (are_distributions if _is_plain_pytorch(data, components) else could_be_classes)(targets)
+    return not are_distributions(targets)
 
 
 def _losses_on_targets(components: Components, task: str | None) -> list[Component]:
@@ -60,22 +58,12 @@ def _reads_targets(entry: Component) -> bool:
     return bool(entry.spec.get("target_key", "targets") == "targets")
 
 
-def _is_plain_pytorch(data: Data, components: Components) -> bool:
-    """Configs of dict items and Lockstep's own losses ran before this check, and must keep running."""
-    has_tuples = any(positional_inputs(batch) for own in data.first_batches.values() for batch in own.values())
-    losses = components.group("losses").values()
-    return has_tuples or any(is_torch_loss(loss.target) or loss.target is TensorLoss for loss in losses)
-
-
-def suits_targets(entry: Component, info: Mapping[str, Any], data: Data, components: Components) -> bool:
-    """False, with a warning or an error, for a loss or metric of classes on real numbers."""
+def refuse_real_targets(entry: Component, info: Mapping[str, Any]) -> None:
+    """For a loss or a metric of classes."""
     if not info.get("real_targets") or entry.target not in (CrossEntropy, Accuracy) or not _reads_targets(entry):
-        return True
+        return
     instead = "torch.nn.MSELoss" if entry.target is CrossEntropy else "torchmetrics.MeanAbsoluteError"
     problem = f"is for classes, and the targets are real numbers. Set it to null, and add one such as {instead}."
     if entry.target is Accuracy:
         problem += " For targets of 0 and 1, there is {_target_: torchmetrics.Accuracy, task: binary}."
-    if _is_plain_pytorch(data, components):
-        raise SettingError(entry.key, f"{problem}\n{_IF_CLASSES}")
-    log.warning(f"{entry.key} {problem} {_IF_CLASSES}")
-    return False
+    raise SettingError(entry.key, f"{problem}\n{_IF_CLASSES}")

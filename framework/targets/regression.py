@@ -51,15 +51,6 @@ def are_distributions(batches: Iterable[Tensor]) -> bool:
     return all(map(_are_distributions, batches))
 
 
-def could_be_classes(batches: Iterable[Tensor]) -> bool:
-    """Class numbers that are stored as floats, or soft labels of any sum."""
-
-    def could_be(targets: Tensor) -> bool:
-        return bool((targets == targets.round()).all() or ((targets >= 0) & (targets <= 1)).all())
-
-    return all(map(could_be, batches))
-
-
 def _are_distributions(targets: Tensor) -> bool:
     """Over the last dimension or, as torch's losses take them, over the second."""
     if targets.dim() < 2 or bool((targets < 0).any()):

@@ -10,6 +10,7 @@ from torch import Tensor
 from framework.checkpoint.format import Keys, SavedState, dtype_of, on_host, put_on, shape_of
 from framework.checkpoint.rule_state import restore_rule, rule_state
 from framework.checkpoint.weights import fit_buffers, load_into
+from framework.config.migration import upgraded_state
 from framework.config.schema import Training
 from framework.data.loading.loaders import Position
 from framework.errors import ConfigError, abridge
@@ -99,7 +100,7 @@ class TrainingState:
             "attributes": self.attributes.state_dict(),
             "rates": self.last_rates,
             "evaluated": {**weights, **stand_ins},  # The same tensors again, which are stored once.
-            "progress": asdict(self.progress) | {"last_rate": self.last_rates.get("lr", 0.0)},
+            "progress": asdict(self.progress),
             "best": asdict(self.early_stopping.best),
             "watched": self.early_stopping.settings.metric,
             "window": asdict(self.losses.window),
@@ -111,7 +112,7 @@ class TrainingState:
 
     def restore(self, checkpoint: Path, forced: bool, updates_per_epoch: int | None) -> None:
         saved = SavedState(checkpoint, trusted=True)
-        metadata = saved.metadata
+        metadata = upgraded_state(saved.metadata, self.data_facts)
         self._check_stream(metadata["stream_world_size"])
         if not forced:
             self._check_data(metadata["data_facts"])
@@ -132,16 +133,14 @@ class TrainingState:
         self._load_weights(saved.read(weights, template) | of_rule, checkpoint)
         device = self.callbacks.state.device
         restore_rule(self.train_module.rule, self.rule_spec, saved, device)
-        position = dict(metadata["progress"])
-        self.last_rates = {"lr": position.pop("last_rate")}
-        self.progress, self.last_rates = Progress(**position), metadata.get("rates", self.last_rates)
+        self.progress, self.last_rates = Progress(**metadata["progress"]), metadata["rates"]
         optimizers = {key: metadata[key] for key in ("optimization", "optimizers") if key in metadata}
         self.optimizers.load_state_dict(saved.read(optimizers, template), self.progress.update, self.progress.epoch)
         # Other hooks run again at a resume, and set what they need.
-        if "switches" in metadata and (self.rule_spec or any(map(self.callbacks.has, _EPOCH_HOOKS))):
+        if self.rule_spec or any(map(self.callbacks.has, _EPOCH_HOOKS)):
             self._switches.load_state_dict(metadata["switches"])
-        self.attributes.load_state_dict(saved.read(metadata.get("attributes", {}), lambda _: None))
-        kept = metadata.get("on_host", {}).get("callbacks")
+        self.attributes.load_state_dict(saved.read(metadata["attributes"], lambda _: None))
+        kept = metadata["on_host"].get("callbacks")
         self.callbacks.load_state_dict(put_on(device, saved.read(metadata["callbacks"], template), kept))
         self.losses.window = LossTotals(**metadata["window"])
         if rescued := metadata.get("rescued"):
@@ -170,7 +169,7 @@ class TrainingState:
         if changed := [
             f"  {key}: was {saved[key]!r:.80}, is {now[key]!r:.80}"
             for key in now
-            if _declared(key, now[key]) != _declared(key, saved.get(key, now[key]))
+            if now[key] != saved.get(key, now[key])
         ]:
             remedy = "checkpoint.resume=force goes on regardless; checkpoint.resume=false starts over."
             raise ConfigError("\n".join(["The data has changed since the checkpoint:", *changed[:5], remedy]))
@@ -181,10 +180,3 @@ class TrainingState:
                 f"The run was saved at world size {saved}, and an iterable dataset cannot go on at world size "
                 f"{self.stream_world_size}.\nStart {saved} workers, or a new run with checkpoint.init_from."
             )
-
-
-def _declared(key: str, value: Any) -> Any:
-    """Without the kinds of target that Lockstep finds itself, which the first release's mixtures lack."""
-    if key != "tasks" or not isinstance(value, dict):
-        return value
-    return {task: {**info, "real_targets": None} if isinstance(info, dict) else info for task, info in value.items()}
