@@ -69,15 +69,18 @@ class Evaluator:
                 fed |= micro_batch.states.keys()
                 for name, state in micro_batch.states.items():
                     self.metrics[name].merge(state)
+        shares = {}
         if split in self.prompts:
             written, of_text = self._score_texts(split, safe_point)
             samples, fed = written if of_text else samples, fed | of_text
+            if of_text and (share := self.prompts[split].unfinished_share):
+                shares["unfinished_share"] = share
 
         def compute() -> dict[str, Any]:
             values: dict[str, Any] = totals.means(self.train_module.loss_weights) if totals.sums else {}
             for name, adapter in self.metrics.items():
                 values |= adapter.compute(name) if name in fed else {}
-            return values | _means_over_tasks(values, self.metrics) | {"num_samples": samples}
+            return values | _means_over_tasks(values, self.metrics) | shares | {"num_samples": samples}
 
         coordinator = self.backend.world.coordinator
         with coordinator.no_timeout():
@@ -127,8 +130,7 @@ class Evaluator:
             for written in micro_batches:
                 unfinished, total = unfinished + written.unfinished, total + len(written.ids)
                 yield written.ids, written.columns, written.task
-        if total > prompts.examples:
-            prompts.warn_of_unfinished(unfinished, total, split)
+        prompts.note_unfinished(unfinished, total, split)
 
     def _score_micro_batch(
         self, micro_batch: MicroBatch, output: Any, sums: dict[str, Any], batch: Any, batch_size: int

@@ -43,6 +43,7 @@ class PromptPass:
     processor: ChatProcessor
     max_new_tokens: int
     examples: int
+    unfinished_share: float = 0.0  # Of the latest pass's texts, those that max_new_tokens ended.
     _has_warned: bool = False
 
     def read(self, batch: Batch, output: Mapping[str, Any], task: str | None) -> Written:
@@ -52,8 +53,10 @@ class PromptPass:
         columns = {"prompt": batch["prompt"], **written, "references": batch["references"]}
         return Written(task, batch["id"], columns, sum(len(own) >= self.max_new_tokens for own in tokens))
 
-    def warn_of_unfinished(self, unfinished: int, total: int, split: str) -> None:
-        if unfinished > _NOTABLE * total and not self._has_warned and not self.processor.continues:
+    def note_unfinished(self, unfinished: int, total: int, split: str) -> None:
+        """Plain text has no end to reach."""
+        self.unfinished_share = unfinished / total if total and not self.processor.continues else 0.0
+        if self.unfinished_share > _NOTABLE and total > self.examples and not self._has_warned:
             self._has_warned = True
             log.warning(
                 f"{unfinished:,} of {total:,} texts of {split} were cut off at generation.max_new_tokens, "

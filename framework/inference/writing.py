@@ -5,11 +5,14 @@ from typing import Any
 
 import torch
 from pydantic import ValidationError
+from torch import nn
 
 from framework.config.schema import Generation, wrong_value
 from framework.data.chat.messages import as_content, as_messages, as_options
 from framework.data.processors.chat import ChatProcessor
 from framework.errors import ConfigError, DataError, abridge, suggest
+from framework.models.language.base import LanguageModel
+from framework.models.language.decoding import round_size
 from framework.utils.devices import PRECISIONS
 
 _INPUTS = ("text", "prompt", "messages", "image", "images")
@@ -41,9 +44,23 @@ def writing_dtype(precision: str, device: torch.device) -> torch.dtype | None:
 
 def prompt_batch(samples: Sequence[Mapping[str, Any]], processor: ChatProcessor) -> dict[str, Any]:
     try:
-        return processor.collate([_item(sample, processor) for sample in samples])
+        items = [_item(sample, processor) for sample in samples]
+        if not processor.cuts_prompts and any(item.get("is_cut") for item in items):
+            raise ValueError(
+                f"it has more than the {processor.encoder.max_length:,} tokens that the model reads. Shorten it. "
+                "Only a model whose run set dataset.max_length cuts its prompts"
+            )
+        return processor.collate(items)
     except ValueError as error:
         raise DataError(f"The prompt cannot be used: {error}.") from None
+
+
+def refuse_long_prompts(module: nn.Module, batch: Mapping[str, Any], processor: ChatProcessor) -> None:
+    """Plain text goes on from its last tokens, but a question without its start would be another one."""
+    room = module._room(batch) if isinstance(module, LanguageModel) and not processor.continues else None
+    longest = max(batch["text_lengths"])
+    if room and longest > (kept := room - round_size(batch["generation"]["max_new_tokens"], room)):
+        raise DataError(f"A prompt has {longest:,} tokens, and the model has room for {kept:,}. Shorten it.")
 
 
 def _item(sample: Mapping[str, Any], processor: ChatProcessor) -> dict[str, Any]:

@@ -2,8 +2,10 @@
 
 import ast
 import json
+import re
 import runpy
 import sys
+from importlib.metadata import distribution
 from pathlib import Path
 from unittest import mock
 
@@ -64,6 +66,28 @@ def test_the_template_holds_the_system_prompt_the_affixes_the_date_and_the_runs_
     Path("transformers").rename("base")
     again = students.read(system="Be brief.", prompt_prefix="Colour of ")
     assert students.texts(again)[0].count("Colour") == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3", "gptoss", "gemma3", "llama3_2", "deepseek_r1_distill"])
+def test_real_templates_give_the_runs_prompt_with_no_argument(family):
+    import transformers
+
+    text = distribution("trl").locate_file(f"trl/chat_templates/{family}.jinja").read_text(encoding="utf-8")
+    save(text, sorted(set(re.findall(r"<[|｜/]?[\w▁]+[|｜]?>", text))), initializer_range=0.3)  # noqa: RUF001
+    train("dataset.system='Be brief.'", *AFFIXES)
+    ours = framework.load_model("run")._processors["text"].prompt(QUESTION)["input_ids"].tolist()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(exported())
+    assert tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True)["input_ids"] == ours
+
+
+def test_a_model_of_characters_with_few_positions_continues_a_text():
+    Path("play.txt").write_text("to be or not to be, that is it\n" * 20)
+    words = ["dataset=text", "dataset.train=play.txt", "model=causal_lm", "objective=language_model", "loggers=null"]
+    config = "model.config={n_layer:1,n_head:2,n_embd:16,n_positions:8,initializer_range:0.5}"
+    writers.train("run", *words, config, "generation.max_new_tokens=4")
+    (row,) = piped("text-generation", exported())("to", return_full_text=False)
+    assert row["generated_text"] == framework.load_model("run").predict(text="to")["text"]
 
 
 def test_marks_inside_an_answer_come_back_from_the_pipeline():

@@ -84,7 +84,8 @@ def test_rows_with_one_prompt_are_one_sample_with_several_references(models, cap
     ]
     write_json_lines("new.jsonl", [{"id": number, "prompt": "dog"} for number in (7, 8)])
     assert [(row["id"], row["text"]) for row in predictions("run", "dataset.val=new.jsonl")] == [(7, "far"), (8, "far")]
-    framework.train("run/config.yaml", ["run_type=val", "generation.max_new_tokens=1", "generation.examples=0"])
+    cut = framework.train("run/config.yaml", ["run_type=val", "generation.max_new_tokens=1", "generation.examples=0"])
+    assert (cut["val"]["unfinished_share"], "unfinished_share" in scored) == (1, False)
     assert "3 of 3 texts of val were cut off at generation.max_new_tokens" in capsys.readouterr().err
 
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -142,15 +143,30 @@ def test_a_mixture_of_chats_scores_each_task(models):
     assert runs.status("run")["state"] == "finished"
 
 
-def test_a_prediction_answers_the_last_question_and_says_what_it_cuts(models, capsys):
+def test_a_prediction_answers_the_last_question_and_refuses_one_that_is_too_long(models):
     chats = write_chats("rows.jsonl", conversations(2, turns=2))
     train("run", *on(models / "llama", "rows.jsonl"))
     waiting = [*chats[1][:-1], {"role": "assistant", "content": ""}]
-    write_chats("new.jsonl", [waiting, waiting[:-1], [{"role": "user", "content": "xq " * 200}]])
-    first, second, _ = predictions("run", "dataset.val=new.jsonl")
+    write_chats("new.jsonl", [waiting, waiting[:-1]])
+    first, second = predictions("run", "dataset.val=new.jsonl")
     assert first | {"id": 1} == second
     assert (first["prompt"], first["references"]) == (waiting[-2]["content"], [])
-    assert "room for the last 250, and loses its start" in capsys.readouterr().err
+    write_chats("long.jsonl", [waiting, [{"role": "user", "content": "xq " * 200}]])
+    with pytest.raises(framework.DataError, match=r"long\.jsonl:2: it fills all 256 positions"):
+        predictions("run", "dataset.val=long.jsonl")
+
+
+def test_an_encoder_cuts_a_prompt_only_where_the_run_chose_its_length(models):
+    write_chats("rows.jsonl", conversations(2))
+    write_chats("long.jsonl", [[{"role": "user", "content": "xq " * 800}]])
+    train("open", *on(models / "t5", "rows.jsonl", "seq2seq"))
+    with pytest.raises(framework.DataError, match="more than the 2,048 tokens that the model reads"):
+        framework.load_model("open").predict(text="xq " * 800)
+    with pytest.raises(framework.ConfigError, match=r"max_length: is not set, and 100%"):
+        predictions("open", "dataset.val=long.jsonl")
+    train("set", *on(models / "t5", "rows.jsonl", "seq2seq"), "dataset.max_length=20")
+    (row,) = predictions("set", "dataset.val=long.jsonl")
+    assert framework.load_model("set").predict(text="xq " * 30)["text"] == row["text"]
 
 
 def test_infer_takes_several_images(models, tmp_path, capsys):

@@ -35,6 +35,7 @@ LEFT_OUT = Kind(
     "Rows with something that the chat template leaves out",
     "Remove that, or name a template that writes it in dataset.template. dataset.columns.tools=null ignores tools.",
 )
+LONG_PROMPT = Kind("Prompts that leave the model no room to answer", "Shorten or remove them.")
 EARLY_STOP = Kind("Answers that hold a special token at which the model stops", "Remove it: the template adds it.")
 
 _SCHEMA = pa.schema(
@@ -114,7 +115,8 @@ class ChatCache(Cache):
     ) -> dict[str, Any]:
         processor, encoder = self._processor, self._processor.encoder
         if answer is None or self._predicts:
-            return {"length": len(encoder.prompt(processor.framed(prompt, images))[1])}
+            text, ids = encoder.prompt(processor.framed(prompt, images))
+            return {"length": len(ids), "is_cut": encoder.cuts(text, ids)}
         encoded = encoder.encode(messages := processor.framed([*prompt, answer], images))
         if not encoded.scored:
             problems.add(CUT_OFF, place, f"its first answer starts after {encoder.max_length:,} tokens")

@@ -3,6 +3,7 @@
 import copy
 import datetime
 import json
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -20,7 +21,7 @@ from framework.data.chat import notes
 from framework.data.chat.builder import TokenBuilder
 from framework.data.chat.columns import ChatColumns, Named
 from framework.data.chat.samples import Conversations, Prompts
-from framework.data.chat.table import NO_ANSWER, ChatCache
+from framework.data.chat.table import LONG_PROMPT, NO_ANSWER, ChatCache
 from framework.data.checks.problems import Problems
 from framework.data.checks.shares import Shares, cut_share
 from framework.data.datasets.coco import caption_records
@@ -102,9 +103,10 @@ class Chat(TokenBuilder, FromTables):
         self._tables = {name: self._cache.prepare(self._sources[name], problems) for name in self._homes}
         for name in self._tables if self.run_type != "predict" else ():
             self._check_answers(name, problems)
+        for rows in self._splits.values() if self.run_type == "predict" else ():
+            self._check_prompts(rows, problems)
         problems.raise_if_any(self._cache.folder / f"problems-{digest(self._sources['train'].name)}.txt")
-        if self.run_type != "predict":
-            self._check_splits()
+        self._check_splits()
         self.processor  # noqa: B018 - This finds the characters, for the other ranks.
 
     def load(self, split: str) -> Conversations | Prompts | None:
@@ -122,17 +124,28 @@ class Chat(TokenBuilder, FromTables):
         return processor
 
     def info(self) -> dict[str, Any]:
-        return super().info() | {"thinks": self._thinks, "scored_marks": self._scored_marks()}
+        return super().info() | {"thinks": self._thinks, "scored_marks": self._scored_marks()} | self._answer_room()
 
     def split_shares(self) -> Shares:
         shares = super().split_shares()
         for name, rows in self._splits.items():
-            cut = len(notes.rows_with("is_cut", rows)) / len(rows)
-            own = cut_share(name, cut, self._length, "dataset.max_length", self.max_length is not None)
+            own = self._cut_share(name, rows)
             if not self._by_characters:
                 own |= notes.unknown_share(name, rows, self.allow_unknown_tokens)
             shares[name] = shares.get(name, {}) | own
         return shares
+
+    def _cut_share(self, name: str, rows: Split) -> dict[str, float]:
+        share = len(notes.rows_with("is_cut", rows)) / len(rows)
+        return cut_share(name, share, self._length, "dataset.max_length", self.max_length is not None)
+
+    def _answer_room(self) -> dict[str, int]:
+        """Tokens for all but the longest answers, with a margin. An answer to images must fit beside its prompt."""
+        longest = pc.quantile(next(iter(self._tables.values())).columns["answer_length"], 0.99)[0].as_py() or 0
+        room = 64 * math.ceil(1.25 * longest / 64)
+        if positions := self._needs.get("positions"):
+            room = min(room, positions // 2 if self._checker.reads_images else positions - 1)
+        return {"answer_room": room}
 
     @property
     def _splits(self) -> dict[str, Split]:
@@ -203,6 +216,7 @@ class Chat(TokenBuilder, FromTables):
             reasoning=self.reasoning,
             checkpoint_stops=checkpoint_stops(self._needs["tokenizer"]) if self._needs.get("is_pretrained") else [],
             add_special_tokens=self.add_special_tokens and self._needs.get("own_images", False),
+            cuts_prompts=self.max_length is not None,
             **kinds,
         )
 
@@ -280,8 +294,14 @@ class Chat(TokenBuilder, FromTables):
             for row in lacking.tolist():
                 problems.add(NO_ANSWER, table.place_of(row), "nothing in it would be scored")
 
+    def _check_prompts(self, rows: Split, problems: Problems) -> None:
+        if (positions := self._needs.get("positions")) and not self._needs.get("seq2seq"):
+            for row in rows.rows[np.asarray(rows.column("length")) >= positions].tolist():
+                problems.add(LONG_PROMPT, rows.table.place_of(row), f"it fills all {positions:,} positions")
+
     def _check_splits(self) -> None:
         for name, rows in self._splits.items():
+            self._cut_share(name, rows)
             notes.tell_of_rows(name, rows, self._length, self._by_characters)
         if self.run_type == "train" and "train" in self._splits:
             if self._checker.reads_images:

@@ -28,7 +28,6 @@ from framework.data.processors.image_io import read_image, upright_rgb
 from framework.data.processors.text_format import TextFormat
 from framework.data.processors.token_batches import UNSCORED, collate_tokens
 from framework.errors import DataError
-from framework.utils.console import EVERY_RANK, log
 from framework.utils.seeding import key
 
 _CONTEXT = 2  # Tokens before an answer, by which it is found again among the tokens of images.
@@ -41,6 +40,7 @@ class ChatProcessor:
     """The dataset makes it. Images go to the model's own processor or, with `image_tokens`, to `image_processor`.
 
     `thinks` says whether a prompt asks for reasoning. Without it, that is the template's choice.
+    `cuts_prompts` says whether `predict` may cut a prompt for an encoder at `max_length`.
     """
 
     def __init__(
@@ -62,6 +62,7 @@ class ChatProcessor:
         thinks: bool | None = None,
         checkpoint_stops: list[int] | None = None,
         add_special_tokens: bool = False,
+        cuts_prompts: bool = True,
     ) -> None:
         self.format = tokenizer if isinstance(tokenizer, TextFormat) else TextFormat(tokenizer, own_images)
         self.system, self.prefix, self.suffix, self.continues = system, prompt_prefix, prompt_suffix, continues
@@ -80,7 +81,7 @@ class ChatProcessor:
             add_special_tokens=add_special_tokens,
         )
         self._image_tokens, self._image_processor = image_tokens, image_processor
-        self._has_warned = False
+        self.cuts_prompts = cuts_prompts
         self.reads_images = own_images or bool(image_tokens)
 
     def _models_template(self) -> Any:
@@ -109,6 +110,7 @@ class ChatProcessor:
             "thinks": self.thinks,
             "checkpoint_stops": list(encoder.checkpoint_stops),
             "add_special_tokens": encoder.add_special_tokens,
+            "cuts_prompts": self.cuts_prompts,
         }
 
     def info(self) -> dict[str, Any]:
@@ -164,12 +166,12 @@ class ChatProcessor:
         if self.continues:
             return self.continuation(self.encoder.opening(messages[-1]["content"]))
         text, ids = self.encoder.prompt(self.framed(messages, len(images)))
-        if self.encoder.seq2seq and len(ids) == self.encoder.max_length and not self._has_warned:
-            self._has_warned = True
-            log.warning(f"A prompt loses its end after {len(ids):,} tokens (dataset.max_length).", extra=EVERY_RANK)
         pictures = self._read(images, False)
         noise_key = key(*ids, *(zlib.crc32(picture.tobytes()) for picture in pictures))
-        return self._inputs(text, ids, pictures, False) | {"noise_key": noise_key}
+        return self._inputs(text, ids, pictures, False) | {
+            "noise_key": noise_key,
+            "is_cut": self.encoder.cuts(text, ids),
+        }
 
     def continuation(self, ids: list[int]) -> dict[str, Any]:
         return {"input_ids": torch.tensor(ids), "noise_key": key(*ids)}

@@ -121,6 +121,10 @@ class ChatEncoder:
             return text, self._source(text)
         return text, self.opening(text, self.adds_marks(text))
 
+    def cuts(self, text: str, ids: list[int]) -> bool:
+        """Whether a prompt has lost its end, as only that of an encoder can."""
+        return self.seq2seq and len(ids) == self.max_length and len(self._source(text, 1)) > self.max_length
+
     def adds_marks(self, text: str) -> bool:
         """A processor of images adds the tokenizer's BOS, unless the template has written it."""
         if not self.template:
@@ -230,9 +234,8 @@ class ChatEncoder:
         answer = self.format.tokenizer(text_target=self._plain_answer(messages[-1]), verbose=False).input_ids
         if self._end_id not in answer[-2:]:  # mBART's language follows it.
             answer.append(self._end_id)
-        is_cut = len(source) == self.max_length and len(self._source(text, 1)) > self.max_length
         kept = answer[: self.max_length]
-        return Encoded(kept, [range(len(kept))], is_cut or len(kept) < len(answer), text, source)
+        return Encoded(kept, [range(len(kept))], self.cuts(text, source) or len(kept) < len(answer), text, source)
 
     def _plain_answer(self, message: Message) -> str:
         """The text of an answer that no template renders."""

@@ -26,7 +26,7 @@ from framework.utils.imports import optional
 
 _TOLERANCE = 1e-3  # A share of the outputs' size.
 _WITH_IMAGES = 2e-2  # The libraries' ways to resize differ by a grey level.
-_QUESTION, _NEW_TOKENS = "What is it?", 8
+_QUESTIONS, _NEW_TOKENS = ("What is it?", "a"), 8  # The second is for a model with few positions.
 _PIPELINES = {
     ("ForSequenceClassification", "text"): "text-classification",
     ("ForImageClassification", "image"): "image-classification",
@@ -66,11 +66,14 @@ class _Writer:
         task = "image-text-to-text" if processor.reads_images else None if self._is_seq2seq else "text-generation"
         self.example_values = {"task": task, "writes": True, "has_template": self._has_template}
         self.example_values |= {"adds_marks": self._adds_marks, "inputs": ["text", *["image"] * bool(self._image)]}
-        batch = prompt_batch([{"text": _QUESTION} | ({"image": self._image} if self._image else {})], processor)
-        self._prompt = batch["input_ids"][0].tolist()
         positions = getattr(module.network.config.get_text_config(), "max_position_embeddings", None) or 2**30
-        room = max(1, positions - (1 if self._is_seq2seq else len(self._prompt)))
-        count = min(_NEW_TOKENS, room, model._generation["max_new_tokens"])
+        for question in _QUESTIONS:
+            self._question, asked = question, {"text": question} | ({"image": self._image} if self._image else {})
+            batch = prompt_batch([asked], processor)
+            self._prompt = batch["input_ids"][0].tolist()
+            if (room := positions - (1 if self._is_seq2seq else len(self._prompt))) >= _NEW_TOKENS:
+                break
+        count = min(_NEW_TOKENS, max(1, room), model._generation["max_new_tokens"])
         self._changes: dict[str, Any] = {"max_new_tokens": count}
         self._changes |= {"do_sample": False} if model._generation["do_sample"] else {}
         if fewest := model._generation["min_new_tokens"]:
@@ -92,23 +95,23 @@ class _Writer:
 
     def _logits_of(self, network: Any) -> Tensor:
         """A few tokens could hide a small change of the weights."""
-        ids = torch.tensor([self._processor.format.tokenizer(_QUESTION).input_ids[:4]])
+        ids = torch.tensor([self._processor.format.tokenizer(self._question).input_ids[:4]])
         logits: Tensor = network(input_ids=ids, **({"decoder_input_ids": ids} if self._is_seq2seq else {})).logits
         return logits
 
     def _piped(self, pipeline: Any) -> tuple[list[int], list[int]]:
         if self._image:
-            parts = [{"type": "image", "image": self._image}, {"type": "text", "text": _QUESTION}]
+            parts = [{"type": "image", "image": self._image}, {"type": "text", "text": self._question}]
             messages = [{"role": "user", "content": parts}]
             (row,) = pipeline(text=messages, return_tensors=True, generate_kwargs=dict(self._changes))
         else:
-            asked = [{"role": "user", "content": _QUESTION}] if self._has_template else _QUESTION
+            asked = [{"role": "user", "content": self._question}] if self._has_template else self._question
             (row,) = pipeline(asked, return_tensors=True, **self._changes)
         ids = list(map(int, row["generated_token_ids"]))
         return ids[: len(self._prompt)], ids[len(self._prompt) :]
 
     def _generated(self, network: Any, tokenizer: Any) -> tuple[list[int], list[int]]:
-        text, messages = _QUESTION, [{"role": "user", "content": _QUESTION}]
+        text, messages = self._question, [{"role": "user", "content": self._question}]
         if self._has_template:
             text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
         inputs = tokenizer(text, truncation=True, add_special_tokens=self._adds_marks, return_tensors="pt")
