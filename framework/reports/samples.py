@@ -71,7 +71,7 @@ def _shown(reader: SampleReader, index: int, info: Any) -> Shown:
     elif _is_picture(pixels := batch.get("image", batch.get(0))):
         shown.picture = _picture(_from_tensor(pixels[0]))
     if isinstance(dataset, Samples):
-        shown.sound = _sound(dataset.file("audio", own)) if "audio" in batch else None
+        shown.sound = _sound(dataset.sound(own)) if "audio" in batch else None
         shown.cells = _cells(dataset, own, info_of(info, task).get("table_columns") or [])
     return shown
 

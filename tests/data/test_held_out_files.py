@@ -64,6 +64,7 @@ def test_the_overlap_of_split_folders_is_in_the_result_or_refused():
     shutil.copytree("root/train", "root/val")
     with pytest.raises(framework.ConfigError, match=r"dataset\.val: 100% .* as val/blue/2\.png is"):
         folder().split_shares()
+    assert folder(check_overlap=False).split_shares()["val"] == {"overlap_share": 1}
 
 
 def test_images_that_must_be_converted_are_not_dropped():
@@ -121,8 +122,9 @@ def test_passages_that_are_trained_on_are_measured_or_refused():
     }
     assert text(train="book.txt", val="book.txt").split_shares() == {}
     Path("twice.txt").write_text(book * 2)
-    with pytest.raises(framework.ConfigError, match=r"dataset\.val: 100% .* the passage"):
+    with pytest.raises(framework.ConfigError, match=r"dataset\.train: 100% .* the passage"):
         text(train="twice.txt").split_shares()
+    assert text(train="twice.txt", check_overlap=False).split_shares() == {"val": {"overlap_share": 1}}
     Path("toy.txt").write_text("one two three\n" * 200)
     assert text(train="toy.txt").split_shares() == {"val": {}}
 

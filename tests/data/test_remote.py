@@ -173,6 +173,46 @@ def test_a_login_and_a_signature_reach_the_files_below_the_root(web):
     assert len(contents(prepared(framework.data.Shards, root=root, train="train.tar", **PHOTOS))["train"]) == 3
 
 
+@both_readers
+def test_files_that_only_a_token_tells_apart_are_refused(web, kind):
+    web.answer = lambda request: lines(request.path.rpartition("=")[2])
+    with pytest.raises(framework.DataError, match="differ only in a password, token or signature"):
+        words(kind, train=f"{web.url}/get.jsonl?token=first", val=f"{web.url}/get.jsonl?token=second")
+
+
+@pytest.mark.parametrize("on_web", [True, False])
+def test_a_changed_image_that_a_remote_table_names_is_fetched_again(web, bucket, on_web):
+    def red():
+        builder = prepared(train=f"{web.url if on_web else 'memory://store'}/rows.jsonl", **PHOTOS)
+        return builder.load("train").file("image", 0).read_bytes()
+
+    for put in (publish, bucket):
+        put("rows.jsonl", b'{"image": "a.png"}\n{"image": "b.png"}\n')
+        put("a.png", picture(0))
+        put("b.png", picture(1))
+    assert red() == picture(0)
+    (publish if on_web else bucket)("a.png", picture(2))
+    assert red() == picture(2)
+
+
+def test_a_remote_image_that_was_mended_is_checked_again(web):
+    publish("rows.jsonl", b'{"image": "a.png"}\n')
+    for _ in range(2):
+        publish("a.png", b"damaged")
+        with pytest.raises(framework.DataError, match=r"a\.png: its format is unknown"):
+            prepared(train=f"{web.url}/rows.jsonl", **PHOTOS)
+        publish("a.png", picture(0))
+        prepared(train=f"{web.url}/rows.jsonl", **PHOTOS)
+
+
+def test_shards_that_differ_in_their_query_are_compared_with_each_other(web):
+    web.answer = lambda _: lines("row", 200)
+    train, val = (f"{web.url}/export.jsonl?split={split}" for split in ("train", "val"))
+    assert not prepared(framework.data.Shards, train=train, val=train, **TEXTS).split_shares()["val"]
+    with pytest.raises(framework.ConfigError, match="100% of the val split"):
+        prepared(framework.data.Shards, train=train, val=val, **TEXTS).split_shares()
+
+
 def test_markers_and_hidden_files_in_a_bucket_are_no_data(bucket):
     for key in ("train/a.jsonl", "train/.ipynb_checkpoints/a.jsonl", "train/@eaDir/a.jsonl"):
         bucket(key, lines("litter" if key.count("/") > 1 else "row"))

@@ -39,8 +39,7 @@ class Annotations(NamedColumns):
         return {split: self._source(self._path(name)) for split in SPLITS if (name := getattr(self, split))}
 
     def _fetch(self) -> None:
-        for name in {getattr(self, split) or self.train for split in self.needed_splits}:
-            copies.fetch(self.data_dir, self.root, name)
+        copies.fetch(self.data_dir, self.root, *(getattr(self, split) or self.train for split in self.needed_splits))
 
     def _source(self, path: Path) -> Source:
         columns = self._columns()

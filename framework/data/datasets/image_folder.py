@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from torch.utils.data import Dataset
 
@@ -18,7 +18,7 @@ from framework.data.checks.problems import Problems
 from framework.data.checks.shares import Shares, overlap_share
 from framework.data.datasets.class_folders import IMAGES, File, Selection, find_splits
 from framework.data.datasets.folder_splits import hold_out, with_fold, with_namesakes
-from framework.data.folds import Fold, FoldCount, FoldNumber, check_fold_arguments, refuse_given_val
+from framework.data.folds import Fold, FoldCount, FoldNumber, SplitBy, check_fold_arguments, refuse_given_val
 from framework.data.processors.image import ImageProcessor
 from framework.data.processors.image_io import SUFFIXES
 from framework.data.processors.image_reader import ImageReader
@@ -60,9 +60,10 @@ class ImageFolder(DatasetBuilder):
         data_dir: str | None = None,
         folds: FoldCount = None,
         fold: FoldNumber = None,
-        split_by: Literal["content", "id"] = "content",
+        split_by: SplitBy = "content",
         exclude: list[str] | None = None,
         check_files: bool = True,
+        check_overlap: bool = True,
     ) -> None:
         self._fold = Fold.of(folds, fold)
         check_fractions(val_fraction, test_fraction)
@@ -77,6 +78,7 @@ class ImageFolder(DatasetBuilder):
         self._root, self._given_classes, self._data_dir = copies.local_path(data_dir, root), classes, data_dir
         self._fractions, self._needs = {"val": val_fraction, "test": test_fraction}, model_needs or {}
         self._split_by, self._selection = split_by, Selection(IMAGES, exclude or (), check_files)
+        self.check_overlap = check_overlap
         self._processor = image_processor or ImageProcessor()
         self._processor.suit(self._needs.get("image", {}))
 
@@ -104,7 +106,8 @@ class ImageFolder(DatasetBuilder):
             files = self._splits.get(split, []) if split in self.needed_splits else []
             repeated = [file.path for file in files if self._contents[file.path] in trained]
             if repeated and {file.path for file in files} != paths:  # It may name the very folder of train.
-                shares[split] = overlap_share(split, len(repeated) / len(files), repeated[0])
+                checks = self.check_overlap and split in self._found[0]  # Only split_by=id holds out copies.
+                shares[split] = overlap_share(split, len(repeated) / len(files), repeated[0], check_overlap=checks)
         return shares
 
     def load(self, split: str) -> Dataset[dict[str, Any]]:

@@ -86,6 +86,11 @@ class Shards(NamedColumns):
         order = ShardOrder(starts, self.shuffle_buffer, self.shards_at_once)
         return ShardSamples(*arguments, store=self._store(self._shards(self._home_of(split))), _shuffle=order)
 
+    def _is_training_data(self, home: str) -> bool:
+        if "train" not in self._tables:  # Then its shards have not been listed.
+            return self._places(home) == self._places("train")
+        return set(map(identity_of, self._listed(home))) == set(map(identity_of, self._listed("train")))
+
     def _names(self, split: str) -> list[str]:
         return as_list(getattr(self, split))
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import IO, Any, Literal
+from typing import IO, Any
 
 import numpy as np
 import torch
@@ -22,6 +22,7 @@ from framework.data.checks.passages import PASSAGE, Overlap, repeated_passages
 from framework.data.checks.problems import Origin, Problems
 from framework.data.checks.shares import Shares, overlap_share
 from framework.data.datasets.text_layout import spans_of, write_by_content
+from framework.data.folds import SplitBy
 from framework.data.patterns import matching_files, taken_in
 from framework.data.processors.chat import ChatProcessor
 from framework.data.processors.text_format import TextFormat
@@ -52,7 +53,8 @@ class Text(TokenBuilder):
     test: Files | None = None
     column: str = "text"
     test_fraction: Fraction = 0.0
-    split_by: Literal["content", "id"] = "content"  # With `id`, the documents keep the order of their files.
+    split_by: SplitBy = "content"  # With `id`, the documents keep the order of their files.
+    check_overlap: bool = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -82,7 +84,9 @@ class Text(TokenBuilder):
             if (own := self._windows(split)) and not is_train:
                 share, start = self._overlap(own, train)
                 example = f"the passage {self.processor.decode(own.tokens[start : start + PASSAGE].tolist())!r:.80}"
-                shares[split] = overlap_share(split, share, example)
+                shares[split] = overlap_share(
+                    split, share, example, f"dataset.{self._home_of(split)}", self.check_overlap
+                )
         return shares
 
     @cached_property

@@ -12,34 +12,36 @@ import torch
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
-from framework.data.processors.audio_io import read_audio, resampled
+from framework.data.processors.audio_io import Part, read_audio, resampled
 from framework.data.processors.base import Item
 from framework.errors import DataError, abridge
 from framework.utils.imports import optional
 
 _EXTRACTORS = ("Wav2Vec2FeatureExtractor", "WhisperFeatureExtractor")
 _WINDOW, _HOP = 0.025, 0.010  # Seconds.
+_USUAL_SECONDS = 30.0
 _FLOOR = 1e-8  # Of a file's loudest band, which is 80 dB below it.
 
 
 class AudioProcessor:
     """Gives `audio` of (frames, mels), less its mean. A pretrained model's `extractor` takes the place of that.
 
-    Of a file longer than `max_seconds`, training takes a random part and evaluation the start. In training, each of
-    the `frequency_masks` and `time_masks` hides up to `mask_share` of its axis (Park et al., 2019).
+    Of a file longer than `max_seconds`, or else than 30, training takes a random part and evaluation the start. In
+    training, each of the `frequency_masks` and `time_masks` hides up to `mask_share` of its axis (Park et al., 2019).
     """
 
     def __init__(
         self,
         sample_rate: Annotated[int, Field(ge=1000, le=384_000)] | None = None,
-        max_seconds: PositiveFloat = 30.0,
+        max_seconds: PositiveFloat | None = None,
         mels: Annotated[PositiveInt, Field(le=512)] = 64,
         frequency_masks: NonNegativeInt = 0,
         time_masks: NonNegativeInt = 0,
         mask_share: Annotated[float, Field(gt=0, lt=1)] = 0.15,
         extractor: dict[str, Any] | None = None,
     ) -> None:
-        self._given_rate, self.max_seconds, self._mels = sample_rate, max_seconds, mels
+        self._given_rate, self._mels = sample_rate, mels
+        self._given_seconds, self.max_seconds = max_seconds, max_seconds or _USUAL_SECONDS
         self._masks, self._mask_share = (time_masks, frequency_masks), mask_share
         self._settings: dict[str, Any] = {}
         self.suit({"extractor": extractor})
@@ -82,6 +84,10 @@ class AudioProcessor:
         return own | {"frequency_masks": 0, "time_masks": 0, "extractor": self._settings or None}
 
     @property
+    def has_chosen_length(self) -> bool:
+        return self._given_seconds == self.max_seconds
+
+    @property
     def _gives_waves(self) -> bool:
         return bool(self._settings.get("feature_extractor_type") == _EXTRACTORS[0])
 
@@ -89,8 +95,8 @@ class AudioProcessor:
         def start(latest: int) -> int:
             return int(torch.randint(latest + 1, ())) if training else 0
 
-        if isinstance(sound, str | os.PathLike | bytes):
-            source = sound if isinstance(sound, bytes) else Path(sound)
+        if isinstance(sound, str | os.PathLike | bytes | Part):
+            source = sound if isinstance(sound, bytes | Part) else Path(sound)
             return read_audio(source, self._rate, self.max_seconds, start, sample_id)
         samples = np.asarray(sound[0]) if isinstance(sound, tuple) and len(sound) == 2 else np.empty(0)
         is_by_frame = samples.ndim == 1 or (samples.ndim == 2 and samples.shape[0] > samples.shape[1])

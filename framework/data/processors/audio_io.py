@@ -5,6 +5,7 @@ import mmap
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -29,20 +30,42 @@ _FIRST_PAGE = 28  # Bytes that any stream has at least.
 _CHUNK_OR_TAG = re.compile(rb"\0?([\w ]{4}|ID3|TAG)")
 _NO_SILENCE = re.compile(rb"[^\0]")
 _NEGLIGIBLE = 2**12  # Bytes after the sound.
+_LEEWAY = 0.1  # Seconds by which a part may end after its file, since manifests round.
 
 Sound = Path | bytes
 
 
+@dataclass(frozen=True)
+class Part:
+    """Of a recording, in seconds. Without a duration, it goes on to the end."""
+
+    file: Sound
+    start: float = 0.0
+    duration: float | None = None
+
+    def frames(self, total: int, rate: int) -> range:
+        first = round(self.start * rate)
+        end = total if self.duration is None else first + max(1, round(self.duration * rate))
+        if first >= total or end > total + _LEEWAY * rate:
+            raise ValueError(
+                f"it lasts {total / rate:g} seconds, and a row names a part up to second {max(first, end) / rate:g}"
+            )
+        return range(first, min(end, total))
+
+
 def read_audio(
-    source: Sound, rate: int, max_seconds: float, start: Callable[[int], int], sample_id: object = None
+    sound: Sound | Part, rate: int, max_seconds: float, start: Callable[[int], int], sample_id: object = None
 ) -> NDArray[np.float32]:
     """Of a longer file, `start` chooses the first frame, up to the latest that is possible."""
+    part = sound if isinstance(sound, Part) else Part(sound)
+    source = part.file
     try:
         with _opened(source) as file:
-            frames = min(file.frames, max(1, round(max_seconds * file.samplerate)))
+            span = part.frames(file.frames, file.samplerate)
+            frames = min(len(span), max(1, round(max_seconds * file.samplerate)))
             if frames == file.frames:
                 _refuse_unread_end(source)
-            wave = _read(file, start(file.frames - frames) if frames < file.frames else 0, frames)
+            wave = _read(file, span.start + (start(len(span) - frames) if frames < len(span) else 0), frames)
             own_rate = file.samplerate
         if not np.isfinite(wave).all():
             raise ValueError("it holds values that are no numbers")
@@ -57,11 +80,12 @@ def resampled(wave: Any, rate: int, wanted: int) -> NDArray[np.float32]:
     return np.asarray(wave if rate == wanted else optional("soxr").resample(wave, rate, wanted), np.float32)
 
 
-def seconds_of(source: Sound) -> float:
-    """Raises ValueError, with the reason, for a file that is empty, cut or no sound."""
-    with _opened(source) as file:
-        _refuse_unread_end(source)
-        return float(file.frames / file.samplerate)
+def seconds_of(sound: Sound | Part) -> float:
+    """Raises ValueError, with the reason, for a file that is empty, cut or no sound, or lacks the part."""
+    part = sound if isinstance(sound, Part) else Part(sound)
+    with _opened(part.file) as file:
+        _refuse_unread_end(part.file)
+        return float(len(part.frames(file.frames, file.samplerate)) / file.samplerate)
 
 
 def is_sound(content: bytes) -> bool:

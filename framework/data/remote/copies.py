@@ -10,7 +10,7 @@ import os
 import posixpath
 import re
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterable
 from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
@@ -82,16 +82,22 @@ def fetch_named(folder: Path, name: str) -> bool:
     return (folder / name).exists()
 
 
-def refresh_named(folder: Path, names: Sequence[str]) -> None:
-    """Bring the files that a table names up to date, if `folder` is a copy."""
+def refresh_named(folder: Path, names: Iterable[str]) -> bool:
+    """Bring the files that a table names up to date, if `folder` is a copy. Return whether any has changed."""
     if not _server_of(folder):
-        return
+        return False
     sources = dict(filter(None, (_source_of(folder, name) for name in names)))
+    before = list(map(_date_of, sources))
     remotes = dict(zip(sources, describe(list(sources.values())), strict=True))
     for path, remote in remotes.items():
-        if remote is None:
-            path.unlink(missing_ok=True)
+        if remote is None and os.path.isfile(path):
+            path.unlink()
     _update({path: remote for path, remote in remotes.items() if remote}, "those that the table names")
+    return before != list(map(_date_of, sources))
+
+
+def _date_of(path: Path) -> int | None:
+    return path.stat().st_mtime_ns if os.path.isfile(path) else None
 
 
 def _server_of(path: Path) -> Path | None:

@@ -77,7 +77,8 @@ class Indexer:
             problems.add(SEVERAL_FILES, place, f"it has {abridge(files, 4)}")
 
     def _checked(self, row: Row, record: Any) -> Row:
-        for role, problem in (("image", image_problem), ("audio", sound_problem)):
+        checks: dict[str, Any] = {"image": image_problem, "audio": partial(sound_problem, part=row.audio_part)}
+        for role, problem in checks.items():
             place = getattr(row, role)
             if (
                 role in self.inputs

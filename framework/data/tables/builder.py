@@ -29,12 +29,13 @@ from framework.data.tables.notes import (
     column_note,
     compare_targets,
     share_of_cut_texts,
-    sounds_note,
     warn_of_share,
     warn_of_shared_images,
 )
 from framework.data.tables.rows import LABEL_ROLES, NUMBERS
 from framework.data.tables.samples import MATCH_CLASSES, Samples
+from framework.data.tables.sound_lengths import cut_sounds, sounds_note
+from framework.data.tables.sound_parts import PART_ROLES
 from framework.data.tables.splitting import divide
 from framework.data.tables.table import Split, Table
 from framework.errors import abridge
@@ -123,6 +124,9 @@ class TableBuilder(FromTables):
             if samples := self.load(name):
                 share, key = share_of_cut_texts(samples, processor), "dataset.text_processor.max_length"
                 shares[name] |= cut_share(name, share, processor.max_length, key, processor.has_chosen_length)
+        for name in self.needed_splits if "audio" in self._inputs else ():
+            if samples := self.load(name):
+                shares[name] |= cut_sounds(name, samples, self.audio_processor)
         return shares
 
     def _samples(self, split: str, *arguments: Any) -> Samples:
@@ -175,13 +179,14 @@ class TableBuilder(FromTables):
 
     def _column_notes(self) -> list[str]:
         roles = {*self._inputs, *LABEL_ROLES, "id", "split"} | ({"text_pair"} if self._reads_pairs else set())
+        roles |= set(PART_ROLES) if "audio" in self._inputs else set()
         notes = {column_note(table.layout, roles): name for name, table in reversed(self._tables.items())}
         return [f"Columns{f' of {name}' * (len(notes) > 1)}: {note}" for note, name in notes.items() if note][::-1]
 
     def _how_files_were_read(self) -> list[str]:
         own = self._column_notes()
         if "audio" in self._inputs and "train" in self._tables and (samples := self.load("train")):
-            own += sounds_note(samples, self.audio_processor.max_seconds)
+            own.append(sounds_note(samples))
         return own
 
     @property

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ import numpy as np
 from framework.config.run_hash import full_digest
 from framework.data.builder import ANYTHING
 from framework.data.checks.problems import Kind, Origin, Problems
+from framework.data.remote.copies import refresh_named
 from framework.data.tables.checks import check_table
 from framework.data.tables.contents import hash_contents
 from framework.data.tables.parquet import parts_of
@@ -37,7 +38,10 @@ class Cache:
     def prepare(self, source: Source, problems: Problems) -> Table:
         path, before = self._path_of(source), len(problems)
         if path.exists():
-            return Table(path)
+            if not self._refresh_files(table := Table(path), source):
+                return table
+            for stale in self.folder.glob(f"{path.stem}.*"):
+                stale.unlink(missing_ok=True)
         log.info(f"Checking {source.name}")
         layout = Layout(Origin(source.name))
         try:
@@ -88,16 +92,26 @@ class Cache:
     def _fill(self, path: Path, source: Source, layout: Layout, problems: Problems) -> Table:
         before = len(problems)
         (write_batches if source.in_batches else write_table)(path, source.read(layout, problems), layout)
-        table = Table(path)
+        self._refresh_files(table := Table(path), source)
         if (files := check_table(table, source, self._inputs, self._max_value, problems)) and len(problems) == before:
             with replacing(path) as renamed:
                 write_with_files(renamed, table, files)
         return table
 
+    def _refresh_files(self, table: Table, source: Source) -> bool:
+        """Those that a remote table names. Return whether any has changed."""
+        roles = [role for role in source.folders if {role, ANYTHING} & {*self._inputs}]
+        changes = [refresh_named(source.folders[role], _names_in(table, role)) for role in roles]
+        return any(changes)
+
     def _path_of(self, source: Source) -> Path:
         folders = [os.path.abspath(folder) for folder in source.folders.values()]
         about = [VERSION, source.name, source.options, folders, self._inputs, list(map(stamp, source.files))]
         return self.folder / f"{full_digest([*about, self._max_value])[:24]}.arrow"
+
+
+def _names_in(table: Table, role: str) -> Iterator[str]:
+    yield from table.columns[role].unique().drop_null().to_pylist()
 
 
 def stamp(path: Path) -> list[Any]:

@@ -75,20 +75,28 @@ def _check_images(table: Table, folder: Path, max_value: float | None, problems:
 
 def _check_sounds(table: Table, folder: Path, problems: Problems) -> dict[str, str]:
     names, find = pc.unique(table.columns["audio"]).drop_null().to_pylist(), FileFinder(folder, audio_io.SUFFIXES)
-    reasons = in_threads(len(names), lambda number: sound_problem(lambda: find(names[number])))
+    last = _last_parts(table)
+    reasons = in_threads(len(names), lambda n: sound_problem(lambda: find(names[n]), last.get(names[n])))
     faults = {name: reason for name, reason in zip(names, reasons, strict=True) if reason}
     for row in _rows_with(table.columns["audio"], list(faults)):
         name = table.cell("audio", row)
         problems.add(BAD_SOUND, table.place_of(row), f"{_shown(folder, name)}: {faults[name]}")
     for row in np.flatnonzero(table.columns["audio_bytes"].is_valid()).tolist():
-        if reason := sound_problem(functools.partial(table.cell, "audio_bytes", row)):
+        if reason := sound_problem(functools.partial(table.cell, "audio_bytes", row), table.cell("audio_part", row)):
             problems.add(BAD_SOUND, table.place_of(row), reason)
     return find.renamed
 
 
-def sound_problem(source: Callable[[], audio_io.Sound]) -> str | None:
+def _last_parts(table: Table) -> dict[str, list[Any]]:
+    """Of each file, the part that reaches furthest. If the file holds that, it holds all."""
+    rows = table.columns.select(["audio", "audio_part"]).drop_null()
+    pairs = zip(rows["audio"].to_pylist(), rows["audio_part"].to_pylist(), strict=True)
+    return dict(sorted(pairs, key=lambda pair: pair[1][0] + (pair[1][1] or 0)))
+
+
+def sound_problem(source: Callable[[], audio_io.Sound], part: Sequence[Any] | None = None) -> str | None:
     try:
-        audio_io.seconds_of(source())
+        audio_io.seconds_of(audio_io.Part(source(), *part or ()))
     except ValueError as error:
         return str(error)
     return None

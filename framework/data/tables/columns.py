@@ -12,11 +12,15 @@ from framework.data.checks.problems import Kind, Problems
 from framework.data.tables.cells import as_file, as_flag, as_id, as_split, as_text, filled, folded
 from framework.data.tables.label_columns import LabelReader, flag_columns, from_flags
 from framework.data.tables.rows import LABEL_ROLES, NUMBERS, Layout, Records, Row
+from framework.data.tables.sound_parts import PART_ROLES, UNREAD_PARTS, known_part, part_of, unread_start
 from framework.data.tables.target_columns import TargetReader
 from framework.data.tables.text_pairs import known_pair
 from framework.errors import abridge
 
-Role = Literal["id", "image", "features", "text", "text_pair", "label", "labels", "answers", "split", "audio"]
+Role = Literal[
+    "id", "image", "features", "text", "text_pair", "label", "labels", "answers", "split",
+    "audio", "start", "end", "duration",
+]  # fmt: skip
 Named = dict[Role, str | list[str] | None]
 Record = Mapping[str, Any]
 LabelsOf = Callable[[Record, Mapping[str, str]], list[str] | None]  # It also takes the record's column for each role.
@@ -87,6 +91,9 @@ class Columns:
             for name in reversed(candidates)
             if name in present
         }
+        if "audio" in found and "start" not in self._named and self._needs_input:  # To a table, these are inputs.
+            part = known_part([name for name in present if present[name] not in found.values()])
+            found |= {role: present[name] for role, name in part.items() if role not in self._named}
         if "text_pair" in self._named or ("text" in self._named and "text" not in found):
             return found
         text = folded(found["text"]) if "text" in found else None
@@ -110,7 +117,7 @@ class Columns:
         for index, (place, record) in enumerate(chain(first, records)):
             if record.keys() != keys:
                 keys, found = record.keys(), self.find(record)
-                odd = min((usual.keys() ^ found.keys()) - {*LABEL_ROLES}, default=None)
+                odd = min((usual.keys() ^ found.keys()) - {*LABEL_ROLES, *PART_ROLES}, default=None)
             try:
                 if odd:
                     raise ValueError(f"it has {'no' if odd in usual else 'a'} {odd}, unlike other rows")
@@ -132,6 +139,9 @@ class Columns:
         others = [name for name in layout.unread if folded(name) in _USUAL_NAMES["text"]]
         if others and "text" in found and "text" in self._required and not self._named.keys() & {"text", "text_pair"}:
             problems.add(SEVERAL_TEXTS, layout.origin.name, f"it has {abridge(map(repr, [found['text'], *others]))}")
+        may_name_parts = "audio" in found and "start" not in {*found, *self._named} and self._needs_input
+        if may_name_parts and (name := unread_start(some, found["audio"], layout.unread)):
+            problems.add(UNREAD_PARTS, layout.origin.name, f"rows with one sound differ in '{name}'")
         return labels_of
 
     def _is_usual(self, role: str, count: int, records: int) -> bool:
@@ -221,6 +231,7 @@ def _row(place: int, index: int, cells: Record, labels: list[str] | None) -> Row
         as_split(cells["split"]) if "split" in cells else None,
         as_file(cells["audio"], "audio") if "audio" in cells else None,
         as_text(cells["text_pair"], "second text") if "text_pair" in cells else None,
+        part_of(cells) if "audio" in cells else None,
     )
 
 

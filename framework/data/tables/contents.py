@@ -49,6 +49,8 @@ def hash_contents(table: Table, folders: Mapping[str, Path]) -> dict[str, Any]:
 def _other_inputs(table: Table) -> Iterator[Hashes]:
     if table.has("features") and not table.has_input("image"):
         yield _each(table.columns["features"], str.encode)
+    if table.has("audio_part"):
+        yield hashed(repr(part).encode() for part in table.columns["audio_part"].to_pylist())
     for name in ("text", "text_pair"):
         if table.has(name):
             yield _each(table.columns[name], lambda text: " ".join(text.casefold().split()).encode())

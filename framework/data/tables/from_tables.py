@@ -46,7 +46,7 @@ class FromTables(DatasetBuilder):
             return shares
         for name, rows in held_out.items():
             home = self._home_of(name)
-            if home != "train" and _is_same(self._sources[home], self._sources["train"]):
+            if home != "train" and self._is_training_data(home):
                 continue  # That shows what was learnt, and misleads nobody.
             if home == "train" and self.split_by == "id" and not rows.table.has("split"):
                 checks: bool | None = False  # The config asks for this cut.
@@ -56,6 +56,9 @@ class FromTables(DatasetBuilder):
             example = rows.table.place_of(rows.rows[first])
             shares[name] = overlap_share(name, share, example, f"dataset.{home}", checks)
         return shares
+
+    def _is_training_data(self, home: str) -> bool:
+        return os.path.realpath(self._sources[home].name) == os.path.realpath(self._sources["train"].name)
 
     def _trained_on(self) -> Contents | None:
         """An evaluation may read no training file. It then compares with the hashes that training has left."""
@@ -140,7 +143,3 @@ class FromTables(DatasetBuilder):
 
     def _split(self, name: str) -> Split | None:
         return self._divided.get(name) if self._home_of(name) == "train" else Split(self._tables[name])
-
-
-def _is_same(first: Source, second: Source) -> bool:
-    return os.path.realpath(first.name) == os.path.realpath(second.name)

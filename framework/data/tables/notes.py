@@ -7,7 +7,6 @@ import numpy as np
 import pyarrow.compute as pc
 
 from framework.data.checks.repeats import distinct
-from framework.data.processors.audio_io import seconds_of
 from framework.data.processors.text import TextProcessor
 from framework.data.tables.cells import folded
 from framework.data.tables.rows import Layout
@@ -16,7 +15,7 @@ from framework.data.tables.table import Split, Table
 from framework.errors import SettingError, abridge
 from framework.utils.console import log
 
-_TEXTS_TRIED, _SOUNDS_TRIED = 1000, 50
+_TEXTS_TRIED = 1000
 _ADDED_TOKENS = 8  # More than a tokenizer puts around a text or a pair.
 _NOTABLE = 0.05  # A share of a split.
 
@@ -37,15 +36,6 @@ def share_of_cut_texts(samples: Samples, processor: TextProcessor) -> float:
         return 0.0
     tried = np.random.RandomState(0).permutation(long)[:_TEXTS_TRIED]
     return float(np.mean([processor.cuts(samples.text_of(int(row))) for row in tried]) * len(long) / len(split))
-
-
-def sounds_note(train: Samples, max_seconds: float) -> list[str]:
-    lengths = np.array(
-        [seconds_of(train.file("audio", n)) for n in range(0, len(train), -(-len(train) // _SOUNDS_TRIED))]
-    )
-    note = f"Sounds: from {lengths.min():.2g} to {lengths.max():.3g} seconds, among {len(lengths)} of them."
-    share = (lengths > max_seconds).mean()
-    return [note + f" About {share:.0%} are cut at dataset.audio_processor.max_seconds, {max_seconds:g}." * bool(share)]
 
 
 def compare_targets(names: Sequence[str], trained: Sequence[str]) -> None:

@@ -34,6 +34,7 @@ class Row(NamedTuple):
     split: str | None = None
     audio: File | None = None
     text_pair: str | None = None
+    audio_part: list[float | None] | None = None  # Its start and duration, in seconds.
 
 
 @dataclass

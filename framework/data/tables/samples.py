@@ -15,6 +15,7 @@ from torch.utils.data import Dataset
 
 from framework.data.loading.lengths import Lengths
 from framework.data.processors.audio import AudioProcessor
+from framework.data.processors.audio_io import Part
 from framework.data.processors.base import Processor
 from framework.data.processors.image_reader import ImageReader
 from framework.data.processors.text import TextProcessor
@@ -55,7 +56,7 @@ class Samples(Dataset[dict[str, Any]]):
         if process := self.processors.get("text"):
             item |= process(self.text_of(described))
         if isinstance(listen := self.processors.get("audio"), AudioProcessor):
-            item |= listen(self.file("audio", index), self.training, item["id"])
+            item |= listen(self.sound(index), self.training, item["id"])
         return item | {name: values[index] for name, values in self.columns.items()} if self.columns else item
 
     @cached_property
@@ -70,6 +71,10 @@ class Samples(Dataset[dict[str, Any]]):
 
     def image_source(self, index: int) -> tuple[Path | bytes, object]:
         return self.file("image", index), self.split.table.id_of(int(self.split.rows[index]))
+
+    def sound(self, index: int) -> Path | bytes | Part:
+        file, part = self.file("audio", index), self.split.table.cell("audio_part", int(self.split.rows[index]))
+        return Part(file, *part) if part else file
 
     def file(self, role: str, index: int) -> Path | bytes:
         table, row = self.split.table, int(self.split.rows[index])

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from framework.data.checks.problems import Origin
 from framework.data.tables.rows import File, Layout, Row, Stored
 
-VERSION = 5  # Of the cache. It is part of a cache's name, so a new one only makes the annotations be read again.
+VERSION = 6  # Of the cache. It is part of a cache's name, so a new one only makes the annotations be read again.
 
 _SCHEMA = pa.schema(
     {
@@ -32,6 +32,7 @@ _SCHEMA = pa.schema(
         "split": pa.string(),
         "audio": pa.string(),
         "audio_bytes": pa.large_binary(),
+        "audio_part": pa.list_(pa.float64()),
         "image_stored": pa.list_(pa.int64()),
         "audio_stored": pa.list_(pa.int64()),
         "numbers": pa.list_(pa.float64()),

@@ -1,0 +1,56 @@
+"""Rows that name a part of a recording, as the manifests of NeMo and the annotations of DCASE do."""
+
+import math
+import re
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from framework.data.checks.problems import Kind
+from framework.data.tables.cells import folded
+from framework.data.tables.numbers import is_missing
+
+PART_ROLES = ("start", "end", "duration")
+UNREAD_PARTS = Kind(
+    "Rows that seem to name parts of one recording",
+    "Name their columns of seconds in dataset.columns.start, and .end or .duration, or set dataset.columns.start=null.",
+)
+_STARTS = re.compile(r"(segment_)?(start|begin|onset)(_?\w+)?")
+
+
+def known_part(names: Collection[str]) -> dict[str, str]:
+    """Role -> column, among folded names. A duration alone only describes its file."""
+    if "offset" not in names:
+        return {}
+    if "onset" in names:  # Here an offset is where the sound ends.
+        return {"start": "onset", "end": "offset"}
+    return {"start": "offset"} | next(({name: name} for name in ("duration", "end") if name in names), {})
+
+
+def unread_start(some: Sequence[Mapping[str, Any]], sound: str, unread: Sequence[str]) -> str | None:
+    """Where each row has a file of its own, such a column only says where that was cut from."""
+    rows = [record for record in some if isinstance(record.get(sound), str)]
+    files = len({record[sound] for record in rows})
+    starts = (name for name in unread if _STARTS.fullmatch(folded(name)))
+    return next((name for name in starts if len({(row[sound], str(row.get(name))) for row in rows}) > files), None)
+
+
+def part_of(cells: Mapping[str, Any]) -> list[float | None] | None:
+    """The start and the duration in seconds, from cells by role. None stands for the whole file, or all its rest."""
+    start, end, duration = (_seconds(cells.get(role), role) for role in PART_ROLES)
+    if duration is None and end is not None:
+        duration = end - (start or 0)
+    if duration is not None and duration <= 0:
+        raise ValueError(f"its part of the sound lasts {duration:g} seconds")
+    return [start or 0.0, duration] if start or duration else None
+
+
+def _seconds(cell: Any, role: str) -> float | None:
+    if is_missing(cell):
+        return None
+    try:
+        seconds = float(str(cell).replace(",", "."))
+    except ValueError:
+        seconds = math.nan
+    if not 0 <= seconds < math.inf:
+        raise ValueError(f"its {role} is {cell!r:.40}, and must be a number of seconds")
+    return seconds
