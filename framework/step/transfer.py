@@ -38,7 +38,7 @@ def to_device(value: Any, device: torch.device) -> Any:
 
     def move(leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
-            return devices.move(leaf, device)
+            return leaf if leaf.device == device else devices.move(leaf, device)
         return leaf.to(device) if callable(getattr(leaf, "to", None)) else leaf
 
     return map_leaves(value, move)
