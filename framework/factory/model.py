@@ -19,6 +19,7 @@ from framework.factory.pretrained import arguments_of
 from framework.factory.targets import refuse_real_targets
 from framework.losses.contrastive import Contrastive, SigLIP
 from framework.losses.tensor_loss import TensorLoss, is_torch_loss
+from framework.models.language.marks import refuse_untrained_marks
 from framework.models.lora.adapters import add_lora, describe_adapters
 from framework.models.transformers_model import TransformersModel
 from framework.step.train_module import TrainModule
@@ -56,6 +57,7 @@ def build_train_module(
         if components.lora is not None:
             seed_all(key(settings.seed, "lora"), world.device)
             adapters = describe_adapters(add_lora(model, components.lora))
+            refuse_untrained_marks(model, data.info)
         rule = None
         if "update_rule" in components:
             seed_all(key(settings.seed, "rule"), world.device)

@@ -26,7 +26,7 @@ from framework.inference.base_models import Base, find_bases, with_bases
 from framework.inference.description import read_description, with_secrets
 from framework.inference.tensor_inputs import TensorInput, tensor_batch
 from framework.inference.text_pairs import with_texts_paired
-from framework.inference.writing import generation_settings, prompt_batch, writing_dtype
+from framework.inference.writing import generation_settings, prompt_batch, refuse_long_prompts, writing_dtype
 from framework.models.lora.adapters import Adapted, add_lora
 from framework.models.lora.options import lora_options
 from framework.public import PUBLIC
@@ -129,9 +129,10 @@ class TrainedModel:
         self, samples: Sequence[Mapping[str, Any]], processor: ChatProcessor, generation: dict[str, Any]
     ) -> list[dict[str, Any]]:
         batch = to_device(prompt_batch(samples, processor) | {"generation": generation}, self._device)
+        refuse_long_prompts(self.module, batch, processor)
         with devices.autocast(self._device.type, writing_dtype(self._precision, self._device)):
             output = to_host(without_gradients(lambda: call_model(self.module, batch)))
-        return [{"text": text} for text in texts_of(output, processor)]
+        return [processor.answer_in(text) for text in texts_of(output, processor)]
 
     def _processors_of(self, task: str | None) -> Mapping[str, Any]:
         tasks = self.info.get("tasks", {})
@@ -187,7 +188,7 @@ def load_model(
     folders = [Path(folder).expanduser().resolve() for folder in as_list(user_dir) or at_training]
     info, bases = saved.get("info") or {}, saved.get("base_models") or {}
     base_folders = find_bases(bases, base, trust)
-    is_ours = str(saved["model"]["_target_"]).startswith("framework.models.")
+    is_ours = str(saved["model"]["_target_"]).startswith("framework.models.") or saved.get("adapted")
     lora = lora_options(saved["model"].pop("lora", None)) if is_ours else None
 
     def error(key: str, message: str) -> ConfigError:

@@ -154,6 +154,8 @@ def test_a_prediction_answers_the_last_question_and_refuses_one_that_is_too_long
     write_chats("long.jsonl", [waiting, [{"role": "user", "content": "xq " * 200}]])
     with pytest.raises(framework.DataError, match=r"long\.jsonl:2: it fills all 256 positions"):
         predictions("run", "dataset.val=long.jsonl")
+    with pytest.raises(framework.DataError, match="the model has room for 250"):
+        framework.load_model("run").predict(text="xq " * 200)
 
 
 def test_an_encoder_cuts_a_prompt_only_where_the_run_chose_its_length(models):

@@ -13,6 +13,7 @@ from framework.data.processors.image import ImageProcessor
 from framework.data.processors.text import TextProcessor
 from framework.data.tabular.processor import CLIP, TableProcessor
 from framework.inference.model import TrainedModel
+from framework.inference.text_pairs import reads_pairs
 from framework.targets.kinds import info_of
 from framework.utils.files import plain, write_json, write_text
 from framework.utils.imports import optional
@@ -40,6 +41,7 @@ def write_companions(
     values = {
         "file": file,
         "made": made,
+        "pairs": "text" in made and reads_pairs(processors),
         "has_tokenizer": (folder / "tokenizer.json").exists(),
         "has_names": bool(names) and outputs == ["scores"],
         "kind": "real" if info.get("real_targets") else "several" if info.get("multi_label") else "one",

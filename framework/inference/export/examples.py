@@ -14,6 +14,7 @@ from framework.data.processors.text import TextProcessor
 from framework.data.tabular.column import Column
 from framework.errors import ConfigError
 from framework.inference.model import TrainedModel
+from framework.inference.text_pairs import reads_pairs
 from framework.targets.kinds import info_of
 
 _WORDS = ["the", "red", "card", "is", "not", "what", "my", "small", "house", "and", "a", "dog"]
@@ -39,6 +40,8 @@ def example_samples(model: TrainedModel, task: str | None, samples: int, length:
         if "row" in processors:
             return {column.name: _cell(column, draw, length) for column in processors["row"].columns}
         own = {name: _input(name, processor, info, draw, length) for name, processor in processors.items()}
+        if reads_pairs(processors):
+            own["text_pair"] = _input("text", processors["text"], info, draw, length)
         return own or {name: _tensor(draw, **about) for name, about in model._tensor_inputs.items()}
 
     return [sample(length) for length in lengths]

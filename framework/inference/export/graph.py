@@ -28,7 +28,7 @@ FILES = {"onnx": "model.onnx", "torch": "model.pt2"}
 TOLERANCE = 1e-4
 _TRACED, _CHECKED = (3, 5), [(1, 2), (7, 40), (2, 9)]  # Samples, and the longest one's length.
 _WITH_LENGTH = {
-    **dict.fromkeys(("input_ids", "text_mask"), "tokens"),
+    **dict.fromkeys(("input_ids", "text_mask", "token_type_ids"), "tokens"),
     **dict.fromkeys(("features", "boxes", "region_mask"), "regions"),
     **dict.fromkeys(("audio", "audio_mask"), "frames"),
 }

@@ -18,6 +18,7 @@ from framework.errors import ConfigError
 from framework.inference.export.companions import rendered
 from framework.inference.export.examples import example_image, example_samples
 from framework.inference.model import TrainedModel
+from framework.inference.text_pairs import reads_pairs
 from framework.inference.writing import generation_settings, prompt_batch
 from framework.step.forward import call_model
 from framework.targets.kinds import kind_of
@@ -125,7 +126,8 @@ class _Scorer:
     def __init__(self, model: TrainedModel, class_name: str) -> None:
         self._model, names = model, list(model._processors)
         found = (task for (end, name), task in _PIPELINES.items() if class_name.endswith(end) and names == [name])
-        self.example_values: dict[str, Any] = {"task": next(found, None), "writes": False, "inputs": names}
+        self.example_values: dict[str, Any] = {"task": next(found, None), "writes": False}
+        self.example_values["inputs"] = names + ["text_pair"] * reads_pairs(model._processors)
         # The longer text is cut, as a user's may be. A dataset that recorded no inputs has no example.
         has_inputs = names or model._tensor_inputs
         self._samples = [example_samples(model, None, 1, length)[0] for length in (3, 600)] if has_inputs else []

@@ -85,7 +85,7 @@ def _tokenizer(processor: TextProcessor, has_mask: bool) -> Any:
     else:
         backend, saved = _of_words(arguments["words"]), {"pad_id": Words.pad_id, "mask_id": Words.mask_id}
     ids = {"pad_token": saved["pad_id"], "mask_token": saved["mask_id"]}
-    has_types = bool(arguments.get("pairs") and saved.get("has_types"))
+    has_types = bool(processor.pairs and saved.get("has_types"))
     return optional("transformers").PreTrainedTokenizerFast(
         tokenizer_object=backend,
         model_max_length=arguments["max_length"],

@@ -1,0 +1,36 @@
+"""Finding a mark of the chat template that a model with a frozen last layer could never learn to write."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from framework.errors import SettingError
+from framework.models.language.base import LanguageModel
+
+_ALIKE = 0.02  # Of a usual vector's length. Those of two trained tokens lie tens of times as far apart.
+_ROWS_AT_ONCE = 8192
+
+
+@torch.no_grad()
+def refuse_untrained_marks(model: nn.Module, info: Mapping[str, Any]) -> None:
+    """A base model has never seen its template's marks, and gives them all the score of its other unused tokens."""
+    own = (info, *info.get("tasks", {}).values())
+    marks = {mark: number for task in own for mark, number in task.get("scored_marks", {}).items()}
+    head = model.network.get_output_embeddings() if isinstance(model, LanguageModel) else None
+    if not marks or head is None or any(parameter.requires_grad for parameter in head.parameters()):
+        return
+    numbers, pieces = torch.tensor(list(marks.values())), head.weight.split(_ROWS_AT_ONCE)
+    distances = torch.cat([torch.cdist(head.weight[numbers].float(), rows.float()) for rows in pieces], 1)
+    distances[torch.arange(len(numbers)), numbers] = torch.inf
+    usual = torch.cat([rows.float().norm(dim=1) for rows in pieces]).median()
+    for mark, nearest in zip(marks, distances.min(1).values, strict=True):
+        if nearest < _ALIKE * usual:
+            name = next(name for name, layer in model.network.named_modules() if layer is head).rpartition(".")[2]
+            raise SettingError(
+                "model.lora.modules_to_save",
+                f"the answers hold {mark}, which this model was never trained to write: its last layer cannot tell it "
+                "from other unused tokens, and adapters leave that layer frozen.\n"
+                f"Set it to [{name}], start from the instruction-tuned model, or set dataset.template=transcript.",
+            )
