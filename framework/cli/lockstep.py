@@ -74,7 +74,7 @@ def _parser() -> argparse.ArgumentParser:
     report.add_argument("runs", nargs="+", metavar="FOLDER", help="of a run, several runs, or a sweep")
     report.add_argument("--to", metavar="FILE", help="default: report.html in the one folder, or else here")
     report.add_argument("--split", choices=("train", "val", "test"), help="whose samples to show (default: val)")
-    report.add_argument("--trust", action="store_true", help="let the run's config name code, such as a project's")
+    report.add_argument("--trust", action="store_true", help="let the run's config name code, URLs and folders")
     infer = commands.add_parser("infer", help="print a trained model's prediction for one sample, as JSON")
     infer.add_argument("run", metavar="FOLDER", help="a finished run, or a copy of its model/")
     infer.add_argument("--image", metavar="FILE", action="append", help="a model that writes takes several")
@@ -95,6 +95,11 @@ def _parser() -> argparse.ArgumentParser:
     serve.add_argument("--port", type=int, default=8000, help="0 takes a free one (default: 8000)")
     serve.add_argument("--batch-size", type=count, default=32, help="the most samples in one pass (default: 32)")
     serve.add_argument("--max-mb", type=count, default=32, help="the largest request (default: 32)")
+    serve.add_argument(
+        "--max-tokens", type=count, help="the longest prompt (default: what the model reads, up to 8192)"
+    )
+    serve.add_argument("--max-connections", type=count, default=128, help="requests in hand at once (default: 128)")
+    serve.add_argument("--timeout", type=count, default=120, help="seconds for one request (default: 120)")
     for command in (infer, serve):
         command.add_argument("--device", default="cpu", choices=("cpu", "cuda", "mps"))
         command.add_argument("overrides", nargs="*", metavar="generation.KEY=VALUE", help="for a model that writes")

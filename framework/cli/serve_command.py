@@ -6,7 +6,7 @@ import socket
 from framework.cli.generation_keys import generation_keys
 from framework.errors import ConfigError
 from framework.utils.console import log, screen_output
-from framework.utils.imports import heavy_imports, optional, require
+from framework.utils.imports import heavy_imports, require
 
 
 def run(options: argparse.Namespace) -> None:
@@ -15,16 +15,18 @@ def run(options: argparse.Namespace) -> None:
     with heavy_imports():
         from framework.inference.model import load_model
         from framework.inference.server.app import create_app
+        from framework.inference.server.connections import server_for
+        from framework.inference.server.limits import Limits
 
     model = load_model(
         options.run, device=options.device, trust=options.trust, user_dir=options.user_dir, base=options.base
     )
-    app = create_app(model, options.batch_size, options.max_mb, generation_keys(options.overrides))
-    uvicorn = optional("uvicorn")
+    limits = Limits(options.max_mb, options.max_tokens, options.max_connections, options.timeout)
+    app = create_app(model, options.batch_size, limits, generation_keys(options.overrides))
     with screen_output(is_main_process=True), _listen(options.host, options.port) as listener:
         host = f"[{options.host}]" if ":" in options.host else options.host
         log.info(f"Serving at http://{host}:{listener.getsockname()[1]}: /predict, /health and /docs. Ctrl-C stops it.")
-        uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=10)).run([listener])
+        server_for(app, limits).run([listener])
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -15,6 +15,7 @@ from starlette.testclient import TestClient
 
 import framework
 from framework.inference.server.app import create_app
+from framework.inference.server.limits import Limits
 from tests.support import multimodal, runs, writers
 from tests.support.multimodal import TINY, shop
 from tests.support.processes import BIN, wait_until
@@ -84,7 +85,7 @@ def test_32_clients_get_predicts_answers_among_bad_requests(start, server):
 
 
 def client_of(model, **generation):
-    return TestClient(create_app(model, 4, 1, generation), base_url="http://127.0.0.1")
+    return TestClient(create_app(model, 4, Limits(max_mb=1), generation), base_url="http://127.0.0.1")
 
 
 def test_samples_that_wait_run_together():

@@ -1,45 +1,70 @@
 """The routes: /predict, /health, and FastAPI's /docs and /openapi.json."""
 
 import asyncio
-import json
 import traceback
 from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 from typing import Any
 
 from fastapi import FastAPI, HTTPException, Request, Response
-from starlette.datastructures import UploadFile
-from starlette.requests import ClientDisconnect
 
-from framework.errors import ConfigError, DataError, LockstepError
+from framework.data.processors.chat import ChatProcessor
+from framework.errors import ConfigError, LockstepError
 from framework.inference.model import TrainedModel
-from framework.inference.server.batcher import Batcher
+from framework.inference.server.batcher import Batcher, Sample
+from framework.inference.server.bodies import parse_body, read_body
 from framework.inference.server.inputs import FILE_KINDS, Kind, input_kinds, read_sample
+from framework.inference.server.limits import MOST_SAMPLES, Admission, Limits
+from framework.inference.server.prompts import PromptLimit
 from framework.inference.writing import generation_settings
 from framework.utils.console import log
 from framework.utils.devices import is_out_of_memory
 from framework.utils.files import to_json
 
-MOST_SAMPLES = 1024  # In one request.
 _MOST_WAITING = 4 * MOST_SAMPLES
 
 
-def create_app(model: TrainedModel, batch_size: int, max_mb: int, generation: Mapping[str, Any]) -> FastAPI:
+def create_app(model: TrainedModel, batch_size: int, limits: Limits, generation: Mapping[str, Any]) -> FastAPI:
     kinds = {task: input_kinds(model, task) for task in model.info.get("tasks") or [None]}
     if not any(kinds.values()):
         raise ConfigError("The model's dataset saved no processors(), so nothing says what a request must hold.")
+    prompts = {
+        task: PromptLimit(model, chat, limits.max_tokens)
+        for task in kinds
+        if isinstance(chat := model._processors_of(task).get("text"), ChatProcessor)
+    }
     if generation and not model._generation:
         raise ConfigError("generation is for a model that writes text, and this one does not.")
+    if limits.max_tokens and not prompts:
+        raise ConfigError("--max-tokens is for a model that writes text. This one cuts a text as it did in training.")
     if generation:
         generation_settings(model._generation, generation)
     batcher = Batcher(lambda samples, task: model.predict_batch(samples, task, generation), batch_size)
+    admission = Admission(limits)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        yield
+        with ExitStack() as hooks:
+            # A GPU replays graphs, which call no hook, and whose recording an exception would spoil.
+            for part in model.module.children() if prompts and model._device.type == "cpu" else ():
+                hooks.enter_context(part.register_forward_pre_hook(batcher.stop_if_abandoned))
+            yield
         batcher.close()
 
     app = FastAPI(title=f"{type(model.module).__name__}, trained with Lockstep", lifespan=lifespan, redoc_url=None)
+    app.state.admission = admission
+
+    def samples_in(request: Request, body: bytes, task: str | None) -> tuple[list[Sample], bool]:
+        """Also whether they came as a list."""
+        try:
+            model._processors_of(task)
+            given = parse_body(request, body)
+            samples = [read_sample(one, kinds[task]) for one in _listed(given)]
+        except LockstepError as error:
+            raise HTTPException(400, _encodable(str(error))) from None
+        for sample in samples if task in prompts else ():
+            prompts[task].check(sample)
+        return samples, isinstance(given, list)
 
     @app.get("/health")
     async def health() -> dict[str, Any]:
@@ -48,61 +73,39 @@ def create_app(model: TrainedModel, batch_size: int, max_mb: int, generation: Ma
     @app.post("/predict", openapi_extra=_request_schema(kinds))
     async def predict(request: Request, task: str | None = None) -> Response:
         """One sample, or a JSON list of them. In JSON, a file is its content in base64."""
-        try:
-            model._processors_of(task)
-            given = await _parsed(request, await _body(request, max_mb))
-            samples = [read_sample(one, kinds[task]) for one in _listed(given)]
-            if len(batcher) + len(samples) > _MOST_WAITING:
-                raise HTTPException(429, f"{len(batcher):,} samples are waiting. Try again later.")
-            rows = await asyncio.gather(*(batcher.submit(sample, task) for sample in samples), return_exceptions=True)
-        except LockstepError as error:
-            raise HTTPException(400, _encodable(str(error))) from None
+        async with admission.place() as place:
+            body = await read_body(request, admission, place)
+            samples, is_list = await asyncio.to_thread(samples_in, request, body, task)
+            rows = await _rows_for(request, batcher, samples, task)
         for number, row in enumerate(rows):
-            if isinstance(row, BaseException):
-                raise _refusal(row, f"Sample {number}: " * isinstance(given, list))
-        return Response(
-            _encodable(to_json(rows if isinstance(given, list) else rows[0])), media_type="application/json"
-        )
+            if isinstance(row, Exception):
+                raise _refusal(row, f"Sample {number}: " if is_list else "")
+        text = await asyncio.to_thread(_as_json, rows, is_list)
+        return Response(_encodable(text), media_type="application/json")
 
     return app
 
 
-async def _body(request: Request, max_mb: int) -> bytes:
-    body, too_large = bytearray(), HTTPException(413, f"The request is larger than {max_mb} MB (--max-mb).")
-    if int(request.headers.get("content-length", 0)) > max_mb * 2**20:
-        raise too_large
+async def _rows_for(request: Request, batcher: Batcher, samples: list[Sample], task: str | None) -> list[Any]:
+    """A row or an exception for each sample. The work ends when the client leaves, or when its time is up."""
+    if len(batcher) + len(samples) > _MOST_WAITING:
+        raise HTTPException(429, f"{len(batcher):,} samples are waiting. Try again later.")
+    answers = [batcher.submit(sample, task) for sample in samples]
+    rows = asyncio.gather(*answers, return_exceptions=True)
+    leaving = asyncio.ensure_future(request.receive())  # After the body, the only message is that it has left.
     try:
-        async for chunk in request.stream():
-            body += chunk
-            if len(body) > max_mb * 2**20:
-                raise too_large
-    except ClientDisconnect:
-        raise HTTPException(400, "The request was cut short.") from None
-    return bytes(body)
+        await asyncio.wait([rows, leaving], return_when=asyncio.FIRST_COMPLETED)
+        if not rows.done():
+            raise HTTPException(400, "The client has left.")
+        return rows.result()
+    finally:
+        leaving.cancel()
+        batcher.withdraw(answers)
 
 
-async def _parsed(request: Request, body: bytes) -> Any:
-    """`curl -d` calls JSON a form, so the content decides."""
-    kind = request.headers.get("content-type", "").partition(";")[0].strip().lower()
-    is_form = kind == "application/x-www-form-urlencoded" and not body.lstrip().startswith((b"{", b"["))
-    if kind != "multipart/form-data" and not is_form:
-        try:
-            given = json.loads(body)
-            json.dumps(given, ensure_ascii=False).encode()  # JSON can spell half a character, which is no text.
-        except (ValueError, RecursionError) as error:
-            raise DataError(f"The request is neither JSON nor a form: {error}.") from None
-        return given
-
-    async def replay() -> dict[str, Any]:
-        return {"type": "http.request", "body": body}
-
-    fields: dict[str, list[Any]] = {}
-    async with Request(request.scope, replay).form(max_part_size=len(body)) as form:
-        for name, value in form.multi_items():
-            fields.setdefault(name, []).append(await value.read() if isinstance(value, UploadFile) else value)
-    for name in (name for name, values in fields.items() if len(values) > 1 and name != "images"):
-        raise DataError(f"{name!r:.60} is given twice. A form holds one sample; for several, send a JSON list.")
-    return {name: values if name == "images" else values[0] for name, values in fields.items()}
+def _as_json(rows: list[Any], is_list: bool) -> str:
+    """A row at a time, since Python's encoder lets no other thread run."""
+    return f"[{', '.join(map(to_json, rows))}]" if is_list else to_json(rows[0])
 
 
 def _listed(given: Any) -> list[Any]:
