@@ -259,6 +259,10 @@ def test_a_translator_between_many_languages_asks_for_them_and_writes_in_the_tar
 def test_a_marian_translator_gives_transformers_loss_and_texts():
     import sentencepiece
     import transformers
+    from starlette.testclient import TestClient
+
+    from framework.inference.server.app import create_app
+    from framework.inference.server.limits import Limits
 
     pieces, lines = io.BytesIO(), iter([*ANSWERS, *ANSWERS.values()])
     options = {"model_type": "char", "vocab_size": 30, "hard_vocab_limit": False, "minloglevel": 2}
@@ -270,6 +274,10 @@ def test_a_marian_translator_gives_transformers_loss_and_texts():
     model, tokenizer, loss = save_translator(tokenizer, "marian", **marks)
     assert train("generation.max_new_tokens=4", kind="seq2seq")["val"]["loss"] == pytest.approx(loss, abs=1e-4)
     assert written() == translated(model, tokenizer)
+    with TestClient(create_app(framework.load_model("run"), 4, Limits(), {})) as client:
+        assert [
+            row["text"] for row in client.post("/predict", json=[{"text": own} for own in ANSWERS]).json()
+        ] == written()
     rows = chats(dict.fromkeys(ANSWERS, "蓝色"))
     with pytest.raises(framework.ConfigError, match=r"allow_unknown_tokens: is not set, and 100%"):
         train(rows=rows, kind="seq2seq", folder="unknown")

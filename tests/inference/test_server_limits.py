@@ -16,6 +16,7 @@ from framework.inference.server import connections, limits
 from framework.inference.server.app import create_app
 from framework.inference.server.limits import Limits
 from tests.support import writers
+from tests.support.disk import room_for
 from tests.support.processes import wait_until
 
 HEAD = b"POST /predict HTTP/1.1\r\nHost: here\r\nContent-Length: %d\r\n\r\n"
@@ -26,6 +27,8 @@ RED = json.dumps({"text": "red"}).encode()
 def model(tmp_path_factory):
     with chdir(tmp_path_factory.mktemp("served")):
         writers.save_models("models")
+        with_tools = "{% if tools %}{{ tools | tojson }}{% endif %}" + writers.CHATML
+        writers.tokenizer(with_tools).save_pretrained("models/llama")
         writers.write_chats("chats.jsonl", writers.conversations(12))
         writers.train("run", *writers.on(Path("models/llama").absolute(), "chats.jsonl"), "training.max_updates=1")
         return framework.load_model("run")
@@ -84,6 +87,26 @@ def test_what_is_too_much_to_parse_or_to_read_is_refused(serve):
         assert (refused.status_code, words in refused.text) == (413, True), refused.text
     assert server.ask(data=RED).ok
     assert "over 4 tokens" in serve(max_tokens=4).ask(json={"text": "red " * 9}).text
+
+
+def test_tools_and_a_content_of_parts_are_taken_and_counted(serve, model):
+    server, tools = serve(), [{"name": "paint", "parameters": {}}]
+    expected = model.predict(text="red", tools=tools, generation={"max_new_tokens": 3, "min_new_tokens": 3})
+    turns = [{"role": "user", "content": [{"type": "text", "text": "red"}]}]
+    assert server.ask(json={"messages": turns, "tools": tools}).json() == expected
+    assert server.ask(data={"messages": json.dumps(turns), "tools": json.dumps(tools)}).json() == expected
+    assert server.ask(json={"text": "red", "tools": [{"name": "paint", "red " * 10**5: 1}]}).status_code == 413
+
+
+def test_json_in_a_forms_field_has_the_limit_of_any_other(serve):
+    refused = serve().ask(files={"messages": (None, "[" + "[]," * 10**6 + "[]]")})
+    assert (refused.status_code, "2,000,000 values" in refused.text) == (413, True)
+
+
+def test_an_upload_needs_no_room_on_the_disk(serve):
+    server = serve()
+    with room_for(4096):
+        assert server.ask(files={"text": b"red " * 10**6}).status_code == 413
 
 
 def test_a_stalled_request_or_a_silent_connection_is_ended(serve, monkeypatch):

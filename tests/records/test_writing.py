@@ -1,6 +1,7 @@
 """The one way to write a file or a folder."""
 
 import errno
+import json
 import os
 import pickle
 import subprocess
@@ -8,13 +9,19 @@ import sys
 
 import pytest
 import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from framework.checkpoint.export import save_tensors
+from framework.cli import lockstep
 from framework.errors import DataError, Failure, WriteError
+from framework.records.history import History
+from framework.training import TensorBoard
 from framework.utils import partials
 from framework.utils.commands import exit_code_of
+from framework.utils.console import file_output, log, screen_output
 from framework.utils.files import filling, replacing, write_text
 from tests.support.disk import room_for
+from tests.support.processes import BIN
 
 WRITER = """
 import sys, pathlib
@@ -96,3 +103,44 @@ def test_another_machines_remains_go_after_a_day(tmp_path, monkeypatch):
         os.utime(path, (0, 0))
     write_text(tmp_path / "new", "")
     assert set(tmp_path.iterdir()) == {fresh, own, tmp_path / "new"}
+
+
+def test_the_history_on_a_full_disk_ends_with_a_whole_line(tmp_path):
+    history = History(path := tmp_path / "metrics.jsonl", 0)
+    history.add(1, "train", {"loss": 1.0})
+    with pytest.raises(WriteError, match=r"metrics\.jsonl cannot be written"), room_for(path.stat().st_size + 9):
+        history.add(2, "train", {"loss": 0.5})
+    assert json.loads(path.read_text())["update"] == 1
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
+def test_tensorboard_on_a_full_disk_names_its_file_and_keeps_what_it_had(tmp_path):
+    board = TensorBoard(tmp_path, 1)
+    board.log(1, "train", {"loss": 1.0})
+    with pytest.raises(WriteError, match=r"tensorboard/events.* cannot be written"), room_for(4096):
+        board.log_texts(2, "val", [{"prompt": "x" * 9000, "text": "", "references": []}])
+    board.close()
+    assert [
+        event.value for event in EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("loss/train")
+    ] == [1]
+
+
+def test_a_log_on_a_full_disk_prints_no_traceback(tmp_path, capsys):
+    with screen_output(is_main_process=False), file_output(tmp_path / "rank0.log"), room_for(4096):
+        log.info("x" * 9000)
+    assert not capsys.readouterr().err
+
+
+def test_a_new_project_on_a_full_disk_is_not_left_half_written(capsys):
+    with room_for(200):
+        assert lockstep.main(["new", "shapes"]) == 2
+    assert "Make room" in capsys.readouterr().err
+    assert not os.listdir()
+    assert lockstep.main(["new", "shapes"]) == 0
+
+
+def test_output_that_is_sent_to_a_full_disk_is_named():
+    buffered = {name: value for name, value in os.environ.items() if name != "PYTHONUNBUFFERED"}
+    with open("/dev/full", "w") as full:
+        done = subprocess.run([BIN / "lockstep"], stdout=full, stderr=subprocess.PIPE, env=buffered, timeout=100)
+    assert (done.returncode, done.stderr.count(b"\n"), b"Make room" in done.stderr) == (2, 1, True), done.stderr
