@@ -60,10 +60,10 @@ def create_app(model: TrainedModel, batch_size: int, limits: Limits, generation:
             model._processors_of(task)
             given = parse_body(request, body)
             samples = [read_sample(one, kinds[task]) for one in _listed(given)]
+            for sample in samples if task in prompts else ():
+                prompts[task].check(sample)
         except LockstepError as error:
             raise HTTPException(400, _encodable(str(error))) from None
-        for sample in samples if task in prompts else ():
-            prompts[task].check(sample)
         return samples, isinstance(given, list)
 
     @app.get("/health")

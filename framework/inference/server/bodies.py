@@ -3,10 +3,13 @@
 import asyncio
 import json
 import re
+from collections.abc import AsyncGenerator
 from typing import Any
+from urllib.parse import parse_qsl
 
 from fastapi import HTTPException, Request
-from starlette.datastructures import UploadFile
+from starlette.datastructures import Headers, UploadFile
+from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import ClientDisconnect
 
 from framework.errors import DataError
@@ -42,7 +45,7 @@ def parse_body(request: Request, body: bytes) -> Any:
     if is_form and body.count(b"&") >= _MOST_FIELDS:
         raise HTTPException(413, f"The form has over {_MOST_FIELDS:,} fields.")
     if is_form or kind == "multipart/form-data":
-        return asyncio.run(_form(request, body))
+        return asyncio.run(_form(request.headers, body, has_parts=not is_form))
     try:
         return parse_json(body.decode(json.detect_encoding(body)))
     except (ValueError, RecursionError) as error:
@@ -58,14 +61,22 @@ def parse_json(text: str) -> Any:
     return given
 
 
-async def _form(request: Request, body: bytes) -> dict[str, Any]:
-    async def replay() -> dict[str, Any]:
-        return {"type": "http.request", "body": body}
+class _PartsInMemory(MultiPartParser):
+    spool_max_size = 0  # Starlette would put a large upload on a disk, which may be full.
 
+
+async def _form(headers: Headers, body: bytes, has_parts: bool) -> dict[str, Any]:
+    async def replay() -> AsyncGenerator[bytes, None]:
+        yield body
+
+    parser = _PartsInMemory(headers, replay(), max_fields=_MOST_FIELDS, max_part_size=len(body))
+    try:
+        given = (await parser.parse()).multi_items() if has_parts else parse_qsl(body.decode(), keep_blank_values=True)
+    except (MultiPartException, ValueError) as error:
+        raise DataError(f"The form cannot be read: {error!s:.200}") from None
     fields: dict[str, list[Any]] = {}
-    async with Request(request.scope, replay).form(max_fields=_MOST_FIELDS, max_part_size=len(body)) as form:
-        for name, value in form.multi_items():
-            fields.setdefault(name, []).append(value.file.read() if isinstance(value, UploadFile) else value)
+    for name, value in given:
+        fields.setdefault(name, []).append(value.file.read() if isinstance(value, UploadFile) else value)
     if twice := [name for name, values in fields.items() if len(values) > 1 and name != "images"]:
         raise DataError(f"{twice[0]!r:.60} is given twice. A form holds one sample; for several, send a JSON list.")
     return {name: values if name == "images" else values[0] for name, values in fields.items()}

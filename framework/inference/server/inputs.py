@@ -2,7 +2,6 @@
 
 import base64
 import io
-import json
 import zipfile
 from collections.abc import Mapping
 from contextlib import suppress
@@ -15,9 +14,10 @@ from framework.data.processors.image_io import UNREADABLE
 from framework.data.tables.cells import folded
 from framework.errors import DataError, suggest
 from framework.inference.model import TrainedModel
+from framework.inference.server.bodies import parse_json
 from framework.inference.text_pairs import reads_pairs
 
-Kind = Literal["text", "cell", "image", "images", "file", "array", "messages"]
+Kind = Literal["text", "cell", "image", "images", "file", "array", "objects"]
 FILE_KINDS = ("image", "images", "file")
 
 _IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")  # Pillow runs a program for some others.
@@ -30,7 +30,9 @@ def input_kinds(model: TrainedModel, task: str | None) -> dict[str, Kind]:
         files: dict[str, Kind] = {"image": "image", "audio": "file"}
         return {column.name: files.get(column.kind, "cell") for column in processors["row"].columns}
     if isinstance(chat := processors.get("text"), ChatProcessor):
-        kinds: dict[str, Kind] = {"text": "text"} if chat.continues else {"text": "text", "messages": "messages"}
+        kinds: dict[str, Kind] = {"text": "text"}
+        if not chat.continues:
+            kinds |= {"messages": "objects", "tools": "objects"}
         return kinds | ({"image": "image", "images": "images"} if chat.reads_images else {})
     named: dict[str, Kind] = {"text": "text", "text_pair": "text", "image": "image"}
     names = [*processors, "text_pair"] if reads_pairs(processors) else processors
@@ -66,11 +68,11 @@ def _value(name: str, kind: Kind, value: Any) -> Any:
     if isinstance(value, bytes):  # An uploaded text.
         with suppress(UnicodeError):
             value = value.decode("utf-8-sig")
-    if kind in ("array", "messages") and isinstance(value, str):  # A form's field.
+    if kind in ("array", "objects") and isinstance(value, str):  # A form's field.
         with suppress(ValueError, RecursionError):
-            value = json.loads(value)
-    if kind == "messages" and not _is_plain_chat(value):
-        raise DataError('messages must be a list such as [{"role": "user", "content": "..."}], with texts alone.')
+            value = parse_json(value)
+    if kind == "objects" and not isinstance(value, list):
+        raise DataError(f"{name} must be a JSON list of objects.")
     if kind in ("text", "cell") and not isinstance(value, str if kind == "text" else str | int | float | None):
         raise DataError(f"{name} must be {'a text' if kind == 'text' else 'one value'}, not a {type(value).__name__}.")
     return value
@@ -107,9 +109,3 @@ def _check_archive(name: str, content: bytes) -> None:
 def _are_numbers(value: Any) -> bool:
     rows = value if isinstance(value, list) else [None]
     return all(type(item) in (int, float) for row in rows for item in (row if isinstance(row, list) else [row]))
-
-
-def _is_plain_chat(turns: Any) -> bool:
-    return isinstance(turns, list) and all(
-        isinstance(turn, dict) and all(isinstance(part, str) for part in turn.values()) for turn in turns
-    )
