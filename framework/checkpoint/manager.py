@@ -17,7 +17,7 @@ from framework.checkpoint.rescued import after_any_rescue
 from framework.checkpoint.store import MANIFEST, CheckpointStore, checksum
 from framework.config.schema import Checkpoint
 from framework.distributed.backends.base import Backend
-from framework.errors import LockstepError
+from framework.errors import LockstepError, full_disk
 from framework.utils.devices import fetch
 from framework.utils.files import RunFolder, read_json, refresh
 from framework.utils.memory import available_memory
@@ -156,8 +156,5 @@ def refuse_non_finite_weights(train_module: nn.Module) -> None:
 
 
 def _disk_trouble(error: BaseException) -> str | None:
-    if isinstance(error, OSError):
-        return error.strerror
-    # This is all that torch.save says of a write that was cut short.
-    is_short_write = isinstance(error, RuntimeError) and "unexpected pos" in str(error)
-    return "No space left on device, or in the quota" if is_short_write else None
+    cause = error if isinstance(error, OSError) else full_disk(error)
+    return cause.strerror if cause else None

@@ -8,6 +8,7 @@ from pathlib import Path
 from string import Template
 
 from framework.errors import ConfigError
+from framework.utils.files import filling
 
 _TEMPLATE = Path(__file__).with_name("project_template")
 
@@ -21,12 +22,10 @@ def run(options: argparse.Namespace) -> None:
         raise ConfigError(f"{folder} already exists. Choose another name.")
     if (spec := importlib.util.find_spec(name)) and spec.origin:
         raise ConfigError(f"'{name}' is the name of an installed module, which would hide the project. Choose another.")
-    try:
+    with filling(folder.absolute()) as partial:
         for template in _TEMPLATE.rglob("*.template"):
-            target = folder / template.relative_to(_TEMPLATE).with_suffix("")
+            target = partial / template.relative_to(_TEMPLATE).with_suffix("")
             target.parent.mkdir(parents=True, exist_ok=True)
             target.write_text(Template(template.read_text(encoding="utf-8")).substitute(name=name), encoding="utf-8")
-    except OSError as error:
-        raise ConfigError(f"Cannot write to {folder}: {error.strerror}.") from None
     print(f"Wrote {folder}/parts.py and {folder}/configs/base.yaml. To train it:")
     print(f"  train config={shlex.quote(str(folder / 'configs' / 'base.yaml'))}")

@@ -4,15 +4,14 @@ import glob
 import hashlib
 import itertools
 import os
-import shutil
 import sys
-import uuid
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import framework
 from framework.config import projects
+from framework.utils.files import filling
 
 MAX_FILE_BYTES = 1_000_000
 MAX_ENTRIES = 200  # A folder with more, and no Python among them, is data.
@@ -118,8 +117,7 @@ def _holds_code(folder: Path, levels: int) -> bool:
 
 
 def _write(entries: dict[Path, tuple[bytes, int] | Path], folders: list[Path], root: Path) -> None:
-    partial = root.with_name(f".partial-{uuid.uuid4().hex[:8]}")
-    try:
+    with filling(root) as partial:
         for folder in {*folders, *(place.parent for place in entries)}:
             (partial / folder).mkdir(parents=True, exist_ok=True)
         for place, content in entries.items():
@@ -128,6 +126,3 @@ def _write(entries: dict[Path, tuple[bytes, int] | Path], folders: list[Path], r
                 (partial / place).chmod(content[1])
             else:
                 (partial / place).symlink_to(content)
-        partial.rename(root)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from framework.utils.files import to_json, write_text
+from framework.utils.files import append, to_json, write_text
 
 
 def read_history(path: Path) -> list[dict[str, Any]]:
@@ -29,7 +29,6 @@ class History:
         """Append a line, unless this update and split have one. Return whether it was new."""
         if (update, split) in self._seen:
             return False
+        append(self._path, (to_json({"update": update, "split": split, **values}) + "\n").encode())
         self._seen.add((update, split))
-        with self._path.open("a", encoding="utf-8") as file:
-            file.write(to_json({"update": update, "split": split, **values}) + "\n")
         return True

@@ -31,6 +31,12 @@ class _Screen(logging.Handler):
             stream.flush()
 
 
+class _File(logging.FileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        if not isinstance(sys.exception(), OSError):  # The run's next write meets the same trouble, and names it.
+            super().handleError(record)
+
+
 class _Redacting(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         return redact(super().format(record))
@@ -52,7 +58,7 @@ def screen_output(is_main_process: bool) -> Iterator[None]:
 @contextmanager
 def file_output(path: Path) -> Iterator[None]:
     path.parent.mkdir(parents=True, exist_ok=True)
-    handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
+    handler = _File(path, encoding="utf-8", errors="backslashreplace")
     handler.setFormatter(_Redacting("%(asctime)s %(levelname)s %(message)s"))
     log.addHandler(handler)
     try:

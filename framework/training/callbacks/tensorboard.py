@@ -1,5 +1,9 @@
 """The default logger."""
 
+import io
+import os
+import socket
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -7,35 +11,51 @@ from typing import Any
 import numpy as np
 from PIL.Image import Image
 
-from framework.utils.files import RunFolder
+from framework.utils.files import RunFolder, append
 
 
 class TensorBoard:
-    """Writes each number and picture as `name/split`, under the run's `tensorboard/`."""
+    """Writes each number and picture as `name/split`, under the run's `tensorboard/`.
+
+    `SummaryWriter` writes in a thread, which a full disk ends with a traceback and half a record.
+    """
 
     def __init__(self, save_dir: Path, first_update: int) -> None:
-        from torch.utils.tensorboard import SummaryWriter  # Only rank 0 pays for the import.
+        from torch.utils.tensorboard import summary  # Only rank 0 pays for the import.
 
-        # purge_step hides what an interrupted start logged after its last checkpoint.
-        self._writer = SummaryWriter(str(RunFolder(save_dir).tensorboard), purge_step=first_update, flush_secs=20)
+        self._summary: Any = summary
+        (folder := RunFolder(save_dir).tensorboard).mkdir(parents=True, exist_ok=True)
+        seconds, rest = divmod(time.time_ns(), 10**9)  # TensorBoard reads the files in the order of their names.
+        self._path = folder / f"events.out.tfevents.{seconds:010}.{rest:09}.{socket.gethostname()}.{os.getpid()}"
+        # A start hides what an interrupted one logged after its last checkpoint.
+        self._add(first_update, [{"file_version": "brain.Event:2"}, {"session_log": {"status": "START"}}])
 
     def log(self, update: int, split: str, values: Mapping[str, Any]) -> None:
-        for name, value in values.items():
-            if isinstance(value, int | float) and name != "num_samples":
-                self._writer.add_scalar(f"{name}/{split}", value, update)
+        numbers = {name: own for name, own in values.items() if isinstance(own, int | float) and name != "num_samples"}
+        self._add(update, [{"summary": self._summary.scalar(f"{name}/{split}", own)} for name, own in numbers.items()])
 
     def log_pictures(self, update: int, split: str, pictures: Mapping[str, Image]) -> None:
         for name, picture in pictures.items():
-            self._writer.add_image(f"{name}/{split}", np.asarray(picture), update, dataformats="HWC")
+            image = self._summary.image(f"{name}/{split}", np.asarray(picture), dataformats="HWC")
+            self._add(update, [{"summary": image}])
 
     def log_texts(self, update: int, split: str, texts: Sequence[Mapping[str, Any]]) -> None:
         for number, own in enumerate(texts, 1):
             parts = {"Prompt": own["prompt"], "Text": own["text"], "Reference": "".join(own["references"][:1])}
             page = "\n\n".join(f"**{name}**\n\n{_verbatim(text)}" for name, text in parts.items())
-            self._writer.add_text(f"texts/{split}/{number}", page, update)
+            self._add(update, [{"summary": self._summary.text(f"texts/{split}/{number}", page)}])
 
     def close(self) -> None:
-        self._writer.close()
+        """Everything has been written."""
+
+    def _add(self, update: int, events: Sequence[Mapping[str, Any]]) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
+        writer = RecordWriter(records := io.BytesIO())
+        for fields in events:
+            writer.write(Event(wall_time=time.time(), step=update, **fields).SerializeToString())
+        append(self._path, records.getvalue())
 
 
 def _verbatim(text: str) -> str:
