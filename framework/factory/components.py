@@ -21,6 +21,7 @@ from framework.losses.tensor_loss import is_torch_loss
 from framework.models.lora.options import lora_options
 from framework.training.callbacks.base import HOOKS, misspelt_hooks
 from framework.utils.process_state import restoring_process_state
+from framework.utils.telemetry import without_telemetry
 
 # The names under which torch's schedulers, and ours, ask for the length of the run.
 RUN_LENGTH = ("total_updates", "total_steps", "T_max")
@@ -189,6 +190,7 @@ def experiment_scope(config: Config) -> Iterator[None]:
         chdir("." if is_far_away else work_dir),
         projects.importable(config.user_projects),
         restoring_process_state(),
+        without_telemetry(),
         locating_settings(config.origins),
     ):
         yield

@@ -9,6 +9,7 @@ from typing import NoReturn
 
 from framework.errors import ConfigError, Interrupted, LockstepError, full_disk
 from framework.utils.console import show_error
+from framework.utils.telemetry import without_telemetry
 
 
 class Parser(argparse.ArgumentParser):
@@ -24,11 +25,12 @@ def count(text: str) -> int:
 
 def exit_code_of(command: Callable[[], int | None]) -> int:
     try:
-        code = command() or 0
+        with without_telemetry():
+            code = command() or 0
         sys.stdout.flush()
         return code
     except BrokenPipeError:  # As in `lockstep list | head`.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _discard_output()
         return 128 + signal.SIGPIPE
     except (LockstepError, KeyboardInterrupt) as caught:
         error = caught if isinstance(caught, LockstepError | Interrupted) else Interrupted(signal.SIGINT)
@@ -37,5 +39,15 @@ def exit_code_of(command: Callable[[], int | None]) -> int:
     except Exception as caught:
         if not (no_room := full_disk(caught)):
             raise
+        try:
+            sys.stdout.flush()
+        except OSError:
+            _discard_output()
+            no_room.filename = no_room.filename or "The command's output"
         show_error(no_room)
         return no_room.exit_code
+
+
+def _discard_output() -> None:
+    """Or Python would try once more to write it when it exits, and complain."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,6 +1,7 @@
 """MLflow against its own server, and W&B offline."""
 
 import json
+import re
 import socket
 import struct
 from contextlib import suppress
@@ -113,6 +114,25 @@ def test_a_sweeps_trials_share_a_parent_and_a_failure_is_told(mlflow_url):
     assert tracked["grid-001"]["info"]["status"] == "FINISHED"
     # A run that fails in its first seconds may end before its uploader has imported MLflow.
     assert "doomed" in tags[1].get("lockstep.error", "") or "may lack" in Path("grid/output/002.log").read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("mlflow")
+def test_mlflow_gets_its_experiment_by_id_names_that_stay_apart_and_no_secret(mlflow_url, monkeypatch):
+    made = requests.post(f"{mlflow_url}/api/2.0/mlflow/experiments/create", json={"name": "mine"}, timeout=30)
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_ID", made.json()["experiment_id"])
+    monkeypatch.setenv("LAB_TOKEN", SECRET)
+    tags = {"api_key": "secret-1", "source": "http://me:secret-2@127.0.0.1/rows.csv", "price ($)": 1, "price (€)": 2}
+    own = {"_target_": "framework.training.MLflow", "tracking_uri": mlflow_url.replace("://", "://me:secret-3@")}
+    own |= {"tags": tags, "name": "run ${oc.env:LAB_TOKEN}"}
+    config = {"defaults": ["digits"], "loggers": {"mlflow": own}, "training": {"max_updates": 1}}
+    framework.train(config, ["env.save_dir=run"])
+    (tracked,) = runs_in(mlflow_url, "mine")
+    assert tracked["info"]["run_name"] == "run ***"
+    assert sorted(own for key, own in by_key(tracked["data"]["tags"]).items() if key.startswith("price")) == ["1", "2"]
+    printed = Path("run/logs/mlflow.log").read_text()
+    assert mlflow_url.partition("://")[2] in printed
+    assert not re.findall(rf"{SECRET}|secret-\d", json.dumps(tracked) + printed)
 
 
 @pytest.mark.slow

@@ -18,8 +18,11 @@ from framework.training.trackers.outbox import Outbox
 from framework.utils.console import log
 from framework.utils.files import RunFolder, read_json
 from framework.utils.imports import import_path, require
+from framework.utils.secrets import without_secrets
+from framework.utils.telemetry import SWITCHES
 
 _HURRIED_SECONDS = 4.0  # A failed run has little time left for its teardown.
+_SHOWN = ("name", "group", "tags")  # The options that others see in the tracker.
 
 
 class Tracker:
@@ -28,10 +31,11 @@ class Tracker:
         self._outbox, self._has_warned = Outbox(self._folder, name), False
         self._output = self._folder.logs / f"{name}.log"
         self._output.parent.mkdir(parents=True, exist_ok=True)
+        options = {**options, **without_secrets({key: options[key] for key in _SHOWN if key in options})}
         with self._output.open("a") as output:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", uploader.__name__, name, str(save_dir), str(os.getpid())],
-                env=os.environ | {"PYTHONPATH": import_path(), uploader.OPTIONS: json.dumps(options)},
+                env=SWITCHES | os.environ | {"PYTHONPATH": import_path(), uploader.OPTIONS: json.dumps(options)},
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=output,

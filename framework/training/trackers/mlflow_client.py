@@ -12,6 +12,7 @@ from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, Run, RunTag
 from mlflow.exceptions import MlflowException
 
+from framework.config.run_hash import digest
 from framework.records.public_settings import public_settings
 from framework.training.trackers.outbox import Media
 from framework.training.trackers.tracked_run import Ending, Row, TrackedRun
@@ -33,8 +34,10 @@ class MLflowClient:
         # A request that is sent again blindly may log its steps twice.
         os.environ["MLFLOW_HTTP_REQUEST_MAX_RETRIES"] = "0"
         self._client = MlflowClient(tracking_uri)
-        self._experiment = experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or "lockstep"
-        own = {key: str(value) for key, value in tags.items()} | {"lockstep.folder": str(run.folder.root)}
+        self._experiment = experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME")
+        own = {_name(key): str(value)[:_LONGEST_VALUE] for key, value in tags.items()} | {
+            "lockstep.folder": str(run.folder.root)
+        }
         if run.sweep:
             own["mlflow.parentRunId"] = self._parent(run.sweep)
         found = self._find_or_create(run.record, name or run.name, own)
@@ -103,9 +106,12 @@ class MLflowClient:
         return created
 
     def _experiment_id(self) -> str:
+        if not self._experiment and (given := os.environ.get("MLFLOW_EXPERIMENT_ID")):
+            return given
+        name = self._experiment or "lockstep"
         try:
-            found = self._client.get_experiment_by_name(self._experiment)
-            return str(found.experiment_id if found else self._client.create_experiment(self._experiment))
+            found = self._client.get_experiment_by_name(name)
+            return str(found.experiment_id if found else self._client.create_experiment(name))
         except MlflowException as error:
             if error.error_code != "RESOURCE_ALREADY_EXISTS":  # Another run was quicker.
                 raise
@@ -114,5 +120,11 @@ class MLflowClient:
 
 def _name(key: str) -> str:
     """MLflow takes few signs in a name, and none that could be read as another path."""
-    parts = (re.sub(r"[^\w. -]|^\.+", "_", part) or "_" for part in key.replace("@", "_at_").split("/"))
-    return "/".join(parts)[:_LONGEST_NAME]
+    name = "/".join(map(_part, key.replace("@", "_at_").split("/")))
+    return name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 9]}_{digest(name)[:8]}"
+
+
+def _part(text: str) -> str:
+    """One that loses a sign gets a digest, so that it stays apart from those that had another."""
+    kept = re.sub(r"[^\w. -]|^\.+", "_", text) or "_"
+    return kept if kept == text else f"{kept}{digest(text)[:6]}"

@@ -1,5 +1,6 @@
 """The process that keeps a tracker level with a run folder. The run can kill it, however a server hangs."""
 
+import io
 import json
 import os
 import select
@@ -23,6 +24,14 @@ from framework.utils.secrets import redact
 
 OPTIONS = "LOCKSTEP_TRACKER_OPTIONS"  # Not among the arguments, which other users of the machine can see.
 _PERIOD, _LONGEST_PAUSE, _ORPHAN_SECONDS = 1.0, 60.0, 5.0
+
+
+class _Redacting(io.TextIOWrapper):
+    """MLflow prints its server's URL, with the login."""
+
+    def write(self, text: str) -> int:
+        super().write(redact(text))
+        return len(text)
 
 
 class _Uploader:
@@ -62,7 +71,7 @@ class _Uploader:
                 self._run.complete.touch()
 
     def _tell(self, error: Exception) -> None:
-        print(redact("".join(traceback.format_exception(error, chain=False))), file=sys.stderr, flush=True)
+        print("".join(traceback.format_exception(error, chain=False)), file=sys.stderr, flush=True)
         if not self._has_told:
             self._has_told = True
             with suppress(BrokenPipeError):
@@ -97,6 +106,7 @@ def main(tracker: str, save_dir: str, parent: str) -> None:
     signal_when_orphaned(signal.SIGCONT)
     problems = os.fdopen(os.dup(1), "w", buffering=1, errors="replace")
     os.dup2(2, 1)  # What the libraries print goes to the log.
+    sys.stdout = sys.stderr = _Redacting(sys.stderr.buffer, "utf-8", "backslashreplace", line_buffering=True)
     run, options = TrackedRun(RunFolder(Path(save_dir)), tracker), json.loads(os.environ.pop(OPTIONS))
     threading.Thread(target=_watch, args=(int(parent), has_ended := threading.Event()), daemon=True).start()
     run.home.mkdir(parents=True, exist_ok=True)

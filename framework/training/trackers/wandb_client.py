@@ -1,4 +1,8 @@
-"""A run in Weights & Biases. Offline it cannot be asked what it has, so the run folder records that."""
+"""A run in Weights & Biases.
+
+Online, the server says how many steps it has, and a journal says which row each step was. Offline, a row counts as
+sent once it is in wandb's own files.
+"""
 
 import uuid
 from collections.abc import Sequence
@@ -6,10 +10,11 @@ from typing import Any
 
 import wandb
 
+from framework.records.history import read_history
 from framework.records.public_settings import public_settings
 from framework.training.trackers.outbox import Media
 from framework.training.trackers.tracked_run import Ending, Row, TrackedRun
-from framework.utils.files import SWEEP_FILE, read_json, write_json
+from framework.utils.files import SWEEP_FILE, append, read_json, to_json, write_json, write_text
 
 
 class WandBClient:
@@ -29,6 +34,13 @@ class WandBClient:
             settings=settings,
             **options,
         )
+        self._run.log({}, commit=False)  # Until something is logged, a resumed run gives 0 as its step.
+        self._journal, self._step = run.home / "steps.jsonl", self._run.step
+        arrived = [row for row in read_history(self._journal) if self._run.offline or row["step"] < self._step]
+        write_text(self._journal, "".join(to_json(row) + "\n" for row in arrived))
+        self._sent: dict[str, int] = dict(self._record["sent"])
+        for row in arrived:
+            self._sent[row["kind"]] = max(row["update"], self._sent.get(row["kind"], -1))
         self._run.config.update(public_settings(run.folder), allow_val_change=True)
         self._run.define_metric("*", step_metric="update")
         self._run.summary["state"] = "running"
@@ -51,6 +63,12 @@ class WandBClient:
         self._run.finish(exit_code=int(ending.state in ("failed", "lost")))
 
     def _log_once(self, kind: str, update: int, values: dict[str, Any]) -> None:
-        if update > self._record["sent"].get(kind, -1):
+        if update <= self._sent.get(kind, -1):
+            return
+        if self._run.offline:
             self._run.log({"update": update, **values})
             self._record["sent"][kind] = update
+        else:
+            append(self._journal, (to_json({"step": self._step, "kind": kind, "update": update}) + "\n").encode())
+            self._run.log({"update": update, **values})
+        self._sent[kind], self._step = update, self._step + 1
