@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from omegaconf import OmegaConf
 from pydantic import BaseModel, ConfigDict
 
 from framework.config.default_arguments import locate_key, with_values
 from framework.config.schema import Settings
 from framework.config.secret_values import Secret, escaped
 from framework.config.tree import as_list, error_at
+from framework.config.yaml_text import yaml_text
 from framework.errors import ConfigError
 from framework.utils.files import FORMAT_VERSION, RunFolder
 
@@ -82,7 +82,7 @@ class Config(BaseModel):
 
     def _as_yaml(self, values: dict[str, Any]) -> str:
         stored = {key: secret.stored for key, secret in self.secrets.items() if key.partition(".")[0] in values}
-        return OmegaConf.to_yaml(with_values(_escaped(with_values(values, self.defaulted)), stored))
+        return yaml_text(with_values(_escaped(with_values(values, self.defaulted)), stored))
 
 
 def masked_settings(settings: Settings, secrets: Mapping[str, Secret]) -> Settings:

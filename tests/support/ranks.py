@@ -17,12 +17,12 @@ from tests.support.processes import ROOT, Command, free_port, wait_until
 from tests.support.warm_train import shared
 
 
-def run_jobs(folder, world_size, jobs, deadline=420, python=None, imports=()):
+def run_jobs(folder, world_size, jobs, deadline=420, python=None):
     """`jobs` maps a name to overrides, among which `fault=...` plants a fault.
 
     Return name -> each rank's outcome. Unless `python` names an interpreter, only rank 0 starts a new one, which gives
-    it a hash seed of its own. The others are forked from a process that has imported torch and `imports`. That process
-    sees no GPU, so ranks that are to use one all start anew.
+    it a hash seed of its own. The others are forked from a process that has imported torch. That process sees no GPU,
+    so ranks that are to use one all start anew.
     """
     listing = folder / f"jobs-{world_size}.json"
     listing.write_text(json.dumps(jobs))
@@ -31,7 +31,7 @@ def run_jobs(folder, world_size, jobs, deadline=420, python=None, imports=()):
     ranks = []
     try:
         for rank in range(world_size):
-            program = python or [shared(*imports).python if rank and gpus.are_hidden() else sys.executable]
+            program = python or [shared().python if rank and gpus.are_hidden() else sys.executable]
             ranks.append(Command([*program, "-m", __name__, listing], folder, env | {"RANK": rank, "LOCAL_RANK": rank}))
         for rank in ranks:
             rank.expect(0, deadline)
