@@ -280,3 +280,12 @@ def test_a_file_and_a_folder_of_one_name_on_the_web_have_a_copy_each(web):
     assert words(framework.data.Annotations, train=url) == {"train": ["rows.jsonl"]}
     with pytest.raises(framework.DataError, match="is a file, and also the folder of another"):
         prepared(framework.data.Text, train=url, val=f"{url}/v2.jsonl")
+
+
+def test_a_changed_image_of_a_remote_conversation_is_fetched_again(web):
+    publish("rows.jsonl", b'{"image": "a.png", "prompt": "What?", "completion": "Red."}\n')
+    for number in (0, 1):
+        publish("a.png", picture(number))
+        needs = {"image": {"size": 12}, "tokens": {"image_tokens": 2}}
+        prepared(framework.data.Chat, train=f"{web.url}/rows.jsonl", **PHOTOS | {"model_needs": needs})
+        assert [path.read_bytes() for path in Path("cache").rglob("a.png")] == [picture(number)]

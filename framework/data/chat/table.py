@@ -16,6 +16,7 @@ from framework.data.checks.problems import Kind, Problems
 from framework.data.processors.chat import ChatProcessor, has_reasoning
 from framework.data.processors.chat_template import Message, TemplateError, reasoning_of
 from framework.data.processors.image_io import SUFFIXES
+from framework.data.remote.copies import refresh_named
 from framework.data.tables.cache import Cache
 from framework.data.tables.rows import Layout, Source
 from framework.data.tables.table import Table, subject_id, write_batches
@@ -71,8 +72,13 @@ class ChatCache(Cache):
         conversations: Any = source.read(layout, problems)
         rows = (self._row(one, find, layout.origin.at(one.place), problems) for one in conversations)
         write_batches(path, _batches(filter(None, rows)), layout, _SCHEMA)
-        self._check_images(table := Table(path), source.images, problems)
+        self._refresh_files(table := Table(path), source)
+        self._check_images(table, source.images, problems)
         return table
+
+    def _refresh_files(self, table: Table, source: Source) -> bool:
+        paths = pc.struct_field(pc.list_flatten(table.columns["images"]), "path")
+        return refresh_named(source.images, (name.as_py() for name in paths.unique().drop_null()))
 
     def _row(self, one: Conversation, find: FileFinder, place: str, problems: Problems) -> dict[str, Any] | None:
         prompt, answer = self._divided(one.messages)

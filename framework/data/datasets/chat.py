@@ -86,8 +86,8 @@ class Chat(TokenBuilder, FromTables):
 
     def prepare_data(self) -> None:
         template = [self.template] * self._names_template_file
-        for name in {*(getattr(self, split) or self.train for split in self.needed_splits), *template}:
-            copies.fetch(self.data_dir, self.root, str(name))
+        names = [*(getattr(self, split) or self.train for split in self.needed_splits), *template]
+        copies.fetch(self.data_dir, self.root, *map(str, names))
         try:
             if self._needs.get("own_images") and self._checker.encoder.source in (None, TRANSCRIPT):
                 raise SettingError("dataset.template", "a vision-language model needs one that writes its image token.")
