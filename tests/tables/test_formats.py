@@ -1,13 +1,20 @@
 """Spreadsheets, packed files and Parquet folders give the samples of a clean CSV file."""
 
+import io
 import zipfile
 from pathlib import Path
 
 import openpyxl
 import pandas as pd
 import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
 
 import framework
+from framework.data.checks.problems import Origin, Problems
+from framework.data.tables.delimited import delimited_records, find_header
+from framework.data.tables.rows import Layout
+from framework.data.tabular.plain_csv import plain_blocks
 from tests.support.multimodal import contents, prepared, write_csv
 from tests.support.tables import houses
 
@@ -87,3 +94,36 @@ def test_a_zip_is_read_by_the_name_of_the_file_in_it(frame):
     with zipfile.ZipFile("archive.zip", "w") as archive:
         archive.write("houses.csv")
     assert read("archive.zip") == read("houses.csv")
+
+
+def score(cells):
+    return 1 + (cells == ["a", "b"])
+
+
+def by_arrow(text, quotes):
+    header = find_header(io.StringIO(f"a,b\n{text}"), score)
+    if (blocks := plain_blocks(io.StringIO(text), header, quotes)) is None:
+        return None
+    return [pair for block in blocks for pair in zip(block.places.tolist(), block.records(), strict=True)]
+
+
+CELLS = st.sampled_from(
+    ["", "1", "é ", "b", "a", " x", '"x,y"', '"say ""no"""', '" "', '"x"y', 'x"', '"\n"', "\t", "NA"]
+)
+
+
+@settings(max_examples=300, deadline=None)
+@given(
+    st.lists(st.tuples(CELLS, CELLS).map(",".join) | CELLS, max_size=3).map("\n".join), st.sampled_from([None, False])
+)
+@example("1,2\n\n,\n3,4\n\n", None)
+def test_arrow_reads_only_what_the_csv_module_reads_alike(text, quotes):
+    if (found := by_arrow(text, quotes)) is not None:
+        file, problems = io.StringIO(f"a,b\n{text}"), Problems("the rows")
+        assert found == list(delimited_records(file, score, quotes, Layout(Origin("a.csv")), problems))
+        assert not len(problems)
+
+
+def test_arrow_reads_an_ordinary_file_and_counts_its_lines_across_blocks(monkeypatch):
+    monkeypatch.setattr("framework.data.tabular.plain_csv.MAX_ROW", 24)
+    assert by_arrow('1,"x,y"\n\n' * 3, None) == [(line, {"a": "1", "b": "x,y"}) for line in (2, 4, 6)]

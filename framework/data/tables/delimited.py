@@ -25,11 +25,15 @@ _LONGEST_HEADER = 1_000_000
 
 
 @dataclass(frozen=True)
-class _Header:
+class Header:
     line: int
     separator: str
     cells: list[str]
     below: list[str]  # The next few lines.
+
+    @property
+    def names(self) -> list[str]:
+        return [name or f"column {number}" for number, name in enumerate(self.cells, 1)]
 
     def lines(self, file: TextIO) -> Iterator[str]:
         file.seek(0)
@@ -47,10 +51,10 @@ def delimited_records(
     file: TextIO, score: HeaderScore, quotes: bool | None, layout: Layout, problems: Problems
 ) -> Records:
     with _long_cells():
-        if (header := _find_header(file, score)) is None:
+        if (header := find_header(file, score)) is None:
             return
         origin, layout.separator = layout.origin, header.separator
-        names = [name or f"column {number}" for number, name in enumerate(header.cells, 1)]
+        names = header.names
         for name in {name for name in names if score([name]) and names.count(name) > 1}:
             problems.add(SAME_NAME, origin.at(header.line), f"the header has '{name}' twice")
         needed = max(number for number, name in enumerate(header.cells, 1) if name)
@@ -64,7 +68,7 @@ def delimited_records(
 
 
 def _rows(
-    file: TextIO, header: _Header, quotes: bool | None, origin: Origin, problems: Problems
+    file: TextIO, header: Header, quotes: bool | None, origin: Origin, problems: Problems
 ) -> Iterator[tuple[int, list[str]]]:
     quoted = not _is_unquoted_tsv(file, header) if quotes is None else quotes
     taken: list[str] = []  # The lines of the row in hand.
@@ -88,7 +92,7 @@ def _rows(
             yield line, cells
 
 
-def _find_header(file: TextIO, score: HeaderScore) -> _Header | None:
+def find_header(file: TextIO, score: HeaderScore) -> Header | None:
     top = list(islice(bounded_lines(file), HEADER_WITHIN))
     candidates = [
         (score(cells), len(cells) > 1, -line, len(cells), separator, cells)
@@ -103,7 +107,7 @@ def _find_header(file: TextIO, score: HeaderScore) -> _Header | None:
     rows = [_cells(text, separator) for text in below]
     if rows and all(len(row) == len(cells) + 1 and row[0].isdigit() and row[-1] for row in rows):
         cells = ["", *cells]  # R's write.table numbers the rows, and gives that column no cell in the header.
-    return _Header(-line, separator, cells, below)
+    return Header(-line, separator, cells, below)
 
 
 def _cells(line: str, separator: str) -> list[str]:
@@ -113,13 +117,13 @@ def _cells(line: str, separator: str) -> list[str]:
         return []
 
 
-def _repeats(header: _Header, cells: list[str]) -> bool:
+def _repeats(header: Header, cells: list[str]) -> bool:
     """Files that were joined keep their headers."""
     same_end = len(cells) > 1 and cells[-1].strip() == header.cells[-1]
     return same_end and [cell.strip().lstrip("\ufeff").strip('"') for cell in cells] == header.cells
 
 
-def _is_unquoted_tsv(file: TextIO, header: _Header) -> bool:
+def _is_unquoted_tsv(file: TextIO, header: Header) -> bool:
     """Most TSV is written by joining cells with tabs. That shows where CSV's rules fail, and each line is a row."""
     if header.separator != "\t" or any(cell[:1] == '"' == cell[-1:] for cell in _first_row(header)):
         return False
@@ -131,11 +135,11 @@ def _is_unquoted_tsv(file: TextIO, header: _Header) -> bool:
     return False
 
 
-def _first_row(header: _Header) -> list[str]:
+def _first_row(header: Header) -> list[str]:
     return header.split(header.below[0]) if header.below else []
 
 
-def _look_like_rows(lines: list[str], header: _Header) -> bool:
+def _look_like_rows(lines: list[str], header: Header) -> bool:
     """Commas are common in text, so there a column must also hold what it holds in the first rows."""
     rows = [header.split(line) for line in lines]
     if len(header.cells) < 2 or any(len(row) != len(header.cells) for row in rows):

@@ -1,14 +1,27 @@
 """A table's file, which is gone through twice: to learn how it is written, and to read its rows."""
 
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from framework.data.checks.problems import Origin, Problems
 from framework.data.tables.cells import folded
+from framework.data.tables.delimited import find_header
+from framework.data.tables.lines import LongLine
 from framework.data.tables.parquet import parquet_batches
-from framework.data.tables.records import FileOptions, is_parquet, read_records, reporting_errors, why_no_table
+from framework.data.tables.records import (
+    READ_ERRORS,
+    FileOptions,
+    is_parquet,
+    kind_of,
+    open_text,
+    read_records,
+    reporting_errors,
+    why_no_table,
+)
 from framework.data.tables.rows import Layout
 from framework.data.tabular.blocks import Block, blocks_of_batches, blocks_of_records
+from framework.data.tabular.plain_csv import plain_blocks
 
 
 class TableFile:
@@ -22,6 +35,8 @@ class TableFile:
 
     def blocks(self, problems: Problems) -> Iterator[Block]:
         """A malformed row is reported only the first time."""
+        if self._kept is None:
+            self._kept = self._plain_blocks()
         if self._kept is not None:
             yield from self._kept
         elif is_parquet(self.path) and not why_no_table(self.path):
@@ -35,6 +50,18 @@ class TableFile:
                 kept.append(block)
                 yield block
             self._kept = kept
+
+    def _plain_blocks(self) -> list[Block] | None:
+        if self.path.is_dir() or kind_of(self.path) not in (".csv", ".tsv", ".txt"):
+            return None
+        with suppress(LongLine, *READ_ERRORS), open_text(self.path) as file:  # Reading it by rows names the fault.
+            if header := find_header(file, self._score):
+                self.layout.separator = header.separator
+                file.seek(0)
+                for _ in range(header.line):
+                    file.readline()
+                return plain_blocks(file, header, self._options.quotes)
+        return None
 
     def _score(self, header: list[str]) -> int:
         """Never 0, since every column counts."""
