@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal
 
+import numpy as np
 import torch
 from pydantic import Field
 from torch import Tensor, nn
@@ -58,10 +59,13 @@ class CrossEntropy(nn.Module):
         targets: Tensor = entry(batch, self.target_key, "batch")
         if targets.is_floating_point():
             return targets.numel() // targets.shape[self._class_axis(targets, targets)]
+        weights = self.class_weights
+        if weights is None and targets.is_cpu and targets.dtype == torch.int64:  # NumPy is quicker with so few.
+            return int(np.count_nonzero(targets.numpy() != self.ignore_index))
         scored = targets.long() != self.ignore_index
-        if self.class_weights is None:
+        if weights is None:
             return scored.sum()
-        return (self.class_weights[targets.long() * scored] * scored).sum()
+        return (weights[targets.long() * scored] * scored).sum()
 
     def _class_axis(self, scores: Tensor, targets: Tensor) -> int:
         try:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from framework.optim.clipping import clip_gradients
+from framework.optim.direct_adam import step_directly
 from framework.optim.modes import with_modes
 from framework.optim.scheduled import DEFAULT, ScheduledOptimizer
 
@@ -49,7 +50,8 @@ class Optimizers:
         if isinstance(item.optimizer, torch.optim.SparseAdam):  # Most backends sum gradients as dense ones.
             for parameter in (own for own in item.parameters() if own.grad is not None and not own.grad.is_sparse):
                 parameter.grad = parameter.grad.to_sparse(1)  # type: ignore[union-attr]
-        self.scaler.step(item.optimizer)
+        if is_scaled or not step_directly(item.optimizer):
+            self.scaler.step(item.optimizer)
         if is_scaled:
             self._stepped.add(name)
 

@@ -17,6 +17,9 @@ T = TypeVar("T")
 
 # What each generator gives first after the seed 0.
 _PYTHON_FIRST, _NUMPY_FIRST = random.Random(0).random(), np.random.RandomState(0).random_sample()
+# As arrays, since NumPy would make one of a number at each use.
+_SHIFTS = [np.array(bits, np.uint64) for bits in (30, 27, 31)]
+_FACTORS = [np.array(factor, np.uint64) for factor in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB)]
 
 
 def key(*parts: int | str) -> int:
@@ -26,9 +29,9 @@ def key(*parts: int | str) -> int:
 
 def mix(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
     """The output function of SplitMix64."""
-    values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return values ^ (values >> np.uint64(31))
+    values = (values ^ (values >> _SHIFTS[0])) * _FACTORS[0]
+    values = (values ^ (values >> _SHIFTS[1])) * _FACTORS[1]
+    return values ^ (values >> _SHIFTS[2])
 
 
 def sample_keys(seed: int, samples: Sequence[int]) -> NDArray[np.uint64]:
@@ -55,7 +58,12 @@ class SparingSeeder:
     def __init__(self) -> None:
         self._numpy = self._python = False
 
-    def seed(self, seed: int) -> None:
+    @property
+    def seed(self) -> Callable[[int], object]:
+        """It holds for one call of `read`."""
+        return self._seed_several if self._numpy or self._python else torch.default_generator.manual_seed
+
+    def _seed_several(self, seed: int) -> None:
         torch.default_generator.manual_seed(seed)
         if self._numpy:
             np.random.seed(seed >> 31)
