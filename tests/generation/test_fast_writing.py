@@ -1,6 +1,7 @@
 """The fast writer beside transformers' `generate`: as a CPU runs it, and with a tape in the place of CUDA's graphs."""
 
 import copy
+import json
 import weakref
 from collections import Counter
 from unittest import mock
@@ -11,13 +12,14 @@ import torch
 import framework
 from framework.models.language import fast_writer
 from framework.models.language.choosing import Sampling
+from framework.models.language.decoding import Decoder
 from framework.models.language.packing import PACKABLE
 from framework.models.lora.adapters import add_lora
 from framework.utils.process_state import evaluating
 from tests.generation.fast_writing import each_alone, prompts, tiny, write, write_fast
 from tests.support.multimodal import CONV
 from tests.support.tape import TapeRecorder
-from tests.support.writers import on, train, write_pictures
+from tests.support.writers import on, predictions, train, write_pictures
 
 
 class CountingRecorder(TapeRecorder):
@@ -171,6 +173,32 @@ def test_a_step_that_cannot_be_recorded_is_left_to_generate(tape, said):
     assert write(model, texts) == write(model, texts) == each_alone(model, texts)
     assert len(said) == 1
     assert "cannot be recorded as a CUDA graph (RuntimeError: called a synchronizing operation)" in said[0]
+
+
+def test_evaluation_predict_and_the_server_all_replay_graphs(models, tmp_path, tape, monkeypatch):
+    from starlette.testclient import TestClient
+
+    from framework.inference.server.app import create_app
+    from framework.inference.server.limits import Limits
+
+    monkeypatch.setattr(Decoder, "_generate", mock.Mock(side_effect=AssertionError("The fast writer gave up.")))
+    texts = ["a cat", "a dog is far"]
+    (tmp_path / "rows.jsonl").write_text(
+        "".join(json.dumps({"prompt": own, "completion": "b"}) + "\n" for own in texts)
+    )
+    words = ["metrics=exact_match", "generation.min_new_tokens=4", "generation.max_new_tokens=4"]
+    assert "exact_match" in train("run", *on(models / "llama", "rows.jsonl"), *words)["val"]
+    evaluated = tape.recordings
+    expected = [row["text"] for row in predictions("run")]
+    assert 0 < evaluated < tape.recordings
+    counts = [tape.recordings]
+    with TestClient(create_app(framework.load_model("run"), 4, Limits(), {})) as client:
+        for _ in range(2):
+            assert [
+                row["text"] for row in client.post("/predict", json=[{"text": own} for own in texts]).json()
+            ] == expected
+            counts.append(tape.recordings)
+    assert counts[0] < counts[1] == counts[2]
 
 
 @pytest.mark.parametrize("is_joined", [False, True])
