@@ -80,7 +80,7 @@ def test_regression_scores_pass_unchanged():
 
 def test_accuracy_leaves_out_ignored_targets_and_refuses_what_is_no_classification():
     scores = torch.eye(3)[None]
-    assert measure(framework.metrics.Accuracy(), scores, torch.tensor([[0, -100, 1]]), micro_batch=1) == 0.5
+    assert measure(framework.metrics.Accuracy(class_dim=-1), scores, torch.tensor([[0, -100, 1]]), micro_batch=1) == 0.5
     with pytest.raises(ValueError, match=r"metrics\.accuracy=null"):
         measure(framework.metrics.Accuracy(), torch.zeros(4, 1), torch.zeros(4), micro_batch=4)
 

@@ -12,7 +12,7 @@ COMMON += ["training.device=cpu", "training.max_epochs=null", "training.max_upda
 COMMON += ["training.evaluation_interval=16", "training.checkpoint_interval=10", "training.batch_size=12"]
 COMMON += ["training.micro_batch_size=4", "distributed.heartbeat_timeout=3", "distributed.timeout=10"]
 _EMA = "callbacks.ema={_target_:framework.training.EMA,decay:0.9}"
-_DIGITS = ["config=digits", "dataset.shift=1", "optimizer=sgd"]
+_DIGITS = ["config=digits", "dataset.shift=1", "optimizer=sgd", "optimizer.lr=0.1"]
 EXPERIMENTS = {
     "dropout": [*_DIGITS, "model=mlp", "model.dropout=0.2", "training.num_workers=1", _EMA],
     "batch norm": [*_DIGITS, "model.channels=[4]", "model.batch_norm=true", "training.early_stop.patience=9", _EMA],

@@ -16,7 +16,6 @@ import torch
 from torch import Tensor
 
 from framework.errors import DataError
-from framework.utils.console import log
 
 _STORAGES = {
     **{"Double": "float64", "Float": "float32", "Half": "float16", "BFloat16": "bfloat16", "Bool": "bool"},
@@ -122,10 +121,14 @@ def tensor_reader(folder: Path) -> Any:
 
 
 def readable(entries: Mapping[str, Any]) -> dict[str, Any]:
-    """Without those that hold an object which was not read."""
+    """The same entries, unless one holds an object which was not read."""
     if unread := [name for name, value in entries.items() if _holds_unread(value)]:
-        log.warning(f"{', '.join(unread)} is left as it was built: its saved state is an object, and no tensor.")
-    return {name: value for name, value in entries.items() if name not in unread}
+        raise DataError(
+            f"The saved state of {', '.join(unread)} is an object, and only a run's own checkpoints are unpickled.\n"
+            "Evaluate it in its run, with train config=RUN run_type=test, or take other parts with "
+            "checkpoint.init_mapping."
+        )
+    return dict(entries)
 
 
 def _holds_unread(value: Any) -> bool:

@@ -21,7 +21,6 @@ from framework.training.attributes import Attributes
 from framework.training.callbacks.base import Callbacks
 from framework.training.early_stop import Best, EarlyStopping
 from framework.training.switches import Switches
-from framework.utils.console import log
 
 _EPOCH_HOOKS = ("on_epoch_start", "on_epoch_end")
 
@@ -118,7 +117,10 @@ class TrainingState:
             self._check_data(metadata["data_facts"])
         for key in ("classes", "words", "characters", "table_columns"):
             if metadata["data_facts"].get(key) != self.data_facts.get(key) and forced:
-                log.warning(f"The dataset's {key} have changed, and the weights still stand for the earlier ones.")
+                raise ConfigError(
+                    f"The dataset's {key} have changed, and the weights still stand for the earlier ones.\n"
+                    f"Fine-tune them in another env.save_dir, with checkpoint.init_from={checkpoint.parents[1]}."
+                )
         shapes = {name: shape_of(value) for name, value in metadata["weights"].items()}
         fit_buffers(self.train_module, shapes, lambda name: dtype_of(metadata["weights"][name]), any_shape=not forced)
         own = self.train_module.state_dict()

@@ -20,7 +20,7 @@ from tests.training.plain_loop import key, seed
 with projects.importable([runs.LAB]):
     from lab import kinds
 
-EPOCHS, DECAY = 3, 0.6
+EPOCHS, DECAY = 3, 0.45  # The decay reaches this after its warm-up, at update 7.
 AVERAGED = [f"callbacks.average={{_target_:framework.training.EMA,decay:{DECAY}}}"]
 STOP = "TERM:*:train:4"  # In the middle of the second epoch.
 
@@ -31,6 +31,10 @@ def optimizer(name, **arguments):
 
 def scheduler(name, **arguments):
     return {"_target_": f"torch.optim.lr_scheduler.{name}", **arguments}
+
+
+def stepped(name, **arguments):
+    return scheduler(name, **({} if "metric" in arguments else {"interval": "update"}) | arguments)
 
 
 @dataclass
@@ -71,7 +75,7 @@ CASES = {
     **{name: Case(model=name) for name in kinds.MODELS},
     **{name: Case(dataset=name) for name in kinds.DATASETS},
     **{name: Case(optimizer=optimizer(name)) for name in OPTIMIZERS},
-    **{name: Case(scheduler=scheduler(name, **arguments)) for name, arguments in SCHEDULERS.items()},
+    **{name: Case(scheduler=stepped(name, **arguments)) for name, arguments in SCHEDULERS.items()},
     "LBFGS": Case(optimizer=optimizer("LBFGS", max_iter=2, history_size=2)),
     "Muon": Case(model="no_biases", optimizer=optimizer("Muon")),
     "two_modes": Case(optimizer=optimizer("lab.kinds.TwoModes", lr=0.3)),
@@ -141,6 +145,7 @@ def train_plainly(name, folder, averaged):
     steady = [name for name, value in model.state_dict().items() if _has_average(value)]
     steady = [name for name in steady if "spectral" not in case.model or not name.endswith(("_u", "_v"))]
     average = {name: _wide(model.state_dict()[name]).clone() for name in steady}
+    update = 0
     for epoch in range(EPOCHS):
         for module, mode in modes.items():
             module.train(mode)
@@ -158,9 +163,11 @@ def train_plainly(name, folder, averaged):
                 closure()
             for each in optimizers:
                 each.step(*[closure] * (name == "LBFGS"))
+            update += 1
+            decay = min(DECAY, (1 + update) / (10 + update))
             for part, value in average.items():
-                average[part] = DECAY * value + (1 - DECAY) * _wide(model.state_dict()[part])
-            if schedule and not case.scheduler.keys() & {"interval", "metric"}:
+                average[part] = decay * value + (1 - decay) * _wide(model.state_dict()[part])
+            if schedule and case.scheduler.get("interval") == "update":
                 schedule.step()
         getattr(optimizers[0], "eval", int)()
         result = kinds.model("sparse" if name == "SparseAdam" else case.model) if averaged else model
@@ -169,7 +176,7 @@ def train_plainly(name, folder, averaged):
         with torch.no_grad():
             scores = result.eval()(held_x)
         losses.append(nn.functional.cross_entropy(scores, held_y).item())
-        if schedule and case.scheduler.keys() & {"interval", "metric"}:
+        if schedule and case.scheduler.get("interval") != "update":
             schedule.step(*[(scores.argmax(1) == held_y).double().mean()] * ("metric" in case.scheduler))
     return result, losses
 

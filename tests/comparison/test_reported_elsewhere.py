@@ -42,7 +42,8 @@ def interrupted(*words, kind="linear"):
         own("optimizer", "CountsInState"),
         own("optimizer", "Wrapping", "lr:0.05") + " scheduler=warmup_cosine",
         "scheduler={_target_:transformers.get_linear_schedule_with_warmup,num_warmup_steps:2,num_training_steps:9}",
-        *(own("model", name) for name in ("Forces", "Queue", "LateBuffer", "compiled_inside")),
+        *(own("model", name) for name in ("Forces", "Queue", "LateBuffer", "Counting", "compiled_inside")),
+        own("optimizer", "CountsItself"),
         own("model", "Queue") + f" {AVERAGED[0]}",
         own("dataset.train", "Named") + " training.num_workers=1",
         own("model", "Unpacking") + " " + own("dataset.collate_fn", "pack", "_partial_:true"),
@@ -69,6 +70,7 @@ def test_a_scheduler_of_timm_is_told_the_epoch():
     ("words", "remedy"),
     [
         (own("callbacks.it", "Unfreezes", "adds:true"), r"requires_grad_\(True\) is enough"),
+        (own("model", "InAList"), "blocks keeps layers in a plain list"),
         (own("model", "LateLayer"), "made late.weight, late.bias in the first update"),
         ("scheduler={_target_:timm.scheduler.PlateauLRScheduler}", "Use scheduler=plateau"),
     ],
@@ -83,18 +85,9 @@ def test_a_group_that_was_added_midway_is_not_lost_in_silence():
         interrupted(own("callbacks.it", "AddsGroup", "late:true"))
 
 
-@pytest.mark.parametrize(
-    ("words", "warning"),
-    [
-        (own("model", "InAList"), "blocks keeps layers in a plain list"),
-        (own("dataset.train", "Mutating"), "two readings"),
-        (own("model", "Counting"), "changed passes, warmth, which is not saved"),
-        (own("optimizer", "CountsItself"), "changed optimizer.steps, which is not saved"),
-    ],
-)
-def test_warnings(words, warning, capsys):
-    train(words)
-    assert warning in capsys.readouterr().err
+def test_a_dataset_that_changes_as_it_is_read_is_named(capsys):
+    train(own("dataset.train", "Mutating"))
+    assert "two readings" in capsys.readouterr().err
 
 
 def test_a_model_that_gives_its_loss_only_in_training_is_scored_by_its_metrics():
@@ -134,7 +127,7 @@ def test_on_two_ranks(tmp_path):
     assert "use_reentrant=False" in outcomes["reentrant"][0]["error"]
     assert "would drop the gradient hooks of first.weight" in outcomes["hooked_fsdp"][0]["error"]
     assert "has gradient hooks, so its result depends" in Path("hooked/logs/rank0.log").read_text()
-    assert "The workers hold different values of codes" in Path("codebook/logs/rank0.log").read_text()
+    assert "the workers hold different values of codes" in outcomes["codebook"][0]["error"]
 
 
 def test_a_causal_classifier_with_another_pad_token_and_numbered_classes_in_another_order():
@@ -204,10 +197,13 @@ def test_what_may_leak_or_change_its_meaning_is_pointed_out(capsys):
     rows(["cat", "dog"])
     assert "Warning" not in output()
     assert "another dataset.test_fraction. A split" in output("run_type=test", "dataset.test_fraction=0.5")
-    reordered = output("env.save_dir=second", "checkpoint.init_from=run", "dataset.classes=[dog,cat]")
-    assert "Order yours in dataset.classes: cat, dog." in reordered
+    with pytest.raises(framework.ConfigError, match=r"Order yours in dataset\.classes: cat, dog\."):
+        output("env.save_dir=second", "checkpoint.init_from=run", "dataset.classes=[dog,cat]")
     Path("lone").mkdir()
     Path("lone/w.safetensors").write_bytes(Path("run/model/model.safetensors").read_bytes())
-    assert "may stand for other words" in output("env.save_dir=third", "checkpoint.init_from=lone/w.safetensors")
+    with pytest.raises(framework.ConfigError, match="may stand for other words"):
+        output("env.save_dir=third", "checkpoint.init_from=lone/w.safetensors")
     rows(["dog", "fox"])
-    assert "classes have changed" in output("checkpoint.resume=force", "training.max_updates=2")
+    with pytest.raises(framework.ConfigError, match=r"(?s)classes have changed.*checkpoint\.init_from=.*run"):
+        output("checkpoint.resume=force", "training.max_updates=2")
+    output("env.save_dir=fourth", "checkpoint.init_from=run")

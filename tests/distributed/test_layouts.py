@@ -60,6 +60,7 @@ def lab(tmp_path_factory):
         "gathered": [*HEADS, "model.flaw='head count'", GATHERED],
         "bf16": [*HEADS, "training.precision=bf16"],
         **{flaw: [*HEADS, f"model.flaw='{flaw}'"] for flaw in ("head count", "fused", "fixed shape", "random")},
+        "new plan": [*HEADS, "model.flaw='head count'", "run_type=val", f"checkpoint.init_from={folder}/gathered"],
         "killed": [*OWN, PLAN, "fault=raise:3:train:2"],
     }
     outcomes = run_jobs(folder, 4, jobs)
@@ -101,6 +102,7 @@ def test_exported_weights_load_into_split_layers(lab):
         ("no plan", "the model has no plan of its own"),
         ("wrong plan", "different gradients for gain"),
         ("head count", "out gets other values than on one process"),
+        ("new plan", "out gets other values than on one process"),
         ("fused", "out gets other values than on one process"),
         ("fixed shape", "the model runs whole, but split it raises"),
     ],

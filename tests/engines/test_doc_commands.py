@@ -28,7 +28,7 @@ def test_a_documented_launch(isolated, start, tmp_path, line):
         docs.write_if_file(text)
     programs = XLA_PYTHON.parent if "backend=xla" in line else BIN
     command = start(*isolated, *docs.shortened(line), env={"PATH": f"{programs}:{os.environ['PATH']}"})
-    assert "Warning" not in command.expect(0).replace("Warning: Replacing a component whole drops model.dropout", "")
+    assert "Warning" not in command.expect(0)
     command.assert_leaves_nothing()
     (status,) = tmp_path.rglob("status.json")
     assert runs.status(status.parent)["state"] == "finished"

@@ -13,7 +13,7 @@ from PIL import Image
 
 import framework
 from framework.checkpoint.export import save_tensors
-from framework.checkpoint.extra_state import extras_of, pack, read_extras
+from framework.checkpoint.extra_state import extras_of, pack, read_extras, unsavable_type
 from framework.cli import lockstep
 from tests.support import runs
 from tests.support.multimodal import TINY, shop, write_csv, write_shop, write_vqa
@@ -209,7 +209,7 @@ def test_digits_reads_a_picture(infer):
     assert framework.load_model(run).predict(image="digit.png")["scores"] == pytest.approx(expected, abs=1e-3)
 
 
-def test_state_that_is_no_tensor_comes_back_without_pickle(caplog):
+def test_state_that_is_no_tensor_comes_back_without_pickle():
     state = {
         "plain": {
             1: (2.5, None),
@@ -219,12 +219,12 @@ def test_state_that_is_no_tensor_comes_back_without_pickle(caplog):
             "inf": float("inf"),
         }
     }
-    tensors, metadata = pack(state | {"odd": object()})
+    tensors, metadata = pack(state)
     save_tensors(tensors, extras_of(Path("model.safetensors")), metadata)
     again = read_extras(Path("model.safetensors"))
     assert again["plain"].pop("tensor")[0].tolist() == state["plain"].pop("tensor")[0].tolist()
     assert again == state
-    assert "model/ lacks odd" in caplog.text
+    assert (unsavable_type(state), unsavable_type({"odd": [object()]})) == (None, "object")
 
 
 def test_prediction_minds_no_labels_and_augments_nothing(trained, photos):

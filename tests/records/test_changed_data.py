@@ -20,12 +20,14 @@ def train(*words, updates=2):
     return framework.train(None, [*SHOP, f"training.max_updates={updates}", *words])
 
 
-def test_a_resume_on_changed_data_is_refused_and_a_finished_run_says_so(capsys):
+def test_a_resume_on_changed_data_is_refused_and_so_is_a_finished_runs_result(capsys):
     rows = write_shop("shop", 40)
     first = train()
     write_csv("shop/items.csv", rows[::-1])
-    assert train() == first
-    assert "The data has changed since this run finished: shop/items.csv has changed" in capsys.readouterr().err
+    with pytest.raises(ConfigError, match=r"since this run finished: shop/items\.csv has changed"):
+        train()
+    assert train("checkpoint.resume=force") == first
+    assert "The results below are of the old data" in capsys.readouterr().err
     assert train("run_type=test").save_dir.parent == Path("run/eval").resolve()
     with pytest.raises(ConfigError, match=r"(?s)shop/items\.csv has changed.*checkpoint\.resume=force"):
         train(updates=3)

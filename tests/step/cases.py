@@ -19,7 +19,7 @@ OWN_LOSS = [
 ]
 HEAD = [
     "optimizers.head={_target_:torch.optim.Adam,modules:head,lr:0.05,clip_norm:0.1}",
-    "optimizers.head.scheduler={_target_:torch.optim.lr_scheduler.StepLR,step_size:5,gamma:0.5}",
+    "optimizers.head.scheduler={_target_:torch.optim.lr_scheduler.StepLR,step_size:5,gamma:0.5,interval:update}",
 ]
 ALTERNATING = [*HEAD, "update_rule._target_=lab.rules.Alternating", WITNESS]
 CALIBRATED = ["update_rule._target_=lab.rules.Calibrated"]

@@ -28,7 +28,7 @@ SKLEARN = [
 ]
 STATEFUL = [
     "optimizer={_target_:torch.optim.AdamW,lr:0.02}",
-    "scheduler={_target_:torch.optim.lr_scheduler.MultiStepLR,milestones:[11,20],gamma:0.5}",
+    "scheduler={_target_:torch.optim.lr_scheduler.MultiStepLR,milestones:[11,20],gamma:0.5,interval:update}",
     "callbacks.ema={_target_:framework.training.EMA,decay:0.9}",
     "training.clip_norm=0.5",
     "training.max_updates=30",

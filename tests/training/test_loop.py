@@ -46,7 +46,7 @@ def parameters(run):
         ["scheduler=plateau", "scheduler.patience=0", "training.evaluation_interval=2", "optimizer.lr=1"],
         ["scheduler={_target_:torch.optim.lr_scheduler.OneCycleLR,max_lr:0.1}", "optimizer=adamw", EMA],
         [
-            "scheduler={_target_:torch.optim.lr_scheduler.SequentialLR,milestones:[5],schedulers:["
+            "scheduler={_target_:torch.optim.lr_scheduler.SequentialLR,interval:update,milestones:[5],schedulers:["
             "{_target_:torch.optim.lr_scheduler.LinearLR},{_target_:torch.optim.lr_scheduler.CosineAnnealingLR}]}",
             "parameter_groups={no_decay:true,lr:{head:0.01}}",
         ],
@@ -159,13 +159,15 @@ def test_a_time_limit_saves_and_exits_like_a_signal(run):
 
 def test_ema_exports_the_average_of_the_weights(run, tmp_path):
     runs.train(run, EMA, "training.max_updates=2")
+    runs.train(tmp_path / "steady", EMA, "callbacks.ema.warmup=false", "training.max_updates=2")
     steps = {
         "start": ["optimizer.lr=0", "training.max_updates=1"],
         "one": ["training.max_updates=1"],
         "two": ["training.max_updates=2"],
     }
     start, one, two = (parameters(runs.train(tmp_path / name, *words).save_dir) for name, words in steps.items())
-    torch.testing.assert_close(parameters(run), start / 4 + one / 4 + two / 2)
+    torch.testing.assert_close(parameters(tmp_path / "steady"), start / 4 + one / 4 + two / 2)
+    torch.testing.assert_close(parameters(run), (start * 2 / 11 + one * 9 / 11) * 3 / 12 + two * 9 / 12)
     assert framework.train(run, ["run_type=test"])["test"] == runs.result(run)["test"]
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 WORKLOADS = Path(__file__).parent / "workloads"
 DIGITS = ["config=digits", "training.micro_batch_size=null", "training.max_epochs=null"]
 CASES = {
-    "MLP on digits": ([*DIGITS, "model=mlp"], 3000),
+    "MLP on digits": ([*DIGITS, "model=mlp", "model.dropout=0"], 3000),
     "Convnet with BatchNorm on digits": ([*DIGITS, "model.batch_norm=true"], 1000),
     "Wide MLP": ([f"config={WORKLOADS / 'configs' / 'wide.yaml'}", "model.width=1024", "callbacks=null"], 30),
 }
