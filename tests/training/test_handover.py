@@ -71,6 +71,41 @@ class Filtering(Net):
         return state
 
 
+class RunningMean:
+    def __init__(self):
+        self.value = torch.zeros(8)
+
+
+class Centring(Net):
+    def __init__(self):
+        super().__init__()
+        self.mean = RunningMean()
+
+    def forward(self, x):
+        if self.training:
+            self.mean.value = self.mean.value.lerp(x.mean(0), 0.5)
+        return self.head(x - self.mean.value)
+
+
+class Activated(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 4))
+
+
+class Swaps:
+    def on_epoch_start(self, run):
+        run.model[1] = nn.ReLU()
+
+
+class Projecting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.heads = [nn.Linear(4, 4)]
+
+    def forward(self, output, batch):
+        return self.heads[0](output["scores"]).square().sum()
+
+
 class Anneals:
     def on_epoch_end(self, run):
         run.model.temperature /= 2
@@ -88,6 +123,8 @@ class Prunes:
         (own(Net, kind="tensor"), None, "changed .*centre.*, which the state dict leaves out"),
         (own(Net, kind="buffer"), None, "changed .*shift.*, which the state dict leaves out"),
         (own(Net), own(Anneals), "changed temperature"),
+        (own(Centring), None, "changed mean, which the state dict leaves out"),
+        (own(Activated), own(Swaps), "replaced 1 by a ReLU"),
         (own(Net), own(Prunes), "added or removed head.weight, head.weight_mask"),
         (own(Forgetful, kind="tensor"), None, "changed .*centre"),
         (own(Pickling), None, r"get_extra_state\(\) gives a Generator"),
@@ -98,6 +135,11 @@ def test_what_the_saved_model_would_lack_is_refused_before_anything_is_saved(mod
     with pytest.raises(framework.ConfigError, match=cause):
         train(own(Points), model, {"callbacks.it": callback})
     assert not list(Path("run").glob("checkpoints/*"))
+
+
+def test_a_loss_with_layers_in_a_plain_list_is_refused():
+    with pytest.raises(framework.ConfigError, match=r"losses\.own: heads keeps layers in a plain list"):
+        train(own(Points), own(Net), {"losses.own": own(Projecting)})
 
 
 @pytest.mark.parametrize(

@@ -57,6 +57,16 @@ def test_a_scheduler_of_torch_has_to_say_what_it_counts():
     assert rates() == pytest.approx([0.1] * 16 + [0.01] * 8)
 
 
+def test_the_scheduler_of_weight_averaging_has_to_say_it_too():
+    with pytest.raises(framework.ConfigError, match=r"scheduler\.interval=epoch"):
+        train(own(Points), LINEAR, {"scheduler": {"_target_": "torch.optim.swa_utils.SWALR", "swa_lr": 0.01}})
+
+
+def test_a_warm_up_by_epochs_is_a_share_of_the_epochs():
+    train(own(Points), LINEAR, {"training.max_epochs": 2, "scheduler.interval": "epoch"}, scheduler="warmup_linear")
+    assert (saved()["scheduler"]["warmup_updates"], rates()[0]) == (1, 1e-3)
+
+
 @pytest.mark.parametrize("scheduler", ["warmup_cosine", "warmup_linear"])
 def test_the_warm_up_is_a_tenth_of_a_short_run_and_stays_so(scheduler):
     train(own(Points), LINEAR, {"training.max_epochs": 4}, scheduler=scheduler)
