@@ -1,4 +1,4 @@
-"""What a model keeps outside its state dict: numbers, plain tensors, and buffers that are not persistent."""
+"""What a model keeps outside its state dict: numbers, plain tensors, unsaved buffers, and objects of those."""
 
 import copy
 from collections import deque
@@ -17,6 +17,7 @@ _LONGEST = 1000  # Items of a list or dict.
 _OF_TORCH = set(vars(nn.Module()))
 _SEQUENCES = (list, tuple, deque)
 _ABSENT = object()
+_LIBRARIES = ("builtins", "torch", "transformers", "peft", "timm", "framework")  # Their objects hold settings.
 
 Changes = dict[str, list[str]]  # By a module's name, the names of its attributes.
 
@@ -124,7 +125,17 @@ def _is_plain(value: Any, depth: int = 3) -> bool:
     if isinstance(value, dict) or type(value) in _SEQUENCES:
         items = value.values() if isinstance(value, dict) else value
         return depth > 0 and len(value) <= _LONGEST and all(_is_plain(item, depth - 1) for item in items)
+    if _is_helper(value):
+        return _is_plain(vars(value), depth)
     return value is None or isinstance(value, int | float | str | np.generic)
+
+
+def _is_helper(value: Any) -> bool:
+    """An object of the user's own class, such as one that keeps a running mean."""
+    kind: Any = type(value)
+    if kind.__new__ is not object.__new__ or hasattr(kind, "__del__") or isinstance(value, nn.Module):
+        return False  # It may hold more than its attributes, such as a handle.
+    return hasattr(value, "__dict__") and kind.__module__.partition(".")[0] not in _LIBRARIES
 
 
 def _is_view_of_weights(value: Any, model: nn.Module) -> bool:
@@ -140,6 +151,10 @@ def _mapped(value: Any, function: Any) -> Any:
         other = copy.copy(value)
         other.update({key: function(item) for key, item in value.items()})
         return other
+    if _is_helper(value):
+        twin = object.__new__(type(value))
+        vars(twin).update(_mapped(vars(value), function))
+        return twin
     if isinstance(value, deque):
         return deque(map(function, value), value.maxlen)
     return type(value)(map(function, value)) if type(value) in _SEQUENCES else copy.copy(value)
@@ -168,6 +183,8 @@ def _is_same(kept: Any, now: Any) -> bool:
         return _is_alike(kept, now) and torch.equal(kept, now)
     if type(kept) is not type(now):
         return False
+    if _is_helper(kept):
+        return _is_same(vars(kept), vars(now))
     if isinstance(kept, dict):
         return kept.keys() == now.keys() and all(_is_same(item, now[key]) for key, item in kept.items())
     if type(kept) in _SEQUENCES:

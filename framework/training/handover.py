@@ -28,11 +28,13 @@ class HandoverCheck:
         self._root, self._model = train_module, train_module.model
         self._attributes, self._world = attributes, backend.world
         self._tensors, self._empty = _tensor_names(self._model), _empty_names(self._model)
+        self._kinds = {name: type(module) for name, module in self._model.named_modules()}
 
     def __call__(self, micro_batch: MicroBatch | None) -> None:
         """Every rank calls this: before the first update, and then with a micro-batch of the latest one."""
         self._refuse_unsavable_extra_state()
         self._refuse_other_tensors()
+        self._refuse_other_layers()
         self._refuse_left_out_parameters()
         if micro_batch is None:
             return
@@ -66,6 +68,15 @@ class HandoverCheck:
                 f"training has added or removed {abridge(odd, 4)}, so the saved weights would not fit the model that "
                 "the constructor builds. Make that change in the constructor.",
             )
+
+    def _refuse_other_layers(self) -> None:
+        for name, module in self._model.named_modules():
+            if not isinstance(module, self._kinds.get(name, nn.Module)):
+                raise SettingError(
+                    "model",
+                    f"training has replaced {name} by a {type(module).__name__}, and model/ would have the "
+                    f"constructor's {self._kinds[name].__name__}. Make that change in the constructor.",
+                )
 
     def _refuse_left_out_parameters(self) -> None:
         """A state dict may rename, split or join its entries, so those with no namesake are compared by their size."""
