@@ -3,7 +3,8 @@
     pip install -r tools/benchmarks/requirements.txt
     python tools/benchmarks/speed.py [WORKLOAD ...]
 
-Each run is a process of its own with one thread. The contenders take turns, and each round starts with another.
+Each run is a process of its own with one thread, and Lockstep sets no key for speed.
+The contenders take turns, and each round starts with another.
 """
 
 import argparse
@@ -44,14 +45,12 @@ def contenders(name: str, updates: int, compiling: bool) -> dict[str, list[str]]
         peers["lightning, tuned"] = [sys.executable, *peer, "lightning-tuned"]
     if workload.device == "cpu":
         return {"lockstep": train, **peers}
-    train.append("training.precision=bf16")
-    graphed = [*train, "training.cuda_graph=auto"]
-    uncompiled = {"lockstep, graph": graphed, "lockstep, eager": train} | peers
+    uncompiled = {"lockstep": train, "lockstep, eager": [*train, "training.cuda_graph=false"]} | peers
     if not compiling:
         return uncompiled
     modes = ("default", "reduce-overhead") if HAS_LIGHTNING else ()
     compiled = {f"lightning, {mode}": [*peers["lightning, tuned"], mode] for mode in modes}
-    return {"lockstep, graph+compile": [*graphed, "training.compile=true"]} | uncompiled | compiled
+    return uncompiled | {"lockstep, compiled": [*train, "training.compile=true"]} | compiled
 
 
 def measure(command: list[str], warm_up: int, updates: int, for_memory: bool = False) -> Figures:
@@ -70,7 +69,7 @@ def measure(command: list[str], warm_up: int, updates: int, for_memory: bool = F
     return figures | {"start_up": figures["first_update_at"] - began}
 
 
-def compare(name: str, rounds: int, scale: float, long: bool, compiling: bool) -> bool:
+def compare(name: str, rounds: int, scale: float, long: bool, compiling: bool, clock: str) -> bool:
     """Print the workload's table. Return whether all reached a like loss."""
     workload = WORKLOADS[name]
     updates = workload.warm_up + max(1, round(workload.timed * scale))
@@ -87,8 +86,8 @@ def compare(name: str, rounds: int, scale: float, long: bool, compiling: bool) -
     ours = medians[names[0]]
     print(f"\n{name:24} ms an update (range)     ratio (range)   start-up s    loss")
     for contender, median in medians.items():
-        times = [run["ms"] for run in runs[contender]]
-        ratios = [theirs / own["ms"] for theirs, own in zip(times, runs[names[0]], strict=True)]
+        times = [run[clock] for run in runs[contender]]
+        ratios = [theirs / own[clock] for theirs, own in zip(times, runs[names[0]], strict=True)]
         print(f"{contender:24} {spread(times):24} {spread(ratios):19}{median['start_up']:7.1f} {median['loss']:12.3f}")
     print_memory(name, names[0], updates, long)
     gap = max(abs(median["loss"] - ours["loss"]) for median in medians.values())
@@ -118,6 +117,7 @@ def main() -> int:
     parser.add_argument("--scale", type=float, default=1.0, help="of the number of timed updates")
     parser.add_argument("--long", action="store_true", help="also run Lockstep ten times as long, for its memory")
     parser.add_argument("--no-compile", action="store_true", help="on a GPU, leave out what takes minutes to compile")
+    parser.add_argument("--cpu-time", action="store_true", help="count rank 0's CPU time, on a machine with other work")
     options = parser.parse_args()
     if unknown := set(options.workloads) - WORKLOADS.keys():
         parser.error(f"there is no workload {unknown.pop()}")
@@ -127,7 +127,13 @@ def main() -> int:
     print(f"train --help: {time.perf_counter() - began:.2f} s")
     if not HAS_LIGHTNING:
         print("Lightning is not installed, and is left out.")
-    settings = options.rounds, options.scale, options.long, not options.no_compile
+    settings = (
+        options.rounds,
+        options.scale,
+        options.long,
+        not options.no_compile,
+        "cpu_ms" if options.cpu_time else "ms",
+    )
     verdicts = [compare(name, *settings) for name in options.workloads or here]
     return int(not all(verdicts))
 

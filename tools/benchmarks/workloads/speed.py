@@ -132,16 +132,18 @@ class Clock:
         if self._updates in (1, self._warm_up, self.last):
             if self._workload.device == "cuda":
                 torch.cuda.synchronize()
-            self._times[self._updates] = time.time()
+            self._times[self._updates] = np.array([time.time(), time.process_time()])
 
     def finish(self, model: nn.Module, rank: int) -> None:
         peak = torch.cuda.max_memory_allocated() if self._workload.device == "cuda" else _peak_resident()
         inputs, targets = self._workload.tensors("held out")
         with torch.no_grad():
             scores = model.to(self._workload.device).eval()(inputs.to(self._workload.device))
+        ms, cpu_ms = (self._times[self.last] - self._times[self._warm_up]) / (self.last - self._warm_up) * 1e3
         figures = {
-            "ms": (self._times[self.last] - self._times[self._warm_up]) / (self.last - self._warm_up) * 1e3,
-            "first_update_at": self._times[1],
+            "ms": ms,
+            "cpu_ms": cpu_ms,
+            "first_update_at": self._times[1][0],
             "megabytes": (peak - self._floor) / 2**20,
             "loss": float(nn.functional.cross_entropy(scores.float().cpu(), targets)),
         }
