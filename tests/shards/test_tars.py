@@ -107,3 +107,15 @@ def test_shards_of_another_format_in_a_folder_are_not_dropped(other):
     Path("data", other).touch()
     with pytest.raises(framework.ConfigError, match=f"has {other} beside shards such as a.parquet"):
         texts(train="data")
+
+
+def test_a_path_that_two_folders_of_shards_both_have_is_refused():
+    for number, folder in enumerate(("a", "b")):
+        Path(folder).mkdir()
+        Path(folder, "0.png").write_bytes(picture(number))
+        write_json_lines(f"{folder}/own.jsonl", [{"image": "0.png", "label": folder}])
+        write_json_lines(f"{folder}/shared.jsonl", [{"image": "../a/0.png", "label": folder}])
+    read("*/shared.jsonl")
+    read("*/own.jsonl", images="a")
+    with pytest.raises(framework.ConfigError, match=r"dataset\.images: .*b/own\.jsonl names 0\.png"):
+        read("*/own.jsonl")

@@ -4,6 +4,7 @@ import json
 import os
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -59,6 +60,9 @@ class Shards(NamedColumns):
             found = list_shards(self._places(split), f"dataset.{split}")
             write_text(self._listing(split), json.dumps([[n, shown(shard.url), *shard[1:]] for n, shard in found]))
         super().prepare_data()
+        for split in self._tables:
+            self._refuse_unclear_paths(split, "image", "images")
+            self._refuse_unclear_paths(split, "audio", "audio")
         if self.run_type == "train":
             self._refuse_small_cache()
 
@@ -143,6 +147,23 @@ class Shards(NamedColumns):
     @cached_property
     def _shard_cache(self) -> ShardCache:
         return ShardCache(Path(self.data_dir) / "shards", int(self.shard_cache_gb * 1e9))
+
+    def _refuse_unclear_paths(self, split: str, role: str, key: str) -> None:
+        """Paths start from the first shard's folder. A shard in another folder may mean the files beside itself."""
+        table, first = self._tables[split], self._sources[split].folders[role]
+        if getattr(self, key) or role not in self._inputs or not table.has(role):
+            return
+        starts = np.cumsum([0, *(rows for rows, _, _ in table.layout.shards)]).tolist()
+        for shard, (start, end) in zip(self._shards(split), pairwise(starts), strict=True):
+            if start == end or not (name := table.cell(role, start)):
+                continue
+            own = copies.local_path(self.data_dir, shard.url).parent / name
+            if os.path.realpath(own) != os.path.realpath(first / name) and (is_url(shard.url) or own.exists()):
+                raise SettingError(
+                    f"dataset.{key}",
+                    f"is not set, and {shown(shard.url)} names {name}, which may lie beside it or beside the first "
+                    "shard.\nSet it to the one folder that all paths start from.",
+                )
 
     def _refuse_small_cache(self) -> None:
         """A shard that can only be fetched whole would be fetched again for every sample."""
