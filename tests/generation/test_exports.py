@@ -153,7 +153,8 @@ def train_classifier(rows, *words):
     transformers.BertModel(config).save_pretrained("base")
     write_json_lines("rows.jsonl", rows)
     data = ["dataset=annotations", "dataset.train=rows.jsonl", "dataset.val=rows.jsonl", "loggers=null"]
-    writers.train("run", *data, "model=transformers", f"model.name={Path('base').absolute()}", *words)
+    model = ["model=transformers", f"model.name={Path('base').absolute()}"] * ("model=text_only" not in words)
+    writers.train("run", *data, *model, *words)
     return framework.load_model("run")
 
 
@@ -169,6 +170,20 @@ def test_several_labels_get_a_probability_each_by_name_in_both_formats(capsys):
     assert by_label(piped("text-classification", exported())(text, top_k=None, truncation=True)) == expected
     assert by_label(ast.literal_eval(printed(capsys, exported("peft"), text))) == expected
     assert list(json.loads(Path("peft/base_config/config.json").read_text())["label2id"]) == model.info["classes"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("words", [[], ["model=text_only", "model/text_encoder=bag_of_words"]], ids=["bert", "words"])
+def test_a_pair_of_texts_is_exported_as_a_pair(words, capsys):
+    pairs = [("red", "big"), ("blue big", "small"), ("red", "small red")]
+    rows = [{"text": text, "text_pair": other, "label": other} for text, other in pairs]
+    model = train_classifier(rows, *words)
+    expected = model.predict(text="blue big", text_pair="small")
+    answer = json.loads(printed(capsys, exported("onnx"), *pairs[1]))
+    assert answer["scores"] == pytest.approx(expected["scores"], abs=1e-5)
+    if not words:
+        best, *_ = ast.literal_eval(printed(capsys, exported(), *pairs[1]))
+        assert best == {"label": expected["label"], "score": pytest.approx(expected["confidence"], abs=1e-5)}
 
 
 def test_a_regression_on_a_vocabulary_of_words_gives_its_number():
