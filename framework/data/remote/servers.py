@@ -12,7 +12,8 @@ from framework.errors import ConfigError, DataError, full_disk
 from framework.utils.imports import optional, require
 from framework.utils.secrets import redact
 
-S, T = TypeVar("S"), TypeVar("T")
+S = TypeVar("S")
+T = TypeVar("T")
 
 PAUSES = (0.5, 2.0, 6.0)  # Seconds before each further try.
 TIMEOUT = 30  # Seconds without a byte.

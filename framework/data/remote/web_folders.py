@@ -9,12 +9,11 @@ from html.parser import HTMLParser
 from typing import Any
 from urllib.parse import unquote, urldefrag, urljoin
 
-from fsspec.utils import glob_translate
-
 from framework.data.remote.servers import NotFound, Remote, asking, at_once
 from framework.data.remote.urls import shown, with_access_of
 from framework.errors import DataError
 from framework.utils.files import is_visible
+from framework.utils.imports import optional
 
 _DEEPEST = 20  # A link to a folder's own parent would make the listing endless.
 
@@ -34,6 +33,7 @@ def web_files(url: str) -> list[Remote]:
 
 def _below(url: str, top: str, pattern: str | None) -> list[Remote]:
     """The files under the folder `top`. `url` has the login and the query that every request needs."""
+    glob_translate = optional("fsspec").utils.glob_translate
     # A pattern that matches a folder takes all that is in it.
     is_wanted = re.compile(f"{glob_translate(pattern)}|{glob_translate(pattern + '/**')}" if pattern else "").match
     levels = pattern.count("/") - top.count("/") + 1 if pattern and "**" not in pattern else _DEEPEST + 1

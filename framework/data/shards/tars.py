@@ -60,7 +60,8 @@ class _Reader:
                 start = self._after_zeros(tar.offset)
 
     def _read_archive(self, tar: tarfile.TarFile) -> None:
-        members, cut = [], None
+        members: list[tarfile.TarInfo] = []
+        cut = None
         try:
             members.extend(tar)
         except tarfile.TarError as error:  # Those before it are still read, to name the last sample.
