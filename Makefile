@@ -57,6 +57,7 @@ test-gpu:
 # What a machine with torch may still lack, for its version of Python. antlr4 is published without a wheel.
 GPU_PYTHON ?= 3.12
 GPU_WHEELS = hydra-core omegaconf pydantic pydantic-core annotated-types typing-inspection typing-extensions pooch platformdirs submitit
+GPU_WHEELS += trl liger-kernel datasets dill multiprocess # The peers of the races.
 gpu-wheels: $(READY)
 	rm -rf .whl && mkdir .whl
 	$(BIN)/python -m pip freeze --exclude-editable > .whl/versions.txt

@@ -39,16 +39,17 @@ training:
   max_minutes: null           # Save and exit with code 142 after this long; the same command goes on.
   sampling: shuffle           # shuffle, sequential, weighted (by dataset.weights) or balanced (by class).
   drop_last: false            # Leave out an epoch's last batch in training, if it is short.
-  sort_by_length: false       # Sort an update's samples before they are cut into micro-batches, to pad less.
+  sort_by_length: auto        # Sort an update's samples before they are cut into micro-batches, to pad less.
+  fixed_shapes: auto          # Pad texts to a few lengths, so that CUDA graphs can replay them. auto: on a GPU.
   precompute_frozen: false    # Run a frozen encoder once a sample, and not once an epoch.
   num_workers: auto           # Loader processes a rank. auto: on a GPU that lacks the data, the spare cores.
   worker_start_method: null   # fork or spawn. null: fork on Linux, spawn elsewhere.
   device: auto                # auto, cpu, cuda, or mps for Apple's GPU, which auto leaves alone
-  precision: fp32             # fp32, bf16, or fp16 with a loss scaler
-  tf32: auto                  # TensorFloat-32 on a GPU. auto leaves it as torch has it: in convolutions alone.
-  deterministic: false        # Use deterministic kernels only: on a GPU, needed for equal bits.
-  compile: false              # true or max-autotune: torch.compile the model and its losses, for training.
-  cuda_graph: false           # auto replays updates of a model that says graph_safe; true, of any. Never run on a GPU.
+  precision: auto             # fp32, bf16, or fp16 with a loss scaler. auto: bf16 on a GPU that has it, else fp32.
+  tf32: auto                  # TensorFloat-32: true, false, or in convolutions alone. auto: on a GPU that has it.
+  deterministic: auto         # auto takes deterministic kernels wherever they exist; true refuses all others.
+  compile: auto               # true, layers or max-autotune. auto: a shipped model on a GPU, if the run is long enough.
+  cuda_graph: auto            # auto replays the updates of a model that says graph_safe; true, those of any.
   channels_last: auto         # For convolutions. auto: if the model says channels_last, as most shipped ones do.
   clip_norm: null             # Clip the norm of each optimizer's gradients to this.
   sync_batchnorm: false       # BatchNorm over the whole batch. Needs one micro-batch a rank.
@@ -69,7 +70,7 @@ checkpoint:
   init_mapping: {}     # Take only these submodules, as {name there: name here}. Empty takes all.
   max_to_keep: 2       # The newest checkpoints, besides the best. null keeps all.
   background: auto     # Write from a copy while training goes on. auto: on a GPU, or for a state up to 64 MB.
-  rescue: auto         # When a rank is lost, a survivor saves its last update. auto: on CPUs. Never run on a GPU.
+  rescue: auto         # When a rank is lost, a survivor saves its last update. auto: everywhere but over NCCL.
   rescue_seconds: 120  # The most that a failed job may take for that.
 
 generation:                    # For a model that writes. A null penalty is the pretrained checkpoint's own, if any.

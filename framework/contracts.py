@@ -146,6 +146,16 @@ def methods_of(contract: type) -> tuple[str, ...]:
     return tuple(name for name, value in vars(contract).items() if callable(value) and not name.startswith("_"))
 
 
+def declares(module: Any, name: str) -> bool:
+    """A subclass with a `forward` of its own does not inherit what was said of another."""
+    for holder in (module, *type(module).__mro__):
+        if name in vars(holder):
+            return bool(getattr(module, name))
+        if holder is not module and "forward" in vars(holder):
+            break
+    return False
+
+
 def implements(owner: Any, name: str) -> bool:
     """A method that is only inherited from a contract, or from `nn.Module`, does not count."""
     method = getattr(owner, name, None)

@@ -19,7 +19,7 @@ def test_skipped_tests_do_not_pass_for_a_gpus(start):
 
 
 def test_a_step_that_runs_out_of_time_is_ended_and_reported(start):
-    command = start(*REPORT, "--cpu", "--seconds=6", env=NO_GPU)
+    command = start(*REPORT, "--cpu", "--seconds=2", env=NO_GPU)
     command.expect(1)
     command.assert_leaves_nothing()
     assert "| mlp | out of time |" in Path("report.md").read_text()

@@ -1,4 +1,4 @@
-"""Run the GPU tests and benchmarks within a time limit, and write one report. This is `make test-gpu`.
+"""Run the GPU tests, benchmarks and races, each within a time limit, and write one report. This is `make test-gpu`.
 
 It needs no network and no installed Lockstep: it runs the clone with this Python's torch. The small libraries that
 this Python lacks come from the wheels in `.whl/`, which `make gpu-wheels` fetches on another machine.
@@ -21,7 +21,7 @@ ROOT = Path(__file__).resolve().parents[1]
 # Collecting all of tests/ would import libraries that no GPU test needs.
 TEST_FILES = sorted(path for path in (ROOT / "tests").rglob("test_*.py") if "mark.gpu" in path.read_text())
 WORKLOADS = ("gpu-convnet", "gpu-resnet18", "gpu-bert")
-TESTS_SHARE = 0.5  # Of the time, at most, so that a test that hangs leaves the benchmarks some.
+RACES = ("sft-135m+gpt", "lora-1b", "banking77+generation", "photographs")  # Each group fits into 80 GB.
 DESCRIBE = """
 import platform, torch
 cards = [torch.cuda.get_device_name(number) for number in range(torch.cuda.device_count())]
@@ -57,8 +57,6 @@ def run(name: str, arguments: list[str], env: dict[str, str], seconds: float) ->
     """What a step printed before its time ran out is kept."""
     print(f"{name} ...", flush=True)
     began = time.monotonic()
-    if seconds <= 0:
-        return Outcome(name, "out of time", 0, "")
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         command = [sys.executable, *arguments]
         process = subprocess.Popen(command, cwd=ROOT, env=env, stdout=log, stderr=log, start_new_session=True)
@@ -67,6 +65,9 @@ def run(name: str, arguments: list[str], env: dict[str, str], seconds: float) ->
         except subprocess.TimeoutExpired:
             verdict = "out of time"
         finally:
+            process.terminate()  # A race then ends its contenders, which have process groups of their own.
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(5)
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
@@ -75,11 +76,14 @@ def run(name: str, arguments: list[str], env: dict[str, str], seconds: float) ->
 
 
 def steps(options: argparse.Namespace) -> dict[str, list[str]]:
-    side_by_side = ["-n", "4"] if importlib.util.find_spec("xdist") and not options.cpu else []
+    side_by_side = ["-n", "8"] if importlib.util.find_spec("xdist") and not options.cpu else []
     tests = ["-m", "pytest", "-m", "gpu", "-ra", "--tb=short", "-p", "no:cacheprovider", *side_by_side]
     speed = ["tools/benchmarks/speed.py", "--rounds=1", *([] if options.compile else ["--no-compile"])]
     benchmarks = {"mlp": ["mlp", "--scale=0.1"]} if options.cpu else {name: [name] for name in WORKLOADS}
     found = {"tests": [*tests, *map(str, TEST_FILES)]} | {name: [*speed, *own] for name, own in benchmarks.items()}
+    if options.data:
+        race = ["tools/benchmarks/races/run.py", str(options.data.resolve()), *(["--small"] if options.cpu else [])]
+        found |= {group: [*race, group] for group in RACES}
     return {name: arguments for name, arguments in found.items() if name in (options.steps or found)}
 
 
@@ -93,20 +97,21 @@ def report(machine: str, outcomes: list[Outcome]) -> str:
 
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("steps", nargs="*", metavar="STEP", help=f"only these of: tests, {', '.join(WORKLOADS)}")
+    parser.add_argument("steps", nargs="*", metavar="STEP", help=f"only of: tests, {', '.join(WORKLOADS + RACES)}")
+    parser.add_argument("--data", type=Path, help="for the races: the folder that tools/benchmarks/races/run.py reads")
     parser.add_argument("--report", type=Path, default=Path("gpu-report.md"))
-    parser.add_argument("--seconds", type=float, default=570, help="for all steps together (default: 570)")
+    parser.add_argument("--seconds", type=float, default=570, help="for each step (default: 570)")
     parser.add_argument("--compile", action="store_true", help="add the compiled contenders; name one workload")
     parser.add_argument("--cpu", action="store_true", help="try the setup with no GPU: the tests skip, and an MLP runs")
     options = parser.parse_args()
     if unknown := set(options.steps) - steps(options).keys():
-        parser.error(f"there is no step {unknown.pop()}")
+        parser.error(f"there is no step {unknown.pop()}. The races need --data.")
     return options
 
 
 def main() -> int:
     options = parse_options()
-    deadline, outcomes = time.monotonic() + options.seconds, []
+    outcomes = []
     with tempfile.TemporaryDirectory(prefix="lockstep-gpu-") as site:
         install_missing_wheels(ROOT / ".whl", Path(site))
         path = os.pathsep.join(filter(None, [site, str(ROOT), os.environ.get("PYTHONPATH")]))
@@ -116,8 +121,7 @@ def main() -> int:
             print(f"{machine.output}\nError: {sys.executable} has no torch that sees a GPU.", file=sys.stderr)
             return 2
         for name, arguments in steps(options).items():
-            share = TESTS_SHARE if name == "tests" and options.steps != ["tests"] else 1
-            outcomes.append(run(name, arguments, env, share * (deadline - time.monotonic())))
+            outcomes.append(run(name, arguments, env, options.seconds))
             options.report.write_text(report(machine.output, outcomes))
             print(f"{name}: {outcomes[-1].verdict}", flush=True)
     print(f"The report is in {options.report}")

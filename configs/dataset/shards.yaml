@@ -2,5 +2,5 @@
 _target_: framework.data.Shards
 train: ???
 image_processor: {_target_: framework.data.ImageProcessor}
-text_processor: {_target_: framework.data.TextProcessor, buckets: null}
+text_processor: {_target_: framework.data.TextProcessor}
 audio_processor: {_target_: framework.data.AudioProcessor}

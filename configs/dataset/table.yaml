@@ -3,5 +3,5 @@ _target_: framework.data.Table
 train: ???
 target: ???
 image_processor: {_target_: framework.data.ImageProcessor}
-text_processor: {_target_: framework.data.TextProcessor, buckets: null}
+text_processor: {_target_: framework.data.TextProcessor}
 audio_processor: {_target_: framework.data.AudioProcessor}

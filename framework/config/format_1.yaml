@@ -12,9 +12,10 @@ settings:
   training.sampling: shuffle
   training.drop_last: false
   training.sort_by_length: false
+  training.fixed_shapes: false
   training.precompute_frozen: false
   training.precision: fp32
-  training.tf32: auto
+  training.tf32: convolutions
   training.deterministic: false
   training.compile: false
   training.channels_last: auto

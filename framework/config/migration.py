@@ -26,6 +26,11 @@ def implied_settings() -> dict[str, Any]:
     return dict(_table()["settings"])
 
 
+def renamed_values(values: Mapping[str, Any]) -> dict[str, Any]:
+    """By dotted key, today's word for each of the nested `values` that has come to mean something else."""
+    return {"training.tf32": "convolutions"} if run_hash.flatten(values).get("training.tf32") == "auto" else {}
+
+
 def implied_arguments(values: Mapping[str, Any], record: Mapping[str, Any]) -> dict[str, Any]:
     """By dotted key, what format 1 meant by each argument that the components in nested `values` leave out.
 

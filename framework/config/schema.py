@@ -42,15 +42,16 @@ class Training(Section):
     max_minutes: Amount | None
     sampling: Literal["shuffle", "sequential", "weighted", "balanced"]
     drop_last: bool
-    sort_by_length: bool
+    sort_by_length: Switch
+    fixed_shapes: Switch
     precompute_frozen: bool
     num_workers: Whole | Literal["auto"] | None  # null is auto.
     worker_start_method: Literal["fork", "spawn"] | None
     device: Literal["auto", "cpu", "cuda", "mps"]
-    precision: Literal["fp32", "bf16", "fp16"]
-    tf32: Switch
-    deterministic: bool
-    compile: Literal[True, False, "max-autotune"]
+    precision: Literal["auto", "fp32", "bf16", "fp16"]
+    tf32: Literal["auto", True, False, "convolutions"]
+    deterministic: Switch
+    compile: Literal["auto", True, False, "layers", "max-autotune"]
     cuda_graph: Switch
     channels_last: Switch
     clip_norm: Amount | None
@@ -61,6 +62,11 @@ class Training(Section):
     checkpoint_interval: Count | None
     checkpoint_minutes: Amount | None
     early_stop: EarlyStop
+
+    @property
+    def compiles(self) -> bool:
+        """`auto` does not count, since it compiles only where nothing speaks against it."""
+        return self.compile not in ("auto", False)
 
 
 class ParameterGroups(Section):

@@ -12,7 +12,7 @@ from framework.distributed.sync_batchnorm import BATCH_NORMS, synchronise_batch_
 from framework.errors import SettingError
 from framework.factory.meta_init import Materialiser
 from framework.factory.recurrent import adapt_recurrent_layers
-from framework.factory.speed import use_channels_last, wants_channels_last
+from framework.factory.speed import use_channels_last, use_fixed_shapes, wants_channels_last
 from framework.step.train_module import TrainModule
 from framework.utils.console import log
 
@@ -30,8 +30,7 @@ def distribute(train_module: TrainModule, backend: Backend, settings: Training, 
         if channels_last and isinstance(module, nn.Conv2d) and module in convolutions:
             use_channels_last(module, weight_too=backend.keeps_strides)
 
-    if settings.compile:
-        train_module.compile_training("max-autotune-no-cudagraphs" if settings.compile == "max-autotune" else None)
+    use_fixed_shapes(train_module.model, settings)
     return backend.wrap(train_module, materialise)
 
 
@@ -44,7 +43,7 @@ def _connect_ranks(train_module: TrainModule, backend: Backend, settings: Traini
     if len(spans) > world.dp_size and synchronises:
         message = f"needs one micro-batch a rank, and there are {len(spans)} for {world.dp_size}."
         raise SettingError("training.sync_batchnorm", f"{message} Set training.micro_batch_size=null.")
-    if len(spans) > world.dp_size and losses and settings.compile and run_type == "train":
+    if len(spans) > world.dp_size and losses and settings.compiles and run_type == "train":
         message = f"{min(losses)} runs each micro-batch twice, and compiled passes could drop out other units."
         raise SettingError("training.compile", f"{message} Turn it off, or set training.micro_batch_size=null.")
     if world.dp_size > 1:

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from framework.config.schema import Training
+from framework.contracts import declares
 from framework.data.loading.batches import SampleReader
 from framework.distributed.backends.base import Backend
 from framework.errors import SettingError
-from framework.factory.speed import declares
 from framework.models.encoders.base import Encoder
 from framework.step.train_module import TrainModule
 from framework.step.transfer import to_device

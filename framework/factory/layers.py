@@ -116,7 +116,7 @@ def guard_batch_norm(model: nn.Module, last_batches: Sequence[int], settings: Tr
     """BatchNorm fails on one value a channel. The first pass shows whether a lone sample would give it that."""
     splitter = MicroBatchSplitter(settings.micro_batch_size, 0, 1 if settings.sync_batchnorm else world_size)
     sizes = {size: set(map(len, splitter.split(size))) for size in (*last_batches, settings.batch_size)}
-    if settings.compile or not (lone := [size for size, own in sizes.items() if 1 in own]):
+    if settings.compile in (True, "max-autotune") or not (lone := [size for size, own in sizes.items() if 1 in own]):
         return
     if settings.batch_size in lone:
         cause = "Choose a batch size and training.micro_batch_size that leave none, or set training.sync_batchnorm."

@@ -7,52 +7,57 @@ import torch
 from torch import Tensor, nn
 
 from framework.config.schema import Training
+from framework.contracts import declares
 from framework.distributed.across_ranks import AcrossRanks
 from framework.distributed.backends.base import Backend
 from framework.distributed.backends.support.flat_gradients import has_sparse_gradients
-from framework.step.cuda_graphs import recorder
 from framework.step.train_module import TrainModule
+from framework.utils import recorder
 from framework.utils.console import log
 
 
-def declares(module: nn.Module, name: str) -> bool:
-    """A subclass with a `forward` of its own does not inherit what was said of another."""
-    for holder in (module, *type(module).__mro__):
-        if name in vars(holder):
-            return bool(getattr(module, name))
-        if holder is not module and "forward" in vars(holder):
-            break
-    return False
+def unsafe_part(train_module: TrainModule) -> str | None:
+    """The name of the first part that does not say `graph_safe`: the model, a loss or the update rule."""
+    parts = [train_module.model, *train_module.losses.values(), train_module.rule]
+    return next((type(part).__name__ for part in parts if part is not None and not declares(part, "graph_safe")), None)
 
 
-def choose_recorder(
-    train_module: TrainModule, backend: Backend, settings: Training, optimizers: int
-) -> recorder.Recorder | None:
+def choose_recorder(train_module: TrainModule, backend: Backend, settings: Training) -> recorder.Recorder | None:
     """Before the backend wraps the model. None means eager updates."""
-    world = backend.world
-    is_safe = all(declares(part, "graph_safe") for part in (train_module.model, *train_module.losses.values()))
-    if not settings.cuda_graph or (settings.cuda_graph == "auto" and not is_safe):
+    if not settings.cuda_graph or (settings.cuda_graph == "auto" and unsafe_part(train_module)):
         return None
-    if (chosen := recorder.recorder_for(world.device)) is None:
+    if (chosen := recorder.recorder_for(backend.world.device)) is None:
         return None  # The same config runs on a laptop.
-    if train_module.rule is not None or optimizers > 1:
-        log.warning("Going on without CUDA graphs: they replay only the default update, with one optimizer.")
-        return None
-    if has_sparse_gradients(train_module):
-        log.warning("Going on without CUDA graphs: the size of a sparse gradient changes from batch to batch.")
-        return None
-    causes = ["training.sync_batchnorm"] * settings.sync_batchnorm
-    causes += [f"losses.{name}" for name, loss in train_module.losses.items() if isinstance(loss, AcrossRanks)]
-    if causes and (settings.micro_batch_size or settings.batch_size) < settings.batch_size:
-        log.warning(f"Going on without CUDA graphs: {causes[0]} spans the micro-batches.")
-        return None
-    if (causes and world.coordinator.world_size > 1) or not backend.keep_passes_local():
-        cause = causes[0] if causes else f"backend {type(backend).__name__}"
-        log.warning(f"Going on without CUDA graphs: {cause} needs collectives inside the forward pass.")
+    if problem := _graph_problem(train_module, backend, settings):
+        log.warning(f"Going on without CUDA graphs: {problem}.")
         return None
     if not settings.deterministic:
         torch.backends.cudnn.benchmark = True  # Shapes are few, so the search for the best kernels pays.
     return chosen
+
+
+def _graph_problem(train_module: TrainModule, backend: Backend, settings: Training) -> str | None:
+    if train_module.rule is not None and not declares(train_module.rule, "graph_safe"):
+        return "the update rule does not say graph_safe"  # It may keep gradients, which a replay would overwrite.
+    if has_sparse_gradients(train_module):
+        return "the size of a sparse gradient changes from batch to batch"
+    causes = [f"losses.{name}" for name, loss in train_module.losses.items() if isinstance(loss, AcrossRanks)]
+    if settings.sync_batchnorm:
+        causes.insert(0, "training.sync_batchnorm")
+    if causes and (settings.micro_batch_size or settings.batch_size) < settings.batch_size:
+        return f"{causes[0]} spans the micro-batches"
+    if causes and backend.world.coordinator.world_size > 1:
+        return f"{causes[0]} needs collectives inside the forward pass"
+    if not backend.keep_passes_local():
+        return f"backend {type(backend).__name__} needs collectives inside the forward pass"
+    return None
+
+
+def use_fixed_shapes(model: nn.Module, settings: Training) -> None:
+    """A model that lays its batches out itself, as a language model does, has `use_fixed_shapes`."""
+    for module in model.modules() if settings.fixed_shapes else ():
+        if method := getattr(module, "use_fixed_shapes", None):
+            method()
 
 
 def wants_channels_last(model: nn.Module, settings: Training) -> bool:

@@ -6,22 +6,25 @@ from typing import Any
 
 from torch import nn
 
-from framework.config.schema import EarlyStop
+from framework.config.schema import EarlyStop, Training
 from framework.contracts import RunState, implements
 from framework.distributed.backends.base import Backend, World
 from framework.errors import SettingError
 from framework.factory.components import Components
+from framework.factory.speed import unsafe_part
 from framework.metrics.adapter import MetricAdapter, higher_is_better
 from framework.optim.optimizers import Optimizers
+from framework.public import PUBLIC
 from framework.step.closure_runner import ClosureRunner
-from framework.step.cuda_graphs.recorder import Recorder
-from framework.step.cuda_graphs.runner import GraphRunner
+from framework.step.cuda_graphs.graphs import Graphs
+from framework.step.cuda_graphs.hint import GraphHint
 from framework.step.rule_runner import RuleRunner
 from framework.step.runner import StepRunner
 from framework.step.train_module import TrainModule
 from framework.training.callbacks.base import Callbacks
 from framework.training.early_stop import Best, EarlyStopping
 from framework.training.thawing import Thawing
+from framework.utils.recorder import Recorder
 
 
 def build_callbacks(
@@ -49,14 +52,23 @@ def build_callbacks(
 
 
 def build_runner(
-    recorder: Recorder | None, train_module: TrainModule, wrapped: nn.Module, optimizers: Optimizers, *rest: Any
+    recorder: Recorder | None,
+    train_module: TrainModule,
+    wrapped: nn.Module,
+    optimizers: Optimizers,
+    backend: Backend,
+    settings: Training,
 ) -> StepRunner:
-    arguments: list[Any] = [train_module, wrapped, optimizers, *rest]
-    if implements(train_module.rule, "update"):
-        return RuleRunner(*arguments)
-    if any(item.needs_closure for item in optimizers.named.values()):
-        return ClosureRunner(*arguments)
-    return GraphRunner(recorder, *arguments) if recorder else StepRunner(*arguments)
+    kind = RuleRunner if implements(train_module.rule, "update") else StepRunner
+    if kind is StepRunner and any(item.needs_closure for item in optimizers.named.values()):
+        return ClosureRunner(train_module, wrapped, optimizers, backend, settings)
+    runner, world = kind(train_module, wrapped, optimizers, backend, settings), backend.world
+    if recorder:
+        runner.graphs = Graphs(recorder, train_module, optimizers, world, is_exact=settings.deterministic is True)
+    elif settings.cuda_graph == "auto" and world.device.type == "cuda" and (unsafe := unsafe_part(train_module)):
+        is_shipped = any(unsafe in names for names in PUBLIC.values())
+        runner.hint = None if is_shipped else GraphHint(world.device, unsafe)
+    return runner
 
 
 def build_thawing(components: Components, train_module: TrainModule, backend: Backend) -> Thawing | None:

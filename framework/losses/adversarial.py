@@ -25,6 +25,8 @@ _COSTS: dict[str, tuple[Cost, Cost, Cost]] = {
 class DiscriminatorLoss(nn.Module):
     """On `real_scores` and `fake_scores`, which are logits. It adds the rule's gradient `penalty`, if there is one."""
 
+    graph_safe = True
+
     def __init__(self, kind: Kind = "logistic") -> None:
         super().__init__()
         self._kind = kind
@@ -39,6 +41,8 @@ class DiscriminatorLoss(nn.Module):
 
 class GeneratorLoss(nn.Module):
     """On `fake_scores`. `logistic` is the non-saturating loss."""
+
+    graph_safe = True
 
     def __init__(self, kind: Kind = "logistic") -> None:
         super().__init__()

@@ -13,6 +13,8 @@ class DistillationLoss(nn.Module):
     A sample with several positions, such as tokens, costs their mean.
     """
 
+    graph_safe = True
+
     def __init__(self, temperature: PositiveFloat = 2.0, class_dim: int = -1) -> None:
         super().__init__()
         self._temperature, self._class_dim = temperature, class_dim

@@ -11,6 +11,7 @@ class LanguageModelLoss(nn.Module):
     """Cross-entropy in nats a scored token: a model's `token_loss` or, for one of your own, from its `scores`."""
 
     target_key = "targets"
+    graph_safe = True
 
     def __init__(self) -> None:
         super().__init__()

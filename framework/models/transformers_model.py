@@ -15,6 +15,7 @@ from framework.utils.pretrained import fetching
 
 _INPUTS = {"text_mask": "attention_mask", "image": "pixel_values"}
 _INPUTS |= {"features": "visual_embeds", "region_mask": "visual_attention_mask"}
+_GRAPH_SAFE_FOR_IMAGES = ("convnext", "deit", "dinov2", "resnet", "vit")
 _OUTPUTS = {"logits": "scores", "image_embeds": "image_embeds", "text_embeds": "text_embeds"}
 
 
@@ -55,6 +56,8 @@ class TransformersModel(nn.Module):
         self._accepted = {*inspect.signature(self.network.forward).parameters, *self._named_inputs.values()}
         self._accepted -= set() if attention_mask else {"attention_mask"}
         _refuse_unknown_inputs(self.network, self._named_inputs)
+        is_known = transformers_zoo.takes_whole_mask(given) or given.model_type in _GRAPH_SAFE_FOR_IMAGES
+        self.graph_safe = is_known and not given.is_encoder_decoder and type(self).forward is TransformersModel.forward
         if "input_ids" in self._accepted:
             transformers_zoo.check_vocabulary(self.network, vocab_size)
 
@@ -112,6 +115,9 @@ class TransformersModel(nn.Module):
         renamed = {self._inputs.get(key, key): value for key, value in batch.items()}
         if isinstance(mask := renamed.get("attention_mask"), Tensor) and mask.dtype == torch.bool and mask.dim() == 2:
             renamed["attention_mask"] = transformers_zoo.attention_mask(self.network, mask)
+        elif mask is None and self.graph_safe and (ids := renamed.get("input_ids")) is not None and not ids.is_cpu:
+            # Given none, the library makes a mask only while a graph is recorded, and takes another kernel for it.
+            renamed["attention_mask"] = transformers_zoo.attention_mask(self.network, torch.ones_like(ids).bool())
         output = self.network(**{key: value for key, value in renamed.items() if key in self._accepted})
         for key in self._named_outputs.keys() - output.keys() if is_complete else ():
             raise SettingError(f"model.outputs.{key}", f"the model gives no '{key}'. {suggest(key, output)}")

@@ -109,13 +109,13 @@ def text_needs(name: str | None, settings: Mapping[str, Any] | None, defaults: M
     return {"text": ({"tokenizer": name} if name else {}) | most}
 
 
+def takes_whole_mask(config: Any) -> bool:
+    return config.model_type in _TAKING_WHOLE_MASKS and not getattr(config, "is_decoder", False)
+
+
 def attention_mask(network: Any, mask: Tensor) -> Tensor:
     """Given a mask of two dimensions, the library looks whether it masks anything, and so waits for the GPU."""
-    if (
-        mask.is_cpu
-        or network.config.model_type not in _TAKING_WHOLE_MASKS
-        or getattr(network.config, "is_decoder", False)
-    ):
+    if mask.is_cpu or not takes_whole_mask(network.config):
         return mask.long()  # As tokenizers give it. Some models subtract it from 1.
     return additive_mask(mask, network.dtype)
 

@@ -1,6 +1,5 @@
 """A sweep compares its trials, so they must compute alike. The first to settle an `auto` does so for all."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +11,11 @@ from framework.utils.files import read_json, write_json
 _SHARED = ("training.precision", "training.tf32", "training.compile")
 
 
-def shared_choice(config: Config, key: str, choose: Callable[[], Any]) -> Any:
-    """What the `auto` of a dotted key becomes: the choice of an earlier trial of the sweep, or else this run's own."""
+def shared_choice(config: Config, key: str, own: Any) -> Any:
+    """What a dotted key's `auto` becomes: the choice of an earlier trial of the sweep, or else this run's `own`."""
     if config.shared_choices is None or key not in _SHARED:
-        return choose()
+        return own
     file = Path(config.shared_choices)
-    if key in (earlier := read_json(file)):
-        return earlier[key]
-    own = choose()  # It may take minutes, so the lock is not held meanwhile.
     with FileLock(file.with_name(f".{file.name}.lock")):
         choices = {key: own} | read_json(file)
         write_json(file, choices)

@@ -8,7 +8,7 @@ from torch import nn
 
 from framework.checkpoint.weights import load_weights
 from framework.config import projects
-from framework.contracts import Batch, Output
+from framework.contracts import Batch, Output, declares
 from framework.errors import ConfigError, SettingError, entry
 from framework.inference.model import TrainedModel, load_model
 from framework.records.evaluation_plan import find_weights
@@ -44,6 +44,7 @@ class Distillation(nn.Module):
         if weights not in (None, _UNSET):
             _load_weights(teacher, Path(str(weights)).expanduser())
         self.teacher = teacher.requires_grad_(False).eval()
+        self.graph_safe = declares(teacher, "graph_safe")
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)

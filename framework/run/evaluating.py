@@ -18,6 +18,7 @@ from framework.records.evaluation_plan import EvaluationPlan, find_weights, plan
 from framework.records.init_from import has_other_classes, refuse_other_meanings
 from framework.records.result import Result
 from framework.run.job import Job, announce
+from framework.run.speed_settings import settle_for_device, settle_precision
 from framework.step.train_module import TrainModule
 from framework.utils.console import log
 from framework.utils.files import RunFolder, read_json, write_json, write_text
@@ -26,8 +27,9 @@ _LOAD_ATTEMPTS = 5
 
 
 def evaluate(job: Job) -> Result:
-    config, coordinator, settings = job.config, job.coordinator, job.config.settings
     world = job.enter_world()
+    settle_for_device(job, world)
+    config, coordinator, settings = job.config, job.coordinator, job.config.settings
     plan = EvaluationPlan(**coordinator.on_rank_zero("plan", lambda: asdict(plan_evaluation(config))))
     output = RunFolder(plan.output)
     predicting = settings.run_type == "predict"
@@ -42,6 +44,8 @@ def evaluate(job: Job) -> Result:
     if split not in data.readers:
         raise ConfigError(f"run_type={settings.run_type}: the dataset has no samples in its '{split}' split.")
     train_module = build_train_module(job.components, data, settings.training, world)
+    settle_precision(job, train_module, data, world)
+    config, settings = job.config, job.config.settings
     metrics = {} if predicting else build_metrics(job.components, data, train_module)
     if not predicting and (missing := missing_labels(split, data, train_module, metrics)):
         raise ConfigError(

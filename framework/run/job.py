@@ -13,7 +13,6 @@ import torch
 from framework.config import recorded, run_hash
 from framework.config.default_arguments import left_out
 from framework.config.resolved import Config
-from framework.config.schema import Training
 from framework.distributed.backends.base import Backend, World
 from framework.distributed.control.coordinator import Coordinator
 from framework.distributed.placement import find_placement
@@ -53,10 +52,7 @@ class Job:
         prepares = placement.leads_node if settings.distributed.prepare_on == "node" else topology.rank == 0
         world = World(self.coordinator, placement, device, prepares)
         devices.activate(device, self.teardown)
-        devices.check_precision(device, settings.training.precision)
-        if settings.training.tf32 != "auto":
-            devices.allow_tf32(settings.training.tf32, self.teardown)
-        _configure_torch(settings.training, world)
+        _set_threads(world)
         return world
 
     def settle(self, key: str, choose: Callable[[], Any]) -> Any:
@@ -64,16 +60,32 @@ class Job:
 
         All ranks call this together. It replaces `config` and `components`, so read those again afterwards.
         """
-        values = self.config.settings.model_dump()
-        value = (left_out(values) | self.config.defaulted | run_hash.flatten(values)).get(key)
-        if value != recorded.AUTO:
-            return value
+        if self._values().get(key) == recorded.AUTO:
+            self.settle_all(lambda: {key: choose()})
+        return self._values().get(key)
+
+    def settle_all(self, choose: Callable[[], Mapping[str, Any]]) -> None:
+        """As `settle`, for those of the chosen keys that are `auto`."""
+        values = self._values()
+
+        def for_open_keys() -> dict[str, Any]:
+            own = {key: value for key, value in choose().items() if values.get(key) == recorded.AUTO}
+            return {key: shared_choice(self.config, key, value) for key, value in own.items()}
+
         with self.coordinator.no_timeout():
-            value = self.coordinator.on_rank_zero(f"settle {key}", lambda: shared_choice(self.config, key, choose))
-        log.info(f"{key}: auto is {_shown(value)}.")
-        self._take({key: value})
+            taken = self.coordinator.on_rank_zero("settle", for_open_keys)
+        if taken:
+            self.take_choices(taken)
+
+    def take_choices(self, values: Mapping[str, Any]) -> None:
+        """For values of `auto` on which the ranks have agreed."""
+        log.info(f"Chosen for auto: {_listed(values)}.")
+        self._take(values)
         self.on_settled()
-        return value
+
+    def _values(self) -> dict[str, Any]:
+        values = self.config.settings.model_dump()
+        return left_out(values) | self.config.defaulted | run_hash.flatten(values)
 
     def _recall(self) -> None:
         """A run that has begun keeps its recorded value for each key that the command leaves to Lockstep."""
@@ -84,8 +96,8 @@ class Job:
             "recorded settings", lambda: recorded.recalled_values(binding_record(config), config)
         )
         asked = run_hash.deciding_settings(config.settings)
-        if shown := [f"{key}={_shown(value)}" for key, value in values.items() if key in asked]:
-            log.info(f"As the run began: {', '.join(shown)}.")
+        if shown := {key: value for key, value in values.items() if key in asked}:
+            log.info(f"As the run began: {_listed(shown)}.")
         if values:
             self._take(values)
 
@@ -139,15 +151,15 @@ def announce(splits: dict[str, Any], folder: RunFolder) -> Result:
     return Result(splits, folder.root)
 
 
-def _shown(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value)
+def _listed(values: Mapping[str, Any]) -> str:
+    """As a command would set them."""
+    shown = {
+        key: own if isinstance(own, str) else json.dumps(own, separators=(",", ":")) for key, own in values.items()
+    }
+    return ", ".join(f"{key}={value}" for key, value in shown.items())
 
 
-def _configure_torch(settings: Training, world: World) -> None:
+def _set_threads(world: World) -> None:
     threads = torch.get_num_threads()
     # Also to the same number: after a fork this renews torch's thread pool, which autograd's threads would race to do.
     torch.set_num_threads(threads if "OMP_NUM_THREADS" in os.environ else min(threads, world.placement.cores))
-    if settings.deterministic:
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        torch.use_deterministic_algorithms(True)
-        torch.backends.cudnn.benchmark = False

@@ -35,7 +35,6 @@ from framework.factory.loaders import (
 )
 from framework.factory.model import build_train_module, refuse_untrained_tasks
 from framework.factory.optimizers import RunLength, build_optimizers
-from framework.factory.padding import advise_on_padding
 from framework.factory.speed import choose_recorder
 from framework.factory.trainers import (
     build_callbacks,
@@ -54,9 +53,11 @@ from framework.records.init_from import refuse_other_meanings
 from framework.records.lock import RunLock
 from framework.records.result import Result
 from framework.records.status import StatusWriter, report_for_rank_zero
+from framework.run.compiling import arrange_compiling
 from framework.run.finished import show_finished
 from framework.run.job import Job, announce
 from framework.run.rescuing import arrange_rescue
+from framework.run.speed_settings import settle_for_device, settle_precision, settle_sorting
 from framework.run.starting_values import settle_rates, settle_warmups
 from framework.run.summary import summarise_data
 from framework.step.loss_log import LossLog
@@ -98,6 +99,7 @@ class TrainingRun:
             return show_finished(self._config)
         job.log_to(folder)
         log.info(f"Run folder: {folder.root}")
+        settle_for_device(job, world)
         data = job.load_data(SPLITS, world)
         if "train" not in data.readers:
             raise DataError(
@@ -109,6 +111,8 @@ class TrainingRun:
         train_module = build_train_module(job.components, data, self._config.settings.training, world, specs)
         refuse_untrained_tasks(train_module, data)
         settle_rates(job, train_module)
+        settle_precision(job, train_module, data, world)
+        settle_sorting(job, train_module, data)
         description = {"model": specs.describe(train_module.model), "processors": data.processors}
         description |= {"info": data.savable_info, "user_dir": self._config.settings.env.user_dir}
         description |= {"pretrained": data.pretrained} | describe_generation(self._config.settings, data)
@@ -183,16 +187,17 @@ class TrainingRun:
         refuse_renormalising(train_module.model, world.size)
         backend = job.start_backend(world)
         world = replace(world, tp_size=backend.world.tp_size)
-        optimizers = len(job.components.group("optimizers")) + ("optimizer" in job.components)
-        recorder = choose_recorder(train_module, backend, settings, optimizers)
+        recorder = choose_recorder(train_module, backend, settings)
         wrapped = distribute(train_module, backend, settings, "train")
-        guard_batch_norm(train_module.model, short_batches(data.readers["train"], settings), settings, world.dp_size)
-        advise_on_padding(data, train_module.model, settings, world, has_graphs=recorder is not None)
         keep_decoded_images(data.readers, settings, world, job.teardown)
         keep_on_device(data.readers.values(), settings, world, job.teardown)
         transforms = build_batch_transforms(job.components, data.info, settings)
         loader = build_loader(data.readers["train"], settings, backend, training=True, transforms=transforms)
         settle_warmups(job, loader.updates_per_epoch)
+        updates = RunLength.of(settings, loader.updates_per_epoch).updates
+        arrange_compiling(job, train_module, backend, data, transforms, updates)
+        settings = self._config.settings.training
+        guard_batch_norm(train_module.model, short_batches(data.readers["train"], settings), settings, world.dp_size)
         thawing = build_thawing(job.components, train_module, backend)
         state = self._build_state(train_module, data, metrics, loader.updates_per_epoch, backend)
         if "val" not in scored:

@@ -1,7 +1,7 @@
 """One update: forward and backward over this rank's micro-batches, then the optimizers."""
 
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
@@ -14,11 +14,15 @@ from framework.data.loading.batches import LocalBatch, MicroBatch
 from framework.distributed.across_ranks import masked
 from framework.distributed.backends.base import Backend
 from framework.optim.optimizers import Optimizers
+from framework.step.cuda_graphs.graphs import Graphs
+from framework.step.cuda_graphs.hint import GraphHint
+from framework.step.cuda_graphs.passes import Pass
 from framework.step.loss_log import MicroBatchLoss
 from framework.step.loss_tally import LossTally
 from framework.step.train_module import Scales, Sums, TrainModule
 from framework.step.transfer import Transfer
 from framework.step.two_passes import after_first_pass, pair_losses
+from framework.utils.determinism import AttentionInOrder
 from framework.utils.devices import send
 from framework.utils.process_state import scratch_buffers
 from framework.utils.seeding import key, seed_all
@@ -41,6 +45,9 @@ class StepRunner:
         self.backend, self._settings, self._device = backend, settings, backend.world.device
         self._transfer = Transfer(self._device)
         self._phase = "default"
+        self._attention = AttentionInOrder(self._device, settings.deterministic, settings.compile == "layers")
+        self.graphs: Graphs | None = None
+        self.hint: GraphHint | None = None
         self.tally: LossTally | None = None
         self.on_step: Callable[[], None] = lambda: None  # Called before an optimizer changes anything.
         self._known_scales: tuple[object, Scales] = None, {}
@@ -49,8 +56,12 @@ class StepRunner:
     def run(self, update: int, local_batch: LocalBatch, before_step: BeforeStep) -> list[MicroBatchLoss]:
         batches = self._transfer(local_batch.micro_batches)
         losses = self.backward(update, local_batch, batches, self.train_module.loss_weights)
+        if self.hint:
+            self.hint.after_passes()
         for index, name in enumerate(self.optimizers.named):
             self.apply(update, name, before_step, index)
+        if self.hint:
+            self.hint.after_step()
         self.optimizers.update_scale()
         return losses
 
@@ -95,6 +106,9 @@ class StepRunner:
 
     def close(self) -> None:
         """Let go of what is held on the device."""
+        if self.graphs:
+            self.graphs.close()
+        self.graphs = None
 
     def _first_pass(
         self, update: int, micro_batches: list[MicroBatch], batches: list[Batch], scales: Scales
@@ -111,9 +125,10 @@ class StepRunner:
     def _accumulate(
         self, update: int, micro_batches: list[MicroBatch], batches: list[Batch], scales: Scales
     ) -> list[Sums]:
+        replays = self._replays(update, micro_batches, batches, scales)
         self.optimizers.clear_gradients()
         sums = []
-        for turn, (micro_batch, batch) in enumerate(zip(micro_batches, batches, strict=True)):
+        for turn, (micro_batch, batch, replay) in enumerate(zip(micro_batches, batches, replays, strict=True)):
             self._seed_pass(update, micro_batch)
             with ExitStack() as stack:
                 if turn < len(batches) - 1:
@@ -122,8 +137,25 @@ class StepRunner:
                     stack.enter_context(scratch_buffers(self.train_module))
                     stack.enter_context(masked(self.train_module))
                 own_scales = dict.fromkeys(scales, 0.0) if micro_batch.filler else scales
-                sums.append(self._pass(batch, len(micro_batch.indices), own_scales))
+                sums.append(replay() if replay else self._pass(batch, len(micro_batch.indices), own_scales))
         return sums
+
+    def _replays(
+        self, update: int, micro_batches: list[MicroBatch], batches: list[Batch], scales: Scales
+    ) -> Sequence[Callable[[], Sums] | None]:
+        """For each micro-batch, the graph that stands in for its pass, if it has one."""
+        if self.graphs is None:
+            return [None] * len(batches)
+
+        def described(micro_batch: MicroBatch, batch: Batch) -> Pass:
+            samples, seed = len(micro_batch.indices), functools.partial(self._seed_pass, update, micro_batch)
+            return Pass(batch, scales, (samples, self._phase), seed, lambda own, its: self._pass(own, samples, its))
+
+        pairs = zip(micro_batches, batches, strict=True)
+        replays = self.graphs.replays_for([None if own.filler else described(own, batch) for own, batch in pairs])
+        # After a failed capture, older torch believes that it goes on, and frees no block that two streams have used.
+        self._transfer.overlaps = not self.graphs.gave_up
+        return replays
 
     def _seed_pass(self, update: int, micro_batch: MicroBatch) -> None:
         seed_all(key(self._settings.seed, "forward", update, micro_batch.number, *self._key), self._device)
@@ -131,11 +163,16 @@ class StepRunner:
     def _pass(self, batch: Batch, samples: int, scales: Scales) -> Sums:
         sums: Sums
         loss, sums = self._wrapped(batch, self._device.type, samples, scales, self._phase)
-        self.backend.backward(self.optimizers.scaler.scale(loss))
+        with self._attention.backward_of(loss):
+            self.backend.backward(self.optimizers.scaler.scale(loss))
         return sums
 
     def _apply(self, name: str, before_step: BeforeStep) -> None:
-        self.optimizers.step(name, before_step)
+        step = functools.partial(self.optimizers.step, name, before_step)
+        if self.graphs and not before_step:
+            self.graphs.step(name, step)
+        else:
+            step()
 
     def _scales(self, names: Collection[str], counts: list[dict[str, Any]], samples: int) -> Scales:
         """A lone rank whose counts are plain numbers mostly has the scales of the update before."""
@@ -156,6 +193,8 @@ class StepRunner:
         scales: dict[str, Tensor | float] = {
             name: weights[name] / (1 if name in undivided else samples) for name in names
         }
+        if self.graphs:  # Tensors in eager updates too: a resume runs eagerly what was a replay, and must round alike.
+            scales = {name: torch.full((), float(scale), device=self._device) for name, scale in scales.items()}
         if not (counted := [name for name in self.train_module.counted if name in scales]):
             return scales
         totals = torch.stack([self._total([own[name] for own in counts]) for name in counted])

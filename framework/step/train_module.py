@@ -34,7 +34,7 @@ class TrainModule(nn.Module):
         self.loss_weights = weights
         self.adapters: dict[str, Any] = {}  # What `model/` records of `model.lora`.
         self._tasks = tasks  # Of the losses that are for one task of a mixture.
-        self._dtype = PRECISIONS[precision]
+        self.dtype = PRECISIONS.get(precision)  # None while `auto` is not settled.
         reduced = {name: loss for name, loss in losses.items() if isinstance(loss, ReducedLoss)}
         self._means = {name for name, loss in reduced.items() if loss.gives_mean}
         self.undivided = {name for name, loss in reduced.items() if not loss.is_divided}
@@ -46,6 +46,13 @@ class TrainModule(nn.Module):
         """A method is compiled, not a module, so parameters keep their names. Evaluation stays eager."""
         # With dynamic shapes, the kernels would depend on which shapes came first, and a resume would round otherwise.
         self._compiled = torch.compile(self._run, dynamic=False, mode=mode)
+
+    def stop_compiling(self) -> None:
+        self._compiled = None
+
+    @property
+    def is_compiled_whole(self) -> bool:
+        return self._compiled is not None
 
     def forward(
         self,
@@ -60,7 +67,7 @@ class TrainModule(nn.Module):
 
         The batch comes first and the rule runs in here, because DDP, FSDP and XLA hook this call.
         """
-        with autocast(device_type, self._dtype):
+        with autocast(device_type, self.dtype):
             if scales is None:
                 return self._run(batch, samples, None, tuple(self.losses) if scored else ())
             _, sums = (self._compiled or self._run)(batch, samples, phase, tuple(scales))

@@ -52,6 +52,17 @@ def activate(device: torch.device, undo: ExitStack) -> None:
         undo.callback(module.set_rng_state, module.get_rng_state(device), device)
 
 
+def has_native_bf16(device: torch.device) -> bool:
+    """The GPUs that compute in bfloat16 have TF32 too."""
+    return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+def avoid_cudnn_attention(undo: ExitStack) -> None:
+    """Torch prefers it on new GPUs. It plans anew for each shape, which made language models five times slower."""
+    undo.callback(torch.backends.cuda.enable_cudnn_sdp, torch.backends.cuda.cudnn_sdp_enabled())
+    torch.backends.cuda.enable_cudnn_sdp(False)
+
+
 def allow_tf32(allowed: bool, undo: ExitStack) -> None:
     library: Any
     for library in (torch.backends.cuda.matmul, torch.backends.cudnn):

@@ -25,7 +25,7 @@ def restoring_process_state() -> Iterator[None]:
         undo.callback(torch.set_grad_enabled, torch.is_grad_enabled())
         undo.callback(setattr, cudnn, "benchmark", cudnn.benchmark)
         undo.callback(setattr, cudnn, "deterministic", cudnn.deterministic)
-        undo.callback(_restore_determinism, *_determinism())
+        undo.callback(torch.set_deterministic_debug_mode, torch.get_deterministic_debug_mode())
         yield
 
 
@@ -33,15 +33,6 @@ def _restore_environment(before: dict[str, str]) -> None:
     for name in os.environ.keys() - before.keys():
         del os.environ[name]
     os.environ.update(before)
-
-
-def _determinism() -> tuple[bool, bool]:
-    return torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
-
-
-def _restore_determinism(enabled: bool, warn_only: bool) -> None:
-    if _determinism() != (enabled, warn_only):  # Setting it imports the compiler, which takes seconds.
-        torch.use_deterministic_algorithms(enabled, warn_only=warn_only)
 
 
 class RandomState:

@@ -1,5 +1,6 @@
 """All that graphs ask of CUDA itself."""
 
+import functools
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,14 +9,27 @@ import torch
 
 Replay = Callable[[], None]
 
+_ROOM = 2.5
+
 
 class Recorder:
     """Its graphs share their memory, so what one leaves is good only until a graph of another update is replayed."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._stream = torch.cuda.Stream(device)
+        self._stream = _stream_of(device)
         self._pool = torch.cuda.graph_pool_handle()
+
+    def forget_graphs(self) -> None:
+        """Call it when all graphs have been dropped. Their pool of memory then cannot be used again."""
+        self._pool = torch.cuda.graph_pool_handle()
+
+    def has_room(self) -> bool:
+        """For one more graph, which keeps the memory of a pass, and for eager passes and checks beside it."""
+        of_a_pass = torch.cuda.max_memory_allocated(self._device) - torch.cuda.memory_allocated(self._device)
+        if torch.cuda.mem_get_info(self._device)[0] < _ROOM * of_a_pass:
+            torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(self._device)[0] >= _ROOM * of_a_pass
 
     @contextmanager
     def rehearsing(self) -> Iterator[None]:
@@ -48,6 +62,12 @@ class Recorder:
             generator.graphsafe_set_state(generator.clone_state())
             raise
         return graph.replay
+
+
+@functools.cache
+def _stream_of(device: torch.device) -> torch.cuda.Stream:
+    """One for the process, since cuBLAS keeps a workspace for each stream that it has seen."""
+    return torch.cuda.Stream(device)
 
 
 def recorder_for(device: torch.device) -> Recorder | None:

@@ -80,6 +80,7 @@ def test_columns_of_any_kind_give_what_collating_would_also_behind_a_wrapper():
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_batched_augmentation_is_the_same_for_any_cut_and_with_workers(tmp_path, device):
     words = ["dataset=digits", "dataset.shift=1", "model=mlp", "training.max_updates=8", f"training.device={device}"]
+    words += runs.FULL_PRECISION
     cases = {"micro-batches": [], "whole": ["training.micro_batch_size=null"], "workers": ["training.num_workers=2"]}
     for name, extra in (cases | {"still": ["dataset.shift=0"]}).items():
         runs.train(tmp_path / name, *words, *extra)

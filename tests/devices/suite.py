@@ -88,6 +88,7 @@ def jobs():
             "losses.cross_entropy.class_weights=balanced",
         ],
         "causal_lm": [*writers.on("models/llama", "turns.jsonl"), "model.lora=true", "metrics=[bleu,rouge,cider]"],
+        "fixed shapes": [*writers.on("models/llama", "turns.jsonl"), "training.fixed_shapes=true"],
         "padded": [*writers.on("models/gpt2", "pairs.jsonl"), "dataset.packing=false", "generation.do_sample=true"],
         "seq2seq": [*writers.on("models/t5", "pairs.jsonl", "seq2seq"), "metrics=[exact_match,answer_accuracy]"],
         "image_to_text": [

@@ -10,7 +10,7 @@ from torch import nn
 
 import framework
 from framework.factory.recurrent import adapt_recurrent_layers
-from framework.step.cuda_graphs.runner import GraphRunner
+from framework.step.runner import StepRunner
 from framework.utils import devices, memory
 from tests.devices import parts
 from tests.support import runs
@@ -38,7 +38,7 @@ def one_device(monkeypatch):
 
 @ON_EACH
 def test_an_lstm_learns_under_fsdp_what_it_learns_alone(device):
-    words = [model("Recurrent", f",like_cudnn:{device == 'cpu'}"), f"training.device={device}"]
+    words = [model("Recurrent", f",like_cudnn:{device == 'cpu'}"), f"training.device={device}", *runs.FULL_PRECISION]
     train("alone", *words, "backend=single")
     train("sharded", *words, "backend=fsdp")
     assert runs.gap("alone", "sharded") < 1e-4
@@ -78,7 +78,7 @@ def test_memory_is_limited_by_any_cgroup_above_the_process(tmp_path, monkeypatch
 
 @ON_EACH
 @pytest.mark.parametrize(
-    ("value", "seen"), [("auto", (False, True)), ("true", (True, True)), ("false", (False, False))]
+    ("value", "seen"), [("convolutions", (False, True)), ("true", (True, True)), ("false", (False, False))]
 )
 def test_tf32_is_set_for_the_run_alone(device, value, seen):
     train(
@@ -119,8 +119,8 @@ def test_verify_says_when_it_moves_to_the_cpu(one_device, monkeypatch, capsys):
 
 
 def test_a_failed_capture_ends_copies_on_a_second_stream(monkeypatch):
-    runners, close = [], GraphRunner.close
-    monkeypatch.setattr(GraphRunner, "close", lambda runner: (runners.append(runner), close(runner)))
+    runners, close = [], StepRunner.close
+    monkeypatch.setattr(StepRunner, "close", lambda runner: (runners.append(runner), close(runner)))
     flawed = "model={_target_:tests.step.test_cuda_graphs.Flawed,flaw:reads a value}"
     runs.train("run", flawed, "training.cuda_graph=true", "training.max_updates=6")
     assert not runners[0]._transfer.overlaps

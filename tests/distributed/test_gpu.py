@@ -14,7 +14,7 @@ from tests.support.ranks import assert_finished, run_jobs
 
 pytestmark = pytest.mark.gpu
 
-CUDA = ["training.device=cuda", "training.deterministic=true", "training.max_updates=12"]
+CUDA = ["training.device=cuda", "training.deterministic=true", "training.max_updates=12", *runs.FULL_PRECISION]
 
 
 class Keeper:

@@ -1,5 +1,6 @@
 """Losses and gradients beside transformers on each row alone."""
 
+import itertools
 import math
 
 import pytest
@@ -46,9 +47,16 @@ def test_each_architecture_gives_the_librarys_loss_and_gradients(kind, monkeypat
     )
     expected.backward()
     items = [{"input_ids": ids[:-1], "targets": own[1:]} for (ids, _), own in zip(rows, labels, strict=True)]
-    for packed in (True, False):
+    ours.training = True  # Its layers stay without dropout.
+    for fixed_shapes, packed in itertools.product((False, True), repeat=2):
+        if fixed_shapes:
+            ours.use_fixed_shapes()
         ours.zero_grad()
-        (loss := ours(collate_tokens(items, packed))["token_loss"]).backward()
+        batch = collate_tokens(items, packed)
+        if fixed_shapes and ours.graph_safe:
+            batch = ours.graph_inputs(batch)
+            assert batch["rows"]["input_ids"].shape == ((1, 256) if packed else (4, 32))
+        (loss := ours(batch)["token_loss"]).backward()
         assert_close(loss, expected, atol=1e-4, rtol=1e-5)
         for own, other in zip(ours.parameters(), theirs.parameters(), strict=True):
             assert_close(own.grad, other.grad, atol=1e-4, rtol=1e-4)

@@ -1,24 +1,25 @@
 """Replayed and eager updates agree. On a CPU, a tape of operations stands in for CUDA's graphs."""
 
 import random
+import re
 
 import pytest
 import torch
 from torch import nn
 
-from framework.factory.speed import declares
+from framework.contracts import declares
 from framework.models import MLP
 from tests.support import runs
 
 ADAM = ["optimizer={_target_:torch.optim.AdamW,lr:0.02}", "scheduler=warmup_cosine"]
 # Epochs of three batches, the last of them short: two shapes.
 BASE = [*ADAM, "dataset.size=36", "training.max_updates=18", "training.clip_norm=0.5", "training.deterministic=true"]
-GRAPH = "training.cuda_graph=true"
+GRAPH, EAGER = "training.cuda_graph=true", "training.cuda_graph=false"
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def words(request):
-    return [*BASE, f"training.device={request.param}"]
+    return [*BASE, *runs.FULL_PRECISION, f"training.device={request.param}"]
 
 
 class Flawed(nn.Module):
@@ -34,7 +35,8 @@ class Flawed(nn.Module):
         Flawed.passes += self.training
         if self.flaw == "rewrites":
             batch["x"] = batch["x"].mul_(2) + 1
-        features = self.body(batch["x"]) * self.factor * (2 if self.flaw == "reads a list" and "words" in batch else 1)
+        factor = self.factor if self.training else 1
+        features = self.body(batch["x"]) * factor * (2 if self.flaw == "reads a list" and "words" in batch else 1)
         if self.flaw == "reads a value" and features.sum() > 0:
             features = features * 2
         if self.flaw == "draws on the host":
@@ -47,6 +49,17 @@ class Flawed(nn.Module):
 class Drifts:
     def after_update(self, run):
         run.model.factor = 1 + run.update / 4
+
+
+class ChangesOnce:
+    def after_update(self, run):
+        run.model.factor = 1.0 if run.update < 9 else 3.0
+
+
+class HooksLate:
+    def after_update(self, run):
+        if run.update == 9:
+            run.model.body.register_forward_hook(lambda _, __, output: output * 2)
 
 
 class Freezes:
@@ -85,12 +98,14 @@ def log_of(run):
         ["losses.cross_entropy.class_weights=[1,1,9]", "callbacks.ema={_target_:framework.training.EMA,decay:0.5}"],
         [flawed("rewrites")],
         [flawed(), callback("Freezes")],
+        [flawed(), callback("ChangesOnce")],
+        ["optimizers.heads={_target_:torch.optim.AdamW,modules:[head],lr:0.005,clip_norm:0.1}"],
         [flawed(), callback("HalvesGradients")],
     ],
     ids=lambda case: case[-1][-30:],
 )
 def test_graphs_give_the_eager_result(tmp_path, words, case):
-    for name, extra in (("eager", []), ("graph", [GRAPH])):
+    for name, extra in (("eager", [EAGER]), ("graph", [GRAPH])):
         runs.train(tmp_path / name, *words, *case, *extra)
     assert "without CUDA graphs" not in log_of(tmp_path / "graph")
     assert "for batch shape 2" in log_of(tmp_path / "graph")
@@ -98,6 +113,24 @@ def test_graphs_give_the_eager_result(tmp_path, words, case):
     assert runs.gap(tmp_path / "eager", tmp_path / "graph") < tolerance
     for eager, graph in zip(runs.history(tmp_path / "eager"), runs.history(tmp_path / "graph"), strict=True):
         assert graph == pytest.approx(eager, abs=tolerance)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("config", "own"),
+    [
+        ("digits_gan", []),
+        ("digits_distillation", []),
+        ("digits", ["model=mlp", "batch_transforms=[mixup,cutmix]", "callbacks.ema._target_=framework.training.EMA"]),
+    ],
+)
+def test_shipped_rules_mixing_and_averages_replay_with_no_key_set(tmp_path, device, config, own):
+    words = [*own, "training.max_updates=9", f"training.device={device}", *runs.FULL_PRECISION]
+    runs.train(tmp_path / "eager", *words, EAGER, config=config)
+    runs.train(tmp_path / "graph", *words, "training.cuda_graph=auto", config=config)
+    assert "Recorded a CUDA graph" in log_of(tmp_path / "graph")
+    assert "without CUDA graphs" not in log_of(tmp_path / "graph")
+    assert runs.gap(tmp_path / "eager", tmp_path / "graph") < 1e-4
 
 
 def test_a_resume_is_exact_to_the_bit_though_it_starts_eagerly(tmp_path, words):
@@ -120,9 +153,10 @@ def test_a_replay_runs_no_python_of_the_model(tmp_path, words):
     [
         ([flawed("'reads a value'")], "synchroniz"),
         ([flawed("'draws on the host'")], "draws random numbers on the CPU"),
-        ([flawed("'replaces a buffer'")], "model.total is replaced"),
+        ([flawed("'replaces a buffer'")], "model.total is replaced|a buffer of the model is replaced"),
         ([flawed("'reads a list'"), "dataset.flaw=words"], "differ from eager code's"),
-        ([flawed(), callback("Drifts")], "differ from eager code's"),
+        ([flawed(), callback("Drifts")], "an attribute or a buffer of the model is replaced in every update"),
+        ([flawed(), callback("HooksLate")], "a hook has been added"),
     ],
 )
 def test_what_a_graph_would_freeze_is_named_once_and_runs_eagerly(tmp_path, words, capsys, case, reason):
@@ -130,7 +164,7 @@ def test_what_a_graph_would_freeze_is_named_once_and_runs_eagerly(tmp_path, word
     runs.train(tmp_path / "graph", *words, *case, GRAPH)
     (warning,) = [line for line in capsys.readouterr().err.splitlines() if "Replacing a component" not in line]
     assert warning.startswith("Warning: Going on without CUDA graphs")
-    assert reason in warning
+    assert re.search(reason, warning)
     assert runs.gap(tmp_path / "eager", tmp_path / "graph") < 1e-4
 
 

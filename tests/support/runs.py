@@ -11,20 +11,22 @@ import torch
 from safetensors.torch import load_file
 
 import framework
-from framework.step.cuda_graphs import recorder
-from framework.step.cuda_graphs.recorder import recorder_for
+from framework.utils import recorder
+from framework.utils.recorder import recorder_for
 from tests.support.processes import ROOT
 from tests.support.tape import TapeRecorder
 
 LAB = ROOT / "tests" / "projects" / "lab"
 NOISY = str(LAB / "configs" / "noisy.yaml")
+FULL_PRECISION = ["training.precision=fp32", "training.tf32=false"]  # For a GPU that is compared with something else.
 
 
 def train(folder, *overrides, fault="", config=NOISY):
-    """Run the lab's experiment in this process."""
+    """Run the lab's experiment in this process. On a CPU, a run that asks for CUDA graphs gets the tape."""
+    tape = TapeRecorder() if any(word.startswith("training.cuda_graph=") for word in overrides) else None
     with (
         mock.patch.dict(os.environ, LAB_FAULT=fault, LAB_EVENTS=str(events_folder(folder))),
-        mock.patch.object(recorder, "recorder_for", lambda device: recorder_for(device) or TapeRecorder()),
+        mock.patch.object(recorder, "recorder_for", lambda device: recorder_for(device) or tape),
     ):
         return framework.train(config, [f"env.save_dir={folder}", *overrides])
 

@@ -41,6 +41,12 @@ class _Tape(TorchDispatchMode):
 
 
 class TapeRecorder:
+    def has_room(self):
+        return True
+
+    def forget_graphs(self):
+        pass
+
     @contextmanager
     def rehearsing(self):
         with _Tape():

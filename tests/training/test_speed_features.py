@@ -95,7 +95,7 @@ def test_channels_last_changes_the_layout_alone_and_resumes_exactly(tmp_path):
 @pytest.mark.compiler
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_compiled_model_keeps_its_names_and_result_and_resumes_exactly(tmp_path, device):
-    words = [SHORT, "dataset.size=28", "training.micro_batch_size=7", f"training.device={device}"]
+    words = [SHORT, "dataset.size=28", "training.micro_batch_size=7", f"training.device={device}", *runs.FULL_PRECISION]
     plain, compiled = [*words, "model.dropout=0"], "training.compile=true"
     runs.train(tmp_path / "eager", *plain)
     with torch.compiler.set_stance("fail_on_recompile"), pytest.raises(framework.RunFailed, match="recompile"):

@@ -76,6 +76,7 @@ def _upgrade(tree: Tree, folder: RunFolder | None) -> list[str]:
     with suppress(DataError):  # Whoever needs a damaged record says so.
         record = read_json(folder.record) if folder else {}
     settings = {key: value for key, value in migration.implied_settings().items() if key not in tree.origins}
+    settings |= migration.renamed_values(tree.values)
     arguments = migration.implied_arguments(tree.values, record)
     tree.values = with_values(tree.values, settings | arguments)
     tree.origins |= dict.fromkeys(settings | arguments, tree.origins[""])

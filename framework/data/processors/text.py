@@ -13,6 +13,7 @@ from framework.data.processors.tokenizers import Pretrained, Words, choose_words
 from framework.errors import DataError
 
 IGNORED = -100
+_FOR_ANY_DEVICE = (16, 32, 64)  # A run settles `auto` by its device, but only for the processors in its config.
 _USUAL_LENGTH = 128  # What a max_length of null means, in every release.
 
 Text = str | Sequence[str]  # One text, or a pair.
@@ -29,7 +30,7 @@ class TextProcessor:
         self,
         tokenizer: str | dict[str, Any] | None = None,
         max_length: Annotated[int, Field(ge=3)] | None = None,
-        buckets: Sequence[PositiveInt] | None = (16, 32, 64),
+        buckets: Sequence[PositiveInt] | Literal["auto"] | None = "auto",
         min_count: PositiveInt = 1,
         max_words: PositiveInt = 30_000,
         words: list[str] | None = None,
@@ -40,7 +41,7 @@ class TextProcessor:
         self.padding = padding
         self._pretrained, self._words, self._max_length = tokenizer, words, max_length or _USUAL_LENGTH
         self.pairs, self.has_chosen_length = pairs, max_length is not None
-        self._buckets = buckets
+        self._buckets = _FOR_ANY_DEVICE if isinstance(buckets, str) else buckets
         self._min_count, self._max_words, self._mask_probability = min_count, max_words, mask_probability
 
     def suit(self, wanted: Mapping[str, Any]) -> None:

@@ -42,7 +42,7 @@ class DeepSpeed(ProcessGroupBackend):
     def unsupported_settings(self, training: Training, targets: Mapping[str, Any]) -> UnsupportedSettings:
         if training.precision == "fp16":
             yield "training.precision", "DeepSpeed's loss scale would not be saved. Use bf16, or backend=ddp or fsdp."
-        if training.compile and self._stage == 3:
+        if training.compiles and self._stage == 3:
             yield "training.compile", "does not work with ZeRO stage 3. Use backend.stage=2."
         if (rule := targets.get("update_rule")) and (not isinstance(rule, type) or implements(rule, "update")):
             yield "update_rule._target_", f"has update(), and ZeRO makes one backward pass and one step. {_INSTEAD}"

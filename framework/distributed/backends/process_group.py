@@ -30,6 +30,11 @@ class ProcessGroupBackend(Backend):
         self._connections: NewConnections | None = None
         self._group: Any = None  # Of the data-parallel ranks. None is the whole job.
 
+    @property
+    def transport(self) -> Transport:
+        """What `setup` has chosen."""
+        return "nccl" if self._uses_nccl else "gloo"
+
     def setup(self, world: World) -> None:
         super().setup(world)
         coordinator, on_gpu = world.coordinator, world.device.type == "cuda"

@@ -31,7 +31,7 @@ class XLA(Single):
     def unsupported_settings(self, training: Training, targets: Mapping[str, Any]) -> UnsupportedSettings:
         if training.precision == "fp16":
             yield "training.precision", "backend=xla has no loss scaling. Use bf16."
-        if training.compile:
+        if training.compiles:
             yield "training.compile", "backend=xla compiles every update itself. Turn this off."
         if training.device in ("cuda", "mps"):
             yield "training.device", "backend=xla takes the device that PJRT_DEVICE names. Use auto."

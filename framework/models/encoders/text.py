@@ -62,6 +62,10 @@ def _last(mask: Any) -> Any:
     return mask & ~nn.functional.pad(mask[:, 1:], (0, 1))
 
 
+def _is_packable(config: Any) -> bool:
+    return config.model_type in PACKABLE and not getattr(config, "is_decoder", False)
+
+
 class TransformersEncoder(Encoder):
     """The text model `name`, from the hub or a folder. Without a name, a new one of `config.model_type`, or BERT."""
 
@@ -74,13 +78,13 @@ class TransformersEncoder(Encoder):
         frozen: bool = False,
         vocab_size: int | None = None,
         pad_id: int | None = None,
-        packed: bool = False,
+        packed: bool | Literal["auto"] = "auto",
     ) -> None:
         super().__init__()
         defaults = {"model_type": "bert", "vocab_size": vocab_size, "pad_token_id": pad_id}
         self._config = transformers_zoo.make_config(name, config, defaults)
-        self.packed = packed
-        if packed and (self._config.model_type not in PACKABLE or getattr(self._config, "is_decoder", False)):
+        self.packed = _is_packable(self._config) if packed == "auto" else packed
+        if self.packed and not _is_packable(self._config):
             raise ValueError(f"packed is for the encoders {abridge(PACKABLE)}, not {self._config.model_type}.")
         network = transformers_zoo.build("AutoModel", name, self._config, pretrained)
         transformers_zoo.check_vocabulary(network, vocab_size)
@@ -99,6 +103,10 @@ class TransformersEncoder(Encoder):
     @staticmethod
     def data_needs(name: str | None = None, config: dict[str, Any] | None = None) -> Needs:
         return transformers_zoo.text_needs(name, config, {"model_type": "bert"})
+
+    @staticmethod
+    def can_pack(name: str | None = None, config: dict[str, Any] | None = None) -> bool:
+        return _is_packable(transformers_zoo.make_config(name, config, {"model_type": "bert"}))
 
     @staticmethod
     def _checkpoint_decides(

@@ -12,13 +12,15 @@ from framework.errors import ConfigError
 from framework.models import transformers_zoo
 from framework.models.language.decoding import Decoder, Row, checkpoint_defaults, round_size, set_defaults
 from framework.models.language.fast_writer import FastWriter
-from framework.models.language.packing import Layout, prepare_packing
+from framework.models.language.layout import Layout
+from framework.models.language.packing import prepare_packing
 from framework.models.language.token_loss import token_loss
 from framework.models.pretrained.stored_weights import note_stored_weights
 from framework.utils.console import EVERY_RANK, log
 from framework.utils.files import MODEL_FILE
 
-Dtype = Literal["float32", "bfloat16"]
+Dtype = Literal["auto", "float32", "bfloat16"]  # A run settles `auto`. Outside a run, it is float32.
+_WITH_EXPERTS = ("mixtral", "qwen3_moe")
 
 
 class LanguageModel(nn.Module):
@@ -26,13 +28,14 @@ class LanguageModel(nn.Module):
 
     _model_class: ClassVar[str] = "AutoModelForCausalLM"
     _new_type: ClassVar[str] = "gpt2"
+    _has_only_text: ClassVar[bool] = True
 
     def __init__(
         self,
         name: str | None = None,
         pretrained: bool = True,
         config: dict[str, Any] | None = None,
-        dtype: Dtype = "float32",
+        dtype: Dtype = "auto",
         activation_checkpointing: bool = False,
         generation_defaults: dict[str, Any] | None = None,
         vocab_size: int | None = None,
@@ -46,8 +49,9 @@ class LanguageModel(nn.Module):
         if given.is_encoder_decoder and getattr(given, "decoder_start_token_id", None) is None:
             given.decoder_start_token_id = pad_id
         is_read_later = bool(name and pretrained) and torch.get_default_device().type == "meta"
+        held_in = torch.bfloat16 if dtype == "bfloat16" else torch.float32
         self.network = transformers_zoo.build(
-            self._class_name(), name, given, pretrained and not is_read_later, getattr(torch, dtype)
+            self._class_name(), name, given, pretrained and not is_read_later, held_in
         )
         if name and is_read_later:
             note_stored_weights(self.network, name)
@@ -56,7 +60,11 @@ class LanguageModel(nn.Module):
             generation_defaults = checkpoint_defaults(self.network) | (language_tokens or {})
         self._defaults = set_defaults(self.network, generation_defaults)
         self._packs, self._has_said_so, self._has_warned = prepare_packing(self.network), False, False
-        self._fast_writer = FastWriter()
+        self._fast_writer, self._layout = FastWriter(), Layout(self.network.config.get_text_config())
+        # The work of experts and images depends on the data, and a checkpointed layer reads the generator's state.
+        is_fixed_work = given.model_type not in _WITH_EXPERTS and self._has_only_text and not activation_checkpointing
+        self.graph_safe = self._packs and is_fixed_work and type(self).forward is LanguageModel.forward
+        self._fixed_shapes = False
         _fuse_activations(self.network)
         if activation_checkpointing:
             newer = getattr(self.network, "activation_checkpointing_enable", None)
@@ -96,26 +104,41 @@ class LanguageModel(nn.Module):
     def forward(self, batch: Batch) -> dict[str, Any]:
         if "generation" in batch:
             return {"tokens": self._write(batch)}
+        if "rows" in batch:
+            return self._loss_of(batch, {})
         if "scored" not in batch:
             raise ConfigError(f"model: {type(self).__name__} needs the batches of dataset=chat or dataset=text.")
-        if batch["packed"] and not self._packs and not self._has_said_so:
+        if self._packs:
+            return self._loss_of(self._arranged(batch), batch)
+        if batch["packed"] and not self._has_said_so:
             self._has_said_so = True
             log.info(f"A {self.network.config.model_type} cannot keep packed samples apart, so they are padded.")
-        inputs, places = self._training_inputs(batch)
-        return {
-            "token_loss": token_loss(
-                self.network, inputs | {"use_cache": False}, places, batch["targets"][batch["scored"]]
-            )
-        }
+        inputs, scored = self._padded_inputs(batch) | {"use_cache": False}, batch["scored"]
+        return {"token_loss": token_loss(self.network, inputs, scored, batch["targets"][scored])}
 
-    def _training_inputs(self, batch: Batch) -> tuple[dict[str, Any], tuple[Tensor, Tensor]]:
-        """With the rows and columns of the states that are scored."""
+    def use_fixed_shapes(self) -> None:
+        """Fill each training batch up to one of a few sizes, if CUDA graphs could replay those."""
+        self._fixed_shapes = self.graph_safe
+
+    def graph_inputs(self, batch: Batch) -> Batch:
+        """The batch as the network reads it, with the samples' lengths in tensors. `forward` takes this too."""
+        if not self.graph_safe:
+            return batch
+        return self._arranged(batch) | {name: batch[name] for name in batch.keys() & {"task"}}
+
+    def _arranged(self, batch: Batch) -> dict[str, Any]:
+        kind = batch["input_ids"].device.type
+        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else self.network.dtype
+        return self._layout.arrange(batch, dtype, self._fixed_shapes and self.training)
+
+    def _loss_of(self, arranged: Batch, batch: Batch) -> dict[str, Any]:
+        inputs = self._with_images(arranged["rows"], batch) | arranged["arguments"] | {"use_cache": False}
+        return {"token_loss": token_loss(self.network, inputs, arranged["scored"], arranged["targets"])}
+
+    def _padded_inputs(self, batch: Batch) -> dict[str, Any]:
+        """For a network that cannot be packed."""
         rows = {"input_ids": batch["input_ids"], **batch.get("per_token", {})}
-        if not self._packs:
-            return self._with_images(rows, batch) | {"attention_mask": batch["text_mask"].long()}, batch["scored"]
-        layout = Layout(batch["text_lengths"], batch["packed"], batch["input_ids"].device)
-        rows = {name: layout.arrange(values) for name, values in rows.items()}
-        return self._with_images(rows, batch) | layout.arguments(), layout.places(*batch["scored"])
+        return self._with_images(rows, batch) | {"attention_mask": batch["text_mask"].long()}
 
     def _with_images(self, rows: dict[str, Tensor], batch: Batch) -> dict[str, Any]:
         return rows

@@ -19,6 +19,8 @@ from framework.models.language.text import refuse_other_than_causal
 class ImageToText(LanguageModel):
     """The vision-language model `name` or, with an `image_encoder`, a causal model that reads its vectors."""
 
+    _has_only_text = False
+
     def __init__(
         self,
         name: str | None = None,
@@ -26,7 +28,7 @@ class ImageToText(LanguageModel):
         image_tokens: PositiveInt = 16,
         pretrained: bool = True,
         config: dict[str, Any] | None = None,
-        dtype: Dtype = "float32",
+        dtype: Dtype = "auto",
         activation_checkpointing: bool = False,
         generation_defaults: dict[str, Any] | None = None,
         vocab_size: int | None = None,

@@ -1,13 +1,14 @@
-"""Samples that lie end to end in one row, each attending to itself alone."""
+"""Attention for samples that lie end to end in one row, each attending to itself alone."""
 
+import functools
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from framework.models import transformers_zoo
-from framework.utils import devices
 
 # Tokens meet only in attention, through the library's interface, and positions come from `position_ids`.
 PACKABLE = (
@@ -16,10 +17,12 @@ PACKABLE = (
 )
 _WITH_IMAGES = ("idefics3", "smolvlm", "llava")  # They only put an image's vectors in the place of its tokens.
 _NAME = "lockstep_packed"
+_CHECKED_SAMPLES = 4
+_TOLERANCE = 0.02  # Half precision's rounding is a tenth of this, and a wrong mask many times it.
 
 
 def prepare_packing(network: Any) -> bool:
-    """Let the network take `sample_lengths`, if it can. Without them, it attends as before."""
+    """Let the network take `sample_lengths` or `sample_ends`, if it can. Without them, it attends as before."""
     config, text = network.config, network.config.get_text_config()
     is_plain = text.model_type in PACKABLE and (config is text or config.model_type in _WITH_IMAGES)
     scales_by_length = str((getattr(text, "rope_parameters", None) or {}).get("rope_type")) in ("dynamic", "longrope")
@@ -27,54 +30,106 @@ def prepare_packing(network: Any) -> bool:
     if not is_plain or scales_by_length or sees_ahead or text._attn_implementation != "sdpa":
         return False
     library = transformers_zoo.library()
-    library.AttentionInterface.register(_NAME, _attend)
+    library.AttentionInterface.register(_NAME, functools.partial(_attend, library.AttentionInterface()["sdpa"]))
     library.AttentionMaskInterface.register(_NAME, library.AttentionMaskInterface()["sdpa"])
     text._attn_implementation = _NAME
     return True
 
 
-class Layout:
-    """How a padded micro-batch goes through the network. Nothing here asks the device for a value."""
+def kernel_problem(config: Any, lengths: Sequence[int], dtype: torch.dtype, device: torch.device) -> str | None:
+    """Why one call of the GPU's kernel cannot attend for all samples. None if it gives plain attention's result."""
+    if dtype not in (torch.bfloat16, torch.float16):
+        return "the kernel for packed samples computes only in bf16 and fp16"
+    if any(getattr(config, name, 0) for name in ("attention_dropout", "attn_pdrop", "attn_logit_softcapping")):
+        return "the kernel for packed samples has no attention dropout or softcapping"
+    try:
+        windows = {None, getattr(config, "sliding_window", None)}
+        gap = max(_kernel_gap(config, lengths[:_CHECKED_SAMPLES], window, dtype, device) for window in windows)
+    except (ImportError, RuntimeError, TypeError) as error:  # Torch has this call since 2.11, for newer GPUs.
+        return f"the kernel for packed samples fails here ({str(error).strip().splitlines()[0]:.120})"
+    return None if gap < _TOLERANCE else f"the kernel for packed samples differs from plain attention by {gap:.2g}"
 
-    def __init__(self, lengths: Sequence[int], packed: bool, device: torch.device) -> None:
-        self._lengths, self._device = list(lengths), device
-        self._packed = packed and min(lengths) < max(lengths)
 
-    def arrange(self, rows: Tensor) -> Tensor:
-        if not self._packed:
-            return rows
-        return torch.cat([row[:length] for row, length in zip(rows, self._lengths, strict=True)])[None]
+def _kernel_gap(
+    config: Any, lengths: Sequence[int], window: int | None, dtype: torch.dtype, device: torch.device
+) -> float:
+    """In outputs and gradients. The last sample is empty, as the one that fills a row may be."""
+    size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    generator = torch.Generator().manual_seed(0)  # Its own, so that the pass draws what it would have drawn.
+    *parts, weights = torch.randn(4, 1, 2, sum(lengths), size, generator=generator).to(device, dtype)
+    ends = torch.tensor([0, *accumulate(lengths), sum(lengths)], dtype=torch.int32, device=device)
 
-    def arguments(self) -> dict[str, Any]:
-        """Padding comes last, so a causal mask hides it. Given one of four dimensions, the library makes none."""
-        lengths = self._lengths if self._packed else [max(self._lengths)]
-        positions = devices.send(torch.cat([torch.arange(length) for length in lengths])[None], self._device)
-        unused = torch.ones(1, 1, 1, 1, dtype=torch.bool, device=self._device)
-        return {"position_ids": positions, "attention_mask": unused, "sample_lengths": lengths}
+    def plain(*own: Tensor) -> Tensor:
+        samples = zip(*(part.float().split(list(lengths), 2) for part in own), strict=True)
+        attend = nn.functional.scaled_dot_product_attention
+        return torch.cat([attend(*sample, _causal(sample[0], window)) for sample in samples], 2).transpose(1, 2)
 
-    def places(self, rows: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
-        """Where these tokens of the padded micro-batch have gone."""
-        if not self._packed:
-            return rows, columns
-        starts = devices.send(torch.tensor([0, *self._lengths[:-1]]).cumsum(0), self._device)
-        return torch.zeros_like(rows), starts[rows] + columns
+    def results(attend: Any) -> Tensor:
+        inputs = [part.detach().requires_grad_() for part in parts]
+        output = attend(*inputs)
+        gradients = torch.autograd.grad(output, inputs, weights.transpose(1, 2).to(output.dtype))
+        return torch.cat([item.detach().flatten().float() for item in (output, *gradients)])
+
+    # Strictly, since torch otherwise takes kernels that add in no fixed order, and warns of them.
+    mode = torch.get_deterministic_debug_mode()
+    try:
+        torch.set_deterministic_debug_mode("error" if mode else "default")
+        with torch.enable_grad(), torch.autocast(device.type, enabled=False):
+            found, expected = results(lambda *own: _in_one_call(*own, ends, max(lengths), window, None)), results(plain)
+    finally:
+        torch.set_deterministic_debug_mode(mode)
+    return float(((found - expected).norm() / expected.norm()).nan_to_num(1))
 
 
 def _attend(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
+    sdpa: Any,
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    sample_lengths: list[int] | None = None,
+    sample_ends: Tensor | None = None,
+    longest_sample: int | None = None,
+    **options: Any,
 ) -> tuple[Tensor, None]:
-    """One call a sample costs its own length squared, and not the row's."""
-    sdpa = transformers_zoo.library().AttentionInterface()["sdpa"]
-    if (lengths := options.pop("sample_lengths", None)) is None:
-        output, _ = sdpa(module, query, key, value, attention_mask, **options)
-        return output, None
+    """Given `longest_sample` alone, each row is one sample, which its padding follows."""
     window = options.get("sliding_window")
-    samples = zip(*(part.split(lengths, 2) for part in (query, key, value)), strict=True)
-    outputs = [sdpa(module, *own, _within(window, own[0]), **options)[0] for own in samples]
-    return torch.cat(outputs, 1), None
+    if sample_lengths is not None:  # One call a sample costs its own length squared, and not the row's.
+        samples = zip(*(part.split(sample_lengths, 2) for part in (query, key, value)), strict=True)
+        return torch.cat([sdpa(module, *own, _within(own[0], window), **options)[0] for own in samples], 1), None
+    if sample_ends is not None and query.is_cuda:
+        return _in_one_call(query, key, value, sample_ends, longest_sample, window, options.get("scaling")), None
+    if sample_ends is not None:
+        owners = (torch.arange(query.shape[2], device=query.device)[:, None] >= sample_ends).sum(1)
+        attention_mask = _causal(query, window) & (owners[:, None] == owners)
+    elif longest_sample is not None:
+        attention_mask = _within(query, window)
+    return sdpa(module, query, key, value, attention_mask, **options)[0], None
 
 
-def _within(window: int | None, query: Tensor) -> Tensor | None:
-    if not window or (length := query.shape[2]) <= window:
-        return None
-    return torch.ones(length, length, dtype=torch.bool, device=query.device).tril().triu(1 - window)[None, None]
+def _in_one_call(
+    query: Tensor, key: Tensor, value: Tensor, ends: Tensor, longest: Any, window: int | None, scale: float | None
+) -> Tensor:
+    """`ends` is on the device, so neither Python nor a graph depends on the samples' lengths."""
+    from torch.nn.attention.varlen import varlen_attn
+
+    shared = query.shape[1] // key.shape[1]
+    # Under autocast, rotary embeddings leave queries and keys in fp32.
+    query, key, value = (part[0].transpose(0, 1).to(value.dtype) for part in (query, key, value))
+    if shared > 1:
+        key, value = (part[:, :, None].expand(-1, -1, shared, -1).flatten(1, 2) for part in (key, value))
+    seen = (window - 1 if window else -1, 0)
+    output: Any = varlen_attn(query, key, value, ends, ends, longest, longest, scale=scale, window_size=seen)
+    return output[None]  # type: ignore[no-any-return]
+
+
+def _within(query: Tensor, window: int | None) -> Tensor | None:
+    """None where the causal mask, which costs nothing, is the same."""
+    return _causal(query, window) if window and query.shape[2] > window else None
+
+
+def _causal(query: Tensor, window: int | None) -> Tensor:
+    length = query.shape[2]
+    mask = torch.ones(length, length, dtype=torch.bool, device=query.device).tril()
+    return (mask.triu(1 - window) if window else mask)[None, None]

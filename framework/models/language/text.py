@@ -2,8 +2,6 @@
 
 from typing import Any
 
-from torch import Tensor
-
 from framework.contracts import Batch
 from framework.models import transformers_zoo
 from framework.models.language.base import LanguageModel
@@ -27,7 +25,7 @@ class Seq2Seq(LanguageModel):
         if not config.is_encoder_decoder:
             raise ValueError(f"a {config.model_type} has no encoder and decoder. Use model=causal_lm.")
 
-    def _training_inputs(self, batch: Batch) -> tuple[dict[str, Any], tuple[Tensor, Tensor]]:
+    def _padded_inputs(self, batch: Batch) -> dict[str, Any]:
         targets, shift = batch["targets"], getattr(self.network, "prepare_decoder_input_ids_from_labels", None)
         if shift and self.network.config.model_type in ("mbart", "plbart"):  # They start from the language's token.
             previous = shift(labels=targets)
@@ -35,7 +33,7 @@ class Seq2Seq(LanguageModel):
             previous = targets.clamp(min=0).roll(1, 1)
             previous[:, 0].fill_(self.network.config.decoder_start_token_id)
         mask = transformers_zoo.attention_mask(self.network, batch["text_mask"])
-        return {"input_ids": batch["input_ids"], "attention_mask": mask, "decoder_input_ids": previous}, batch["scored"]
+        return {"input_ids": batch["input_ids"], "attention_mask": mask, "decoder_input_ids": previous}
 
     def _room(self, batch: Batch) -> None:
         self._refuse_overflow(1, batch)

@@ -7,16 +7,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from framework.data.processors.token_batches import UNSCORED
 from framework.models.language.packing import PACKABLE
 
 # Their logits are what the last layer gives. Others scale, cap or shift them, which is left to the library.
 _PLAIN_LOGITS = {*PACKABLE, "t5", "mt5", "umt5", "opt", "phi3", "bloom", "idefics3", "smolvlm", "llava"}
 _PLAIN_LOGITS -= {"granite", "cohere"}
 _LOGITS_AT_ONCE = 2**24
+_MORE_ON_A_GPU = 8  # Each chunk reads the whole weight matrix, which a GPU is slower at than at multiplying.
 
 
 def token_loss(network: Any, inputs: dict[str, Any], places: tuple[Tensor, Tensor], targets: Tensor) -> Tensor:
-    """The sum of the cross-entropies of `targets`, which the states at these rows and columns predict."""
+    """The sum of the cross-entropies of `targets`, which the states at these rows and columns predict.
+
+    A target that is `UNSCORED` adds nothing.
+    """
     head = network.get_output_embeddings()
     if head is None:
         logits = network(**inputs).logits[places]
@@ -67,23 +72,26 @@ class _LinearCrossEntropy(torch.autograd.Function):
             for tensor, is_needed in zip((states, weight, bias), ctx.needs_input_grad, strict=False)
         ]
         matrix, shift = weight.to(dtype), None if bias is None else bias.to(dtype)
-        loss, chunks = states.new_zeros((), dtype=torch.float32), -(-len(states) * len(weight) // _LOGITS_AT_ONCE)
+        most = _LOGITS_AT_ONCE * (1 if states.is_cpu else _MORE_ON_A_GPU)
+        loss, chunks = states.new_zeros((), dtype=torch.float32), -(-len(states) * len(weight) // most)
         step = max(1, -(-len(states) // max(1, chunks)))
         for start in range(0, len(states), step):
             own, wanted = states[start : start + step].to(dtype), targets[start : start + step, None]
+            is_scored, wanted = wanted != UNSCORED, wanted.clamp(min=0)
             logs = nn.functional.linear(own, matrix, shift).log_softmax(1, dtype=torch.float32)
-            loss -= logs.gather(1, wanted).sum()
+            loss -= (logs.gather(1, wanted) * is_scored).sum()
             if all(gradient is None for gradient in gradients):
                 continue
             errors = logs.exp_().scatter_add_(1, wanted, logs.new_full(wanted.shape, -1)).to(dtype)
+            own = own * is_scored  # Masking the small tensors saves a pass over the errors.
             if of_states is not None:
-                of_states[start : start + step] = errors @ matrix
+                of_states[start : start + step] = (errors @ matrix) * is_scored
             if of_weight is not None and dtype == torch.float32:
                 of_weight.addmm_(errors.T, own)
             elif of_weight is not None:
                 of_weight += errors.T @ own
             if of_bias is not None:
-                of_bias += errors.sum(0, dtype=torch.float32)
+                of_bias += (errors * is_scored).sum(0, dtype=torch.float32)
         ctx.save_for_backward(*gradients)
         return loss
 

@@ -1,15 +1,17 @@
 """What a graph would freeze without a word, and how a replay is compared with eager code."""
 
 import random
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+_COMPARED_AT_ONCE = 2**26  # Elements. Their differences are held until they are summed.
 
-class Unfaithful(Exception):
+
+class ReplayMismatch(Exception):
     """A graph would not do what eager code does."""
 
 
@@ -29,21 +31,20 @@ def refusing_hidden_changes(train_module: nn.Module, device: torch.device) -> It
         replaced = [name for name, buffer in buffers.items() if train_module.get_buffer(name) is not buffer]
         for name in replaced:
             owner, _, own_name = name.rpartition(".")
-            if (
-                getattr(train_module.get_buffer(name), "shape", None) == buffers[name].shape
-            ):  # A cache that has grown stays.
+            # A cache that has grown stays.
+            if getattr(train_module.get_buffer(name), "shape", None) == buffers[name].shape:
                 setattr(train_module.get_submodule(owner), own_name, buffers[name])
     if replaced:
-        raise Unfaithful(f"the buffer {replaced[0]} is replaced, and a graph needs it changed in place")
+        raise ReplayMismatch(f"the buffer {replaced[0]} is replaced, and a graph needs it changed in place")
     if generators() != states:
-        raise Unfaithful("the model draws random numbers on the CPU, which a graph would draw only once")
+        raise ReplayMismatch("the model draws random numbers on the CPU, which a graph would draw only once")
 
 
 @contextmanager
 def restoring(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:
-    """Yield copies on the host, and put their values back afterwards."""
+    """Yield copies, and put their values back afterwards."""
     originals = list(tensors)
-    copies = on_host(originals)
+    copies = copies_of(originals)
     try:
         yield copies
     finally:
@@ -52,8 +53,9 @@ def restoring(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:
                 original.copy_(copy)
 
 
-def on_host(tensors: Iterable[Tensor | None]) -> list[Tensor]:
-    return [tensor.detach().to("cpu", copy=True) for tensor in tensors if tensor is not None]
+def copies_of(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """They stay on the device, since bringing a model's state to the host takes seconds."""
+    return [tensor.detach().clone() for tensor in tensors]
 
 
 def compare(
@@ -61,18 +63,28 @@ def compare(
 ) -> None:
     """The two must agree within `tolerance` of the way that eager code went from `start`, or from zero."""
     if [tensor.shape for tensor in replayed] != [tensor.shape for tensor in eager]:
-        raise Unfaithful(f"a replay and eager code give other {what}")
-    gap = _norm(lambda ours, theirs: ours - theirs, replayed, eager)
-    size = _norm(lambda end, begin: end - begin, eager, start) if start else _norm(lambda end: end, eager)
+        raise ReplayMismatch(f"a replay and eager code give other {what}")
+    if not eager:
+        return
+    gap, size = torch.stack([_distance(replayed, eager), _distance(eager, start)]).tolist()
     # An overflow in eager code, as fp16 meets while its scale settles, proves nothing.
     if np.isfinite(size) and not gap <= tolerance * size:
-        raise Unfaithful(f"a replay's {what} differ from eager code's by {gap / (size or 1):.2g} of their size")
+        raise ReplayMismatch(f"a replay's {what} differ from eager code's by {gap / (size or 1):.2g} of their size")
 
 
-def _norm(combine: Callable[..., Tensor], *columns: Sequence[Tensor]) -> float:
-    rows = zip(*columns, strict=True)
-    return float(np.linalg.norm([float(combine(*(_real(item) for item in row)).norm()) for row in rows]))
+@torch.no_grad()
+def _distance(ends: Sequence[Tensor], starts: Sequence[Tensor]) -> Tensor:
+    """From zero, where there are no `starts`."""
+    norms, held, size = [], [], 0
+    for number, end in enumerate(ends):
+        held.append(_real(end) - _real(starts[number]) if starts else _real(end))
+        size += end.numel()
+        if size >= _COMPARED_AT_ONCE or number == len(ends) - 1:
+            norms.append(nn.utils.get_total_norm(held))
+            held, size = [], 0
+    norm: Tensor = torch.stack(norms).norm()
+    return norm
 
 
 def _real(tensor: Tensor) -> Tensor:
-    return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).cpu().float()
+    return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).float()

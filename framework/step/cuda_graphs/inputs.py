@@ -28,12 +28,18 @@ def copied(leaf: Any) -> Any:
 class FixedInputs:
     """What a graph cannot follow, such as a list of texts, is left out: a model that reads it runs eagerly."""
 
-    def __init__(self, batches: list[Batch], scales: Scales) -> None:
-        self.batches, self.scales = map_leaves([[_kept(batch) for batch in batches], scales], copied)
-        self._places = tensors_in([self.batches, self.scales])
+    def __init__(self, batch: Batch, scales: Scales) -> None:
+        self._batch, self.scales = map_leaves([_kept(batch), scales], copied)
+        self._places = tensors_in([self._batch, self.scales])
 
-    def fill(self, batches: list[Batch], scales: Scales) -> None:
-        for place, value in zip(self._places, tensors_in([[_kept(batch) for batch in batches], scales]), strict=True):
+    @property
+    def batch(self) -> Batch:
+        """A new dict of the same tensors, since a model may put others into its batch."""
+        batch: Batch = map_leaves(self._batch, lambda leaf: leaf)
+        return batch
+
+    def fill(self, batch: Batch, scales: Scales) -> None:
+        for place, value in zip(self._places, tensors_in([_kept(batch), scales]), strict=True):
             place.copy_(value)
 
 

@@ -12,9 +12,9 @@ dataset:
   test: test.csv
   columns: {label: category}
   val_fraction: 0.05
-  text_processor: {max_length: 64, buckets: null}
+  text_processor: {max_length: 64}
 model:
-  text_encoder: {name: sentence-transformers/all-MiniLM-L6-v2, pooling: mean, packed: true}
+  text_encoder: {name: sentence-transformers/all-MiniLM-L6-v2, pooling: mean}
 losses:
   cross_entropy: {label_smoothing: 0.1}
 optimizer:
@@ -27,6 +27,5 @@ parameter_groups:
 training:
   batch_size: 32
   micro_batch_size: 16   # A fixed size keeps the dropout masks the same on any number of workers.
-  sort_by_length: true
   max_epochs: 2
   clip_norm: 1.0

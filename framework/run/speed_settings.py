@@ -1,0 +1,123 @@
+"""What `auto` becomes in the settings that trade rounding or dropout's masks for speed. All ranks call these."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from framework.config.default_arguments import components_in, left_out
+from framework.config.run_hash import flatten
+from framework.data.loading.streams import is_stream
+from framework.distributed.backends.base import World
+from framework.distributed.backends.xla import XLA
+from framework.factory.datasets import Data
+from framework.factory.padding import gains_from_sorting, has_lengths
+from framework.factory.speed import unsafe_part
+from framework.run.job import Job
+from framework.step.train_module import TrainModule
+from framework.step.transfer import to_device
+from framework.utils import devices
+from framework.utils.console import log
+from framework.utils.determinism import use_deterministic_kernels
+from framework.utils.process_state import evaluating, restoring_randomness
+
+# Lengths of text. Each is a shape to record, and a micro-batch is padded to the next.
+_BUCKETS = [16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024, 2048, 4096]
+_TRAIN_BASE_WEIGHTS = ("modules_to_save", "trainable_token_indices", "bias")  # Of `model.lora`.
+_SHARE_FOR_A_TRIAL = 0.25  # Of the device's memory.
+
+
+def settle_for_device(job: Job, world: World) -> None:
+    """Before the data and the model are built."""
+    job.settle_all(lambda: _choices(job, world.device))
+    settings = job.config.settings.training
+    if settings.precision != "auto":
+        devices.check_precision(world.device, settings.precision)
+    if settings.tf32 != "convolutions":  # Which is how torch starts.
+        devices.allow_tf32(settings.tf32 is True, job.teardown)
+    devices.avoid_cudnn_attention(job.teardown)
+    use_deterministic_kernels(settings.deterministic, world.device, job.teardown)
+
+
+def settle_precision(job: Job, train_module: TrainModule, data: Data, world: World) -> None:
+    """Code of the user's own gets bf16 once it has run a sample in it. torch.nn.BCELoss, for one, refuses to."""
+    precision = job.settle("training.precision", lambda: _tried_precision(train_module, data, world.device))
+    train_module.dtype = devices.PRECISIONS[precision]
+
+
+def settle_sorting(job: Job, train_module: TrainModule, data: Data) -> None:
+    reader, settings = data.readers["train"], job.config.settings.training
+    if settings.sort_by_length is True and not has_lengths(reader) and (is_stream(reader.dataset) or data.may_reorder):
+        log.warning("training.sort_by_length does nothing here. It needs a dataset with indices and `lengths`.")
+    mixes_samples = bool(job.components.group("batch_transforms")) or unsafe_part(train_module) is not None
+    job.settle(
+        "training.sort_by_length", lambda: gains_from_sorting(reader, train_module.model, settings, mixes_samples)
+    )
+
+
+def _choices(job: Job, device: torch.device) -> dict[str, Any]:
+    """For the keys that need neither the data nor the model. The others are settled later."""
+    settings, on_cuda, has_bf16 = job.config.settings.training, device.type == "cuda", devices.has_native_bf16(device)
+    fixed = settings.fixed_shapes
+    if fixed == "auto":
+        fixed = on_cuda or settings.compiles or job.components["backend"].target is XLA
+    choices: dict[str, Any] = {"training.tf32": has_bf16, "training.fixed_shapes": fixed}
+    if not on_cuda or job.config.settings.run_type != "train":
+        choices["training.compile"] = False
+    if (settings.micro_batch_size or settings.batch_size) >= settings.batch_size:
+        choices["training.sort_by_length"] = False
+    if not has_bf16 or _is_all_shipped(job):
+        choices["training.precision"] = "bf16" if has_bf16 else "fp32"
+    precision = choices.get("training.precision") if settings.precision == "auto" else settings.precision
+    return choices | _arguments(job, fixed, precision)
+
+
+def _is_all_shipped(job: Job) -> bool:
+    values = job.config.settings.model_dump(include={"model", "losses", "update_rule"})
+    return all(str(spec["_target_"]).startswith("framework.") for _, spec in components_in(values))
+
+
+def _arguments(job: Job, fixed_shapes: bool, precision: str | None) -> dict[str, Any]:
+    """Those of text processors, text encoders and language models, wherever they stand in the config."""
+    lora = job.components.lora
+    is_base_frozen = lora is not None and all(lora.get(name) in (None, "none") for name in _TRAIN_BASE_WEIGHTS)
+    parts = {part.key: part for part in job.components["model"].with_nested()}
+    rules: dict[tuple[str, str], Callable[[str], Any]] = {
+        ("dataset", "buckets"): lambda _: _BUCKETS if fixed_shapes else None,
+        ("model", "packed"): lambda owner: not fixed_shapes and bool(parts[owner].ask("can_pack")),
+        ("model", "dtype"): lambda _: "bfloat16" if is_base_frozen and precision == "bf16" else "float32",
+    }
+    values = job.config.settings.model_dump(include={"model", "dataset"})
+    arguments, found = left_out(values) | job.config.defaulted | flatten(values), {}
+    for key, value in arguments.items():
+        owner, _, name = key.rpartition(".")
+        rule = rules.get((key.partition(".")[0], name))
+        if rule and value == "auto" and str(arguments.get(f"{owner}._target_")).startswith("framework."):
+            found[key] = rule(owner)
+    return found
+
+
+def _tried_precision(train_module: TrainModule, data: Data, device: torch.device) -> str:
+    parameters = list(train_module.parameters())
+    is_large = sum(own.nbytes for own in parameters) > _SHARE_FOR_A_TRIAL * devices.memory(device)
+    if is_large or any(own.is_meta for own in parameters) or not unsafe_part(train_module):
+        return "bf16"
+    devices.place(train_module, device)
+    batch = next(iter(next(iter(data.first_batches.values())).values()))
+
+    def failure(precision: str) -> str | None:
+        train_module.dtype = devices.PRECISIONS[precision]
+        try:
+            with evaluating(train_module), restoring_randomness():
+                train_module(to_device(batch, device), device.type, 1, scored="targets" in batch)
+        except Exception as error:
+            return str(error).strip().partition("\n")[0]
+        return None
+
+    try:
+        if (problem := failure("bf16")) is None or failure("fp32"):  # If both fail, the run says so when it gets there.
+            return "bf16"
+    finally:
+        devices.place(train_module, devices.CPU)
+    log.warning(f"Going on without bf16, in which the model or a loss fails: {problem:.200}")
+    return "fp32"

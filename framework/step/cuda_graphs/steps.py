@@ -1,0 +1,50 @@
+"""An optimizer's clipping and step, as one graph."""
+
+from collections.abc import Callable, Hashable
+
+import torch
+from torch.optim import Optimizer
+
+from framework.step.cuda_graphs.checks import compare, copies_of, restoring
+from framework.step.cuda_graphs.passes import CHECKED_REPLAYS
+from framework.step.cuda_graphs.rates import TensorRates
+from framework.step.transfer import tensors_in
+from framework.utils.recorder import Recorder, Replay
+
+
+class StepGraph:
+    def __init__(self, recorder: Recorder, optimizer: Optimizer, rates: TensorRates, tolerance: float) -> None:
+        self._recorder, self._optimizer, self._rates, self._tolerance = recorder, optimizer, rates, tolerance
+        self._replay: Replay | None = None
+        self._needs: Hashable = None
+        self._checks = 0
+
+    def replay_for(self, step: Callable[[], None]) -> Replay | None:
+        """None where this step has to run eagerly."""
+        parameters = [own for group in self._optimizer.param_groups for own in group["params"] if own.grad is not None]
+        # With several ranks, the parameters that have a gradient depend on the others' micro-batches too.
+        needs = self._rates.frozen_settings(), tuple([own.grad.data_ptr() for own in parameters])
+        if not parameters or (self._replay and needs != self._needs):
+            return None
+        if self._checks < CHECKED_REPLAYS:
+            state = self._optimizer.state
+            has_state = isinstance(self._optimizer, torch.optim.Adam) or self._optimizer.defaults.get("momentum")
+            if has_state and any(parameter not in state for parameter in parameters):
+                return None  # An eager step creates that state, outside the graphs' memory.
+            self._check(step, parameters)
+            self._needs, self._checks = needs, self._checks + 1
+        return self._replay
+
+    def _check(self, step: Callable[[], None], parameters: list[torch.Tensor]) -> None:
+        state = self._optimizer.state
+        touched = [*parameters, *tensors_in([[own.grad, state.get(own)] for own in parameters])]
+        with restoring(touched):
+            with self._rates.in_place(), self._recorder.rehearsing():
+                step()
+            eager = copies_of(parameters)
+        with restoring(touched) as before:
+            if self._replay is None:
+                with self._rates.in_place(recording=True):
+                    self._replay = self._recorder.record(step)
+            self._replay()
+            compare("weights", parameters, eager, self._tolerance, before[: len(eager)])
