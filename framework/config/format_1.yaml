@@ -45,6 +45,9 @@ settings:
 now_auto:
   optimizer.lr: 0.001
   scheduler.warmup_updates: 100
+  dataset.text_processor.buckets: null
+  model.text_encoder.packed: true
+  training.sort_by_length: true
 
 # By `_target_`, which may be another library's. A key that Lockstep reads itself, such as `interval`, may stand here.
 arguments:

@@ -74,7 +74,7 @@ def upgraded_record(record: dict[str, Any]) -> dict[str, Any]:
     used = {key: value for key, value in record["settings"].items() if not key.startswith(unused)}
     settings = {"update_rule": None} | run_hash.comparable(used)
     filled = {key: value for key, value in implied_settings().items() if key not in settings}
-    filled |= {key: value for key, value in _table()["now_auto"].items() if settings.get(key) == value}
+    filled |= {key: value for key, value in _table()["now_auto"].items() if (key, value) in settings.items()}
     filled |= implied_arguments(with_values({}, settings), record)
     return record | {
         "format_version": FORMAT_VERSION,

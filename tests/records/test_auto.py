@@ -84,7 +84,7 @@ def test_the_trials_of_a_sweep_share_what_the_first_chose(choices, monkeypatch):
     words = [*EXPERIMENT, "training.max_updates=1", "training.seed=1,2"]
     assert train.main(["-m", "config=digits", *words, "--folder=sweep"]) == 0
     assert [saved(f"sweep/trials/{name}")["training"]["tf32"] for name in ("001", "002")] == [True, True]
-    assert choices == [False, False]
+    assert choices == [False]  # The second trial's own choice was another.
 
 
 def test_the_trials_of_verify_have_the_values_of_the_full_run(choices, tmp_path):
