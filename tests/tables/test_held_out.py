@@ -101,15 +101,20 @@ def test_a_column_that_names_the_splits_is_not_left_unread(cells):
     "column",
     [
         lambda y: np.where(y == "yes", "2021-03-04", ""),  # The day on which a customer left.
-        lambda y: np.where(y == "yes", 51, 0) + np.random.default_rng(1).uniform(0, 48, len(y)).round(1),
+        lambda y: np.where(y == "yes", np.random.default_rng(1).uniform(1, 48, len(y)).round(1), 0),
         lambda y: np.where(y == "yes", "the customer has left us for good", "the customer is still with us"),
     ],
-    ids=["missing", "threshold", "sentence"],
+    ids=["missing", "refund", "sentence"],
 )
 def test_a_column_that_gives_the_target_is_refused(column):
     frame = noise(300)
     with pytest.raises(framework.DataError, match=r"dataset\.ignore=\[told\]"):
         table(frame.assign(told=column(frame.y)))
+
+
+def test_a_class_that_a_threshold_defines_is_learnt_and_the_column_is_named(caplog):
+    table(noise(300).pipe(lambda own: own.assign(y=own.a > 0.5)))
+    assert "'a' tells much of the target" in caplog.text
 
 
 def test_a_missing_cell_meets_no_rule_under_not_and_and():

@@ -50,8 +50,8 @@ def _evidence(values: Any, are_numbers: bool, target: Any, is_real: bool) -> Lea
         ranks = [np.searchsorted(np.sort(own[known]), own[known]) for own in (values, target)]
         if abs(correlation := np.corrcoef(*ranks)[0, 1]) >= _CORRELATION:
             strong = Leak(f"its rank correlation with it is {correlation:.3f}", abs(correlation) >= _EXACT_CORRELATION)
-    if are_numbers and not is_real and has_many and known.all() and _is_decided_by_thresholds(values, target):
-        return Leak("its order alone sorts the classes", True)
+    if are_numbers and has_many and not is_real:
+        return _evidence_in_a_measurement(values, target)
     if are_numbers:
         edges: Any = (
             np.unique(np.quantile(values[known], np.linspace(0, 1, _BINS + 1), method="lower")) if known.any() else []
@@ -64,8 +64,19 @@ def _evidence(values: Any, are_numbers: bool, target: Any, is_real: bool) -> Lea
     return Leak(f"it alone leaves {left / whole:.1%} of the error", is_exact)
 
 
+def _evidence_in_a_measurement(values: Any, target: Any) -> Leak | None:
+    """Classes are often defined by a threshold. A cell that only some classes fill was written after the outcome."""
+    filled = np.nan_to_num(values, nan=np.inf)
+    distinct, counts = np.unique(filled, return_counts=True)
+    is_usual = (filled == distinct[counts.argmax()]).astype(np.int64)
+    left, whole = (_held_out_error(groups, target, False) for groups in (is_usual, np.zeros_like(is_usual)))
+    if whole and left <= _ERRORS_LEFT * whole:
+        return Leak("whether it is empty, or holds its commonest value, tells the class", True)
+    return Leak("its order alone sorts the classes", False) if _is_decided_by_thresholds(filled, target) else None
+
+
 def _is_decided_by_thresholds(values: Any, target: Any) -> bool:
-    """Whether rows with the nearest values have one class. Bins would blur a threshold that falls inside one."""
+    """Whether rows with the nearest values have one class."""
     shuffled = np.random.RandomState(0).permutation(len(values))  # The file may be sorted by class.
     ordered = target[shuffled[np.argsort(values[shuffled], kind="stable")]]
     changes, by_chance = (np.count_nonzero(np.diff(own)) for own in (ordered, target[shuffled]))
