@@ -74,7 +74,7 @@ checkpoint:
   rescue_seconds: 120  # The most that a failed job may take for that.
 
 generation:                    # For a model that writes. A null penalty is the pretrained checkpoint's own, if any.
-  max_new_tokens: 128
+  max_new_tokens: auto         # auto: enough for 99% of the training answers, and at least 128.
   min_new_tokens: null
   num_beams: 1                 # 1 takes the likeliest token at each step.
   length_penalty: null         # For beams: a text's score is divided by its length to this power.

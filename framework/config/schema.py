@@ -92,7 +92,7 @@ class Prediction(Section):
 
 
 class Generation(Section):
-    max_new_tokens: Count
+    max_new_tokens: Count | Literal["auto"]
     min_new_tokens: Whole | None
     num_beams: Count
     length_penalty: Annotated[float, Field(allow_inf_nan=False)] | None
@@ -113,7 +113,7 @@ class Generation(Section):
             yield f"generation.{name}", "is for sampling. Set generation.do_sample=true, or leave it out."
         if self.do_sample and self.num_beams > 1:
             yield "generation.num_beams", "beams do not go with sampling. Set it to 1, or generation.do_sample=false."
-        if (self.min_new_tokens or 0) > self.max_new_tokens:
+        if self.max_new_tokens != "auto" and (self.min_new_tokens or 0) > self.max_new_tokens:
             yield "generation.min_new_tokens", f"is above generation.max_new_tokens, {self.max_new_tokens}."
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 from torch.utils.data import Subset
 
-from framework.config.schema import Settings
+from framework.config.schema import Generation, Settings
 from framework.data.loading.batches import SampleReader
 from framework.data.loading.tasks import Tasks
 from framework.data.processors.chat import ChatProcessor
@@ -18,11 +18,23 @@ from framework.factory.datasets import Data
 from framework.factory.loaders import build_loader
 from framework.metrics.adapter import MetricAdapter
 
+_LEAST_ROOM = 128
+
 
 def prompts_of(reader: SampleReader) -> Any:
     """None unless the split is one of `dataset=chat` or `dataset=text`, or a mixture of those."""
     prompts = getattr(reader.dataset, "prompts", None)
     return prompts if prompts is not None and _processor_of(prompts) else None
+
+
+def writes(data: Data) -> bool:
+    return any(prompts_of(reader) is not None for reader in data.readers.values())
+
+
+def room_for_answers(data: Data, generation: Generation) -> int:
+    """What `generation.max_new_tokens: auto` becomes, so that no metric scores texts that were cut short."""
+    infos = data.info.get("tasks", {None: data.info}).values()
+    return max(_LEAST_ROOM, generation.min_new_tokens or 0, *(int(own.get("answer_room", 0)) for own in infos))
 
 
 def describe_generation(settings: Settings, data: Data) -> dict[str, Any]:
@@ -57,7 +69,7 @@ def build_prompt_passes(
             own = replace(reader, dataset=_spread(prompts, count), collate=collate)
             batching = settings.training if count > shown else settings.training.model_copy(update={"num_workers": 0})
             loader = build_loader(own, batching, backend, training=False)
-            passes[split] = PromptPass(loader, _processor_of(prompts), generation.max_new_tokens, generation.examples)
+            passes[split] = PromptPass(loader, _processor_of(prompts), given["max_new_tokens"], generation.examples)
     return passes
 
 

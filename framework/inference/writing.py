@@ -22,6 +22,7 @@ def generation_settings(saved: Mapping[str, Any], changes: Mapping[str, Any]) ->
     """The run's, with the caller's changes. A choice of sampling or beams ends the other."""
     for name in changes.keys() - Generation.model_fields.keys():
         raise ConfigError(f"generation.{name}: unknown key. {suggest(name, Generation.model_fields, shown=24)}")
+    changes = {name: value for name, value in changes.items() if (name, value) != ("max_new_tokens", "auto")}
     values = dict(saved) | ({"num_beams": 1} if changes.get("do_sample") else {})
     if changes.get("do_sample") is False or changes.get("num_beams", 1) != 1:
         values |= {"do_sample": False, "temperature": 1.0, "top_k": None, "top_p": None}

@@ -16,7 +16,9 @@ class LanguageModelLoss(nn.Module):
     def __init__(self) -> None:
         super().__init__()
 
-    def forward(self, output: Output, batch: Batch) -> Tensor:
+    def forward(self, output: Output, batch: Batch) -> Tensor | dict[str, Tensor]:
+        if "balance_loss" in output:  # A mixture of experts, in training.
+            return {"tokens": output["token_loss"], "balance": output["balance_loss"]}
         if "token_loss" in output:
             summed: Tensor = output["token_loss"]
             return summed

@@ -19,6 +19,7 @@ from framework.distributed.placement import find_placement
 from framework.errors import Failure
 from framework.factory.components import Components
 from framework.factory.datasets import Data, load_data
+from framework.factory.generation import room_for_answers, writes
 from framework.factory.pretrained import decide
 from framework.factory.scales import with_scales
 from framework.factory.targets import with_target_kinds
@@ -125,6 +126,8 @@ class Job:
         )
         if not data.readers:
             return data
+        if writes(data):
+            self.settle("generation.max_new_tokens", lambda: room_for_answers(data, settings.generation))
         source = inherited_info(settings.checkpoint, self.config.folder) if saved_info is None else {}
         data = with_scales(data, self.components, source, trains=settings.run_type == "train")
         return with_target_kinds(data, self.components)

@@ -83,6 +83,7 @@ def test_reasoning_that_a_template_would_strip_is_learnt_and_comes_back_apart():
     assert train(*BY_HEART, "metrics=exact_match", rows=rows)["val"]["exact_match"] == 1
     (row, *_) = writers.predictions("run")
     assert (row["text"], row["reasoning"], row["references"]) == ("<b>blue", "hm", ["<b>blue"])
+    assert framework.load_model("run").predict(text="sky?") == {"text": "<b>blue", "reasoning": "hm"}
 
 
 def test_an_answer_that_the_next_role_ends_is_scored_with_that_mark():
@@ -166,6 +167,15 @@ def test_the_share_of_cut_rows_is_reported_and_a_large_one_refused_unless_the_le
         train(rows=rows)
     train("dataset.max_length=32", rows=rows, folder="set")
     assert json.loads(Path("set/result.json").read_text())["train"]["cut_share"] == 0.5
+
+
+def test_the_room_for_a_text_follows_the_answers_and_is_part_of_the_run():
+    save()
+    for folder, answer, room in (("short", "blue", 128), ("long", "blue" * 50, 256)):
+        train("generation.max_new_tokens=auto", rows=chats(dict.fromkeys(ANSWERS, answer)), folder=folder)
+        assert f"max_new_tokens: {room}\n" in Path(folder, "config.yaml").read_text()
+    model = framework.load_model("long")
+    assert len(model.predict(text="sky?", generation={"min_new_tokens": 256})["text"]) > 128
 
 
 def test_a_vision_model_gets_the_bos_that_its_processor_adds(models):

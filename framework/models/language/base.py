@@ -11,6 +11,7 @@ from framework.data.builder import Needs
 from framework.errors import ConfigError
 from framework.models import transformers_zoo
 from framework.models.language.decoding import Decoder, Row, checkpoint_defaults, round_size, set_defaults
+from framework.models.language.experts import balance_of
 from framework.models.language.fast_writer import FastWriter
 from framework.models.language.layout import Layout
 from framework.models.language.packing import prepare_packing
@@ -58,6 +59,7 @@ class LanguageModel(nn.Module):
         transformers_zoo.check_vocabulary(self.network, vocab_size)
         if generation_defaults is None:
             generation_defaults = checkpoint_defaults(self.network) | (language_tokens or {})
+        self._balance = balance_of(self.network.config)
         self._defaults = set_defaults(self.network, generation_defaults)
         self._packs, self._has_said_so, self._has_warned = prepare_packing(self.network), False, False
         self._fast_writer, self._layout = FastWriter(), Layout(self.network.config.get_text_config())
@@ -104,6 +106,13 @@ class LanguageModel(nn.Module):
     def forward(self, batch: Batch) -> dict[str, Any]:
         if "generation" in batch:
             return {"tokens": self._write(batch)}
+        if not (self._balance and self.training):
+            return self._scored(batch)
+        with self._balance.recording(self.network) as router_logits:
+            output = self._scored(batch)
+        return output | {"balance_loss": self._balance.loss(router_logits, batch)}
+
+    def _scored(self, batch: Batch) -> dict[str, Any]:
         if "rows" in batch:
             return self._loss_of(batch, {})
         if "scored" not in batch:
