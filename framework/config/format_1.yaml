@@ -77,6 +77,10 @@ arguments:
     folds: null
     fold: null
   framework.data.ImageFolder:
+    split_by: id
+    exclude: null
+    check_files: false
+    check_overlap: false
     image_processor: null
     val_fraction: 0.1
     test_fraction: 0.1
@@ -87,6 +91,7 @@ arguments:
     folds: null
     fold: null
   framework.data.Annotations:
+    columns.start: null
     split_by: id
     text_pairs: false
     check_columns: false
@@ -184,6 +189,7 @@ arguments:
     mismatch: 0.0
     check_labels: true
   framework.data.HuggingFace:
+    columns.start: null
     split_by: id
     text_pairs: false
     check_columns: false
@@ -230,6 +236,8 @@ arguments:
     image_processor: null
     image_options: null
   framework.data.Text:
+    split_by: id
+    check_overlap: false
     root: .
     tokenizer: null
     characters: null
@@ -275,6 +283,8 @@ arguments:
     day_first: null
     table_columns: null
   framework.data.AudioFolder:
+    exclude: []
+    check_files: false
     split_by: id
     text_pairs: false
     check_columns: false
@@ -300,6 +310,7 @@ arguments:
     test: null
     pattern: null
   framework.data.Shards:
+    columns.start: null
     split_by: id
     text_pairs: false
     check_columns: false
