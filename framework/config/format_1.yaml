@@ -235,6 +235,9 @@ arguments:
     prompt_suffix: ''
     image_processor: null
     image_options: null
+    reasoning: template
+    add_special_tokens: false
+    allow_unknown_tokens: true
   framework.data.Text:
     split_by: id
     check_overlap: false
