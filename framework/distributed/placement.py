@@ -3,14 +3,13 @@
 import os
 import socket
 from collections import Counter
-from contextlib import suppress
 from dataclasses import asdict, dataclass
 from ipaddress import ip_address
-from pathlib import Path
 from typing import Any
 
 from framework.distributed.control.address import LOOPBACK
 from framework.distributed.control.coordinator import Coordinator
+from framework.utils import cgroups
 
 
 @dataclass(frozen=True)
@@ -29,7 +28,7 @@ def find_placement(coordinator: Coordinator) -> Placement:
         "host": socket.gethostname(),
         "node": coordinator.topology.node,
         "cpus": usable_cpus(),
-        "quota": _cpu_quota(),
+        "quota": cpu_quota(),
     }
     coordinator.barrier("start")  # Only then is the connection, and so its addresses, known.
     own |= {"addresses": coordinator.client.addresses}
@@ -63,9 +62,7 @@ def usable_cpus() -> list[int]:
     return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else list(range(os.cpu_count() or 1))
 
 
-def _cpu_quota() -> float | None:
-    """A container's limit, which the affinity mask does not show."""
-    with suppress(OSError, ValueError):
-        allowed, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return int(allowed) / int(period)
-    return None
+def cpu_quota() -> float | None:
+    """The cores of this machine that the job may use. Not every cluster binds a job to the cores that it was given."""
+    given = os.environ.get("SLURM_CPUS_ON_NODE", "")
+    return min([*cgroups.cpu_quotas(), *([int(given)] if given.isdecimal() else [])], default=None)

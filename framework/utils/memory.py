@@ -3,11 +3,11 @@
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
 
 import psutil
 
-_ROOT, _OWN_GROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+from framework.utils import cgroups
+
 # For cgroups of versions 2 and 1: the controller, the limit, the usage, and the part of it that is only a cache.
 _FILES = (
     ("", "memory.max", "memory.current", "inactive_file"),
@@ -20,12 +20,8 @@ def available_memory() -> int:
 
 
 def _room_in_groups() -> Iterator[int]:
-    """The limit may be on any group above this process's own."""
-    lines = _OWN_GROUPS.read_text().splitlines() if _OWN_GROUPS.exists() else []
-    paths = {names: Path(path.lstrip("/")) for _, names, path in (line.split(":", 2) for line in lines)}
     for controller, limit, usage, cache in _FILES:
-        own = paths.get(controller, Path())
-        for group in (_ROOT / controller / part for part in (own, *own.parents)):
+        for group in cgroups.groups(controller):
             with suppress(OSError, ValueError):  # No such group, or no limit.
                 cached = re.search(rf"^{cache} (\d+)", (group / "memory.stat").read_text(), re.MULTILINE)
                 used = int((group / usage).read_text()) - (int(cached[1]) if cached else 0)

@@ -11,7 +11,7 @@ from torch import nn
 import framework
 from framework.factory.recurrent import adapt_recurrent_layers
 from framework.step.runner import StepRunner
-from framework.utils import devices, memory
+from framework.utils import cgroups, devices, memory
 from tests.devices import parts
 from tests.support import runs
 
@@ -71,8 +71,8 @@ def test_memory_is_limited_by_any_cgroup_above_the_process(tmp_path, monkeypatch
         for name, text in {"max": limit, "current": "400", "stat": "anon 300\ninactive_file 100\n"}.items():
             (folder / f"memory.{name}").write_text(text)
     Path("groups").write_text("0::/job/step\n")
-    monkeypatch.setattr(memory, "_ROOT", tmp_path)
-    monkeypatch.setattr(memory, "_OWN_GROUPS", Path("groups"))
+    monkeypatch.setattr(cgroups, "_ROOT", tmp_path)
+    monkeypatch.setattr(cgroups, "_OWN_GROUPS", Path("groups"))
     assert memory.available_memory() == 700
 
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from framework.distributed.environment import read_topology, slurm_gpus_on_node, unused_slurm_nodes
-from framework.distributed.placement import place
+from framework.distributed.placement import cpu_quota, place
 from framework.errors import ConfigError
-from framework.utils import devices
+from framework.utils import cgroups, devices
 from framework.utils.network import addresses_of
 from tests.support import runs
 
@@ -160,6 +160,24 @@ def test_hosts_number_the_nodes_and_ranks_get_their_share_of_cores_and_the_right
 
 def test_a_containers_quota_limits_the_cores():
     assert place([member("a", range(64), quota=6.0)] * 2)[0].cores == 3
+
+
+@pytest.mark.parametrize(
+    ("line", "files", "expected"),
+    [
+        ("0::/job/step", {"job/cpu.max": "250000 100000", "job/step/cpu.max": "max 100000"}, 2.5),
+        ("4:cpu,cpuacct:/docker/a", {"cpu/cpu.cfs_quota_us": "400000", "cpu/cpu.cfs_period_us": "100000"}, 4),
+        ("4:cpu,cpuacct:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 12),
+    ],
+)
+def test_the_quota_is_the_least_that_slurm_or_a_cgroup_gives(tmp_path, monkeypatch, line, files, expected):
+    for name, text in {"groups": line, **files}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    monkeypatch.setattr(cgroups, "_ROOT", tmp_path)
+    monkeypatch.setattr(cgroups, "_OWN_GROUPS", tmp_path / "groups")
+    monkeypatch.setenv("SLURM_CPUS_ON_NODE", "12")
+    assert cpu_quota() == expected
 
 
 def test_gpus_that_are_bound_to_tasks_are_not_taken_for_the_nodes():
