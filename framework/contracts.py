@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
@@ -73,11 +73,18 @@ class RunState:
     _coordinator: Any
     update: int = 0  # From 1: the update being made, or the last one made.
     epoch: int = 0  # From 0: the epoch of that update.
-    batches: list[Batch] = field(default_factory=list)  # This rank's micro-batches of that update.
+    _batches: list[Batch] | Callable[[], list[Batch]] = field(default_factory=list)
     _stop_requested: bool = False
     optimizers: Mapping[str, Optimizer] = field(default_factory=dict)  # By name; `optimizer` is "default".
     stepping: str = "default"  # In `before_step`: the name of the optimizer that is about to step.
     rule: Any = None
+
+    @property
+    def batches(self) -> list[Batch]:
+        """This rank's micro-batches of that update. Images come back from the device only if they are asked for."""
+        if callable(self._batches):
+            self._batches = self._batches()
+        return self._batches
 
     def request_stop(self) -> None:
         """End training after this update, on every rank. One rank's request is enough."""

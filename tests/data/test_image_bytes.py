@@ -23,7 +23,7 @@ class Sees:
     images: ClassVar[list] = []
 
     def after_update(self, run):
-        Sees.images += [batch["image"].cpu() for batch in run.batches]
+        Sees.images += [batch["image"] for batch in run.batches]
 
 
 class Halves:
@@ -140,7 +140,8 @@ def test_a_random_crop_has_the_pixels_and_the_draws_of_torchvision(interpolation
 
 @pytest.mark.gpu
 def test_a_gpu_gets_the_images_that_a_cpu_gets(handed_over):
-    words = [AUGMENTED, "batch_transforms=[mixup,cutmix]"]
+    """A callback gets them on the host."""
+    words = [AUGMENTED, "batch_transforms=[mixup,cutmix]", "training.num_workers=2"]
     images, expected = (train(device, *words, f"training.device={device}")[1] for device in ("cuda", "cpu"))
     assert handed_over == {torch.uint8}
     torch.testing.assert_close(images, expected)

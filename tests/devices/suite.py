@@ -127,6 +127,8 @@ class Watch:
 
     def after_update(self, run):
         assert {parameter.device.type for parameter in run.model.parameters()} == {run.device.type}
+        if run.update == 1 and "image" in run.batches[0]:
+            assert run.batches[0]["image"].is_cpu, "a callback gets its images on the host"
         if run.update == 2:
             second_device.WAITS.clear()
         elif run.update == 4:

@@ -48,6 +48,11 @@ class LocalBatch(NamedTuple):
     micro_batches: list[MicroBatch]  # As many on every rank.
     size: int  # Samples over all ranks.
     ends_epoch: bool
+    images_on_device: bool = False  # They were normalised there, while the rest of each batch is still on the host.
+
+    def for_callbacks(self) -> list[Batch]:
+        batches = [micro_batch.batch for micro_batch in self.micro_batches if not micro_batch.filler]
+        return [{**own, "image": own["image"].cpu()} for own in batches] if self.images_on_device else batches
 
 
 def with_fillers(micro_batches: list[MicroBatch], template: MicroBatch, accumulation_steps: int) -> list[MicroBatch]:

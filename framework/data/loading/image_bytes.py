@@ -66,7 +66,7 @@ class NormalisingLoader:
 
     def _finish(self, local_batch: LocalBatch) -> LocalBatch:
         finished = [own._replace(batch=self._transformed(own.batch)) for own in local_batch.micro_batches]
-        return local_batch._replace(micro_batches=finished)
+        return local_batch._replace(micro_batches=finished, images_on_device=self._device.type != "cpu")
 
     def _transformed(self, batch: Batch) -> Batch:
         own = self._normalised(batch)
