@@ -11,7 +11,7 @@ unexport PYTHONDONTWRITEBYTECODE
 train: $(READY)
 	$(BIN)/train config=digits $(ARGS)
 
-# To collect every test takes a process about 15 s, so a run of one marker reads only the files that name it.
+# To collect every test takes a process about 10 s, so a run of one marker reads only the files that name it.
 marked = -o testpaths="$(shell grep -rlw --include='test_*.py' 'mark\.$(1)' tests | sort)"
 SLOW := (slow or compiler or hub)
 ELSEWHERE := (cluster or engine or install)
@@ -22,6 +22,8 @@ MODEL_TESTS := tests/models/test_learning.py tests/models/test_libraries.py test
 test: $(READY)
 	$(BIN)/pytest -n 2 --dist loadgroup -m "not $(SLOW) and not $(ELSEWHERE)" $(ARGS)
 
+# Huge pages spare pretrained models most of their page faults.
+test-slow: export GLIBC_TUNABLES = glibc.malloc.hugetlb=1
 test-slow: $(READY)
 	$(BIN)/pytest -n 2 --dist loadgroup -m "$(SLOW)" $(addprefix --ignore=,$(MODEL_TESTS)) $(ARGS)
 

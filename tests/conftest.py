@@ -1,3 +1,4 @@
+import logging
 import os
 import tempfile
 
@@ -25,6 +26,7 @@ from tests.support.server import FileServer  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+logging.getLogger("c10d-NullHandler-dcp_logger").disabled = True  # Two lines a saved tensor would bury a failure.
 
 
 def pytest_configure(config):

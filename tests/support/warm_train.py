@@ -1,7 +1,7 @@
 """Commands that are forked from a process which has imported torch, since that is most of a short run's time.
 
 Each is a real process with a session, signals and an ordinary exit of its own. Tests of start-up use the plain command,
-and so do tests that set a variable which a library reads when it is imported.
+and so do tests that set a variable which a library reads when it is imported, or that move the command's folder.
 """
 
 import atexit

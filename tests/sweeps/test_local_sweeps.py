@@ -3,7 +3,6 @@
 import json
 import shutil
 import signal
-import sys
 
 import pytest
 
@@ -40,13 +39,13 @@ def test_each_rank_of_a_trial_has_its_value_and_no_worker_starts_a_sweep(start, 
 
 
 @pytest.mark.slow
-def test_a_script_survives_a_failed_trial_and_continues_with_what_is_new(start, tmp_path):
+def test_a_script_survives_a_failed_trial_and_continues_with_what_is_new(start, warm, tmp_path):
     shutil.copytree(runs.LAB, tmp_path / "lab")
     (tmp_path / "grid.py").write_text(SCRIPT)
     folder = tmp_path / "sweeps" / "grid"
 
     def run(code, *words):
-        return start(sys.executable, "grid.py", *words).expect(code)
+        return start(warm.python, "grid.py", *words).expect(code)
 
     output = run(1)
     assert "002 failed: rank 0 on" in output
@@ -67,9 +66,9 @@ def test_a_script_survives_a_failed_trial_and_continues_with_what_is_new(start, 
 
 
 @pytest.mark.parametrize("how", ["cancel", "kill"])
-def test_a_stopped_sweep_saves_and_leaves_nothing(start, tmp_path, capsys, how):
+def test_a_stopped_sweep_saves_and_leaves_nothing(start, warm, tmp_path, capsys, how):
     words = [f"config={runs.NOISY}", "--seeds=2", "--at-once=1", "training.max_updates=1000000", "--folder=sweep"]
-    command = start(TRAIN, "-m", *words, env={"LAB_EVENTS": runs.events_folder(tmp_path / "all")})
+    command = start(warm, "-m", *words, env={"LAB_EVENTS": runs.events_folder(tmp_path / "all")})
     await_update(tmp_path / "all", 3, command)
     assert lockstep.main(["sweep", *words]) == 0
     assert "No trial is left to start" in capsys.readouterr().out

@@ -18,7 +18,7 @@ from framework.sweeps.ledger import SweepFolder
 from framework.sweeps.pruning import Pruner
 from framework.utils.files import read_json, write_json
 from tests.support import runs
-from tests.support.processes import TRAIN, wait_until
+from tests.support.processes import wait_until
 
 STEPS = 9
 SPACE = {"optimizer.lr": framework.LogUniform(1e-4, 1), "model.hidden": [16, 32, 64]}
@@ -141,14 +141,14 @@ def test_a_mistake_is_named_before_any_trial_runs(words, message, capsys):
 
 
 @pytest.mark.slow
-def test_a_killed_search_of_two_rank_trials_goes_on_and_prunes(start, tmp_path):
+def test_a_killed_search_of_two_rank_trials_goes_on_and_prunes(start, warm, tmp_path):
     words = ["-m", f"config={runs.NOISY}", "optimizer.lr=tag(log,interval(1e-4,1e-1))", "launcher.nproc_per_node=2"]
     words += ["--sampler=tpe,seed=1", "--pruner=halving", "--draws=3", "--metric=loss", "--at-once=1", "--folder=sweep"]
-    command = start(TRAIN, *words)
+    command = start(warm, *words)
     wait_until(lambda: "Trial 002 started" in command.output, explain=lambda: command.output)
     command.process.send_signal(signal.SIGKILL)
     command.assert_leaves_nothing(within=20)
-    assert "pruned" in start(TRAIN, *words).expect(0)
+    assert "pruned" in start(warm, *words).expect(0)
     first, *others = SweepFolder("sweep").read().trials
     assert (first.state, len(others), len(read_json(Path("sweep/trials/001/run.json"))["starts"])) == ("finished", 2, 1)
     run = next(Path("sweep/trials", trial.name) for trial in others if trial.state == "pruned")
