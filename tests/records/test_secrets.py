@@ -9,7 +9,7 @@ import torch
 import yaml
 
 import framework
-from framework.cli import train
+from framework.cli import lockstep, train
 from framework.config.composition.compose import compose
 from framework.sweeps.executors.local import Runner
 from framework.sweeps.executors.trial_main import read_config
@@ -164,3 +164,44 @@ def test_a_sweep_stores_no_secret(monkeypatch, capsys):
     assert read_config(Path("sweep/orders/001.json")).settings.dataset["train"]["note"] == SECRET
     assert train.main([*words, "dataset.train.password=typed-in"]) == 2
     assert "write ${oc.env:NAME}" in capsys.readouterr().err
+
+
+class Rule:
+    def __init__(self, api_key):
+        pass
+
+    def update(self, step):
+        step.backward()
+        step.apply()
+
+
+def test_a_checkpoint_holds_no_secret_of_an_update_rule(monkeypatch):
+    monkeypatch.setenv("LAB_TOKEN", SECRET)
+    framework.train(experiment(), [f"update_rule._target_={__name__}.Rule", "update_rule.api_key=${oc.env:LAB_TOKEN}"])
+    assert not holders()
+
+
+def test_a_secret_that_another_key_repeats_is_not_stored():
+    config = compose({**experiment(note="Bearer ${lab_password}", password="${lab_password}"), "lab_password": SECRET})
+    assert SECRET not in config.to_saved_yaml()
+
+
+def test_a_model_with_a_typed_secret_loads_without_it():
+    framework.load_model(framework.train(experiment(), [f"model.token={SECRET}"]).save_dir, trust=True)
+    assert (SEEN[-1], holders()) == (None, [])
+
+
+def test_a_missing_file_behind_a_signed_url_is_named_without_its_signature(table, server, capsys):
+    with pytest.raises(framework.LockstepError, match=r"lost\.csv") as failure:
+        table(f"{server.url}/lost.csv?X-Amz-Signature={SECRET}")
+    assert SECRET not in str(failure.value) + "".join(capsys.readouterr())
+    assert not holders()
+
+
+def test_an_evaluation_of_a_signed_url_and_its_report_store_no_signature(table, server):
+    url = f"{server.url}/rows.csv?sig={SECRET}"
+    server.files[f"/rows.csv?sig={SECRET}"] = server.files["/rows.csv"]
+    folder = table(url, "loggers={board:{_target_:framework.training.TensorBoard}}").save_dir
+    framework.train(folder, [f"dataset.train='{url}'", "run_type=test", "training.batch_size=3"])
+    assert lockstep.main(["report", str(folder), "--trust"]) == 0
+    assert not holders()

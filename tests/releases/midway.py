@@ -45,6 +45,10 @@ COMMANDS = {
     "scheduler={_target_:torch.optim.lr_scheduler.StepLR,step_size:2,gamma:0.5} optimizer.lr=0.05",
     "average": "dataset=digits model=mlp model.hidden=[2] model.dropout=0.2 optimizer=adam scheduler=multi_step "
     "scheduler.milestones=[4] callbacks.average._target_=framework.training.EMA",
+    "gan": "dataset=digits model=gan model.hidden=[2] model.latent_size=2 update_rule=adversarial "
+    "update_rule.latent_size=2 optimizer=adam",
+    "distillation": "dataset=digits model=mlp model.hidden=[2] update_rule=distillation "
+    "update_rule.teacher=ends/average",
 }
 QUESTIONS = {
     "lora": {"text": "the cat sat"},

@@ -15,6 +15,8 @@ from framework.config.migration import implied_arguments
 from framework.config.signatures import Signature, locate
 from framework.factory.entry_keys import entry_keys
 from framework.public import PUBLIC
+from framework.sweeps.executors.local import Runner
+from framework.sweeps.executors.trial_main import read_config
 from tests.releases import midway
 from tests.support import runs
 
@@ -22,7 +24,7 @@ EXPECTED = json.loads((midway.STORED / "expected.json").read_text())
 
 
 def restore(name):
-    midway.restore("data", EXPECTED[name]["folder"])
+    midway.restore("data", "ends/average", EXPECTED[name]["folder"])  # That model is a teacher.
     shutil.copytree(midway.STORED.with_name("format-1-stopped") / "pinned", "pinned")
     return Path(EXPECTED[name]["folder"]).resolve()
 
@@ -68,6 +70,22 @@ def test_the_same_command_never_starts_over_in_silence_when_a_shipped_option_has
         framework.train(None, midway.words("average"))
     new = framework.train(None, [*midway.words("average"), "checkpoint.resume=false"]).save_dir
     assert compose(None, midway.words("average")).folder.root == new != folder
+
+
+def test_the_same_command_never_starts_over_in_silence_when_an_option_now_keeps_a_key():
+    Path("config.yaml").write_text("optimizer: {lr: 0.02}")  # In 0.1.0, optimizer=adam dropped this rate.
+    folder = restore("average")
+    with pytest.raises(framework.ConfigError, match=rf"(?s)optimizer\.lr.*train config={folder}"):
+        framework.train("config.yaml", midway.words("average"))
+
+
+def test_a_continued_run_no_longer_holds_the_password_that_it_was_begun_with():
+    folder, word = restore("average"), "loggers.lab.password=correct-horse"
+    record = json.loads((folder / "run.json").read_text())
+    record["starts"][0]["command"].append(word)
+    (folder / "run.json").write_text(json.dumps(record))
+    framework.train(folder)
+    assert "correct-horse" not in (folder / "run.json").read_text()
 
 
 @pytest.fixture
@@ -141,6 +159,16 @@ def test_a_search_knows_its_draws(capsys):
     midway.restore("sweeps")
     assert train.main([*SEARCH, "--dry-run"]) == 0
     assert "Would continue 0 trials and make 1 more draws" in capsys.readouterr().out
+
+
+def test_a_new_trial_of_an_older_search_gets_its_defaults(change_defaults, monkeypatch):
+    midway.restore("sweeps")
+    change_defaults()
+    monkeypatch.setattr(Runner, "run", lambda runner, trials, draw: draw())
+    train.main(SEARCH)
+    trial = yaml.safe_load(read_config(Path("sweeps/digits/orders/003.json")).to_yaml())
+    assert (trial["training"]["seed"], trial["training"]["precision"]) == (0, "fp32")
+    assert trial["losses"]["cross_entropy"]["label_smoothing"] == 0
 
 
 @pytest.mark.slow
