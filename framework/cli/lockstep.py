@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from importlib import import_module
 
+from framework import __version__
 from framework.cli.arguments import add_hydra_flags
 from framework.distributed.signals import handling_stop_signals
 from framework.errors import Interrupted
@@ -43,6 +44,7 @@ def _interrupt(number: int) -> None:
 
 def _parser() -> argparse.ArgumentParser:
     parser = Parser(prog="lockstep", description="Tools around `train`.")
+    parser.add_argument("--version", action="version", version=f"lockstep {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
     listing = commands.add_parser("list", help="show the experiments and config groups")
     listing.add_argument("projects", nargs="*", metavar="PROJECT", help="project folders to include")

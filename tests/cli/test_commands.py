@@ -22,6 +22,13 @@ def test_help_and_the_printed_config_import_no_torch(start, words):
     assert start(sys.executable, "-c", script).expect(0).splitlines()[-1] == "False"
 
 
+def test_the_version_is_the_newest_of_the_changelog(capsys):
+    newest = re.findall(r"^## (.*)", Path(__file__).parents[2].joinpath("CHANGELOG.md").read_text(), re.MULTILINE)[0]
+    with pytest.raises(SystemExit, match="0"):
+        lockstep.main(["--version"])
+    assert capsys.readouterr().out == f"lockstep {newest}\n"
+
+
 def test_the_printed_config_is_resolved_yaml(capsys):
     assert train.main(["--cfg", "job", "config=digits", "optimizer.lr=${training.batch_size}"]) == 0
     assert yaml.safe_load(capsys.readouterr().out)["optimizer"]["lr"] == 64
