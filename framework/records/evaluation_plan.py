@@ -14,7 +14,8 @@ from framework.records.resume import data_paths
 from framework.utils.console import log
 from framework.utils.files import RunFolder, read_json
 
-_DIVIDING = ("val_fraction", "test_fraction", ".folds", ".fold")
+_DIVIDING = ("val_fraction", "test_fraction", ".folds", ".fold", ".split_by")
+_SOURCES = (".root", ".train", ".val", ".test")
 _CUT_ANEW = "A split that is held out by a fraction is cut anew, and may hold samples that were trained on."
 
 
@@ -44,8 +45,8 @@ def plan_evaluation(config: Config) -> EvaluationPlan:
     new_data = fingerprint.changed_since(folder)
     if new_data:
         log.warning(f"The data has changed since the run was trained: {abridge(new_data, 3)}. {_CUT_ANEW}")
-    if fractions := [key for key in changed if key.endswith(_DIVIDING) and record]:
-        log.warning(f"The run was trained with another {abridge(fractions)}. {_CUT_ANEW}")
+    if record and not other_weights:
+        _check_division(config, list(changed))
     is_as_trained = not (changed or changed_files or new_data) and record.get("paths") == data_paths(config)
     if weights == folder.weights and is_as_trained:
         output = folder.root
@@ -55,6 +56,19 @@ def plan_evaluation(config: Config) -> EvaluationPlan:
         output = folder.evaluations / f"{settings.run_type}-{run_hash.digest(about)}"
     _refuse_read_only(folder, weights)
     return EvaluationPlan(str(source), str(output), record.get("info"), is_own=not other_weights)
+
+
+def _check_division(config: Config, changed: list[str]) -> None:
+    """The same data, divided otherwise, puts training samples into `val` and `test`."""
+    settings = config.settings
+    if not (dividing := [key for key in changed if key.endswith(_DIVIDING)]):
+        return
+    problem = f"The run was trained with another {abridge(dividing)}. {_CUT_ANEW}"
+    has_other_data = any(key.startswith("dataset.") and key.endswith(_SOURCES) for key in changed)
+    if settings.run_type == "predict" or has_other_data or settings.checkpoint.resume == "force":
+        log.warning(problem)
+    else:
+        raise ConfigError(f"{problem}\nLeave it as it was, or set checkpoint.resume=force to score them regardless.")
 
 
 def _refuse_read_only(folder: RunFolder, weights: Path) -> None:

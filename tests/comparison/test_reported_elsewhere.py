@@ -196,7 +196,10 @@ def test_what_may_leak_or_change_its_meaning_is_pointed_out(capsys):
 
     rows(["cat", "dog"])
     assert "Warning" not in output()
-    assert "another dataset.test_fraction. A split" in output("run_type=test", "dataset.test_fraction=0.5")
+    recut = ["run_type=test", "dataset.test_fraction=0.5"]
+    with pytest.raises(framework.ConfigError, match=r"another dataset\.test_fraction\. A split"):
+        output(*recut)
+    assert "another dataset.test_fraction. A split" in output(*recut, "checkpoint.resume=force")
     with pytest.raises(framework.ConfigError, match=r"Order yours in dataset\.classes: cat, dog\."):
         output("env.save_dir=second", "checkpoint.init_from=run", "dataset.classes=[dog,cat]")
     Path("lone").mkdir()
