@@ -14,6 +14,7 @@ import yaml
 from framework.config import run_hash
 from framework.config.default_arguments import components_in, left_out, with_values
 from framework.utils.files import FORMAT_VERSION
+from framework.utils.secrets import masked_word
 
 _TABLE = Path(__file__).with_name("format_1.yaml")
 _RELEASE = "0.1.0"
@@ -72,10 +73,15 @@ def upgraded_record(record: dict[str, Any]) -> dict[str, Any]:
         return record
     unused = tuple(f"metrics.{name}." for name in unused_metrics(record))
     used = {key: value for key, value in record["settings"].items() if not key.startswith(unused)}
-    settings = {"update_rule": None} | run_hash.comparable(used)
+    settings = run_hash.comparable(used)
+    if "update_rule._target_" not in settings:
+        settings["update_rule"] = None
     filled = {key: value for key, value in implied_settings().items() if key not in settings}
     filled |= {key: value for key, value in _table()["now_auto"].items() if (key, value) in settings.items()}
     filled |= implied_arguments(with_values({}, settings), record)
+    if "starts" in record:
+        starts = [start | {"command": list(map(masked_word, start["command"]))} for start in record["starts"]]
+        record = record | {"starts": starts}
     return record | {
         "format_version": FORMAT_VERSION,
         "release": _RELEASE,

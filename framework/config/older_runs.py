@@ -7,6 +7,7 @@ from typing import Any
 
 import framework
 from framework.config import projects, recorded, run_hash
+from framework.config.composition.composed import COMMAND_LINE
 from framework.config.resolved import Config
 from framework.errors import DataError
 from framework.utils.files import RunFolder
@@ -29,11 +30,13 @@ def with_older_run(config: Config) -> Config:
 
 
 def differs_only_in_shipped_values(record: Mapping[str, Any], config: Config) -> bool:
-    """Whether each difference is in a key that the user does not set, so that an upgrade may have caused it."""
-    return not any(
-        key.endswith("._target_") or not config.origins.get(key, _SHIPPED[0]).startswith(_SHIPPED)
-        for key in recorded.differences(record, config)
-    )
+    """Whether each difference is in a key that Lockstep sets or keeps, so that an upgrade may have caused it."""
+
+    def is_shipped(key: str) -> bool:
+        was_dropped = key in config.kept_keys and config.origins.get(key) != COMMAND_LINE  # Until 0.2.0.
+        return was_dropped or config.origins.get(key, _SHIPPED[0]).startswith(_SHIPPED)
+
+    return all(is_shipped(key) and not key.endswith("._target_") for key in recorded.differences(record, config))
 
 
 def _older_runs(own: RunFolder) -> Iterator[tuple[RunFolder, dict[str, Any]]]:

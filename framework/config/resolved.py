@@ -27,6 +27,7 @@ class Config(BaseModel):
     defaulted: dict[str, Any] = {}  # A stored run's default arguments of shipped components, by dotted key.
     secrets: dict[str, Secret] = {}  # By the dotted key of each text that holds any.
     settled: list[str] = []  # The keys whose values Lockstep chose, or took from the run's record.
+    kept_keys: list[str] = []  # The experiment's keys that a chosen option has taken over.
     older_run: str | None = None  # A run of another release, which this command may be meant to continue.
     warnings: list[str] = []  # Of composing, for whoever starts the run to show.
     quiet: bool = False  # Nothing goes to the screen.

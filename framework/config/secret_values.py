@@ -10,10 +10,11 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic import BaseModel
 
 from framework.errors import SettingError
-from framework.utils.secrets import HIDDEN, Span, hide_spans, is_secret_variable, secret_spans
+from framework.utils.secrets import HIDDEN, Span, hide_spans, is_secret_variable, masked, secret_spans
 
 _VARIABLE = re.compile(r"\$\{\s*oc\.env:\s*['\"]?(\w+)")
 _SHORTEST_PART = 6  # A shorter value may stand inside another text by chance.
+_UNMISTAKABLE = 12  # A password such as "postgres" may also be a user's or a folder's name.
 
 
 class Secret(BaseModel):
@@ -32,14 +33,17 @@ def variables_in(text: str) -> set[str]:
 def find_secrets(values: Mapping[str, Any], variables: Collection[str]) -> dict[str, Secret]:
     """By dotted key. `variables` are those that the config reads."""
     read = {name: value for name in sorted(variables) if (value := os.environ.get(name))}
-    found = {}
-    for key, text in texts_in({name: value for name, value in values.items() if name != "env"}):
+    texts, found = dict(texts_in({name: value for name, value in values.items() if name != "env"})), {}
+    named = {text for key, text in texts.items() if len(text) >= _UNMISTAKABLE and masked(key, text) == HIDDEN}
+    for key, text in texts.items():
         spans = secret_spans(key, text)
+        for secret in sorted(named):  # Another key may repeat it, as in "Bearer ${api_key}".
+            spans += _places_of(secret, text)
         for name, value in read.items():
             if is_secret_variable(name) and (len(value) >= _SHORTEST_PART or value == text):
                 spans += _places_of(value, text)
         if spans:
-            found[key] = _secret(text, spans, read)
+            found[key] = _secret(text, sorted(set(spans)), read)
     return found
 
 

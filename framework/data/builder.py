@@ -1,6 +1,5 @@
 """The base class of datasets."""
 
-import inspect
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Any
@@ -92,9 +91,9 @@ class DatasetBuilder:
 
 
 def declared_files(builder: DatasetBuilder) -> list[Any]:
-    """A builder that is older than the hook may use its name for something else."""
-    if not inspect.ismethod(builder.data_files) or inspect.signature(builder.data_files).parameters:
-        return []
+    if not callable(builder.data_files):
+        name = type(builder).__name__
+        raise DataError(f"dataset: {name}.data_files hides the builder's method of that name. Rename the attribute.")
     found = builder.data_files()
     return [
         item

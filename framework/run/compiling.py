@@ -47,7 +47,9 @@ def arrange_compiling(
             "compiling",
             lambda: shared_choice(job.config, _KEY, _what_pays(train_module, backend, data, settings, updates or 0)),
         )
-    elif wanted and any(hasattr(module, "graph_inputs") for module in train_module.model.modules()):
+        if wanted == "layers" and not repeated_layers(train_module.model):
+            wanted = True  # Another trial of the sweep has chosen, for another model.
+    if wanted and any(hasattr(module, "graph_inputs") for module in train_module.model.modules()):
         wanted = "layers"  # Such a model lays its batch out in Python first.
     if wanted == "layers" and not repeated_layers(train_module.model):
         raise SettingError(_KEY, "the model has no list of like layers, as a transformer has. Set it to true or false.")

@@ -93,7 +93,7 @@ def _load(job: Job, train_module: TrainModule, source: Path, device: torch.devic
             weights = Path(job.coordinator.on_rank_zero("find weights", lambda: str(find_weights(source))))
         try:
             load_for_evaluation(train_module.model, train_module.losses, weights, trusted)
-            restore_rule_beside(train_module.rule, job.config.settings.update_rule, weights, device, trusted)
+            restore_rule_beside(train_module.rule, job.config.masked_settings.update_rule, weights, device, trusted)
             loaded = True
         except Exception:
             if weights.exists() or not attempts_left:

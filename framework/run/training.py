@@ -273,7 +273,7 @@ class TrainingRun:
             stream_world_size=None if updates_per_epoch else world.dp_size,
             data_facts={"training samples": size, **(data.savable_info or {})},
             settings_digest=self._digest,
-            rule_spec=settings.update_rule,
+            rule_spec=self._config.masked_settings.update_rule,
         )
 
     def _build_checkpointer(self, backend: Backend) -> Checkpointer:

@@ -101,6 +101,14 @@ def masked(key: str, value: Any) -> Any:
     return hide_spans(value, secret_spans(key, value)) if isinstance(value, str) else value
 
 
+def masked_word(word: str) -> str:
+    """Of a word of a command, such as KEY=VALUE. The name of a variable is no secret."""
+    key, equals, value = word.partition("=")
+    if "${oc.env:" in word:
+        return word
+    return f"{key}={masked(key.lstrip('+-'), value)}" if equals and "://" not in key else str(masked("", word))
+
+
 @contextmanager
 def hiding(secrets: Iterable[str]) -> Iterator[None]:
     """Within this, `redact` knows these too."""

@@ -49,6 +49,11 @@ def test_a_resume_on_changed_data_is_refused_and_so_is_a_finished_runs_result(ca
     assert "changed" not in capsys.readouterr().err
 
 
+def test_an_attribute_that_hides_the_hook_is_named():
+    with pytest.raises(framework.DataError, match=r"HidesTheHook\.data_files hides"):
+        runs.train("run", "dataset._target_=lab.parts.HidesTheHook")
+
+
 def test_a_file_that_the_config_names_for_a_plain_dataset_counts():
     Path("rows.json").write_text("[1]")
     Path("cache.json").write_text("[1]")

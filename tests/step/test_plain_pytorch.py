@@ -1,11 +1,13 @@
 """Tuple datasets, `forward(x)` and torch's losses, from YAML alone."""
 
 import csv
+import json
 from contextlib import suppress
 from pathlib import Path
 
 import pytest
 import torch
+import yaml
 from torch import nn
 
 import framework
@@ -80,7 +82,7 @@ def test_metrics_learn_from_the_loss_what_it_ignores_and_whether_scores_are_prob
     assert measured["plain"] == pytest.approx(right[points.y != 99].float().mean().item())
 
     binary = [f"dataset.{part}={{_target_:lab.plain.Binary,part:{part}}}" for part in ("train", "val")]
-    binary += ["model={_target_:lab.plain.Probability,outputs:1}", "losses.fit._target_=torch.nn.BCELoss"]
+    binary += ["model={_target_:lab.plain.Probability,outputs:1}", "losses.fit={_target_:torch.nn.BCELoss}"]
     binary += ["metrics.accuracy={_target_:torchmetrics.Accuracy,task:binary}", "training.micro_batch_size=16"]
     measured, points = train(*binary, folder="binary")["val"], scripts.plain.Binary("val")
     chances = framework.load_model("binary", trust=True).module(points.x)
@@ -239,10 +241,21 @@ class SquaredError(nn.Module):
         return (output["scores"] - batch["targets"]).square().sum()
 
 
-def test_a_released_config_with_real_targets_still_runs_but_reports_no_accuracy(capsys):
+def test_accuracy_on_real_targets_is_refused_but_a_format_1_run_that_left_it_out_goes_on(capsys):
     own = ["dataset.keys=[x,targets]", "model._target_=lab.plain.ReadsADict"]
-    assert list(train(*VALUES, *own, f"losses.fit._target_={__name__}.SquaredError")["val"]) == ["loss", "num_samples"]
-    assert "Warning: metrics.accuracy is for classes" in capsys.readouterr().err
+    own += [*VALUES, f"losses.fit={{_target_:{__name__}.SquaredError}}", "training.max_updates=2"]
+    with pytest.raises(framework.ConfigError, match=r"metrics\.accuracy: is for classes"):
+        train(*own)
+    train(*own, "metrics.accuracy=null")
+    accuracy = "framework.metrics.Accuracy"
+    config, record = yaml.safe_load(Path("run/config.yaml").read_text()), json.loads(Path("run/run.json").read_text())
+    del config["defaulted"]
+    config |= {"format_version": 1, "metrics": {"accuracy": {"_target_": accuracy}}}
+    settings = record["settings"] | record["filled"] | {"metrics.accuracy._target_": accuracy}
+    Path("run/config.yaml").write_text(yaml.safe_dump(config))
+    Path("run/run.json").write_text(json.dumps(record | {"format_version": 1, "settings": settings}))
+    assert list(framework.train("run", ["training.max_updates=3"])["val"]) == ["loss", "num_samples"]
+    assert "Continuing from update 2" in capsys.readouterr().out
 
 
 def test_only_needed_splits_are_built_with_their_own_arguments_and_their_classes_are_named():

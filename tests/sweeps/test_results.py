@@ -31,7 +31,7 @@ def sweep(tmp_path):
             trial = Trial(name=f"{number:03}", values=values, settings=values, state="queued", submitted_at="2000")
             ledger.trials.append(trial)
             status = {"state": "finished" if number < 6 else "failed", "updated_at": "2001", "error": "it broke\nbadly"}
-            write_json(folder.run(trial).status, status)
+            write_json(folder.run(trial).status, status | {"update": 1})
             write_json(
                 folder.run(trial).result, {"val": {"accuracy": accuracy}, "test": {"accuracy": 1 - (accuracy or 0)}}
             )

@@ -25,7 +25,7 @@ from framework.config.secret_values import Secret, find_secrets, refuse_left_out
 from framework.config.tree import COMPONENTS, Tree, as_list, dotted, error_at, locating_settings, with_text_replaced
 from framework.config.yaml_file import YamlFile
 from framework.utils.files import is_url
-from framework.utils.secrets import HIDDEN, masked
+from framework.utils.secrets import HIDDEN, masked_word
 
 Experiment = str | os.PathLike[str] | Mapping[str, Any] | ConfigName | None
 
@@ -61,6 +61,7 @@ def compose(
         started_at=time.time(),
         defaulted=defaulted,
         secrets=secrets,
+        kept_keys=composed.kept_keys,
         warnings=[_without_secrets(warning, secrets) for warning in warnings],
     )
     if in_sweep:
@@ -82,11 +83,9 @@ def compose_unchecked(experiment: Experiment, overrides: Overrides) -> Composed:
 
 def _without_secrets(word: str, secrets: Mapping[str, Secret]) -> str:
     """Of a word of the command, as in KEY=VALUE. One that a later word overrides is among no settings."""
-    key, equals, value = word.partition("=")
+    key, equals, value = masked_word(word).partition("=")
     if not equals:
-        key, value = "", word
-    if "${oc.env:" not in value:
-        value = masked(key.lstrip("+-"), value)
+        key, value = "", key
     for part in sorted((part for secret in secrets.values() for part in secret.parts), key=len, reverse=True):
         value = re.sub(rf"(?<![\w.]){re.escape(part)}(?![\w.])", HIDDEN, value)
     return key + equals + value

@@ -25,5 +25,6 @@ class Composed:
     choices: dict[str, Any]
     values: list[Override] = field(default_factory=list)  # The overrides that choose from no group.
     warnings: list[str] = field(default_factory=list)
+    kept_keys: list[str] = field(default_factory=list)  # The experiment's, which a chosen option has taken over.
     is_saved: bool = False  # The primary config is a run's own.
     conversions: dict[KeyPath, Callable[[Any], Any]] = field(default_factory=dict)  # For typed interpolations.

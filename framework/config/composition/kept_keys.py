@@ -28,6 +28,7 @@ _ENTRY_KEYS = {
 class KeptKeys:
     def __init__(self, tree: Tree, user_projects: Sequence[Path]) -> None:
         self._tree, self._user_projects = tree, user_projects
+        self.keys: list[str] = []  # Those that were kept.
         self._dropped: dict[str, tuple[Any, str]] = {}  # By dotted key: its value, and where it was set.
 
     def keep(self, since: int, overrule: bool, is_other_option: bool = False) -> None:
@@ -66,6 +67,7 @@ class KeptKeys:
                 continue
             elif name in new or self._takes(old, path, name, value):
                 self._tree.merge(key, value, lambda inner: old.origins[dotted(inner)])
+                self.keys += flatten({name: value}, f"{dotted(path)}.")
             else:
                 self._drop(old, path, {name: value})
 

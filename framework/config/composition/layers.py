@@ -54,7 +54,7 @@ def compose_conveniently(
     warnings = defaults.warnings + kept.warnings()
     files = list(defaults.repository.files.values())
     composed = Composed(tree, primary, files, found, defaults.defaults_list, defaults.choices)
-    composed.warnings, composed.is_saved = warnings, is_saved
+    composed.warnings, composed.is_saved, composed.kept_keys = warnings, is_saved, kept.keys
     composed.values = [item for item in overrides if item not in chosen]
     return composed
 

@@ -75,6 +75,7 @@ def _upgrade(tree: Tree, folder: RunFolder | None) -> list[str]:
     record: dict[str, Any] = {}
     with suppress(DataError):  # Whoever needs a damaged record says so.
         record = read_json(folder.record) if folder else {}
+    tree.values = with_values(tree.values, {f"metrics.{name}": None for name in migration.unused_metrics(record)})
     settings = {key: value for key, value in migration.implied_settings().items() if key not in tree.origins}
     settings |= migration.renamed_values(tree.values)
     arguments = migration.implied_arguments(tree.values, record)

@@ -361,7 +361,10 @@ class Size(nn.Module):
 class FromFile(Points):
     def __init__(self, path: str, cache_file: str):
         super().__init__()
-        self.data_files = [path]  # A name that a builder had before Lockstep gave it a meaning.
+
+
+class HidesTheHook(Points):
+    data_files = ("rows.json",)
 
 
 class ManyClasses(Points):
