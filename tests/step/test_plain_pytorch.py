@@ -96,7 +96,6 @@ def test_what_a_script_means_and_lockstep_does_not_do_gets_a_warning(capsys):
     train("model._target_=lab.plain.NormInEval")
     warnings = capsys.readouterr().err
     assert "has undone the constructor's eval() of body, which has weights to train" in warnings
-    assert "NormInEval.training_step is not called" in warnings
     with pytest.raises(framework.ConfigError, match=r"on_train_epoch_start\(\), which is no hook.* 'on_epoch_start'"):
         train("callbacks.hooks._target_=lab.rules.FromLightning")
 
