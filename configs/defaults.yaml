@@ -10,7 +10,7 @@ run_type: train        # train, val, test or predict
 
 dataset: null          # framework.data.Splits over any torch datasets, or a framework.DatasetBuilder.
 model: null            # Any torch.nn.Module. It takes a tuple's inputs or a dict, and gives a tensor or a dict.
-scheduler: null        # Any torch scheduler, stepped once an update or, with `interval: epoch`, once an epoch.
+scheduler: null        # Any torch scheduler. Its `interval` says whether it is stepped each `update` or each `epoch`.
 update_rule: null      # A step of one's own. null makes one backward pass, and steps each optimizer.
 optimizers: {}         # More, by name, each with its `modules`, `scheduler` and `clip_norm`. `optimizer` gets the rest.
 

@@ -57,14 +57,14 @@ def _is_worth_a_warning(before: dict[nn.Module, bool]) -> bool:
     return any(_keeps_statistics(module) or "Drop" in type(module).__name__ for module in thawed)
 
 
-def refuse_unregistered(model: nn.Module) -> None:
+def refuse_unregistered(part: nn.Module, setting: str) -> None:
     """torch does not look into a plain list or dict."""
-    known = set(model.parameters())
-    for prefix, module in model.named_modules():
+    known = set(part.parameters())
+    for prefix, module in part.named_modules():
         for name, value in vars(module).items():
             if any(parameter.requires_grad and parameter not in known for parameter in _parameters_in(value)):
                 raise SettingError(
-                    "model",
+                    setting,
                     f"{f'{prefix}.{name}'.lstrip('.')} keeps layers in a plain {type(value).__name__}, so they would "
                     "be neither trained nor saved.\nUse nn.ModuleList, nn.ModuleDict or nn.ParameterList. If they are "
                     "meant to stay as they were built, freeze them with requires_grad_(False).",

@@ -65,7 +65,9 @@ def build_train_module(
         train_module = TrainModule(model, modules, weights, settings.precision, tasks, rule)
         train_module.adapters = adapters
         set_to_train(model)  # A rule's modules keep their modes: one may be a teacher.
-        refuse_unregistered(model)
+        refuse_unregistered(model, "model")
+        for name, module in modules.items():
+            refuse_unregistered(module, f"losses.{name}")
         train_module.losses.train()
         size_lazy_layers(train_module, next(iter(data.first_batches.values())).values(), settings.seed)
         built.append(train_module)

@@ -14,7 +14,7 @@ from framework.checkpoint.format import is_sharded
 
 _LARGEST_COPIED = 2**20  # Elements of a tensor. A larger one is known by its sum.
 _LONGEST = 1000  # Items of a list or dict.
-_OF_TORCH = set(vars(nn.Module()))
+_NOT_THE_MODELS = {*vars(nn.Module()), "precomputed"}  # The last is Lockstep's switch on a frozen encoder.
 _SEQUENCES = (list, tuple, deque)
 _ABSENT = object()
 _LIBRARIES = ("builtins", "torch", "transformers", "peft", "timm", "framework")  # Their objects hold settings.
@@ -108,7 +108,7 @@ def _saves_itself(module: nn.Module) -> bool:
 
 
 def _values_of(module: nn.Module) -> dict[str, Any]:
-    own = {key: value for key, value in vars(module).items() if key not in _OF_TORCH}
+    own = {key: value for key, value in vars(module).items() if key not in _NOT_THE_MODELS}
     return own | {key: module._buffers.get(key) for key in module._non_persistent_buffers_set}
 
 

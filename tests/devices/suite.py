@@ -22,7 +22,7 @@ OWN = "tests.devices.suite"
 
 
 def jobs():
-    digits = ["config=digits", "model=mlp"]
+    digits = ["config=digits", "model=mlp", "model.dropout=0"]
     timm = ["model=image_only", "model.image_encoder.name=resnet10t", "model.image_encoder.pretrained=false"]
     tasks = "{a:{_target_:lab.parts.Points},b:{_target_:lab.parts.Points,size:9}}"
     small = "dataset.image_processor={_target_:framework.data.ImageProcessor,size:16}"

@@ -127,7 +127,8 @@ def test_a_failed_capture_ends_copies_on_a_second_stream(monkeypatch):
 
 
 def test_an_average_takes_one_operation_for_all_tensors():
-    run, average = SimpleNamespace(model=nn.Sequential(*(nn.Linear(2, 2) for _ in range(9)))), framework.training.EMA()
+    run = SimpleNamespace(model=nn.Sequential(*(nn.Linear(2, 2) for _ in range(9))), update=1)
+    average = framework.training.EMA()
     average.on_start(run)
     with torch.profiler.profile() as profile:
         average.after_update(run)

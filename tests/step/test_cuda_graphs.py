@@ -45,6 +45,12 @@ class Flawed(nn.Module):
             self.total = self.total + 1
         return {"scores": self.head(features.tanh())}
 
+    def get_extra_state(self):
+        return self.factor
+
+    def set_extra_state(self, factor):
+        self.factor = factor
+
 
 class Drifts:
     def after_update(self, run):
