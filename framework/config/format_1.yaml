@@ -216,6 +216,11 @@ arguments:
     val: null
     test: null
   framework.data.Chat:
+    date: '2026-01-01'
+    template_options: null
+    thinks: null
+    source_language: null
+    target_language: null
     root: .
     tokenizer: null
     characters: null
@@ -364,6 +369,13 @@ arguments:
     mask_probability: 0.0
     padding: null
   framework.data.ChatProcessor:
+    date: '2026-01-01'
+    template_options: null
+    reasoning: template
+    thinks: null
+    checkpoint_stops: null
+    add_special_tokens: false
+    cuts_prompts: true
     template: null
     system: null
     prompt_prefix: ''
@@ -461,6 +473,7 @@ arguments:
     classes: null
     attention_mask: true
   framework.models.CausalLM:
+    language_tokens: null
     name: null
     pretrained: true
     config: null
@@ -471,6 +484,7 @@ arguments:
     pad_id: null
     eos_id: null
   framework.models.Seq2Seq:
+    language_tokens: null
     name: null
     pretrained: true
     config: null

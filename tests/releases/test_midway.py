@@ -11,7 +11,8 @@ import framework
 from framework.cli import train
 from framework.config import projects, run_hash
 from framework.config.composition.compose import compose
-from framework.config.migration import implied_arguments
+from framework.config.default_arguments import left_out
+from framework.config.migration import implied_arguments, implied_settings
 from framework.config.signatures import Signature, locate
 from framework.factory.entry_keys import entry_keys
 from framework.public import PUBLIC
@@ -150,6 +151,18 @@ def test_each_argument_of_format_1_still_exists():
         for key in implied_arguments({"model": {"_target_": target}}, {}):
             name = key.split(".")[1]
             assert name in {*Signature(locate(target)).named, *entry_keys("scheduler", locate(target), {})}, target
+
+
+def test_each_default_that_a_format_1_run_could_rest_on_has_its_old_value():
+    """A new key or argument needs a line in format_1.yaml, with the value that gives the old behaviour."""
+    plain = {key for key in run_hash.plain_defaults() if key != "defaults" and not run_hash.is_runtime_setting(key)}
+    lacking = plain - implied_settings().keys()
+    for target in (f"{module}.{name}" for module, names in PUBLIC.items() for name in names):
+        spec = {"model": {"_target_": target}}
+        if old := implied_arguments(spec, {}):  # A class that is newer is in no such run.
+            # A processor that the dataset makes by default is checked under its own name.
+            lacking |= {f"{target}: {key}" for key in left_out(spec).keys() - old.keys() if key.count(".") == 1}
+    assert not lacking
 
 
 SEARCH = [*midway.SEARCH, "model.dropout=0"]  # In its release, model=mlp dropped the experiment's dropout.
