@@ -80,7 +80,8 @@ def test_a_folder_of_odd_images_is_the_same_in_training_and_in_inference(infer):
             (folder := Path("photos", split, "ab"[number % 2])).mkdir(parents=True, exist_ok=True)
             shutil.copy(name, folder)
     words = ["dataset=image_folder", "dataset.root=photos", "dataset.image_processor.size=16", "model=mlp"]
-    run = framework.train(None, [*words, "dataset.val_fraction=0", "training.max_updates=2"]).save_dir
+    words += ["dataset.val_fraction=0", "dataset.check_overlap=false"]
+    run = framework.train(None, [*words, "training.max_updates=2"]).save_dir
     framework.train(run, ["run_type=predict"])
     rows = runs.json_lines(run / "predictions" / "test.jsonl")
     assert len(rows) == 4
