@@ -19,7 +19,7 @@ from pathlib import Path
 from contenders import Contender, races
 from inputs import make_inputs
 
-_NOTES = re.compile(r"(?:Going on without|Samples are padded|\S+ has no deterministic|(?<= )training.compile=).{0,160}")
+_NOTES = re.compile(r"(?:Going on without|Samples are padded|\S+ has no deterministic).{0,160}|training.compile=\w+")
 
 
 class Started:
@@ -63,6 +63,9 @@ def race(contenders: dict[tuple[str, str], Contender], options: argparse.Namespa
             has_figures = own.wait_for("figures.json", time.time() + 60)
             own.end()
             log = (own.folder / "log").read_text(errors="replace")
+            if options.logs:
+                with options.logs.open("a") as file:
+                    file.write(f"\n==== {job}, {name}\n{log}")
             if not has_figures:
                 failures.append(f"\n{job}, {name} gave no figure:\n{log[-2000:]}")
                 continue
@@ -86,6 +89,7 @@ def main() -> int:
     parser.add_argument("groups", nargs="+", metavar="RACE", help=f"of {', '.join(known)}; A+B warm up together")
     parser.add_argument("--only", default="", help="a pattern for the contenders' names")
     parser.add_argument("--patience", type=float, default=300, help="seconds for a group to warm up")
+    parser.add_argument("--logs", type=Path, help="a file to which all that the contenders printed is added")
     parser.add_argument("--small", action="store_true", help="try the setup on a CPU, with tiny models")
     options = parser.parse_args()
     groups = [group.split("+") for group in options.groups]
