@@ -42,6 +42,8 @@ def implied_arguments(values: Mapping[str, Any], record: Mapping[str, Any]) -> d
     for key, spec in components.items():
         if key.endswith("scheduler") and "interval" not in spec and str(spec["_target_"]).startswith(_SCHEDULERS):
             implied[f"{key}.interval"] = "update"
+        if key == "model" and isinstance(lora := spec.get("lora"), Mapping) and "all-linear" in lora.values():
+            implied["model.lora.target_parameters"] = None  # Fused experts got no adapters.
     if any(spec["_target_"] in _WITH_CLASSES_SECOND for spec in components.values()):  # They told the metric its axis.
         implied = {key: value for key, value in implied.items() if not fnmatch(key, "metrics.*.class_dim")}
     return implied

@@ -1,6 +1,8 @@
 """Mixtures of experts, marks that a base model cannot write, and subclasses of the shipped models."""
 
+import json
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -44,6 +46,16 @@ def test_all_linear_adapts_as_many_weights_of_the_experts_as_peft_and_both_expor
     assert any(own.any() for name, own in runs.weights("run").items() if "experts" in name and "lora_B" in name)
     for format in ("transformers", "peft"):
         assert lockstep.main(["export", "run", "--format", format, "--to", format]) == 0
+
+
+def test_all_linear_of_format_1_had_no_adapters_on_the_experts():
+    save(**EXPERTS, initializer_range=0.3)
+    train("model.lora={target_modules:all-linear,target_parameters:null}", "optimizer.lr=0.01")
+    assert not [name for name in runs.weights("run") if "experts" in name]
+    expected, saved = written(), json.loads((file := Path("run/model/model.json")).read_text())
+    del saved["model"]["lora"]["target_parameters"], saved["defaulted"]
+    file.write_text(json.dumps(saved | {"format_version": 1}))
+    assert written() == expected
 
 
 def test_adapters_under_an_untrained_end_mark_are_refused_with_a_remedy_that_works():
