@@ -109,7 +109,7 @@ def upgraded_state(state: dict[str, Any], data_facts: Mapping[str, Any]) -> dict
     if "last_rate" not in state["progress"]:
         return state
     progress, facts = dict(state["progress"]), dict(state["data_facts"])
-    lacking = {"switches": {"requires_grad": {}, "training": {}}, "attributes": {}, "on_host": {}}
+    lacking: dict[str, Any] = {"switches": {"requires_grad": {}, "training": {}}, "attributes": {}, "on_host": {}}
     lacking["rates"] = {"lr": progress.pop("last_rate")}
     if isinstance(facts.get("tasks"), dict):  # The first mixtures did not note which tasks have real targets.
         real = {task for task, info in data_facts.get("tasks", {}).items() if info.get("real_targets")}

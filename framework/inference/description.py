@@ -45,7 +45,7 @@ def read_description(file: Path) -> dict[str, Any]:
     saved = read_json(file)
     try:
         saved = upgraded_model(saved)
-        specs = {key: saved[key] for key in ("model", "processors") if key in saved}
+        specs: dict[str, Any] = {key: saved[key] for key in ("model", "processors") if key in saved}
         return saved | with_changed_defaults(specs, saved.get("defaulted", {}))
     except RecursionError:
         raise DataError(f"{file} is nested too deeply to be a model.") from None
