@@ -41,7 +41,8 @@ def with_changed_defaults(values: dict[str, Any], stored: Mapping[str, Any]) -> 
     today = left_out(values) if stored else {}
     changed = {key: value for key, value in stored.items() if canonical(today.get(key, _UNSET)) != canonical(value)}
     targets = {f"{key.rpartition('.')[0]}._target_" for key in changed}
-    return with_values(values, {key: value for key, value in stored.items() if key in changed or key in targets})
+    known = today | dict(stored)  # A new run may settle an argument of a default component before it stores the rest.
+    return with_values(values, {key: value for key, value in known.items() if key in changed or key in targets})
 
 
 def components_in(values: Any, key: str = "") -> Iterator[tuple[str, Mapping[str, Any]]]:
