@@ -141,7 +141,7 @@ def _refuse_unknown_inputs(network: nn.Module, inputs: dict[str, str]) -> None:
 
 
 def _statistics(name: str) -> dict[str, Any]:
-    """For a run that has no record of what its checkpoint decided."""
+    """For a model that takes only its architecture from the checkpoint, which then decides nothing else."""
     try:
         with fetching(name) as transformers:
             known, _ = transformers.ImageProcessingMixin.get_image_processor_dict(name)

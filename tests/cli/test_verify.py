@@ -78,7 +78,10 @@ def test_every_shipped_experiment_passes(start, generated, tmp_path, name, backe
     ("flaw", "expected"),
     [
         (["dataset.flaw=unseeded"], "FAULT: 1 process, twice, first at update 1 Likely cause: unseeded data"),
-        (["model.flaw='hidden state'"], "FAULT: 1 process, interrupted, first at update 3 Likely cause: state missing"),
+        (
+            ["losses.cross_entropy={_target_:lab.parts.CountingLoss}"],
+            "FAULT: 1 process, interrupted, first at update 3 Likely cause: state missing",
+        ),
         (
             ["losses.cross_entropy._target_=lab.parts.MeanLoss", "training.micro_batch_size=null", "model.dropout=0"],
             "FAULT: 1 micro-batch against 2, first at update 1 Likely cause: a loss returns a mean",

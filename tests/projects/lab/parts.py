@@ -143,8 +143,6 @@ class Net(nn.Module):
         self.passes += bool(self.flaw)
         if self.flaw == "raises" and self.passes == 9:
             raise RuntimeError("this [trial] is doomed")
-        if self.flaw == "hidden state":
-            scores = scores * (1 + self.passes / 100)
         if self.flaw == "rank branch" and read_topology().rank == 1:
             scores = scores * 1.05
         return {"scores": scores}
@@ -217,6 +215,16 @@ class Streams(framework.DatasetBuilder):
 
     def info(self):
         return {"num_classes": 3}
+
+
+class CountingLoss(nn.Module):
+    """It keeps a plain attribute, which no checkpoint holds."""
+
+    calls = 0
+
+    def forward(self, output, batch):
+        self.calls += 1
+        return nn.functional.cross_entropy(output["scores"], batch["targets"], reduction="sum") * (1 + self.calls / 100)
 
 
 class MeanLoss(nn.Module):
