@@ -155,7 +155,8 @@ def test_all_bad_rows_are_reported_at_once_by_line(models, tmp_path):
         "Rows whose images differ from their text's": [4],
         "Rows whose scored tokens would all be cut off": [5],
         "Missing or unreadable images": [6],
-        "Cells that cannot be used": [7, 8],
+        "Rows that the chat template cannot take": [7],
+        "Cells that cannot be used": [8],
     }
 
 
@@ -254,18 +255,24 @@ def test_rows_that_share_their_examples_are_held_out_by_their_question(models):
 
 
 @pytest.mark.parametrize(
-    ("rows", "arguments", "message"),
+    ("rows", "arguments", "message", "remedy"),
     [
-        ([{"messages": TURNS[0]}] * 30, {"val_fraction": 0.1}, "The val split has 0% of the rows"),
-        ([{"messages": TURNS[0], "tools": []}], {}, "'tools' of rows.jsonl is not given to the template"),
-        ([{"messages": TURNS[0], "photo": "0.png"}], {"name": "llava"}, "If one of photo has them"),
-        ([{"messages": [TURNS[0][0], TURNS[0][1] | {"reasoning_content": "hm"}]}], {}, "text that the chat template"),
+        ([{"messages": TURNS[0]}] * 30, {"val_fraction": 0.1}, "val split has 0% of the rows", {"val_fraction": 0}),
+        ([{"messages": TURNS[0], "photo": "0.png"}], {"name": "llava"}, "one of photo", {"columns": {"image": None}}),
     ],
 )
-def test_what_would_be_lost_is_pointed_out(models, rows, arguments, message, caplog):
+def test_a_lost_split_or_column_of_images_is_refused_until_the_config_says_so(models, rows, arguments, message, remedy):
     write_json_lines("rows.jsonl", rows)
-    read(models, "rows.jsonl", **arguments)
-    assert message in caplog.text
+    with pytest.raises(framework.ConfigError, match=message):
+        read(models, "rows.jsonl", **arguments)
+    assert len(read(models, "rows.jsonl", **arguments | remedy).load("train")) == len(rows)
+
+
+def test_reasoning_that_the_template_has_no_place_for_is_scored_and_no_tools_are_none(models):
+    write_json_lines(
+        "rows.jsonl", [{"messages": [TURNS[0][0], TURNS[0][1] | {"reasoning_content": "hm"}], "tools": []}]
+    )
+    assert r"⟦<think>\nhm\n</think>\n\n" in scored_texts(read(models, "rows.jsonl"))[0]
 
 
 def test_a_template_with_no_place_for_images_is_refused(models):

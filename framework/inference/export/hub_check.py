@@ -65,7 +65,7 @@ class _Writer:
         self._has_template = bool(template) and not processor.continues
         self._adds_marks = not template_text.is_plain(template)
         task = "image-text-to-text" if processor.reads_images else None if self._is_seq2seq else "text-generation"
-        self.example_values = {"task": task, "writes": True, "has_template": self._has_template}
+        self.example_values: dict[str, Any] = {"task": task, "writes": True, "has_template": self._has_template}
         self.example_values |= {"adds_marks": self._adds_marks, "inputs": ["text", *["image"] * bool(self._image)]}
         positions = getattr(module.network.config.get_text_config(), "max_position_embeddings", None) or 2**30
         for question in _QUESTIONS:

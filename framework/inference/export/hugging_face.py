@@ -80,7 +80,7 @@ def _of_one_task(model: TrainedModel, task: str | None) -> TrainedModel:
 
 def _handling(model: TrainedModel, task: str) -> list[Any]:
     processors, info = model._processors_of(task), info_of(model.info, task)
-    arguments = {name: getattr(own, "export_arguments", dict)() for name, own in processors.items()}
+    arguments: dict[str, Any] = {name: getattr(own, "export_arguments", dict)() for name, own in processors.items()}
     return [arguments, *map(info.get, _OF_TARGETS)]
 
 

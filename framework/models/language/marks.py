@@ -18,7 +18,8 @@ def refuse_untrained_marks(model: nn.Module, info: Mapping[str, Any]) -> None:
     """A base model has never seen its template's marks, and gives them all the score of its other unused tokens."""
     own = (info, *info.get("tasks", {}).values())
     marks = {mark: number for task in own for mark, number in task.get("scored_marks", {}).items()}
-    head = model.network.get_output_embeddings() if isinstance(model, LanguageModel) else None
+    network: Any = model.network if isinstance(model, LanguageModel) else None
+    head = network and network.get_output_embeddings()
     if not marks or head is None or any(parameter.requires_grad for parameter in head.parameters()):
         return
     numbers, pieces = torch.tensor(list(marks.values())), head.weight.split(_ROWS_AT_ONCE)
@@ -27,7 +28,7 @@ def refuse_untrained_marks(model: nn.Module, info: Mapping[str, Any]) -> None:
     usual = torch.cat([rows.float().norm(dim=1) for rows in pieces]).median()
     for mark, nearest in zip(marks, distances.min(1).values, strict=True):
         if nearest < _ALIKE * usual:
-            name = next(name for name, layer in model.network.named_modules() if layer is head).rpartition(".")[2]
+            name = next(name for name, layer in network.named_modules() if layer is head).rpartition(".")[2]
             raise SettingError(
                 "model.lora.modules_to_save",
                 f"the answers hold {mark}, which this model was never trained to write: its last layer cannot tell it "
