@@ -4,7 +4,7 @@ import hashlib
 import math
 import random
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -17,6 +17,8 @@ T = TypeVar("T")
 
 # What each generator gives first after the seed 0.
 _PYTHON_FIRST, _NUMPY_FIRST = random.Random(0).random(), np.random.RandomState(0).random_sample()
+_PYTHON: Any = random.seed.__self__  # type: ignore[attr-defined]
+_seed_torch, _seed_python = torch.default_generator.manual_seed, super(random.Random, _PYTHON).seed
 # As arrays, since NumPy would make one of a number at each use.
 _SHIFTS = [np.array(bits, np.uint64) for bits in (30, 27, 31)]
 _FACTORS = [np.array(factor, np.uint64) for factor in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB)]
@@ -61,14 +63,15 @@ class SparingSeeder:
     @property
     def seed(self) -> Callable[[int], object]:
         """It holds for one call of `read`."""
-        return self._seed_several if self._numpy or self._python else torch.default_generator.manual_seed
+        return self._seed_several if self._numpy or self._python else _seed_torch
 
     def _seed_several(self, seed: int) -> None:
-        torch.default_generator.manual_seed(seed)
+        _seed_torch(seed)
         if self._numpy:
             np.random.seed(seed >> 31)
-        if self._python:
-            random.seed(seed)
+        if self._python:  # All that random.seed does with an integer, once it has found that it is one.
+            _seed_python(seed)
+            _PYTHON.gauss_next = None
 
     def watching(self, read: Callable[[], T]) -> T:
         """Call `read`, which calls `seed`; and call it again if it drew from a generator that was left out."""
