@@ -18,7 +18,7 @@ from framework.utils.secrets import masked_word
 
 _TABLE = Path(__file__).with_name("format_1.yaml")
 _RELEASE = "0.1.0"
-_SCHEDULERS = ("torch.optim.lr_scheduler.", "timm.scheduler.")
+_SCHEDULERS = ("torch.optim.lr_scheduler.", "torch.optim.swa_utils.", "timm.scheduler.")
 _WITH_CLASSES_SECOND = ("torch.nn.CrossEntropyLoss", "torch.nn.NLLLoss")
 
 

@@ -81,7 +81,7 @@ def refuse_unsaid_interval(scheduler: Component | None) -> None:
         return
     if issubclass(kind, lr_scheduler.CosineAnnealingLR) and scheduler.takes("T_max"):
         return  # It gets the run's length, in either unit.
-    if kind.__module__.startswith((lr_scheduler.__name__, "timm.scheduler")):
+    if kind.__module__.startswith((lr_scheduler.__name__, "torch.optim.swa_utils", "timm.scheduler")):
         key = f"{scheduler.key}.interval"
         raise SettingError(
             key,

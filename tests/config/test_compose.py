@@ -67,6 +67,11 @@ def test_a_group_choice_or_a_target_keeps_the_keys_that_the_new_component_takes(
     assert "drops model.hidden=[7], from " in config.warnings[0]
 
 
+def test_a_module_without_a_constructor_takes_no_key(write):
+    config = compose(write("a.yaml", BASE), ["model._target_=torch.nn.Tanh"])
+    assert config.settings.model == {"_target_": "torch.nn.Tanh"}
+
+
 def test_a_whole_component_keeps_no_key(write):
     config = checked(write("a.yaml", BASE), ["model={_target_:framework.models.ConvNet,depth:2}"])
     assert config.settings.model == {"_target_": "framework.models.ConvNet", "depth": 2}

@@ -86,7 +86,8 @@ class KeptKeys:
             return True
         try:
             with projects.importable(self._user_projects):
-                signature = Signature(locate(target))
+                kind = locate(target)
+                signature = Signature(kind)
         except BadTarget:
             return True  # The check of the components says what is wrong with the target.
         if is_plain_map and is_component(old.at((*path, name))):
@@ -96,7 +97,9 @@ class KeptKeys:
                 signature.convert(name, value)
             except BadTarget:
                 return False
-        return name in signature.named or signature.open_ended
+        # The constructor of nn.Module has **kwargs, and takes none.
+        has_no_constructor = getattr(kind, "__init__").__qualname__ == "Module.__init__"  # noqa: B009
+        return name in signature.named or (signature.open_ended and not has_no_constructor)
 
 
 def _is_entry_key(path: KeyPath, name: str, value: Any, target: str) -> bool:
