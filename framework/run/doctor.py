@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from framework.distributed.backends.base import Backend, World
-from framework.errors import LockstepError, abridge
+from framework.errors import LockstepError, WriteError, abridge, full_disk
 from framework.records.result import Result
 from framework.run.job import Job
 from framework.utils.console import log, table
@@ -60,8 +60,11 @@ def _try_to_write(path: Path) -> str:
         while not path.exists() and time.monotonic() < deadline:
             time.sleep(0.2)
             refresh(path.parent)
-        path.open("r+").close()
+        with path.open("r+") as file:
+            file.write(".")  # An empty file fits on a full disk.
     except OSError as error:
+        if no_room := full_disk(error):
+            raise WriteError(no_room.errno, no_room.strerror, str(path.parents[1])) from None
         return "NOT SEEN" if isinstance(error, FileNotFoundError) else str(error.strerror)
     return "seen"
 

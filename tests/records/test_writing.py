@@ -139,6 +139,12 @@ def test_a_new_project_on_a_full_disk_is_not_left_half_written(capsys):
     assert lockstep.main(["new", "shapes"]) == 0
 
 
+def test_the_doctor_notices_a_full_disk(capsys):
+    with room_for(0):
+        assert lockstep.main(["doctor", "env.save_dir=run"]) == 2
+    assert "run cannot be written" in capsys.readouterr().err
+
+
 def test_output_that_is_sent_to_a_full_disk_is_named():
     buffered = {name: value for name, value in os.environ.items() if name != "PYTHONUNBUFFERED"}
     with open("/dev/full", "w") as full:
