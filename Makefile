@@ -5,7 +5,7 @@ READY := $(VENV)/.installed
 # The tests start Python hundreds of times, and each start would compile its imports anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: train lint install engines gpu-wheels test-gpu test-all
+.PHONY: train lint install engines gpu-wheels test-gpu test-all test-lowest test-lowest-base test-lowest-onnx
 .PHONY: test test-slow test-models test-install test-cluster test-benchmarks test-changed-benchmarks test-engines
 
 train: $(READY)
@@ -51,6 +51,35 @@ test-changed-benchmarks:
 	$(BENCHMARKS_SUM) | cmp --silent - $(BENCHMARKS_PASSED) || $(MAKE) test-benchmarks
 
 test-all: test test-slow test-models test-install test-cluster test-benchmarks test-engines
+
+# Each dependency at its lower bound, in an environment of its own. The extra `onnx` has a later torch, so it comes second.
+LOWEST := .venv-lowest
+LOWEST_EXTRAS := transformers timm datasets generation audio excel remote mlflow wandb search serve
+LOWEST_TESTS := tests/audio tests/config/test_compose.py tests/data/test_downloads.py tests/data/test_known_layouts.py \
+	tests/data/test_processors.py tests/data/test_remote.py tests/generation/test_lora.py tests/inference/test_server.py \
+	tests/inference/test_server_limits.py tests/records/test_run_folder.py tests/records/test_writing.py \
+	tests/reports/test_report.py tests/shards/test_shards.py tests/sweeps/test_search.py tests/tables/test_table_files.py \
+	tests/test_losses_and_metrics.py tests/trackers/test_wandb_outage.py \
+	tests/trackers/test_trackers.py::test_mlflow_gets_its_experiment_by_id_names_that_stay_apart_and_no_secret \
+	tests/models/test_libraries.py::test_a_timm_encoder_gives_cells_or_patches_at_any_size
+define install_lowest
+	$(PYTHON) -m venv $(LOWEST)
+	$(BIN)/python tools/lowest_versions.py $(1) > $(LOWEST)/lowest.txt
+	$(LOWEST)/bin/python -m pip install --quiet -r $(LOWEST)/lowest.txt -e . \
+		hypothesis 'moto[server]' openpyxl pandas pytest pytest-timeout pytest-xdist scikit-learn webdataset
+endef
+
+test-lowest:
+	$(MAKE) test-lowest-base
+	$(MAKE) test-lowest-onnx
+
+test-lowest-base: $(READY)
+	$(call install_lowest,$(LOWEST_EXTRAS))
+	$(LOWEST)/bin/pytest -m "not hub and not ranks" $(LOWEST_TESTS) $(ARGS)
+
+test-lowest-onnx: $(READY)
+	$(call install_lowest,$(LOWEST_EXTRAS) onnx)
+	$(LOWEST)/bin/pytest tests/inference/test_graph_export.py $(ARGS)
 
 # It installs nothing: a GPU machine may have no network, and a torch of its own.
 test-gpu:

@@ -16,7 +16,7 @@ _INSTALLERS = {
     "torch_xla": "pip install torch==2.9.0 torchvision==0.24.0 torch_xla==2.9.0",
     "deepspeed": "pip install 'deepspeed>=0.20.3,<0.21'",
     **dict.fromkeys(("soundfile", "soxr"), "pip install soundfile soxr"),
-    **dict.fromkeys(("onnx", "onnxscript", "onnxruntime"), "pip install onnx onnxscript onnxruntime"),
+    **dict.fromkeys(("onnx", "onnxscript", "onnxruntime"), "pip install onnx onnxscript onnxruntime 'torch>=2.11'"),
     **dict.fromkeys(("fastapi", "uvicorn", "python_multipart"), "pip install fastapi uvicorn python-multipart"),
     "python_calamine": "pip install python-calamine",
     "easy_vqa": "pip install easy-vqa",

@@ -28,7 +28,7 @@ class WandBClient:
         self._run = wandb.init(
             id=self._record["id"],
             resume="allow",
-            dir=run.home,
+            dir=str(run.home),
             name=name or run.name,
             group=group or sweep,
             settings=settings,
