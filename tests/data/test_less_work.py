@@ -58,7 +58,9 @@ def counting(monkeypatch, owner, name):
 @pytest.mark.parametrize("sampling", ["shuffle", "balanced"])
 def test_sorting_keeps_each_updates_samples_augmentation_and_result(sampling):
     words = [f"training.sampling={sampling}", AUGMENTED]
-    for plain, ordered in zip(train("plain", *words), train("sorted", *words, *UNPADDED), strict=True):
+    for plain, ordered in zip(
+        train("plain", *words, "training.sort_by_length=false"), train("sorted", *words, *UNPADDED), strict=True
+    ):
         ids = [sorted(name for batch in batches for name in batch["id"]) for batches in (plain, ordered)]
         lengths = torch.cat([batch["text_mask"].sum(1) for batch in ordered]).tolist()
         assert ids[0] == ids[1]
@@ -66,16 +68,6 @@ def test_sorting_keeps_each_updates_samples_augmentation_and_result(sampling):
         assert all(batch["text_mask"][0].all() for batch in ordered)
     assert runs.gap("plain", "sorted") < 1e-4
     assert framework.load_model("sorted").predict(image="shop/photos/0.png", text="small")["label"]
-
-
-def test_the_hint_names_keys_that_end_it(capsys):
-    wide = ["training.batch_size=48", "training.micro_batch_size=null", "dataset.text_processor.buckets=[32]"]
-    train("padded", *wide)
-    (hint,) = (line for line in capsys.readouterr().out.splitlines() if "are padding" in line)
-    keys = hint.partition("faster with ")[2].split()
-    assert keys == [*UNPADDED, "training.micro_batch_size=12"]
-    train("better", *wide, *keys)
-    assert "are padding" not in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("kind", ["bert", "roberta", "electra", "xlm-roberta", "distilbert"])

@@ -10,10 +10,14 @@ from torch import nn
 
 import framework
 from framework.factory.recurrent import adapt_recurrent_layers
+from framework.step.cuda_graphs import checks, hint
 from framework.step.runner import StepRunner
-from framework.utils import cgroups, devices, memory
+from framework.step.train_module import TrainModule
+from framework.utils import cgroups, devices, memory, recorder
 from tests.devices import parts
+from tests.step.test_cuda_graphs import Flawed
 from tests.support import runs
+from tests.support.tape import TapeRecorder
 
 SHORT = ["training.max_updates=8", "optimizer.lr=0.01"]
 ON_EACH = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -124,6 +128,54 @@ def test_a_failed_capture_ends_copies_on_a_second_stream(monkeypatch):
     flawed = "model={_target_:tests.step.test_cuda_graphs.Flawed,flaw:reads a value}"
     runs.train("run", flawed, "training.cuda_graph=true", "training.max_updates=6")
     assert not runners[0]._transfer.overlaps
+
+
+def test_all_runs_of_a_process_record_on_one_stream(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "Stream", lambda _: object())
+    monkeypatch.setattr(torch.cuda, "graph_pool_handle", object)
+    first, second = (recorder.Recorder(torch.device("cuda", 9)) for _ in range(2))
+    assert (first._stream is second._stream, first._pool is second._pool) == (True, False)
+
+
+def test_a_replay_is_compared_on_the_device_and_one_pair_of_numbers_is_fetched(monkeypatch):
+    fetched, tensors = [], [torch.ones(3, device="meta") for _ in range(5)]
+    monkeypatch.setattr(torch.Tensor, "tolist", lambda tensor: fetched.append(tensor.shape) or [0.0, 1.0])
+    with checks.restoring(tensors) as before:  # A meta tensor refuses to be copied to the host.
+        checks.compare("weights", tensors, checks.copies_of(tensors), 1e-4, before)
+    assert fetched == [(2,)]
+
+
+def test_a_compiled_model_meets_the_recorded_batch_before_it_is_recorded(monkeypatch):
+    seen, forward = [], Flawed.forward
+    monkeypatch.setattr(Flawed, "forward", lambda model, batch: seen.append("words" in batch) or forward(model, batch))
+    monkeypatch.setattr(TrainModule, "is_compiled_whole", True)
+    monkeypatch.setattr(TapeRecorder, "record", lambda *_: seen.append("records") or 1 / 0)
+    words = [f"model={{_target_:{Flawed.__module__}.Flawed}}", "dataset.flaw=words", "training.cuda_graph=true"]
+    runs.train("run", *words, "training.max_updates=4")
+    assert seen[seen.index("records") - 2 : seen.index("records")] == [True, False]
+
+
+def test_bert_gets_a_whole_mask_on_a_device_even_where_the_batch_has_none():
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
+    bert, masks = (
+        framework.models.TransformersModel(config={"model_type": "bert", **sizes}, vocab_size=9).to("meta"),
+        [],
+    )
+    bert.network.forward = lambda input_ids, attention_mask: masks.append(attention_mask.shape) or {"logits": input_ids}
+    bert({"input_ids": torch.zeros(2, 5, dtype=torch.long, device="meta")})
+    assert (bert.graph_safe, masks) == (True, [(2, 1, 1, 5)])
+
+
+@pytest.mark.parametrize("waits", [True, False])
+def test_a_run_whose_gpu_waits_for_python_is_told_of_graphs_once(monkeypatch, waits):
+    said, event = [], SimpleNamespace(query=lambda: waits)
+    monkeypatch.setattr(torch.accelerator, "current_stream", lambda _: SimpleNamespace(record_event=lambda: event))
+    monkeypatch.setattr(hint.log, "info", said.append)
+    watch = hint.GraphHint(torch.device("cuda"), "Mine")
+    for _ in range(100):
+        watch.after_passes()
+        watch.after_step()
+    assert ["Mine" in line and "graph_safe = True" in line for line in said] == [True] * waits
 
 
 def test_an_average_takes_one_operation_for_all_tensors():

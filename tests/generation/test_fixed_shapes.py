@@ -81,6 +81,16 @@ def test_a_sample_longer_than_any_recorded_shape_is_trained_whole(models, tmp_pa
     assert runs.gap(tmp_path / "tight", tmp_path / "graph") < 1e-5
 
 
+def test_fixed_shapes_take_one_attention_call_a_layer(monkeypatch):
+    model, calls, inner = tiny(), [], torch.nn.functional.scaled_dot_product_attention
+    model.use_fixed_shapes()
+    monkeypatch.setattr(
+        torch.nn.functional, "scaled_dot_product_attention", lambda *own, **more: calls.append(1) or inner(*own, **more)
+    )
+    gradients(model, batch_of((9, 3, 20, 7)))
+    assert len(calls) == LLAMA["num_hidden_layers"]
+
+
 def test_sizes_are_few_and_never_too_small():
     sizes = {tokens: layout.round_up(tokens, 256, 8) for tokens in range(1, 70_000)}
     assert all(tokens <= size <= max(tokens + 255, tokens * 1.125) for tokens, size in sizes.items())

@@ -144,6 +144,15 @@ def test_an_operation_with_no_deterministic_kernel_is_named_once(monkeypatch):
 
 
 @pytest.mark.gpu
+def test_a_text_model_that_is_compiled_whole_replays(tmp_path):
+    write_shop("shop")
+    words = [*shop("shop"), *TINY["text_only"], "training.batch_size=8", "training.drop_last=true"]
+    runs.train(tmp_path / "run", *words, "training.max_updates=8", "training.compile=true", config=None)
+    assert "Recorded a CUDA graph" in log_of(tmp_path / "run")
+    assert "Going on without" not in log_of(tmp_path / "run")
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("name", ["digits", "text_only", "bert with no mask"])
 def test_with_no_key_set_a_gpu_replays_in_bf16_and_repeats_to_the_bit(tmp_path, name):
     write_shop("shop")

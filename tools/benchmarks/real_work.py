@@ -56,18 +56,12 @@ def contenders(name: str, folder: Path) -> dict[str, list[str]]:
         train += ["dataset=annotations", f"dataset.train={folder}/train.csv", f"dataset.test={folder}/test.csv"]
         train += ["dataset.columns.label=category", f"dataset.text_processor.max_length={MAX_LENGTH}"]
         train += ["model=text_only", f"model.text_encoder.name={job.model}", "training.clip_norm=1"]
-        unpadded = [*train, "dataset.text_processor.buckets=null"]
-        return {
-            "Lockstep, packed": [*unpadded, "model.text_encoder.packed=true"],
-            "Lockstep, sorted": [*unpadded, "training.sort_by_length=true", "training.micro_batch_size=16"],
-            "Lockstep, default": train,
-            **{f"Trainer, {mode}": [*peer, mode] for mode in ("default", "best")},
-        }
+        return {"Lockstep": train} | {f"Trainer, {mode}": [*peer, mode] for mode in ("default", "best")}
     train += ["dataset=image_folder", f"dataset.root={folder}", f"dataset.image_processor.size={IMAGE_SIZE}"]
     train += ["model=image_only", f"model.image_encoder.name={job.model}"]
     # The flowers are too small to be decoded any smaller.
     draft = {"Lockstep, draft": [*train, "dataset.image_processor.draft=true"]} if job.enlarged else {}
-    return draft | {"Lockstep, default": train} | {f"Lightning, {mode}": [*peer, mode] for mode in ("default", "best")}
+    return {"Lockstep": train} | draft | {f"Lightning, {mode}": [*peer, mode] for mode in ("default", "best")}
 
 
 def measure(command: list[str]) -> Figures:

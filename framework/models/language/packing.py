@@ -59,10 +59,13 @@ def _kernel_gap(
     *parts, weights = torch.randn(4, 1, 2, sum(lengths), size, generator=generator).to(device, dtype)
     ends = torch.tensor([0, *accumulate(lengths), sum(lengths)], dtype=torch.int32, device=device)
 
+    def in_one_call(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        return _in_one_call(query, key, value, ends, max(lengths), window, None)
+
     def plain(*own: Tensor) -> Tensor:
         samples = zip(*(part.float().split(list(lengths), 2) for part in own), strict=True)
         attend = nn.functional.scaled_dot_product_attention
-        return torch.cat([attend(*sample, _causal(sample[0], window)) for sample in samples], 2).transpose(1, 2)
+        return torch.cat([attend(q, k, v, _causal(q, window)) for q, k, v in samples], 2).transpose(1, 2)
 
     def results(attend: Any) -> Tensor:
         inputs = [part.detach().requires_grad_() for part in parts]
@@ -75,7 +78,7 @@ def _kernel_gap(
     try:
         torch.set_deterministic_debug_mode("error" if mode else "default")
         with torch.enable_grad(), torch.autocast(device.type, enabled=False):
-            found, expected = results(lambda *own: _in_one_call(*own, ends, max(lengths), window, None)), results(plain)
+            found, expected = results(in_one_call), results(plain)
     finally:
         torch.set_deterministic_debug_mode(mode)
     return float(((found - expected).norm() / expected.norm()).nan_to_num(1))
@@ -121,7 +124,7 @@ def _in_one_call(
         key, value = (part[:, :, None].expand(-1, -1, shared, -1).flatten(1, 2) for part in (key, value))
     seen = (window - 1 if window else -1, 0)
     output: Any = varlen_attn(query, key, value, ends, ends, longest, longest, scale=scale, window_size=seen)
-    return output[None]  # type: ignore[no-any-return]
+    return output[None]
 
 
 def _within(query: Tensor, window: int | None) -> Tensor | None:

@@ -40,7 +40,7 @@ class Graphs:
         try:
             if not self.gave_up:
                 graphs, trained = self._current_passes(), self._state.trained()
-                replays = [work and graphs.replay_for(self._for_graph(work, trained)) for work in passes]
+                replays = [graphs.replay_for(self._for_graph(work, trained)) if work else None for work in passes]
         except Exception as error:  # If the fault is not the graph's, eager code raises it again.
             self._give_up(error)
         self._replays_all = all(replays)
