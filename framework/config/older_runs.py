@@ -7,8 +7,8 @@ from typing import Any
 
 import framework
 from framework.config import projects, recorded, run_hash
-from framework.config.composition.composed import COMMAND_LINE
 from framework.config.resolved import Config
+from framework.config.tree import COMMAND_LINE
 from framework.errors import DataError
 from framework.utils.files import RunFolder
 

@@ -10,6 +10,7 @@ from framework.errors import ConfigError, SettingError
 
 COMPONENTS = ("dataset", "model", "optimizer", "scheduler", "update_rule", "backend", "launcher")
 COMPONENT_MAPS = ("losses", "metrics", "callbacks", "loggers", "optimizers", "batch_transforms")
+COMMAND_LINE = "command line"  # As the origin of a value.
 
 _SECTIONS = ("parameter_groups", "training", "checkpoint", "generation", "prediction", "distributed", "env", "hydra")
 _ALIAS = re.compile(r"\$\{(\w[\w.]*)\}")

@@ -11,7 +11,7 @@ from typing import Any
 
 from framework.config import projects, run_hash
 from framework.config.composition import exact, hydra_calls, hydra_node, interpolation
-from framework.config.composition.composed import COMMAND_LINE, Composed
+from framework.config.composition.composed import Composed
 from framework.config.composition.hydra_node import RUN_FOLDER
 from framework.config.composition.layers import compose_conveniently
 from framework.config.composition.overrides import Override, Overrides, parse_overrides, plain
@@ -22,7 +22,16 @@ from framework.config.older_runs import with_older_run
 from framework.config.resolved import Config, masked_settings
 from framework.config.schema import Settings, validate
 from framework.config.secret_values import Secret, find_secrets, refuse_left_out, variables_in
-from framework.config.tree import COMPONENTS, Tree, as_list, dotted, error_at, locating_settings, with_text_replaced
+from framework.config.tree import (
+    COMMAND_LINE,
+    COMPONENTS,
+    Tree,
+    as_list,
+    dotted,
+    error_at,
+    locating_settings,
+    with_text_replaced,
+)
 from framework.config.yaml_file import YamlFile
 from framework.utils.files import is_url
 from framework.utils.secrets import HIDDEN, masked_word

@@ -11,7 +11,6 @@ from framework.config.composition.overrides import Override
 from framework.config.tree import KeyPath, Tree
 from framework.config.yaml_file import YamlFile
 
-COMMAND_LINE = "command line"
 HYDRA = "Hydra's defaults"  # The origin of what Hydra itself puts under `hydra`.
 
 

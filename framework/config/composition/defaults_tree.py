@@ -7,11 +7,10 @@ from typing import Any
 from hydra._internal import defaults_list as hydras
 from hydra.core.default_element import DefaultsTreeNode, GroupDefault, InputDefault, ResultDefault
 
-from framework.config.composition.composed import COMMAND_LINE
 from framework.config.composition.hydra_calls import LoadCounter
 from framework.config.composition.overrides import Override
 from framework.config.composition.repository import MARKER, Entry, Repository
-from framework.config.tree import COMPONENT_MAPS, COMPONENTS, as_list
+from framework.config.tree import COMMAND_LINE, COMPONENT_MAPS, COMPONENTS, as_list
 from framework.errors import ConfigError
 
 Node = DefaultsTreeNode | InputDefault

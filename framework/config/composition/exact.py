@@ -19,11 +19,11 @@ from omegaconf import AnyNode, Container, DictConfig, OmegaConf, ValueNode, open
 
 from framework.config import projects
 from framework.config.composition import hydra_calls
-from framework.config.composition.composed import COMMAND_LINE, HYDRA, Composed
+from framework.config.composition.composed import HYDRA, Composed
 from framework.config.composition.overrides import Override
 from framework.config.composition.sources import Sources
 from framework.config.config_name import ConfigName
-from framework.config.tree import KeyPath, Tree, dotted
+from framework.config.tree import COMMAND_LINE, KeyPath, Tree, dotted
 from framework.config.yaml_file import YamlFile
 from framework.errors import ConfigError, suggest
 

@@ -17,9 +17,8 @@ from hydra.errors import HydraException, MissingConfigException
 from omegaconf.errors import OmegaConfBaseException
 
 from framework.config import projects
-from framework.config.composition.composed import COMMAND_LINE
 from framework.config.composition.overrides import Override
-from framework.config.tree import COMPONENTS, as_list
+from framework.config.tree import COMMAND_LINE, COMPONENTS, as_list
 from framework.config.yaml_file import YamlFile
 from framework.errors import ConfigError, suggest
 

@@ -7,13 +7,13 @@ from typing import Any
 from hydra.core.default_element import DefaultsTreeNode, GroupDefault
 
 from framework.config.composition import defaults_tree, hydra_calls
-from framework.config.composition.composed import COMMAND_LINE, Composed
+from framework.config.composition.composed import Composed
 from framework.config.composition.defaults_tree import DefaultsTree, Node, default_of, entry_of, key_of, walk
 from framework.config.composition.kept_keys import KeptKeys
 from framework.config.composition.overrides import Override, in_order
 from framework.config.composition.repository import MARKER, Entry, Repository
 from framework.config.composition.sources import Sources
-from framework.config.tree import COMPONENT_MAPS, COMPONENTS, KeyPath, Tree, dotted, is_component
+from framework.config.tree import COMMAND_LINE, COMPONENT_MAPS, COMPONENTS, KeyPath, Tree, dotted, is_component
 from framework.config.yaml_file import YamlFile
 
 _HOLDERS = (*COMPONENTS, *COMPONENT_MAPS)

@@ -59,7 +59,7 @@ def as_options(tools: Any, variables: Any = None) -> dict[str, Any]:
         raise ValueError("its chat_template_kwargs are no mapping of the template's variables")
     options = {str(name): value for name, value in options.items() if value is not None}
     listed = [] if tools in (None, "") else _parsed(tools)
-    schemas = list(map(_parsed, listed)) if isinstance(listed, list) else [None]
+    schemas: list[Any] = list(map(_parsed, listed)) if isinstance(listed, list) else [None]
     if not all(isinstance(own, Mapping) and ("name" in own or "function" in own) for own in schemas):
         raise ValueError('its tools must be a list such as [{"type": "function", "function": {"name": "..."}}]')
     if schemas:

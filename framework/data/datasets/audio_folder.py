@@ -10,7 +10,8 @@ from typing import Any
 from framework.config.run_hash import full_digest
 from framework.data.builder import SPLIT_NAMES, SPLITS
 from framework.data.checks.problems import Kind, Origin, Problems
-from framework.data.datasets.class_folders import SOUNDS, Selection, find_splits
+from framework.data.datasets.class_folders import Selection, find_splits
+from framework.data.processors.media import SOUNDS
 from framework.data.remote import copies
 from framework.data.tables.cells import folded
 from framework.data.tables.named_columns import NamedColumns

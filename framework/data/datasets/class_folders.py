@@ -4,49 +4,22 @@ import os
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple
 
 from framework.data.builder import SPLIT_NAMES
-from framework.data.processors import audio_io, image_io
+from framework.data.processors.media import SOUNDS, Media
 from framework.errors import DataError, SettingError, abridge
 from framework.utils.files import walk
 
 Parts = tuple[str, ...]
 
-_TO_CONVERT = {".heic", ".heif", ".jxl", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".dcm", ".svg", ".psd"}
-_TO_CONVERT |= {".orf", ".rw2", ".pef", ".jp2", ".j2k", ".tga", ".pbm", ".pnm", ".exr", ".hdr", ".nii"}
-_IMAGE_START = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP", re.DOTALL)
 _OPENED = 1000  # Of the files with other endings, to see whether they are samples all the same.
 _MASKS = re.compile(r"mask|(?<!un)label|annotation|segmentation|ground.?truth", re.IGNORECASE)
 _UNLABELLED = ("unknown", "unlabeled", "unlabelled", "images")  # torchvision's reader insists on a folder.
-
-
-class Media(NamedTuple):
-    name: str
-    suffixes: Collection[str]
-    to_convert: Collection[str]
-    remedy: str
-    is_start: Callable[[bytes], object]  # Of such a file.
-
-
-IMAGES = Media(
-    "images",
-    image_io.SUFFIXES,
-    _TO_CONVERT,
-    "Convert HEIC, raw and other such images to JPEG or PNG.",
-    _IMAGE_START.match,
-)
-SOUNDS = Media(
-    "sounds",
-    audio_io.SUFFIXES,
-    audio_io.TO_CONVERT,
-    "Convert M4A and other such sounds to FLAC or WAV.",
-    audio_io.is_sound,
-)
 
 
 class File(NamedTuple):
@@ -69,7 +42,7 @@ class Selection:
         if not folder.is_dir():
             remedy = "Unpack it." if folder.is_file() else "Name one with a subfolder for each class."
             raise DataError(f"{key}: {folder.resolve()} is not a folder. {remedy}")
-        paths, others = [], []
+        paths, others = list[Parts](), list[Parts]()
         for path in sorted(self._paths(folder, other_splits)):
             (paths if _suffix(path) in self.media.suffixes else others).append(path)
         if not paths:

@@ -16,7 +16,7 @@ Key = Callable[[File], Any]  # A hash, so that the choice is random and yet the 
 def hold_out(splits: Splits, fractions: Mapping[str, float], key: Key) -> Splits:
     """`fractions` of each class move from the training split to others."""
     if not any(fractions.values()):
-        return {split: sorted(files) for split, files in ({name: [] for name in fractions} | splits).items()}
+        return {split: sorted(files) for split, files in ({name: list[File]() for name in fractions} | splits).items()}
     divided = {split: list(files) for split, files in splits.items() if split != "train"}
     for groups in _by_class(splits.get("train", []), key).values():
         total = len(groups)

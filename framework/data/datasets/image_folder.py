@@ -16,12 +16,13 @@ from framework.data.checks.copies import content_keys
 from framework.data.checks.images import BAD_IMAGE, image_problems
 from framework.data.checks.problems import Problems
 from framework.data.checks.shares import Shares, overlap_share
-from framework.data.datasets.class_folders import IMAGES, File, Selection, find_splits
+from framework.data.datasets.class_folders import File, Selection, find_splits
 from framework.data.datasets.folder_splits import hold_out, with_fold, with_namesakes
 from framework.data.folds import Fold, FoldCount, FoldNumber, SplitBy, check_fold_arguments, refuse_given_val
 from framework.data.processors.image import ImageProcessor
 from framework.data.processors.image_io import SUFFIXES
 from framework.data.processors.image_reader import ImageReader
+from framework.data.processors.media import IMAGES
 from framework.data.remote import copies
 from framework.data.remote.urls import joined
 from framework.records.fingerprint import Folder

@@ -11,7 +11,7 @@ from itertools import takewhile
 from typing import IO, Any
 
 from framework.data.checks.problems import Origin, Problems
-from framework.data.datasets.class_folders import IMAGES, SOUNDS
+from framework.data.processors.media import IMAGES, SOUNDS
 from framework.data.shards.records import BAD_SHARD
 from framework.data.tables.lines import MAX_ROW
 from framework.data.tables.rows import Records, Stored

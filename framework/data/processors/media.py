@@ -1,0 +1,35 @@
+"""Which files are images and which are sounds, by their endings and their first bytes."""
+
+import re
+from collections.abc import Callable, Collection
+from typing import NamedTuple
+
+from framework.data.processors import audio_io, image_io
+
+_TO_CONVERT = {".heic", ".heif", ".jxl", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".dcm", ".svg", ".psd"}
+_TO_CONVERT |= {".orf", ".rw2", ".pef", ".jp2", ".j2k", ".tga", ".pbm", ".pnm", ".exr", ".hdr", ".nii"}
+_IMAGE_START = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP", re.DOTALL)
+
+
+class Media(NamedTuple):
+    name: str
+    suffixes: Collection[str]
+    to_convert: Collection[str]
+    remedy: str
+    is_start: Callable[[bytes], object]  # Of such a file.
+
+
+IMAGES = Media(
+    "images",
+    image_io.SUFFIXES,
+    _TO_CONVERT,
+    "Convert HEIC, raw and other such images to JPEG or PNG.",
+    _IMAGE_START.match,
+)
+SOUNDS = Media(
+    "sounds",
+    audio_io.SUFFIXES,
+    audio_io.TO_CONVERT,
+    "Convert M4A and other such sounds to FLAC or WAV.",
+    audio_io.is_sound,
+)
