@@ -30,7 +30,8 @@ class Inputs(NamedTuple):
 
 def read_inputs(columns: Sequence[Column], keys: Sequence[str], block: Block, faults: Faults) -> Inputs:
     """`keys` are the columns' names in this file."""
-    numbers, categories, others, texts = [np.zeros((len(block), 0))], [], {}, {}
+    numbers, categories, texts = [np.zeros((len(block), 0))], [], {}
+    others: dict[str, list[Any]] = {}
     for column, key in zip(columns, keys, strict=True):
         cells = block[key]
         if column.kind == "number":
