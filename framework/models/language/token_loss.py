@@ -82,7 +82,8 @@ class _LinearCrossEntropy(torch.autograd.Function):
             loss -= (logs.gather(1, wanted) * is_scored).sum()
             if all(gradient is None for gradient in gradients):
                 continue
-            errors = logs.exp_().scatter_add_(1, wanted, logs.new_full(wanted.shape, -1)).to(dtype)
+            # With a tensor to add, a deterministic run would sort the places first, though each row has only one.
+            errors = logs.exp_().scatter_(1, wanted, -1, reduce="add").to(dtype)
             own = own * is_scored  # Masking the small tensors saves a pass over the errors.
             if of_states is not None:
                 of_states[start : start + step] = (errors @ matrix) * is_scored
