@@ -25,7 +25,8 @@ def left_out(
     values: Any, given: Collection[str] = (), defaults_of: Callable[[str], Mapping[str, Any]] | None = None
 ) -> dict[str, Any]:
     """The default of each argument that the components in `values` leave out, except the names in `given`."""
-    lookup, found = defaults_of or _defaults_of, {}
+    lookup = defaults_of or _defaults_of
+    found: dict[str, Any] = {}
     for key, spec in components_in(values):
         defaults = lookup(str(spec["_target_"]))
         for name in list(defaults):
