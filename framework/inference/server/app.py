@@ -91,13 +91,14 @@ async def _rows_for(request: Request, batcher: Batcher, samples: list[Sample], t
     if len(batcher) + len(samples) > _MOST_WAITING:
         raise HTTPException(429, f"{len(batcher):,} samples are waiting. Try again later.")
     answers = [batcher.submit(sample, task) for sample in samples]
-    rows = asyncio.gather(*answers, return_exceptions=True)
-    leaving = asyncio.ensure_future(request.receive())  # After the body, the only message is that it has left.
+    rows: asyncio.Future[Any] = asyncio.gather(*answers, return_exceptions=True)
+    # After the body, the only message is that the client has left.
+    leaving: asyncio.Future[Any] = asyncio.ensure_future(request.receive())
     try:
         await asyncio.wait([rows, leaving], return_when=asyncio.FIRST_COMPLETED)
         if not rows.done():
             raise HTTPException(400, "The client has left.")
-        return rows.result()
+        return list(rows.result())
     finally:
         leaving.cancel()
         batcher.withdraw(answers)
