@@ -18,7 +18,7 @@ model:
   table_encoder: {frequency_scale: 1.5}
 optimizer:
   lr: 3e-3
-  weight_decay: 0.05
+  weight_decay: 0.01
 scheduler:
   warmup_updates: 200
 training:
