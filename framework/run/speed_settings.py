@@ -4,9 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from framework.config.default_arguments import components_in, left_out
 from framework.config.run_hash import flatten
+from framework.contracts import Batch, implements
+from framework.data.loading.batches import SampleReader
+from framework.data.loading.inspection import single_samples
 from framework.data.loading.streams import is_stream
 from framework.distributed.backends.base import World
 from framework.distributed.backends.xla import XLA
@@ -25,6 +29,8 @@ from framework.utils.process_state import evaluating, restoring_randomness
 _BUCKETS = [16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024, 2048, 4096]
 _TRAIN_BASE_WEIGHTS = ("modules_to_save", "trainable_token_indices", "bias")  # Of `model.lora`.
 _SHARE_FOR_A_TRIAL = 0.25  # Of the device's memory.
+_INSPECTED_SAMPLES = 32
+_MOST_ROUNDING = 0.03  # Of a number's deviation. Standardised numbers lose a twentieth of that.
 
 
 def settle_for_device(job: Job, world: World) -> None:
@@ -82,10 +88,15 @@ def _arguments(job: Job, fixed_shapes: bool, precision: str | None) -> dict[str,
     lora = job.components.lora
     is_base_frozen = lora is not None and all(lora.get(name) in (None, "none") for name in _TRAIN_BASE_WEIGHTS)
     parts = {part.key: part for part in job.components["model"].with_nested()}
+
+    def held_in(owner: str) -> str:
+        has_base = arguments.get(f"{owner}.name") and arguments.get(f"{owner}.pretrained", True)  # Or it is trained.
+        return "bfloat16" if has_base and is_base_frozen and precision == "bf16" else "float32"
+
     rules: dict[tuple[str, str], Callable[[str], Any]] = {
         ("dataset", "buckets"): lambda _: _BUCKETS if fixed_shapes else None,
         ("model", "packed"): lambda owner: not fixed_shapes and bool(parts[owner].ask("can_pack")),
-        ("model", "dtype"): lambda _: "bfloat16" if is_base_frozen and precision == "bf16" else "float32",
+        ("model", "dtype"): held_in,
     }
     values = job.config.settings.model_dump(include={"model", "dataset"})
     arguments, found = left_out(values) | job.config.defaulted | flatten(values), {}
@@ -100,24 +111,54 @@ def _arguments(job: Job, fixed_shapes: bool, precision: str | None) -> dict[str,
 def _tried_precision(train_module: TrainModule, data: Data, device: torch.device) -> str:
     parameters = list(train_module.parameters())
     is_large = sum(own.nbytes for own in parameters) > _SHARE_FOR_A_TRIAL * devices.memory(device)
-    if is_large or any(own.is_meta for own in parameters) or not unsafe_part(train_module):
+    if is_large or any(own.is_meta for own in parameters):
         return "bf16"
+    if implements(train_module.rule, "forward") and not train_module.rule.forward.__module__.startswith("framework."):
+        log.info("Computing in fp32, since an update rule's forward() cannot be tried in bf16 before the first update.")
+        return "fp32"
+    split, batches = next(iter(data.first_batches.items()))
+    for task, batch in batches.items():
+        if name := _entry_lost_to_rounding(data.readers[split], task, batch):
+            log.info(f"Computing in fp32, since bf16 would round away small differences in the samples' {name}.")
+            return "fp32"
     devices.place(train_module, device)
-    batch = next(iter(next(iter(data.first_batches.values())).values()))
+    batch = next(iter(batches.values()))
 
-    def failure(precision: str) -> str | None:
+    def failure(precision: str, scored: bool) -> str | None:
         train_module.dtype = devices.PRECISIONS[precision]
         try:
             with evaluating(train_module), restoring_randomness():
-                train_module(to_device(batch, device), device.type, 1, scored="targets" in batch)
+                train_module(to_device(batch, device), device.type, 1, scored=scored)
         except Exception as error:
             return str(error).strip().partition("\n")[0]
         return None
 
     try:
-        if (problem := failure("bf16")) is None or failure("fp32"):  # If both fail, the run says so when it gets there.
-            return "bf16"
+        for scored in (True, False):  # A loss may need no targets, or lack them in this split.
+            if (problem := failure("bf16", scored)) is None:
+                break
+            if not failure("fp32", scored):
+                log.warning(f"Going on without bf16, in which the model or a loss fails: {problem:.200}")
+                return "fp32"
     finally:
         devices.place(train_module, devices.CPU)
-    log.warning(f"Going on without bf16, in which the model or a loss fails: {problem:.200}")
-    return "fp32"
+    return "bf16"  # If both precisions fail, the run says so when it gets there.
+
+
+def _entry_lost_to_rounding(reader: SampleReader, task: str | None, first: Batch) -> str | None:
+    """An input or target with numbers such as years or latitudes. In bf16, the year after 2000 is 2008."""
+    names = [
+        name
+        for name, value in first.items()
+        if isinstance(value, Tensor) and value.is_floating_point() and value.dim() <= 2 and not value.is_sparse
+    ]
+    with restoring_randomness():
+        samples = list(single_samples(reader, task, _INSPECTED_SAMPLES)) if names else []
+    for name in names:
+        alike = [own[name] for own in samples if getattr(own.get(name), "shape", None) == first[name].shape]
+        if len(alike) > 1:
+            values = torch.cat(alike).cpu().double()
+            rounding = (values - values.bfloat16()).square().mean(0).sqrt()
+            if ((rounding > _MOST_ROUNDING * values.std(0)) & (values != values[0]).any(0)).any():
+                return f"entry {name!r}"
+    return None

@@ -2,6 +2,7 @@
 
 import warnings
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 import torch
@@ -53,6 +54,28 @@ class NeedsFp32(nn.Module):
         return {"scores": scores}
 
 
+class Rebuilds(nn.Module):
+    """A loss with no targets."""
+
+    def forward(self, output, batch):
+        output["scores"].detach().numpy()
+        return (output["scores"] - batch["x"][:, :3]).square().sum()
+
+
+class OwnRule:
+    def forward(self, model, batch, phase):
+        return model(batch)
+
+
+class Numbers(framework.DatasetBuilder):
+    def __init__(self, mean: float = 0, name: str = "targets"):
+        self.mean, self.name = mean, name
+
+    def load(self, split):
+        rows = torch.randn(40, 11, generator=torch.Generator().manual_seed(len(split)))
+        return [{"id": number, "x": row[:8], self.name: row[8:] + self.mean} for number, row in enumerate(rows)]
+
+
 def test_a_cpu_computes_in_fp32_and_packs_and_sorts_texts(tmp_path):
     write_shop("shop")
     words = [*shop("shop"), *TINY["text_only"], *SHORT, "training.batch_size=8", "training.micro_batch_size=4"]
@@ -90,6 +113,33 @@ def test_a_model_that_fails_in_bf16_trains_in_fp32_and_says_why(tmp_path, with_b
     runs.train(tmp_path / "run", *SHORT, f"model={{_target_:{__name__}.NeedsFp32}}", config="digits")
     assert saved(tmp_path / "run")["training"]["precision"] == "fp32"
     assert capsys.readouterr().err.count("Going on without bf16") == 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "loss", "more", "precision"),
+    [
+        ("mean:0", "torch.nn.MSELoss", [], "bf16"),
+        ("mean:2000", "torch.nn.MSELoss", [], "fp32"),
+        ("name:other", f"{__name__}.Rebuilds", [], "fp32"),
+        ("mean:0", "torch.nn.MSELoss", [f"update_rule={{_target_:{__name__}.OwnRule}}"], "fp32"),
+    ],
+)
+def test_bf16_is_left_out_where_it_would_round_targets_away_or_might_fail(with_bf16, arguments, loss, more, precision):
+    words = [f"dataset={{_target_:{__name__}.Numbers,{arguments}}}", "model.num_classes=3", "metrics=null"]
+    runs.train("run", *SHORT, *words, f"losses.cross_entropy={{_target_:{loss}}}", *more)
+    assert saved(Path("run"))["training"]["precision"] == precision
+
+
+def test_adapters_go_on_from_a_run_that_held_its_base_in_another_precision():
+    writers.write_chats("rows.jsonl", writers.conversations(4))
+    model = framework.models.CausalLM(config={"n_embd": 8, "n_layer": 1, "n_head": 2}, vocab_size=330, eos_id=1)
+    for part in (model.network, writers.tokenizer()):
+        part.save_pretrained("base")
+    words = [*writers.on("base", "rows.jsonl"), "model.lora=true", "training.max_updates=1"]
+    runs.train("cpu", *words, config=None)
+    runs.train("gpu", *words, "model.dtype=bfloat16", "checkpoint.init_from=cpu", config=None)
+    runs.train("back", *words, "checkpoint.init_from=gpu", config=None)
+    assert "Starting from the weights" in log_of(Path("back"))
 
 
 @pytest.mark.parametrize(("lora", "dtype"), [("true", "bfloat16"), ("{bias:all}", "float32"), ("null", "float32")])

@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from framework.errors import SettingError, abridge
-from framework.models.lora.base_weights import checksum, leave_out
+from framework.models.lora.base_weights import checksums, leave_out
 from framework.models.pretrained.sources import Source, record_of, source_of
 from framework.models.shipped import extends
 from framework.models.transformers_model import TransformersModel
@@ -68,7 +68,7 @@ def _adapt(part: Any, options: Mapping[str, Any], is_trained: bool, heads: Any) 
         heads = [
             name for name, own in network.named_modules() if _is_leaf(own) and not new.isdisjoint(own.parameters())
         ]
-    known = source and source.library and record_of(source) | {"checksum": checksum(base)}
+    known = source and source.library and record_of(source) | checksums(base)
     network.requires_grad_(False)
     peft_model = _wrapped(part, options, heads) if is_trained else None
     copied = {p for name, p in network.named_parameters() if ".original_module." in name}  # They are never run.

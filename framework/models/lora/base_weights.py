@@ -13,9 +13,18 @@ from torch import Tensor, nn
 from framework.errors import ConfigError, abridge
 
 _ENTRY = "base_model"
+_IN_BF16 = "checksum_in_bf16"
 
 
-def checksum(tensors: Iterable[Tensor]) -> str:
+def checksums(tensors: Collection[Tensor]) -> dict[str, str]:
+    """As they are held, and in bf16: a GPU holds a frozen base in that, and a CPU in fp32."""
+    exact = _checksum(tensors)
+    if all(tensor.dtype == torch.bfloat16 for tensor in tensors):
+        return {"checksum": exact, _IN_BF16: exact}
+    return {"checksum": exact, _IN_BF16: _checksum(tensor.detach().bfloat16() for tensor in tensors)}
+
+
+def _checksum(tensors: Iterable[Tensor]) -> str:
     total = 0
     for tensor in tensors:
         total = zlib.crc32(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data, total)
@@ -49,7 +58,12 @@ class _Base:
 
     def check(self, _: nn.Module, state: dict[str, Any], prefix: str, *__: Any) -> None:
         self.prefix = prefix
-        if (saved := json.loads(state.pop(prefix + _ENTRY, "null"))) and saved["checksum"] != self.record["checksum"]:
+        if (saved := json.loads(state.pop(prefix + _ENTRY, "null"))) and not self._has_weights_of(saved):
+            if _IN_BF16 not in saved and self.record[_IN_BF16] == self.record["checksum"]:
+                raise ConfigError(
+                    f"model.dtype: these adapters were trained on {_shown(saved)} in another precision, or with other "
+                    "weights. Set it to float32."
+                )
             raise ConfigError(
                 f"The base model has changed since training: the adapters were trained on {_shown(saved)}, and "
                 f"{_shown(self.record)} has other weights.\n{fetch_remedy(saved)}\n"
@@ -60,6 +74,10 @@ class _Base:
                 f"model.lora: the adapters were trained at the scale {abridge(saved['scaling'])}, and would now act at "
                 f"{abridge(self.record['scaling'])}. Give r, lora_alpha and use_rslora the values of that run."
             )
+
+    def _has_weights_of(self, saved: Mapping[str, Any]) -> bool:
+        own = self.record
+        return saved["checksum"] in (own["checksum"], own[_IN_BF16]) or saved.get(_IN_BF16) == own["checksum"]
 
     def excuse(self, _: nn.Module, incompatible: Any) -> None:
         missing = incompatible.missing_keys
