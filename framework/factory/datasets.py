@@ -183,8 +183,8 @@ def _described(processors: Mapping[str, Any], specs: Specs) -> dict[str, Any]:
     try:
         return dict(specs.describe(processors))
     except TypeError as error:
-        log.warning(f"The dataset's processors cannot be saved with the model: {error}.")
-        return {}
+        remedy = "Without them, model/ could not read raw inputs. Give it that method, or leave it out of processors()."
+        raise SettingError("dataset", f"its processors cannot be saved with the model: {error}.\n{remedy}") from None
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from typing import Any
 
 from framework.checkpoint.store import MANIFEST, CheckpointStore, damage, update_of
 from framework.config import projects, recorded, run_hash
+from framework.config.default_arguments import left_out
 from framework.config.resolved import Config
 from framework.errors import ConfigError, DataError, abridge
 from framework.records import fingerprint
@@ -15,6 +16,7 @@ from framework.utils.console import log
 from framework.utils.files import RunFolder, read_json
 
 _DIVIDING = ("val_fraction", "test_fraction", ".folds", ".fold", ".split_by")
+_RULES = "dataset.splits."
 _SOURCES = (".root", ".train", ".val", ".test")
 _CUT_ANEW = "A split that is held out by a fraction is cut anew, and may hold samples that were trained on."
 
@@ -44,7 +46,7 @@ def plan_evaluation(config: Config) -> EvaluationPlan:
         log.warning(f"The code has changed since the run was trained: {abridge(changed_files)}.")
     new_data = fingerprint.changed_since(folder)
     if new_data:
-        log.warning(f"The data has changed since the run was trained: {abridge(new_data, 3)}. {_CUT_ANEW}")
+        _check_new_data(config, f"The data has changed since the run was trained: {abridge(new_data, 3)}.")
     if record and not other_weights:
         _check_division(config, list(changed))
     is_as_trained = not (changed or changed_files or new_data) and record.get("paths") == data_paths(config)
@@ -58,10 +60,33 @@ def plan_evaluation(config: Config) -> EvaluationPlan:
     return EvaluationPlan(str(source), str(output), record.get("info"), is_own=not other_weights)
 
 
+def _check_new_data(config: Config, problem: str) -> None:
+    settings = config.settings
+    if settings.run_type == "predict" or not _is_held_out_by_fraction(config, settings.run_type):
+        log.warning(problem)
+    elif settings.checkpoint.resume == "force":
+        log.warning(f"{problem} {_CUT_ANEW}")
+    else:
+        raise ConfigError(
+            f"{problem} {_CUT_ANEW}\nRestore the data, name the samples to score in dataset.{settings.run_type}, "
+            "or set checkpoint.resume=force to score the new cut regardless."
+        )
+
+
+def _is_held_out_by_fraction(config: Config, split: str) -> bool:
+    """In any dataset of a mixture."""
+    given = config.settings.model_dump(include={"dataset"})
+    values = left_out(given) | config.defaulted | run_hash.flatten(given)
+    cuts = (f"{split}_fraction", "folds") if split == "val" else (f"{split}_fraction",)
+    owners = [key.rpartition(".")[0] for key, value in values.items() if value and key.rpartition(".")[2] in cuts]
+    named = {key for key, value in values.items() if value is not None}
+    return any(named.isdisjoint([f"{owner}.{split}", f"{owner}.splits.{split}"]) for owner in owners)
+
+
 def _check_division(config: Config, changed: list[str]) -> None:
     """The same data, divided otherwise, puts training samples into `val` and `test`."""
     settings = config.settings
-    if not (dividing := [key for key in changed if key.endswith(_DIVIDING)]):
+    if not (dividing := [key for key in changed if key.endswith(_DIVIDING) or key.startswith(_RULES)]):
         return
     problem = f"The run was trained with another {abridge(dividing)}. {_CUT_ANEW}"
     has_other_data = any(key.startswith("dataset.") and key.endswith(_SOURCES) for key in changed)

@@ -24,8 +24,7 @@ def show_finished(config: Config) -> Result:
         problem = f"The data has changed since this run finished: {abridge(changes, 3)}."
         if config.settings.checkpoint.resume != "force":
             raise ConfigError(
-                f"{problem}\ncheckpoint.resume=false trains anew, run_type=test scores this model on the new data, "
-                "and checkpoint.resume=force shows the old result."
+                f"{problem}\ncheckpoint.resume=false trains anew, and checkpoint.resume=force shows the old result."
             )
         log.warning(f"{problem} The results below are of the old data.")
     if read_topology().rank == 0:

@@ -201,6 +201,16 @@ def test_a_projects_model_and_processor_load_only_with_trust(infer):
     assert infer(run, "--text=abc", "--trust", "--user-dir=moved/mine")["length"] == [1.5]
 
 
+def test_a_processor_that_cannot_be_saved_is_refused_before_training():
+    Path("theirs").mkdir()
+    Path("theirs/parts.py").write_text(PROJECT.replace('{"text": self.process}', '{"text": Length(2)}'))
+    dataset = "dataset={_target_:theirs.parts.Texts,process:{_target_:theirs.parts.Length,scale:1}}"
+    with pytest.raises(framework.ConfigError, match=r"processors cannot be saved.*Length.*export_arguments"):
+        framework.train(
+            None, [dataset, "model._target_=theirs.parts.Net", "env.user_dir=theirs", "training.max_updates=1"]
+        )
+
+
 def test_digits_reads_a_picture(infer):
     run = framework.train("digits", ["training.max_updates=2"]).save_dir
     framework.train(run, ["run_type=predict"])

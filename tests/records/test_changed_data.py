@@ -20,6 +20,13 @@ def train(*words, updates=2):
     return framework.train(None, [*SHOP, f"training.max_updates={updates}", *words])
 
 
+def test_new_texts_about_trained_images_are_counted():
+    rows = write_shop("shop", 40)
+    write_csv("shop/asked.csv", [row | {"title": f"is this {row['title']}"} for row in rows[:8]])
+    result = train("dataset.test=asked.csv", "dataset.val_fraction=0")
+    assert result["test"]["trained_image_share"] == 1
+
+
 def test_a_resume_on_changed_data_is_refused_and_so_is_a_finished_runs_result(capsys):
     rows = write_shop("shop", 40)
     first = train()
@@ -28,7 +35,11 @@ def test_a_resume_on_changed_data_is_refused_and_so_is_a_finished_runs_result(ca
         train()
     assert train("checkpoint.resume=force") == first
     assert "The results below are of the old data" in capsys.readouterr().err
-    assert train("run_type=test").save_dir.parent == Path("run/eval").resolve()
+    with pytest.raises(ConfigError, match=r"(?s)since the run was trained.*cut anew.*dataset\.test"):
+        train("run_type=test")
+    write_csv("shop/new.csv", write_shop("new", 8))
+    for words in (["checkpoint.resume=force"], ["dataset.test=new.csv", "dataset.check_overlap=false"]):
+        assert train("run_type=test", *words).save_dir.parent == Path("run/eval").resolve()
     with pytest.raises(ConfigError, match=r"(?s)shop/items\.csv has changed.*checkpoint\.resume=force"):
         train(updates=3)
 

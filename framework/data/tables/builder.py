@@ -29,8 +29,8 @@ from framework.data.tables.notes import (
     column_note,
     compare_targets,
     share_of_cut_texts,
+    share_of_trained_images,
     warn_of_share,
-    warn_of_shared_images,
 )
 from framework.data.tables.rows import LABEL_ROLES, NUMBERS
 from framework.data.tables.samples import MATCH_CLASSES, Samples
@@ -127,7 +127,7 @@ class TableBuilder(FromTables):
         for name in self.needed_splits if "audio" in self._inputs else ():
             if samples := self.load(name):
                 shares[name] |= cut_sounds(name, samples, self.audio_processor)
-        return shares
+        return {name: own | self._trained_images(name) for name, own in shares.items()}
 
     def _samples(self, split: str, *arguments: Any) -> Samples:
         return Samples(*arguments)
@@ -335,8 +335,14 @@ class TableBuilder(FromTables):
                 labels.warn_of_untrained(name, checks.label_counts(split), checks.label_counts(splits["train"]))
             if self._home_of(name) == "train" and not split.table.has("split"):
                 warn_of_share(name, split, self._shares[name], self._groups(split.table))
-            elif split.table.has("text") and split.table.has("image") and self._has_images_of_train(name):
-                warn_of_shared_images(name, split, splits["train"])
+
+    def _trained_images(self, name: str) -> dict[str, float]:
+        if name == "train" or "train" not in self.needed_splits:
+            return {}
+        split, train = self._split(name), self._split("train")
+        if split is None or train is None or not (split.table.has("text") and split.table.has("image")):
+            return {}
+        return share_of_trained_images(split, train) if self._has_images_of_train(name) else {}
 
     def _has_images_of_train(self, split: str) -> bool:
         return self._sources[self._home_of(split)].images == self._sources["train"].images

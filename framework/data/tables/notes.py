@@ -17,7 +17,6 @@ from framework.utils.console import log
 
 _TEXTS_TRIED = 1000
 _ADDED_TOKENS = 8  # More than a tokenizer puts around a text or a pair.
-_NOTABLE = 0.05  # A share of a split.
 
 
 def column_note(layout: Layout, roles: Collection[str]) -> str:
@@ -61,11 +60,10 @@ def warn_of_share(name: str, split: Split, fraction: float, hashes: Any) -> None
         )
 
 
-def warn_of_shared_images(name: str, split: Split, train: Split) -> None:
+def share_of_trained_images(split: Split, train: Split) -> dict[str, float]:
     """Such a split measures new texts about known images, which may be what its owner wants."""
     shared = np.isin(split.table.image_ids[split.rows], train.table.image_ids[train.rows])
-    if shared.mean() >= _NOTABLE:
-        log.warning(f"{shared.mean():.0%} of the {name} split's rows have an image that is also trained on.")
+    return {"trained_image_share": float(shared.mean())} if shared.any() else {}
 
 
 def _subject(table: Table) -> str:
