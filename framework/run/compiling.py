@@ -29,6 +29,7 @@ _KEY = "training.compile"
 # Compiling saves time for each number that a layer puts out: on an H100, about 10 ps in a transformer and 3 ps in a
 # ResNet. These are the numbers in a run at which that equals the time to compile a layer, or a whole model.
 _PAYS_FOR_LAYERS, _PAYS_FOR_A_MODEL = 2e12, 3e13
+_COMPILER_REPEATS = torch.__version__ >= "2.10"  # An older one always chooses its kernels by timing them.
 
 
 def arrange_compiling(
@@ -54,7 +55,7 @@ def arrange_compiling(
     if wanted == "layers" and not repeated_layers(train_module.model):
         raise SettingError(_KEY, "the model has no list of like layers, as a transformer has. Set it to true or false.")
     with ExitStack() as undo:
-        if wanted and settings.deterministic:
+        if wanted and settings.deterministic and _COMPILER_REPEATS:
             undo.enter_context(untimed_reductions())
         if wanted in (True, "max-autotune"):
             train_module.compile_training("max-autotune-no-cudagraphs" if wanted == "max-autotune" else None)
@@ -80,6 +81,9 @@ def _what_pays(train_module: TrainModule, backend: Backend, data: Data, settings
     """By the size of the whole run and not by a clock, so that one command makes one choice at any world size."""
     spans_ranks = settings.sync_batchnorm or any(isinstance(loss, AcrossRanks) for loss in train_module.losses.values())
     if unsafe_part(train_module) or train_module.rule is not None or spans_ranks or not _can_try(backend):
+        return False
+    if settings.deterministic and not _COMPILER_REPEATS:
+        log.info("Going on without compiling, since torch before 2.10 would not give the same bits in each run.")
         return False
     numbers = _outputs_of_a_sample(train_module, data, backend.world.device) * settings.batch_size * updates
     if is_mostly_repeated_layers(train_module.model):

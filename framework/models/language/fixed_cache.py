@@ -101,12 +101,12 @@ def put(target: Tensor, dimension: int, place: Tensor, values: Tensor) -> None:
     if target.is_cpu or not torch.are_deterministic_algorithms_enabled():
         target.index_copy_(dimension, place, values)
         return
-    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
-    torch.use_deterministic_algorithms(False)
+    mode = torch.get_deterministic_debug_mode()
+    torch.set_deterministic_debug_mode("default")  # use_deterministic_algorithms() would import the compiler.
     try:
         target.index_copy_(dimension, place, values)
     finally:
-        torch.use_deterministic_algorithms(True, warn_only=warn_only)
+        torch.set_deterministic_debug_mode(mode)
 
 
 @contextmanager
