@@ -23,6 +23,7 @@ from framework.step.cuda_graphs.inputs import shape_of
 from framework.step.train_module import TrainModule
 from framework.step.transfer import Transfer, tensors_in, to_device
 from framework.utils.console import log
+from framework.utils.determinism import AttentionInOrder
 from framework.utils.process_state import evaluating, restoring_randomness, scratch_buffers
 
 _KEY = "training.compile"
@@ -135,9 +136,10 @@ def _first_pass(
             scales = dict.fromkeys(train_module.loss_weights, 1.0)
             loss, _ = train_module(batch, device.type, len(first.indices), scales)
             # Not backward(), which DDP would take for an update's.
-            torch.autograd.grad(
-                loss, [own for own in train_module.parameters() if own.requires_grad], allow_unused=True
-            )
+            with AttentionInOrder(device, settings.deterministic, by_layers).backward_of(loss):
+                torch.autograd.grad(
+                    loss, [own for own in train_module.parameters() if own.requires_grad], allow_unused=True
+                )
     except Exception as error:  # If the fault is not the compiler's, the first update raises it again.
         cause = getattr(error, "inner_exception", error)  # Torch wraps the compiler's own.
         return f"{type(cause).__name__}: {str(cause).strip()}".splitlines()[0][:200]

@@ -24,12 +24,17 @@ class Recorder:
         """Call it when all graphs have been dropped. Their pool of memory then cannot be used again."""
         self._pool = torch.cuda.graph_pool_handle()
 
-    def has_room(self) -> bool:
-        """For one more graph, which keeps the memory of a pass, and for eager passes and checks beside it."""
-        of_a_pass = torch.cuda.max_memory_allocated(self._device) - torch.cuda.memory_allocated(self._device)
-        if torch.cuda.mem_get_info(self._device)[0] < _ROOM * of_a_pass:
+    def has_room(self, size: int | None = None) -> bool:
+        """For `size` bytes. By default, for one more graph of a pass, and for eager passes and checks beside it."""
+        needed = _ROOM * self._of_a_pass if size is None else size
+        if torch.cuda.mem_get_info(self._device)[0] < needed:
             torch.cuda.empty_cache()
-        return torch.cuda.mem_get_info(self._device)[0] >= _ROOM * of_a_pass
+        return torch.cuda.mem_get_info(self._device)[0] >= needed
+
+    @functools.cached_property
+    def _of_a_pass(self) -> int:
+        """Read before the first check, whose copies raise the peak."""
+        return torch.cuda.max_memory_allocated(self._device) - torch.cuda.memory_allocated(self._device)
 
     @contextmanager
     def rehearsing(self) -> Iterator[None]:

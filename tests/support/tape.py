@@ -41,7 +41,7 @@ class _Tape(TorchDispatchMode):
 
 
 class TapeRecorder:
-    def has_room(self):
+    def has_room(self, size=None):
         return True
 
     def forget_graphs(self):

@@ -11,26 +11,31 @@ from framework.step.cuda_graphs.rates import TensorRates
 from framework.step.transfer import tensors_in
 from framework.utils.recorder import Recorder, Replay
 
+_COPIES = 6  # Of the parameters' size, in a check: the weights twice, the gradients, Adam's moments, and a difference.
+
 
 class StepGraph:
     def __init__(self, recorder: Recorder, optimizer: Optimizer, rates: TensorRates, tolerance: float) -> None:
         self._recorder, self._optimizer, self._rates, self._tolerance = recorder, optimizer, rates, tolerance
         self._replay: Replay | None = None
         self._needs: Hashable = None
-        self._checks = 0
+        self._checks, self._is_too_large = 0, False
 
     def replay_for(self, step: Callable[[], None]) -> Replay | None:
         """None where this step has to run eagerly."""
         parameters = [own for group in self._optimizer.param_groups for own in group["params"] if own.grad is not None]
         # With several ranks, the parameters that have a gradient depend on the others' micro-batches too.
         needs = self._rates.frozen_settings(), tuple([own.grad.data_ptr() for own in parameters])
-        if not parameters or (self._replay and needs != self._needs):
+        if not parameters or self._is_too_large or (self._replay and needs != self._needs):
             return None
         if self._checks < CHECKED_REPLAYS:
             state = self._optimizer.state
             has_state = isinstance(self._optimizer, torch.optim.Adam) or self._optimizer.defaults.get("momentum")
             if has_state and any(parameter not in state for parameter in parameters):
                 return None  # An eager step creates that state, outside the graphs' memory.
+            self._is_too_large = not self._recorder.has_room(_COPIES * sum(own.nbytes for own in parameters))
+            if self._is_too_large:
+                return None  # Beside the passes of such a model, an eager step takes no longer.
             self._check(step, parameters)
             self._needs, self._checks = needs, self._checks + 1
         return self._replay
