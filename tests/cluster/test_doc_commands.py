@@ -29,6 +29,7 @@ TOOLS = {
     "tools/benchmarks/rescue_cost.py": (["--scale=0.01", "--cases=1"], r"MLP on digits \| [\d.]+ \|"),
     "tools/benchmarks/loading_memory.py": (["--width=64", "--layers=2", "--cases=1"], r"Into shards \| 2 \| -?\d+ "),
     "tools/benchmarks/annotations.py": (["2000"], r"each rank loads +[\d.]+ s .* adds \d+ MB"),
+    "tools/benchmarks/tables.py": (["2000"], r"2,000 rows of sales.parquet +[\d.]+ s of CPU"),
     "tools/benchmarks/batch_sampler.py": (["100000"], r"weighted +plan +[\d.]+ ms"),
     "tools/benchmarks/speed.py": (
         ["mlp", "--rounds=1", "--scale=0.1"],

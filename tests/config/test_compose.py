@@ -66,6 +66,13 @@ def test_a_group_choice_or_a_target_keeps_the_keys_that_the_new_component_takes(
     assert "drops model.hidden=[7], from " in config.warnings[0]
 
 
+def test_a_part_of_another_option_keeps_only_the_keys_that_it_takes():
+    config = compose("easy_vqa", ["model=concat", "model/text_encoder=lstm"])
+    assert "channels" not in config.settings.model["image_encoder"]
+    assert config.settings.model["text_encoder"]["size"] == 96
+    assert "drops model.image_encoder.channels=" in config.warnings[0]
+
+
 def test_a_module_without_a_constructor_takes_no_key(write):
     config = compose(write("a.yaml", BASE), ["model._target_=torch.nn.Tanh"])
     assert config.settings.model == {"_target_": "torch.nn.Tanh"}

@@ -10,6 +10,7 @@ from starlette.testclient import TestClient
 import framework
 from framework.cli import lockstep
 from framework.inference.server.app import create_app
+from framework.inference.server.limits import Limits
 from tests.support.multimodal import WORDS, prepared, write_json_lines
 
 TEXT = {"model_needs": {"text": {}, "label": {}}, "val_fraction": 0, "test_fraction": 0}
@@ -29,7 +30,7 @@ def test_a_label_that_only_the_second_text_tells_is_learnt_and_predicted(capsys)
     assert [model.predict(**own)["prediction"] for own in (pair, pair | {"text_pair": "it is not"})] == [1, 0]
     with pytest.raises(framework.ConfigError, match="both text and text_pair"):
         model.predict(text="is it 3")
-    with TestClient(create_app(model, 4, 1, {}), base_url="http://127.0.0.1") as client:
+    with TestClient(create_app(model, 4, Limits(), {}), base_url="http://127.0.0.1") as client:
         assert client.post("/predict", json=pair).json()["scores"] == pytest.approx(model.predict(**pair)["scores"])
     capsys.readouterr()
     assert lockstep.main(["infer", "run", "--text", pair["text"], "--text", pair["text_pair"]]) == 0

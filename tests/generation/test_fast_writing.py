@@ -127,7 +127,7 @@ def test_no_weight_is_cast_for_each_token(tape):
 def test_adapters_take_part(tape, more):
     model, texts = tiny(), prompts(3)
     plain = write_fast(model, texts)
-    add_lora(model, {"target_modules": "all-linear", "init_lora_weights": False, **more})
+    add_lora(model, {"target_modules": "all-linear", "init_lora_weights": False, **more}, heads={"": []})
     assert write_fast(model.eval(), texts) == each_alone(model, texts) != plain
 
 

@@ -141,9 +141,9 @@ def test_a_rules_modules_keep_their_modes():
     assert gap("run", scripts.fit(WEIGHTED)[0]) < 1e-5
 
 
-def test_cuda_graphs_give_way_to_a_rule(capsys):
+def test_cuda_graphs_give_way_to_a_rule_of_ones_own(capsys):
     train(*CALIBRATED, "training.cuda_graph=true")
-    assert "without CUDA graphs: they replay only the default update" in capsys.readouterr().err
+    assert "without CUDA graphs: the update rule does not say graph_safe" in capsys.readouterr().err
 
 
 def test_work_that_is_lost_gets_a_warning(capsys):

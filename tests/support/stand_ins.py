@@ -19,7 +19,7 @@ def write_all():
     write_photos(Path("flower_photos"), each=30)
     Path("BANKING77").mkdir()
     for name in ("train", "test"):
-        questions = [{"text": row["title"], "category": row["category"]} for row in rows]
+        questions = [{"text": f"{row['title']} {name}", "category": row["category"]} for row in rows]
         multimodal.write_csv(f"BANKING77/{name}.csv", questions)
     multimodal.write_coco("COCO")
     multimodal.write_vqa("VQA")

@@ -15,6 +15,7 @@ import framework
 from framework.cli import lockstep
 from framework.data.tables.cells import NO_VALUE
 from framework.inference.server.app import create_app
+from framework.inference.server.limits import Limits
 from tests.support import runs
 from tests.support.multimodal import prepared
 from tests.support.tables import REGRESSION
@@ -55,7 +56,7 @@ def test_each_way_to_predict_reads_each_spelling_as_training_did(capsys):
     trained = pytest.approx(runs.json_lines(folder / "predictions" / "test.jsonl")[0]["prediction"], abs=1e-5)
     rows = [ROW | change for change in SPELLINGS]
     Path("new.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    with TestClient(create_app(model, 4, 1, {}), base_url="http://127.0.0.1") as client:
+    with TestClient(create_app(model, 4, Limits(), {}), base_url="http://127.0.0.1") as client:
         served = [client.post("/predict", json=row).json() for row in rows]
     for answers in (model.predict_batch(rows), infer(capsys, "--file=new.jsonl"), served):
         assert [answer["prediction"] for answer in answers] == [trained] * len(rows)

@@ -42,6 +42,7 @@ class KeptKeys:
         for old in replaced:
             if is_other_option:
                 old.values.pop("_target_", None)
+                _forget_shipped_parts(old, old.path)
             self._restore(old, old.path, _experiments_part(old), overrule)
 
     def warnings(self) -> list[str]:
@@ -100,6 +101,15 @@ class KeptKeys:
         # The constructor of nn.Module has **kwargs, and takes none.
         has_no_constructor = getattr(kind, "__init__").__qualname__ == "Module.__init__"  # noqa: B009
         return name in signature.named or (signature.open_ended and not has_no_constructor)
+
+
+def _forget_shipped_parts(old: Replaced, path: KeyPath) -> None:
+    """Their classes are the new option's too, and say nothing of what the experiment's keys were meant for."""
+    for name, value in old.at(path).items():
+        if isinstance(value, dict):
+            if old.origins.get(dotted((*path, name, "_target_")), "").startswith(_NOT_THE_EXPERIMENTS):
+                value.pop("_target_", None)
+            _forget_shipped_parts(old, (*path, name))
 
 
 def _is_entry_key(path: KeyPath, name: str, value: Any, target: str) -> bool:
