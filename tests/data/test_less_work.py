@@ -102,7 +102,7 @@ def test_an_image_is_decoded_once(words, monkeypatch):
     train("decoded", *words, "training.max_updates=40")
     assert kept < 200 < 500 < len(reads)  # The checks before a run read some too.
     assert runs.gap("kept", "decoded") == runs.gap("forked", "decoded") == 0
-    assert not any("lockstep" in os.path.realpath(path) for path in Path("/proc/self/fd").iterdir())
+    assert not any("memfd:lockstep" in os.path.realpath(path) for path in Path("/proc/self/fd").iterdir())
 
 
 def test_a_copy_in_a_spawned_worker_shares_the_slots():

@@ -99,7 +99,8 @@ class KeptKeys:
             except BadTarget:
                 return False
         # The constructor of nn.Module has **kwargs, and takes none.
-        has_no_constructor = getattr(kind, "__init__").__qualname__ == "Module.__init__"  # noqa: B009
+        owner = next((own for own in getattr(kind, "__mro__", ()) if "__init__" in vars(own)), None)
+        has_no_constructor = owner is not None and owner.__module__ == "torch.nn.modules.module"
         return name in signature.named or (signature.open_ended and not has_no_constructor)
 
 
