@@ -75,7 +75,7 @@ def _choices(job: Job, device: torch.device) -> dict[str, Any]:
     if not has_bf16 or _is_all_shipped(job):
         choices["training.precision"] = "bf16" if has_bf16 else "fp32"
     precision = choices.get("training.precision") if settings.precision == "auto" else settings.precision
-    return choices | _arguments(job, fixed, precision)
+    return choices | _arguments(job, device, fixed, precision)
 
 
 def _is_all_shipped(job: Job) -> bool:
@@ -83,10 +83,11 @@ def _is_all_shipped(job: Job) -> bool:
     return all(str(spec["_target_"]).startswith("framework.") for _, spec in components_in(values))
 
 
-def _arguments(job: Job, fixed_shapes: bool, precision: str | None) -> dict[str, Any]:
+def _arguments(job: Job, device: torch.device, fixed_shapes: bool, precision: str | None) -> dict[str, Any]:
     """Those of text processors, text encoders and language models, wherever they stand in the config."""
     lora = job.components.lora
     is_base_frozen = lora is not None and all(lora.get(name) in (None, "none") for name in _TRAIN_BASE_WEIGHTS)
+    may_pack = device.type == "cpu" and not fixed_shapes  # Any other device would be asked for the lengths.
     parts = {part.key: part for part in job.components["model"].with_nested()}
 
     def held_in(owner: str) -> str:
@@ -95,7 +96,7 @@ def _arguments(job: Job, fixed_shapes: bool, precision: str | None) -> dict[str,
 
     rules: dict[tuple[str, str], Callable[[str], Any]] = {
         ("dataset", "buckets"): lambda _: _BUCKETS if fixed_shapes else None,
-        ("model", "packed"): lambda owner: not fixed_shapes and bool(parts[owner].ask("can_pack")),
+        ("model", "packed"): lambda owner: may_pack and bool(parts[owner].ask("can_pack")),
         ("model", "dtype"): held_in,
     }
     values = job.config.settings.model_dump(include={"model", "dataset"})

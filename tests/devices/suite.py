@@ -101,7 +101,7 @@ def jobs():
         "average": [*digits, "callbacks.it._target_=framework.training.EMA", "training.clip_norm=1"],
         "profiler": [*digits, "callbacks.it={_target_:framework.training.Profiler,skip:1,updates:1}"],
         "bf16": [*SHOP, *TINY["cnn_lstm"], "training.precision=bf16", f"callbacks.it._target_={OWN}.WatchesLSTM"],
-        "recurrent dropout": [*digits, f"model={{_target_:{OWN}.Stacked}}"],
+        "recurrent dropout": ["config=digits", f"model={{_target_:{OWN}.Stacked}}"],
         "callback state": [*digits, f"callbacks.it._target_={OWN}.Summing"],
         "count on the host": [*digits, f"losses.cross_entropy._target_={OWN}.CountsOnHost"],
     }
@@ -225,7 +225,8 @@ def check(name, words):
         sample = {"image": "shop/photos/0.png", "features": "shop/features/0.npz", "text": "a small one"}
         model = framework.load_model(name, device="second")
         model.predict(**{key: value for key, value in sample.items() if key in model._processors})
-    losses = [result["val"]["loss"] for result in (whole, train(f"{name}-cpu", words, "cpu"))]
+    on_cpu = train(f"{name}-cpu", [f"config={name}-whole/config.yaml"], "cpu")  # With what `auto` became there.
+    losses = [result["val"]["loss"] for result in (whole, on_cpu)]
     return {"waits": waits, "resumed": runs.gap(name, f"{name}-whole"), "losses": losses}
 
 
