@@ -39,7 +39,8 @@ def settle_for_device(job: Job, world: World) -> None:
     settings = job.config.settings.training
     if settings.precision != "auto":
         devices.check_precision(world.device, settings.precision)
-    if settings.tf32 != "convolutions":  # Which is how torch starts.
+    # Torch starts with `convolutions`, and only a GPU has that to turn off.
+    if settings.tf32 is True or (settings.tf32 is False and world.device.type == "cuda"):
         devices.allow_tf32(settings.tf32 is True, job.teardown)
     devices.avoid_cudnn_attention(job.teardown)
     use_deterministic_kernels(settings.deterministic, world.device, job.teardown)

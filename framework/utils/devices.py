@@ -64,10 +64,12 @@ def avoid_cudnn_attention(undo: ExitStack) -> None:
 
 
 def allow_tf32(allowed: bool, undo: ExitStack) -> None:
-    library: Any
-    for library in (torch.backends.cuda.matmul, torch.backends.cudnn):
-        undo.callback(setattr, library, "allow_tf32", library.allow_tf32)
-        library.allow_tf32 = allowed
+    """Torch's older switch sets its newer one too, but cannot be read once a user's code has set the newer."""
+    backends: Any = torch.backends
+    for library, newer in ((backends.cuda.matmul, backends.cuda.matmul), (backends.cudnn, backends.cudnn.conv)):
+        undo.callback(setattr, library, "allow_tf32", newer.fp32_precision == "tf32")
+        with warnings.catch_warnings(action="ignore"):  # Torch 2.9 warns of the older.
+            library.allow_tf32 = allowed
 
 
 def check_precision(device: torch.device, precision: str) -> None:

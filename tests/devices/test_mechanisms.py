@@ -1,6 +1,7 @@
 """The ways in which a GPU differs, each shown with none. Those marked `gpu` repeat it on a card."""
 
 import copy
+from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -88,8 +89,20 @@ def test_tf32_is_set_for_the_run_alone(device, value, seen):
     train(
         "run", f"training.tf32={value}", f"training.device={device}", f"callbacks.it._target_={parts.__name__}.SeesTF32"
     )
-    assert parts.SeesTF32.seen == seen
+    assert parts.SeesTF32.seen == ((False, True) if (device, value) == ("cpu", "false") else seen)
     assert (torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32) == (False, True)
+
+
+def test_tf32_is_set_also_after_a_script_has_used_torchs_newer_switch():
+    matmul = torch.backends.cuda.matmul
+    try:
+        matmul.fp32_precision = "tf32"
+        with ExitStack() as undo:
+            devices.allow_tf32(False, undo)
+            assert (matmul.allow_tf32, torch.backends.cudnn.allow_tf32) == (False, False)
+        assert (matmul.fp32_precision, torch.backends.cudnn.allow_tf32) == ("tf32", True)
+    finally:
+        matmul.allow_tf32 = False
 
 
 @ON_EACH
