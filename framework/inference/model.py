@@ -1,7 +1,7 @@
 """A trained model, loaded for prediction from its `model/` folder alone."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -26,10 +26,10 @@ from framework.inference.base_models import Base, find_bases, with_bases
 from framework.inference.description import read_description, with_secrets
 from framework.inference.tensor_inputs import TensorInput, tensor_batch
 from framework.inference.text_pairs import with_texts_paired
+from framework.inference.trust import refuse_foreign_code, without_file_names
 from framework.inference.writing import generation_settings, prompt_batch, refuse_long_prompts, writing_dtype
 from framework.models.lora.adapters import Adapted, add_lora
 from framework.models.lora.options import lora_options
-from framework.public import PUBLIC
 from framework.step.forward import call_model, without_gradients
 from framework.step.transfer import to_device, to_host
 from framework.targets.kinds import info_of, kind_of
@@ -40,11 +40,6 @@ from framework.utils.files import MODEL_FILE, SWEEP_FILE, RunFolder, read_json
 from framework.utils.process_state import restoring_randomness
 from framework.utils.seeding import key as seed_key
 from framework.utils.seeding import seed_all
-
-# Not every public name: a saved model has no business starting a run or a download.
-_SAFE = {f"framework.models.{name}" for name in PUBLIC["framework.models"]}
-_SAFE |= {f"framework.data.{name}" for name in PUBLIC["framework.data"] if name.endswith("Processor")}
-_NAMING_FILES = ("name", "pretrained", "weights", "tokenizer", "options", "config", "model_class")
 
 
 class _Spec(BaseModel):
@@ -183,7 +178,7 @@ def load_model(
         saved = with_secrets(saved, file)
     specs = {key: saved.get(key) for key in ("model", "processors")}
     if not trust:
-        _refuse_foreign_code(specs, file)
+        refuse_foreign_code(specs, file)
     at_training = [moved_with(str(folder), file.resolve().parent.parent) for folder in as_list(saved.get("user_dir"))]
     folders = [Path(folder).expanduser().resolve() for folder in as_list(user_dir) or at_training]
     info, bases = saved.get("info") or {}, saved.get("base_models") or {}
@@ -201,7 +196,7 @@ def load_model(
 
     in_reach = projects.importable([folder for folder in folders if folder.is_dir()]) if trust else nullcontext()
     with in_reach, restoring_randomness():
-        injected = {name: value for name, value in info.items() if trust or name not in _NAMING_FILES}
+        injected = info if trust else without_file_names(info)
         try:
             if "seed" in saved:  # A constructor may draw tensors that its state dict leaves out.
                 seed_all(seed_key(saved["seed"], "model"))
@@ -250,41 +245,3 @@ def _find_description(path: Path) -> Path:
     if RunFolder(folder).record.exists():
         raise ConfigError(f"{folder} has no model/ yet. A run writes it when it finishes.")
     raise ConfigError(f"{path} is neither a run folder nor its model/: it has no {MODEL_FILE}.")
-
-
-def _refuse_foreign_code(specs: dict[str, Any], file: Path) -> None:
-    try:
-        components = list(_components_in(specs))
-    except RecursionError:
-        raise DataError(f"{file} is nested too deeply to be a model.") from None
-    if foreign := sorted({str(spec["_target_"]) for spec in components} - _SAFE):
-        raise ConfigError(
-            f"{file} names code that is not Lockstep's: {abridge(foreign)}.\n"
-            "Loading it would run that code. If you trust the folder, pass trust=True, or --trust."
-        )
-    # An export names no weights to fetch, and the libraries would unpickle some that they are pointed to.
-    for spec in components:
-        fetches = spec.get("weights") or (spec.get("name") and spec.get("pretrained", "weights" not in spec))
-        if (
-            fetches
-            or _names_timm_files(spec.get("config"))
-            or "_args_" in spec
-            or isinstance(spec.get("tokenizer"), str)
-        ):
-            raise ConfigError(f"{file} asks {spec['_target_']} for other files. If you trust it, pass trust=True.")
-
-
-def _names_timm_files(config: Any) -> bool:
-    """A config of transformers may wrap a timm model, and pass options on to it."""
-    if not isinstance(config, dict):
-        return False
-    names_source = any(":" in str(config.get(key)) for key in ("architecture", "backbone"))
-    has_path = any(config.get(key) for key in ("checkpoint_path", "pretrained_cfg_overlay", "pretrained", "file"))
-    return names_source or has_path or any(map(_names_timm_files, config.values()))
-
-
-def _components_in(value: Any) -> Iterator[Mapping[str, Any]]:
-    if is_component(value):
-        yield value
-    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
-        yield from _components_in(item)

@@ -11,10 +11,6 @@ from framework.public import PUBLIC
 # Not every public name: a saved model has no business starting a run or a download.
 _SAFE = {f"framework.models.{name}" for name in PUBLIC["framework.models"]}
 _SAFE |= {f"framework.data.{name}" for name in PUBLIC["framework.data"] if name.endswith("Processor")}
-# Their `name` is one of a library's own list. For any other, it is a folder or a repository on the hub.
-_NAMED_FROM_A_LIST = {
-    f"framework.models.{name}" for name in ("TimmEncoder", "TorchvisionEncoder", "TorchvisionClassifier")
-}
 _NAMING_FILES = ("name", "pretrained", "weights", "tokenizer", "options", "config", "model_class")
 
 
@@ -49,11 +45,10 @@ def names_timm_files(config: Any) -> bool:
 
 
 def _names_other_files(spec: Mapping[str, Any]) -> bool:
-    if spec.get("weights") or "_args_" in spec or isinstance(spec.get("tokenizer"), str):
+    fetches = spec.get("weights") or (spec.get("name") and spec.get("pretrained", "weights" not in spec))
+    if fetches or "_args_" in spec or isinstance(spec.get("tokenizer"), str):
         return True
-    if spec["_target_"] in _NAMED_FROM_A_LIST:
-        return bool(spec.get("pretrained", "weights" not in spec))
-    return bool(spec.get("name")) or names_timm_files(spec.get("config"))
+    return names_timm_files(spec.get("config"))
 
 
 def _components_in(value: Any) -> Iterator[Mapping[str, Any]]:
