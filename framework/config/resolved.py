@@ -7,7 +7,8 @@ from typing import Any
 import yaml
 from pydantic import BaseModel, ConfigDict
 
-from framework.config.default_arguments import locate_key, with_values
+from framework.config.default_arguments import left_out, locate_key, with_values
+from framework.config.run_hash import flatten
 from framework.config.schema import Settings
 from framework.config.secret_values import Secret, escaped
 from framework.config.tree import as_list, error_at
@@ -57,6 +58,11 @@ class Config(BaseModel):
 
     def error(self, key: str, message: str) -> ConfigError:
         return error_at(self.origins, key, message)
+
+    def values_by_key(self) -> dict[str, Any]:
+        """Each setting by its dotted key, with the arguments that shipped components leave to their defaults."""
+        values = self.settings.model_dump()
+        return left_out(values) | self.defaulted | flatten(values)
 
     def with_settled(self, by_key: Mapping[str, Any]) -> "Config":
         """The same config, with values for keys that it left open."""

@@ -7,7 +7,6 @@ from typing import Any
 
 from framework.checkpoint.store import MANIFEST, CheckpointStore, damage, update_of
 from framework.config import projects, recorded, run_hash
-from framework.config.default_arguments import left_out
 from framework.config.resolved import Config
 from framework.errors import ConfigError, DataError, abridge
 from framework.records import fingerprint
@@ -75,8 +74,7 @@ def _check_new_data(config: Config, problem: str) -> None:
 
 def _is_held_out_by_fraction(config: Config, split: str) -> bool:
     """In any dataset of a mixture."""
-    given = config.settings.model_dump(include={"dataset"})
-    values = left_out(given) | config.defaulted | run_hash.flatten(given)
+    values = {key: value for key, value in config.values_by_key().items() if key.startswith("dataset.")}
     cuts = (f"{split}_fraction", "folds") if split == "val" else (f"{split}_fraction",)
     owners = [key.rpartition(".")[0] for key, value in values.items() if value and key.rpartition(".")[2] in cuts]
     named = {key for key, value in values.items() if value is not None}

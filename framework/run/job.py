@@ -11,7 +11,6 @@ from typing import Any
 import torch
 
 from framework.config import recorded, run_hash
-from framework.config.default_arguments import left_out
 from framework.config.resolved import Config
 from framework.distributed.backends.base import Backend, World
 from framework.distributed.control.coordinator import Coordinator
@@ -61,13 +60,13 @@ class Job:
 
         All ranks call this together. It replaces `config` and `components`, so read those again afterwards.
         """
-        if self._values().get(key) == recorded.AUTO:
+        if self.config.values_by_key().get(key) == recorded.AUTO:
             self.settle_all(lambda: {key: choose()})
-        return self._values().get(key)
+        return self.config.values_by_key().get(key)
 
     def settle_all(self, choose: Callable[[], Mapping[str, Any]]) -> None:
         """As `settle`, for those of the chosen keys that are `auto`."""
-        values = self._values()
+        values = self.config.values_by_key()
 
         def for_open_keys() -> dict[str, Any]:
             own = {key: value for key, value in choose().items() if values.get(key) == recorded.AUTO}
@@ -83,10 +82,6 @@ class Job:
         log.info(f"Chosen for auto: {_listed(values)}.")
         self._take(values)
         self.on_settled()
-
-    def _values(self) -> dict[str, Any]:
-        values = self.config.settings.model_dump()
-        return left_out(values) | self.config.defaulted | run_hash.flatten(values)
 
     def _recall(self) -> None:
         """A run that has begun keeps its recorded value for each key that the command leaves to Lockstep."""

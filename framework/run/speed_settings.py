@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from framework.config.default_arguments import components_in, left_out
-from framework.config.run_hash import flatten
+from framework.config.default_arguments import components_in
 from framework.contracts import Batch, implements
 from framework.data.loading.batches import SampleReader
 from framework.data.loading.inspection import single_samples
@@ -100,8 +99,7 @@ def _arguments(job: Job, device: torch.device, fixed_shapes: bool, precision: st
         ("model", "packed"): lambda owner: may_pack and bool(parts[owner].ask("can_pack")),
         ("model", "dtype"): held_in,
     }
-    values = job.config.settings.model_dump(include={"model", "dataset"})
-    arguments, found = left_out(values) | job.config.defaulted | flatten(values), {}
+    arguments, found = job.config.values_by_key(), {}
     for key, value in arguments.items():
         owner, _, name = key.rpartition(".")
         rule = rules.get((key.partition(".")[0], name))
