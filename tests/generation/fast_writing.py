@@ -6,16 +6,8 @@ import torch
 
 import framework
 from framework.inference.writing import generation_settings
-from tests.support.writers import LLAMA
+from tests.support.writers import FAMILY_SETTINGS, LLAMA
 
-_OWN = {
-    "mistral": {"sliding_window": 4},
-    "qwen2": {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1},
-    "gemma3_text": {"sliding_window": 4, "head_dim": 8},
-    "mixtral": {"num_local_experts": 2},
-    "qwen3_moe": {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 8},
-    "granite": {"logits_scaling": 3.0},
-}
 _GREEDY = {"max_new_tokens": 12, "num_beams": 1, "do_sample": False, "temperature": 1.0, "seed": 0, "examples": 0}
 _GREEDY |= dict.fromkeys(("min_new_tokens", "length_penalty", "repetition_penalty", "no_repeat_ngram_size"))
 _GREEDY |= dict.fromkeys(("top_k", "top_p", "val_prompts"))
@@ -26,7 +18,7 @@ def tiny(kind="llama", vocabulary=50, **more):
     import transformers
 
     known = transformers.AutoConfig.for_model(kind)
-    config = {name: value for name, value in LLAMA.items() if hasattr(known, name)} | _OWN.get(kind, {})
+    config = {name: value for name, value in LLAMA.items() if hasattr(known, name)} | FAMILY_SETTINGS.get(kind, {})
     config |= {"model_type": kind, "max_position_embeddings": 1024}
     torch.manual_seed(0)
     return framework.models.CausalLM(config=config, vocab_size=vocabulary, pad_id=0, eos_id=1, **more).eval()

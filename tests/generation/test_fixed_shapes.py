@@ -16,10 +16,6 @@ ON_EACH = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=p
 WINDOWS = {"mistral": {"sliding_window": 16}, "gemma3_text": {"sliding_window": 16}}
 
 
-def log_of(run):
-    return (run / "logs" / "rank0.log").read_text()
-
-
 def tiny(kind="llama", **own):
     import transformers
 
@@ -61,7 +57,7 @@ def test_changing_lengths_replay_to_the_eager_result_and_resume_to_the_bit(model
     with pytest.raises(framework.Interrupted):
         runs.train(tmp_path / "resumed", *words, config=None, fault="TERM:*:train:7")
     runs.train(tmp_path / "resumed", *words, config=None)
-    log = log_of(tmp_path / "graph")
+    log = runs.log_of(tmp_path / "graph")
     assert "without CUDA graphs" not in log
     assert "Samples are padded" not in log
     assert 1 <= log.count("Recorded a CUDA graph") <= 3
@@ -77,7 +73,7 @@ def test_a_sample_longer_than_any_recorded_shape_is_trained_whole(models, tmp_pa
     words.append("training.sampling=sequential")
     runs.train(tmp_path / "tight", *words, config=None)
     runs.train(tmp_path / "graph", *words, "training.fixed_shapes=true", "training.cuda_graph=auto", config=None)
-    assert "Recorded a CUDA graph" in log_of(tmp_path / "graph")
+    assert "Recorded a CUDA graph" in runs.log_of(tmp_path / "graph")
     assert runs.gap(tmp_path / "tight", tmp_path / "graph") < 1e-5
 
 
@@ -157,6 +153,6 @@ def test_compiled_layers_replay_and_resume_to_the_bit(models, tmp_path):
     with pytest.raises(framework.Interrupted):
         runs.train(tmp_path / "resumed", *words, config=None, fault="TERM:*:train:7")
     runs.train(tmp_path / "resumed", *words, config=None)
-    assert "Recorded a CUDA graph" in log_of(tmp_path / "straight")
-    assert "Going on without" not in log_of(tmp_path / "straight")
+    assert "Recorded a CUDA graph" in runs.log_of(tmp_path / "straight")
+    assert "Going on without" not in runs.log_of(tmp_path / "straight")
     assert runs.gap(tmp_path / "straight", tmp_path / "resumed") == 0

@@ -12,19 +12,7 @@ from framework.data.processors.token_batches import collate_tokens
 from framework.models.language import token_loss
 from framework.models.language.packing import PACKABLE
 from tests.support import runs, writers
-from tests.support.writers import LLAMA, SGD, conversations, on, train, write_chats
-
-_OWN = {
-    "mistral": {"sliding_window": 4},
-    "qwen2": {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1},
-    "gemma3_text": {"sliding_window": 4, "head_dim": 8},
-    "mixtral": {"num_local_experts": 2},
-    "qwen3_moe": {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 8},
-    "granite": {"logits_scaling": 3.0},
-    "gemma2": {"final_logit_softcapping": 2.0, "head_dim": 8, "attn_logit_softcapping": None},
-    "opt": {"ffn_dim": 16, "word_embed_proj_dim": 32},
-    "mamba": {"state_size": 4},
-}
+from tests.support.writers import FAMILY_SETTINGS, LLAMA, SGD, conversations, on, train, write_chats
 
 
 @pytest.mark.parametrize("kind", [*PACKABLE, "gemma2", "opt", "bloom", "phi3", "mamba"])
@@ -33,7 +21,7 @@ def test_each_architecture_gives_the_librarys_loss_and_gradients(kind, monkeypat
 
     monkeypatch.setattr(token_loss, "_LOGITS_AT_ONCE", 200)
     known = transformers.AutoConfig.for_model(kind)
-    config = {name: value for name, value in LLAMA.items() if hasattr(known, name)} | _OWN.get(kind, {})
+    config = {name: value for name, value in LLAMA.items() if hasattr(known, name)} | FAMILY_SETTINGS.get(kind, {})
     torch.manual_seed(0)
     ours = framework.models.CausalLM(config={"model_type": kind, **config}, vocab_size=50, pad_id=0, eos_id=1).eval()
     assert ours._packs == (kind in PACKABLE)

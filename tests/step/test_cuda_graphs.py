@@ -87,10 +87,6 @@ def callback(name):
     return f"callbacks.own={{_target_:{__name__}.{name}}}"
 
 
-def log_of(run):
-    return (run / "logs" / "rank0.log").read_text()
-
-
 @pytest.mark.parametrize(
     "case",
     [
@@ -113,8 +109,8 @@ def log_of(run):
 def test_graphs_give_the_eager_result(tmp_path, words, case):
     for name, extra in (("eager", [EAGER]), ("graph", [GRAPH])):
         runs.train(tmp_path / name, *words, *case, *extra)
-    assert "without CUDA graphs" not in log_of(tmp_path / "graph")
-    assert "for batch shape 2" in log_of(tmp_path / "graph")
+    assert "without CUDA graphs" not in runs.log_of(tmp_path / "graph")
+    assert "for batch shape 2" in runs.log_of(tmp_path / "graph")
     tolerance = 1e-2 if "precision" in case[0] else 1e-4
     assert runs.gap(tmp_path / "eager", tmp_path / "graph") < tolerance
     for eager, graph in zip(runs.history(tmp_path / "eager"), runs.history(tmp_path / "graph"), strict=True):
@@ -134,8 +130,8 @@ def test_shipped_rules_mixing_and_averages_replay_with_no_key_set(tmp_path, devi
     words = [*own, "training.max_updates=9", f"training.device={device}", *runs.FULL_PRECISION]
     runs.train(tmp_path / "eager", *words, EAGER, config=config)
     runs.train(tmp_path / "graph", *words, "training.cuda_graph=auto", config=config)
-    assert "Recorded a CUDA graph" in log_of(tmp_path / "graph")
-    assert "without CUDA graphs" not in log_of(tmp_path / "graph")
+    assert "Recorded a CUDA graph" in runs.log_of(tmp_path / "graph")
+    assert "without CUDA graphs" not in runs.log_of(tmp_path / "graph")
     assert runs.gap(tmp_path / "eager", tmp_path / "graph") < 1e-4
 
 
@@ -178,7 +174,7 @@ def test_auto_records_only_a_model_that_says_it_is_safe(tmp_path, words):
     shipped = ["dataset=digits", "model=mlp", "dataset.shift=1"]
     for name, extra in (("own", []), ("shipped", shipped)):
         runs.train(tmp_path / name, *(word for word in words if "size" not in word), "training.cuda_graph=auto", *extra)
-        assert ("Recorded" in log_of(tmp_path / name)) == (name == "shipped")
+        assert ("Recorded" in runs.log_of(tmp_path / name)) == (name == "shipped")
 
 
 def test_a_subclass_with_its_own_forward_must_say_so_again():

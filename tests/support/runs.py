@@ -64,6 +64,10 @@ def result(folder):
     return json.loads((Path(folder) / "result.json").read_text())
 
 
+def log_of(folder):
+    return (Path(folder) / "logs" / "rank0.log").read_text()
+
+
 def json_lines(path):
     return [json.loads(line) for line in Path(path).read_text().splitlines()]
 

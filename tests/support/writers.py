@@ -18,6 +18,18 @@ CHATML = (
 WORDS = ["the", "cat", "dog", "sat", "ran", "on", "a", "mat", "café", "far", "and", "fast"]
 LLAMA = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
 LLAMA |= {"num_key_value_heads": 2, "initializer_range": 0.2, "max_position_embeddings": 256}
+# What a tiny model of a family needs beside LLAMA, or what makes its own kind of attention or logits show.
+FAMILY_SETTINGS = {
+    "mistral": {"sliding_window": 4},
+    "qwen2": {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1},
+    "gemma3_text": {"sliding_window": 4, "head_dim": 8},
+    "mixtral": {"num_local_experts": 2},
+    "qwen3_moe": {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 8},
+    "granite": {"logits_scaling": 3.0},
+    "gemma2": {"final_logit_softcapping": 2.0, "head_dim": 8, "attn_logit_softcapping": None},
+    "opt": {"ffn_dim": 16, "word_embed_proj_dim": 32},
+    "mamba": {"state_size": 4},
+}
 WRITES = ["dataset=chat", "objective=language_model", "loggers=null", "generation.max_new_tokens=6"]
 SGD = ["optimizer=sgd", "optimizer.momentum=0", "optimizer.lr=0.1"]
 

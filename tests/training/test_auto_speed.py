@@ -23,10 +23,6 @@ def saved(run):
     return yaml.safe_load((run / "config.yaml").read_text())
 
 
-def log_of(run):
-    return (run / "logs" / "rank0.log").read_text()
-
-
 @pytest.fixture
 def with_bf16(monkeypatch):
     monkeypatch.setattr(devices, "has_native_bf16", lambda _: True)
@@ -84,7 +80,7 @@ def test_a_cpu_computes_in_fp32_and_packs_and_sorts_texts(tmp_path):
     expected = {"precision": "fp32", "tf32": False, "compile": False, "fixed_shapes": False, "sort_by_length": True}
     assert {key: config["training"][key] for key in expected} == expected
     assert (config["model"]["text_encoder"]["packed"], config["dataset"]["text_processor"]["buckets"]) == (True, None)
-    assert "training.precision=fp32" in log_of(tmp_path / "run")
+    assert "training.precision=fp32" in runs.log_of(tmp_path / "run")
     assert SeesTorch.seen == (1, False)
     assert (torch.get_deterministic_debug_mode(), torch.backends.cuda.cudnn_sdp_enabled()) == (0, True)
 
@@ -139,7 +135,7 @@ def test_adapters_go_on_from_a_run_that_held_its_base_in_another_precision():
     runs.train("cpu", *words, config=None)
     runs.train("gpu", *words, "model.dtype=bfloat16", "checkpoint.init_from=cpu", config=None)
     runs.train("back", *words, "checkpoint.init_from=gpu", config=None)
-    assert "Starting from the weights" in log_of(Path("back"))
+    assert "Starting from the weights" in runs.log_of(Path("back"))
 
 
 @pytest.mark.parametrize(("lora", "dtype"), [("true", "bfloat16"), ("{bias:all}", "float32"), ("null", "float32")])
@@ -172,7 +168,7 @@ def test_without_a_compiler_a_run_says_so_and_trains_the_same_weights(tmp_path, 
     with torch.compiler.set_stance(force_backend=broken):
         runs.train(tmp_path / "auto", *words, config="digits")
     assert capsys.readouterr().err.count("Going on without compiling") == 1
-    assert "No working C++ compiler" in log_of(tmp_path / "auto")
+    assert "No working C++ compiler" in runs.log_of(tmp_path / "auto")
     assert saved(tmp_path / "auto")["training"]["compile"] is False
     assert runs.gap(tmp_path / "auto", tmp_path / "eager") == 0
 
@@ -198,8 +194,8 @@ def test_a_text_model_that_is_compiled_whole_replays(tmp_path):
     write_shop("shop")
     words = [*shop("shop"), *TINY["text_only"], "training.batch_size=8", "training.drop_last=true"]
     runs.train(tmp_path / "run", *words, "training.max_updates=8", "training.compile=true", config=None)
-    assert "Recorded a CUDA graph" in log_of(tmp_path / "run")
-    assert "Going on without" not in log_of(tmp_path / "run")
+    assert "Recorded a CUDA graph" in runs.log_of(tmp_path / "run")
+    assert "Going on without" not in runs.log_of(tmp_path / "run")
 
 
 @pytest.mark.gpu
@@ -217,6 +213,6 @@ def test_with_no_key_set_a_gpu_replays_in_bf16_and_repeats_to_the_bit(tmp_path, 
         config = "digits" if name == "digits" else None
         runs.train(tmp_path / run, *words, "training.batch_size=8", "training.max_updates=30", config=config)
     assert saved(tmp_path / "first")["training"]["precision"] == "bf16"
-    assert "Recorded a CUDA graph" in log_of(tmp_path / "first")
-    assert "Going on without" not in log_of(tmp_path / "first")
+    assert "Recorded a CUDA graph" in runs.log_of(tmp_path / "first")
+    assert "Going on without" not in runs.log_of(tmp_path / "first")
     assert runs.gap(tmp_path / "first", tmp_path / "second") == 0
