@@ -19,7 +19,6 @@ from framework.errors import SettingError, suggest
 from framework.factory.entry_keys import entry_keys
 from framework.losses.tensor_loss import is_torch_loss
 from framework.models.lora.options import lora_options
-from framework.models.shipped import extends
 from framework.training.callbacks.base import HOOKS, misspelt_hooks
 from framework.utils.process_state import restoring_process_state
 from framework.utils.telemetry import without_telemetry
@@ -151,7 +150,7 @@ class Components:
 
     def _refuse_classes_of_a_writer(self) -> None:
         target, default = self["model"].target, self.get("losses.cross_entropy")
-        if default and extends(target, "framework.models.language"):
+        if default and getattr(target, "generates", False):
             raise SettingError("model", "it writes text, and the loss is for classes. Add objective=language_model.")
 
     def _ask_backend(self, training: Training | None) -> None:

@@ -15,6 +15,7 @@ ENCODERS = ("table_encoder", "text_encoder", "image_encoder", "audio_encoder")
 class Composed(nn.Module):
     """A model of encoders and heads, any of which may be a user's own."""
 
+    accepts_lora = True
     heads: Heads
 
     def _declare(self) -> None:

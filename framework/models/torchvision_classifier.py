@@ -11,7 +11,7 @@ from framework.models import torchvision_zoo
 class TorchvisionClassifier(nn.Module):
     """The model `name`, with a last layer for `num_classes`. `weights` names pretrained ones, such as DEFAULT."""
 
-    graph_safe = channels_last = True
+    accepts_lora = graph_safe = channels_last = True
 
     def __init__(
         self, num_classes: int, name: str, weights: str | None = None, options: dict[str, Any] | None = None

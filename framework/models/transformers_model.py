@@ -25,6 +25,8 @@ class TransformersModel(nn.Module):
     `inputs` renames further entries, as {ours: theirs}. `outputs` names further ones to keep, as {theirs: ours}.
     """
 
+    accepts_lora = True
+
     def __init__(
         self,
         name: str | None = None,

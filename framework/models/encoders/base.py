@@ -17,6 +17,7 @@ class Encoded(NamedTuple):
 class Encoder(nn.Module):
     """Any module with a `size`, whose `forward(batch)` gives (tokens, mask, pooled), can stand in for one."""
 
+    accepts_lora = True
     size: int
     precomputed: str | None = None  # The entry of a training batch that holds its pooled vectors.
     _frozen = False

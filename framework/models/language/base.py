@@ -27,6 +27,7 @@ _WITH_EXPERTS = ("mixtral", "qwen3_moe")
 class LanguageModel(nn.Module):
     """Gives `token_loss`, the sum over a micro-batch's scored tokens; or, for a batch of prompts, `tokens`."""
 
+    accepts_lora = generates = True
     _model_class: ClassVar[str] = "AutoModelForCausalLM"
     _new_type: ClassVar[str] = "gpt2"
     _has_only_text: ClassVar[bool] = True

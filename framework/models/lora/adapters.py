@@ -11,7 +11,6 @@ from torch import nn
 from framework.errors import SettingError, abridge
 from framework.models.lora.base_weights import checksums, leave_out
 from framework.models.pretrained.sources import Source, record_of, source_of
-from framework.models.shipped import extends
 from framework.models.transformers_model import TransformersModel
 from framework.utils.imports import optional
 
@@ -53,7 +52,7 @@ def _pretrained(parts: dict[str, Any]) -> dict[str, Any]:
 
 
 def _has_network(part: nn.Module) -> bool:
-    return extends(type(part)) and isinstance(getattr(part, "network", None), nn.Module)
+    return getattr(part, "accepts_lora", False) and isinstance(getattr(part, "network", None), nn.Module)
 
 
 def _source(network: nn.Module) -> Source | None:
