@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from framework.contracts import Batch
 from framework.data.loading.loaders import DataLoader
-from framework.data.processors.chat import ChatProcessor
 from framework.errors import ConfigError, abridge
 from framework.metrics.adapter import MetricAdapter
+from framework.tasks.language.processing.processor import ChatProcessor
 from framework.utils.console import log
 
 _NOTABLE = 0.05  # A share of the texts.

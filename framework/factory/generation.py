@@ -11,12 +11,12 @@ from torch.utils.data import Subset
 from framework.config.schema import Generation, Settings
 from framework.data.loading.batches import SampleReader
 from framework.data.loading.tasks import Tasks
-from framework.data.processors.chat import ChatProcessor
 from framework.distributed.backends.base import Backend
 from framework.evaluation.generation import PromptPass, reads_text
 from framework.factory.datasets import Data
 from framework.factory.loaders import build_loader
 from framework.metrics.adapter import MetricAdapter
+from framework.tasks.language.processing.processor import ChatProcessor
 
 _LEAST_ROOM = 128
 

@@ -19,12 +19,12 @@ from framework.factory.pretrained import arguments_of
 from framework.factory.targets import refuse_real_targets
 from framework.losses.contrastive import Contrastive, SigLIP
 from framework.losses.tensor_loss import TensorLoss, is_torch_loss
-from framework.models.language.marks import refuse_untrained_marks
 from framework.models.lora.adapters import add_lora, describe_adapters
 from framework.models.transformers_model import TransformersModel
 from framework.step.train_module import TrainModule
 from framework.targets.kinds import info_of
 from framework.targets.scaling import scale_scores
+from framework.tasks.language.models.marks import refuse_untrained_marks
 from framework.utils.seeding import key, seed_all
 
 _OF_PAIR_LOSSES = {"temperature", "logit_bias"}

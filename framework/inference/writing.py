@@ -8,11 +8,11 @@ from pydantic import ValidationError
 from torch import nn
 
 from framework.config.schema import Generation, wrong_value
-from framework.data.chat.messages import as_content, as_messages, as_options
-from framework.data.processors.chat import ChatProcessor
 from framework.errors import ConfigError, DataError, abridge, suggest
-from framework.models.language.base import LanguageModel
-from framework.models.language.decoding import round_size
+from framework.tasks.language.data.messages import as_content, as_messages, as_options
+from framework.tasks.language.generation.decoding import round_size
+from framework.tasks.language.models.base import LanguageModel
+from framework.tasks.language.processing.processor import ChatProcessor
 from framework.utils.devices import PRECISIONS
 
 _INPUTS = ("text", "prompt", "messages", "image", "images")

@@ -9,7 +9,7 @@ import pytest
 
 import framework
 from framework.cli import lockstep
-from framework.data.datasets import text
+from framework.tasks.language.data import text
 from tests.support import writers
 from tests.support.multimodal import contents, prepared, write_csv, write_json_lines
 from tests.support.writers import conversations, on, write_chats

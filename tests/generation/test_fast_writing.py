@@ -10,11 +10,11 @@ import pytest
 import torch
 
 import framework
-from framework.models.language import fast_writer
-from framework.models.language.choosing import Sampling
-from framework.models.language.decoding import Decoder
-from framework.models.language.packing import PACKABLE
 from framework.models.lora.adapters import add_lora
+from framework.tasks.language.generation import fast_generator as fast_writer
+from framework.tasks.language.generation.decoding import Decoder
+from framework.tasks.language.generation.sampling import Sampling
+from framework.tasks.language.models.packing import PACKABLE
 from framework.utils.process_state import evaluating
 from tests.generation.fast_writing import each_alone, prompts, tiny, write, write_fast
 from tests.support.multimodal import CONV

@@ -4,11 +4,11 @@ import pytest
 import torch
 
 import framework
-from framework.data.processors.token_batches import collate_tokens
-from framework.models.language import layout, packing
-from framework.models.language.packing import PACKABLE
 from framework.step.compiling import compiled_layers, repeated_layers
 from framework.step.transfer import to_device
+from framework.tasks.language.models import layout, packing
+from framework.tasks.language.models.packing import PACKABLE
+from framework.tasks.language.processing.token_batches import collate_tokens
 from tests.support import runs, writers
 from tests.support.writers import LLAMA, conversations, on, write_chats
 

@@ -8,9 +8,9 @@ import torch
 from torch.testing import assert_close
 
 import framework
-from framework.data.processors.token_batches import collate_tokens
-from framework.models.language import token_loss
-from framework.models.language.packing import PACKABLE
+from framework.tasks.language.models import token_loss
+from framework.tasks.language.models.packing import PACKABLE
+from framework.tasks.language.processing.token_batches import collate_tokens
 from tests.support import runs, writers
 from tests.support.writers import FAMILY_SETTINGS, LLAMA, SGD, conversations, on, train, write_chats
 

@@ -10,7 +10,7 @@ from torch.utils.data import Dataset
 from framework.data.items import as_dict
 from framework.data.loading.lengths import Lengths
 from framework.data.loading.mixture_sampler import MixtureSampler, Sampling
-from framework.data.processors.chat import ChatProcessor
+from framework.tasks.language.processing.processor import ChatProcessor
 
 
 class Tasks(Dataset[dict[str, Any]]):

@@ -12,8 +12,6 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from framework.data.processors import template_text
-from framework.data.processors.chat import ChatProcessor
 from framework.errors import ConfigError
 from framework.inference.export.companions import rendered
 from framework.inference.export.examples import example_image, example_samples
@@ -22,6 +20,8 @@ from framework.inference.text_pairs import reads_pairs
 from framework.inference.writing import generation_settings, prompt_batch
 from framework.step.forward import call_model
 from framework.targets.kinds import kind_of
+from framework.tasks.language.processing import template_text
+from framework.tasks.language.processing.processor import ChatProcessor
 from framework.utils.files import write_text
 from framework.utils.imports import optional
 

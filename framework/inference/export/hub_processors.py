@@ -7,8 +7,6 @@ from typing import Any
 
 from PIL import Image
 
-from framework.data.processors import template_text
-from framework.data.processors.chat import ChatProcessor
 from framework.data.processors.image import ImageProcessor
 from framework.data.processors.regions import RegionProcessor
 from framework.data.processors.text import TextProcessor
@@ -16,6 +14,8 @@ from framework.data.processors.tokenizers import Words, describe_words
 from framework.errors import ConfigError
 from framework.inference.export.companions import image_settings
 from framework.inference.model import TrainedModel
+from framework.tasks.language.processing import template_text
+from framework.tasks.language.processing.processor import ChatProcessor
 from framework.utils.files import read_json, write_text
 from framework.utils.imports import optional
 

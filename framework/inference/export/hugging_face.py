@@ -14,12 +14,12 @@ from framework.errors import ConfigError, abridge
 from framework.inference.export.hub_check import HubCheck
 from framework.inference.export.hub_processors import save_processors
 from framework.inference.model import TrainedModel
-from framework.models.language.base import LanguageModel
-from framework.models.language.text import CausalLM, Seq2Seq
 from framework.models.pretrained.sources import source_of
 from framework.models.transformers_model import TransformersModel
 from framework.targets.kinds import info_of
 from framework.targets.scaling import SCALED
+from framework.tasks.language.models.base import LanguageModel
+from framework.tasks.language.models.text import CausalLM, Seq2Seq
 from framework.utils.imports import optional
 from framework.utils.pretrained import fetching, quiet_transformers
 

@@ -8,7 +8,6 @@ from typing import Any
 
 from fastapi import FastAPI, HTTPException, Request, Response
 
-from framework.data.processors.chat import ChatProcessor
 from framework.errors import ConfigError, LockstepError
 from framework.inference.model import TrainedModel
 from framework.inference.server.batcher import Batcher, Sample
@@ -17,6 +16,7 @@ from framework.inference.server.inputs import FILE_KINDS, Kind, input_kinds, rea
 from framework.inference.server.limits import MOST_SAMPLES, Admission, Limits
 from framework.inference.server.prompts import PromptLimit
 from framework.inference.writing import generation_settings
+from framework.tasks.language.processing.processor import ChatProcessor
 from framework.utils.console import log
 from framework.utils.devices import is_out_of_memory
 from framework.utils.files import to_json

@@ -9,13 +9,13 @@ from typing import Any, Literal
 
 from PIL import Image
 
-from framework.data.processors.chat import ChatProcessor
 from framework.data.processors.image_io import UNREADABLE
 from framework.data.tables.cells import folded
 from framework.errors import DataError, suggest
 from framework.inference.model import TrainedModel
 from framework.inference.server.bodies import parse_json
 from framework.inference.text_pairs import reads_pairs
+from framework.tasks.language.processing.processor import ChatProcessor
 
 Kind = Literal["text", "cell", "image", "images", "file", "array", "objects"]
 FILE_KINDS = ("image", "images", "file")

@@ -7,10 +7,10 @@ from typing import Any
 
 from fastapi import HTTPException
 
-from framework.data.chat.messages import as_messages
-from framework.data.processors.chat import ChatProcessor
 from framework.errors import DataError
 from framework.inference.model import TrainedModel
+from framework.tasks.language.data.messages import as_messages
+from framework.tasks.language.processing.processor import ChatProcessor
 
 _MOST_BY_DEFAULT = 8192
 _CHARACTERS_A_TOKEN = 32  # Far above any text's mean. A tokenizer may make nothing of a megabyte of spaces.

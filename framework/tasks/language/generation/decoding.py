@@ -12,8 +12,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils.rnn import pad_sequence
 
 from framework.models import transformers_zoo
-from framework.models.language.choosing import Rules, Sampling
-from framework.models.language.fast_writer import FastWriter, Prompts
+from framework.tasks.language.generation.fast_generator import FastWriter, Prompts
+from framework.tasks.language.generation.sampling import Rules, Sampling
 from framework.utils import devices
 from framework.utils.pretrained import quiet_transformers
 from framework.utils.seeding import key

@@ -4,7 +4,7 @@ import math
 
 from torch import Tensor, nn
 
-from framework.data.processors.token_batches import UNSCORED
+from framework.tasks.language.processing.token_batches import UNSCORED
 
 
 class Perplexity:

@@ -4,7 +4,7 @@ from typing import Any
 
 from framework.contracts import Batch
 from framework.models import transformers_zoo
-from framework.models.language.base import LanguageModel
+from framework.tasks.language.models.base import LanguageModel
 
 
 class CausalLM(LanguageModel):

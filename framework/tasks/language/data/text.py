@@ -17,15 +17,11 @@ from torch.utils.data import Dataset
 from framework.config.run_hash import full_digest
 from framework.config.tree import as_list
 from framework.data.builder import SPLITS, Fraction
-from framework.data.chat.builder import TokenBuilder
 from framework.data.checks.passages import PASSAGE, Overlap, repeated_passages
 from framework.data.checks.problems import Origin, Problems
 from framework.data.checks.shares import Shares, overlap_share
-from framework.data.datasets.text_layout import spans_of, write_by_content
 from framework.data.folds import SplitBy
 from framework.data.patterns import matching_files, taken_in
-from framework.data.processors.chat import ChatProcessor
-from framework.data.processors.text_format import TextFormat
 from framework.data.remote import copies
 from framework.data.tables.cache import stamp
 from framework.data.tables.cells import as_text, folded
@@ -34,6 +30,10 @@ from framework.data.tables.records import NOT_UTF8, READ_ERRORS, UNREADABLE, kin
 from framework.data.tables.rows import Layout
 from framework.data.tables.splitting import fractions_for
 from framework.errors import DataError, SettingError, abridge
+from framework.tasks.language.data.builder import TokenBuilder
+from framework.tasks.language.data.text_layout import spans_of, write_by_content
+from framework.tasks.language.processing.processor import ChatProcessor
+from framework.tasks.language.processing.text_format import TextFormat
 from framework.utils.console import log
 from framework.utils.files import read_json, replacing, write_json
 

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from framework.data.processors.chat_template import IMAGE, Message
 from framework.data.tables.cells import as_flag, as_image, as_list, as_text, visible
+from framework.tasks.language.processing.chat_template import IMAGE, Message
 
 MAX_TURNS = 10_000
 _ROLES = {"system": "system", "developer": "system", "user": "user", "human": "user", "prompter": "user"}

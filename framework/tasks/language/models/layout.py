@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from framework.contracts import Batch
-from framework.data.processors.token_batches import UNSCORED
-from framework.models.language.packing import kernel_problem
+from framework.tasks.language.models.packing import kernel_problem
+from framework.tasks.language.processing.token_batches import UNSCORED
 from framework.utils import devices
 from framework.utils.console import log
 

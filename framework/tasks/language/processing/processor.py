@@ -12,10 +12,12 @@ import torch
 from PIL import Image
 from pydantic import PositiveInt
 
-from framework.data.processors import template_text
 from framework.data.processors.base import Item
-from framework.data.processors.chat_encoder import ChatEncoder, Encoded
-from framework.data.processors.chat_template import (
+from framework.data.processors.image import ImageProcessor
+from framework.data.processors.image_io import read_image, upright_rgb
+from framework.errors import DataError
+from framework.tasks.language.processing import template_text
+from framework.tasks.language.processing.chat_template import (
     IMAGE,
     QUESTION,
     USUAL_DATE,
@@ -23,11 +25,9 @@ from framework.data.processors.chat_template import (
     reasoning_of,
     with_images_marked,
 )
-from framework.data.processors.image import ImageProcessor
-from framework.data.processors.image_io import read_image, upright_rgb
-from framework.data.processors.text_format import TextFormat
-from framework.data.processors.token_batches import UNSCORED, collate_tokens
-from framework.errors import DataError
+from framework.tasks.language.processing.encoder import ChatEncoder, Encoded
+from framework.tasks.language.processing.text_format import TextFormat
+from framework.tasks.language.processing.token_batches import UNSCORED, collate_tokens
 from framework.utils.seeding import key
 
 _CONTEXT = 2  # Tokens before an answer, by which it is found again among the tokens of images.

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from framework.models.language.choosing import Chooser, Rules
-from framework.models.language.fixed_cache import FixedCache, PromptAttention, TokenAttention, put
+from framework.tasks.language.generation.fixed_cache import FixedCache, PromptAttention, TokenAttention, put
+from framework.tasks.language.generation.sampling import Chooser, Rules
 
 
 class FixedBatch:

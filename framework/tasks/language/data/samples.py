@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
-from framework.data.processors.chat import ChatProcessor
 from framework.data.tables.table import Split
+from framework.tasks.language.processing.processor import ChatProcessor
 
 
 @dataclass

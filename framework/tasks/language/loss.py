@@ -3,8 +3,8 @@
 from torch import Tensor, nn
 
 from framework.contracts import Batch, Output
-from framework.data.processors.token_batches import UNSCORED
 from framework.errors import entry
+from framework.tasks.language.processing.token_batches import UNSCORED
 
 
 class LanguageModelLoss(nn.Module):

@@ -10,9 +10,9 @@ from pydantic import PositiveInt
 from framework.contracts import Batch
 from framework.data.builder import DatasetBuilder, Fraction, check_fractions
 from framework.data.processors.base import Item
-from framework.data.processors.chat import ChatProcessor
-from framework.data.processors.text_format import CHARACTERS
-from framework.data.processors.token_batches import UNSCORED
+from framework.tasks.language.processing.processor import ChatProcessor
+from framework.tasks.language.processing.text_format import CHARACTERS
+from framework.tasks.language.processing.token_batches import UNSCORED
 
 _USUAL_LENGTH, _CHARACTERS_SHOWN = 2048, 400
 

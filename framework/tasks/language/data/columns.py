@@ -4,14 +4,14 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain, islice
 from typing import Any, Literal, NamedTuple
 
-from framework.data.chat.messages import Images, UnknownRole, as_content, as_images, as_messages, as_options
 from framework.data.checks.problems import Kind, Problems
-from framework.data.processors.chat_template import Message
 from framework.data.tables.cells import as_flag, as_id, as_split, as_text, folded
 from framework.data.tables.checks import DUPLICATE_ID
 from framework.data.tables.columns import BAD_CELL
 from framework.data.tables.rows import Layout, Records
 from framework.errors import abridge
+from framework.tasks.language.data.messages import Images, UnknownRole, as_content, as_images, as_messages, as_options
+from framework.tasks.language.processing.chat_template import Message
 
 Role = Literal[
     "id", "messages", "system", "history", "prompt", "input", "completion", "image", "images", "split",

@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 from framework.data.processors.tokenizers import split_words
 from framework.errors import SettingError
-from framework.metrics.cider import cider
 from framework.targets.answers import SoftTargets
+from framework.tasks.language.metrics.cider import cider
 from framework.utils.imports import optional, require
 
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from framework.data.processors.token_batches import UNSCORED
-from framework.models.language.packing import PACKABLE
+from framework.tasks.language.models.packing import PACKABLE
+from framework.tasks.language.processing.token_batches import UNSCORED
 
 # Their logits are what the last layer gives. Others scale, cap or shift them, which is left to the library.
 _PLAIN_LOGITS = {*PACKABLE, "t5", "mt5", "umt5", "opt", "phi3", "bloom", "idefics3", "smolvlm", "llava"}

@@ -12,8 +12,8 @@ from framework.data.builder import Needs
 from framework.models import transformers_zoo
 from framework.models.base import encode, size_of
 from framework.models.encoders.image import from_map
-from framework.models.language.base import Dtype, LanguageModel
-from framework.models.language.text import refuse_other_than_causal
+from framework.tasks.language.models.base import Dtype, LanguageModel
+from framework.tasks.language.models.text import refuse_other_than_causal
 
 
 class ImageToText(LanguageModel):

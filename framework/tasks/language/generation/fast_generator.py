@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from framework.models.language.choosing import Rules
-from framework.models.language.fixed_batch import FixedBatch
-from framework.models.language.fixed_cache import cached_attention
-from framework.models.language.fixed_weights import FixedWeights, autocast_dtype
+from framework.tasks.language.generation.fixed_batch import FixedBatch
+from framework.tasks.language.generation.fixed_cache import cached_attention
+from framework.tasks.language.generation.fixed_weights import FixedWeights, autocast_dtype
+from framework.tasks.language.generation.sampling import Rules
 from framework.utils import devices
 from framework.utils.console import log
 from framework.utils.recorder import Recorder, Replay, recorder_for

@@ -17,19 +17,11 @@ import pyarrow.compute as pc
 from framework.config.instantiate import Component
 from framework.config.run_hash import digest, full_digest
 from framework.data.builder import SPLITS
-from framework.data.chat import notes
-from framework.data.chat.builder import TokenBuilder
-from framework.data.chat.columns import ChatColumns, Named
-from framework.data.chat.samples import Conversations, Prompts
-from framework.data.chat.table import LONG_PROMPT, NO_ANSWER, ChatCache
 from framework.data.checks.problems import Problems
 from framework.data.checks.shares import Shares, cut_share
 from framework.data.datasets.coco import caption_records
 from framework.data.folds import FoldCount, FoldNumber
-from framework.data.processors.chat import ChatProcessor, Reasoning
-from framework.data.processors.chat_template import TRANSCRIPT, USUAL_DATE, TemplateError, with_tags
 from framework.data.processors.image import ImageProcessor
-from framework.data.processors.text_format import TextFormat, checkpoint_stops
 from framework.data.remote import copies
 from framework.data.tables.from_tables import FromTables
 from framework.data.tables.notes import column_note
@@ -38,6 +30,14 @@ from framework.data.tables.rows import Layout, Source
 from framework.data.tables.table import Split
 from framework.errors import SettingError, abridge
 from framework.records.fingerprint import Listed
+from framework.tasks.language.data import notes
+from framework.tasks.language.data.builder import TokenBuilder
+from framework.tasks.language.data.columns import ChatColumns, Named
+from framework.tasks.language.data.prepared import LONG_PROMPT, NO_ANSWER, ChatCache
+from framework.tasks.language.data.samples import Conversations, Prompts
+from framework.tasks.language.processing.chat_template import TRANSCRIPT, USUAL_DATE, TemplateError, with_tags
+from framework.tasks.language.processing.processor import ChatProcessor, Reasoning
+from framework.tasks.language.processing.text_format import TextFormat, checkpoint_stops
 
 _COCO_CAPTIONS = re.compile(r"captions_(\w+20\d\d)\.json(\.gz)?")
 

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
-from framework.data.processors import template_text
-from framework.data.processors.template_text import STAND_IN
+from framework.tasks.language.processing import template_text
+from framework.tasks.language.processing.template_text import STAND_IN
 
 # A turn has `role` and `content`, and perhaps `weight`, `reasoning_content`, `tool_calls`, `tool_call_id` and `name`.
 # The first turn may hold `options`, the template's variables for the whole conversation, such as `tools`.

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from framework.data.processors import template_text
-from framework.data.processors.chat_template import (
+from framework.tasks.language.processing import template_text
+from framework.tasks.language.processing.chat_template import (
     ANSWER,
     CALL,
     IMAGE,
@@ -21,7 +21,7 @@ from framework.data.processors.chat_template import (
     TemplateError,
     with_tags,
 )
-from framework.data.processors.text_format import TextFormat
+from framework.tasks.language.processing.text_format import TextFormat
 
 _CHARACTERS_A_TOKEN = 256  # More than any has, so that a book costs no more to read than its first pages.
 

@@ -10,13 +10,13 @@ from framework.contracts import Batch
 from framework.data.builder import Needs
 from framework.errors import ConfigError
 from framework.models import transformers_zoo
-from framework.models.language.decoding import Decoder, Row, checkpoint_defaults, round_size, set_defaults
-from framework.models.language.experts import balance_of
-from framework.models.language.fast_writer import FastWriter
-from framework.models.language.layout import Layout
-from framework.models.language.packing import prepare_packing
-from framework.models.language.token_loss import token_loss
 from framework.models.pretrained.stored_weights import note_stored_weights
+from framework.tasks.language.generation.decoding import Decoder, Row, checkpoint_defaults, round_size, set_defaults
+from framework.tasks.language.generation.fast_generator import FastWriter
+from framework.tasks.language.models.experts import balance_of
+from framework.tasks.language.models.layout import Layout
+from framework.tasks.language.models.packing import prepare_packing
+from framework.tasks.language.models.token_loss import token_loss
 from framework.utils.console import EVERY_RANK, log
 from framework.utils.files import MODEL_FILE
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from framework.contracts import Batch
-from framework.data.processors.token_batches import UNSCORED
+from framework.tasks.language.processing.token_batches import UNSCORED
 from framework.utils import devices
 
 

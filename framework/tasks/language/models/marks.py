@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from framework.errors import SettingError
-from framework.models.language.base import LanguageModel
+from framework.tasks.language.models.base import LanguageModel
 
 _ALIKE = 0.02  # Of a usual vector's length. The end mark of SmolLM2 lies 0.14 from any other, and that of T5 0.94.
 _ROWS_AT_ONCE = 8192

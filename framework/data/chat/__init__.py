@@ -1,1 +1,0 @@
-"""Conversations: from the rows of a file to samples."""

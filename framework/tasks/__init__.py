@@ -1,0 +1,1 @@
+"""One folder for each kind of job: its rows, processing, model, loss, metrics, predictions and pictures."""

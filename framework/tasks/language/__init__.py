@@ -1,0 +1,1 @@
+"""Language models: chats, plain text and captions."""

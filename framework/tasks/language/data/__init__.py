@@ -1,0 +1,1 @@
+"""From files of conversations or plain text to samples."""

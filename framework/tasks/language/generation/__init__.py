@@ -1,0 +1,1 @@
+"""Text generation: choosing each next token, and the cache that makes it fast."""

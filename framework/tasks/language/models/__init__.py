@@ -1,0 +1,1 @@
+"""Models that generate text, and how their loss is computed."""

@@ -1,0 +1,1 @@
+"""From a conversation to tokens, and from generated tokens to text."""
