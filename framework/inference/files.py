@@ -8,14 +8,14 @@ from typing import Any
 from framework.data.checks.problems import Problems
 from framework.data.tables.numbers import Value, is_missing
 from framework.data.tables.records import FileOptions
-from framework.data.tabular.blocks import Faults
-from framework.data.tabular.column import Column, as_category
-from framework.data.tabular.processor import TableProcessor
-from framework.data.tabular.profile import Profile, profile_of
-from framework.data.tabular.reading import InputReader, report
-from framework.data.tabular.table_file import TableFile
 from framework.errors import ConfigError
 from framework.inference.model import TrainedModel
+from framework.tasks.tabular.blocks import Faults
+from framework.tasks.tabular.column import Column, as_category
+from framework.tasks.tabular.processor import TableProcessor
+from framework.tasks.tabular.profile import Profile, profile_of
+from framework.tasks.tabular.reading import InputReader, report
+from framework.tasks.tabular.table_file import TableFile
 
 _ROWS_AT_ONCE = 64
 

@@ -18,7 +18,6 @@ from framework.config.schema import Generation
 from framework.config.snapshot import moved_with
 from framework.config.tree import as_list, dotted, is_component
 from framework.data.processors.base import collate
-from framework.data.tabular.processor import TableProcessor
 from framework.errors import ConfigError, DataError, abridge, suggest
 from framework.evaluation.generation import texts_of
 from framework.inference.base_models import Base, find_bases, with_bases
@@ -35,6 +34,7 @@ from framework.targets.kinds import info_of, kind_of
 from framework.targets.outputs import per_sample_outputs, rows_of
 from framework.targets.scaling import scale_scores
 from framework.tasks.language.processing.processor import ChatProcessor
+from framework.tasks.tabular.processor import TableProcessor
 from framework.utils import devices
 from framework.utils.files import MODEL_FILE, SWEEP_FILE, RunFolder, read_json
 from framework.utils.process_state import restoring_randomness

@@ -20,13 +20,13 @@ from framework.data.loading.tasks import Tasks
 from framework.data.processors.audio_io import read_audio
 from framework.data.processors.image_io import read_image
 from framework.data.tables.samples import Samples
-from framework.data.tabular.column import Column
 from framework.distributed.control.coordinator import Coordinator
 from framework.distributed.control.state import Limits
 from framework.distributed.topology import Topology
 from framework.factory.components import Components, experiment_scope
 from framework.run.job import Job
 from framework.targets.kinds import info_of
+from framework.tasks.tabular.column import Column
 from framework.utils.console import screen_output
 from framework.utils.files import read_json
 

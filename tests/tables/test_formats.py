@@ -14,7 +14,7 @@ import framework
 from framework.data.checks.problems import Origin, Problems
 from framework.data.tables.delimited import delimited_records, find_header
 from framework.data.tables.rows import Layout
-from framework.data.tabular.plain_csv import plain_blocks
+from framework.tasks.tabular.plain_csv import plain_blocks
 from tests.support.multimodal import contents, prepared, write_csv
 from tests.support.tables import houses
 
@@ -125,5 +125,5 @@ def test_arrow_reads_only_what_the_csv_module_reads_alike(text, quotes):
 
 
 def test_arrow_reads_an_ordinary_file_and_counts_its_lines_across_blocks(monkeypatch):
-    monkeypatch.setattr("framework.data.tabular.plain_csv.MAX_ROW", 24)
+    monkeypatch.setattr("framework.tasks.tabular.plain_csv.MAX_ROW", 24)
     assert by_arrow('1,"x,y"\n\n' * 3, None) == [(line, {"a": "1", "b": "x,y"}) for line in (2, 4, 6)]

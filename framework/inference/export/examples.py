@@ -11,11 +11,11 @@ from framework.data.processors.audio import AudioProcessor
 from framework.data.processors.image import ImageProcessor
 from framework.data.processors.regions import RegionProcessor
 from framework.data.processors.text import TextProcessor
-from framework.data.tabular.column import Column
 from framework.errors import ConfigError
 from framework.inference.model import TrainedModel
 from framework.inference.text_pairs import reads_pairs
 from framework.targets.kinds import info_of
+from framework.tasks.tabular.column import Column
 
 _WORDS = ["the", "red", "card", "is", "not", "what", "my", "small", "house", "and", "a", "dog"]
 _LARGEST_INPUT = 2**28  # Elements.

@@ -7,10 +7,10 @@ import pyarrow.compute as pc
 from framework.data.checks.problems import Kind, Problems
 from framework.data.tables.cells import folded
 from framework.data.tables.table import Split
-from framework.data.tabular.categories import category_number, category_numbers
-from framework.data.tabular.column import Column
-from framework.data.tabular.processor import categories_of
 from framework.errors import SettingError, abridge
+from framework.tasks.tabular.categories import category_number, category_numbers
+from framework.tasks.tabular.column import Column
+from framework.tasks.tabular.processor import categories_of
 from framework.utils.console import log
 
 NEW_CATEGORIES = Kind(

@@ -8,8 +8,8 @@ import pyarrow.compute as pc
 
 from framework.data.tables.rows import NUMBERS
 from framework.data.tables.table import Split
-from framework.data.tabular.column import Column
-from framework.data.tabular.processor import categories_of, numbers_of
+from framework.tasks.tabular.column import Column
+from framework.tasks.tabular.processor import categories_of, numbers_of
 
 _FEWEST_ROWS, _MOST_ROWS, _BINS = 50, 20_000, 32
 _CORRELATION, _ERRORS_LEFT = 0.9, 0.03

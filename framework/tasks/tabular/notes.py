@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 
 from framework.data.tables.cells import folded
 from framework.data.tables.rows import Layout
-from framework.data.tabular.column import Column
 from framework.errors import abridge
+from framework.tasks.tabular.column import Column
 
 _HEADINGS = {"number": "Numbers", "date": "Dates", "category": "Categories", "text": "Text", "image": "Images"}
 _HEADINGS |= {"audio": "Sounds"}

@@ -25,14 +25,14 @@ from framework.data.tables.rows import Layout, Source
 from framework.data.tables.samples import Samples
 from framework.data.tables.split_rules import Rules, SplitRules
 from framework.data.tables.table import VERSION
-from framework.data.tabular import doubts, notes, trained
-from framework.data.tabular.column import Column, ColumnKind
-from framework.data.tabular.kinds import Guess, choose_columns
-from framework.data.tabular.processor import TableProcessor, fitted
-from framework.data.tabular.profile import Profile, profile_of
-from framework.data.tabular.reading import InputReader, RowReader
-from framework.data.tabular.table_file import TableFile
 from framework.errors import SettingError, abridge, suggest
+from framework.tasks.tabular import doubts, notes, trained
+from framework.tasks.tabular.column import Column, ColumnKind
+from framework.tasks.tabular.kinds import Guess, choose_columns
+from framework.tasks.tabular.processor import TableProcessor, fitted
+from framework.tasks.tabular.profile import Profile, profile_of
+from framework.tasks.tabular.reading import InputReader, RowReader
+from framework.tasks.tabular.table_file import TableFile
 from framework.utils.files import write_text
 
 

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from framework.data.tables.cells import folded
 from framework.data.tables.table import Split
-from framework.data.tabular.categories import category_number, category_numbers
-from framework.data.tabular.column import Column, read_cells
 from framework.errors import DataError, abridge
+from framework.tasks.tabular.categories import category_number, category_numbers
+from framework.tasks.tabular.column import Column, read_cells
 
 _MOST_VALUES = 100_000  # Of a category. Rarer ones count as unseen.
 CLIP = 3.0

@@ -5,9 +5,9 @@ from collections.abc import Collection, Iterable, Sequence
 from framework.data.checks.problems import Kind, Problems
 from framework.data.tables.cells import folded
 from framework.data.tables.table import Split
-from framework.data.tabular.column import Column
-from framework.data.tabular.kinds import Guess
-from framework.data.tabular.leaks import leaks
+from framework.tasks.tabular.column import Column
+from framework.tasks.tabular.kinds import Guess
+from framework.tasks.tabular.leaks import leaks
 from framework.utils.console import log
 
 UNCLEAR_COLUMN = Kind("Columns that can be read in two ways", "Name each in dataset.kinds or in dataset.ignore.")

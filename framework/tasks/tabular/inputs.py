@@ -13,8 +13,8 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from framework.data.tables.numbers import NumberFormat
-from framework.data.tabular.blocks import Block, Cells, Faults
-from framework.data.tabular.column import Column, joined_texts
+from framework.tasks.tabular.blocks import Block, Cells, Faults
+from framework.tasks.tabular.column import Column, joined_texts
 
 Numbers = NDArray[np.float64]
 

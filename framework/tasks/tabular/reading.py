@@ -17,11 +17,11 @@ from framework.data.tables.rows import LABEL_ROLES, Layout
 from framework.data.tables.split_rules import SplitRules, typed
 from framework.data.tables.table import as_batch
 from framework.data.tables.target_columns import TargetReader
-from framework.data.tabular.blocks import Block, Faults
-from framework.data.tabular.column import Column
-from framework.data.tabular.inputs import Inputs, read_inputs, read_numbers
-from framework.data.tabular.profile import Profile
 from framework.errors import SettingError, suggest
+from framework.tasks.tabular.blocks import Block, Faults
+from framework.tasks.tabular.column import Column
+from framework.tasks.tabular.inputs import Inputs, read_inputs, read_numbers
+from framework.tasks.tabular.profile import Profile
 
 
 class InputReader:

@@ -13,7 +13,7 @@ from pyarrow import csv
 
 from framework.data.tables.delimited import Header
 from framework.data.tables.lines import MAX_ROW
-from framework.data.tabular.blocks import Block, Cells
+from framework.tasks.tabular.blocks import Block, Cells
 
 _CHARACTERS_AT_ONCE, _CHARACTERS_A_COLUMN = 2**21, 2**13
 

@@ -8,9 +8,9 @@ from framework.data.processors import audio_io, image_io
 from framework.data.tables.cells import folded
 from framework.data.tables.dates import looks_like_date
 from framework.data.tables.numbers import usual_unit, written
-from framework.data.tabular.column import Column, ColumnKind
-from framework.data.tabular.profile import NESTED, Profile
 from framework.errors import SettingError, abridge
+from framework.tasks.tabular.column import Column, ColumnKind
+from framework.tasks.tabular.profile import NESTED, Profile
 
 Counts = Mapping[str, int]  # Of the cells that are not missing.
 

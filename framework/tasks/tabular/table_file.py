@@ -20,8 +20,8 @@ from framework.data.tables.records import (
     why_no_table,
 )
 from framework.data.tables.rows import Layout
-from framework.data.tabular.blocks import Block, blocks_of_batches, blocks_of_records
-from framework.data.tabular.plain_csv import plain_blocks
+from framework.tasks.tabular.blocks import Block, blocks_of_batches, blocks_of_records
+from framework.tasks.tabular.plain_csv import plain_blocks
 
 
 class TableFile:

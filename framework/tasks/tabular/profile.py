@@ -18,10 +18,10 @@ from framework.data.tables.cells import as_label, folded, visible
 from framework.data.tables.delimited import SAME_NAME
 from framework.data.tables.numbers import Decimal, decimal_marks, is_missing, unclear_decimal
 from framework.data.tables.target_columns import UNCLEAR_NUMBERS
-from framework.data.tabular.blocks import Cells
-from framework.data.tabular.column import Column
-from framework.data.tabular.table_file import TableFile
 from framework.errors import abridge
+from framework.tasks.tabular.blocks import Cells
+from framework.tasks.tabular.column import Column
+from framework.tasks.tabular.table_file import TableFile
 
 NO_COLUMN = Kind("Missing columns", "Every file needs the columns of the training file.")
 UNCLEAR_DATES = Kind("Dates that can be read in two ways", "Set dataset.day_first to true or false.")

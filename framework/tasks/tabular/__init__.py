@@ -1,0 +1,1 @@
+"""Tables in which one column is predicted from the others."""
