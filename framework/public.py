@@ -17,7 +17,7 @@ PUBLIC: dict[str, dict[str, str]] = {
         "Result": "framework.records.result",
         "DatasetBuilder": "framework.data.builder",
         "InMemory": "framework.data.in_memory",
-        "download": "framework.data.downloads",
+        "download": "framework.data.remote.downloads",
         "call_model": "framework.step.forward",
         "Loss": "framework.contracts",
         "Metric": "framework.contracts",

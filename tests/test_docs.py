@@ -23,7 +23,7 @@ import framework
 from framework.cli import lockstep, train
 from framework.cli.arguments import split_experiment
 from framework.config import projects
-from framework.data.tables.builder import TableBuilder
+from framework.data.annotations.builder import TableBuilder
 from framework.public import PUBLIC
 from tests.support import docs, runs
 from tests.support.generated import fashion_files

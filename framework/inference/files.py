@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from framework.data.checks.problems import Problems
-from framework.data.tables.numbers import Value, is_missing
-from framework.data.tables.records import FileOptions
+from framework.data.formats.numbers import Value, is_missing
+from framework.data.formats.records import FileOptions
 from framework.errors import ConfigError
 from framework.inference.model import TrainedModel
 from framework.tasks.tabular.blocks import Faults

@@ -14,12 +14,12 @@ from PIL import Image
 from torch import Tensor
 
 from framework.config.resolved import Config
+from framework.data.annotations.samples import Samples
 from framework.data.loading.batches import SampleReader, as_list
 from framework.data.loading.streams import is_stream
 from framework.data.loading.tasks import Tasks
 from framework.data.processors.audio_io import read_audio
 from framework.data.processors.image_io import read_image
-from framework.data.tables.samples import Samples
 from framework.distributed.control.coordinator import Coordinator
 from framework.distributed.control.state import Limits
 from framework.distributed.topology import Topology

@@ -6,7 +6,7 @@ import zipfile
 import pytest
 
 import framework
-from framework.data import downloads
+from framework.data.remote import downloads
 from framework.errors import DataError
 from tests.support.generated import fashion_files
 from tests.support.processes import free_port, wait_until

@@ -13,7 +13,7 @@ from starlette.testclient import TestClient
 
 import framework
 from framework.cli import lockstep
-from framework.data.tables.cells import NO_VALUE
+from framework.data.formats.cells import NO_VALUE
 from framework.inference.server.app import create_app
 from framework.inference.server.limits import Limits
 from tests.support import runs

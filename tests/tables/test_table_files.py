@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import framework
-from framework.data.tables.numbers import NumberFormat
+from framework.data.formats.numbers import NumberFormat
 from tests.support.multimodal import contents, prepared, write_csv
 from tests.support.tables import houses, picture, tone
 

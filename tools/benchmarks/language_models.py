@@ -19,7 +19,7 @@ from speed import TRAIN
 from workloads.real import LORA_RANK, WRITING_JOBS
 from workloads.trl_peer import MODES
 
-from framework.data.tables.records import open_text
+from framework.data.formats.records import open_text
 
 
 def read_pairs(name: str, source: Path) -> list[dict[str, str]]:

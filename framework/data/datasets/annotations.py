@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from framework.data.annotations.named_columns import NamedColumns
+from framework.data.annotations.rows import Layout, Row, Source
 from framework.data.builder import SPLITS
 from framework.data.checks.problems import Problems
+from framework.data.formats.parquet import Metadata
+from framework.data.formats.records import FileOptions, read_records
 from framework.data.remote import copies
-from framework.data.tables.named_columns import NamedColumns
-from framework.data.tables.parquet import Metadata
-from framework.data.tables.records import FileOptions, read_records
-from framework.data.tables.rows import Layout, Row, Source
 
 
 @dataclass(kw_only=True, eq=False)

@@ -8,15 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from framework.config.run_hash import full_digest
+from framework.data.annotations.named_columns import NamedColumns
+from framework.data.annotations.rows import Layout, Records, Row, Source
+from framework.data.annotations.split_rules import Rules, SplitRules, typed
 from framework.data.builder import SPLIT_NAMES, SPLITS
 from framework.data.checks.problems import Kind, Origin, Problems
 from framework.data.datasets.class_folders import Selection, find_splits
+from framework.data.formats.cells import folded
 from framework.data.processors.media import SOUNDS
 from framework.data.remote import copies
-from framework.data.tables.cells import folded
-from framework.data.tables.named_columns import NamedColumns
-from framework.data.tables.rows import Layout, Records, Row, Source
-from framework.data.tables.split_rules import Rules, SplitRules, typed
 from framework.errors import abridge
 from framework.records.fingerprint import Folder
 from framework.utils.console import log

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from framework.data.annotations.builder import TableBuilder
+from framework.data.annotations.rows import Layout, Records, Row, Source
 from framework.data.builder import SPLITS
 from framework.data.checks.problems import Kind, Origin, Problems
+from framework.data.formats.cells import as_text
+from framework.data.formats.records import READ_ERRORS, open_text, reason_of
 from framework.data.remote import copies
-from framework.data.tables.builder import TableBuilder
-from framework.data.tables.cells import as_text
-from framework.data.tables.records import READ_ERRORS, open_text, reason_of
-from framework.data.tables.rows import Layout, Records, Row, Source
 
 _NOT_OFFICIAL = Kind("Files that are missing or not in the official layout", "Unpack the downloads in dataset.root.")
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from framework.data.annotations.builder import TableBuilder
+from framework.data.annotations.rows import Layout, Row, Source
 from framework.data.checks.problems import Origin, Problems
-from framework.data.tables.builder import TableBuilder
-from framework.data.tables.rows import Layout, Row, Source
 from framework.utils.imports import optional
 
 

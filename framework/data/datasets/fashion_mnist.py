@@ -11,9 +11,9 @@ from pydantic import NonNegativeInt
 
 from framework.data.builder import DatasetBuilder, Fraction
 from framework.data.datasets.small_images import grey_processor, small_images
-from framework.data.downloads import download
 from framework.data.folds import Fold, FoldCount, FoldNumber, check_fold_arguments
 from framework.data.in_memory import InMemory
+from framework.data.remote.downloads import download
 from framework.errors import DataError
 
 URL = "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com"

@@ -13,6 +13,8 @@ from pydantic import PositiveFloat, PositiveInt
 
 from framework.config.run_hash import full_digest
 from framework.config.tree import as_list
+from framework.data.annotations.named_columns import NamedColumns
+from framework.data.annotations.rows import Source
 from framework.data.builder import SPLITS, Fraction
 from framework.data.patterns import taken_in
 from framework.data.remote import copies
@@ -24,8 +26,6 @@ from framework.data.shards.listing import format_of, identity_of, is_compressed,
 from framework.data.shards.order import ShardOrder
 from framework.data.shards.samples import ShardSamples
 from framework.data.shards.store import ShardStore
-from framework.data.tables.named_columns import NamedColumns
-from framework.data.tables.rows import Source
 from framework.errors import DataError, SettingError, abridge
 from framework.records.fingerprint import Summed
 from framework.utils.files import is_url, write_text

@@ -7,8 +7,13 @@ from functools import partial
 from os import fstat
 from typing import Any
 
+from framework.data.annotations.checks import sound_problem
+from framework.data.annotations.columns import Columns
+from framework.data.annotations.rows import Layout, Records, Row, Stored
 from framework.data.checks.images import image_problem
 from framework.data.checks.problems import PLACES_A_PART, Kind, Origin, Problems
+from framework.data.formats.lines import LongLine
+from framework.data.formats.records import READ_ERRORS, reason_of, with_class_names
 from framework.data.remote.servers import Remote
 from framework.data.remote.urls import shown
 from framework.data.shards.cache import ShardCache
@@ -16,11 +21,6 @@ from framework.data.shards.listing import format_of
 from framework.data.shards.records import BAD_SHARD, line_records, parquet_records
 from framework.data.shards.store import ShardStore
 from framework.data.shards.tars import tar_records
-from framework.data.tables.checks import sound_problem
-from framework.data.tables.columns import Columns
-from framework.data.tables.lines import LongLine
-from framework.data.tables.records import READ_ERRORS, reason_of, with_class_names
-from framework.data.tables.rows import Layout, Records, Row, Stored
 from framework.errors import WriteError, abridge
 from framework.utils.console import log
 

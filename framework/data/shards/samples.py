@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from framework.data.annotations.rows import Stored
+from framework.data.annotations.samples import Samples
 from framework.data.processors.image_reader import ImageReader
 from framework.data.shards.order import ShardOrder
 from framework.data.shards.store import ShardStore
-from framework.data.tables.rows import Stored
-from framework.data.tables.samples import Samples
 from framework.errors import DataError
 
 

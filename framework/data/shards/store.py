@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from framework.data.annotations.rows import Stored
+from framework.data.formats.records import READ_ERRORS, reason_of
 from framework.data.remote.servers import Remote, asking, at_once
 from framework.data.remote.urls import shown
 from framework.data.shards.cache import ShardCache
 from framework.data.shards.listing import format_of, is_compressed
-from framework.data.tables.records import READ_ERRORS, reason_of
-from framework.data.tables.rows import Stored
 from framework.errors import DataError, WriteError
 from framework.utils.files import is_url
 

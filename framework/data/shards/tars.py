@@ -10,11 +10,11 @@ from collections.abc import Iterator
 from itertools import takewhile
 from typing import IO, Any
 
+from framework.data.annotations.rows import Records, Stored
 from framework.data.checks.problems import Origin, Problems
+from framework.data.formats.lines import MAX_ROW
 from framework.data.processors.media import IMAGES, SOUNDS
 from framework.data.shards.records import BAD_SHARD
-from framework.data.tables.lines import MAX_ROW
-from framework.data.tables.rows import Records, Stored
 from framework.utils.files import is_visible
 
 _ROLES = {"txt": "text", "text": "text", "cls": "label"}  # Of WebDataset's endings.

@@ -9,8 +9,8 @@ from typing import Any, Literal
 
 from PIL import Image
 
+from framework.data.formats.cells import folded
 from framework.data.processors.image_io import UNREADABLE
-from framework.data.tables.cells import folded
 from framework.errors import DataError, suggest
 from framework.inference.model import TrainedModel
 from framework.inference.server.bodies import parse_json

@@ -6,10 +6,10 @@ from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict
 
-from framework.data.tables import dates
-from framework.data.tables.blanks import blank_file
-from framework.data.tables.cells import NO_VALUE, as_file, as_label, as_text
-from framework.data.tables.numbers import NumberFormat, is_missing
+from framework.data.annotations.blanks import blank_file
+from framework.data.formats import dates
+from framework.data.formats.cells import NO_VALUE, as_file, as_label, as_text
+from framework.data.formats.numbers import NumberFormat, is_missing
 
 ColumnKind = Literal["number", "date", "category", "text", "image", "audio"]
 

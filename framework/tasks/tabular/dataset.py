@@ -12,19 +12,19 @@ import pyarrow as pa
 
 from framework.config.run_hash import full_digest
 from framework.config.tree import as_list
+from framework.data.annotations import checks
+from framework.data.annotations.cache import stamp
+from framework.data.annotations.columns import Columns
+from framework.data.annotations.named_columns import NamedColumns
+from framework.data.annotations.prepared import VERSION
+from framework.data.annotations.rows import Layout, Source
+from framework.data.annotations.samples import Samples
+from framework.data.annotations.split_rules import Rules, SplitRules
 from framework.data.builder import ANYTHING
 from framework.data.checks import labels
 from framework.data.checks.problems import Problems
 from framework.data.datasets.annotations import Annotations
-from framework.data.tables import checks
-from framework.data.tables.cache import stamp
-from framework.data.tables.cells import folded
-from framework.data.tables.columns import Columns
-from framework.data.tables.named_columns import NamedColumns
-from framework.data.tables.rows import Layout, Source
-from framework.data.tables.samples import Samples
-from framework.data.tables.split_rules import Rules, SplitRules
-from framework.data.tables.table import VERSION
+from framework.data.formats.cells import folded
 from framework.errors import SettingError, abridge, suggest
 from framework.tasks.tabular import doubts, notes, trained
 from framework.tasks.tabular.column import Column, ColumnKind

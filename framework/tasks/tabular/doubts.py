@@ -2,9 +2,9 @@
 
 from collections.abc import Collection, Iterable, Sequence
 
+from framework.data.annotations.prepared import Split
 from framework.data.checks.problems import Kind, Problems
-from framework.data.tables.cells import folded
-from framework.data.tables.table import Split
+from framework.data.formats.cells import folded
 from framework.tasks.tabular.column import Column
 from framework.tasks.tabular.kinds import Guess
 from framework.tasks.tabular.leaks import leaks

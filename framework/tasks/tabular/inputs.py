@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from framework.data.tables.numbers import NumberFormat
+from framework.data.formats.numbers import NumberFormat
 from framework.tasks.tabular.blocks import Block, Cells, Faults
 from framework.tasks.tabular.column import Column, joined_texts
 

@@ -4,10 +4,10 @@ import re
 from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
+from framework.data.formats.cells import folded
+from framework.data.formats.dates import looks_like_date
+from framework.data.formats.numbers import usual_unit, written
 from framework.data.processors import audio_io, image_io
-from framework.data.tables.cells import folded
-from framework.data.tables.dates import looks_like_date
-from framework.data.tables.numbers import usual_unit, written
 from framework.errors import SettingError, abridge
 from framework.tasks.tabular.column import Column, ColumnKind
 from framework.tasks.tabular.profile import NESTED, Profile

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow.compute as pc
 
-from framework.data.tables.rows import NUMBERS
-from framework.data.tables.table import Split
+from framework.data.annotations.prepared import Split
+from framework.data.annotations.rows import NUMBERS
 from framework.tasks.tabular.column import Column
 from framework.tasks.tabular.processor import categories_of, numbers_of
 

@@ -11,8 +11,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv
 
-from framework.data.tables.delimited import Header
-from framework.data.tables.lines import MAX_ROW
+from framework.data.formats.delimited import Header
+from framework.data.formats.lines import MAX_ROW
 from framework.tasks.tabular.blocks import Block, Cells
 
 _CHARACTERS_AT_ONCE, _CHARACTERS_A_COLUMN = 2**21, 2**13

@@ -10,8 +10,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from framework.data.tables.cells import folded
-from framework.data.tables.table import Split
+from framework.data.annotations.prepared import Split
+from framework.data.formats.cells import folded
 from framework.errors import DataError, abridge
 from framework.tasks.tabular.categories import category_number, category_numbers
 from framework.tasks.tabular.column import Column, read_cells

@@ -10,14 +10,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from framework.data.annotations.cache import EMPTY
+from framework.data.annotations.target_columns import UNCLEAR_NUMBERS
 from framework.data.checks.problems import Kind, Problems
+from framework.data.formats import dates
+from framework.data.formats.cells import as_label, folded, visible
+from framework.data.formats.delimited import SAME_NAME
+from framework.data.formats.numbers import Decimal, decimal_marks, is_missing, unclear_decimal
 from framework.data.processors.audio_io import is_sound
-from framework.data.tables import dates
-from framework.data.tables.cache import EMPTY
-from framework.data.tables.cells import as_label, folded, visible
-from framework.data.tables.delimited import SAME_NAME
-from framework.data.tables.numbers import Decimal, decimal_marks, is_missing, unclear_decimal
-from framework.data.tables.target_columns import UNCLEAR_NUMBERS
 from framework.errors import abridge
 from framework.tasks.tabular.blocks import Cells
 from framework.tasks.tabular.column import Column

@@ -9,14 +9,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from framework.data.annotations.columns import BAD_CELL, FIRST_ROWS, Columns, LabelsOf, Record
+from framework.data.annotations.prepared import as_batch
+from framework.data.annotations.rows import LABEL_ROLES, Layout
+from framework.data.annotations.split_rules import SplitRules, typed
+from framework.data.annotations.target_columns import TargetReader
 from framework.data.checks.problems import Origin, Problems
-from framework.data.tables.cells import as_id, as_split, folded
-from framework.data.tables.columns import BAD_CELL, FIRST_ROWS, Columns, LabelsOf, Record
-from framework.data.tables.numbers import is_missing
-from framework.data.tables.rows import LABEL_ROLES, Layout
-from framework.data.tables.split_rules import SplitRules, typed
-from framework.data.tables.table import as_batch
-from framework.data.tables.target_columns import TargetReader
+from framework.data.formats.cells import as_id, as_split, folded
+from framework.data.formats.numbers import is_missing
 from framework.errors import SettingError, suggest
 from framework.tasks.tabular.blocks import Block, Faults
 from framework.tasks.tabular.column import Column

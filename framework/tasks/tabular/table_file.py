@@ -4,12 +4,13 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from framework.data.annotations.rows import Layout
 from framework.data.checks.problems import Origin, Problems
-from framework.data.tables.cells import folded
-from framework.data.tables.delimited import find_header
-from framework.data.tables.lines import LongLine
-from framework.data.tables.parquet import parquet_batches
-from framework.data.tables.records import (
+from framework.data.formats.cells import folded
+from framework.data.formats.delimited import find_header
+from framework.data.formats.lines import LongLine
+from framework.data.formats.parquet import parquet_batches
+from framework.data.formats.records import (
     READ_ERRORS,
     FileOptions,
     is_parquet,
@@ -19,7 +20,6 @@ from framework.data.tables.records import (
     reporting_errors,
     why_no_table,
 )
-from framework.data.tables.rows import Layout
 from framework.tasks.tabular.blocks import Block, blocks_of_batches, blocks_of_records
 from framework.tasks.tabular.plain_csv import plain_blocks
 

@@ -4,9 +4,9 @@ from collections.abc import Collection, Sequence
 
 import pyarrow.compute as pc
 
+from framework.data.annotations.prepared import Split
 from framework.data.checks.problems import Kind, Problems
-from framework.data.tables.cells import folded
-from framework.data.tables.table import Split
+from framework.data.formats.cells import folded
 from framework.errors import SettingError, abridge
 from framework.tasks.tabular.categories import category_number, category_numbers
 from framework.tasks.tabular.column import Column

@@ -4,11 +4,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain, islice
 from typing import Any, Literal, NamedTuple
 
+from framework.data.annotations.checks import DUPLICATE_ID
+from framework.data.annotations.columns import BAD_CELL
+from framework.data.annotations.rows import Layout, Records
 from framework.data.checks.problems import Kind, Problems
-from framework.data.tables.cells import as_flag, as_id, as_split, as_text, folded
-from framework.data.tables.checks import DUPLICATE_ID
-from framework.data.tables.columns import BAD_CELL
-from framework.data.tables.rows import Layout, Records
+from framework.data.formats.cells import as_flag, as_id, as_split, as_text, folded
 from framework.errors import abridge
 from framework.tasks.language.data.messages import Images, UnknownRole, as_content, as_images, as_messages, as_options
 from framework.tasks.language.processing.chat_template import Message

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from framework.data.tables.cells import as_flag, as_image, as_list, as_text, visible
+from framework.data.formats.cells import as_flag, as_image, as_list, as_text, visible
 from framework.tasks.language.processing.chat_template import IMAGE, Message
 
 MAX_TURNS = 10_000

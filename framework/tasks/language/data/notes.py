@@ -6,8 +6,8 @@ import numpy as np
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from framework.data.annotations.prepared import Split, Table
 from framework.data.checks.shares import MOST_CUT
-from framework.data.tables.table import Split, Table
 from framework.errors import SettingError, abridge
 from framework.utils.console import log
 

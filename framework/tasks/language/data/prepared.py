@@ -9,14 +9,14 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from framework.data.annotations.cache import Cache
+from framework.data.annotations.prepared import Table, subject_id, write_batches
+from framework.data.annotations.rows import Layout, Source
 from framework.data.checks.images import BAD_IMAGE, image_problems
 from framework.data.checks.paths import FileFinder
 from framework.data.checks.problems import Kind, Problems
 from framework.data.processors.image_io import SUFFIXES
 from framework.data.remote.copies import refresh_named
-from framework.data.tables.cache import Cache
-from framework.data.tables.rows import Layout, Source
-from framework.data.tables.table import Table, subject_id, write_batches
 from framework.tasks.language.data.columns import Conversation
 from framework.tasks.language.processing.chat_template import Message, TemplateError, reasoning_of
 from framework.tasks.language.processing.processor import ChatProcessor, has_reasoning

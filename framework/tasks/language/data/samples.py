@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
-from framework.data.tables.table import Split
+from framework.data.annotations.prepared import Split
 from framework.tasks.language.processing.processor import ChatProcessor
 
 

@@ -16,19 +16,27 @@ from torch.utils.data import Dataset
 
 from framework.config.run_hash import full_digest
 from framework.config.tree import as_list
+from framework.data.annotations.cache import stamp
+from framework.data.annotations.columns import BAD_CELL
+from framework.data.annotations.rows import Layout
+from framework.data.annotations.splitting import fractions_for
 from framework.data.builder import SPLITS, Fraction
 from framework.data.checks.passages import PASSAGE, Overlap, repeated_passages
 from framework.data.checks.problems import Origin, Problems
 from framework.data.checks.shares import Shares, overlap_share
 from framework.data.folds import SplitBy
+from framework.data.formats.cells import as_text, folded
+from framework.data.formats.records import (
+    NOT_UTF8,
+    READ_ERRORS,
+    UNREADABLE,
+    kind_of,
+    open_text,
+    read_records,
+    reason_of,
+)
 from framework.data.patterns import matching_files, taken_in
 from framework.data.remote import copies
-from framework.data.tables.cache import stamp
-from framework.data.tables.cells import as_text, folded
-from framework.data.tables.columns import BAD_CELL
-from framework.data.tables.records import NOT_UTF8, READ_ERRORS, UNREADABLE, kind_of, open_text, read_records, reason_of
-from framework.data.tables.rows import Layout
-from framework.data.tables.splitting import fractions_for
 from framework.errors import DataError, SettingError, abridge
 from framework.tasks.language.data.builder import TokenBuilder
 from framework.tasks.language.data.text_layout import spans_of, write_by_content

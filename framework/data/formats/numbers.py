@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Mapping
 from datetime import timedelta
 from typing import Any, Literal, NamedTuple
 
-from framework.data.tables.cells import NO_VALUE, as_text, visible
+from framework.data.formats.cells import NO_VALUE, as_text, visible
 
 Decimal = Literal[".", ","]
 

@@ -6,8 +6,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from framework.data.tables.cells import as_flag, as_label, as_list
-from framework.data.tables.numbers import Decimal
+from framework.data.formats.cells import as_flag, as_label, as_list
+from framework.data.formats.numbers import Decimal
 
 
 @dataclass(frozen=True)

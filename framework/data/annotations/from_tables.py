@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from framework.data.annotations.cache import Cache
+from framework.data.annotations.prepared import Split, Table
+from framework.data.annotations.rows import Source
+from framework.data.annotations.splitting import divide, fractions_for
 from framework.data.builder import DatasetBuilder
 from framework.data.checks.repeats import Contents, copies_among
 from framework.data.checks.shares import Shares, overlap_share
 from framework.data.folds import Fold, SplitBy, check_fold_arguments, refuse_given_val
-from framework.data.tables.cache import Cache
-from framework.data.tables.rows import Source
-from framework.data.tables.splitting import divide, fractions_for
-from framework.data.tables.table import Split, Table
 from framework.utils.files import replacing
 
 

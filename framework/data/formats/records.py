@@ -14,14 +14,14 @@ from typing import Any, NamedTuple, TextIO
 
 import pyarrow as pa
 
+from framework.data.annotations.rows import Layout, Records
 from framework.data.checks.problems import Kind, Origin, Problems
-from framework.data.tables import spreadsheets
-from framework.data.tables.delimited import HeaderScore, delimited_records
-from framework.data.tables.json_records import json_lines, json_records
-from framework.data.tables.lines import LongLine, bounded_lines
-from framework.data.tables.parquet import Metadata, parquet_batches, parts_of, why_not_one_table
-from framework.data.tables.parquet import with_class_names as with_class_names
-from framework.data.tables.rows import Layout, Records
+from framework.data.formats import spreadsheets
+from framework.data.formats.delimited import HeaderScore, delimited_records
+from framework.data.formats.json_records import json_lines, json_records
+from framework.data.formats.lines import LongLine, bounded_lines
+from framework.data.formats.parquet import Metadata, parquet_batches, parts_of, why_not_one_table
+from framework.data.formats.parquet import with_class_names as with_class_names
 from framework.errors import abridge
 
 UNREADABLE = Kind("Unreadable files", "Name one whole file of JSONL, JSON, CSV, TSV, Parquet or Excel.")

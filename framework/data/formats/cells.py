@@ -8,9 +8,9 @@ import unicodedata
 from contextlib import suppress
 from typing import Any, cast
 
+from framework.data.annotations.rows import File, Stored
 from framework.data.builder import SPLIT_NAMES
-from framework.data.tables.lines import MAX_ROW
-from framework.data.tables.rows import File, Stored
+from framework.data.formats.lines import MAX_ROW
 
 # What R, Excel, NumPy, pandas and databases write for no value. 'None' is too often a class to be among them.
 NO_VALUE = frozenset(

@@ -3,11 +3,11 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from framework.data.tables.builder import TableBuilder
-from framework.data.tables.cells import NO_VALUE
-from framework.data.tables.columns import Columns, Named
-from framework.data.tables.label_columns import LabelReader
-from framework.data.tables.numbers import Decimal
+from framework.data.annotations.builder import TableBuilder
+from framework.data.annotations.columns import Columns, Named
+from framework.data.annotations.label_columns import LabelReader
+from framework.data.formats.cells import NO_VALUE
+from framework.data.formats.numbers import Decimal
 
 
 @dataclass(kw_only=True, eq=False)

@@ -6,8 +6,8 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from framework.data.checks.problems import Kind
-from framework.data.tables.cells import folded
-from framework.data.tables.numbers import is_missing
+from framework.data.formats.cells import folded
+from framework.data.formats.numbers import is_missing
 
 PART_ROLES = ("start", "end", "duration")
 UNREAD_PARTS = Kind(

@@ -4,9 +4,9 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from framework.data.annotations.rows import Layout
 from framework.data.checks.problems import Kind, Problems
-from framework.data.tables.numbers import Decimal, NumberFormat, decimal_marks, unclear_decimal, usual_unit
-from framework.data.tables.rows import Layout
+from framework.data.formats.numbers import Decimal, NumberFormat, decimal_marks, unclear_decimal, usual_unit
 
 UNCLEAR_NUMBERS = Kind(
     "Numbers that can be read in two ways", """Name the decimal mark: dataset.decimal=. or "dataset.decimal=','"."""

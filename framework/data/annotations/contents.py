@@ -12,10 +12,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from framework.data.annotations.blanks import blank_file
+from framework.data.annotations.prepared import Table
 from framework.data.checks.images import in_threads
 from framework.data.checks.repeats import Hashes, distinct, has_few_values, hashed, joined, targets_differ, told_apart
-from framework.data.tables.blanks import blank_file
-from framework.data.tables.table import Table
 
 _BLOCK, _BLOCKS = 2**14, 8  # Of a larger file, so many blocks and its size stand for it.
 _ROUNDED_BITS = np.uint64(12)  # Of a number's 52. They differ between 7% and 0.07.

@@ -8,9 +8,9 @@ from datetime import datetime
 from typing import Any, Literal
 
 from framework.data.checks.problems import Kind, Problems
-from framework.data.tables.cells import as_label, folded
-from framework.data.tables.dates import read_date
-from framework.data.tables.numbers import is_missing, written
+from framework.data.formats.cells import as_label, folded
+from framework.data.formats.dates import read_date
+from framework.data.formats.numbers import is_missing, written
 from framework.errors import SettingError
 
 Rules = dict[Literal["val", "test"], str | None]

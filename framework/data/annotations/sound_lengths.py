@@ -3,10 +3,10 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from framework.data.annotations.samples import Samples
 from framework.data.checks.shares import MOST_CUT
 from framework.data.processors.audio import AudioProcessor
 from framework.data.processors.audio_io import seconds_of
-from framework.data.tables.samples import Samples
 from framework.errors import SettingError
 
 _TRIED = 50

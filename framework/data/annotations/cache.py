@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 
 from framework.config.run_hash import full_digest
+from framework.data.annotations.checks import check_table
+from framework.data.annotations.contents import hash_contents
+from framework.data.annotations.prepared import VERSION, Table, write_batches, write_table, write_with_files
+from framework.data.annotations.rows import Layout, Source
 from framework.data.builder import ANYTHING
 from framework.data.checks.problems import Kind, Origin, Problems
+from framework.data.formats.parquet import parts_of
 from framework.data.remote.copies import refresh_named
-from framework.data.tables.checks import check_table
-from framework.data.tables.contents import hash_contents
-from framework.data.tables.parquet import parts_of
-from framework.data.tables.rows import Layout, Source
-from framework.data.tables.table import VERSION, Table, write_batches, write_table, write_with_files
 from framework.errors import DataError
 from framework.utils.console import log
 from framework.utils.files import replacing, write_text

@@ -13,14 +13,14 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from framework.data.annotations.checks import label_counts
+from framework.data.annotations.prepared import Split
 from framework.data.loading.lengths import Lengths
 from framework.data.processors.audio import AudioProcessor
 from framework.data.processors.audio_io import Part
 from framework.data.processors.base import Processor
 from framework.data.processors.image_reader import ImageReader
 from framework.data.processors.text import TextProcessor
-from framework.data.tables.checks import label_counts
-from framework.data.tables.table import Split
 from framework.errors import DataError
 from framework.targets.classes import OneClass
 from framework.targets.regression import RealValues

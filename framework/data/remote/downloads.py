@@ -14,7 +14,7 @@ import pooch
 import requests
 from filelock import FileLock
 
-from framework.data.download_progress import DownloadProgress
+from framework.data.remote.download_progress import DownloadProgress
 from framework.data.remote.urls import identity, shown
 from framework.errors import DataError
 from framework.utils.files import scratch_beside, write_text

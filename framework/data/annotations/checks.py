@@ -10,16 +10,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from framework.data.annotations.prepared import Split, Table
+from framework.data.annotations.rows import Source
 from framework.data.builder import ANYTHING
 from framework.data.checks import labels
 from framework.data.checks.images import image_problems, in_threads
 from framework.data.checks.paths import FileFinder
 from framework.data.checks.problems import Kind, Problems
+from framework.data.formats.cells import folded
 from framework.data.processors import audio_io
 from framework.data.processors.image_io import SUFFIXES
-from framework.data.tables.cells import folded
-from framework.data.tables.rows import Source
-from framework.data.tables.table import Split, Table
 
 DUPLICATE_ID = Kind("Duplicate ids", "Give each row its own, or number the rows with dataset.columns.id=null.")
 BAD_FEATURES = Kind("Missing region features", "Check dataset.features, the folder that holds them.")

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import pyarrow.compute as pc
 
+from framework.data.annotations.prepared import Split, Table
 from framework.data.builder import SPLITS, held_out_count
 from framework.data.checks.repeats import distinct
 from framework.data.folds import Fold, refuse_given_val
-from framework.data.tables.table import Split, Table
 
 
 def fractions_for(named: Collection[str], val: float, test: float) -> dict[str, float]:

@@ -10,34 +10,34 @@ from typing import Annotated, Any
 from pydantic import Field, PositiveInt
 
 from framework.config.run_hash import digest
-from framework.data.builder import ANYTHING, Fraction, check_fractions
-from framework.data.checks import labels
-from framework.data.checks.problems import Kind, Problems
-from framework.data.checks.shares import Shares, cut_share
-from framework.data.folds import FoldCount, FoldNumber, SplitBy
-from framework.data.processors.audio import AudioProcessor
-from framework.data.processors.base import Item, Processor, collate
-from framework.data.processors.image import ImageProcessor
-from framework.data.processors.regions import RegionProcessor
-from framework.data.processors.text import TextProcessor
-from framework.data.processors.tokenizers import split_words
-from framework.data.tables import checks
-from framework.data.tables.cache import Cache
-from framework.data.tables.cells import folded
-from framework.data.tables.from_tables import FromTables
-from framework.data.tables.notes import (
+from framework.data.annotations import checks
+from framework.data.annotations.cache import Cache
+from framework.data.annotations.from_tables import FromTables
+from framework.data.annotations.notes import (
     column_note,
     compare_targets,
     share_of_cut_texts,
     share_of_trained_images,
     warn_of_share,
 )
-from framework.data.tables.rows import LABEL_ROLES, NUMBERS
-from framework.data.tables.samples import MATCH_CLASSES, Samples
-from framework.data.tables.sound_lengths import cut_sounds, sounds_note
-from framework.data.tables.sound_parts import PART_ROLES
-from framework.data.tables.splitting import divide
-from framework.data.tables.table import Split, Table
+from framework.data.annotations.prepared import Split, Table
+from framework.data.annotations.rows import LABEL_ROLES, NUMBERS
+from framework.data.annotations.samples import MATCH_CLASSES, Samples
+from framework.data.annotations.sound_lengths import cut_sounds, sounds_note
+from framework.data.annotations.sound_parts import PART_ROLES
+from framework.data.annotations.splitting import divide
+from framework.data.builder import ANYTHING, Fraction, check_fractions
+from framework.data.checks import labels
+from framework.data.checks.problems import Kind, Problems
+from framework.data.checks.shares import Shares, cut_share
+from framework.data.folds import FoldCount, FoldNumber, SplitBy
+from framework.data.formats.cells import folded
+from framework.data.processors.audio import AudioProcessor
+from framework.data.processors.base import Item, Processor, collate
+from framework.data.processors.image import ImageProcessor
+from framework.data.processors.regions import RegionProcessor
+from framework.data.processors.text import TextProcessor
+from framework.data.processors.tokenizers import split_words
 from framework.errors import abridge
 from framework.records.fingerprint import Listed
 from framework.targets.classes import BY_ROLE, OneClass, choose_classes, in_order_of
