@@ -10,9 +10,9 @@ from framework.distributed.across_ranks import AcrossRanks, RankGroup
 from framework.distributed.backends.base import Backend, World
 from framework.distributed.sync_batchnorm import BATCH_NORMS, synchronise_batch_norms
 from framework.errors import SettingError
-from framework.factory.meta_init import Materialiser
-from framework.factory.recurrent import adapt_recurrent_layers
-from framework.factory.speed import use_channels_last, use_fixed_shapes, wants_channels_last
+from framework.factory.speedups.speed import use_channels_last, use_fixed_shapes, wants_channels_last
+from framework.factory.surgery.meta_init import Materialiser
+from framework.factory.surgery.recurrent import adapt_recurrent_layers
 from framework.step.train_module import TrainModule
 from framework.utils.console import log
 

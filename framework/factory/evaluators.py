@@ -10,12 +10,12 @@ from framework.config.schema import Settings
 from framework.distributed.backends.base import Backend
 from framework.errors import OTHER_OBJECTIVE, ConfigError, SettingError, abridge, suggest
 from framework.evaluation.evaluator import Evaluator
+from framework.factory.checks.metric_limits import refuse_outsized
+from framework.factory.checks.targets import refuse_real_targets
 from framework.factory.components import Components
 from framework.factory.datasets import Data
 from framework.factory.generation import build_prompt_passes, prompts_of
 from framework.factory.loaders import build_loader
-from framework.factory.metric_limits import refuse_outsized
-from framework.factory.targets import refuse_real_targets
 from framework.losses.classification import CrossEntropy
 from framework.losses.contrastive import PairLoss
 from framework.losses.tensor_loss import TensorLoss

@@ -22,8 +22,8 @@ from framework.data.shards.samples import ShardSamples
 from framework.distributed.backends.base import Backend, World
 from framework.errors import SettingError
 from framework.factory.components import Components
-from framework.factory.loader_workers import gains_by_workers, given_workers, loader_workers
-from framework.factory.padding import has_lengths
+from framework.factory.speedups.loader_workers import gains_by_workers, given_workers, loader_workers
+from framework.factory.speedups.padding import has_lengths
 from framework.utils import devices
 from framework.utils.console import log
 

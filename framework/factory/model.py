@@ -11,12 +11,12 @@ from framework.config.schema import Training
 from framework.config.specs import Specs
 from framework.distributed.backends.base import World
 from framework.errors import SettingError, abridge
+from framework.factory.checks.targets import refuse_real_targets
 from framework.factory.components import Components
 from framework.factory.datasets import Data, run_first
-from framework.factory.layers import refuse_unregistered, set_to_train, size_lazy_layers
-from framework.factory.meta_init import building_on_meta
 from framework.factory.pretrained import arguments_of
-from framework.factory.targets import refuse_real_targets
+from framework.factory.surgery.layers import refuse_unregistered, set_to_train, size_lazy_layers
+from framework.factory.surgery.meta_init import building_on_meta
 from framework.losses.contrastive import Contrastive, SigLIP
 from framework.losses.tensor_loss import TensorLoss, is_torch_loss
 from framework.models.lora.adapters import add_lora, describe_adapters

@@ -12,15 +12,15 @@ from framework.config.schema import ParameterGroups, Training
 from framework.config.tree import as_list
 from framework.distributed.backends.base import Backend
 from framework.errors import SettingError
-from framework.factory.components import RUN_LENGTH, Components
-from framework.factory.optimizer_limits import (
+from framework.factory.checks.optimizer_limits import (
     refuse_closures,
     refuse_levelled_rates,
     refuse_unfed_plateaus,
     refuse_unsaid_interval,
     suit_optimizer,
 )
-from framework.factory.speed import can_fuse
+from framework.factory.components import RUN_LENGTH, Components
+from framework.factory.speedups.speed import can_fuse
 from framework.metrics.adapter import MetricAdapter, higher_is_better
 from framework.optim.groups import Group, claim_parameters, parameter_groups
 from framework.optim.optimizers import Optimizers

@@ -11,7 +11,7 @@ from framework.contracts import RunState, implements
 from framework.distributed.backends.base import Backend, World
 from framework.errors import SettingError
 from framework.factory.components import Components
-from framework.factory.speed import unsafe_part
+from framework.factory.speedups.speed import unsafe_part
 from framework.metrics.adapter import MetricAdapter, higher_is_better
 from framework.optim.optimizers import Optimizers
 from framework.public import PUBLIC

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from framework.models import torchvision_zoo
+from framework.models.pretrained import torchvision_zoo
 
 
 class TorchvisionClassifier(nn.Module):

@@ -9,8 +9,7 @@ from torch import Tensor, nn
 from framework.contracts import Batch
 from framework.data.builder import Needs
 from framework.errors import ConfigError, SettingError, abridge, suggest
-from framework.models import transformers_zoo
-from framework.models.pretrained import images, labels, texts
+from framework.models.pretrained import images, labels, texts, transformers_zoo
 from framework.utils.pretrained import fetching
 
 _INPUTS = {"text_mask": "attention_mask", "image": "pixel_values"}

@@ -15,7 +15,7 @@ from framework.distributed.backends.single import Single
 from framework.errors import SettingError
 from framework.factory.datasets import Data
 from framework.factory.loaders import build_loader
-from framework.factory.speed import unsafe_part
+from framework.factory.speedups.speed import unsafe_part
 from framework.records.shared_choices import shared_choice
 from framework.run.job import Job
 from framework.step.compiling import compiled_layers, is_mostly_repeated_layers, repeated_layers, untimed_reductions

@@ -16,12 +16,12 @@ from framework.distributed.backends.base import Backend, World
 from framework.distributed.control.coordinator import Coordinator
 from framework.distributed.placement import find_placement
 from framework.errors import Failure
+from framework.factory.checks.targets import with_target_kinds
 from framework.factory.components import Components
 from framework.factory.datasets import Data, load_data
 from framework.factory.generation import room_for_answers, writes
 from framework.factory.pretrained import decide
 from framework.factory.scales import with_scales
-from framework.factory.targets import with_target_kinds
 from framework.records.init_from import inherited_info, inherited_order, inherited_words, recorded_decisions
 from framework.records.result import Result, describe
 from framework.records.resume import binding_record

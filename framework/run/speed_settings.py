@@ -14,8 +14,8 @@ from framework.data.loading.streams import is_stream
 from framework.distributed.backends.base import World
 from framework.distributed.backends.xla import XLA
 from framework.factory.datasets import Data
-from framework.factory.padding import gains_from_sorting, has_lengths
-from framework.factory.speed import unsafe_part
+from framework.factory.speedups.padding import gains_from_sorting, has_lengths
+from framework.factory.speedups.speed import unsafe_part
 from framework.run.job import Job
 from framework.step.train_module import TrainModule
 from framework.step.transfer import to_device

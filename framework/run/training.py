@@ -20,12 +20,9 @@ from framework.distributed.backends.base import Backend, World
 from framework.errors import DataError, LockstepError, SettingError
 from framework.factory.data_files import fingerprint_of
 from framework.factory.datasets import Data
-from framework.factory.decoded_images import keep_decoded_images
 from framework.factory.distribute import distribute, warn_of_layout_dependence
 from framework.factory.evaluators import build_evaluator, build_metrics, labelled_splits
-from framework.factory.frozen import precompute_frozen
 from framework.factory.generation import describe_generation
-from framework.factory.layers import guard_batch_norm, refuse_renormalising
 from framework.factory.loaders import (
     build_batch_transforms,
     build_loader,
@@ -35,7 +32,10 @@ from framework.factory.loaders import (
 )
 from framework.factory.model import build_train_module, refuse_untrained_tasks
 from framework.factory.optimizers import RunLength, build_optimizers
-from framework.factory.speed import choose_recorder
+from framework.factory.speedups.decoded_images import keep_decoded_images
+from framework.factory.speedups.frozen import precompute_frozen
+from framework.factory.speedups.speed import choose_recorder
+from framework.factory.surgery.layers import guard_batch_norm, refuse_renormalising
 from framework.factory.trainers import (
     build_callbacks,
     build_early_stopping,

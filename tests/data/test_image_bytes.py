@@ -11,7 +11,8 @@ from torchvision.transforms import v2
 import framework
 from framework.data.loading import image_bytes
 from framework.data.loading.batches import SampleReader
-from framework.factory import loader_workers, loaders
+from framework.factory import loaders
+from framework.factory.speedups import loader_workers
 from tests.support import runs
 from tests.support.multimodal import CONV, shop, write_shop
 

@@ -114,7 +114,7 @@ def _unsorted_floats(mappings):
 
 # Each was once in the product. With it back, the named job must fail.
 PLANTED = {
-    "text_only": ("framework.models.transformers_zoo.attention_mask", lambda network, mask: mask),
+    "text_only": ("framework.models.pretrained.transformers_zoo.attention_mask", lambda network, mask: mask),
     "callback state": ("framework.training.state.put_on", lambda device, state, kept: state),
     "count on the host": ("framework.step.loss_log.to_floats", _unsorted_floats),
 }

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import framework
-from framework.factory.recurrent import adapt_recurrent_layers
+from framework.factory.surgery.recurrent import adapt_recurrent_layers
 from framework.step.cuda_graphs import checks, hint
 from framework.step.runner import StepRunner
 from framework.step.train_module import TrainModule

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import framework
-from framework.factory.recurrent import adapt_recurrent_layers
+from framework.factory.surgery.recurrent import adapt_recurrent_layers
 from tests.step.cases import WITNESS
 from tests.support import runs
 from tests.support.multimodal import TINY, shop, write_shop

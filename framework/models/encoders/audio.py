@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from framework.contracts import Batch
 from framework.data.builder import Fraction, Needs
-from framework.models import transformers_zoo
 from framework.models.encoders.base import Encoded, Encoder, masked_mean, read
+from framework.models.pretrained import transformers_zoo
 from framework.utils.pretrained import fetching
 
 _KERNEL = 5

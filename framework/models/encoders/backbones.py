@@ -15,10 +15,9 @@ from torch import Tensor, nn
 from framework.contracts import Batch
 from framework.data.builder import Needs
 from framework.errors import suggest
-from framework.models import torchvision_zoo
 from framework.models.encoders.base import Encoded, Encoder, read
 from framework.models.encoders.image import from_map, from_tokens
-from framework.models.pretrained import images
+from framework.models.pretrained import images, torchvision_zoo
 from framework.models.pretrained.sources import Source, note_source
 from framework.utils.imports import optional
 from framework.utils.pretrained import explaining_downloads

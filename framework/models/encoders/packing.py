@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from framework.models import transformers_zoo
+from framework.models.pretrained import transformers_zoo
 
 # The models that take positions, and a mask for each pair of tokens.
 PACKABLE = ("bert", "distilbert", "electra", "roberta", "xlm-roberta")

@@ -9,10 +9,9 @@ from torch import Tensor, nn
 from framework.contracts import Batch
 from framework.data.builder import Needs
 from framework.errors import ConfigError, abridge
-from framework.models import transformers_zoo
 from framework.models.encoders.base import Encoded, Encoder, masked_mean, read
 from framework.models.encoders.packing import PACKABLE, run_packed
-from framework.models.pretrained import texts
+from framework.models.pretrained import texts, transformers_zoo
 
 
 class BagOfWords(Encoder):

@@ -10,7 +10,7 @@ from framework.models.base import Composed, encode, size_of, words_of
 from framework.models.encoders.base import read
 from framework.models.encoders.text import TransformersEncoder
 from framework.models.heads import HeadMap, Heads, States
-from framework.models.transformers_zoo import attention_mask
+from framework.models.pretrained.transformers_zoo import attention_mask
 
 
 class MMBT(Composed):

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from framework.contracts import Batch
 from framework.data.builder import Needs
-from framework.models import transformers_zoo
 from framework.models.base import Composed, encode, size_of
 from framework.models.encoders.base import read
 from framework.models.heads import HeadMap, Heads, States
+from framework.models.pretrained import transformers_zoo
 from framework.models.pretrained.sources import Source, note_source, source_of
 
 _LIKE_BERT = (

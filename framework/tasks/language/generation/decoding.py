@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils.rnn import pad_sequence
 
-from framework.models import transformers_zoo
+from framework.models.pretrained import transformers_zoo
 from framework.tasks.language.generation.fast_generator import FastWriter, Prompts
 from framework.tasks.language.generation.sampling import Rules, Sampling
 from framework.utils import devices

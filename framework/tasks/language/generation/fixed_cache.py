@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from framework.models import transformers_zoo
+from framework.models.pretrained import transformers_zoo
 
 _NAME = "lockstep_cached"
 

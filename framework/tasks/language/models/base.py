@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from framework.contracts import Batch
 from framework.data.builder import Needs
 from framework.errors import ConfigError
-from framework.models import transformers_zoo
+from framework.models.pretrained import transformers_zoo
 from framework.models.pretrained.stored_weights import note_stored_weights
 from framework.tasks.language.generation.decoding import Decoder, Row, checkpoint_defaults, round_size, set_defaults
 from framework.tasks.language.generation.fast_generator import FastWriter

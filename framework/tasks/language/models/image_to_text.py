@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from framework.contracts import Batch
 from framework.data.builder import Needs
-from framework.models import transformers_zoo
 from framework.models.base import encode, size_of
 from framework.models.encoders.image import from_map
+from framework.models.pretrained import transformers_zoo
 from framework.tasks.language.models.base import Dtype, LanguageModel
 from framework.tasks.language.models.text import refuse_other_than_causal
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from framework.models import transformers_zoo
+from framework.models.pretrained import transformers_zoo
 
 # Tokens meet only in attention, through the library's interface, and positions come from `position_ids`.
 PACKABLE = (

@@ -3,7 +3,7 @@
 from typing import Any
 
 from framework.contracts import Batch
-from framework.models import transformers_zoo
+from framework.models.pretrained import transformers_zoo
 from framework.tasks.language.models.base import LanguageModel
 
 

@@ -1,0 +1,1 @@
+"""What is refused before training, because it would fail later or give a wrong result."""

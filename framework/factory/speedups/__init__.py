@@ -1,0 +1,1 @@
+"""Choices that make a run faster."""

@@ -1,0 +1,1 @@
+"""Changes that a user's model needs before its first update."""
