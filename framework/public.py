@@ -14,7 +14,7 @@ PUBLIC: dict[str, dict[str, str]] = {
         "Choice": "framework.sweeps.grid",
         "load_model": "framework.inference.model",
         "TrainedModel": "framework.inference.model",
-        "Result": "framework.records.result",
+        "Result": "framework.run_folder.result",
         "DatasetBuilder": "framework.data.builder",
         "InMemory": "framework.data.in_memory",
         "download": "framework.data.remote.downloads",

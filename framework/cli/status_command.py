@@ -7,9 +7,9 @@ from pathlib import Path
 
 from framework.checkpoint.store import CheckpointStore, update_of
 from framework.errors import ConfigError
-from framework.records.history import read_history
-from framework.records.result import describe
-from framework.records.status import read_status
+from framework.run_folder.history import read_history
+from framework.run_folder.result import describe
+from framework.run_folder.status import read_status
 from framework.sweeps.ledger import SweepFolder
 from framework.utils.console import duration
 from framework.utils.files import RunFolder, read_json

@@ -9,7 +9,7 @@ from torch.utils.data import Dataset, default_collate
 
 from framework.data.items import as_dict
 from framework.errors import DataError
-from framework.records.fingerprint import Folder, Listed, Summed
+from framework.run_folder.fingerprint import Folder, Listed, Summed
 
 SPLITS = ("train", "val", "test")
 # How people name them, in folders and columns.

@@ -10,7 +10,7 @@ from framework.config.instantiate import Component
 from framework.data.builder import declared_files
 from framework.data.loading.inspection import probe_targets
 from framework.factory.datasets import Data
-from framework.records import fingerprint
+from framework.run_folder import fingerprint
 
 _WRITTEN_TO = re.compile(r"cache|log|out|tmp|temp|save|lock", re.IGNORECASE)
 

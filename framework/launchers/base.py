@@ -3,7 +3,7 @@
 from framework.config.resolved import Config
 from framework.factory.components import Components
 from framework.launchers.processes.prefork import PreforkedWorker
-from framework.records.result import Result
+from framework.run_folder.result import Result
 
 
 class Launcher:

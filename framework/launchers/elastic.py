@@ -12,8 +12,8 @@ from framework.launchers.membership.rendezvous import Rendezvous
 from framework.launchers.membership.restarts import check_elastic, take_part
 from framework.launchers.nodes import check_world, has_finished, workers_for
 from framework.launchers.processes.prefork import ELASTIC_STARTS, PreforkedWorker
-from framework.records.result import Result
 from framework.run.finished import show_finished
+from framework.run_folder.result import Result
 
 
 class Elastic(Launcher):

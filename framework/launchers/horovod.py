@@ -22,8 +22,8 @@ from framework.launchers.membership.restarts import check_elastic
 from framework.launchers.nodes import check_world, has_finished, refuse_outer_ranks, workers_for
 from framework.launchers.processes.prefork import PreforkedWorker
 from framework.launchers.processes.remote import RemoteWorkers, remote_workers
-from framework.records.result import Result
 from framework.run.finished import show_finished
+from framework.run_folder.result import Result
 from framework.utils.imports import import_path, require
 
 

@@ -12,9 +12,9 @@ from framework.launchers.base import Launcher
 from framework.launchers.membership.horovod_elastic import follow_horovodrun
 from framework.launchers.nodes import Node, check_world, has_finished, refuse_clock, run_node, workers_for
 from framework.launchers.processes.prefork import PreforkedWorker, dismiss
-from framework.records.result import Result
 from framework.run.finished import show_finished
 from framework.run.worker import run_worker
+from framework.run_folder.result import Result
 from framework.utils import devices
 from framework.utils.console import log
 

@@ -13,8 +13,8 @@ from framework.errors import ConfigError, SettingError
 from framework.factory.components import Components
 from framework.launchers.processes.group import WorkerGroup
 from framework.launchers.processes.prefork import PreforkedWorker
-from framework.records import resume
-from framework.records.result import Result
+from framework.run_folder import resume
+from framework.run_folder.result import Result
 from framework.utils import devices
 
 

@@ -22,8 +22,8 @@ from framework.launchers.nodes import check_world, has_finished, refuse_outer_ra
 from framework.launchers.processes.prefork import PreforkedWorker
 from framework.launchers.processes.remote import remote_workers, shared_folder
 from framework.launchers.ray_cluster import await_room, connected
-from framework.records.result import Result
 from framework.run.finished import show_finished
+from framework.run_folder.result import Result
 from framework.utils.console import log
 from framework.utils.imports import require
 

@@ -13,8 +13,8 @@ from framework.errors import LockstepError
 from framework.factory.components import Components, experiment_scope
 from framework.launchers.processes.prefork import ELASTIC_STARTS, PreforkedWorker, preforked_workers
 from framework.public import PUBLIC
-from framework.records.result import Result
 from framework.run.deadline import limit_exit
+from framework.run_folder.result import Result
 from framework.utils.console import log, screen_output
 from framework.utils.imports import heavy_imports, import_training_libraries
 

@@ -11,7 +11,7 @@ from framework.factory.components import Components
 from framework.launchers.base import Launcher
 from framework.launchers.nodes import Node, refuse_clock, run_node, workers_for
 from framework.launchers.processes.prefork import PreforkedWorker
-from framework.records.result import Result
+from framework.run_folder.result import Result
 
 
 class Static(Launcher):

@@ -8,10 +8,10 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from framework.errors import LockstepError, abridge
-from framework.records import fingerprint
-from framework.records.public_settings import public_settings, public_text
 from framework.reports import charts, errors
 from framework.reports.runs import MOST_CURVES, Run, curves_of_one, curves_of_several
+from framework.run_folder import fingerprint
+from framework.run_folder.public_settings import public_settings, public_text
 from framework.sweeps import states
 from framework.sweeps.ledger import SweepFolder, text_of
 from framework.sweeps.results.display import score_text

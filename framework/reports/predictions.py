@@ -9,9 +9,9 @@ from framework.config.composition.compose import compose
 from framework.config.resolved import Config
 from framework.errors import DataError
 from framework.launchers.start import start
-from framework.records import fingerprint
-from framework.records.evaluation_plan import find_weights
 from framework.reports.trust import harmless_config
+from framework.run_folder import fingerprint
+from framework.run_folder.evaluation_plan import find_weights
 from framework.utils.console import log
 from framework.utils.files import RunFolder
 

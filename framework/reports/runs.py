@@ -8,10 +8,10 @@ from framework.config.projects import DEFAULTS
 from framework.config.run_hash import flatten
 from framework.config.yaml_file import read_yaml
 from framework.errors import ConfigError
-from framework.records.history import read_history
-from framework.records.public_settings import public_settings, public_text
-from framework.records.status import read_status
 from framework.reports.charts import Chart, Series, line_chart
+from framework.run_folder.history import read_history
+from framework.run_folder.public_settings import public_settings, public_text
+from framework.run_folder.status import read_status
 from framework.utils.files import RunFolder, read_json
 
 MOST_CURVES, _MOST_CHARTS = 8, 24

@@ -11,7 +11,7 @@ from framework.config import projects
 from framework.contracts import Batch, Output, declares
 from framework.errors import ConfigError, SettingError, entry
 from framework.inference.model import TrainedModel, load_model
-from framework.records.evaluation_plan import find_weights
+from framework.run_folder.evaluation_plan import find_weights
 from framework.step.forward import call_model
 
 _UNSET = "unset"

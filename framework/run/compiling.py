@@ -16,8 +16,8 @@ from framework.errors import SettingError
 from framework.factory.datasets import Data
 from framework.factory.loaders import build_loader
 from framework.factory.speedups.speed import unsafe_part
-from framework.records.shared_choices import shared_choice
 from framework.run.job import Job
+from framework.run_folder.shared_choices import shared_choice
 from framework.step.compiling import compiled_layers, is_mostly_repeated_layers, repeated_layers, untimed_reductions
 from framework.step.cuda_graphs.inputs import shape_of
 from framework.step.train_module import TrainModule

@@ -10,8 +10,8 @@ import torch
 
 from framework.distributed.backends.base import Backend, World
 from framework.errors import LockstepError, WriteError, abridge, full_disk
-from framework.records.result import Result
 from framework.run.job import Job
+from framework.run_folder.result import Result
 from framework.utils.console import log, table
 from framework.utils.files import RunFolder, refresh
 

@@ -14,11 +14,11 @@ from framework.evaluation.predictions import SUFFIXES, PredictionWriter
 from framework.factory.distribute import distribute
 from framework.factory.evaluators import build_evaluator, build_metrics, missing_labels
 from framework.factory.model import build_train_module
-from framework.records.evaluation_plan import EvaluationPlan, find_weights, plan_evaluation
-from framework.records.init_from import has_other_classes, refuse_other_meanings
-from framework.records.result import Result
 from framework.run.job import Job, announce
 from framework.run.speed_settings import settle_for_device, settle_precision
+from framework.run_folder.evaluation_plan import EvaluationPlan, find_weights, plan_evaluation
+from framework.run_folder.init_from import has_other_classes, refuse_other_meanings
+from framework.run_folder.result import Result
 from framework.step.train_module import TrainModule
 from framework.utils.console import log
 from framework.utils.files import RunFolder, read_json, write_json, write_text

@@ -6,9 +6,9 @@ from framework.config.instantiate import Component
 from framework.config.resolved import Config
 from framework.distributed.environment import read_topology
 from framework.errors import ConfigError, abridge
-from framework.records import fingerprint
-from framework.records.result import Result
 from framework.run.job import announce
+from framework.run_folder import fingerprint
+from framework.run_folder.result import Result
 from framework.training.trackers.tracked_run import TrackedRun
 from framework.utils.console import log
 from framework.utils.files import read_json

@@ -22,10 +22,10 @@ from framework.factory.datasets import Data, load_data
 from framework.factory.generation import room_for_answers, writes
 from framework.factory.pretrained import decide
 from framework.factory.scales import with_scales
-from framework.records.init_from import inherited_info, inherited_order, inherited_words, recorded_decisions
-from framework.records.result import Result, describe
-from framework.records.resume import binding_record
-from framework.records.shared_choices import shared_choice
+from framework.run_folder.init_from import inherited_info, inherited_order, inherited_words, recorded_decisions
+from framework.run_folder.result import Result, describe
+from framework.run_folder.resume import binding_record
+from framework.run_folder.shared_choices import shared_choice
 from framework.utils import devices
 from framework.utils.console import file_output, log
 from framework.utils.files import RunFolder

@@ -13,8 +13,8 @@ from framework.data.builder import SPLITS
 from framework.data.loading.inspection import single_samples
 from framework.errors import DataError, abridge
 from framework.factory.datasets import Data
-from framework.records.result import Result
 from framework.run.job import Job
+from framework.run_folder.result import Result
 from framework.targets.kinds import info_of
 from framework.targets.scaling import SCALED
 from framework.utils.console import log, table

@@ -46,13 +46,6 @@ from framework.factory.trainers import (
 from framework.inference.description import completed
 from framework.inference.tensor_inputs import describe_inputs
 from framework.metrics.adapter import MetricAdapter
-from framework.records import fingerprint, resume
-from framework.records.evaluation_plan import find_weights
-from framework.records.history import History
-from framework.records.init_from import refuse_other_meanings
-from framework.records.lock import RunLock
-from framework.records.result import Result
-from framework.records.status import StatusWriter, report_for_rank_zero
 from framework.run.compiling import arrange_compiling
 from framework.run.finished import show_finished
 from framework.run.job import Job, announce
@@ -60,6 +53,13 @@ from framework.run.rescuing import arrange_rescue
 from framework.run.speed_settings import settle_for_device, settle_precision, settle_sorting
 from framework.run.starting_values import settle_rates, settle_warmups
 from framework.run.summary import summarise_data
+from framework.run_folder import fingerprint, resume
+from framework.run_folder.evaluation_plan import find_weights
+from framework.run_folder.history import History
+from framework.run_folder.init_from import refuse_other_meanings
+from framework.run_folder.lock import RunLock
+from framework.run_folder.result import Result
+from framework.run_folder.status import StatusWriter, report_for_rank_zero
 from framework.step.loss_log import LossLog
 from framework.step.train_module import TrainModule
 from framework.training.data_wait import DataWait

@@ -17,13 +17,13 @@ from framework.distributed.signals import acknowledge, handling_stop_signals
 from framework.distributed.topology import Topology
 from framework.errors import ConfigError, DataError, Failure, Interrupted, LockstepError, SettingError
 from framework.factory.components import Components
-from framework.records.result import Result
 from framework.run.deadline import FINISHED_TEARDOWN_SECONDS, Deadline
 from framework.run.doctor import diagnose
 from framework.run.evaluating import evaluate
 from framework.run.job import Job
 from framework.run.summary import inspect_data
 from framework.run.training import TrainingRun
+from framework.run_folder.result import Result
 from framework.utils.console import screen_output, show_error
 from framework.utils.devices import is_out_of_memory
 from framework.utils.secrets import hiding

@@ -13,7 +13,7 @@ from framework.config.composition.sources import Sources
 from framework.config.snapshot import Snapshot, take_snapshot
 from framework.config.tree import with_text_replaced
 from framework.distributed.placement import usable_cpus
-from framework.records.status import now
+from framework.run_folder.status import now
 from framework.sweeps import states
 from framework.sweeps.algorithms import Algorithm
 from framework.sweeps.executors.claim import Claim

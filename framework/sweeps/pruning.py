@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from framework.errors import ConfigError, suggest
-from framework.records.history import read_history
+from framework.run_folder.history import read_history
 from framework.sweeps.algorithms import Algorithm, build, quiet_optuna
 from framework.sweeps.grid import is_repeat
 from framework.sweeps.ledger import Ledger, SweepFolder, Trial

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from framework.errors import DataError
-from framework.records.lock import lock_owner
-from framework.records.status import read_status
+from framework.run_folder.lock import lock_owner
+from framework.run_folder.status import read_status
 from framework.sweeps import slurm_queue
 from framework.sweeps.ledger import Ledger, State, SweepFolder, Trial
 

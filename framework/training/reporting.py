@@ -11,9 +11,9 @@ from rich.progress import BarColumn, Progress, TextColumn
 from framework.contracts import implements
 from framework.evaluation import plots
 from framework.evaluation.diagnostics import Diagnostics
-from framework.records.history import History
-from framework.records.result import describe
-from framework.records.status import StatusWriter
+from framework.run_folder.history import History
+from framework.run_folder.result import describe
+from framework.run_folder.status import StatusWriter
 from framework.utils.console import FILE_ONLY, duration, log
 
 

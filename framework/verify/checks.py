@@ -13,7 +13,7 @@ from framework.distributed.across_ranks import AcrossRanks
 from framework.errors import LockstepError
 from framework.factory.components import Components, experiment_scope
 from framework.launchers.processes.prefork import PreforkedWorker
-from framework.records.resume import binding_record
+from framework.run_folder.resume import binding_record
 from framework.utils import devices
 from framework.verify.trials import Difference, Trace, Trials, compare
 

@@ -12,7 +12,7 @@ import pytest
 
 import framework
 from framework.cli import lockstep
-from framework.records.lock import lock_owner
+from framework.run_folder.lock import lock_owner
 from framework.utils.files import RunFolder
 from tests.support import runs
 from tests.support.launches import assert_prepared_once, await_update, lab_command

@@ -9,7 +9,7 @@ import pytest
 import framework
 from framework.cli import lockstep
 from framework.errors import ConfigError
-from framework.records import fingerprint
+from framework.run_folder import fingerprint
 from tests.support import runs
 from tests.support.multimodal import CONV, WORDS, shop, write_csv, write_shop
 

@@ -15,8 +15,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import framework
 from framework.errors import ConfigError, DataError, LockstepError
-from framework.records.lock import LockOwner, RunLock
-from framework.records.status import read_status
+from framework.run_folder.lock import LockOwner, RunLock
+from framework.run_folder.status import read_status
 from framework.utils.files import RunFolder, write_json
 from tests.support import runs
 

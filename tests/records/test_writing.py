@@ -14,7 +14,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from framework.checkpoint.export import save_tensors
 from framework.cli import lockstep
 from framework.errors import DataError, Failure, WriteError
-from framework.records.history import History
+from framework.run_folder.history import History
 from framework.training import TensorBoard
 from framework.utils import partials
 from framework.utils.commands import exit_code_of

@@ -39,7 +39,7 @@ from framework.data.processors.regions import RegionProcessor
 from framework.data.processors.text import TextProcessor
 from framework.data.processors.tokenizers import split_words
 from framework.errors import abridge
-from framework.records.fingerprint import Listed
+from framework.run_folder.fingerprint import Listed
 from framework.targets.classes import BY_ROLE, OneClass, choose_classes, in_order_of
 from framework.targets.regression import RealValues
 from framework.utils.console import log

@@ -18,7 +18,7 @@ from framework.data.formats.cells import folded
 from framework.data.processors.media import SOUNDS
 from framework.data.remote import copies
 from framework.errors import abridge
-from framework.records.fingerprint import Folder
+from framework.run_folder.fingerprint import Folder
 from framework.utils.console import log
 
 OTHER_NAMES = Kind("Files whose names do not fit", "Rename or remove them, or change dataset.pattern.")

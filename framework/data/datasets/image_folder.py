@@ -25,7 +25,7 @@ from framework.data.processors.image_reader import ImageReader
 from framework.data.processors.media import IMAGES
 from framework.data.remote import copies
 from framework.data.remote.urls import joined
-from framework.records.fingerprint import Folder
+from framework.run_folder.fingerprint import Folder
 from framework.targets.classes import in_order_of
 from framework.utils.console import log
 from framework.utils.files import is_url, remember

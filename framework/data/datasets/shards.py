@@ -27,7 +27,7 @@ from framework.data.shards.order import ShardOrder
 from framework.data.shards.samples import ShardSamples
 from framework.data.shards.store import ShardStore
 from framework.errors import DataError, SettingError, abridge
-from framework.records.fingerprint import Summed
+from framework.run_folder.fingerprint import Summed
 from framework.utils.files import is_url, write_text
 
 Names = str | list[str]

@@ -21,7 +21,7 @@ from framework.factory.components import Components
 from framework.launchers.membership.restarts import Round, check_elastic, take_part
 from framework.launchers.nodes import check_world
 from framework.launchers.processes.prefork import PreforkedWorker
-from framework.records.result import Result
+from framework.run_folder.result import Result
 from framework.utils.imports import optional
 
 _MAX_RESTARTS = 1000  # horovodrun has --reset-limit for that.

@@ -17,9 +17,9 @@ from framework.errors import Failure, Interrupted, LockstepError, RunFailed, Set
 from framework.launchers.nodes import has_finished, refuse_clock, refuse_unimportable
 from framework.launchers.processes.group import WorkerGroup
 from framework.launchers.processes.prefork import PreforkedWorker
-from framework.records.result import Result
-from framework.records.status import read_status
 from framework.run.finished import show_finished
+from framework.run_folder.result import Result
+from framework.run_folder.status import read_status
 from framework.training.trainer import TIME_LIMIT
 from framework.utils.console import log
 

@@ -24,9 +24,9 @@ from framework.distributed.topology import Topology
 from framework.errors import Failure, Interrupted
 from framework.launchers.processes.mailbox import Mailbox
 from framework.launchers.processes.prefork import PreforkedWorker
-from framework.records.result import Result
-from framework.records.status import last_known_update
 from framework.run.deadline import TEARDOWN_SECONDS
+from framework.run_folder.result import Result
+from framework.run_folder.status import last_known_update
 from framework.utils.imports import import_path
 
 _POLL_SECONDS = 0.05

@@ -8,7 +8,7 @@ from typing import Any
 
 from framework.config.resolved import Config
 from framework.errors import Failure
-from framework.records.result import Result
+from framework.run_folder.result import Result
 from framework.utils.files import read_json, write_text
 
 

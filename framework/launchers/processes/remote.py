@@ -18,9 +18,9 @@ import psutil
 from framework.config.resolved import Config
 from framework.errors import Failure, Interrupted, SettingError
 from framework.launchers.processes.mailbox import Mailbox
-from framework.records.result import Result
-from framework.records.status import last_known_update
 from framework.run.deadline import TEARDOWN_SECONDS
+from framework.run_folder.result import Result
+from framework.run_folder.status import last_known_update
 from framework.utils.console import log
 
 _POLL_SECONDS = 0.1

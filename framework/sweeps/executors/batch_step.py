@@ -9,7 +9,7 @@ from pathlib import Path
 
 from framework.distributed.signals import STOP_SIGNALS, handling_stop_signals
 from framework.errors import LockstepError
-from framework.records.status import now
+from framework.run_folder.status import now
 from framework.sweeps import slurm_queue
 from framework.sweeps.executors.trial_main import begin_output, command_for
 from framework.utils.files import read_json

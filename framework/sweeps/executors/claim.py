@@ -5,7 +5,7 @@ import time
 import uuid
 from contextlib import suppress
 
-from framework.records.lock import RunLock
+from framework.run_folder.lock import RunLock
 from framework.sweeps.ledger import SweepFolder
 
 _LOCK_SECONDS = 120

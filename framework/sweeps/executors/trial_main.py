@@ -13,7 +13,7 @@ from typing import Any, TextIO
 from framework.config.default_arguments import with_values
 from framework.config.resolved import Config
 from framework.config.secret_values import find_secrets, restored, variables_in
-from framework.records.status import now
+from framework.run_folder.status import now
 from framework.utils.commands import exit_code_of
 from framework.utils.files import read_json, write_text
 from framework.utils.imports import heavy_imports

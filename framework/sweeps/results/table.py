@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from framework.records.history import read_history
+from framework.run_folder.history import read_history
 from framework.sweeps.grid import SEED, is_repeat
 from framework.sweeps.ledger import Ledger, SweepFolder, Trial, text_of
 from framework.utils.files import read_json

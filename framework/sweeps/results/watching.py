@@ -10,7 +10,7 @@ from contextlib import nullcontext, suppress
 from rich.live import Live
 
 from framework.errors import ConfigError, LockstepError
-from framework.records.lock import lock_owner
+from framework.run_folder.lock import lock_owner
 from framework.sweeps import slurm_queue, states
 from framework.sweeps.ledger import SweepFolder
 from framework.sweeps.results.display import render, screen

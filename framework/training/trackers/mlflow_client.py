@@ -13,7 +13,7 @@ from mlflow.entities import Metric, Param, Run, RunTag
 from mlflow.exceptions import MlflowException
 
 from framework.config.run_hash import digest
-from framework.records.public_settings import public_settings
+from framework.run_folder.public_settings import public_settings
 from framework.training.trackers.outbox import Media
 from framework.training.trackers.tracked_run import Ending, Row, TrackedRun
 from framework.utils.files import RunFolder, read_json, to_json, write_json

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from framework.records.public_settings import public_text
+from framework.run_folder.public_settings import public_text
 from framework.training.trackers.outbox import Media
 from framework.utils.files import SWEEP_FILE, RunFolder, read_json
 

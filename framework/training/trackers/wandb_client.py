@@ -10,8 +10,8 @@ from typing import Any
 
 import wandb
 
-from framework.records.history import read_history
-from framework.records.public_settings import public_settings
+from framework.run_folder.history import read_history
+from framework.run_folder.public_settings import public_settings
 from framework.training.trackers.outbox import Media
 from framework.training.trackers.tracked_run import Ending, Row, TrackedRun
 from framework.utils.files import SWEEP_FILE, append, read_json, to_json, write_json, write_text

@@ -29,7 +29,7 @@ from framework.data.formats.records import READ_ERRORS, read_records, reason_of
 from framework.data.processors.image import ImageProcessor
 from framework.data.remote import copies
 from framework.errors import SettingError, abridge
-from framework.records.fingerprint import Listed
+from framework.run_folder.fingerprint import Listed
 from framework.tasks.language.data import notes
 from framework.tasks.language.data.builder import TokenBuilder
 from framework.tasks.language.data.columns import ChatColumns, Named

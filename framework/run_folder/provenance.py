@@ -8,7 +8,7 @@ from typing import Any
 
 from framework.config.resolved import Config
 from framework.config.tree import as_list
-from framework.records.status import now
+from framework.run_folder.status import now
 from framework.utils import packages
 
 

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from framework.errors import DataError, Failure, LockstepError
-from framework.records.lock import RunLock, lock_owner
+from framework.run_folder.lock import RunLock, lock_owner
 from framework.utils.files import FORMAT_VERSION, RunFolder, read_json, write_json
 from framework.utils.secrets import redact
 

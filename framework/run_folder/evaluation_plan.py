@@ -9,8 +9,8 @@ from framework.checkpoint.store import MANIFEST, CheckpointStore, damage, update
 from framework.config import projects, recorded, run_hash
 from framework.config.resolved import Config
 from framework.errors import ConfigError, DataError, abridge
-from framework.records import fingerprint
-from framework.records.resume import data_paths
+from framework.run_folder import fingerprint
+from framework.run_folder.resume import data_paths
 from framework.utils.console import log
 from framework.utils.files import RunFolder, read_json
 

@@ -10,7 +10,7 @@ from framework.config.default_arguments import left_out
 from framework.config.migration import injected_names
 from framework.config.resolved import Config
 from framework.errors import ConfigError, abridge
-from framework.records.provenance import describe_start
+from framework.run_folder.provenance import describe_start
 from framework.utils.console import log
 from framework.utils.files import FORMAT_VERSION, RunFolder, read_json, write_json, write_text
 from framework.utils.secrets import keys_with_secrets
