@@ -1,15 +1,14 @@
 """Putting the train module on a backend, and what then depends on the number of ranks."""
 
-from typing import Any
-
 from torch import nn
 
 from framework.config.schema import Training
 from framework.data.loading.sampler import MicroBatchSplitter
 from framework.distributed.across_ranks import AcrossRanks, RankGroup
 from framework.distributed.backends.base import Backend, World
-from framework.distributed.sync_batchnorm import BATCH_NORMS, synchronise_batch_norms
+from framework.distributed.sync_batchnorm import synchronise_batch_norms
 from framework.errors import SettingError
+from framework.factory.layer_kinds import has_batch_norm, has_dropout
 from framework.factory.speedups.speed import use_channels_last, use_fixed_shapes, wants_channels_last
 from framework.factory.surgery.meta_init import Materialiser
 from framework.factory.surgery.recurrent import adapt_recurrent_layers
@@ -72,18 +71,3 @@ def warn_of_layout_dependence(
         remedy = "To avoid that, turn dropout off."
     if kinds:
         log.warning(f"The model has {' and '.join(kinds)}, so its result depends on the number of workers. {remedy}")
-
-
-def has_batch_norm(model: nn.Module) -> bool:
-    return any(isinstance(module, BATCH_NORMS) and module.training for module in model.modules())
-
-
-def has_dropout(model: nn.Module) -> bool:
-    def rate(module: nn.Module) -> Any:
-        if not module.training:  # Frozen.
-            return 0
-        if any(word in type(module).__name__ for word in ("Drop", "StochasticDepth")):
-            return getattr(module, "p", getattr(module, "drop_prob", 1))
-        return getattr(module, "dropout", getattr(module, "attention_dropout", 0))  # Attention and recurrent layers.
-
-    return any(isinstance(rate(module), int | float) and rate(module) > 0 for module in model.modules())

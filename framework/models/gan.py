@@ -14,7 +14,7 @@ from framework.contracts import Batch
 class GAN(nn.Module):
     """A fully connected `generator` and `discriminator`, for small images with values from 0 to 1."""
 
-    graph_safe = True
+    accepts_lora = graph_safe = True
 
     def __init__(
         self, image_shape: Sequence[int], latent_size: PositiveInt = 32, hidden: Sequence[PositiveInt] = (128, 128)

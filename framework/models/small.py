@@ -12,7 +12,7 @@ from torch import Tensor, nn
 class MLP(nn.Module):
     """Fully connected layers on the flattened `image`."""
 
-    graph_safe = True
+    accepts_lora = graph_safe = True
 
     def __init__(
         self, num_classes: int, image_shape: Sequence[int], hidden: Sequence[PositiveInt] = (128,), dropout: float = 0.0
@@ -31,7 +31,7 @@ class MLP(nn.Module):
 class ConvNet(nn.Module):
     """For each of `channels`, a stage of `depth` convolutions and a pooling; then one hidden layer."""
 
-    graph_safe = channels_last = True
+    accepts_lora = graph_safe = channels_last = True
 
     def __init__(
         self,

@@ -12,7 +12,7 @@ from framework.checkpoint.export import save_tensors
 from framework.checkpoint.format import is_sharded
 from framework.checkpoint.weights import load_what_is_there
 from framework.contracts import RunState
-from framework.factory.distribute import has_batch_norm, has_dropout
+from framework.factory.layer_kinds import has_batch_norm, has_dropout
 from framework.tasks.language.processing.token_batches import UNSCORED
 
 _SKETCH = 2048  # Values kept of each tensor.

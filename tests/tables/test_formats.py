@@ -11,9 +11,9 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import framework
-from framework.data.annotations.rows import Layout
 from framework.data.checks.problems import Origin, Problems
 from framework.data.formats.delimited import delimited_records, find_header
+from framework.data.formats.layout import Layout
 from framework.tasks.tabular.plain_csv import plain_blocks
 from tests.support.multimodal import contents, prepared, write_csv
 from tests.support.tables import houses

@@ -13,9 +13,10 @@ from framework.config.run_hash import full_digest
 from framework.data.annotations.checks import check_table
 from framework.data.annotations.contents import hash_contents
 from framework.data.annotations.prepared import VERSION, Table, write_batches, write_table, write_with_files
-from framework.data.annotations.rows import Layout, Source
+from framework.data.annotations.rows import Source
 from framework.data.builder import ANYTHING
 from framework.data.checks.problems import Kind, Origin, Problems
+from framework.data.formats.layout import Layout
 from framework.data.formats.parquet import parts_of
 from framework.data.remote.copies import refresh_named
 from framework.errors import DataError

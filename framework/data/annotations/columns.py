@@ -8,13 +8,14 @@ from itertools import chain, islice
 from typing import Any, Literal
 
 from framework.data.annotations.label_columns import LabelReader, flag_columns, from_flags
-from framework.data.annotations.rows import LABEL_ROLES, NUMBERS, Layout, Records, Row
+from framework.data.annotations.rows import LABEL_ROLES, NUMBERS, Row
 from framework.data.annotations.sound_parts import PART_ROLES, UNREAD_PARTS, known_part, part_of, unread_start
 from framework.data.annotations.target_columns import TargetReader
 from framework.data.annotations.text_pairs import known_pair
 from framework.data.builder import SPLIT_NAMES
 from framework.data.checks.problems import Kind, Problems
 from framework.data.formats.cells import as_file, as_flag, as_id, as_split, as_text, filled, folded
+from framework.data.formats.layout import Layout, Records
 from framework.errors import abridge
 
 Role = Literal[

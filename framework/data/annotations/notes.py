@@ -7,10 +7,10 @@ import numpy as np
 import pyarrow.compute as pc
 
 from framework.data.annotations.prepared import Split, Table
-from framework.data.annotations.rows import Layout
 from framework.data.annotations.samples import Samples
 from framework.data.checks.repeats import distinct
 from framework.data.formats.cells import folded
+from framework.data.formats.layout import Layout
 from framework.data.processors.text import TextProcessor
 from framework.errors import SettingError, abridge
 from framework.utils.console import log

@@ -12,8 +12,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from framework.data.annotations.rows import File, Layout, Row, Stored
+from framework.data.annotations.rows import Row
 from framework.data.checks.problems import Origin
+from framework.data.formats.layout import File, Layout, Stored
 
 VERSION = 6  # Of the cache. It is part of a cache's name, so a new one only makes the annotations be read again.
 

@@ -5,23 +5,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from framework.data.checks.problems import Origin, Problems
+from framework.data.checks.problems import Problems
+from framework.data.formats.layout import File, Layout
 
 LABEL_ROLES = ("label", "labels", "answers")  # One class, any number of classes, and the answers of several people.
 NUMBERS = "numbers"  # The role of labels under a regression.
-Records = Iterator[tuple[int, dict[str, Any]]]  # Each with its line or number.
-
-
-class Stored(NamedTuple):
-    """Where a file lies in a shard. In Parquet, `offset` is its row and `size` its column."""
-
-    shard: int
-    offset: int
-    size: int
-    checksum: int
-
-
-File = str | bytes | Stored  # A path below the source's folder, a file's content, or its place.
 
 
 class Row(NamedTuple):
@@ -35,22 +23,6 @@ class Row(NamedTuple):
     audio: File | None = None
     text_pair: str | None = None
     audio_part: list[float | None] | None = None  # Its start and duration, in seconds.
-
-
-@dataclass
-class Layout:
-    """What a reader has learnt of its file by the time it has yielded every row."""
-
-    origin: Origin
-    label_role: str | None = None
-    classes: list[str] | None = None  # Where the file itself numbers them.
-    columns: dict[str, list[str]] = field(default_factory=dict)  # By role.
-    unread: list[str] = field(default_factory=list)
-    split_columns: list[str] = field(default_factory=list)  # Those of `unread` that seem to name each row's split.
-    splits: list[str] = field(default_factory=list)  # All that a Hugging Face dataset has.
-    separator: str | None = None  # Of CSV.
-    units: list[str] = field(default_factory=list)  # Of targets that are numbers.
-    shards: list[list[Any]] = field(default_factory=list)  # Each one's rows, bytes and checksum.
 
 
 @dataclass(frozen=True)

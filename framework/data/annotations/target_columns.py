@@ -4,8 +4,8 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from framework.data.annotations.rows import Layout
 from framework.data.checks.problems import Kind, Problems
+from framework.data.formats.layout import Layout
 from framework.data.formats.numbers import Decimal, NumberFormat, decimal_marks, unclear_decimal, usual_unit
 
 UNCLEAR_NUMBERS = Kind(

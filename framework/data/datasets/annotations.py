@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from framework.data.annotations.named_columns import NamedColumns
-from framework.data.annotations.rows import Layout, Row, Source
+from framework.data.annotations.rows import Row, Source
 from framework.data.builder import SPLITS
 from framework.data.checks.problems import Problems
+from framework.data.formats.layout import Layout
 from framework.data.formats.parquet import Metadata
 from framework.data.formats.records import FileOptions, read_records
 from framework.data.remote import copies

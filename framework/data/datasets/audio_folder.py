@@ -9,12 +9,13 @@ from typing import Any
 
 from framework.config.run_hash import full_digest
 from framework.data.annotations.named_columns import NamedColumns
-from framework.data.annotations.rows import Layout, Records, Row, Source
+from framework.data.annotations.rows import Row, Source
 from framework.data.annotations.split_rules import Rules, SplitRules, typed
 from framework.data.builder import SPLIT_NAMES, SPLITS
 from framework.data.checks.problems import Kind, Origin, Problems
 from framework.data.datasets.class_folders import Selection, find_splits
 from framework.data.formats.cells import folded
+from framework.data.formats.layout import Layout, Records
 from framework.data.processors.media import SOUNDS
 from framework.data.remote import copies
 from framework.errors import abridge

@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from framework.data.annotations.builder import TableBuilder
-from framework.data.annotations.rows import Layout, Records, Row, Source
+from framework.data.annotations.rows import Row, Source
 from framework.data.builder import SPLITS
 from framework.data.checks.problems import Kind, Origin, Problems
 from framework.data.formats.cells import as_text
+from framework.data.formats.layout import Layout, Records
 from framework.data.formats.records import READ_ERRORS, open_text, reason_of
 from framework.data.remote import copies
 

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from framework.data.annotations.builder import TableBuilder
-from framework.data.annotations.rows import Layout, Row, Source
+from framework.data.annotations.rows import Row, Source
 from framework.data.checks.problems import Origin, Problems
+from framework.data.formats.layout import Layout
 from framework.utils.imports import optional
 
 

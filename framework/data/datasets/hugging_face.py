@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from framework.data.annotations.named_columns import NamedColumns
-from framework.data.annotations.rows import Layout, Row, Source
+from framework.data.annotations.rows import Row, Source
 from framework.data.builder import SPLIT_NAMES, SPLITS
 from framework.data.checks.problems import Origin, Problems
 from framework.data.formats.cells import as_label
+from framework.data.formats.layout import Layout
 from framework.errors import SettingError
 from framework.utils.console import log
 from framework.utils.files import visible_files

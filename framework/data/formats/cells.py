@@ -8,8 +8,8 @@ import unicodedata
 from contextlib import suppress
 from typing import Any, cast
 
-from framework.data.annotations.rows import File, Stored
 from framework.data.builder import SPLIT_NAMES
+from framework.data.formats.layout import File, Stored
 from framework.data.formats.lines import MAX_ROW
 
 # What R, Excel, NumPy, pandas and databases write for no value. 'None' is too often a class to be among them.

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any, TextIO
 
-from framework.data.annotations.rows import Layout, Records
 from framework.data.checks.problems import Kind, Origin, Problems
+from framework.data.formats.layout import Layout, Records
 from framework.data.formats.lines import MAX_ROW, bounded_lines
 
 HeaderScore = Callable[[list[str]], int]  # How many of these cells name a column that is wanted.

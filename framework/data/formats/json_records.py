@@ -5,8 +5,8 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from framework.data.annotations.rows import Layout, Records
 from framework.data.checks.problems import Kind, Origin, Problems
+from framework.data.formats.layout import Layout, Records
 from framework.data.formats.lines import bounded_lines
 
 NOT_JSON = Kind("Malformed JSON", "A .jsonl file holds one object a line, and a .json file one list of objects.")

@@ -8,9 +8,9 @@ from typing import IO, Any, Literal
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from framework.data.annotations.rows import Records
 from framework.data.builder import SPLIT_NAMES
 from framework.data.formats.cells import folded
+from framework.data.formats.layout import Records
 from framework.errors import abridge
 from framework.utils.files import visible_files
 

@@ -14,11 +14,11 @@ from typing import Any, NamedTuple, TextIO
 
 import pyarrow as pa
 
-from framework.data.annotations.rows import Layout, Records
 from framework.data.checks.problems import Kind, Origin, Problems
 from framework.data.formats import spreadsheets
 from framework.data.formats.delimited import HeaderScore, delimited_records
 from framework.data.formats.json_records import json_lines, json_records
+from framework.data.formats.layout import Layout, Records
 from framework.data.formats.lines import LongLine, bounded_lines
 from framework.data.formats.parquet import Metadata, parquet_batches, parts_of, why_not_one_table
 from framework.data.formats.parquet import with_class_names as with_class_names

@@ -4,9 +4,9 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from framework.data.annotations.rows import Layout, Records
 from framework.data.checks.problems import Kind, Origin, Problems
 from framework.data.formats.delimited import HEADER_WITHIN, SAME_NAME, HeaderScore
+from framework.data.formats.layout import Layout, Records
 from framework.errors import abridge
 from framework.utils.imports import optional
 

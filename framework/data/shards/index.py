@@ -9,9 +9,10 @@ from typing import Any
 
 from framework.data.annotations.checks import sound_problem
 from framework.data.annotations.columns import Columns
-from framework.data.annotations.rows import Layout, Records, Row, Stored
+from framework.data.annotations.rows import Row
 from framework.data.checks.images import image_problem
 from framework.data.checks.problems import PLACES_A_PART, Kind, Origin, Problems
+from framework.data.formats.layout import Layout, Records, Stored
 from framework.data.formats.lines import LongLine
 from framework.data.formats.records import READ_ERRORS, reason_of, with_class_names
 from framework.data.remote.servers import Remote

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from framework.data.annotations.rows import Layout, Records, Stored
 from framework.data.checks.problems import Kind, Origin, Problems
 from framework.data.formats.delimited import HeaderScore
+from framework.data.formats.layout import Layout, Records, Stored
 from framework.data.formats.records import text_records
 
 BAD_SHARD = Kind("Shards that are cut short or damaged", "Copy or write them again, or leave them out.")

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from framework.data.annotations.rows import Stored
 from framework.data.annotations.samples import Samples
+from framework.data.formats.layout import Stored
 from framework.data.processors.image_reader import ImageReader
 from framework.data.shards.order import ShardOrder
 from framework.data.shards.store import ShardStore

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from framework.data.annotations.rows import Stored
+from framework.data.formats.layout import Stored
 from framework.data.formats.records import READ_ERRORS, reason_of
 from framework.data.remote.servers import Remote, asking, at_once
 from framework.data.remote.urls import shown

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from itertools import takewhile
 from typing import IO, Any
 
-from framework.data.annotations.rows import Records, Stored
 from framework.data.checks.problems import Origin, Problems
+from framework.data.formats.layout import Records, Stored
 from framework.data.formats.lines import MAX_ROW
 from framework.data.processors.media import IMAGES, SOUNDS
 from framework.data.shards.records import BAD_SHARD

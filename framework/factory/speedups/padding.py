@@ -9,7 +9,7 @@ from framework.contracts import declares
 from framework.data.loading.batches import SampleReader
 from framework.data.loading.lengths import Lengths
 from framework.data.loading.streams import is_stream
-from framework.factory.distribute import has_batch_norm
+from framework.factory.layer_kinds import has_batch_norm
 
 
 def has_lengths(reader: SampleReader) -> bool:

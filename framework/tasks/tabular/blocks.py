@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from framework.data.annotations.rows import Records
+from framework.data.formats.layout import Records
 
 Faults = dict[int, str]  # Row of a block -> the first thing that is wrong with it.
 

@@ -17,7 +17,7 @@ from framework.data.annotations.cache import stamp
 from framework.data.annotations.columns import Columns
 from framework.data.annotations.named_columns import NamedColumns
 from framework.data.annotations.prepared import VERSION
-from framework.data.annotations.rows import Layout, Source
+from framework.data.annotations.rows import Source
 from framework.data.annotations.samples import Samples
 from framework.data.annotations.split_rules import Rules, SplitRules
 from framework.data.builder import ANYTHING
@@ -25,6 +25,7 @@ from framework.data.checks import labels
 from framework.data.checks.problems import Problems
 from framework.data.datasets.annotations import Annotations
 from framework.data.formats.cells import folded
+from framework.data.formats.layout import Layout
 from framework.errors import SettingError, abridge, suggest
 from framework.tasks.tabular import doubts, notes, trained
 from framework.tasks.tabular.column import Column, ColumnKind

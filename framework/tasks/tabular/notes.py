@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from framework.data.annotations.rows import Layout
 from framework.data.formats.cells import folded
+from framework.data.formats.layout import Layout
 from framework.errors import abridge
 from framework.tasks.tabular.column import Column
 

@@ -4,10 +4,10 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from framework.data.annotations.rows import Layout
 from framework.data.checks.problems import Origin, Problems
 from framework.data.formats.cells import folded
 from framework.data.formats.delimited import find_header
+from framework.data.formats.layout import Layout
 from framework.data.formats.lines import LongLine
 from framework.data.formats.parquet import parquet_batches
 from framework.data.formats.records import (

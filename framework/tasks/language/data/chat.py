@@ -19,12 +19,13 @@ from framework.config.run_hash import digest, full_digest
 from framework.data.annotations.from_tables import FromTables
 from framework.data.annotations.notes import column_note
 from framework.data.annotations.prepared import Split
-from framework.data.annotations.rows import Layout, Source
+from framework.data.annotations.rows import Source
 from framework.data.builder import SPLITS
 from framework.data.checks.problems import Problems
 from framework.data.checks.shares import Shares, cut_share
 from framework.data.datasets.coco import caption_records
 from framework.data.folds import FoldCount, FoldNumber
+from framework.data.formats.layout import Layout
 from framework.data.formats.records import READ_ERRORS, read_records, reason_of
 from framework.data.processors.image import ImageProcessor
 from framework.data.remote import copies

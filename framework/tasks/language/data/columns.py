@@ -6,9 +6,9 @@ from typing import Any, Literal, NamedTuple
 
 from framework.data.annotations.checks import DUPLICATE_ID
 from framework.data.annotations.columns import BAD_CELL
-from framework.data.annotations.rows import Layout, Records
 from framework.data.checks.problems import Kind, Problems
 from framework.data.formats.cells import as_flag, as_id, as_split, as_text, folded
+from framework.data.formats.layout import Layout, Records
 from framework.errors import abridge
 from framework.tasks.language.data.messages import Images, UnknownRole, as_content, as_images, as_messages, as_options
 from framework.tasks.language.processing.chat_template import Message

@@ -11,10 +11,11 @@ import pyarrow.compute as pc
 
 from framework.data.annotations.cache import Cache
 from framework.data.annotations.prepared import Table, subject_id, write_batches
-from framework.data.annotations.rows import Layout, Source
+from framework.data.annotations.rows import Source
 from framework.data.checks.images import BAD_IMAGE, image_problems
 from framework.data.checks.paths import FileFinder
 from framework.data.checks.problems import Kind, Problems
+from framework.data.formats.layout import Layout
 from framework.data.processors.image_io import SUFFIXES
 from framework.data.remote.copies import refresh_named
 from framework.tasks.language.data.columns import Conversation

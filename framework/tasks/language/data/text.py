@@ -18,7 +18,6 @@ from framework.config.run_hash import full_digest
 from framework.config.tree import as_list
 from framework.data.annotations.cache import stamp
 from framework.data.annotations.columns import BAD_CELL
-from framework.data.annotations.rows import Layout
 from framework.data.annotations.splitting import fractions_for
 from framework.data.builder import SPLITS, Fraction
 from framework.data.checks.passages import PASSAGE, Overlap, repeated_passages
@@ -26,6 +25,7 @@ from framework.data.checks.problems import Origin, Problems
 from framework.data.checks.shares import Shares, overlap_share
 from framework.data.folds import SplitBy
 from framework.data.formats.cells import as_text, folded
+from framework.data.formats.layout import Layout
 from framework.data.formats.records import (
     NOT_UTF8,
     READ_ERRORS,
