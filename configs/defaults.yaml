@@ -18,6 +18,7 @@ parameter_groups:
   no_decay: false      # true: no weight decay on biases and normalisation layers.
   lr: {}               # A rate for each submodule, such as {encoder: 1e-5}. The longest matching name wins.
   layer_decay: null    # Such as 0.75: each layer's rate is this share of the rate of the layer above it.
+  head_lr_multiplier: null   # Such as 20: where pretrained weights are trained, new layers get this many times the rate.
   frozen_until: {}     # The epochs for which each submodule stays frozen, such as {image_encoder: 2}.
 
 # Maps from a name to a component. null removes an entry.

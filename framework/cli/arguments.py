@@ -29,9 +29,9 @@ def split_experiment(
         raise ConfigError("config= is given twice. To combine files, name one in the other's defaults list.")
     if not named and fallback:
         return fallback[0], [*fallback[1:], *arguments]
-    if not named and not any(argument.startswith(("model", "dataset")) for argument in arguments):
+    if not named and not any(argument.startswith(("task=", "model", "dataset")) for argument in arguments):
         meant = next((f" Did you mean config={argument}?" for argument in arguments if "=" not in argument), "")
-        raise ConfigError(f"Name an experiment, as in config=digits; `lockstep list` shows them.{meant}")
+        raise ConfigError(f"Name an experiment, as in config=digits, or a task; `lockstep list` shows them.{meant}")
     return named[0] if named else None, [argument for argument in arguments if not argument.startswith("config=")]
 
 

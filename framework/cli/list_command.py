@@ -1,6 +1,7 @@
 """`lockstep list`"""
 
 import argparse
+from itertools import takewhile
 from pathlib import Path
 
 from framework.config import projects
@@ -13,9 +14,10 @@ def run(options: argparse.Namespace) -> None:
         if not (folder / "configs").is_dir():
             raise ConfigError(f"{folder} is not a project: it has no configs/ folder.")
     roots = projects.search_path(named)
+    _show_tasks(projects.group_options(projects.TASK_GROUP, roots))
     _show("Experiments (config=NAME)", projects.group_options("", roots))
     groups = {folder.relative_to(root).as_posix() for root in roots for folder in root.rglob("*") if folder.is_dir()}
-    for group in sorted(groups):
+    for group in sorted(groups - {projects.TASK_GROUP}):
         _show(f"{group}=", projects.group_options(group, roots))
     # Those that a bare config=NAME cannot reach from here.
     nearby = [
@@ -31,15 +33,21 @@ def _show(heading: str, files: dict[str, Path]) -> None:
     if files:
         print(heading)
         for name, file in sorted(files.items()):
-            print(f"  {name:15} {_first_comment(file)}".rstrip())
+            print(f"  {name:15} {_description(file)}".rstrip())
 
 
-def _first_comment(file: Path) -> str:
-    """What a file says of itself at its top, after the command that launches it."""
-    for line in file.read_text(encoding="utf-8-sig", errors="replace").splitlines():
-        comment = line.lstrip("# ")
-        if not line.startswith("#"):
-            break
-        if not comment.startswith(("train ", "@package")):
-            return comment
-    return ""
+def _show_tasks(files: dict[str, Path]) -> None:
+    print("Tasks")
+    for name, file in sorted(files.items()):
+        command = next((line for line in _header(file) if line.startswith("train ")), f"train task={name}")
+        print(f"  {command}\n      {_description(file)}".rstrip())
+
+
+def _description(file: Path) -> str:
+    return next((line for line in _header(file) if not line.startswith(("train ", "@package"))), "")
+
+
+def _header(file: Path) -> list[str]:
+    """Return the comments at the top of a file: the command that launches it, and what it does."""
+    lines = file.read_text(encoding="utf-8-sig", errors="replace").splitlines()
+    return [line.lstrip("# ") for line in takewhile(lambda line: line.startswith("#"), lines)]

@@ -13,6 +13,7 @@ from framework.utils.imports import heavy_imports
 
 EXAMPLES = """\
 examples:
+  train task=text_classification dataset.train=my.csv  a task, on your own data
   train config=digits                                  a shipped experiment, by name
   train config=shapes/configs/base.yaml optimizer.lr=3e-4
   train config=digits model=mlp backend=fsdp launcher.nproc_per_node=4
@@ -23,7 +24,7 @@ examples:
   train config=... slurm.nodes=2 slurm.gpus_per_node=8 submit one job
   srun train config=...    mpirun -n 4 train config=...    torchrun ... -m framework config=...
 
-The same command continues its run. `lockstep list` shows experiments and groups; --cfg job shows every key.
+The same command continues its run. `lockstep list` shows tasks, experiments and groups; --cfg job shows every key.
 Exit codes: 0 finished, 1 failed, 2 bad config or input, 128 + signal when interrupted."""
 
 
@@ -37,7 +38,7 @@ def _train(arguments: Sequence[str], owns_process: bool) -> int | None:
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     parser = Parser(
         prog="train",
-        usage="train config=NAME_OR_FILE [key=value ...] [--cfg job] [-m]",
+        usage="train (task=NAME | config=NAME_OR_FILE) [key=value ...] [--cfg job] [-m]",
         description="Train or evaluate one experiment.",
         epilog=EXAMPLES,
         formatter_class=argparse.RawDescriptionHelpFormatter,

@@ -4,6 +4,7 @@
 settings:
   parameter_groups.no_decay: false
   parameter_groups.layer_decay: null
+  parameter_groups.head_lr_multiplier: null
   training.seed: 0
   training.batch_size: 32
   training.micro_batch_size: null

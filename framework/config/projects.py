@@ -18,6 +18,7 @@ from framework.errors import ConfigError, suggest
 from framework.utils import packages
 
 ENTRY_POINT = "lockstep.projects"
+TASK_GROUP = "task"
 SUFFIXES = (".yaml", ".yml")
 
 # A wheel carries configs/ and projects/ inside the package; a checkout has them beside it.

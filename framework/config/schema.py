@@ -73,6 +73,7 @@ class ParameterGroups(Section):
     no_decay: bool
     lr: dict[str, Any]
     layer_decay: Annotated[Amount, Field(le=1)] | None
+    head_lr_multiplier: Annotated[Amount, Field(ge=1)] | None
     frozen_until: dict[str, Any]
 
 

@@ -15,6 +15,7 @@ from framework.factory.checks.targets import refuse_real_targets
 from framework.factory.components import Components
 from framework.factory.datasets import Data, run_first
 from framework.factory.pretrained import arguments_of
+from framework.factory.starting_rate import new_parameters
 from framework.factory.surgery.layers import refuse_unregistered, set_to_train, size_lazy_layers
 from framework.factory.surgery.meta_init import building_on_meta
 from framework.losses.contrastive import Contrastive, SigLIP
@@ -64,6 +65,7 @@ def build_train_module(
             rule = _build_rule(components["update_rule"], data.info)
         train_module = TrainModule(model, modules, weights, settings.precision, tasks, rule)
         train_module.adapters = adapters
+        train_module.head_parameters = [] if adapters else new_parameters(model)  # A backend may replace them.
         set_to_train(model)  # A rule's modules keep their modes: one may be a teacher.
         refuse_unregistered(model, "model")
         for name, module in modules.items():

@@ -54,9 +54,9 @@ def build_optimizers(
     entries = components.group("optimizers")
     patterns = {name: as_list(entry.options["modules"]) for name, entry in entries.items()}
     claims = claim_parameters(train_module, patterns)
-    groups = parameter_groups(
-        train_module.model, _outside_model(train_module), components.rates, grouping.no_decay, grouping.layer_decay
-    )
+    multipliers = dict.fromkeys(train_module.head_parameters, grouping.head_lr_multiplier or 1.0)
+    model, others = train_module.model, _outside_model(train_module)
+    groups = parameter_groups(model, others, components.rates, grouping.no_decay, grouping.layer_decay, multipliers)
     # A checkpoint holds these, and a key that it lacks would look like a changed schedule.
     of_rates = grouping.model_dump(exclude={"frozen_until"}, exclude_none=True)
     shared = {"parameter_groups": of_rates} | ({"modules": patterns} if patterns else {})

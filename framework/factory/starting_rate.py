@@ -1,4 +1,4 @@
-"""What `auto` becomes for Adam's learning rate."""
+"""What `auto` becomes for Adam's learning rate, and which layers need a higher one since they are new."""
 
 from collections.abc import Collection, Mapping
 
@@ -33,6 +33,14 @@ def starting_rate(
     if any(parameter in pretrained for module in of_transformers for parameter in module.parameters()):
         return FOR_TRANSFORMERS
     return FOR_IMAGE_BACKBONES if pretrained else FROM_SCRATCH
+
+
+def new_parameters(model: nn.Module) -> list[str]:
+    """Name the parameters that start from scratch, if pretrained ones are trained beside them."""
+    loaded = _loaded_by_user(model)
+    trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+    new = [name for name, parameter in trained.items() if not source_of(parameter) and parameter not in loaded]
+    return new if len(new) < len(trained) else []
 
 
 def _loaded_by_user(module: nn.Module) -> set[nn.Parameter]:

@@ -13,7 +13,7 @@ from framework.optim.layers import depths_below_top
 class Group(NamedTuple):
     owner: str  # Its key in `parameter_groups.lr`, or "".
     options: dict[str, Any]  # As an optimizer takes them.
-    scale: float = 1.0  # Of its rate, from `parameter_groups.layer_decay`.
+    scale: float = 1.0  # Of its rate, from `layer_decay` and `head_lr_multiplier`.
 
     def only(self, keeps: Callable[[nn.Parameter], bool]) -> "Group":
         return self._replace(options=self.options | {"params": list(filter(keeps, self.options["params"]))})
@@ -25,8 +25,12 @@ def parameter_groups(
     rates: Mapping[str, float],
     no_decay: bool,
     layer_decay: float | None = None,
+    multipliers: Mapping[str, float] | None = None,
 ) -> list[Group]:
-    """One group for each pair of rate and decay. The group with the optimizer's own settings, if any, is first."""
+    """One group for each pair of rate and decay. The group with the optimizer's own settings, if any, is first.
+
+    `multipliers` scales the rates of the parameters that it names, unless `rates` gives them one of their own.
+    """
     known = names_in(model)
     for name in rates.keys() - known:
         raise SettingError(f"parameter_groups.lr.{name}", f"the model has no such submodule. {suggest(name, known)}")
@@ -34,18 +38,19 @@ def parameter_groups(
         id(p) for module in model.modules() if "Norm" in type(module).__name__ for p in module.parameters(False)
     }
     depths = depths_below_top(model) if layer_decay else {}
-    groups: dict[tuple[str, int, bool], list[nn.Parameter]] = {}
+    groups: dict[tuple[str, float, int, bool], list[nn.Parameter]] = {}
     for name, parameter in (*model.named_parameters(), *(("", parameter) for parameter in others)):
         owner = longest_match(name, rates)
         exempt = no_decay and (parameter.dim() <= 1 or id(parameter) in in_norms)
-        groups.setdefault((owner, depths.get(parameter, 0), exempt), []).append(parameter)
+        multiplier = 1.0 if owner else (multipliers or {}).get(name, 1.0)
+        groups.setdefault((owner, multiplier, depths.get(parameter, 0), exempt), []).append(parameter)
     return [
         Group(
             owner,
             {"params": members} | ({"lr": rates[owner]} if owner else {}) | _decay(exempt),
-            (layer_decay or 1.0) ** depth,
+            multiplier * (layer_decay or 1.0) ** depth,
         )
-        for (owner, depth, exempt), members in sorted(groups.items(), key=lambda item: item[0])
+        for (owner, multiplier, depth, exempt), members in sorted(groups.items(), key=lambda item: item[0])
     ]
 
 

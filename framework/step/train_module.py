@@ -33,6 +33,7 @@ class TrainModule(nn.Module):
         self.rule = rule  # If it is a module, its state is saved under `rule.`, and so stays out of the model's.
         self.loss_weights = weights
         self.adapters: dict[str, Any] = {}  # What `model/` records of `model.lora`.
+        self.head_parameters: list[str] = []  # The names of the model's new parameters, beside pretrained ones.
         self._tasks = tasks  # Of the losses that are for one task of a mixture.
         self.dtype = PRECISIONS.get(precision)  # None while `auto` is not settled.
         reduced = {name: loss for name, loss in losses.items() if isinstance(loss, ReducedLoss)}

@@ -33,6 +33,7 @@ from framework.config.tree import (
     with_text_replaced,
 )
 from framework.config.yaml_file import YamlFile
+from framework.errors import suggest
 from framework.utils.files import is_url
 from framework.utils.secrets import HIDDEN, masked_word
 
@@ -53,6 +54,8 @@ def compose(
         values, read = _resolve(composed, parsed, in_sweep)
     defaulted = saved.take_defaulted(values, tree.origins)
     name = primary.path.parent.name if composed.is_saved else primary.path.stem
+    if experiment is None:
+        name = str(composed.choices.get(projects.TASK_GROUP) or name)
     settings = validate(values, tree.origins)
     secrets = find_secrets(settings.model_dump(), variables_in(read))
     with locating_settings(tree.origins):
@@ -141,6 +144,8 @@ def _resolve(composed: Composed, overrides: list[Override], in_sweep: bool) -> t
     tree = composed.tree
     helpers = interpolation.helper_keys(tree.values, composed.files)
     keys = [key for key in tree.values if key not in helpers]
+    if projects.TASK_GROUP in keys:
+        _refuse_unknown_task(composed)
     if "hydra" in tree.values:
         _place_run(composed, overrides, in_sweep)
     interpolation.refuse_explosion(tree)
@@ -161,6 +166,15 @@ def _resolve(composed: Composed, overrides: list[Override], in_sweep: bool) -> t
             node[name] = convert(node[name])
     values |= {key: None for key in COMPONENTS if values.get(key) == {}}  # From an empty option, as in scheduler=none.
     return values, text
+
+
+def _refuse_unknown_task(composed: Composed) -> None:
+    """Lockstep has no setting of this name, and nothing reads it, so it was meant as a choice from the group."""
+    group, tree = projects.TASK_GROUP, composed.tree
+    known = projects.group_options(group, projects.search_path(composed.user_projects))
+    if isinstance(name := tree.values[group], str) and name not in known:
+        remedy = f"{suggest(name, known)} For a project's own task, set env.user_dir to the project's folder."
+        raise error_at(tree.origins, group, f"there is no task '{name}'. {remedy}")
 
 
 def _place_run(composed: Composed, overrides: list[Override], in_sweep: bool) -> None:

@@ -63,7 +63,7 @@ def _chooses(override: Override, repository: Repository) -> bool:
     if override.group or isinstance(override.value, dict) or len(override.path) > 1:
         return bool(override.group)
     is_value = (override.name in _HOLDERS and override.value is None) or "${" in str(override.value)
-    return (override.prefix == "~" or not is_value) and repository.is_group(override.name)
+    return (override.prefix == "~" or not is_value) and repository.chooses(override.name, override.value)
 
 
 class _Layers:

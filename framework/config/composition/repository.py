@@ -16,6 +16,7 @@ from omegaconf import OmegaConf
 from framework.config import projects
 from framework.config.composition import hydra_calls
 from framework.config.composition.composed import HYDRA
+from framework.config.composition.interpolation import references
 from framework.config.composition.sources import Sources
 from framework.config.schema import Settings
 from framework.config.tree import COMPONENTS, as_list, is_component
@@ -109,13 +110,18 @@ class Repository:
     def get_sources(self) -> list[ConfigSource]:
         return []
 
-    def is_group(self, name: str) -> bool:
-        """Whether `name: option` chooses, in a file's body or on the command line."""
-        return (
-            name in COMPONENTS
-            or bool(self._options(name))
-            or (name not in Settings.model_fields and self.group_exists(name))
-        )
+    def chooses(self, name: str, value: Any) -> bool:
+        """Whether `name: value` chooses from a group, in a file's body or on the command line."""
+        options = self._options(name)
+        if name == projects.TASK_GROUP and not self._has_own_group(name):
+            # Many Hydra projects keep a plain value under this name, and read it as ${task}.
+            read = (key[:1] for file in self.files.values() for _, key in references(file.content))
+            return str(value) in options and (name,) not in read
+        return name in COMPONENTS or bool(options) or (name not in Settings.model_fields and self.group_exists(name))
+
+    def _has_own_group(self, name: str) -> bool:
+        is_shipped = all(path.is_relative_to(projects.DEFAULTS.parent) for path in self._options(name).values())
+        return not is_shipped or self._others.group_exists(name)
 
     @functools.cached_property
     def _others(self) -> ConfigRepository:
@@ -185,7 +191,7 @@ class Repository:
         keys: list[Any] = []
         parts = [keys]
         for key, value in file.content.items():
-            if isinstance(value, str) and "${" not in value and key != "defaults" and self.is_group(str(key)):
+            if isinstance(value, str) and "${" not in value and key != "defaults" and self.chooses(str(key), value):
                 parts += [[key], keys := []]
             else:
                 keys.append(key)

@@ -70,7 +70,8 @@ def refuse_levelled_rates(groups: list[Group], optimizer: torch.optim.Optimizer)
     rates = {float(group.get("initial_lr", group.get("lr")) or 0) for group in optimizer.param_groups}
     if len({group.scale for group in groups}) > 1 and len(rates) == 1 and rates != {0}:
         problem = "the scheduler gives every layer one rate. Choose one that scales the rates, such as warmup_cosine."
-        raise SettingError("parameter_groups.layer_decay", problem)
+        key = "head_lr_multiplier" if max(group.scale for group in groups) > 1 else "layer_decay"
+        raise SettingError(f"parameter_groups.{key}", f"{problem} Or set this key to null.")
 
 
 def refuse_unsaid_interval(scheduler: Component | None) -> None:
