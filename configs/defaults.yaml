@@ -54,6 +54,7 @@ training:
   channels_last: auto         # For convolutions. auto: if the model says channels_last, as most shipped ones do.
   clip_norm: null             # Clip the norm of each optimizer's gradients to this.
   sync_batchnorm: false       # BatchNorm over the whole batch. Needs one micro-batch a rank.
+  batchnorm_statistics: all_ranks   # Whose micro-batches make the running statistics: all_ranks or rank_zero.
   meta_init: false            # Build the model with no memory, then fill it module by module: for fsdp.
   log_interval: 50            # Intervals count updates.
   evaluation_interval: null   # null: after each epoch.

@@ -22,6 +22,7 @@ settings:
   training.channels_last: auto
   training.clip_norm: null
   training.sync_batchnorm: false
+  training.batchnorm_statistics: rank_zero
   training.meta_init: false
   training.evaluation_interval: null
   training.early_stop.patience: null

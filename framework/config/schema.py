@@ -56,6 +56,7 @@ class Training(Section):
     channels_last: Switch
     clip_norm: Amount | None
     sync_batchnorm: bool
+    batchnorm_statistics: Literal["all_ranks", "rank_zero"]
     meta_init: bool
     log_interval: Count
     evaluation_interval: Count | None

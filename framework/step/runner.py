@@ -19,6 +19,7 @@ from framework.step.cuda_graphs.hint import GraphHint
 from framework.step.cuda_graphs.passes import Pass
 from framework.step.loss_log import MicroBatchLoss
 from framework.step.loss_tally import LossTally
+from framework.step.running_statistics import RunningStatistics
 from framework.step.train_module import Scales, Sums, TrainModule
 from framework.step.transfer import Transfer
 from framework.step.two_passes import after_first_pass, pair_losses
@@ -44,6 +45,7 @@ class StepRunner:
         self.train_module, self._wrapped, self.optimizers = train_module, wrapped, optimizers
         self.backend, self._settings, self._device = backend, settings, backend.world.device
         self._transfer = Transfer(self._device)
+        self._statistics = RunningStatistics(train_module, backend, settings)
         self._phase = "default"
         self._attention = AttentionInOrder(self._device, settings.deterministic, settings.compile == "layers")
         self.graphs: Graphs | None = None
@@ -84,8 +86,8 @@ class StepRunner:
             for item, batch in zip(real, batches, strict=False)
         ]
         scales, micro_batches = self._scales(names, counts, local_batch.size), local_batch.micro_batches
-        with self._first_pass(update, micro_batches, batches, scales):
-            sums = self._accumulate(update, micro_batches, batches, scales)
+        with self._first_pass(update, micro_batches, batches, scales), self._statistics.in_order() as after_pass:
+            sums = self._accumulate(update, micro_batches, batches, scales, after_pass)
         if self.tally:
             self.tally.finish_backward(sums, counts)
         else:
@@ -106,6 +108,7 @@ class StepRunner:
 
     def close(self) -> None:
         """Let go of what is held on the device."""
+        self._statistics.close()
         if self.graphs:
             self.graphs.close()
         self.graphs = None
@@ -123,7 +126,12 @@ class StepRunner:
         return after_first_pass(self.train_module, losses, micro_batches, run)
 
     def _accumulate(
-        self, update: int, micro_batches: list[MicroBatch], batches: list[Batch], scales: Scales
+        self,
+        update: int,
+        micro_batches: list[MicroBatch],
+        batches: list[Batch],
+        scales: Scales,
+        after_pass: Callable[[MicroBatch], None],
     ) -> list[Sums]:
         replays = self._replays(update, micro_batches, batches, scales)
         self.optimizers.clear_gradients()
@@ -138,6 +146,7 @@ class StepRunner:
                     stack.enter_context(masked(self.train_module))
                 own_scales = dict.fromkeys(scales, 0.0) if micro_batch.filler else scales
                 sums.append(replay() if replay else self._pass(batch, len(micro_batch.indices), own_scales))
+            after_pass(micro_batch)
         return sums
 
     def _replays(

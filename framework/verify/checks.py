@@ -36,8 +36,8 @@ RANK_BRANCH = (
 )
 SHARDED_STREAM = "an iterable dataset with shard() makes other batches at another world size."
 RUNNING_STATISTICS = (
-    "BatchNorm's running statistics, or other buffers, are those of rank 0. The weights agree, but evaluation "
-    "and early stopping can move with the world size. training.sync_batchnorm or another norm avoids that."
+    "buffers that a forward pass changes are those of rank 0. The weights agree, but evaluation and early stopping "
+    "can move with the world size. BatchNorm's are spared that by training.batchnorm_statistics=all_ranks."
 )
 MEAN_LOSS = "a loss returns a mean. It must return its sum over the batch."
 SAMPLE_COUPLING = "the model, its update rule or a loss draws random numbers, or compares the samples of a micro-batch"

@@ -69,9 +69,7 @@ def test_every_shipped_experiment_passes(start, generated, tmp_path, name, backe
     output = " ".join(command.expect(0).split())
     command.assert_leaves_nothing()
     assert "2 processes, interrupted 0 0 ok" in output
-    assert ("BatchNorm's running statistics" in output) == (
-        name in ("fashion_mnist", "flowers", "image_folder", "hateful_memes")
-    )
+    assert "are those of rank 0" not in output
 
 
 @pytest.mark.parametrize(

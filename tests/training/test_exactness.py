@@ -197,18 +197,11 @@ def test_a_stop_from_one_rank_ends_all_at_that_update_with_one_save(folder, outc
 
 
 def test_plain_batch_norm_keeps_the_weights_and_fillers_leave_its_statistics_alone(folder):
-    def parameters(run):
-        return {
-            name: value
-            for name, value in runs.weights(folder / run).items()
-            if "running" not in name and "tracked" not in name
-        }
-
-    assert gap(parameters("norm-ddp"), parameters("norm")) < 1e-5
+    assert gap(folder / "norm-ddp", folder / "norm") < 1e-5
     assert gap(folder / "norm-fsdp", folder / "norm-ddp") < 1e-5
     assert gap(folder / "recomputed", folder / "norm-fsdp") == 0
-    # Rank 0 has two of the four micro-batches of a full batch, and the only micro-batch of the epoch's last.
-    assert runs.weights(folder / "norm-ddp")["body.1.num_batches_tracked"] == 11 * 2 + 1
+    # A full batch has four micro-batches, and the epoch's last has one.
+    assert runs.weights(folder / "norm-ddp")["body.1.num_batches_tracked"] == 11 * 4 + 1
 
 
 @pytest.mark.parametrize("case", ["stateful", "unfrozen", "branching"])
