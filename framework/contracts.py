@@ -54,7 +54,7 @@ class Logger(Protocol):
         """Optional: after each evaluation of a classifier."""
 
     def log_texts(self, update: int, split: str, texts: Sequence[Mapping[str, Any]]) -> None:
-        """Optional: after each evaluation of a model that writes. Each has its `prompt`, `text` and `references`."""
+        """Optional: after each evaluation of text generation. Each has its `prompt`, `text` and `references`."""
 
     def close(self) -> None: ...
 
@@ -70,11 +70,11 @@ class RunState:
     rank: int
     world_size: int
     total_updates: int | None
-    _coordinator: Any
+    coordinator: Any  # Lockstep's own link between the ranks. A callback uses `barrier` and `request_stop`.
     update: int = 0  # From 1: the update being made, or the last one made.
     epoch: int = 0  # From 0: the epoch of that update.
     _batches: list[Batch] | Callable[[], list[Batch]] = field(default_factory=list)
-    _stop_requested: bool = False
+    stop_requested: bool = False
     optimizers: Mapping[str, Optimizer] = field(default_factory=dict)  # By name; `optimizer` is "default".
     stepping: str = "default"  # In `before_step`: the name of the optimizer that is about to step.
     rule: Any = None
@@ -86,13 +86,17 @@ class RunState:
             self._batches = self._batches()
         return self._batches
 
+    @batches.setter
+    def batches(self, batches: list[Batch] | Callable[[], list[Batch]]) -> None:
+        self._batches = batches
+
     def request_stop(self) -> None:
         """End training after this update, on every rank. One rank's request is enough."""
-        self._stop_requested = True
+        self.stop_requested = True
 
     def barrier(self, name: str) -> None:
         """Wait until every rank has reached the barrier of this name."""
-        self._coordinator.barrier(name)
+        self.coordinator.barrier(name)
 
 
 class Callback(Protocol):
@@ -153,12 +157,12 @@ def methods_of(contract: type) -> tuple[str, ...]:
     return tuple(name for name, value in vars(contract).items() if callable(value) and not name.startswith("_"))
 
 
-def declares(module: Any, name: str) -> bool:
-    """A subclass with a `forward` of its own does not inherit what was said of another."""
+def declares(module: Any, name: str, method: str = "forward") -> bool:
+    """Whether the attribute `name` is true. It describes `method`, so a subclass that overrides that loses it."""
     for holder in (module, *type(module).__mro__):
         if name in vars(holder):
             return bool(getattr(module, name))
-        if holder is not module and "forward" in vars(holder):
+        if holder is not module and method in vars(holder):
             break
     return False
 

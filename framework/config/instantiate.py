@@ -20,7 +20,7 @@ EntryKeys = Callable[[str, Any, Mapping[str, Any]], Mapping[str, Any]]
 
 @dataclass(frozen=True)
 class Deferred:
-    """What a class gets for those components among its `_deferred_arguments`: it builds them when it needs them."""
+    """What a class gets for those components among its `deferred_arguments`: it builds them when it needs them."""
 
     build: Callable[[], Any]
     spec: Mapping[str, Any]
@@ -46,7 +46,7 @@ class Component:
             nested = self._nested(name, value)
             is_plain = not _components_in(nested)
             self._arguments[name] = self._checked(name, self.signature.convert, name, value) if is_plain else nested
-            if isinstance(nested, Component) and name in getattr(self.target, "_deferred_arguments", ()):
+            if isinstance(nested, Component) and name in getattr(self.target, "deferred_arguments", ()):
                 nested.require(())  # Nothing is injected: a plain class's arguments mean what they mean in a script.
                 self._arguments[name] = Deferred(nested.build, nested.spec)
         self.ask("check_arguments")  # Such as a model's name, before any data is fetched to build it.
@@ -72,12 +72,12 @@ class Component:
 
     def takes(self, name: str) -> bool:
         """Whether `build` would fill this parameter, here or in a nested component."""
-        return any(part._is_open(name) for part in self.with_nested())
+        return any(part.is_open(name) for part in self.with_nested())
 
     def lacking(self, injected: Collection[str]) -> list[str]:
         """The arguments without a default that are neither in the config nor among those `injected`."""
         required = [] if self._partial else self.signature.required
-        return [name for name in required if self._is_open(name) and name not in injected]
+        return [name for name in required if self.is_open(name) and name not in injected]
 
     def require(self, injected: Collection[str]) -> None:
         if missing := self.lacking(injected):
@@ -102,7 +102,7 @@ class Component:
             [self._positional, self._arguments], lambda part: part.build(values, specs, injected_at)
         )
         built = self._call(
-            positional, {name: value for name, value in values.items() if self._is_open(name)} | arguments
+            positional, {name: value for name, value in values.items() if self.is_open(name)} | arguments
         )
         if specs:
             nested = {name: arguments[name] for name, value in self._arguments.items() if _components_in(value)}
@@ -127,7 +127,7 @@ class Component:
     def _direct_parts(self) -> list["Component"]:
         return _components_in([self._arguments, self._positional])
 
-    def _is_open(self, name: str) -> bool:
+    def is_open(self, name: str) -> bool:
         return name in list(self.signature.named)[len(self._positional) :] and name not in self._arguments
 
     def _nested(self, name: str, value: Any) -> Any:

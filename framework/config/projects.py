@@ -102,7 +102,7 @@ def importable(projects: Sequence[Path]) -> Iterator[None]:
     The modules are forgotten afterwards, so that a later run in this process sees edits, or a namesake project.
     """
     path_before, modules_before = list(sys.path), set(sys.modules)
-    resolvers_before = set(BaseContainer._resolvers)
+    resolvers_before = set(BaseContainer._resolvers)  # noqa: SLF001 - OmegaConf cannot list its resolvers.
     # Appended, so that a file that happens to lie beside a project hides no installed package.
     sys.path += [str(folder) for project in projects for folder in (project.parent, project)]
     importlib.invalidate_caches()
@@ -114,8 +114,8 @@ def importable(projects: Sequence[Path]) -> Iterator[None]:
             if name.partition(".")[0] in ours and not _is_foreign(name, projects):
                 del sys.modules[name]
         # OmegaConf refuses a name that it knows, so a module that registers a resolver could not be imported again.
-        for name in BaseContainer._resolvers.keys() - resolvers_before:
-            BaseContainer._resolvers.pop(name)
+        for name in BaseContainer._resolvers.keys() - resolvers_before:  # noqa: SLF001 - OmegaConf cannot list its resolvers.
+            BaseContainer._resolvers.pop(name)  # noqa: SLF001 - OmegaConf cannot list its resolvers.
         sys.path[:] = path_before
 
 

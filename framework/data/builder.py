@@ -26,8 +26,8 @@ class DatasetBuilder:
     """Prepares a dataset's files once, and loads its splits on every rank."""
 
     needed_splits: Sequence[str] = SPLITS  # Set before `prepare_data`. An evaluation loads only one.
-    run_type: str = "train"  # Likewise.
-    _may_reorder = False  # Whether `collate` is a script's, which may sort a batch by length.
+    run_type: str = "train"  # Set before `prepare_data`, to the config's `run_type`.
+    collate_may_reorder = False  # Whether `collate` is a script's, which may sort a batch by length.
 
     def augments(self, split: str) -> bool:
         """Not when the training split is predicted."""
@@ -59,11 +59,11 @@ class DatasetBuilder:
         """
         return {}
 
-    def _how_files_were_read(self) -> list[str]:
+    def reading_notes(self) -> list[str]:
         """Lines for the summary before a run."""
         return []
 
-    def _sample_as_text(self, batch: Mapping[Any, Any]) -> list[tuple[str, str]]:
+    def sample_as_text(self, batch: Mapping[Any, Any]) -> list[tuple[str, str]]:
         """Names and descriptions that show a batch of one sample better than its tensors do."""
         return []
 

@@ -34,7 +34,7 @@ def sample_losses(train_module: TrainModule, output: Output, batch: Batch, sampl
 
 
 def _applies(loss: Any, outputs: Output, entries: Batch) -> bool:
-    has_two = not isinstance(loss, TensorLoss) or len(loss._arguments) == 2
+    has_two = not isinstance(loss, TensorLoss) or len(loss.arguments) == 2
     has_scores = getattr(loss, "output_key", "scores") in outputs
     return type(loss) in _OF_ONE_SAMPLE and has_two and has_scores and loss.target_key in entries
 

@@ -75,7 +75,7 @@ class Components:
                 component.require(_INJECTED[group])
         self._refuse_forgotten_default(config.origins)
         self._refuse_ignored_training_step(config.origins)
-        self._refuse_classes_of_a_writer()
+        self._refuse_class_loss_for_generation()
         self.lora = lora_options(self["model"].options.get("lora"))
         if self.lora is not None and config.settings.training.meta_init:
             raise SettingError("training.meta_init", "would lose the weights that model.lora adapts. Turn it off.")
@@ -121,8 +121,8 @@ class Components:
             problem = "has no __call__(batch), so it cannot serve under 'batch_transforms'."
         elif group == "callbacks":
             problem = _hooks_problem(target, HOOKS, "hook")
-            for name in () if problem else misspelt_hooks(target)[:1]:
-                problem = f"has {name}(), which is no hook and would never be called. {suggest(name, HOOKS)}"
+            if not problem and (names := misspelt_hooks(target)):
+                problem = f"has {names[0]}(), which is no hook and would never be called. {suggest(names[0], HOOKS)}"
         elif group == "update_rule":
             problem = _hooks_problem(target, methods_of(UpdateRule), "update(), forward() or evaluate()")
         if problem:
@@ -148,7 +148,7 @@ class Components:
                 "Name its loss under losses or, if that is cross-entropy, set losses.cross_entropy.weight=1.",
             )
 
-    def _refuse_classes_of_a_writer(self) -> None:
+    def _refuse_class_loss_for_generation(self) -> None:
         target, default = self["model"].target, self.get("losses.cross_entropy")
         if default and getattr(target, "generates", False):
             raise SettingError("model", "it writes text, and the loss is for classes. Add objective=language_model.")
@@ -160,8 +160,8 @@ class Components:
             raise SettingError("backend._target_", problem)
         if training:
             targets = {key: component.target for key, component in self._components.items()}
-            for key, message in backend.unsupported_settings(training, targets):
-                raise SettingError(key, message)
+            if unsupported := next(iter(backend.unsupported_settings(training, targets)), None):
+                raise SettingError(*unsupported)
 
     def _numbers(self, key: str, values: dict[str, Any], whole: bool = False) -> dict[str, Any]:
         flat = run_hash.flatten(values)

@@ -45,7 +45,7 @@ class Data:
     @property
     def may_reorder(self) -> bool:
         """Whether a batch's rows may be in another order than its samples."""
-        return self.builder._may_reorder
+        return self.builder.collate_may_reorder
 
     @property
     def keys(self) -> dict[str, dict[str | None, set[Any]]]:

@@ -60,14 +60,16 @@ def warn_of_layout_dependence(
         log.warning("The model has dropout. Inside a split layer, its masks depend on backend.tensor_parallel.")
     if world_size == 1 or settings.micro_batch_size is not None:
         return
-    kinds = ["dropout"] * has_dropout(train_module)
-    kinds += ["BatchNorm"] * (has_batch_norm(train_module) and not settings.sync_batchnorm)
-    kinds += ["gradient hooks"] * any(parameter._backward_hooks for parameter in train_module.parameters())
-    kinds += ["an update rule that draws noise"] * getattr(train_module.rule, "draws_noise", False)
-    kinds += ["a batch transform of your own"] * has_own_transform
+    causes = {
+        "dropout": has_dropout(train_module),
+        "BatchNorm": has_batch_norm(train_module) and not settings.sync_batchnorm,
+        "gradient hooks": any(own._backward_hooks for own in train_module.parameters()),  # noqa: SLF001 - Torch cannot list hooks.
+        "an update rule that draws noise": getattr(train_module.rule, "draws_noise", False),
+        "a batch transform of your own": has_own_transform,
+    }
     size = -(-settings.batch_size // world_size)
     remedy = f"Set training.micro_batch_size={size} to get this run's result on any number."
     if settings.sync_batchnorm:  # It allows no fixed size.
         remedy = "To avoid that, turn dropout off."
-    if kinds:
+    if kinds := [name for name, holds in causes.items() if holds]:
         log.warning(f"The model has {' and '.join(kinds)}, so its result depends on the number of workers. {remedy}")

@@ -27,7 +27,7 @@ def prompts_of(reader: SampleReader) -> Any:
     return prompts if prompts is not None and _processor_of(prompts) else None
 
 
-def writes(data: Data) -> bool:
+def has_prompts(data: Data) -> bool:
     return any(prompts_of(reader) is not None for reader in data.readers.values())
 
 
@@ -53,9 +53,10 @@ def build_prompt_passes(
     settings: Settings,
 ) -> dict[str, PromptPass]:
     """Over all prompts for a prediction or a metric of text, and otherwise over the few that the loggers show."""
-    passes, generation, writes = {}, settings.generation, hasattr(model, "_write")
+    passes, generation, generates = {}, settings.generation, hasattr(model, "_write")
     scoring = [name for name, adapter in metrics.items() if reads_text(adapter)]
-    shown = generation.examples * (writes and settings.run_type == "train" and any(settings.loggers.values()))
+    logs_texts = generates and settings.run_type == "train" and any(settings.loggers.values())
+    shown = generation.examples if logs_texts else 0
     for split in splits:
         if (prompts := prompts_of(reader := data.readers[split])) is None:
             continue

@@ -122,7 +122,7 @@ def _sampler(reader: SampleReader, settings: Training, training: bool, drop_last
     seed = None if sampling == "sequential" else settings.seed
     if not isinstance(reader.dataset, Tasks):
         weights = sampling_weights(sampling, reader)
-        shuffle = reader.dataset._shuffle if isinstance(reader.dataset, ShardSamples) else None
+        shuffle = reader.dataset.shard_order if isinstance(reader.dataset, ShardSamples) else None
         return BatchSampler(len(reader.dataset), settings.batch_size, seed, weights, drop_last, shuffle)
     if sampling in ("weighted", "balanced"):
         raise SettingError("training.sampling", f"{sampling} is not for a mixture. See dataset.sampling.")

@@ -50,7 +50,7 @@ def build_train_module(
         if not isinstance(model, nn.Module):
             raise SettingError("model._target_", f"gave a {type(model).__name__}, which is no torch.nn.Module.")
         if isinstance(model, TransformersModel) and "model" in data.pretrained:
-            for name, value in model._loss_arguments.items():
+            for name, value in model.loss_arguments.items():
                 data.pretrained["model"].setdefault(name, value)
         modules = {name: _build_loss(loss, info_of(data.info, tasks[name]), data) for name, loss in losses.items()}
         scale_scores(model, data.info)

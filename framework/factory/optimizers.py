@@ -13,11 +13,11 @@ from framework.config.tree import as_list
 from framework.distributed.backends.base import Backend
 from framework.errors import SettingError
 from framework.factory.checks.optimizer_limits import (
+    groups_for_optimizer,
     refuse_closures,
     refuse_levelled_rates,
     refuse_unfed_plateaus,
     refuse_unsaid_interval,
-    suit_optimizer,
 )
 from framework.factory.components import RUN_LENGTH, Components
 from framework.factory.speedups.speed import can_fuse
@@ -29,16 +29,18 @@ from framework.step.train_module import TrainModule
 
 
 class RunLength(NamedTuple):
-    """None where a stream does not tell."""
+    """How long the run is. A number is None where a stream does not tell it."""
 
     updates: int | None
     epochs: int | None
+    updates_per_epoch: int | None
 
     @classmethod
     def of(cls, settings: Training, updates_per_epoch: int | None) -> "RunLength":
         by_epochs = settings.max_epochs and updates_per_epoch and settings.max_epochs * updates_per_epoch
         updates = min(filter(None, (settings.max_updates, by_epochs)), default=None)
-        return cls(updates, -(-updates // updates_per_epoch) if updates and updates_per_epoch else settings.max_epochs)
+        epochs = -(-updates // updates_per_epoch) if updates and updates_per_epoch else settings.max_epochs
+        return cls(updates, epochs, updates_per_epoch)
 
 
 def build_optimizers(
@@ -73,7 +75,7 @@ def build_optimizers(
         scheduler = components.get("scheduler" if name == DEFAULT else f"{entry.key}.scheduler")
         refuse_unsaid_interval(scheduler)
         clip_norm = entry.options.get("clip_norm", settings.clip_norm)
-        own = suit_optimizer(entry, own, train_module, backend)
+        own = groups_for_optimizer(entry, own, train_module, backend)
         named[name] = _scheduled(
             name, entry, scheduler, own, length, clip_norm, shared, _plateau_mode(scheduler, metrics)
         )

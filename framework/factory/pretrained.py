@@ -14,11 +14,11 @@ def decide(model: Component, recorded: Mapping[str, Any] | None) -> Decisions:
     """With a record, only a checkpoint that has taken another's place is asked."""
     decisions = {}
     for part in model.with_nested():
-        before = (recorded or {}).get(part.key) if hasattr(part.target, "_checkpoint_decides") else None
+        before = (recorded or {}).get(part.key) if hasattr(part.target, "checkpoint_decides") else None
         name = part.argument("name")
         if before and (not name or before["name"].partition(" (")[0] == name):
             decisions[part.key] = _naming_no_files(before)
-        elif (recorded is None or before) and (found := part.ask("_checkpoint_decides")):
+        elif (recorded is None or before) and (found := part.ask("checkpoint_decides")):
             given = found["arguments"].items()
             decisions[part.key] = found | {"arguments": {key: value for key, value in given if part.takes(key)}}
     return decisions

@@ -39,7 +39,7 @@ def with_scales(data: Data, components: Components, inherited: Mapping[str, Any]
 
 def _targets(data: Data, task: str | None) -> Any:
     reader = data.readers["train"]
-    if (known := getattr(reader.dataset.part(task) if task else reader.dataset, "_real_targets", None)) is not None:
+    if (known := getattr(reader.dataset.part(task) if task else reader.dataset, "all_real_targets", None)) is not None:
         return known
     found = [own for batch in single_samples(reader, task, _SAMPLES) if isinstance(own := batch.get("targets"), Tensor)]
     # A map, such as of depth, is one target with many values.

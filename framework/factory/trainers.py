@@ -46,7 +46,7 @@ def build_callbacks(
         rank=world.rank,
         world_size=world.size,
         total_updates=total_updates,
-        _coordinator=world.coordinator,
+        coordinator=world.coordinator,
     )
     return Callbacks({name: item.build(info) for name, item in components.group("callbacks").items()}, run)
 
@@ -85,9 +85,12 @@ def build_early_stopping(settings: EarlyStop, metrics: Mapping[str, MetricAdapte
 
 
 def refuse_watching_without_val(early_stopping: EarlyStopping, optimizers: Optimizers) -> None:
-    keys = ["training.early_stop.patience"] * early_stopping.is_on
-    for key in keys + [item.scheduler_key for item in optimizers.named.values() if item.watches_validation]:
-        raise SettingError(key, "needs a val split with labels, and the dataset has none.")
+    problem = "needs a val split with labels, and the dataset has none."
+    if early_stopping.is_on:
+        raise SettingError("training.early_stop.patience", problem)
+    for item in optimizers.named.values():
+        if item.watches_validation:
+            raise SettingError(item.scheduler_key, problem)
 
 
 def _maximises(settings: EarlyStop, metrics: Mapping[str, MetricAdapter]) -> bool:

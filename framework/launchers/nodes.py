@@ -52,7 +52,7 @@ def check_world(world_size: int, components: Components) -> None:
     backend = components["backend"].build({"world_size": world_size})
     if world_size > (backend.max_world_size or world_size):
         raise SettingError("backend", f"{components['backend'].path} cannot run {world_size} workers. Use backend=ddp.")
-    backend._check_world_size(world_size)
+    backend.check_world_size(world_size)
 
 
 def refuse_clock(config: Config) -> None:

@@ -18,7 +18,7 @@ _LOWEST_TEMPERATURE = 0.01
 class PairLoss(nn.Module, AcrossRanks):
     """Samples with the same `group_key`, such as two captions of one image, are right answers for each other."""
 
-    _cache: GradientCache | None = None  # While a batch of several micro-batches a rank is run.
+    gradient_cache: GradientCache | None = None  # While a batch of several micro-batches a rank is run.
 
     def __init__(self, temperature: float, learns: bool, keys: tuple[str, str], group_key: str | None) -> None:
         super().__init__()
@@ -34,18 +34,18 @@ class PairLoss(nn.Module, AcrossRanks):
         images, texts = (nn.functional.normalize(part.float(), dim=1) for part in embeddings)
         rows = torch.cat([images, texts], 1)
         learned = (self.log_temperature.exp().clamp(min=self._lowest), *learned)
-        if self._cache and self._cache.is_complete:
-            return self._cache.replay(rows, learned)
+        if self.gradient_cache and self.gradient_cache.is_complete:
+            return self.gradient_cache.replay(rows, learned)
         groups = self._groups(batch, rows)
         # Beside each group stands a 1, which tells a sample from padding.
         own = everyone = Pairs(rows, torch.stack([groups, torch.ones_like(groups)], 1))
         if self.group:
             everyone = Pairs(*(self.group.all_gather(part * self.counts) for part in own))
-        if self._cache:
-            return self._cache.collect(own, everyone, learned, self.counts)
-        return self._compare(own, everyone, *learned)
+        if self.gradient_cache:
+            return self.gradient_cache.collect(own, everyone, learned, self.counts)
+        return self.compare(own, everyone, *learned)
 
-    def _compare(self, own: Pairs, everyone: Pairs, temperature: Tensor, *more: Tensor) -> Tensor:
+    def compare(self, own: Pairs, everyone: Pairs, temperature: Tensor, *more: Tensor) -> Tensor:
         """The summed loss of `own`, which are among `everyone`."""
         raise NotImplementedError
 
@@ -53,7 +53,7 @@ class PairLoss(nn.Module, AcrossRanks):
         if self.group_key and self.group_key in batch:
             return torch.as_tensor(batch[self.group_key], device=rows.device).long()
         first = self.group.rank * self.group.rows_per_rank if self.group else 0
-        first += self._cache.rows_collected if self._cache else 0
+        first += self.gradient_cache.rows_collected if self.gradient_cache else 0
         return torch.arange(first, first + len(rows), device=rows.device)
 
 
@@ -76,7 +76,7 @@ class Contrastive(PairLoss):
     def forward(self, output: Mapping[str, Any], batch: Mapping[str, Any]) -> Tensor:
         return self._loss_of(output, batch)
 
-    def _compare(self, own: Pairs, everyone: Pairs, temperature: Tensor, *more: Tensor) -> Tensor:
+    def compare(self, own: Pairs, everyone: Pairs, temperature: Tensor, *more: Tensor) -> Tensor:
         is_right = own.matches(everyone)
         with torch.autocast(own.rows.device.type, enabled=False):
             scores = torch.stack([own.images @ everyone.texts.T, own.texts @ everyone.images.T])
@@ -110,7 +110,7 @@ class SigLIP(PairLoss):
     def forward(self, output: Mapping[str, Any], batch: Mapping[str, Any]) -> Tensor:
         return self._loss_of(output, batch, self.logit_bias)
 
-    def _compare(self, own: Pairs, everyone: Pairs, temperature: Tensor, *more: Tensor) -> Tensor:
+    def compare(self, own: Pairs, everyone: Pairs, temperature: Tensor, *more: Tensor) -> Tensor:
         with torch.autocast(own.rows.device.type, enabled=False):
             scores = own.images @ everyone.texts.T / temperature + more[0]
         surprise = nn.functional.softplus(torch.where(own.matches(everyone), -scores, scores))

@@ -44,9 +44,9 @@ class TensorLoss(ReducedLoss):
             raise ValueError("loss must be a module with a _target_, or a function with _partial_: true.")
         self.loss: Any = loss
         self._reduction = self._checked(reduction)
-        self._arguments = _arguments_of(loss)
+        self.arguments = _arguments_of(loss)
         self.output_key = output_key
-        self.target_key = target_key if set(self._arguments) & set(_TARGETS) else None
+        self.target_key = target_key if set(self.arguments) & set(_TARGETS) else None
         self.graph_safe = is_torch_loss(loss)
         self.has_classes_second = is_torch_loss(loss) and hasattr(loss, "ignore_index")  # Cross-entropy and NLL.
         self.is_divided = self._reduction != "sum"
@@ -55,7 +55,7 @@ class TensorLoss(ReducedLoss):
             self.loss.reduction = "sum"  # Its mean is NaN on a micro-batch with no weight.
 
     def forward(self, output: Output, batch: Batch) -> Tensor:
-        tensors = [self._read(name, output, batch) for name in self._arguments]
+        tensors = [self._read(name, output, batch) for name in self.arguments]
         if isinstance(self.loss, _ELEMENTWISE):
             tensors[1] = _like_scores(*tensors)
         value = self.loss(*tensors)

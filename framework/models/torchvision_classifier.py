@@ -23,7 +23,7 @@ class TorchvisionClassifier(nn.Module):
             _replace_last_layer(self.network, num_classes)
 
     check_arguments = staticmethod(torchvision_zoo.check)
-    _checkpoint_decides = staticmethod(torchvision_zoo.checkpoint_decides)
+    checkpoint_decides = staticmethod(torchvision_zoo.checkpoint_decides)
 
     @staticmethod
     def data_needs(name: str, weights: str | None = None) -> dict[str, dict[str, Any]]:

@@ -52,7 +52,7 @@ class TransformersModel(nn.Module):
             self.network.config.pad_token_id = pad_id  # A causal classifier reads the last token that is not this one.
         if name and pretrained and classes and "id2label" not in (config or {}):
             labels.match_head(self.network, name, classes)
-        self._named_inputs, self._named_outputs, self._masks = inputs or {}, outputs or {}, attention_mask
+        self._named_inputs, self._named_outputs, self.uses_attention_mask = inputs or {}, outputs or {}, attention_mask
         self._inputs, self._outputs = _INPUTS | self._named_inputs, _OUTPUTS | self._named_outputs
         self._accepted = {*inspect.signature(self.network.forward).parameters, *self._named_inputs.values()}
         self._accepted -= set() if attention_mask else {"attention_mask"}
@@ -85,7 +85,7 @@ class TransformersModel(nn.Module):
         return needs
 
     @staticmethod
-    def _checkpoint_decides(name: str, pretrained: bool = True, config: dict[str, Any] | None = None) -> dict[str, Any]:
+    def checkpoint_decides(name: str, pretrained: bool = True, config: dict[str, Any] | None = None) -> dict[str, Any]:
         if not (name and pretrained):
             return {}
         given, reads = transformers_zoo.make_config(name, config, {}), TransformersModel.data_needs(name, config)
@@ -99,7 +99,7 @@ class TransformersModel(nn.Module):
         return {"name": name, "needs": needs, "arguments": arguments}
 
     @property
-    def _loss_arguments(self) -> dict[str, float]:
+    def loss_arguments(self) -> dict[str, float]:
         """Of a model such as CLIP or SigLIP: where its loss starts."""
         found = {name: getattr(self.network, name, None) for name in ("logit_scale", "logit_bias")}
         own = {
@@ -127,7 +127,7 @@ class TransformersModel(nn.Module):
         return kept
 
     def export_arguments(self) -> dict[str, Any]:
-        return transformers_zoo.saved_config(self.network.config) | {"attention_mask": self._masks}
+        return transformers_zoo.saved_config(self.network.config) | {"attention_mask": self.uses_attention_mask}
 
 
 def _refuse_unknown_inputs(network: nn.Module, inputs: dict[str, str]) -> None:

@@ -26,13 +26,14 @@ def step_directly(optimizer: Optimizer) -> bool:
         for group, tensors in zip(optimizer.param_groups, calls, strict=True):
             if tensors:
                 _step(group, *tensors)
-    optimizer._opt_called = True  # type: ignore[attr-defined]  # Or a scheduler warns that it stepped first.
+    # Without this mark, which only torch's own step sets, a scheduler warns that it has stepped first.
+    optimizer._opt_called = True  # type: ignore[attr-defined]  # noqa: SLF001
     return True
 
 
 def _is_watched(optimizer: Optimizer) -> bool:
-    hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
-    if hooks or _global_optimizer_pre_hooks or _global_optimizer_post_hooks or torch.autograd._profiler_enabled():
+    hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks  # noqa: SLF001 - Torch cannot list hooks.
+    if hooks or _global_optimizer_pre_hooks or _global_optimizer_post_hooks or torch.autograd._profiler_enabled():  # noqa: SLF001 - Torch's own step asks the same.
         return True
     for step in (optimizer.step, type(optimizer).step):  # A scheduler wraps it, and so may a user's code.
         if not (code := getattr(step, "__code__", None)) or not code.co_filename.startswith(_TORCH_OPTIM):

@@ -19,7 +19,7 @@ class Adversarial:
     With `condition_key`, both get that entry of the batch as a second argument.
     """
 
-    draws_noise = graph_safe = True
+    draws_noise = graph_safe = runs_in_bf16 = True
 
     def __init__(
         self,

@@ -23,6 +23,8 @@ class Distillation(nn.Module):
     `teacher` is a finished run or its `model/`; or any module, with the `weights` to load into it.
     """
 
+    runs_in_bf16 = True
+
     def __init__(
         self,
         teacher: Any,

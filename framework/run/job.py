@@ -19,7 +19,7 @@ from framework.errors import Failure
 from framework.factory.checks.targets import with_target_kinds
 from framework.factory.components import Components
 from framework.factory.datasets import Data, load_data
-from framework.factory.generation import room_for_answers, writes
+from framework.factory.generation import has_prompts, room_for_answers
 from framework.factory.pretrained import decide
 from framework.factory.scales import with_scales
 from framework.run_folder.init_from import inherited_info, inherited_order, inherited_words, recorded_decisions
@@ -121,7 +121,7 @@ class Job:
         )
         if not data.readers:
             return data
-        if writes(data):
+        if has_prompts(data):
             self.settle("generation.max_new_tokens", lambda: room_for_answers(data, settings.generation))
         source = inherited_info(settings.checkpoint, self.config.folder) if saved_info is None else {}
         data = with_scales(data, self.components, source, trains=settings.run_type == "train")

@@ -16,11 +16,11 @@ def arrange_rescue(job: Job, state: TrainingState, step: StepRunner, checkpointe
     wanted, name = settings.checkpoint.rescue, type(backend).__name__.lower()
     if coordinator.world_size == 1 or wanted is False:
         return Phases()
-    if wanted is True and not backend._tally_size:
+    if wanted is True and not backend.loss_tally_size:
         raise SettingError("checkpoint.rescue", f"needs backend=ddp or horovod, and not {name}. Set it to auto.")
     is_tried = backend.world.device.type == "cpu" or getattr(backend, "transport", None) == "gloo"
-    if not backend._tally_size or (wanted == "auto" and not is_tried):
-        reason = "over NCCL, it needs checkpoint.rescue=true" if backend._tally_size else f"{name} has no rescue"
+    if not backend.loss_tally_size or (wanted == "auto" and not is_tried):
+        reason = "over NCCL, it needs checkpoint.rescue=true" if backend.loss_tally_size else f"{name} has no rescue"
 
         def explain(failure: Failure) -> None:
             if failure.kind == "lost" and coordinator.rank == int(failure.rank == 0):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from framework.config.default_arguments import components_in
-from framework.contracts import Batch, implements
+from framework.contracts import Batch, declares, implements
 from framework.data.loading.batches import SampleReader
 from framework.data.loading.inspection import single_samples
 from framework.data.loading.streams import is_stream
@@ -113,7 +113,7 @@ def _tried_precision(train_module: TrainModule, data: Data, device: torch.device
     is_large = sum(own.nbytes for own in parameters) > _SHARE_FOR_A_TRIAL * devices.memory(device)
     if is_large or any(own.is_meta for own in parameters):
         return "bf16"
-    if implements(train_module.rule, "forward") and not train_module.rule.forward.__module__.startswith("framework."):
+    if implements(train_module.rule, "forward") and not declares(train_module.rule, "runs_in_bf16"):
         log.info("Computing in fp32, since an update rule's forward() cannot be tried in bf16 before the first update.")
         return "fp32"
     split, batches = next(iter(data.first_batches.items()))

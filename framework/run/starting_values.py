@@ -23,8 +23,7 @@ def settle_rates(job: Job, train_module: TrainModule) -> None:
         job.settle(f"{key}.lr", partial(starting_rate, train_module, own, job.components.rates))
 
 
-def settle_warmups(job: Job, updates_per_epoch: int | None) -> None:
-    length = RunLength.of(job.config.settings.training, updates_per_epoch)
+def settle_warmups(job: Job, length: RunLength) -> None:
     for key in ("scheduler", *(f"optimizers.{name}.scheduler" for name in job.components.group("optimizers"))):
         if (scheduler := job.components.get(key)) and scheduler.target is WarmupDecay:
             steps = length.epochs if scheduler.options.get("interval") == "epoch" else length.updates

@@ -42,20 +42,21 @@ def _overview(data: Data, classes_shown: int) -> Iterator[str]:
         for split, reader in data.readers.items()
     )
     yield f"Samples: {', '.join(sizes)}."
-    yield from data.builder._how_files_were_read()
+    yield from data.builder.reading_notes()
     for split, shares in data.shares.items():
         yield f"Shares of {split}: {', '.join(f'{name} {share:.1%}' for name, share in shares.items())}."
     for task in data.first_batches.get("train", {}):
         info, train = info_of(data.info, task), data.readers["train"].dataset
+        of_task = f" of {task}" if task else ""
         if info.get(SCALED):
             scales = zip(info["target_names"], info["target_mean"], info["target_std"], strict=True)
             shown: Any = (f"{name} (mean {mean:.4g}, deviation {deviation:.3g})" for name, mean, deviation in scales)
-            yield f"Targets{f' of {task}' * bool(task)}: {abridge(shown, classes_shown)}."
+            yield f"Targets{of_task}: {abridge(shown, classes_shown)}."
         if classes := _classes(info):
             counts: Any = info.get("class_counts") or _counts(train if task is None else train.part(task), len(classes))
             has_counts = isinstance(counts, list) and len(counts) == len(classes)
             shown = (f"{name!s:.40} ({counts[n]:,})" if has_counts else name for n, name in enumerate(classes))
-            yield f"{len(classes):,} classes{f' of {task}' * bool(task)}: {abridge(shown, classes_shown)}."
+            yield f"{len(classes):,} classes{of_task}: {abridge(shown, classes_shown)}."
 
 
 def _classes(info: Mapping[str, Any]) -> list[Any]:
@@ -82,9 +83,10 @@ def _samples(data: Data, split: str, count: int | None) -> Iterator[str]:
     """Without a `count`, the one that has been read already."""
     for task, first in data.first_batches[split].items():
         for batch in single_samples(data.readers[split], task, count) if count else [first]:
-            entries = data.builder._sample_as_text(batch) or _entries(batch, info_of(data.info, task))
+            entries = data.builder.sample_as_text(batch) or _entries(batch, info_of(data.info, task))
             rows = [("", name, text) for name, text in entries]
-            yield f"A sample of {split}{f' in {task}' * bool(task)}, as the model gets it:\n{table(rows)}"
+            place = f"{split} in {task}" if task else split
+            yield f"A sample of {place}, as the model gets it:\n{table(rows)}"
 
 
 def _entries(batch: Batch, info: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
@@ -108,7 +110,7 @@ def _described(value: Any) -> str:
         return f"{kind}, from {value.double().min():.3g} to {value.double().max():.3g}"
     numbers = value.flatten()[:_VALUES_SHOWN].tolist()
     shown = " ".join(f"{number:.4g}" if isinstance(number, float) else str(number) for number in numbers)
-    return f"{kind}: {shown}{' ...' * (value.numel() > _VALUES_SHOWN)}"
+    return f"{kind}: {shown} ..." if value.numel() > _VALUES_SHOWN else f"{kind}: {shown}"
 
 
 def _meaning(targets: Any, info: Mapping[str, Any]) -> str:

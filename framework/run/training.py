@@ -77,7 +77,7 @@ class TrainingRun:
         self._job, self._coordinator = job, job.coordinator
         self._folder = job.config.folder
         self._status: StatusWriter | None = None  # On rank 0.
-        self._fingerprint: dict[str, Any] = {}  # Likewise.
+        self._fingerprint: dict[str, Any] = {}  # Of the data; only rank 0 takes it.
         self._digest = ""
 
     @property
@@ -193,13 +193,13 @@ class TrainingRun:
         keep_on_device(data.readers.values(), settings, world, job.teardown)
         transforms = build_batch_transforms(job.components, data.info, settings)
         loader = build_loader(data.readers["train"], settings, backend, training=True, transforms=transforms)
-        settle_warmups(job, loader.updates_per_epoch)
-        updates = RunLength.of(settings, loader.updates_per_epoch).updates
-        arrange_compiling(job, train_module, backend, data, transforms, updates)
+        length = RunLength.of(settings, loader.updates_per_epoch)
+        settle_warmups(job, length)
+        arrange_compiling(job, train_module, backend, data, transforms, length.updates)
         settings = self._config.settings.training
         guard_batch_norm(train_module.model, short_batches(data.readers["train"], settings), settings, world.dp_size)
         thawing = build_thawing(job.components, train_module, backend)
-        state = self._build_state(train_module, data, metrics, loader.updates_per_epoch, backend)
+        state = self._build_state(train_module, data, metrics, length, backend)
         if "val" not in scored:
             refuse_watching_without_val(state.early_stopping, state.optimizers)
         checkpointer = self._build_checkpointer(backend)
@@ -249,11 +249,11 @@ class TrainingRun:
         train_module: TrainModule,
         data: Data,
         metrics: dict[str, MetricAdapter],
-        updates_per_epoch: int | None,
+        length: RunLength,
         backend: Backend,
     ) -> TrainingState:
         components, settings, world = self._job.components, self._config.settings, backend.world
-        training, length = settings.training, RunLength.of(settings.training, updates_per_epoch)
+        training = settings.training
         optimizers = build_optimizers(
             components, train_module, settings.parameter_groups, training, length, metrics, backend
         )
@@ -262,7 +262,7 @@ class TrainingRun:
             components, data.info, train_module, optimizers, world, self._folder.root, length.updates
         )
         self._job.teardown.callback(callbacks.close)
-        size = len(data.readers["train"].dataset) if updates_per_epoch else None
+        size = len(data.readers["train"].dataset) if length.updates_per_epoch else None
         return TrainingState(
             train_module=train_module,
             optimizers=optimizers,
@@ -270,14 +270,14 @@ class TrainingRun:
             early_stopping=build_early_stopping(training.early_stop, metrics),
             losses=LossLog(backend),
             batch_size=training.batch_size,
-            stream_world_size=None if updates_per_epoch else world.dp_size,
+            stream_world_size=None if length.updates_per_epoch else world.dp_size,
             data_facts={"training samples": size, **(data.savable_info or {})},
             settings_digest=self._digest,
             rule_spec=self._config.masked_settings.update_rule,
         )
 
     def _build_checkpointer(self, backend: Backend) -> Checkpointer:
-        confirm_lock = self._status.confirm_lock if self._status else _nothing
+        confirm_lock = self._status.confirm_lock if self._status else lambda: None
         store = CheckpointStore(self._folder.checkpoints)
         checkpointer = Checkpointer(store, backend, self._config.settings.checkpoint, confirm_lock)
         self._job.teardown.callback(checkpointer.close)
@@ -320,7 +320,7 @@ class TrainingRun:
         world, world_size = backend.world, self._coordinator.world_size
         parameters = sum(p.numel() for p in train_module.model.parameters())
         trained = sum(p.numel() for p in train_module.model.parameters() if p.requires_grad)
-        share = f", of which {trained:,} are trained" * (self._job.components.lora is not None)
+        share = "" if self._job.components.lora is None else f", of which {trained:,} are trained"
         log.info(f"Model: {self._job.components['model'].target.__name__}, {parameters:,} parameters{share}.")
         log.info(
             f"Workers: {world_size}, nodes: {world.placement.nodes}, backend: {type(backend).__name__.lower()}, "
@@ -343,7 +343,3 @@ class TrainingRun:
         assert self._status
         write_json(self._folder.result, results)
         self._status.finish()
-
-
-def _nothing() -> None:
-    pass

@@ -28,9 +28,9 @@ def is_mostly_repeated_layers(model: nn.Module) -> bool:
 
 def untimed_reductions() -> AbstractContextManager[Any]:
     """Otherwise the compiler chooses among kernels that round differently by timing them."""
-    import torch._inductor.config
+    from torch._inductor import config
 
-    patched: AbstractContextManager[Any] = torch._inductor.config.patch(deterministic=True)
+    patched: AbstractContextManager[Any] = config.patch(deterministic=True)
     return patched
 
 
@@ -41,17 +41,17 @@ def compiled_layers(layers: list[nn.Module], first_shape: str) -> Iterator[None]
     So each start of a run must begin with the same batch, and may not take kernels that were tuned for another: neither
     from torch's cache on disk, whose key gets `first_shape`, nor from an earlier run in this process.
     """
-    import torch._dynamo
-    import torch.fx.experimental._config
+    from torch._dynamo import config as dynamo_config  # The compiler's options have no public home.
+    from torch.fx.experimental import _config as shapes_config
 
     fresh = types.FunctionType(_forward.__code__.replace(), _forward.__globals__)
     compiled = torch.compile(fresh, dynamic=True)
     with ExitStack() as undo:
         settings: list[tuple[Any, str, Any]] = [
             (torch.compiler.config, "cache_key_tag", torch.compiler.config.cache_key_tag + first_shape),
-            (torch._dynamo.config, "skip_nnmodule_hook_guards", False),  # A callback may add a hook later.
-            (torch._dynamo.config, "specialize_float", True),  # Or torch compiles twice, to find them constant.
-            (torch.fx.experimental._config, "use_duck_shape", False),  # A length may equal a width by chance.
+            (dynamo_config, "skip_nnmodule_hook_guards", False),  # A callback may add a hook later.
+            (dynamo_config, "specialize_float", True),  # Or torch compiles twice, to find them constant.
+            (shapes_config, "use_duck_shape", False),  # A length may equal a width by chance.
         ]
         for owner, name, value in settings:
             undo.enter_context(owner.patch(name, value))

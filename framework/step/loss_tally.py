@@ -27,9 +27,9 @@ class LossTally:
         numbers = [float(bool(unplaced))]
         for key in self._places:
             numbers += (own[key], 1.0) if key in own else (0.0, 0.0)
-        backend._tally = numbers
+        backend.loss_tally = numbers
         backend.finish_backward()  # On a GPU, reading the sums makes the host wait until the gradients' are whole too.
-        summed = backend._tally
+        summed = backend.loss_tally
         totals = {key: summed[place] for key, place in self._places.items() if summed[place + 1]}
         self._calls.append(totals | self._place(unplaced) if summed[0] else totals)
 
@@ -46,7 +46,7 @@ class LossTally:
         """Sum new keys through the coordinator. Those that find no room take this way in every update."""
         coordinator = self._backend.world.coordinator
         totals = coordinator.deal("new losses", unplaced, lambda everyone: [_total(everyone)] * len(everyone))
-        places = range(1 + 2 * len(self._places), self._backend._tally_size - 1, 2)
+        places = range(1 + 2 * len(self._places), self._backend.loss_tally_size - 1, 2)
         self._places.update(zip(totals, places, strict=False))
         return totals
 

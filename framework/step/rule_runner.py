@@ -60,7 +60,8 @@ class RuleRunner(StepRunner):
             return
         calls = coordinator.gather("the update rule's next call", call)
         ((usual, _),) = Counter(calls).most_common(1)
-        for rank in (rank for rank, theirs in enumerate(calls) if theirs != usual):
+        if odd := [rank for rank, theirs in enumerate(calls) if theirs != usual]:
+            rank = odd[0]
             host = coordinator.gather("the odd rank's host", socket.gethostname() if rank == coordinator.rank else None)
             message = (
                 f"its update rule {calls[rank]}, where that of rank {calls.index(usual)} {usual}.\nA rule must make "

@@ -26,10 +26,10 @@ def after_first_pass(
     root: TrainModule, losses: Sequence[PairLoss], micro_batches: Sequence[MicroBatch], run: Callable[[int], object]
 ) -> Iterator[None]:
     """`run` makes the forward pass of the micro-batch at a position, with the draws that the second will have."""
-    caches = [GradientCache(loss._compare, loss.group, len(micro_batches)) for loss in losses]
+    caches = [GradientCache(loss.compare, loss.group, len(micro_batches)) for loss in losses]
     try:
         for loss, cache in zip(losses, caches, strict=True):
-            loss._cache = cache
+            loss.gradient_cache = cache
         with torch.no_grad(), scratch_buffers(root):
             for turn, micro_batch in enumerate(micro_batches):
                 with masked(root) if micro_batch.filler else nullcontext():
@@ -39,4 +39,4 @@ def after_first_pass(
         yield
     finally:
         for loss in losses:
-            loss._cache = None
+            loss.gradient_cache = None

@@ -67,7 +67,7 @@ def sweep(
 
     Called from a script without `argv`, it reads the script's command line, and exits as `train -m` does if that fails.
     """
-    caller = sys._getframe(1).f_globals
+    caller = sys._getframe(1).f_globals  # noqa: SLF001 - Python documents it.
     is_script = argv is None and caller.get("__name__") == "__main__" and "__file__" in caller
     name = Path(caller["__file__"]).stem if is_script else name_of(config)
     script = Script(config, name, grid or {}, overrides, seeds, draws, slurm, at_once, metric, folder, sampler, pruner)

@@ -25,14 +25,14 @@ class Uniform:
     high: float
     integer: bool = False
 
-    def _at(self, quantile: float) -> float:
+    def at_quantile(self, quantile: float) -> float:
         value = self._between(self.low, self.high + self.integer, quantile)
         return min(max(math.floor(value) if self.integer else float(f"{value:.4g}"), self.low), self.high)
 
     def _between(self, low: float, high: float, quantile: float) -> float:
         return low + (high - low) * quantile
 
-    def _problem(self) -> str | None:
+    def problem(self) -> str | None:
         are_numbers = all(isinstance(end, int | float) and math.isfinite(end) for end in (self.low, self.high))
         return None if are_numbers and self.low < self.high else "needs two numbers, the lower one first"
 
@@ -43,8 +43,8 @@ class LogUniform(Uniform):
     def _between(self, low: float, high: float, quantile: float) -> float:
         return float(low * (high / low) ** quantile)
 
-    def _problem(self) -> str | None:
-        return super()._problem() or (None if self.low > 0 else "needs ends above zero")
+    def problem(self) -> str | None:
+        return super().problem() or (None if self.low > 0 else "needs ends above zero")
 
 
 @dataclass(frozen=True)
@@ -53,10 +53,10 @@ class Choice:
 
     options: Sequence[Any]
 
-    def _at(self, quantile: float) -> Any:
+    def at_quantile(self, quantile: float) -> Any:
         return self.options[int(quantile * len(self.options))]
 
-    def _problem(self) -> str | None:
+    def problem(self) -> str | None:
         return None if _is_list(self.options) and len(self.options) else "needs a list that is not empty"
 
 
@@ -74,7 +74,7 @@ def expand(grid: Grid, seeds: int | Sequence[int] | None, draws: int | None) -> 
             f"The grid has {size:,} trials, and a sweep takes {MAX_TRIALS:,} at most. Draw a sample of it."
         )
     combinations = list(itertools.product(*([named(key, option) for option in options] for key, options in axes)))
-    drawn = [[named(key, law._at(_quantile(key, n))) for key, law in random.items()] for n in range(draws or 1)]
+    drawn = [[named(key, law.at_quantile(_quantile(key, n))) for key, law in random.items()] for n in range(draws or 1)]
     return [
         {key: value for part in (*parts, *combination) for key, value in part.items()}
         for parts in drawn
@@ -129,7 +129,7 @@ def _check_keys(keys: list[Any]) -> None:
 
 def _check_draws(random: Mapping[Any, Uniform | Choice], draws: int | None) -> None:
     for key, law in random.items():
-        if problem := law._problem():
+        if problem := law.problem():
             raise ConfigError(f"grid: {key}: {type(law).__name__} {problem}.")
         if not isinstance(draws, int) or draws < 1:
             raise ConfigError(f"grid: {key} is drawn at random, so say how often, with draws=N or --draws=N.")

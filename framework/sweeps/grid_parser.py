@@ -68,5 +68,5 @@ def _swept(key: str, text: str) -> Any:
         if parsed.is_choice_sweep() and not hasattr(parsed.value(), "list"):
             raise ConfigError(f"command line: {key}: glob() is not supported. List the options; see `lockstep list`.")
         values = itertools.islice(parsed.sweep_iterator(Transformer.identity), MAX_TRIALS + 1)
-        return [parsed._convert_value(value) for value in values]
+        return [parsed._convert_value(value) for value in values]  # noqa: SLF001 - Hydra has no public call for this.
     return [parsed.value()] if "," in key else None

@@ -70,7 +70,9 @@ class Space:
             for key, law in self._laws.items()
         }
         # Off the very middle, which may be a whole number where the others are not.
-        middle = {_name(key): 0 if isinstance(law, Choice) else law._at(0.4142) for key, law in self._laws.items()}
+        middle = {
+            _name(key): 0 if isinstance(law, Choice) else law.at_quantile(0.4142) for key, law in self._laws.items()
+        }
         others = [self.trials_at(middle | {name: end})[0] for name in ends for end in ends[name]]
         return [*self.trials_at(middle), *others]
 

@@ -57,7 +57,7 @@ class Attributes:
     @contextmanager
     def leaving_no_trace(self) -> Iterator[None]:
         """Afterwards each module has the very attributes and buffers that it had before."""
-        holders = [holder for module in self._modules.values() for holder in (vars(module), module._buffers)]
+        holders = [holder for module in self._modules.values() for holder in (vars(module), buffers_of(module))]
         before = [dict(holder) for holder in holders]
         try:
             yield
@@ -71,7 +71,7 @@ class Attributes:
         for name, keys in changes.items():
             module, built = self._modules[name], self._built[name]
             for key in keys:
-                holder: Any = module._buffers if key in module._buffers else vars(module)
+                holder: Any = buffers_of(module) if key in buffers_of(module) else vars(module)
                 if key in built:
                     holder[key] = _restored(built[key])
                 else:
@@ -87,7 +87,7 @@ class Attributes:
             module, now = self._modules[name], _values_of(self._modules[name])
             built = {key: self._built[name].get(key, _default_of(module, key)) for key in keys}
             has_no_others = now.keys() <= {*self._names[name], *keys}
-            if has_no_others and all(_is_state(built[key], now.get(key), key in module._buffers) for key in keys):
+            if has_no_others and all(_is_state(built[key], now.get(key), key in buffers_of(module)) for key in keys):
                 state[name] = {key: now[key] for key in keys}
         return state
 
@@ -102,14 +102,24 @@ class Attributes:
                     setattr(module, key, value)
 
 
+def buffers_of(module: nn.Module) -> dict[str, Tensor | None]:
+    """The very dict in which a module keeps its own buffers."""
+    return module._buffers  # noqa: SLF001 - named_buffers() leaves out those that are None.
+
+
+def unsaved_buffers(module: nn.Module) -> set[str]:
+    """The names of a module's own buffers that its state dict leaves out."""
+    return module._non_persistent_buffers_set  # noqa: SLF001 - Torch has no public test of persistence.
+
+
 def _saves_itself(module: nn.Module) -> bool:
     kind = type(module)
-    return kind.state_dict is not nn.Module.state_dict or kind._save_to_state_dict is not nn.Module._save_to_state_dict
+    return any(getattr(kind, name) is not getattr(nn.Module, name) for name in ("state_dict", "_save_to_state_dict"))
 
 
 def _values_of(module: nn.Module) -> dict[str, Any]:
     own = {key: value for key, value in vars(module).items() if key not in _NOT_THE_MODELS}
-    return own | {key: module._buffers.get(key) for key in module._non_persistent_buffers_set}
+    return own | {key: buffers_of(module).get(key) for key in unsaved_buffers(module)}
 
 
 def _default_of(module: nn.Module, key: str) -> Any:

@@ -16,7 +16,7 @@ from framework.errors import SettingError, abridge
 from framework.step.forward import without_gradients
 from framework.step.train_module import TrainModule
 from framework.step.transfer import tensors_in, to_device
-from framework.training.attributes import Attributes, Changes
+from framework.training.attributes import Attributes, Changes, buffers_of, unsaved_buffers
 from framework.utils.process_state import evaluating, restoring_randomness
 from framework.utils.seeding import seed_all
 
@@ -128,7 +128,7 @@ def _tensor_names(model: nn.Module) -> set[str]:
     names = {name for name, _ in model.named_parameters(remove_duplicate=False)}
     for prefix, module in model.named_modules(remove_duplicate=False):
         own = module.named_buffers(prefix, recurse=False, remove_duplicate=False)
-        names |= {name for name, _ in own if name.rpartition(".")[2] not in module._non_persistent_buffers_set}
+        names |= {name for name, _ in own if name.rpartition(".")[2] not in unsaved_buffers(module)}
     return names
 
 
@@ -137,7 +137,7 @@ def _empty_names(model: nn.Module) -> set[str]:
     return {
         f"{prefix}.{name}".lstrip(".")
         for prefix, module in model.named_modules(remove_duplicate=False)
-        for holder in (vars(type(module)), vars(module), module._buffers)
+        for holder in (vars(type(module)), vars(module), buffers_of(module))
         for name, value in holder.items()
         if value is None
     }

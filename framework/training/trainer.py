@@ -120,7 +120,7 @@ class Trainer:
         state, progress, callbacks = self.state, self.state.progress, self.state.callbacks
         run = callbacks.state
         run.update, run.epoch = progress.update + 1, progress.epoch
-        run._batches = local_batch.for_callbacks
+        run.batches = local_batch.for_callbacks
         self._latest = local_batch.micro_batches[0]
         if self.thawing:
             self.thawing.before_update(progress.epoch, progress.batch_in_epoch == 0)

@@ -49,7 +49,7 @@ class Probe:
         if self._follow and (Path(self._follow) / name).exists():
             load_what_is_there(trained, Path(self._follow) / name)
         if run.update == self._stop_at:
-            run._coordinator.request_pause(signal.SIGTERM)
+            run.coordinator.request_pause(signal.SIGTERM)
 
 
 def _trained(run: RunState) -> nn.Module:

@@ -134,7 +134,7 @@ class Watch:
         elif run.update == 4:
             Watch.waits = sorted(set(second_device.WAITS))
         if run.update == Watch.stop_at:
-            run._coordinator.request_pause(15)
+            run.coordinator.request_pause(15)
 
 
 class Summing:

@@ -46,7 +46,7 @@ def tokens(builder):
 
 def scored_texts(builder):
     return [
-        dict(builder._sample_as_text(builder.collate([item])))["text"]
+        dict(builder.sample_as_text(builder.collate([item])))["text"]
         for item in map(builder.load("train").__getitem__, range(len(builder.load("train"))))
     ]
 

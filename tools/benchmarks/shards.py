@@ -55,7 +55,7 @@ def lockstep(folder: str, decodes: bool) -> Iterator[int]:
     train = own.load("train")
     reader, sampler = (
         SampleReader(train, "train", 0, own.collate),
-        BatchSampler(len(train), BATCH, 0, shuffle=train._shuffle),
+        BatchSampler(len(train), BATCH, 0, shuffle=train.shard_order),
     )
     for update in range(1, sampler.updates_per_epoch + 1):
         indices = sampler.samples(update).tolist()

@@ -125,7 +125,7 @@ class _Builder:
             choices = self._choices()
             self._repository.counter = LoadCounter()
             repository: Any = self._repository
-            found = hydras._create_defaults_list(repository, repository.primary, choices, self._with_hydra, False)
+            found = hydras._create_defaults_list(repository, repository.primary, choices, self._with_hydra, False)  # noqa: SLF001 - Hydra has no public call for this.
             changed = self._add_hydra() or self._resolve_twice(choices) or self._resolve_unused(choices)
             if not (changed or _drop_all_but_last(found[1])):
                 return *found, choices

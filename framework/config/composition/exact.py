@@ -109,7 +109,7 @@ def compose_exactly(
     groups = sources.once((name, repr(early)), lambda: _compose_groups(name, primary, early, overrides, sources))
     config, late = copy.deepcopy(groups.config), [item for item in overrides if item not in early]
     with hydra_calls.calling_hydra({}, primary, late):
-        ConfigLoaderImpl._apply_overrides_to_config(list(map(_as_hydras, late)), config)
+        ConfigLoaderImpl._apply_overrides_to_config(list(map(_as_hydras, late)), config)  # noqa: SLF001 - Hydra has no public call for this.
     values: Any = OmegaConf.to_container(config, enum_to_str=True)
     typed = [item.path for item in overrides if item in late or (item.path[0] == "hydra" and not item.group)]
 
@@ -169,5 +169,5 @@ def _typed_interpolations(node: Any, path: KeyPath) -> Iterator[tuple[KeyPath, C
     if isinstance(node, Container) and isinstance(content := node.__dict__["_content"], dict | list):
         for key, child in content.items() if isinstance(content, dict) else enumerate(content):
             yield from _typed_interpolations(child, (*path, key))
-    elif isinstance(node, ValueNode) and not isinstance(node, AnyNode) and node._is_interpolation():
+    elif isinstance(node, ValueNode) and not isinstance(node, AnyNode) and node._is_interpolation():  # noqa: SLF001 - OmegaConf's public test needs the parent.
         yield path, node.validate_and_convert

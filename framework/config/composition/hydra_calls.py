@@ -75,7 +75,7 @@ def calling_hydra(files: Mapping[str, YamlFile], primary: YamlFile, overrides: S
 
     `files` holds those that have been loaded, by their path in Hydra.
     """
-    before = Singleton._instances.pop(version.VersionBase, None)
+    before = Singleton._instances.pop(version.VersionBase, None)  # noqa: SLF001 - Hydra cannot unset its version.
     version.setbase(None)
     try:
         with warnings.catch_warnings():
@@ -86,9 +86,9 @@ def calling_hydra(files: Mapping[str, YamlFile], primary: YamlFile, overrides: S
     except (HydraException, OmegaConfBaseException, ValueError, KeyError, TypeError, RecursionError) as error:
         raise _refusal(error, files, primary, overrides) from None
     finally:
-        Singleton._instances.pop(version.VersionBase)
+        Singleton._instances.pop(version.VersionBase)  # noqa: SLF001 - Hydra cannot unset its version.
         if before:
-            Singleton._instances[version.VersionBase] = before
+            Singleton._instances[version.VersionBase] = before  # noqa: SLF001 - Hydra cannot unset its version.
 
 
 def _missing(

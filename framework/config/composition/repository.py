@@ -244,7 +244,7 @@ def _parsed_defaults(file: YamlFile) -> list[tuple[InputDefault, str]]:
         if isinstance(entry, dict):  # Options may be named by numbers.
             entry = {str(key): str(value) if type(value) in (int, float) else value for key, value in entry.items()}
         try:
-            parsed.append((parser._create_defaults_list(str(file.path), OmegaConf.create([entry]))[0], place))
+            parsed.append((parser._create_defaults_list(str(file.path), OmegaConf.create([entry]))[0], place))  # noqa: SLF001 - Hydra has no public call for this.
         except (ValueError, AssertionError):
             raise ConfigError(f"{place}: defaults: each entry is '- another_file' or '- group: option'.") from None
     return parsed

@@ -183,7 +183,7 @@ class TableBuilder(FromTables):
         notes = {column_note(table.layout, roles): name for name, table in reversed(self._tables.items())}
         return [f"Columns{f' of {name}' * (len(notes) > 1)}: {note}" for note, name in notes.items() if note][::-1]
 
-    def _how_files_were_read(self) -> list[str]:
+    def reading_notes(self) -> list[str]:
         own = self._column_notes()
         if "audio" in self._inputs and "train" in self._tables and (samples := self.load("train")):
             own.append(sounds_note(samples))

@@ -99,7 +99,7 @@ class Samples(Dataset[dict[str, Any]]):
         text = self.processors.get("text")
         is_fixed = {
             "image": self.image_reader and self.image_reader.is_fixed,
-            "text": type(text) is TextProcessor and not text._mask_probability and not self.mismatch,
+            "text": type(text) is TextProcessor and not text.mask_probability and not self.mismatch,
         }
         return {name for name, holds in is_fixed.items() if holds}
 
@@ -111,7 +111,7 @@ class Samples(Dataset[dict[str, Any]]):
         return pc.index_in(pc.list_flatten(self.split.column("labels")), pa.array(self.kind.classes)).to_numpy()
 
     @property
-    def _real_targets(self) -> Any:
+    def all_real_targets(self) -> Any:
         """(samples, targets), without reading any input."""
         if isinstance(self.kind, RealValues):
             return pc.list_flatten(self.split.column("labels")).cast(pa.float64()).to_numpy().reshape(len(self), -1)

@@ -77,11 +77,11 @@ class Mixture(DatasetBuilder):
             own[name] = max(share, own.get(name, 0))
         return shares
 
-    def _how_files_were_read(self) -> list[str]:
-        return [f"{name}: {note}" for name, member in self._members.items() for note in member._how_files_were_read()]
+    def reading_notes(self) -> list[str]:
+        return [f"{name}: {note}" for name, member in self._members.items() for note in member.reading_notes()]
 
-    def _sample_as_text(self, batch: Mapping[str, Any]) -> list[tuple[str, str]]:
-        return self._members[batch["task"]]._sample_as_text(batch)
+    def sample_as_text(self, batch: Mapping[str, Any]) -> list[tuple[str, str]]:
+        return self._members[batch["task"]].sample_as_text(batch)
 
     def info(self) -> dict[str, Any]:
         tasks = {name: dict(member.info()) for name, member in self._members.items()}

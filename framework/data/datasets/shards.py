@@ -77,18 +77,18 @@ class Shards(NamedColumns):
             for shard, (rows, _, checksum) in zip(self._shards(name), table.layout.shards, strict=True)
         ]
 
-    def _how_files_were_read(self) -> list[str]:
+    def reading_notes(self) -> list[str]:
         counts = ", ".join(f"{name} {len(table.layout.shards):,}" for name, table in self._tables.items())
         note = f"Shards: {counts}."
         if "train" in self._tables and (count := len(self._listed("train")) - len(self._training_shards)):
             note += f" dataset.train matches {count:,} more, which are left to dataset.val and dataset.test."
-        return [note, *super()._how_files_were_read()]
+        return [note, *super().reading_notes()]
 
     def _samples(self, split: str, *arguments: Any) -> ShardSamples:
         rows = arguments[0]
         starts = np.searchsorted(rows.rows, np.cumsum([0, *(count for count, _, _ in rows.table.layout.shards)]))
         order = ShardOrder(starts, self.shuffle_buffer, self.shards_at_once)
-        return ShardSamples(*arguments, store=self._store(self._shards(self._home_of(split))), _shuffle=order)
+        return ShardSamples(*arguments, store=self._store(self._shards(self._home_of(split))), shard_order=order)
 
     def _is_training_data(self, home: str) -> bool:
         if "train" not in self._tables:  # Then its shards have not been listed.

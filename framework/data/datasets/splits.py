@@ -32,7 +32,7 @@ class Splits(DatasetBuilder):
     their augmentation, for the part that `val_fraction` or `folds` holds out.
     """
 
-    _deferred_arguments = (*SPLITS, "val_from")
+    deferred_arguments = (*SPLITS, "val_from")
 
     check_arguments = staticmethod(check_fold_arguments)
 
@@ -62,7 +62,7 @@ class Splits(DatasetBuilder):
             raise ValueError("val_from is for the part of train that val_fraction or folds holds out. Set one.")
         self._val_fraction, self._classes, self._built = val_fraction, classes, dict[str, Any]()
         self._seed = torch.initial_seed()  # Lockstep has just keyed it by the run's seed.
-        self.has_own_collate, self._may_reorder = bool(keys or collate_fn), bool(collate_fn)
+        self.has_own_collate, self.collate_may_reorder = bool(keys or collate_fn), bool(collate_fn)
         if self.has_own_collate:
             self.collate = _Collate(collate_fn, keys)  # type: ignore[method-assign]
 

@@ -98,7 +98,7 @@ class SampleReader:
 
     def _items(self, indices: Sequence[int], epoch: int, draws: Sequence[int]) -> list[Any]:
         items, dataset, seed = [], self.dataset, self._seeder.seed
-        if prefetch := getattr(type(dataset), "_prefetch_samples", None):
+        if prefetch := getattr(type(dataset), "prefetch_from_shards", None):
             prefetch(dataset, indices)
         for index, own in zip(indices, sample_keys(key(self.seed, self.split, epoch), draws).tolist(), strict=True):
             seed(own)

@@ -72,20 +72,20 @@ class ImageProcessor:
         if isinstance(image, Image.Image):
             image = upright_rgb(image, self.max_value)
         else:
-            image = self._read(image if isinstance(image, bytes) else Path(image), None, training)
-        return self._normalised(self._pixels(image, training))
+            image = self.read_file(image if isinstance(image, bytes) else Path(image), None, training)
+        return self.normalised_item(self.pixels_of(image, training))
 
-    def _read(self, source: Path | bytes, sample_id: object, training: bool) -> Image.Image:
+    def read_file(self, source: Path | bytes, sample_id: object, training: bool) -> Image.Image:
         # With twice the pixels that are needed, the resizing that follows hides how coarsely the decoder scales.
-        needed = self._side_needed(training) if self._draft else None
+        needed = self.side_needed(training) if self._draft else None
         return read_image(source, sample_id, self.max_value, needed and 2 * needed)
 
-    def _side_needed(self, training: bool) -> int | None:
+    def side_needed(self, training: bool) -> int | None:
         """None unless the first step that cares for an image's size sets it."""
         if preset := self._preset_for(training):
             return max(preset.resize)
         step: Any
-        for step in self._pipelines[training]:
+        for step in self.pipelines[training]:
             if (name := type(step).__name__) == "Resize" and step.size:
                 return int(max(step.size))
             if name == "RandomResizedCrop":  # Its smallest crop.
@@ -99,19 +99,19 @@ class ImageProcessor:
     def _preset_for(self, training: bool) -> Preset | None:
         return None if training and self._train is not None else self._preset
 
-    def _is_fixed(self, training: bool) -> bool:
+    def is_fixed(self, training: bool) -> bool:
         """Whether an image gives the same pixels each time."""
-        steps = () if self._preset_for(training) else self._pipelines[training]
+        steps = () if self._preset_for(training) else self.pipelines[training]
         return all(type(step).__name__ in _FIXED and type(step).__module__.startswith("torchvision") for step in steps)
 
-    def _gives_bytes(self, training: bool) -> bool:
+    def gives_bytes(self, training: bool) -> bool:
         """Steps of a user's may give anything."""
-        return bool(self._preset_for(training)) or all(map(_keeps_bytes, self._pipelines[training]))
+        return bool(self._preset_for(training)) or all(map(_keeps_bytes, self.pipelines[training]))
 
-    def _pixels(self, image: Image.Image, training: bool) -> Tensor:
+    def pixels_of(self, image: Image.Image, training: bool) -> Tensor:
         if preset := self._preset_for(training):
             return preset(image)
-        steps = self._pipelines[training]
+        steps = self.pipelines[training]
         if steps and _is_resized_crop(steps[0]):
             pixels, steps = _resized_crop(image, steps[0]), steps[1:]
         else:
@@ -120,7 +120,7 @@ class ImageProcessor:
             pixels = step(pixels)
         return pixels
 
-    def _normalised(self, pixels: Tensor) -> dict[str, Tensor]:
+    def normalised_item(self, pixels: Tensor) -> dict[str, Tensor]:
         return {"image": normalised(pixels, *self.statistics)}
 
     @property
@@ -138,7 +138,7 @@ class ImageProcessor:
         return tuple(torch.tensor(self._values[name], dtype=torch.float32).view(-1, 1, 1) for name in ("mean", "std"))
 
     @cached_property
-    def _pipelines(self) -> list[list[Callable[[Tensor], Tensor]]]:
+    def pipelines(self) -> list[list[Callable[[Tensor], Tensor]]]:
         size = self._values["size"]
         evaluation = [{"Resize": {"size": [size, size]}}] if self._eval is None else self._eval
         return [_pipeline(steps, size) for steps in (evaluation, evaluation if self._train is None else self._train)]

@@ -33,12 +33,12 @@ class ImageReader:
 
     @property
     def is_fixed(self) -> bool:
-        return self.can_keep and self.processor._is_fixed(self.training)
+        return self.can_keep and self.processor.is_fixed(self.training)
 
     @property
     def has_bytes(self) -> bool:
         """Whether the images are bytes until they are normalised."""
-        return type(self.processor) is ImageProcessor and self.processor._gives_bytes(self.training)
+        return type(self.processor) is ImageProcessor and self.processor.gives_bytes(self.training)
 
     @contextmanager
     def giving_bytes(self) -> Iterator[None]:
@@ -55,22 +55,22 @@ class ImageReader:
             image = read_image(source, sample_id, getattr(process, "max_value", None))
             return dict(process(image, self.training) if self.always_tells_training else process(image))
         if self.kept is None:
-            return self._processed(process._read(source, sample_id, self.training))
+            return self._processed(process.read_file(source, sample_id, self.training))
         if (array := self.kept.get(slot())) is None:
             self.kept.put(slot(), array := self.decode(source, sample_id))
         return self._item(torch.from_numpy(array)) if self.is_fixed else self._processed(Image.fromarray(array))
 
     def _processed(self, image: Image.Image) -> Item:
         if self._in_bytes:
-            return self._item(self.processor._pixels(image, self.training))
+            return self._item(self.processor.pixels_of(image, self.training))
         return dict(self.processor(image, self.training))
 
     def _item(self, pixels: torch.Tensor) -> Item:
         if not self._in_bytes:
-            return dict(self.processor._normalised(pixels))
+            return dict(self.processor.normalised_item(pixels))
         # Normalising gives a grey image a channel for each mean, and a step may have made only some images grey.
         return {"image": pixels.expand(max(len(pixels), len(self.processor.statistics[0])), -1, -1)}
 
     def decode(self, source: Path | bytes, sample_id: object) -> Any:
-        image = self.processor._read(source, sample_id, self.training)
-        return self.processor._pixels(image, self.training).numpy() if self.is_fixed else np.asarray(image)
+        image = self.processor.read_file(source, sample_id, self.training)
+        return self.processor.pixels_of(image, self.training).numpy() if self.is_fixed else np.asarray(image)

@@ -42,7 +42,7 @@ class TextProcessor:
         self._pretrained, self._words, self._max_length = tokenizer, words, max_length or _USUAL_LENGTH
         self.pairs, self.has_chosen_length = pairs, max_length is not None
         self._buckets = _FOR_ANY_DEVICE if isinstance(buckets, str) else buckets
-        self._min_count, self._max_words, self._mask_probability = min_count, max_words, mask_probability
+        self._min_count, self._max_words, self.mask_probability = min_count, max_words, mask_probability
 
     def suit(self, wanted: Mapping[str, Any]) -> None:
         """Take what the config leaves open from what the model was trained with: its `tokenizer` or its `words`."""
@@ -77,7 +77,7 @@ class TextProcessor:
         item: dict[str, Any] = {"text": text} if isinstance(text, str) else {"text": text[0], "text_pair": text[1]}
         if types is not None:
             item["token_type_ids"] = torch.tensor(types)
-        return item | (self._masked(torch.tensor(ids)) if self._mask_probability else {"input_ids": torch.tensor(ids)})
+        return item | (self._masked(torch.tensor(ids)) if self.mask_probability else {"input_ids": torch.tensor(ids)})
 
     def _encode(self, text: Text, max_length: int) -> tuple[list[int], list[int] | None]:
         texts = list(text) if self.pairs and isinstance(text, tuple) else [text]
@@ -139,7 +139,7 @@ class TextProcessor:
         if self.lacks_words:
             raise ValueError("a TextProcessor of your own dataset needs a tokenizer, or words.")
         tokenizer = Pretrained(self._pretrained) if self._pretrained else Words(self._words or [])
-        if self._mask_probability and tokenizer.mask_id is None:
+        if self.mask_probability and tokenizer.mask_id is None:
             raise ValueError(f"mask_probability: the tokenizer {self._pretrained!s:.60} has no mask token.")
         return tokenizer
 
@@ -147,7 +147,7 @@ class TextProcessor:
         """Of the chosen tokens, 80% are hidden, 10% become a random one, and 10% stay."""
         tokenizer = self._tokenizer
         choice, treatment = torch.rand(2, len(numbers))
-        chosen = (choice < self._mask_probability) & ~torch.isin(numbers, torch.tensor(tokenizer.special_ids))
+        chosen = (choice < self.mask_probability) & ~torch.isin(numbers, torch.tensor(tokenizer.special_ids))
         inputs = torch.where(chosen & (treatment < 0.9), torch.randint(tokenizer.size, numbers.shape), numbers)
         inputs = inputs.masked_fill(chosen & (treatment < 0.8), tokenizer.mask_id or 0)
         return {"input_ids": inputs, "word_targets": numbers.masked_fill(~chosen, IGNORED)}

@@ -34,16 +34,16 @@ class Words:
     """Every text begins with a start token, so none is empty, and a transformer has a place to sum it up."""
 
     special_ids = (0, 1, 2, 3)
-    pad_id, _unknown_id, _start_id = special_ids[:3]
+    pad_id, unknown_id, start_id = special_ids[:3]
     mask_id: int | None = special_ids[3]
 
     def __init__(self, words: Sequence[str]) -> None:
-        self._numbers = {word: number for number, word in enumerate(words, len(self.special_ids))}
+        self.word_ids = {word: number for number, word in enumerate(words, len(self.special_ids))}
         self.size = len(self.special_ids) + len(words)
 
     def encode(self, text: str, max_length: int) -> list[int]:
         words = split_words(_start_of(text, max_length))[: max_length - 1]
-        return [self._start_id, *(self._numbers.get(word, self._unknown_id) for word in words)]
+        return [self.start_id, *(self.word_ids.get(word, self.unknown_id) for word in words)]
 
     def encode_pair(self, first: str, second: str, max_length: int) -> tuple[list[int], None]:
         """The second text begins with a start token too. The longer one is cut first."""
@@ -54,8 +54,8 @@ class Words:
 
 def describe_words(words: Sequence[str]) -> dict[str, Any]:
     """All that another program needs to encode a text as `Words` does."""
-    ids = {"pad_id": Words.pad_id, "unknown_id": Words._unknown_id, "start_id": Words._start_id}
-    return ids | {"word_pattern": _WORD.pattern, "word_ids": Words(words)._numbers}
+    ids = {"pad_id": Words.pad_id, "unknown_id": Words.unknown_id, "start_id": Words.start_id}
+    return ids | {"word_pattern": _WORD.pattern, "word_ids": Words(words).word_ids}
 
 
 class Pretrained:

@@ -16,9 +16,9 @@ from framework.errors import DataError
 @dataclass(kw_only=True)
 class ShardSamples(Samples):
     store: ShardStore
-    _shuffle: ShardOrder
+    shard_order: ShardOrder
 
-    def _prefetch_samples(self, indices: Sequence[int]) -> None:
+    def prefetch_from_shards(self, indices: Sequence[int]) -> None:
         if self.store.has_latency:
             places = (
                 self._place(role, index) for role in self.processors.keys() & {"image", "audio"} for index in indices

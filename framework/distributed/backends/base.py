@@ -60,9 +60,8 @@ class World:
 TALLY_SIZE = 256
 # Gives a module's own tensors their device and values. Called on parents before their children.
 Materialise = Callable[[nn.Module], None]
-UnsupportedSettings = Iterator[
-    tuple[str, str]
-]  # A config key, and why the backend cannot keep the promises with its value.
+# Each item is a config key, and the reason why the backend cannot keep the promises with its value.
+UnsupportedSettings = Iterator[tuple[str, str]]
 
 
 class Backend:
@@ -76,8 +75,10 @@ class Backend:
     keeps_strides = True  # Whether parameters may be channels-last. Shards have to be contiguous.
     saving_group: Any = None  # If so, a process group for the saves alone, since they run beside training.
 
-    _tally_size = 0  # Above 0, each rank holds the whole state, and `finish_backward` sums `_tally` with the gradients.
-    _tally: list[float] = []  # noqa: RUF012
+    # If the size is above 0, each rank holds the whole state, and `finish_backward` sums the tally with the gradients.
+    loss_tally_size = 0
+    loss_tally: list[float] = []  # noqa: RUF012
+
     _model_check: Callable[[Callable[[], object]], None] | None = None  # Gets a forward pass, before the first one.
     _train_module: nn.Module | None = None
     _summed_at_once: Sequence[Tensor] = ()  # The parameters whose gradients `finish_backward` sums.
@@ -90,7 +91,7 @@ class Backend:
         """Before any worker starts. `targets` has each component's class by its key."""
         return iter(())
 
-    def _check_world_size(self, size: int) -> None:
+    def check_world_size(self, size: int) -> None:
         """Raise if it cannot lay out that many workers."""
 
     def setup(self, world: World) -> None:
@@ -139,8 +140,8 @@ class Backend:
         trainable = [parameter for parameter in self._summed_at_once if parameter.requires_grad]
         self._flat = by_phase = self._flat or {}
         if self._phase not in by_phase or list(map(id, trainable)) != list(map(id, by_phase[self._phase].parameters)):
-            by_phase[self._phase] = FlatGradients(trainable, self._tally_size)
-        self._tally = by_phase[self._phase].sum(self.all_reduce, self._tally, self.world.device)
+            by_phase[self._phase] = FlatGradients(trainable, self.loss_tally_size)
+        self.loss_tally = by_phase[self._phase].sum(self.all_reduce, self.loss_tally, self.world.device)
         self._share_buffers()
 
     def step(self, clip_and_step: Callable[[], None]) -> None:

@@ -84,7 +84,7 @@ class DeepSpeed(ProcessGroupBackend):
         self._library.init_distributed(torch.distributed.get_backend(), dist_init_required=False)
         self._undoing.callback(self._forget_process_group)
         # Or it would make a group of its own, which times out before distributed.timeout, and which `abort` misses.
-        self._library.utils.groups._WORLD_GROUP = torch.distributed.group.WORLD
+        self._library.utils.groups._WORLD_GROUP = torch.distributed.group.WORLD  # noqa: SLF001 - It has no setter.
         config = self._config(training)
         self._engine, *_ = self._library.initialize(model=wrapped, optimizer=state.flat_optimizer, config=config)
         self._undoing.callback(self._engine.destroy)

@@ -60,11 +60,11 @@ class FSDP(ProcessGroupBackend):
         if self._tensor_parallel > 1 and training.precision == "fp16":
             yield "training.precision", "the loss scaler of fp16 does not go with backend.tensor_parallel. Use bf16."
 
-    def _check_world_size(self, size: int) -> None:
+    def check_world_size(self, size: int) -> None:
         check_layout(size, self._replicas, self._tensor_parallel)
 
     def setup(self, world: World) -> None:
-        self._check_world_size(world.size)
+        self.check_world_size(world.size)
         super().setup(replace(world, tp_size=self._tensor_parallel))
         self.saving_group = dist.new_group(backend="gloo", timeout=NO_TIMEOUT)
 
@@ -157,7 +157,10 @@ class FSDP(ProcessGroupBackend):
         units = {module: name for module, name in units.items() if not f"{name}.".startswith(whole)}
         # One rank's batch may have images while another's has none.
         skipped = {
-            inner for part in modules.values() for own in getattr(part, "_image_modules", ()) for inner in own.modules()
+            inner
+            for part in modules.values()
+            for own in getattr(part, "image_input_modules", ())
+            for inner in own.modules()
         }
         units = {module: name for module, name in units.items() if module not in skipped}
         if tied := [module for module in units if _shares_weights(module, train_module)]:
@@ -172,7 +175,7 @@ def _refuse_gradient_hooks(module: nn.Module) -> None:
     if hooked := [
         name.removeprefix("model.")
         for name, item in module.named_parameters()
-        if item not in whole and (item._backward_hooks or item._post_accumulate_grad_hooks)
+        if item not in whole and (item._backward_hooks or item._post_accumulate_grad_hooks)  # noqa: SLF001 - Torch cannot list hooks.
     ]:
         raise ConfigError(
             f"backend=fsdp would drop the gradient hooks of {abridge(hooked, 3)}. Use backend=ddp, or change the "

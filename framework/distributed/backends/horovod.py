@@ -24,7 +24,7 @@ class Horovod(Backend):
     So no optimizer state is ever broadcast, which Horovod would do by making a step of its own.
     """
 
-    _tally_size = TALLY_SIZE
+    loss_tally_size = TALLY_SIZE
     _hvd: Any = None
 
     @staticmethod

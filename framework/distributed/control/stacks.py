@@ -38,7 +38,7 @@ def _frames(thread: int) -> list[FrameType]:
     collecting = gc.isenabled()
     gc.disable()
     try:
-        innermost = sys._current_frames().get(thread)
+        innermost = sys._current_frames().get(thread)  # noqa: SLF001 - Python documents it.
     finally:
         if collecting:
             gc.enable()

@@ -20,8 +20,8 @@ _TAKE_SPARSE = (torch.optim.SGD, torch.optim.Adagrad, torch.optim.SparseAdam)
 _WITH_ONE_INTERVAL = (lr_scheduler.CyclicLR, lr_scheduler.OneCycleLR, lr_scheduler.ReduceLROnPlateau)
 
 
-def suit_optimizer(entry: Component, groups: list[Group], root: TrainModule, backend: Backend) -> list[Group]:
-    """The groups as the optimizer can take them."""
+def groups_for_optimizer(entry: Component, groups: list[Group], root: TrainModule, backend: Backend) -> list[Group]:
+    """Return the parameter groups in a form that the optimizer can take, or refuse it."""
     names = {id(parameter): name.removeprefix("model.") for name, parameter in root.named_parameters()}
     own = {names[id(p)]: p for group in groups for p in group.options["params"] if p.requires_grad}
     embeddings = [module for module in root.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag)]
@@ -44,7 +44,9 @@ def suit_optimizer(entry: Component, groups: list[Group], root: TrainModule, bac
 
 
 def _split_up(entry: Component, problem: str, kind: str, taken: list[str | None] | list[str]) -> SettingError:
-    key, modules = f"optimizers.{kind.lower()}", ",".join(map(str, taken[:4])) + ",..." * (len(taken) > 4)
+    key, modules = f"optimizers.{kind.lower()}", ",".join(map(str, taken[:4]))
+    if len(taken) > 4:
+        modules += ",..."
     remedy = f"{key}._target_=torch.optim.{kind} '{key}.modules=[{modules}]'"
     message = f"{entry.path} {problem}.\nKeep another for the rest, as in optimizer=adamw, and add {remedy}"
     return SettingError(entry.key, message)
@@ -60,8 +62,9 @@ def refuse_closures(
         "training.precision=fp16": settings.precision == "fp16",
         "a backend that shards, so use backend=ddp": backend.shards_state,
     }
-    for item in (item for item in named.values() if item.needs_closure):
-        for obstacle in (name for name, holds in obstacles.items() if holds):
+    obstacle = next((name for name, holds in obstacles.items() if holds), None)
+    for item in named.values():
+        if item.needs_closure and obstacle:
             raise SettingError(item.key, f"needs a closure, which does not go with {obstacle}.")
 
 

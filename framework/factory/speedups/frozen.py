@@ -46,7 +46,7 @@ def _frozen_encoders(model: nn.Module, dataset: Any) -> Iterator[tuple[str, Enco
         return
     for name in sorted(getattr(dataset, "fixed_inputs", ())):
         encoder = getattr(model, f"{name}_encoder", None)
-        if isinstance(encoder, Encoder) and encoder._frozen:
+        if isinstance(encoder, Encoder) and encoder.is_frozen:
             yield name, encoder
 
 

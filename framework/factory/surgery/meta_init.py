@@ -111,7 +111,7 @@ def _initialise_as_transformers_does(module: nn.Module, lineage: Lineage) -> Non
     for name, _ in empty:
         setattr(twin, name, getattr(module, name))
     for model, part in lineage:
-        model._init_weights(part)
+        model._init_weights(part)  # noqa: SLF001 - Each model of transformers defines its initialisation there.
     for name, tensor in empty:
         setattr(module, name, getattr(twin, name))
         setattr(twin, name, tensor)

@@ -82,11 +82,11 @@ def image_settings(processor: ImageProcessor) -> dict[str, Any]:
     """In Pillow's terms where they can say it, and otherwise as steps of torchvision's transforms.v2."""
     saved = processor.export_arguments()
     common = {"mean": saved["mean"], "std": saved["std"], "grey": processor.shape[0] == 1}
-    common["draft_side"] = 2 * side if saved["draft"] and (side := processor._side_needed(False)) else None
+    common["draft_side"] = 2 * side if saved["draft"] and (side := processor.side_needed(False)) else None
     if preset := saved["preset"]:
         return common | {key: preset[key] for key in ("resize", "interpolation", "crop")}
     steps: Any = [
-        step for step in processor._pipelines[False] if type(step).__name__ != "Grayscale" or not common["grey"]
+        step for step in processor.pipelines[False] if type(step).__name__ != "Grayscale" or not common["grey"]
     ]
     if [type(step).__name__ for step in steps] not in (["Resize"], ["Resize", "CenterCrop"]) or steps[0].max_size:
         return common | {"size": saved["size"], "steps": saved["eval"]}

@@ -28,7 +28,7 @@ def save_processors(model: TrainedModel, folder: Path) -> None:
         if isinstance(processor, ChatProcessor):
             _save_chat(processor, model.info.get("scored_marks", {}), folder)
         elif isinstance(processor, TextProcessor):
-            _tokenizer(processor, getattr(model.module, "_masks", True)).save_pretrained(folder)
+            _tokenizer(processor, getattr(model.module, "uses_attention_mask", True)).save_pretrained(folder)
         elif isinstance(processor, ImageProcessor):
             _image_processor(processor).save_pretrained(folder)
         elif not isinstance(processor, RegionProcessor):  # Regions are given to transformers as they are.

@@ -78,7 +78,8 @@ class TransformersAudioEncoder(Encoder):
         if self._is_whisper:
             self.network.embed_positions.requires_grad_(False)  # Sinusoids, which loading has made trainable.
         else:
-            self.network.feature_extractor._freeze_parameters()  # As its authors fine-tune it.
+            # Its authors fine-tune it with this part frozen.
+            self.network.feature_extractor._freeze_parameters()  # noqa: SLF001 - HuBERT has no public method for it.
         self.freeze_if(frozen)
 
     @staticmethod

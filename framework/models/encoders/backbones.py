@@ -72,7 +72,7 @@ class TorchvisionEncoder(_Backbone):
 
     check_arguments = staticmethod(torchvision_zoo.check)
     data_needs = staticmethod(torchvision_zoo.data_needs)
-    _checkpoint_decides = staticmethod(torchvision_zoo.checkpoint_decides)
+    checkpoint_decides = staticmethod(torchvision_zoo.checkpoint_decides)
 
     def forward(self, batch: Batch) -> Encoded:
         image, network = read(batch, "image"), self.network
@@ -135,7 +135,7 @@ class TimmEncoder(_Backbone):
         return {"image": {"size": known.input_size[1], "mean": [*known.mean], "std": [*known.std]} if known else {}}
 
     @staticmethod
-    def _checkpoint_decides(name: str, pretrained: bool = True) -> dict[str, Any]:
+    def checkpoint_decides(name: str, pretrained: bool = True) -> dict[str, Any]:
         if not pretrained or not (known := optional("timm").get_pretrained_cfg(name)):
             return {}
         return {"name": name, "needs": {"image": images.of_timm(vars(known))}, "arguments": {"pooling": "own"}}
@@ -157,7 +157,7 @@ class TimmEncoder(_Backbone):
         """For a saved model that left its pretrained weights out."""
         self.network = self._create(True, pretrained_cfg_overlay={"file": str(file)})
         note_source(self.network.parameters(), Source("timm", str(file.parent)))
-        self.train().freeze_if(self._frozen)
+        self.train().freeze_if(self.is_frozen)
 
     def export_arguments(self) -> dict[str, Any]:
         return {"pretrained": False, "pooling": self._pooling}

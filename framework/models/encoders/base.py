@@ -20,16 +20,16 @@ class Encoder(nn.Module):
     accepts_lora = True
     size: int
     precomputed: str | None = None  # The entry of a training batch that holds its pooled vectors.
-    _frozen = False
+    is_frozen = False
 
     def freeze_if(self, frozen: bool) -> None:
         """A frozen encoder learns nothing, drops nothing out, and keeps its BatchNorm statistics."""
         if frozen:
-            self._frozen = True
+            self.is_frozen = True
             self.requires_grad_(False).eval()
 
     def train(self, mode: bool = True) -> Self:
-        return super().train(mode and not self._frozen)
+        return super().train(mode and not self.is_frozen)
 
 
 def masked_mean(tokens: Tensor, mask: Tensor) -> Tensor:

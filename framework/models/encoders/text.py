@@ -93,7 +93,7 @@ class TransformersEncoder(Encoder):
         if getattr(self.network, "pooler", None) is not None and pooling != "own":
             self.network.pooler = None  # BERT's was trained to tell which sentence comes next.
         self.size, self._pooling = text.hidden_size, pooling
-        self._masks = not texts.is_read_at_full_length(self._config)
+        self.uses_attention_mask = not texts.is_read_at_full_length(self._config)
         # Where a token sees only those before it, the first knows nothing of the text.
         if pooling == "first" and any(getattr(module, "is_causal", False) for module in self.network.modules()):
             self._pooling = "last"
@@ -108,7 +108,7 @@ class TransformersEncoder(Encoder):
         return _is_packable(transformers_zoo.make_config(name, config, {"model_type": "bert"}))
 
     @staticmethod
-    def _checkpoint_decides(
+    def checkpoint_decides(
         name: str, pretrained: bool = True, config: dict[str, Any] | None = None, pooling: str | None = None
     ) -> dict[str, Any]:
         if not (name and pretrained):
@@ -128,7 +128,7 @@ class TransformersEncoder(Encoder):
                 getattr(self.network, "pooler", None),
             )
             return Encoded(tokens, mask, self._pooled(tokens, mask, pooler and pooler(tokens)))
-        attention_mask = transformers_zoo.attention_mask(self.network, mask) if self._masks else None
+        attention_mask = transformers_zoo.attention_mask(self.network, mask) if self.uses_attention_mask else None
         segments = {} if types is None else {"token_type_ids": types}
         output = self.network(input_ids=read(batch, "input_ids"), attention_mask=attention_mask, **segments)
         tokens = output.last_hidden_state

@@ -30,7 +30,7 @@ def add_lora(
     """By the path of each part that has a `network`. A saved model says which those were, with their `heads`."""
     parts: dict[str, Any] = {path: part for path, part in model.named_modules() if _has_network(part)}
     chosen = _pretrained(parts) if heads is None else {path: parts[path] for path in heads}
-    trained = {path: part for path, part in chosen.items() if not getattr(part, "_frozen", False)}
+    trained = {path: part for path, part in chosen.items() if not getattr(part, "is_frozen", False)}
     if not trained:
         raise SettingError("model.lora", "has nothing to adapt, since each pretrained encoder is frozen.")
     names = [name for part in trained.values() for name in _layer_names(part.network)]
@@ -130,7 +130,7 @@ def _targets(part: Any, wanted: Any, names: list[str], saved: list[str]) -> list
     if not wanted and own and not hasattr(network.config, "vision_config") and all(_matches(n, names) for n in own):
         return list(own)
     skipped = {network.get_output_embeddings()} if hasattr(network, "get_output_embeddings") else set()
-    skipped |= set() if wanted else set(getattr(part, "_image_modules", ()))
+    skipped |= set() if wanted else set(getattr(part, "image_input_modules", ()))
     # nn.MultiheadAttention reads this layer's weight, and never calls it.
     skipped |= {own.out_proj for own in network.modules() if isinstance(own, nn.MultiheadAttention)}
     layers = {name: own for name, own in network.named_modules() if own not in skipped and name not in saved}

@@ -27,7 +27,7 @@ class StoredWeight(NamedTuple):
 
 
 def stored_weight(tensor: Tensor) -> StoredWeight | None:
-    return getattr(tensor, "_stored_weight", None)
+    return getattr(tensor, "lockstep_stored_weight", None)
 
 
 def note_stored_weights(network: Any, name: str) -> None:
@@ -46,7 +46,7 @@ def note_stored_weights(network: Any, name: str) -> None:
         if found and shape == list(tensor.shape):
             if stored_weight(tensor) and not stored_weight(tensor).read().equal(found.read()):  # type: ignore[union-attr]
                 raise SettingError("training.meta_init", f"{name} ties {key} to a weight with other values. {_REMEDY}")
-            tensor._stored_weight = found
+            tensor.lockstep_stored_weight = found
     if missing := [key for key, tensor in own.items() if not stored_weight(tensor)]:
         message = f"reads each weight under its own name, and {name} has none that fits {abridge(missing, 3)}."
         raise SettingError("training.meta_init", f"{message} {_REMEDY}")

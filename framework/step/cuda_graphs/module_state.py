@@ -30,9 +30,9 @@ class ModuleState:
         values: list[object] = [
             value for module in self._modules for value in vars(module).values() if type(value) in _PLAIN
         ]
-        values += [child for module in self._modules for child in module._modules.values()]
+        values += [child for module in self._modules for child in module._modules.values()]  # noqa: SLF001 - children() is slower.
         values += [parameter.data_ptr() for parameter in self.parameters]
-        self._buffers = [buffer for module in self._modules for buffer in module._buffers.values()]
+        self._buffers = [buffer for module in self._modules for buffer in module._buffers.values()]  # noqa: SLF001 - buffers() is slower.
         values += map(id, self._buffers)  # They are held, so that a new buffer cannot get the id of an old one.
         has_changed, self._values = values != self._values, values
         self._changes_in_a_row = self._changes_in_a_row + 1 if has_changed else 0
@@ -43,6 +43,7 @@ class ModuleState:
     def _count_hooks(self) -> int:
         """Torch has no public way to list them."""
         of_modules = sum(
-            len(own._forward_pre_hooks) + len(own._forward_hooks) + len(own._backward_hooks) for own in self._modules
+            len(own._forward_pre_hooks) + len(own._forward_hooks) + len(own._backward_hooks)  # noqa: SLF001 - See above.
+            for own in self._modules
         )
-        return of_modules + sum(len(parameter._backward_hooks or ()) for parameter in self.parameters)
+        return of_modules + sum(len(parameter._backward_hooks or ()) for parameter in self.parameters)  # noqa: SLF001 - See above.

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from framework.contracts import Callback, RunState, implements, methods_of
+from framework.contracts import Callback, RunState, declares, implements, methods_of
 from framework.errors import SettingError, suggest
 from framework.optim import modes
 from framework.utils.process_state import modes_of, set_modes
@@ -92,25 +92,25 @@ class Callbacks:
             return
         with self.evaluation_weights_in_place() as replaced:
             parameters = {name: item for name, item in self.state.model.named_parameters() if name in replaced}
-            versions = {name: item._version for name, item in parameters.items()}
+            versions = {name: item._version for name, item in parameters.items()}  # noqa: SLF001 - It counts in-place writes.
             self.after_evaluation("val", values)
-            if written := [name for name, item in parameters.items() if item._version != versions[name]]:
+            if written := [name for name, item in parameters.items() if item._version != versions[name]]:  # noqa: SLF001 - It counts in-place writes.
                 problem = f"after_evaluation wrote to {written[0]} while the averaged weights were in its place"
                 raise SettingError("callbacks", f"{problem}, so the change would be lost. Make it in on_epoch_start.")
 
     @property
     def own_vote(self) -> bool:
-        return self._may_stop and self.state._stop_requested
+        return self._may_stop and self.state.stop_requested
 
     @property
     def keep_own_state(self) -> bool:
-        """Whether a callback of the user's has a state."""
-        stateful = (type(item) for item in self._callbacks.values() if hasattr(item, "state_dict"))
-        return any(not kind.__module__.startswith("framework.") for kind in stateful)
+        """Whether a callback has a state that it may keep on rank 0 alone."""
+        stateful = (item for item in self._callbacks.values() if hasattr(item, "state_dict"))
+        return not all(declares(item, "same_state_on_all_ranks", method="state_dict") for item in stateful)
 
     def want_stop(self) -> bool:
         """Ranks vote, so that the stop falls on the same update at any world size. It costs no wait for the device."""
-        return self._may_stop and any(self.state._coordinator.gather("callbacks' vote to stop", self.own_vote))
+        return self._may_stop and any(self.state.coordinator.gather("callbacks' vote to stop", self.own_vote))
 
     def state_dict(self) -> dict[str, Any]:
         return {name: item.state_dict() for name, item in self._callbacks.items() if hasattr(item, "state_dict")}

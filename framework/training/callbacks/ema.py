@@ -17,6 +17,7 @@ class EMA:
     """
 
     may_stop = False
+    same_state_on_all_ranks = True
 
     def __init__(self, decay: Fraction = 0.999, warmup: bool = True) -> None:
         self._decay, self._warmup = decay, warmup

@@ -25,7 +25,9 @@ class Profiler:
 
     def after_update(self, run: RunState) -> None:
         if run.update == self._begins_after:
-            activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * (run.device.type == "cuda")]
+            activities = [ProfilerActivity.CPU]
+            if run.device.type == "cuda":
+                activities.append(ProfilerActivity.CUDA)
             self._profile = torch.profiler.profile(
                 activities=activities, record_shapes=True, with_stack=self._with_stack
             )

@@ -72,7 +72,7 @@ class TokenBuilder(DatasetBuilder):
     def _length(self) -> int:
         return self.max_length or min(self._needs.get("positions") or _USUAL_LENGTH, _USUAL_LENGTH)
 
-    def _sample_as_text(self, batch: Batch) -> list[tuple[str, str]]:
+    def sample_as_text(self, batch: Batch) -> list[tuple[str, str]]:
         ids, about = batch["input_ids"][0].tolist(), [("id", repr(batch["id"][0]))]
         images = [(name, f"{list(tensor.shape)}") for name, tensor in batch.get("vision", {}).items()]
         if "image_mask" in batch.get("per_token", {}):

@@ -187,7 +187,7 @@ class Chat(TokenBuilder, FromTables):
                 files.append(Listed(self._sources[name].images, paths))
         return files + [self._path(self.template or "")] * self._names_template_file
 
-    def _how_files_were_read(self) -> list[str]:
+    def reading_notes(self) -> list[str]:
         columns = {column_note(table.layout, table.layout.columns) for table in self._tables.values()}
         lacks = not self.processor.encoder.template and not self.processor.encoder.seq2seq
         plain = "The model has no chat template, so each completion follows its prompt as it is."

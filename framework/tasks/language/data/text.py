@@ -105,7 +105,7 @@ class Text(TokenBuilder):
     def data_files(self) -> list[Path]:
         return [path for home in self._homes for path in self._files(home)]
 
-    def _how_files_were_read(self) -> list[str]:
+    def reading_notes(self) -> list[str]:
         tokens = sum(self._tokens_file(home).stat().st_size // 4 for home in self._homes)
         kinds = f"{len(self._characters)} distinct characters" if self._by_characters else f"by {self._tokenizer_name}"
         return [f"Tokens: {tokens:,}, {kinds}, in windows of {self._length:,}."]

@@ -114,11 +114,11 @@ def cached_attention(network: Any) -> Iterator[None]:
     """Within it, the network takes one of the two attentions above as `attend`."""
     transformers_zoo.library().AttentionInterface.register(_NAME, _attend)
     config = network.config.get_text_config()
-    before, config._attn_implementation = config._attn_implementation, _NAME
+    before, config._attn_implementation = config._attn_implementation, _NAME  # noqa: SLF001 - transformers reads it there.
     try:
         yield
     finally:
-        config._attn_implementation = before
+        config._attn_implementation = before  # noqa: SLF001 - transformers reads it there.
 
 
 def _attend(

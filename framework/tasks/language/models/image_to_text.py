@@ -72,7 +72,7 @@ class ImageToText(LanguageModel):
         return self._model_class if self._is_joined else "AutoModelForImageTextToText"
 
     @property
-    def _image_modules(self) -> list[nn.Module]:
+    def image_input_modules(self) -> list[nn.Module]:
         """Those that a batch with no image skips."""
         if self.image_encoder is not None:
             return [self.image_encoder, self.projection]

@@ -27,12 +27,12 @@ def prepare_packing(network: Any) -> bool:
     is_plain = text.model_type in PACKABLE and (config is text or config.model_type in _WITH_IMAGES)
     scales_by_length = str((getattr(text, "rope_parameters", None) or {}).get("rope_type")) in ("dynamic", "longrope")
     sees_ahead = getattr(text, "use_bidirectional_attention", False) or not getattr(text, "is_causal", True)
-    if not is_plain or scales_by_length or sees_ahead or text._attn_implementation != "sdpa":
+    if not is_plain or scales_by_length or sees_ahead or text._attn_implementation != "sdpa":  # noqa: SLF001 - transformers reads it there.
         return False
     library = transformers_zoo.library()
     library.AttentionInterface.register(_NAME, functools.partial(_attend, library.AttentionInterface()["sdpa"]))
     library.AttentionMaskInterface.register(_NAME, library.AttentionMaskInterface()["sdpa"])
-    text._attn_implementation = _NAME
+    text._attn_implementation = _NAME  # noqa: SLF001 - transformers reads it there.
     return True
 
 

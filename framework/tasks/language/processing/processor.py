@@ -226,7 +226,7 @@ class ChatProcessor:
             if not isinstance(image, str | os.PathLike | bytes):
                 raise DataError(f"An image must be a path or a Pillow image, not {type(image).__name__}.")
             source = image if isinstance(image, bytes) else Path(image)
-            return ours._read(source, None, training) if ours else read_image(source)
+            return ours.read_file(source, None, training) if ours else read_image(source)
 
         return list(map(read, images))
 
