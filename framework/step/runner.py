@@ -52,7 +52,6 @@ class StepRunner:
         self.hint: GraphHint | None = None
         self.tally: LossTally | None = None
         self.on_step: Callable[[], None] = lambda: None  # Called before an optimizer changes anything.
-        self._known_scales: tuple[object, Scales] = None, {}
         self._key: tuple[int, ...] = ()  # What a later call of one update appends to its random keys.
 
     def run(self, update: int, local_batch: LocalBatch, before_step: BeforeStep) -> list[MicroBatchLoss]:
@@ -184,20 +183,6 @@ class StepRunner:
             step()
 
     def _scales(self, names: Collection[str], counts: list[dict[str, Any]], samples: int) -> Scales:
-        """A lone rank whose counts are plain numbers mostly has the scales of the update before."""
-        if self.backend.world.size > 1 or not all(type(count) is int for own in counts for count in own.values()):
-            return self._new_scales(names, counts, samples)
-        given = (
-            tuple(names),
-            [tuple(own.items()) for own in counts],
-            samples,
-            tuple(self.train_module.loss_weights.values()),
-        )
-        if self._known_scales[0] != given:
-            self._known_scales = given, self._new_scales(names, counts, samples)
-        return self._known_scales[1]
-
-    def _new_scales(self, names: Collection[str], counts: list[dict[str, Any]], samples: int) -> Scales:
         weights, undivided = self.train_module.loss_weights, self.train_module.undivided
         scales: dict[str, Tensor | float] = {
             name: weights[name] / (1 if name in undivided else samples) for name in names
