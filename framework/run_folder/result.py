@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from framework.utils.console import number
+
 
 class Result(dict[str, dict[str, Any]]):
     """The content of `result.json`: split -> metric -> value. `save_dir` is the folder that holds it."""
@@ -15,5 +17,5 @@ class Result(dict[str, dict[str, Any]]):
 
 def describe(values: Mapping[str, Any]) -> str:
     """Measured values on one line."""
-    shown = {name: f"{value:.4g}" if isinstance(value, float) else str(value) for name, value in values.items()}
+    shown = {name: number(value) if isinstance(value, int | float) else str(value) for name, value in values.items()}
     return "  ".join(f"{name} {text if len(text) <= 24 else '[...]'}" for name, text in shown.items())

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -16,13 +17,15 @@ EVERY_RANK = {"screen": True}
 
 
 class _Screen(logging.Handler):
+    last_line_time = 0.0
+
     def __init__(self, is_main_process: bool) -> None:
         super().__init__()
         self.addFilter(lambda record: getattr(record, "screen", is_main_process))
 
     def emit(self, record: logging.LogRecord) -> None:
         # The streams are looked up late, because a progress bar or a notebook replaces them.
-        warning = record.levelno >= logging.WARNING
+        warning, _Screen.last_line_time = record.levelno >= logging.WARNING, time.monotonic()
         with suppress(OSError):  # A closed terminal must not end the run before it saves.
             stream = sys.stderr if warning else sys.stdout
             message = without_known(record.getMessage())  # A sweep and SLURM keep this output in files.
@@ -76,6 +79,19 @@ def show_error(error: BaseException) -> None:
     with suppress(OSError):
         sys.stderr.write(redact(f"{trace}{label}{error}\n"))
         sys.stderr.flush()
+
+
+def last_line_time() -> float:
+    """When this process last wrote a message to the screen, on the clock `time.monotonic`."""
+    return _Screen.last_line_time
+
+
+def number(value: float, digits: int = 4) -> str:
+    """For people to read: `0.1235` and `16,520`. Only what is tiny or enormous gets an exponent."""
+    if isinstance(value, int):
+        return f"{value:,}"
+    text = f"{value:.{digits}g}"
+    return f"{value:,.0f}" if min(1000, 10**digits) <= abs(float(text)) < 1e15 else text
 
 
 def duration(seconds: float) -> str:
