@@ -1,12 +1,15 @@
-"""Line and scatter charts, as coordinates for the page's SVG."""
+"""Line and scatter charts for the report's pages, drawn by matplotlib."""
 
-import math
+import base64
+import io
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 380, 230, 56, 16, 10, 38
-_MOST_IN_A_LINE = 300
+from framework.utils.figures import new_figure
+
+COLOURS = ("#2f7ed8", "#e07b00", "#1a9e6c", "#d6456b", "#8e63ce", "#1aa3b8", "#a6761d", "#8b949e")
+_GREY = "#7d8590"  # It can be read on a light page and on a dark one.
 Point = tuple[float, float]
 
 
@@ -16,77 +19,63 @@ class Series(NamedTuple):
     colour: int = 0
 
 
-class Tick(NamedTuple):
-    place: float
-    text: str
-
-
 @dataclass(frozen=True)
 class Chart:
+    """The page shows the title, the label and the legend as HTML, so the image holds no text of a user's."""
+
     title: str
     x_label: str
-    series: list[Series]  # In pixels.
-    x_ticks: list[Tick]
-    y_ticks: list[Tick]
+    series: list[Series]
     has_lines: bool
     has_diagonal: bool
 
+    def data_url(self) -> str:
+        """Draw the chart as an SVG image that can stand inside the page."""
+        with new_figure(400, 220) as figure:
+            axes = figure.add_axes((0.16, 0.1, 0.8, 0.87), frameon=False)
+            for own in reversed(self.series):
+                marker = "" if self.has_lines and len(own.points) > 12 else "o"
+                alpha = 0.45 if not self.has_lines and len(own.points) > 200 else 1
+                style = marker + "-" if self.has_lines else marker
+                axes.plot(*zip(*own.points, strict=True), style, color=COLOURS[own.colour], alpha=alpha, ms=3.5, mew=0)
+            self._arrange(axes)
+            figure.savefig(file := io.BytesIO(), format="svg", transparent=True, metadata={"Date": None})
+        return "data:image/svg+xml;base64," + base64.b64encode(file.getvalue()).decode()
+
+    def _arrange(self, axes: Any) -> None:
+        xs, ys = zip(*(point for own in self.series for point in own.points), strict=True)
+        if self.has_diagonal:
+            ends = min(xs + ys), max(xs + ys)
+            axes.plot(ends, ends, "--", color=_GREY, linewidth=1)
+        else:
+            axes.set_xscale("log" if _is_wide(xs) and not self.has_lines else "linear")
+            axes.set_yscale("log" if _is_wide(ys) and not self.title.startswith("lr") else "linear")
+        for axis, values in ((axes.xaxis, xs), (axes.yaxis, ys)):
+            axis.set_major_formatter("{x:.6g}")
+            if axis.get_scale() == "linear":
+                is_whole = all(isinstance(value, int) for value in values)
+                axis.get_major_locator().set_params(nbins=5, integer=is_whole, min_n_ticks=1)
+        axes.minorticks_off()
+        axes.tick_params(colors=_GREY, length=0)
+        axes.grid(color=_GREY, alpha=0.3)
+
 
 def line_chart(title: str, series: Sequence[Series]) -> Chart | None:
-    return _chart(title, "update", [own._replace(points=_thinned(_finite(own.points))) for own in series], True, False)
+    """Return None if there is nothing to draw."""
+    return Chart(title, "update", drawn, True, False) if (drawn := _finite(series)) else None
 
 
 def scatter_chart(title: str, x_label: str, series: Sequence[Series], diagonal: bool = False) -> Chart | None:
-    return _chart(title, x_label, [own._replace(points=_finite(own.points)) for own in series], False, diagonal)
+    """Return None if there is nothing to draw."""
+    return Chart(title, x_label, drawn, False, diagonal) if (drawn := _finite(series)) else None
 
 
-def _chart(title: str, x_label: str, series: list[Series], has_lines: bool, has_diagonal: bool) -> Chart | None:
-    if not (series := [own for own in series if own.points]):
-        return None
-    xs, ys = (list(values) for values in zip(*(point for own in series for point in own.points), strict=True))
-    if has_diagonal:
-        xs = ys = xs + ys
-    x = _Axis(xs, LEFT, WIDTH - RIGHT, may_be_log=not (has_lines or has_diagonal))
-    y = _Axis(ys, HEIGHT - BOTTOM, TOP, may_be_log=not has_diagonal and not title.startswith("lr"))
-    placed = [own._replace(points=[(x.place(a), y.place(b)) for a, b in own.points]) for own in series]
-    return Chart(title, x_label, placed, x.ticks(), y.ticks(), has_lines, has_diagonal)
+def _is_wide(values: Sequence[float]) -> bool:
+    return min(values) > 0 and max(values) > 30 * min(values)
 
 
-class _Axis:
-    """Logarithmic where the values span more than a factor of thirty."""
+def _finite(series: Sequence[Series]) -> list[Series]:
+    def is_finite(point: Point) -> bool:
+        return all(isinstance(value, int | float) and abs(value) < 1e200 for value in point)
 
-    def __init__(self, values: Sequence[float], start: float, end: float, may_be_log: bool) -> None:
-        self._is_log = may_be_log and min(values) > 0 and max(values) > 30 * min(values)
-        self._is_whole = all(isinstance(value, int) for value in values)
-        low, high = self._scaled(min(values)), self._scaled(max(values))
-        margin = 0.04 * (high - low if high - low > 1e-9 * abs(high) else abs(high) or 1)
-        self._low, self._high, self._start, self._end = low - margin, high + margin, start, end
-
-    def place(self, value: float) -> float:
-        share = (self._scaled(value) - self._low) / (self._high - self._low)
-        return round(self._start + share * (self._end - self._start), 1)
-
-    def ticks(self) -> list[Tick]:
-        rough = (self._high - self._low) / 5
-        unit = 10.0 ** math.floor(math.log10(rough))
-        step = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= rough)
-        step = max(1, round(step)) if self._is_log or self._is_whole else step
-        marks = [n * step for n in range(math.ceil(self._low / step), math.floor(self._high / step) + 1)]
-        return [Tick(self.place(value), f"{value:.6g}") for value in (10.0**n if self._is_log else n for n in marks)]
-
-    def _scaled(self, value: float) -> float:
-        return math.log10(value) if self._is_log else value
-
-
-def _finite(points: Sequence[Point]) -> list[Point]:
-    return [point for point in points if all(isinstance(value, int | float) and abs(value) < 1e300 for value in point)]
-
-
-def _thinned(points: list[Point]) -> list[Point]:
-    """Each stretch keeps its lowest and its highest point, so that no spike is lost."""
-    if len(points) <= _MOST_IN_A_LINE:
-        return points
-    size = math.ceil(2 * len(points) / _MOST_IN_A_LINE)
-    stretches = (points[start : start + size] for start in range(0, len(points), size))
-    kept = {choose(own, key=lambda point: point[1]) for own in stretches for choose in (min, max)}
-    return sorted({points[0], points[-1], *kept})
+    return [own._replace(points=points) for own in series if (points := list(filter(is_finite, own.points)))]

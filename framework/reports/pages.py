@@ -112,7 +112,8 @@ def _render(template: str, **values: Any) -> str:
         loader=PackageLoader(__package__), autoescape=True, undefined=StrictUndefined, trim_blocks=True
     )
     environment.filters |= {"shown": _shown, "exact": _exact}
-    environment.globals |= {"geometry": charts, "errors": errors, "most_rows": _MOST_ROWS, "most_curves": MOST_CURVES}
+    environment.globals |= {"errors": errors, "most_rows": _MOST_ROWS, "most_curves": MOST_CURVES}
+    environment.globals["colours"] = charts.COLOURS
     return environment.get_template(template).render(**values).encode(errors="replace").decode()
 
 

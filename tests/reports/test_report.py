@@ -2,9 +2,11 @@
 
 import json
 import os
+import re
 import shutil
 from html.parser import HTMLParser
 from pathlib import Path
+from urllib.request import urlopen
 
 import pytest
 import torch
@@ -13,7 +15,7 @@ from sklearn.metrics import precision_recall_fscore_support
 import framework
 from framework.checkpoint.store import checksum
 from framework.cli import lockstep
-from framework.reports.charts import Series, line_chart
+from framework.reports.charts import COLOURS, Series, line_chart
 from tests.support import multimodal, runs, tables
 from tests.support.multimodal import TINY, shop
 
@@ -65,7 +67,7 @@ def test_a_classifiers_report_has_scikit_learns_scores_and_keeps_text_as_text():
     worst = max(written, key=lambda row: row["loss"])
     title = next(row["title"] for row in renamed if row["id"] == worst["id"])
     assert page.after("Worst samples", 3) == [title, "true", worst["target_label"]]
-    assert page.tags.count("img") == 24
+    assert sum(not link.startswith("data:image/svg") for link in page.links) == 24
     assert page.after("optimizer.lr") == ["0.0123"]
     assert "training.seed" not in page.texts
 
@@ -120,9 +122,11 @@ def test_runs_are_compared_and_neither_a_secret_nor_a_projects_code_gets_in(monk
 
 def test_a_long_curve_is_thinned_and_keeps_its_spike():
     points = [(update, 9.0 if update == 54_321 else None if update == 7 else 1.0) for update in range(100_000)]
-    (series,) = line_chart("loss", [Series("train", points)]).series
-    assert len(series.points) < 310
-    assert len({y for _, y in series.points}) == 2
+    svg = urlopen(line_chart("loss", [Series("train", points)]).data_url()).read().decode()
+    (line,) = re.findall(rf'<path d="([^"]+)"[^>]*stroke: {COLOURS[0]}', svg)
+    heights = re.findall(r"[ML] \S+ (\S+)", line)
+    assert len(heights) < 310
+    assert len(set(heights)) == 2
 
 
 def test_one_logit_is_two_classes():
