@@ -34,7 +34,7 @@ def _run(arguments: Sequence[str], owns_process: bool) -> int | None:
         parser.print_help()
         return None
     with handling_stop_signals(_interrupt) if options.command in _WRITERS else nullcontext():
-        code: int | None = import_module(f"framework.cli.{options.command}_command").run(options)
+        code: int | None = import_module(f"framework.cli.{options.command.replace('-', '_')}_command").run(options)
     return code
 
 
@@ -70,7 +70,13 @@ def _parser() -> argparse.ArgumentParser:
     inspect = commands.add_parser("inspect", help="show how an experiment's data is read, and train nothing")
     inspect.add_argument("overrides", nargs="*", metavar="key=value", help="config=, then overrides, as for train")
     inspect.add_argument("--samples", type=int, default=3, help="samples to show of each split (default: 3)")
-    for command in (sweep, verify, doctor, inspect):
+    find_lr = commands.add_parser("find-lr", help="suggest a learning rate, from a short test that leaves no run")
+    find_lr.add_argument("overrides", nargs="*", metavar="key=value", help="config=, then overrides, as for train")
+    find_lr.add_argument("--min-lr", type=float, default=1e-7, help="the first update's rate (default: 1e-7)")
+    find_lr.add_argument("--max-lr", type=float, default=10.0, help="the last update's rate (default: 10)")
+    find_lr.add_argument("--updates", type=int, default=200, help="updates from one to the other (default: 200)")
+    find_lr.add_argument("--to", metavar="FILE", default="find-lr.png", help="the picture (default: find-lr.png)")
+    for command in (sweep, verify, doctor, inspect, find_lr):
         add_hydra_flags(command)
     report = commands.add_parser("report", help="write an HTML page about a run, or one that compares several")
     report.add_argument("runs", nargs="+", metavar="FOLDER", help="of a run, several runs, or a sweep")

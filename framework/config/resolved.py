@@ -34,6 +34,7 @@ class Config(BaseModel):
     quiet: bool = False  # Nothing goes to the screen.
     diagnoses: bool = False  # The workers run `lockstep doctor`, and train nothing.
     inspects: int = 0  # For `lockstep inspect`: the samples to show of each split.
+    range_test: tuple[float, float, int] | None = None  # For `lockstep find-lr`: its two rates, and its updates.
     trusts_checkpoints: bool = True  # Whether an evaluation may unpickle those of its own run.
     pruner: dict[str, Any] | None = None  # For a sweep's trial: a component that says when to give it up.
     shared_choices: str | None = None  # For a sweep's trial: the file with what `auto` became in the other trials.

@@ -99,6 +99,21 @@ class TrainingRun:
             return show_finished(self._config)
         job.log_to(folder)
         log.info(f"Run folder: {folder.root}")
+        trainer, data, description = self.prepare(world)
+        job.stops_at_safe_points = True
+        try:
+            trainer.run()
+        except Pruned:
+            return self._end_pruned(trainer)
+        results = data.with_shares(finalize(trainer, folder, description))
+        trainer.reporter.close()
+        coordinator.barrier("evaluated")
+        coordinator.on_rank_zero("finish", lambda: self._finish(results))
+        return announce(results, folder)
+
+    def prepare(self, world: World) -> tuple[Trainer, Data, dict[str, Any]]:
+        """All up to the first update, with the description for `model/`. It writes only to a folder that it holds."""
+        job, coordinator = self._job, self._coordinator
         settle_for_device(job, world)
         data = job.load_data(SPLITS, world)
         if "train" not in data.readers:
@@ -120,17 +135,7 @@ class TrainingRun:
         description = completed(description, self._config, data.info)
         if not data.processors and None in data.first_batches["train"]:
             description["inputs"] = describe_inputs(data.first_batches["train"][None])
-        trainer = self._build_trainer(train_module, data, world)
-        job.stops_at_safe_points = True
-        try:
-            trainer.run()
-        except Pruned:
-            return self._end_pruned(trainer)
-        results = data.with_shares(finalize(trainer, folder, description))
-        trainer.reporter.close()
-        coordinator.barrier("evaluated")
-        coordinator.on_rank_zero("finish", lambda: self._finish(results))
-        return announce(results, folder)
+        return self._build_trainer(train_module, data, world), data, description
 
     def _enter_folder(self) -> tuple[World, str | None]:
         """Rank 0 claims the folder before it waits for the others, so that the status can name one that never comes."""

@@ -21,6 +21,7 @@ from framework.run.deadline import FINISHED_TEARDOWN_SECONDS, Deadline
 from framework.run.doctor import diagnose
 from framework.run.evaluating import evaluate
 from framework.run.job import Job
+from framework.run.range_test import run_range_test
 from framework.run.summary import inspect_data
 from framework.run.training import TrainingRun
 from framework.run_folder.result import Result
@@ -84,6 +85,8 @@ def _work(job: Job) -> Result:
     if job.config.inspects:
         return inspect_data(job, job.config.inspects)
     try:
+        if job.config.range_test:
+            return run_range_test(job, *job.config.range_test)
         return TrainingRun(job).run() if job.config.settings.run_type == "train" else evaluate(job)
     except RuntimeError as error:
         if not is_out_of_memory(error):

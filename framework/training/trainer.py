@@ -73,7 +73,8 @@ class Trainer:
             )
             raise Interrupted(stop.exit_code - 128, f"{stop} {saved}") from None
 
-    def _train(self) -> None:
+    def begin(self) -> None:
+        """Once, before the first `update`."""
         progress = self.state.progress
         self.state.callbacks.state.update, self.state.callbacks.state.epoch = progress.update, progress.last_epoch
         seed_all(key(self.settings.seed, "start"), self.state.callbacks.state.device)
@@ -81,6 +82,10 @@ class Trainer:
         for item in self.state.optimizers.named.values():
             item.restore_added_groups()
         self._check_handover(None)
+
+    def _train(self) -> None:
+        progress = self.state.progress
+        self.begin()
         check = FirstUpdateCheck(self.state.train_module.model, self.state.optimizers, self.step.backend)
         for split, values in self.state.unlogged_rows:
             self.reporter.log(progress.update, split, values)
@@ -91,7 +96,7 @@ class Trainer:
                 if self._save_due:
                     self._save()
                 self.coordinator.update = progress.update + 1
-                self._update(self.data_wait.next(local_batches))
+                self.update(self.data_wait.next(local_batches))
                 self.data_wait.end_update()
                 if progress.update == 1:
                     check()
@@ -116,7 +121,8 @@ class Trainer:
         elif pause:
             raise AgreedStop(pause, "Reached training.max_minutes." if pause == TIME_LIMIT else "")
 
-    def _update(self, local_batch: LocalBatch) -> None:
+    def update(self, local_batch: LocalBatch) -> None:
+        """Make one update, with its callbacks and schedules."""
         state, progress, callbacks = self.state, self.state.progress, self.state.callbacks
         run = callbacks.state
         run.update, run.epoch = progress.update + 1, progress.epoch
