@@ -15,7 +15,7 @@ from framework.run_folder.public_settings import public_settings, public_text
 from framework.sweeps import states
 from framework.sweeps.ledger import SweepFolder, text_of
 from framework.sweeps.results.display import score_text
-from framework.sweeps.results.table import Row, Table, build_table
+from framework.sweeps.results.table import ResultRow, ResultTable, build_table
 from framework.targets.kinds import info_of
 from framework.utils.console import log
 from framework.utils.files import RunFolder, read_json
@@ -78,8 +78,8 @@ def sweep_page(folder: SweepFolder) -> str:
     )
 
 
-def _effect(table: Table, key: str) -> charts.Chart | None:
-    def points(rows: Sequence[Row]) -> list[Any]:
+def _effect(table: ResultTable, key: str) -> charts.Chart | None:
+    def points(rows: Sequence[ResultRow]) -> list[Any]:
         return [(row.values[key], row.summary(table.ranked_by)[0]) for row in rows]
 
     final, others = ([row for row in table.rows if row.is_final == wanted] for wanted in (True, False))

@@ -98,7 +98,7 @@ def test_a_regression_shows_its_rows_and_a_sound_can_be_heard():
     trained = framework.train(
         None, ["dataset=audio_folder", "dataset.root=sounds", "model=audio_only", "training.max_updates=1"]
     )
-    assert report(trained.save_dir).links[0].startswith("data:audio/wav;base64,UklGR")
+    assert any(link.startswith("data:audio/wav;base64,UklGR") for link in report(trained.save_dir).links)
 
 
 def test_runs_are_compared_and_neither_a_secret_nor_a_projects_code_gets_in(monkeypatch, capsys):

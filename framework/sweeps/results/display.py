@@ -9,7 +9,7 @@ from rich.text import Text
 
 from framework.errors import abridge
 from framework.sweeps.ledger import SweepFolder, text_of
-from framework.sweeps.results.table import Row, Table
+from framework.sweeps.results.table import ResultRow, ResultTable
 
 MAX_ROWS = 50
 _MAX_CAUSES = 20
@@ -20,7 +20,7 @@ def screen() -> Console:
     return Console(highlight=False) if Console().is_terminal else Console(highlight=False, width=1000)
 
 
-def render(table: Table, folder: SweepFolder) -> Group:
+def render(table: ResultTable, folder: SweepFolder) -> Group:
     """Users' text goes in as `Text`, so that brackets in it are not read as markup."""
     metric = table.ranked_by.partition("/")[2]
     known = {name for row in table.rows for outcome in row.outcomes for name in outcome.scores}
@@ -43,7 +43,7 @@ def render(table: Table, folder: SweepFolder) -> Group:
     return Group(grid, Text("\n".join(["", *lines, f"{counts}, in {folder.root}"])))
 
 
-def score_text(row: Row, name: str) -> str:
+def score_text(row: ResultRow, name: str) -> str:
     mean, deviation = row.summary(name)
     if mean is None:
         return "not finite" if row.scores(name) else "-"
@@ -51,7 +51,7 @@ def score_text(row: Row, name: str) -> str:
     return text if row.is_final else f"({text})"
 
 
-def _states(row: Row) -> str:
+def _states(row: ResultRow) -> str:
     several = len(row.outcomes) > 1
     text = ", ".join(f"{count} {state}" if several else state for state, count in row.states.items())
     progress = [outcome.progress for outcome in row.outcomes if outcome.progress is not None]

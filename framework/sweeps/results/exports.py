@@ -8,11 +8,11 @@ from typing import Any
 
 from framework.config.run_hash import digest
 from framework.sweeps.ledger import SweepFolder, label, text_of
-from framework.sweeps.results.table import Outcome, Table
+from framework.sweeps.results.table import Outcome, ResultTable
 from framework.utils.files import FORMAT_VERSION, replacing, spreadsheet_text, write_json
 
 
-def export(table: Table, folder: SweepFolder) -> None:
+def export(table: ResultTable, folder: SweepFolder) -> None:
     content = {"format_version": FORMAT_VERSION, "ranked_by": table.ranked_by, "rows": table.records()}
     write_json(folder.root / "results.json", content)
     _write_csv(table, folder.root / "results.csv")
@@ -25,7 +25,7 @@ def export(table: Table, folder: SweepFolder) -> None:
                 _write_hparams(row.values, outcome, place)
 
 
-def _link_best(table: Table, folder: SweepFolder) -> None:
+def _link_best(table: ResultTable, folder: SweepFolder) -> None:
     """A file or folder of the user's under that name stays."""
     link, rows = folder.root / "best", table.rows[:1]
     ranked = [row for row in rows if row.is_final and row.summary(table.ranked_by)[0] is not None]
@@ -38,7 +38,7 @@ def _link_best(table: Table, folder: SweepFolder) -> None:
             link.symlink_to(target)
 
 
-def _write_csv(table: Table, path: Path) -> None:
+def _write_csv(table: ResultTable, path: Path) -> None:
     names = table.score_names
     with replacing(path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file)

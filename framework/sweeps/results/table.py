@@ -23,7 +23,7 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class Row:
+class ResultRow:
     values: dict[str, Any]
     outcomes: list[Outcome]
 
@@ -50,10 +50,10 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Table:
+class ResultTable:
     keys: list[str]  # Those that vary, but for the seed and the fold.
     ranked_by: str
-    rows: list[Row]
+    rows: list[ResultRow]
 
     @property
     def score_names(self) -> list[str]:
@@ -82,24 +82,24 @@ class Table:
         ]
 
 
-def build_table(ledger: Ledger, folder: SweepFolder) -> Table:
+def build_table(ledger: Ledger, folder: SweepFolder) -> ResultTable:
     """Ranked on `val`, and never on `test`. With no `val` at all, by the training loss."""
     outcomes = [outcome_of(trial, folder) for trial in ledger.trials]
     keys = _varying_keys(ledger.trials)
-    rows: dict[str, Row] = {}
+    rows: dict[str, ResultRow] = {}
     for outcome in outcomes:
         values = {key: value_of(outcome.trial, key) for key in keys}
-        rows.setdefault(text_of(list(values.values())), Row(values, [])).outcomes.append(outcome)
+        rows.setdefault(text_of(list(values.values())), ResultRow(values, [])).outcomes.append(outcome)
     ranked_by, maximise = f"val/{ledger.ranking.metric}", ledger.ranking.maximise
     finished = [outcome for outcome in outcomes if outcome.trial.state == "finished"]
     if finished and not any(name.startswith("val/") for outcome in outcomes for name in outcome.scores):
         ranked_by, maximise = "train/loss", False
 
-    def rank(row: Row) -> tuple[bool, bool, float]:
+    def rank(row: ResultRow) -> tuple[bool, bool, float]:
         mean = row.summary(ranked_by)[0]
         return mean is None, not row.is_final, -(mean or 0) if maximise else mean or 0
 
-    return Table(keys, ranked_by, sorted(rows.values(), key=rank))
+    return ResultTable(keys, ranked_by, sorted(rows.values(), key=rank))
 
 
 def value_of(trial: Trial, key: str) -> Any:

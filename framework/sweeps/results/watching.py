@@ -15,14 +15,14 @@ from framework.sweeps import slurm_queue, states
 from framework.sweeps.ledger import SweepFolder
 from framework.sweeps.results.display import render, screen
 from framework.sweeps.results.exports import export
-from framework.sweeps.results.table import Table, build_table
+from framework.sweeps.results.table import ResultTable, build_table
 from framework.utils.console import log
 
 _FIRST_PAUSE, _LAST_PAUSE = 1.0, 30.0  # Seconds between looks, growing: the controller serves a whole cluster.
 _PATIENCE = 10  # Failures of squeue in a row.
 
 
-def look(folder: SweepFolder, records: bool = False) -> Table:
+def look(folder: SweepFolder, records: bool = False) -> ResultTable:
     """With `records`, the ledger is brought up to date too."""
     with folder.editing() if records else nullcontext(folder.read()) as ledger:
         states.refresh(ledger, folder, queue_is_needed=records)
@@ -32,7 +32,7 @@ def look(folder: SweepFolder, records: bool = False) -> Table:
     return table
 
 
-def show(folder: SweepFolder, until_done: bool, records: bool = False) -> Table:
+def show(folder: SweepFolder, until_done: bool, records: bool = False) -> ResultTable:
     console, table = screen(), look(folder, records)
     if until_done and _is_active(table):
         with Live(render(table, folder), console=console, transient=True, auto_refresh=False) as live:
@@ -69,5 +69,5 @@ def cancel(folder: SweepFolder) -> None:
     log.info(f"Cancelled {len(active)} trials. Those that were running save first; running the sweep again goes on.")
 
 
-def _is_active(table: Table) -> bool:
+def _is_active(table: ResultTable) -> bool:
     return any(outcome.trial.state in states.ACTIVE for outcome in table.outcomes)

@@ -15,7 +15,7 @@ from mlflow.exceptions import MlflowException
 from framework.config.run_hash import digest
 from framework.run_folder.public_settings import public_settings
 from framework.training.trackers.outbox import Media
-from framework.training.trackers.tracked_run import Ending, Row, TrackedRun
+from framework.training.trackers.tracked_run import Ending, LoggedRow, TrackedRun
 from framework.utils.files import RunFolder, read_json, to_json, write_json
 
 _STATUS = {"finished": "FINISHED", "failed": "FAILED"}  # MLflow has only KILLED for the others.
@@ -46,7 +46,7 @@ class MLflowClient:
         self._add_settings(public_settings(run.folder), found.data.params)
         self._steps: dict[str, set[int]] = {}
 
-    def add_rows(self, rows: Sequence[Row]) -> None:
+    def add_rows(self, rows: Sequence[LoggedRow]) -> None:
         now = int(time.time() * 1000)
         points = [(_name(key), value, row.update) for row in rows for key, value in row.values.items()]
         new = [Metric(key, value, now, update) for key, value, update in points if update not in self._steps_of(key)]
@@ -64,7 +64,7 @@ class MLflowClient:
 
     def end(self, ending: Ending) -> None:
         update = max((step for steps in self._steps.values() for step in steps), default=0)
-        self.add_rows([Row(update, "result", ending.results)])
+        self.add_rows([LoggedRow(update, "result", ending.results)])
         self._tag({"lockstep.state": ending.state, "lockstep.error": ending.error or ""})
         self._client.set_terminated(self._id, _STATUS.get(ending.state, "KILLED"))
 

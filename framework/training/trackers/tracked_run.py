@@ -10,7 +10,7 @@ from framework.training.trackers.outbox import Media
 from framework.utils.files import SWEEP_FILE, RunFolder, read_json
 
 
-class Row(NamedTuple):
+class LoggedRow(NamedTuple):
     update: int
     split: str
     values: dict[str, float]  # By `name/split`, as in TensorBoard.
@@ -25,7 +25,7 @@ class Ending(NamedTuple):
 class Client(Protocol):
     """Each call may raise, and is then made again. What the tracker has already is left out."""
 
-    def add_rows(self, rows: Sequence[Row]) -> None: ...
+    def add_rows(self, rows: Sequence[LoggedRow]) -> None: ...
     def add_media(self, media: Media) -> None: ...
     def end(self, ending: Ending) -> None: ...
 

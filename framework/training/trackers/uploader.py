@@ -18,7 +18,7 @@ from filelock import FileLock
 
 from framework.distributed.signals import STOP_SIGNALS, signal_when_orphaned
 from framework.training.trackers.outbox import Outbox
-from framework.training.trackers.tracked_run import Client, Row, TrackedRun, numbers
+from framework.training.trackers.tracked_run import Client, LoggedRow, TrackedRun, numbers
 from framework.utils.files import RunFolder
 from framework.utils.secrets import redact
 
@@ -61,7 +61,7 @@ class _Uploader:
             file.seek(self._sent_bytes)
             whole_lines = file.read().rpartition(b"\n")
         if rows := [json.loads(line) for line in whole_lines[0].splitlines()]:
-            client.add_rows([Row(row["update"], row["split"], numbers(row["split"], row)) for row in rows])
+            client.add_rows([LoggedRow(row["update"], row["split"], numbers(row["split"], row)) for row in rows])
         self._sent_bytes += len(whole_lines[0]) + len(whole_lines[1])
         for media in Outbox(self._run.folder, self._run.tracker).drain():
             client.add_media(media)

@@ -13,7 +13,7 @@ import wandb
 from framework.run_folder.history import read_history
 from framework.run_folder.public_settings import public_settings
 from framework.training.trackers.outbox import Media
-from framework.training.trackers.tracked_run import Ending, Row, TrackedRun
+from framework.training.trackers.tracked_run import Ending, LoggedRow, TrackedRun
 from framework.utils.files import SWEEP_FILE, append, read_json, to_json, write_json, write_text
 
 
@@ -45,7 +45,7 @@ class WandBClient:
         self._run.define_metric("*", step_metric="update")
         self._run.summary["state"] = "running"
 
-    def add_rows(self, rows: Sequence[Row]) -> None:
+    def add_rows(self, rows: Sequence[LoggedRow]) -> None:
         for row in rows:
             self._log_once(row.split, row.update, row.values)
         write_json(self._path, self._record)

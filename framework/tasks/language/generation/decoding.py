@@ -27,7 +27,7 @@ Inputs = Callable[[dict[str, Tensor]], dict[str, Any]]
 
 
 @dataclass
-class Row:
+class DecodingRow:
     prompt: list[int]
     noise_key: int
     written: list[int]
@@ -44,7 +44,7 @@ class Decoder:
     inputs: Inputs
     fast: FastWriter | None  # None for a network that it does not fit.
 
-    def write(self, rows: list[Row], positions: int | None) -> None:
+    def write(self, rows: list[DecodingRow], positions: int | None) -> None:
         """A text that would outgrow the model's positions is written in rounds, each from its last tokens."""
         most = self.settings["max_new_tokens"]
         fits = [not positions or len(row.prompt) + most <= positions for row in rows]
@@ -53,19 +53,19 @@ class Decoder:
             step = round_size(most, positions)
             self._rounds([row for row, own in zip(rows, fits, strict=True) if not own], step, max(1, positions - step))
 
-    def _rounds(self, rows: list[Row], step: int, context: int | None) -> None:
+    def _rounds(self, rows: list[DecodingRow], step: int, context: int | None) -> None:
         for written in range(0, self.settings["max_new_tokens"], step):
             rows = [row for row in rows if not row.is_done]
             if not self._on_any_rank(bool(rows)):
                 return
-            own = rows or [Row([0], 0, [])]  # This rank has to join the others' gathers.
+            own = rows or [DecodingRow([0], 0, [])]  # This rank has to join the others' gathers.
             count = min(step, self.settings["max_new_tokens"] - written)
             for row, tokens in zip(own, self._round(own, context, written, count), strict=True):
                 end = next((place for place, token in enumerate(tokens) if token in self.stop_ids), None)
                 row.written += tokens[:end]
                 row.is_done = end is not None
 
-    def _round(self, rows: list[Row], context: int | None, written: int, count: int) -> list[list[int]]:
+    def _round(self, rows: list[DecodingRow], context: int | None, written: int, count: int) -> list[list[int]]:
         texts = [(row.prompt + row.written)[-context if context else 0 :] for row in rows]
         padded = _padded(texts, not self.network.config.is_encoder_decoder)
         inputs = self.inputs({name: devices.send(own, self.device) for name, own in padded.items()})

@@ -11,7 +11,13 @@ from framework.data.builder import Needs
 from framework.errors import ConfigError
 from framework.models.pretrained import transformers_zoo
 from framework.models.pretrained.stored_weights import note_stored_weights
-from framework.tasks.language.generation.decoding import Decoder, Row, checkpoint_defaults, round_size, set_defaults
+from framework.tasks.language.generation.decoding import (
+    Decoder,
+    DecodingRow,
+    checkpoint_defaults,
+    round_size,
+    set_defaults,
+)
 from framework.tasks.language.generation.fast_generator import FastWriter
 from framework.tasks.language.models.experts import balance_of
 from framework.tasks.language.models.layout import Layout
@@ -155,7 +161,7 @@ class LanguageModel(nn.Module):
 
     def _write(self, batch: Batch) -> list[list[int]]:
         prompts = zip(batch["input_ids"].tolist(), batch["text_lengths"], batch["noise_key"], strict=True)
-        rows = [Row(ids[:length], noise_key, []) for ids, length, noise_key in prompts]
+        rows = [DecodingRow(ids[:length], noise_key, []) for ids, length, noise_key in prompts]
         own = self._defaults.get("eos_token_id", [])
         stop_ids = [*batch["stop_ids"], *(own if isinstance(own, list) else [own])]
         device = batch["input_ids"].device
