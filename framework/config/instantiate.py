@@ -83,7 +83,7 @@ class Component:
         if missing := self.lacking(injected):
             key = f"{self.key}.{missing[0]}"
             is_passed_on = inspect.isfunction(self.target) and "." in self.key
-            other = f" To pass the function itself, set {self.key}._partial_=true." * is_passed_on
+            other = f" To pass the function itself, set {self.key}._partial_=true." if is_passed_on else ""
             raise self._error(key, f"is missing: {self.path} needs it. Set {key}=... in the config.{other}")
 
     def build(

@@ -32,7 +32,9 @@ def check_layout(world_size: int, replicas: int, tensor_parallel: int) -> None:
         message = f"is {tensor_parallel}, and does not divide {world_size} workers."
         raise SettingError("backend.tensor_parallel", f"{message} These would: {abridge(divisors(world_size))}.")
     if (groups := world_size // tensor_parallel) % replicas:
-        what = f"{world_size} workers" + f" in groups of {tensor_parallel}" * (tensor_parallel > 1)
+        what = f"{world_size} workers"
+        if tensor_parallel > 1:
+            what += f" in groups of {tensor_parallel}"
         message = f"is {replicas}, and does not divide {what}. These would: {abridge(divisors(groups))}."
         raise SettingError("backend.replicas", message)
 

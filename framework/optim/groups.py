@@ -32,7 +32,8 @@ def parameter_groups(
     `multipliers` scales the rates of the parameters that it names, unless `rates` gives them one of their own.
     """
     known = names_in(model)
-    for name in rates.keys() - known:
+    if unknown := rates.keys() - known:
+        name = min(unknown)
         raise SettingError(f"parameter_groups.lr.{name}", f"the model has no such submodule. {suggest(name, known)}")
     in_norms = {
         id(p) for module in model.modules() if "Norm" in type(module).__name__ for p in module.parameters(False)

@@ -148,13 +148,18 @@ def _file_changes(before: list[Entry], now: list[Entry]) -> list[str]:
 
 def _change(before: Entry, now: Entry) -> str | None:
     path, old, new = Path(now["path"]), before.get("members", {}), now.get("members", {})
-    for name in (name for name in old if new.get(name, old[name]) != old[name]):
-        return f"{path / name} has changed"
+    if changed := [name for name in old if new.get(name, old[name]) != old[name]]:
+        return f"{path / changed[0]} has changed"
     if before.get("content") == now.get("content"):
         return None
-    if "count" in before and "count" in now and max(before["count"], now["count"]) <= _MEMBERS_READ:
-        for name in sorted(old.keys() ^ new.keys()):
-            return f"{path / name} is {'gone' if name in old else 'new'}"
+    if (
+        "count" in before
+        and "count" in now
+        and max(before["count"], now["count"]) <= _MEMBERS_READ
+        and (odd := old.keys() ^ new.keys())
+    ):
+        name = min(odd)
+        return f"{path / name} is {'gone' if name in old else 'new'}"
     if before.get("count") != now.get("count"):
         return f"{path} had {before.get('count', 0):,} files, and has {now.get('count', 0):,}"
     return f"{path} has changed"

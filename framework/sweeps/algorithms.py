@@ -53,7 +53,8 @@ def read_algorithm(kind: str, given: str | Mapping[str, Any] | None) -> Algorith
 def build(kind: str, algorithm: Mapping[str, Any]) -> Any:
     target = getattr(optional(f"optuna.{kind}s"), _CLASSES[kind][algorithm["name"]])
     arguments, known = {key: value for key, value in algorithm.items() if key != "name"}, Signature(target).named
-    for key in arguments.keys() - known.keys():
+    if unknown := arguments.keys() - known.keys():
+        key = min(unknown)
         raise ConfigError(f"{kind}: {algorithm['name']} has no argument '{key}'. {suggest(key, known)}")
     try:
         return target(**arguments)

@@ -108,7 +108,9 @@ class SweepController:
         ledger.ranking = self._ranking
         adopt_older_trials(ledger, trials, self._folder)
         known, work = {run_hash.full_digest(trial.settings): trial for trial in ledger.trials}, []
-        due = ("new", "interrupted", "cancelled", *["failed"] * self.request.retry_failed)
+        due = ["new", "interrupted", "cancelled"]
+        if self.request.retry_failed:
+            due.append("failed")
         for planned in trials:
             trial = known.get(key := run_hash.full_digest(planned.settings))
             if trial is None:

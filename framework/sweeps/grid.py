@@ -122,7 +122,8 @@ def _check_keys(keys: list[Any]) -> None:
         if not isinstance(name, str):
             raise ConfigError(f"grid: {name!r} is no key. Write a dotted name, such as 'optimizer.lr'.")
         if names.count(name) > 1:
-            raise ConfigError(f"grid: {name} is given twice{', once by `seeds`' * (name == SEED)}. Remove one.")
+            how = ", once by `seeds`" if name == SEED else ""
+            raise ConfigError(f"grid: {name} is given twice{how}. Remove one.")
         if name in ("env.save_dir", "run_type"):
             raise ConfigError(f"grid: {name} cannot vary: each trial trains, in a folder that the sweep names.")
 

@@ -70,7 +70,8 @@ def _ending(status: dict[str, Any], trial: Trial, folder: SweepFolder) -> tuple[
     if status.get("state") == "interrupted":
         return "interrupted", None
     if not lines:
-        return "cancelled", "its job ended before the trial began" + "; if unasked, see slurm/" * bool(trial.slurm_job)
+        hint = "; if unasked, see slurm/" if trial.slurm_job else ""
+        return "cancelled", f"its job ended before the trial began{hint}"
     return "failed", _one_line(f"it ended without a word. Its last output: {lines[-1]}")
 
 

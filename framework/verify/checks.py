@@ -162,7 +162,7 @@ class Verification:
         return Finding(check, "FAULT", difference, RANK_BRANCH)
 
     def _layers(self, trace: Trace) -> list[str]:
-        return ["dropout"] * trace[1][0]["dropout"] + ["BatchNorm"] * trace[1][0]["batch_norm"]
+        return [name for key, name in (("dropout", "dropout"), ("batch_norm", "BatchNorm")) if trace[1][0][key]]
 
 
 def _has_loss_across_ranks(components: Components) -> bool:

@@ -57,5 +57,7 @@ def unhonoured(tree: Tree, choices: dict[str, Any], in_sweep: bool) -> list[str]
             message = f"Lockstep cannot use Hydra's '{option}'. {_REFUSED[name][1]}"
             raise error_at(tree.origins | {"hydra": tree.origins[""]}, f"hydra/{name}", message)
     ignored += [key for key in ("hydra/job_logging", "hydra/hydra_logging") if choices.get(key, "default") != "default"]
-    advice = "Lockstep keeps its own logs" + ", and --folder names a sweep's folder" * in_sweep
+    advice = "Lockstep keeps its own logs"
+    if in_sweep:
+        advice += ", and --folder names a sweep's folder"
     return [f"{', '.join(dict.fromkeys(ignored))}: without effect. {advice}."] if ignored else []

@@ -62,9 +62,9 @@ class Entry:
             found = found or [marker]
         elif isinstance(default, GroupDefault):
             default.override = self.mode == "override"
-            found = [marker] * (default.override and (self.keeps_place or self.is_global)) + [default] * (
-                self.mode != "dropped"
-            )
+            found = [marker] if default.override and (self.keeps_place or self.is_global) else []
+            if self.mode != "dropped":
+                found.append(default)
         else:
             found = [default]
         for item in found:
@@ -82,7 +82,7 @@ class Repository:
         self.own_keys: dict[str, tuple[Any, ...]] = {}  # Where `_self_` stands for a part of the body.
         self.counter = hydra_calls.LoadCounter()
         is_loose = primary.path.is_absolute() and "configs" not in primary.path.parts
-        self._main = (primary.path.parent,) * is_loose
+        self._main = (primary.path.parent,) if is_loose else ()
         self.primary = self._add_base(primary, "", [])
 
     def load_config(self, config_path: str) -> ConfigResult | None:
@@ -207,8 +207,10 @@ class Repository:
         """Beside the file, or else in any project. What this does not find, or Hydra puts elsewhere, is Hydra's."""
         name, file = str(default.path), extending[-1]
         within = "" if name.startswith("/") else group
-        folders = [file.path.parent, *(root / within for root in self._roots), *self._roots * is_global]
-        candidates = [Path(name)] * name.startswith("/") + [folder / name.lstrip("/") for folder in folders]
+        folders = [file.path.parent, *(root / within for root in self._roots), *(self._roots if is_global else ())]
+        candidates = [folder / name.lstrip("/") for folder in folders]
+        if name.startswith("/"):
+            candidates.insert(0, Path(name))
         paths = (Path(f"{candidate}{suffix}") for candidate in candidates for suffix in ("", *projects.SUFFIXES))
         found = next((path.resolve() for path in paths if path.is_file() and path.resolve() != file.path), None)
         if found and default.package is None and _stays_here(name, group, is_global, self._sources.read(found)):

@@ -58,8 +58,8 @@ class Columns:
         self._needs_input = needs_input
         self._named: dict[str, Any] = {str(role): name for role, name in named.items()}
         self._required, self._labels = set(required), labels
-        for role in (role for role, name in named.items() if isinstance(name, list) and role not in LABEL_ROLES[:2]):
-            raise ValueError(f"columns.{role} takes one column. Only label and labels take a column for each class.")
+        if odd := [role for role, name in named.items() if isinstance(name, list) and role not in LABEL_ROLES[:2]]:
+            raise ValueError(f"columns.{odd[0]} takes one column. Only label and labels take a column for each class.")
         own = {role: [folded(name) for name in _listed(names)] for role, names in self._named.items()}
         taken = {name for names in own.values() for name in names}
         self._names_labels = any(own.get(role) for role in LABEL_ROLES)

@@ -73,8 +73,8 @@ def from_flags(record: Mapping[str, Any], columns: Sequence[str], role: str) -> 
     if all(record.get(name) in (None, "") for name in columns):
         return None
     flags = {name: as_flag(record.get(name)) for name in columns}
-    for name in (name for name, flag in flags.items() if flag is None):
-        raise ValueError(f"its '{name}' is {record.get(name)!r:.40}, not 0 or 1")
+    if odd := [name for name, flag in flags.items() if flag is None]:
+        raise ValueError(f"its '{odd[0]}' is {record.get(odd[0])!r:.40}, not 0 or 1")
     names = [name for name, flag in flags.items() if flag]
     if role == "label" and len(names) != 1:
         raise ValueError(f"it has {len(names)} classes, not one; for any number, list them in dataset.columns.labels")

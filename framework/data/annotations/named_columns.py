@@ -22,7 +22,8 @@ class NamedColumns(TableBuilder):
 
     def _columns(self, **more: str) -> Columns:
         named: Any = ({"text_pair": None} if self.text_pairs is False else {}) | self.columns | more
-        return Columns(named, [*self.required_inputs, *["label"] * self._needs_labels], self._label_reader)
+        required = [*self.required_inputs, "label"] if self._needs_labels else [*self.required_inputs]
+        return Columns(named, required, self._label_reader)
 
     @property
     def _label_reader(self) -> LabelReader:

@@ -23,7 +23,9 @@ def column_note(layout: Layout, roles: Collection[str]) -> str:
     used = {role: names for role, names in layout.columns.items() if role in roles}
     unread = [*(name for role, names in layout.columns.items() if role not in used for name in names), *layout.unread]
     note = ", ".join(f"{role} from {abridge(map(repr, names), 4)}" for role, names in used.items())
-    return note and f"{note}." + f" Not read: {abridge(unread, 8)}." * bool(unread)
+    if not note:
+        return ""
+    return f"{note}. Not read: {abridge(unread, 8)}." if unread else f"{note}."
 
 
 def share_of_cut_texts(samples: Samples, processor: TextProcessor) -> float:

@@ -59,7 +59,7 @@ class FileFinder:
         listing: dict[str, list[str]] = {}
         for name in os.listdir(folder) if folder.is_dir() else ():
             stem, suffix = os.path.splitext(folded := _folded(name))
-            for key in (folded, *[stem] * (suffix in self._suffixes)):
+            for key in (folded, stem) if suffix in self._suffixes else (folded,):
                 listing.setdefault(key, []).append(name)
         return listing
 

@@ -53,7 +53,8 @@ class Problems:
     def raise_if_any(self, full_list: Path | None) -> None:
         if not self:
             return
-        lines = [f"{self._subject} have {len(self):,} problem{'s' * (len(self) > 1)}.", *self._report(SHOWN)]
+        noun = "problems" if len(self) > 1 else "problem"
+        lines = [f"{self._subject} have {len(self):,} {noun}.", *self._report(SHOWN)]
         if full_list and any(count > SHOWN for count in self._counts.values()):
             with suppress(OSError):
                 write_text(full_list, "\n".join(self._report(_KEPT)) + "\n")

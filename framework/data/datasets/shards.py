@@ -131,7 +131,7 @@ class Shards(NamedColumns):
     def _source(self, split: str) -> Source:
         is_needed = split in self.needed_splits or (split == "train" and not all(map(self._names, self.needed_splits)))
         shards = self._shards(split) if is_needed else []
-        inputs = [*self.required_inputs, *["image", "audio"] * self.reads_all]
+        inputs = [*self.required_inputs, "image", "audio"] if self.reads_all else [*self.required_inputs]
         indexer = Indexer(shards, self._shard_cache, self._store(shards), self._columns(), inputs)
         beside = copies.local_path(self.data_dir, shards[0].url).parent if shards else Path()
         images, audio = (

@@ -187,8 +187,8 @@ def _step(step: Any, size: int) -> Callable[[Tensor], Tensor]:
     if given is not None and not isinstance(given, Mapping):
         raise ValueError(f"{name} takes its arguments by name, as in {{{name}: {{argument: value}}}}.")
     arguments, signature = dict(given or {}), Signature(known[name])
-    for odd in arguments.keys() - signature.named.keys():
-        raise ValueError(f"{name} has no argument '{odd}'. {suggest(str(odd), signature.named)}")
+    if unknown := [str(key) for key in arguments if key not in signature.named]:
+        raise ValueError(f"{name} has no argument '{unknown[0]}'. {suggest(unknown[0], signature.named)}")
     if "size" in signature.required:
         arguments.setdefault("size", size)
     if "transforms" in arguments:

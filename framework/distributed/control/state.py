@@ -233,4 +233,4 @@ def never_came(limits: Limits) -> str:
 
 
 def _plural(word: str, items: list[int]) -> str:
-    return f"{word}{'s' * (len(items) > 1)} {abridge(items, 8)}"
+    return f"{word}s {abridge(items, 8)}" if len(items) > 1 else f"{word} {abridge(items)}"

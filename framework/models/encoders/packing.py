@@ -41,7 +41,8 @@ def _first_fit(lengths: list[int], width: int) -> tuple[list[int], int]:
     starts, used = [0] * len(lengths), list[int]()
     for text in sorted(range(len(lengths)), key=lambda text: -lengths[text]):
         row = next((row for row, taken in enumerate(used) if taken + lengths[text] <= width), len(used))
-        used += [0] * (row == len(used))
+        if row == len(used):
+            used.append(0)
         starts[text] = row * width + used[row]
         used[row] += lengths[text]
     return starts, len(used)

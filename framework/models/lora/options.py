@@ -21,9 +21,10 @@ def lora_options(given: Mapping[str, Any] | bool | None) -> dict[str, Any] | Non
         return None
     require("peft")
     options = {} if given is True else {name: value for name, value in given.items() if name not in _FOUND_ANYWAY}
-    for name in options.keys() - OPTIONS:
-        longer = [known for known in OPTIONS if known == f"lora_{name}"] or ["r"] * (name == "rank")
-        raise SettingError(f"model.lora.{name}", f"unknown key. {suggest((longer or [name])[0], OPTIONS, shown=24)}")
+    if unknown := [name for name in options if name not in OPTIONS]:
+        name = unknown[0]
+        meant = f"lora_{name}" if f"lora_{name}" in OPTIONS else {"rank": "r"}.get(name, name)
+        raise SettingError(f"model.lora.{name}", f"unknown key. {suggest(meant, OPTIONS, shown=24)}")
     if options.get("init_lora_weights", True) not in (True, False, "gaussian"):
         raise SettingError(
             "model.lora.init_lora_weights", "should be true, false or gaussian, which keep the base model."

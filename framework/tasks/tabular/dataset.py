@@ -50,11 +50,11 @@ class Table(Annotations):
     table_columns: list[dict[str, Any]] | None = None  # Those of a trained run.
 
     def __post_init__(self) -> None:
-        for role in self.columns.keys() - {"id", "split", "labels"}:
-            raise ValueError(f"columns.{role} is not for a table. See target and kinds.")
+        if roles := self.columns.keys() - {"id", "split", "labels"}:
+            raise ValueError(f"columns.{min(roles)} is not for a table. See target and kinds.")
         super().__post_init__()
         SplitRules(self.splits)
-        for split in (split for split, rule in self.splits.items() if rule and getattr(self, split)):
+        if split := next((split for split, rule in self.splits.items() if rule and getattr(self, split)), None):
             raise ValueError(f"both splits.{split} and {split} choose the {split} split. Set one to null.")
         self._opened: dict[Path, tuple[TableFile, Profile]] = {}
 
@@ -64,7 +64,8 @@ class Table(Annotations):
 
     def prepare_data(self) -> None:
         self._fetch()
-        for name in set(self.required_inputs) - {column.kind for column in self._found}:
+        if lacking := set(self.required_inputs) - {column.kind for column in self._found}:
+            name = min(lacking)
             raise SettingError("model", f"it reads {name}, and no column was found to hold that. See dataset.kinds.")
         NamedColumns.prepare_data(self)
         self._opened.clear()
@@ -164,7 +165,8 @@ class Table(Annotations):
         _, profile = self._open(path, problems := Problems("the table's rows"))
         problems.raise_if_any(self._cache.folder / f"problems-{full_digest(str(path))[:8]}.txt")
         for key, names in {"target": self._targets_named, "ignore": as_list(self.ignore), "kinds": self.kinds}.items():
-            for name in (name for name in names if profile.find(name) is None):
+            if missing := [name for name in names if profile.find(name) is None]:
+                name = missing[0]
                 raise SettingError(f"dataset.{key}", f"{path} has no column '{name}'. {suggest(name, profile.counts)}")
         if self.check_columns:
             self._refuse_missing_header(profile)

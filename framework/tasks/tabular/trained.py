@@ -22,8 +22,8 @@ _MOST_NEW = 0.25  # Of the rows.
 
 def as_trained(found: Sequence[Column], trained: Sequence[Column], targets: Collection[str]) -> list[Column]:
     """The same columns, in the trained model's order and units."""
-    for column in (column for column in trained if folded(column.name) in map(folded, targets)):
-        raise SettingError("dataset.target", f"'{column.name}' is an input of the trained model.")
+    if inputs := [column.name for column in trained if folded(column.name) in map(folded, targets)]:
+        raise SettingError("dataset.target", f"'{inputs[0]}' is an input of the trained model.")
     own = {_described(column): column for column in found}
     if odd := sorted(own.keys() ^ map(_described, trained)):
         raise SettingError(

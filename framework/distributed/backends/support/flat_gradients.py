@@ -20,7 +20,7 @@ class FlatGradients:
         by_type: dict[torch.dtype, list[Tensor]] = {}
         for parameter in self.parameters:
             by_type.setdefault(parameter.dtype, []).append(parameter)
-        self._buffers = {dtype: _Buffer(own, spare * (dtype == torch.float32)) for dtype, own in by_type.items()}
+        self._buffers = {dtype: _Buffer(own, spare if dtype == torch.float32 else 0) for dtype, own in by_type.items()}
 
     def sum(self, all_reduce: Callable[[Tensor], None], numbers: list[float], device: torch.device) -> list[float]:
         """A parameter that no rank used keeps no gradient, so the optimizer leaves it alone, as on one rank."""

@@ -28,7 +28,8 @@ def broadcast(data: Tensor, is_source: bool, all_reduce: AllReduce) -> None:
 def collect(value: Any, sources: Sequence[int], wanted: bool, world: RankAndDevice, all_reduce: AllReduce) -> list[Any]:
     """The values of the ranks in `sources`, if they are `wanted` here."""
     own = pickle.dumps(value) if world.rank in sources else b""
-    sizes = torch.tensor([len(own) * (rank == world.rank) for rank in sources], dtype=torch.int32, device=world.device)
+    own_sizes = [len(own) if rank == world.rank else 0 for rank in sources]
+    sizes = torch.tensor(own_sizes, dtype=torch.int32, device=world.device)
     all_reduce(sizes)
     lengths = sizes.tolist()
     words = _room_for(sum(lengths), world.device)

@@ -260,7 +260,8 @@ def with_images_marked(messages: Sequence[Message], count: int) -> list[Message]
         return list(messages)
     first = next((message for message in messages if message["role"] == "user"), None)
     if marks or first is None:
-        raise ValueError(f"it has {count} image{'s' * (count != 1)}, and its text has {marks} {IMAGE}")
+        noun = "image" if count == 1 else "images"
+        raise ValueError(f"it has {count} {noun}, and its text has {marks} {IMAGE}")
     return [own | {"content": IMAGE * count + own["content"]} if own is first else own for own in messages]
 
 
