@@ -25,9 +25,20 @@ class LockstepError(Exception):
 
 
 class ConfigError(LockstepError):
-    """A mistake in the config or on the command line."""
+    """A mistake in the config or on the command line.
+
+    `problem` is the message without its key and remedy, for a caller that has others to name.
+    """
 
     exit_code = 2
+
+    def __init__(self, *message: object, problem: str | None = None) -> None:
+        super().__init__(*message)
+        self.problem = problem
+
+
+class NeedsTrust(ConfigError):
+    """A saved model that could run other people's code, from a folder that was not said to be trusted."""
 
 
 class SettingError(ConfigError):
@@ -45,6 +56,10 @@ class DataError(LockstepError):
     """An input file that is missing or cannot be used."""
 
     exit_code = 2
+
+
+class NewerFormat(DataError):
+    """A file that a later release of Lockstep wrote."""
 
 
 class WriteError(DataError, OSError):

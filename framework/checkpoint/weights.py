@@ -102,13 +102,15 @@ def load_weights(
         and source.shapes[theirs] != tuple(own[name].shape)
     ]
     if problems:
-        raise ConfigError(
-            f"The weights in {path} do not fit the model: {abridge(problems, 4)}.\n{_remedy(source.shapes, own)}"
-        )
+        problem = f"The weights in {path} do not fit the model: {abridge(problems, 4)}."
+        if cause := _known_cause(source.shapes, own):
+            raise ConfigError(f"{problem}\n{cause}")
+        remedy = "To start from a part of them, name it in checkpoint.init_mapping, such as {features: features}."
+        raise ConfigError(f"{problem}\n{remedy}", problem=problem)
     load_into(model, source.read(sources, own), strict=False)
 
 
-def _remedy(theirs: Mapping[str, Any], own: Mapping[str, Any]) -> str:
+def _known_cause(theirs: Mapping[str, Any], own: Mapping[str, Any]) -> str | None:
     """DataParallel, torch.compile and Lightning each put a name in front."""
     if len({any(".lora_A." in name for name in names) for names in (theirs, own)}) > 1:
         return (
@@ -118,7 +120,7 @@ def _remedy(theirs: Mapping[str, Any], own: Mapping[str, Any]) -> str:
     for prefix in sorted(_prefixes(dict.fromkeys(list(theirs)[-1:]))):
         if below(theirs, prefix).keys() == own.keys():
             return f"Their names start with '{prefix}'. Set 'checkpoint.init_mapping={{{prefix}:null}}'."
-    return "To start from a part of them, name it in checkpoint.init_mapping, such as {features: features}."
+    return None
 
 
 def fit_buffers(

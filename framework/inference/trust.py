@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from framework.config.tree import is_component
-from framework.errors import ConfigError, DataError, abridge
+from framework.errors import DataError, NeedsTrust, abridge
 from framework.public import PUBLIC
 
 # Not every public name: a saved model has no business starting a run or a download.
@@ -20,14 +20,13 @@ def refuse_foreign_code(specs: dict[str, Any], file: Path) -> None:
     except RecursionError:
         raise DataError(f"{file} is nested too deeply to be a model.") from None
     if foreign := sorted({str(spec["_target_"]) for spec in components} - _SAFE):
-        raise ConfigError(
-            f"{file} names code that is not Lockstep's: {abridge(foreign)}.\n"
-            "Loading it would run that code. If you trust the folder, pass trust=True, or --trust."
-        )
+        problem = f"{file} names code that is not Lockstep's: {abridge(foreign)}.\nLoading it would run that code."
+        raise NeedsTrust(f"{problem} If you trust the folder, pass trust=True, or --trust.", problem=problem)
     # An export names no weights to fetch, and the libraries would unpickle some that they are pointed to.
     for spec in components:
         if _names_other_files(spec):
-            raise ConfigError(f"{file} asks {spec['_target_']} for other files. If you trust it, pass trust=True.")
+            problem = f"{file} asks {spec['_target_']} for other files."
+            raise NeedsTrust(f"{problem} If you trust it, pass trust=True.", problem=problem)
 
 
 def without_file_names(values: Mapping[str, Any]) -> dict[str, Any]:

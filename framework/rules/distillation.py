@@ -9,7 +9,7 @@ from torch import nn
 from framework.checkpoint.weights import load_weights
 from framework.config import projects
 from framework.contracts import Batch, Output, declares
-from framework.errors import ConfigError, SettingError, entry
+from framework.errors import ConfigError, NeedsTrust, SettingError, entry
 from framework.inference.model import TrainedModel, load_model
 from framework.run_folder.evaluation_plan import find_weights
 from framework.step.forward import call_model
@@ -68,9 +68,11 @@ def _load(name: str, trust: bool) -> TrainedModel:
     path = next((path for path in (Path(name).expanduser(), *known) if path.exists()), Path(name))
     try:
         return load_model(path, trust=trust)
+    except NeedsTrust as error:
+        message = f"{error.problem} If you trust the folder, set update_rule.trust=true."
+        raise SettingError("update_rule.teacher", message) from None
     except ConfigError as error:
-        problem = str(error).replace("pass trust=True, or --trust", "set update_rule.trust=true")
-        raise SettingError("update_rule.teacher", problem) from None
+        raise SettingError("update_rule.teacher", str(error)) from None
 
 
 def _load_weights(teacher: nn.Module, path: Path) -> None:
@@ -82,7 +84,7 @@ def _load_weights(teacher: nn.Module, path: Path) -> None:
         else:
             load_weights(teacher, find_weights(path), {})
     except (ConfigError, RuntimeError) as error:
-        problem = " ".join(str(error).removeprefix("checkpoint.init_from: ").partition("\nTo start")[0].split())
+        problem = " ".join(str(getattr(error, "problem", None) or error).split())
         raise SettingError("update_rule.weights", f"{problem:.400}") from None
 
 

@@ -13,7 +13,7 @@ from framework.config.composition.sources import Sources
 from framework.config.instantiate import Component
 from framework.config.resolved import Config
 from framework.config.schema import components_of
-from framework.config.tree import locating_settings
+from framework.config.tree import COMMAND_LINE, locating_settings
 from framework.errors import ConfigError, suggest
 from framework.sweeps.grid import Values
 from framework.sweeps.ledger import Ranking, label
@@ -78,10 +78,11 @@ def blaming(values: Values) -> Iterator[None]:
     try:
         yield
     except ConfigError as error:
-        problem = str(error).replace("command line: ", "", 1)
-        raise ConfigError(
-            f"{problem}\nThis was the trial {label(values)}. None has been started." if values else problem
-        ) from None
+        problem = str(error).replace(f"{COMMAND_LINE}: ", "", 1)  # A grid's values need not come from a command.
+        if not values:
+            raise ConfigError(problem) from None
+        problem += f"\nThis was the trial {label(values)}."
+        raise ConfigError(f"{problem} None has been started.", problem=problem) from None
 
 
 def _check_settings(config: Config) -> None:

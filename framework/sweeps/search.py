@@ -169,7 +169,7 @@ class Search:
         try:
             return self._controller.plan(self._space.trials_at(point))
         except ConfigError as error:  # Each value has passed alone, so it is this combination that cannot run.
-            log.warning(f"A draw is left out. {str(error).removesuffix(' None has been started.')}")
+            log.warning(f"A draw is left out. {error.problem or error}")
             return []
 
     def _queue(self, work: Work, ledger: Ledger, claim: Claim) -> None:
