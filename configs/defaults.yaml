@@ -58,6 +58,7 @@ training:
   meta_init: false            # Build the model with no memory, then fill it module by module: for fsdp.
   log_interval: 50            # Intervals count updates.
   evaluation_interval: null   # null: after each epoch.
+  evaluate_at_start: false    # Also validate at update 0, for the logs alone.
   checkpoint_interval: 1000   # A run also saves at its end, when it is interrupted, and at each new best.
   checkpoint_minutes: 30      # Also save when this long has passed since the last save.
   early_stop:
@@ -68,6 +69,7 @@ training:
 
 checkpoint:
   resume: auto         # auto continues a run; force does so despite changes; false moves the old run aside.
+  baseline: false      # true: an evaluation scores the model as it is before training, even where a run exists.
   init_from: null      # Weights to start from or to evaluate: a run folder, a checkpoint or a .safetensors file.
   init_mapping: {}     # Take only these submodules, as {name there: name here}. Empty takes all.
   max_to_keep: 2       # The newest checkpoints, besides the best. null keeps all.

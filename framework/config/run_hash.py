@@ -16,7 +16,7 @@ from framework.utils.secrets import masked
 RUNTIME_SETTINGS = (
     *("launcher", "backend", "distributed", "env", "loggers", "run_type", "prediction"),
     *("checkpoint.resume", "checkpoint.max_to_keep", "checkpoint.background", "training.cuda_graph"),
-    *("checkpoint.rescue", "checkpoint.rescue_seconds"),
+    *("checkpoint.rescue", "checkpoint.rescue_seconds", "checkpoint.baseline", "training.evaluate_at_start"),
     *("training.num_workers", "training.worker_start_method", "training.device", "training.max_minutes"),
     *("training.log_interval", "training.checkpoint_interval", "training.checkpoint_minutes", "generation.examples"),
 )

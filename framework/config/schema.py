@@ -60,6 +60,7 @@ class Training(Section):
     meta_init: bool
     log_interval: Count
     evaluation_interval: Count | None
+    evaluate_at_start: bool
     checkpoint_interval: Count | None
     checkpoint_minutes: Amount | None
     early_stop: EarlyStop
@@ -80,6 +81,7 @@ class ParameterGroups(Section):
 
 class Checkpoint(Section):
     resume: Literal["auto", "force", False]
+    baseline: bool
     init_from: str | None
     init_mapping: dict[str, Any]
     max_to_keep: Count | None
@@ -215,6 +217,8 @@ def _inconsistencies(settings: Settings) -> Iterator[tuple[str, str]]:
     training = settings.training
     if training.max_updates is None and training.max_epochs is None and settings.run_type == "train":
         yield "training.max_epochs", "the run has no end. Set training.max_epochs or training.max_updates."
+    if settings.checkpoint.baseline and settings.run_type == "train":
+        yield "checkpoint.baseline", "scores a model with no training. Add run_type=val, test or predict."
     if not any(settings.losses.values()) and settings.run_type == "train":
         yield "losses", "is empty, so there is nothing to minimise. Add a loss."
     for name in settings.metrics.keys() & {"loss", "num_samples", "update", "split"}:

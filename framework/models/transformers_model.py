@@ -90,6 +90,8 @@ class TransformersModel(nn.Module):
             return {}
         given, reads = transformers_zoo.make_config(name, config, {}), TransformersModel.data_needs(name, config)
         needs: Needs = {"classes": {"order": order}} if (order := labels.names_of(given)) else {}
+        if order and given.problem_type == "multi_label_classification":
+            needs["classes"]["role"] = "labels"
         arguments = {}
         if "image" in reads or given.model_type == "timm_wrapper":
             needs["image"] = images.of_transformers(name, given)

@@ -14,6 +14,7 @@ from framework.evaluation.predictions import SUFFIXES, PredictionWriter
 from framework.factory.distribute import distribute
 from framework.factory.evaluators import build_evaluator, build_metrics, missing_labels
 from framework.factory.model import build_train_module
+from framework.run.baseline import build_baseline
 from framework.run.job import Job, announce
 from framework.run.speed_settings import settle_for_device, settle_precision
 from framework.run_folder.evaluation_plan import EvaluationPlan, find_weights, plan_evaluation
@@ -38,12 +39,15 @@ def evaluate(job: Job) -> Result:
     info = plan.info
     if info and not plan.is_own and has_other_classes(settings.checkpoint, info):
         info = None
-    data = job.load_data(SPLITS if info is None else [split], world, info)
-    if not plan.is_own:
+    data = job.load_data(SPLITS if info is None else [split], world, info, is_baseline=plan.source is None)
+    if plan.source and not plan.is_own:
         refuse_other_meanings(settings.checkpoint, data.info, trains=False)
     if split not in data.readers:
         raise ConfigError(f"run_type={settings.run_type}: the dataset has no samples in its '{split}' split.")
-    train_module = build_train_module(job.components, data, settings.training, world)
+    if plan.source is None:
+        train_module = build_baseline(job, data, world)
+    else:
+        train_module = build_train_module(job.components, data, settings.training, world)
     settle_precision(job, train_module, data, world)
     config, settings = job.config, job.config.settings
     metrics = {} if predicting else build_metrics(job.components, data, train_module)
@@ -55,7 +59,8 @@ def evaluate(job: Job) -> Result:
     job.log_to(output)
     backend = job.start_backend(world)
     distribute(train_module, backend, settings.training, settings.run_type)
-    _load(job, train_module, Path(plan.source), backend.world.device, plan.is_own and config.trusts_checkpoints)
+    if plan.source:
+        _load(job, train_module, Path(plan.source), backend.world.device, plan.is_own and config.trusts_checkpoints)
     batching = settings.training
     if predicting and data.may_reorder and any("id" not in keys for keys in data.keys[split].values()):
         batching = batching.model_copy(update={"micro_batch_size": 1})  # Only then is each row's sample known.
@@ -78,7 +83,9 @@ def evaluate(job: Job) -> Result:
 
     def record() -> None:
         if output.root != config.folder.root:
-            write_text(output.config, config.to_yaml())
+            # A run may be trained in the folder later, and a baseline's config must not come to mean that.
+            own = config if plan.source else config.with_settled({"checkpoint.baseline": True})
+            write_text(output.config, own.to_yaml())
         if results:
             write_json(output.result, read_json(output.result) | results)
 

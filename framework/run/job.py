@@ -101,7 +101,13 @@ class Job:
         self.config = self.config.with_settled(values)
         self.components = self.components.for_settled(self.config)
 
-    def load_data(self, splits: Sequence[str], world: World, saved_info: Mapping[str, Any] | None = None) -> Data:
+    def load_data(
+        self,
+        splits: Sequence[str],
+        world: World,
+        saved_info: Mapping[str, Any] | None = None,
+        is_baseline: bool = False,
+    ) -> Data:
         settings = self.config.settings
         inherited = inherited_words(settings.checkpoint, self.config.folder) if saved_info is None else {}
         with self.coordinator.no_timeout():
@@ -124,7 +130,8 @@ class Job:
         if has_prompts(data):
             self.settle("generation.max_new_tokens", lambda: room_for_answers(data, settings.generation))
         source = inherited_info(settings.checkpoint, self.config.folder) if saved_info is None else {}
-        data = with_scales(data, self.components, source, trains=settings.run_type == "train")
+        if not is_baseline:  # Its model gives the targets in their own units already.
+            data = with_scales(data, self.components, source, trains=settings.run_type == "train")
         return with_target_kinds(data, self.components)
 
     def log_to(self, folder: RunFolder) -> None:

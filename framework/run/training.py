@@ -207,6 +207,8 @@ class TrainingRun:
         state = self._build_state(train_module, data, metrics, length, backend)
         if "val" not in scored:
             refuse_watching_without_val(state.early_stopping, state.optimizers)
+            if settings.evaluate_at_start:
+                raise SettingError("training.evaluate_at_start", "needs a val split with labels, and there is none.")
         checkpointer = self._build_checkpointer(backend)
         self._describe(train_module, backend)
         self._restore(state, checkpointer.find(self._folder), loader.updates_per_epoch)

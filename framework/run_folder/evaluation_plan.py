@@ -10,6 +10,7 @@ from framework.config import projects, recorded, run_hash
 from framework.config.resolved import Config
 from framework.errors import ConfigError, DataError, abridge
 from framework.run_folder import fingerprint
+from framework.run_folder.baseline import FOR_A_BASELINE, refuse_missed_run
 from framework.run_folder.resume import data_paths
 from framework.utils.console import log
 from framework.utils.files import RunFolder, read_json
@@ -22,7 +23,7 @@ _CUT_ANEW = "A split that is held out by a fraction is cut anew, and may hold sa
 
 @dataclass(frozen=True)
 class EvaluationPlan:
-    source: str  # A run folder, a checkpoint or a weights file.
+    source: str | None  # A run folder, a checkpoint or a weights file. None for a baseline.
     output: str
     info: dict[str, Any] | None  # What the dataset told the model when it was trained.
     is_own: bool  # Whether the weights are the run's own, and not those of `checkpoint.init_from`.
@@ -33,11 +34,8 @@ def plan_evaluation(config: Config) -> EvaluationPlan:
     record, hashed_settings = recorded.read_record(folder), run_hash.hashed_settings(config.masked_settings)
     changed = recorded.differences(record, config)
     other_weights = settings.checkpoint.init_from if "checkpoint.init_from" in changed else None
-    if not other_weights and not record:
-        raise ConfigError(
-            f"run_type={settings.run_type}: there is no run in {folder.root}.\n"
-            "Name the run with config=RUN/config.yaml, or its weights with checkpoint.init_from."
-        )
+    if settings.checkpoint.baseline or not (other_weights or record):
+        return _plan_baseline(config)
     source = Path(other_weights) if other_weights else folder.root
     weights = find_weights(source)
     changed_files = projects.changed_code(record.get("code", {}), config.user_projects)
@@ -57,6 +55,16 @@ def plan_evaluation(config: Config) -> EvaluationPlan:
         output = folder.evaluations / f"{settings.run_type}-{run_hash.digest(about)}"
     _refuse_read_only(folder, weights)
     return EvaluationPlan(str(source), str(output), record.get("info"), is_own=not other_weights)
+
+
+def _plan_baseline(config: Config) -> EvaluationPlan:
+    """It writes where a run does not, so the same command can go on to train in the folder."""
+    settings = config.settings
+    if not settings.checkpoint.baseline:
+        refuse_missed_run(config)
+    about = [run_hash.hashed_settings(config.masked_settings), data_paths(config)]
+    output = config.folder.baselines / f"{settings.run_type}-{run_hash.digest(about)}"
+    return EvaluationPlan(settings.checkpoint.init_from, str(output), None, is_own=False)
 
 
 def _check_new_data(config: Config, problem: str) -> None:
@@ -126,7 +134,7 @@ def find_weights(source: Path) -> Path:
     if read_json(run.status).get("state") == "finished":
         raise ConfigError(f"{run.root} has finished, but its model/ and checkpoints/ are gone. Restore either.")
     if run.record.exists():
-        raise ConfigError(f"{run.root} has no checkpoint yet. Train it first.")
+        raise ConfigError(f"{run.root} has no checkpoint yet. Train it first.\n{FOR_A_BASELINE}")
     if not source.exists():
         raise ConfigError(f"checkpoint.init_from: there is no {source}.")
     if source.suffix in (".pt", ".pth", ".bin", ".ckpt"):

@@ -21,7 +21,7 @@ class History:
     def __init__(self, path: Path, resumed_at: int) -> None:
         """Drop what was logged after the checkpoint: those updates are about to be made again."""
         self._path = path
-        kept = [row for row in read_history(path) if row["update"] <= resumed_at]
+        kept = [row for row in read_history(path) if resumed_at and row["update"] <= resumed_at]
         self._seen = {(row["update"], row["split"]) for row in kept}
         write_text(path, "".join(to_json(row) + "\n" for row in kept))
 

@@ -19,11 +19,19 @@ def choose_classes(role: str, counts: Mapping[str, int], max_answers: int) -> li
     return sorted(counts, key=lambda name: (int(name) if are_numbers else 0, name))
 
 
-def in_order_of(model_needs: Mapping[str, Mapping[str, Any]], classes: list[str]) -> list[str]:
-    """A pretrained classifier of these same classes keeps its numbers."""
-    theirs = model_needs.get("classes", {}).get("order", ())
-    rows = rows_among(theirs, classes) if len(theirs) == len(classes) else None
-    return [name for _, name in sorted(zip(rows, classes, strict=True))] if rows else classes
+def in_order_of(model_needs: Mapping[str, Mapping[str, Any]], classes: list[str], trains: bool) -> list[str]:
+    """A pretrained classifier of these same classes keeps its numbers.
+
+    One that is only scored also keeps the classes that the data lacks, which may call each by its number.
+    """
+    theirs = list(map(str, model_needs.get("classes", {}).get("order", ())))
+    if trains and len(theirs) != len(classes):
+        return classes
+    for known in [theirs] if trains else [theirs, list(map(str, range(len(theirs))))]:
+        if (rows := rows_among(known, classes)) is not None:
+            ours = dict(zip(rows, classes, strict=True))
+            return [ours.get(row, name) for row, name in enumerate(known)]
+    return classes
 
 
 def rows_among(theirs: Sequence[Any], ours: Sequence[Any]) -> list[int] | None:
@@ -32,6 +40,8 @@ def rows_among(theirs: Sequence[Any], ours: Sequence[Any]) -> list[int] | None:
     def folded(name: Any) -> str:
         return re.sub(r"[\s_-]+", " ", str(name).casefold())
 
+    if list(map(folded, theirs)) == list(map(folded, ours)):  # ImageNet has two classes called "crane".
+        return list(range(len(ours)))
     numbers = {folded(name): number for number, name in enumerate(theirs)}
     rows = [numbers[folded(name)] for name in ours if folded(name) in numbers]
     return rows if len(set(rows)) == len(ours) else None

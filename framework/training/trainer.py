@@ -89,6 +89,8 @@ class Trainer:
         check = FirstUpdateCheck(self.state.train_module.model, self.state.optimizers, self.step.backend)
         for split, values in self.state.unlogged_rows:
             self.reporter.log(progress.update, split, values)
+        if self.settings.evaluate_at_start and progress.update == 0:
+            self._validate_at_start()
         self._validate_if_due()
         with closing(self.loader.local_batches(progress.position, self.settings.max_epochs)) as local_batches:
             while not self.state.limit_reached(self.settings):
@@ -169,6 +171,11 @@ class Trainer:
             self.reporter.log(progress.update, "train", values)
         if new_window:
             losses.start_window()
+
+    def _validate_at_start(self) -> None:
+        """Early stopping, schedulers and callbacks do not see it, so that the run ends as it would without."""
+        self.reporter.log(0, "val", self.evaluator.score("val", self.safe_point))
+        self.reporter.show(0, "val", self.evaluator.diagnostics)
 
     def _validate_if_due(self) -> None:
         state, progress = self.state, self.state.progress

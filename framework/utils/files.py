@@ -40,6 +40,7 @@ class RunFolder:
         self.tensorboard = self.root / "tensorboard"
         self.trackers = self.root / "trackers"
         self.evaluations = self.root / "eval"
+        self.baselines = self.root / "baseline"  # They belong to no run, so none of them is in its way.
         self.live = self.root / ".live"  # Locks and addresses of the job that is running; no results.
 
     def contents(self) -> list[Path]:

@@ -148,6 +148,7 @@ def _resolve(composed: Composed, overrides: list[Override], in_sweep: bool) -> t
         _refuse_unknown_task(composed)
     if "hydra" in tree.values:
         _place_run(composed, overrides, in_sweep)
+    _waive_training_split(tree.values)
     interpolation.refuse_explosion(tree)
     interpolation.refuse_unread(tree, composed.values, helpers)
     read = interpolation.reached(tree.values, keys)
@@ -175,6 +176,14 @@ def _refuse_unknown_task(composed: Composed) -> None:
     if isinstance(name := tree.values[group], str) and name not in known:
         remedy = f"{suggest(name, known)} For a project's own task, set env.user_dir to the project's folder."
         raise error_at(tree.origins, group, f"there is no task '{name}'. {remedy}")
+
+
+def _waive_training_split(values: dict[str, Any]) -> None:
+    """An evaluation that names the file to score needs none to train on."""
+    dataset = values.get("dataset")
+    evaluates = values.get("run_type") in ("val", "test", "predict") and isinstance(dataset, dict)
+    if evaluates and values["dataset"].get("train") == "???" and any(map(values["dataset"].get, ("val", "test"))):
+        values["dataset"]["train"] = None
 
 
 def _place_run(composed: Composed, overrides: list[Override], in_sweep: bool) -> None:

@@ -9,7 +9,6 @@ from typing import Annotated, Any
 
 from pydantic import Field, PositiveInt
 
-from framework.config.run_hash import digest
 from framework.data.annotations import checks
 from framework.data.annotations.cache import Cache
 from framework.data.annotations.from_tables import FromTables
@@ -101,7 +100,7 @@ class TableBuilder(FromTables):
             self._check_labels(problems)
         if all(len(table) for table in self._tables.values()):
             self._check_columns(problems)
-        problems.raise_if_any(self._cache.folder / f"problems-{digest(self._sources['train'].name)}.txt")
+        problems.raise_if_any(self._problems_file)
         if "train" in self._tables:
             self._divided  # noqa: B018 - This hashes the rows, for the other ranks to find.
         if self.run_type == "train" and "train" in self._tables:
@@ -151,14 +150,15 @@ class TableBuilder(FromTables):
     def info(self) -> dict[str, Any]:
         info: dict[str, Any] = {}
         train, processors = self._split("train"), self.processors()
-        assert train is not None
         if self.mismatch:
             info |= OneClass(MATCH_CLASSES).info()
         elif self._targets:
             info |= self._targets.info()
-            if isinstance(self._targets, OneClass) and self._targets.role == "label":
+            if isinstance(self._targets, OneClass) and self._targets.role == "label" and train is not None:
                 counts = checks.label_counts(train)
                 info["class_counts"] = [counts.get(name, 0) for name in self._targets.classes]
+        elif self.run_type == "predict" and (known := self.model_needs.get("classes")):
+            info |= BY_ROLE[known.get("role", "label")](self.classes or known["order"]).info()
         if "image" in processors:
             info["image_shape"] = self.image_processor.shape
         if "features" in processors and (samples := self.load("train")):
@@ -195,6 +195,7 @@ class TableBuilder(FromTables):
 
     def word_counts(self) -> Mapping[str, int]:
         """Of the training split."""
+        self._training_table("words")
         train = self._divided["train"]
 
         def count() -> Mapping[str, int]:
@@ -241,11 +242,14 @@ class TableBuilder(FromTables):
             )
         classes = [str(name) for name in self.classes or []]
         if role and not classes and "train" in self.needed_splits:
-            table = self._tables["train"]
-            # A rare class may fall wholly into a part that is held out, which is no mistake of the user's.
-            pool = self._divided["train"] if role == "answers" else divide(table, {})["train"]
-            found = table.layout.classes or choose_classes(role, checks.label_counts(pool), self.max_answers)
-            classes = in_order_of(self.model_needs, found)
+            if "train" in self._tables:
+                # A rare class may fall wholly into a part that is held out, which is no mistake of the user's.
+                pools = [self._divided["train"] if role == "answers" else divide(self._tables["train"], {})["train"]]
+            else:
+                pools = [Split(table) for table in self._tables.values() if table.layout.label_role]
+            counts = sum((Counter(checks.label_counts(pool)) for pool in pools), Counter[str]())
+            found = pools[0].table.layout.classes or choose_classes(role, counts, self.max_answers)
+            classes = in_order_of(self.model_needs, found, trains=self.run_type == "train")
         return BY_ROLE[role](classes) if role and classes and not self.mismatch else None
 
     @property

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from framework.config.run_hash import digest
 from framework.data.annotations.cache import Cache
 from framework.data.annotations.prepared import Split, Table
 from framework.data.annotations.rows import Source
@@ -16,6 +17,7 @@ from framework.data.builder import DatasetBuilder
 from framework.data.checks.repeats import Contents, copies_among
 from framework.data.checks.shares import Shares, overlap_share
 from framework.data.folds import Fold, SplitBy, check_fold_arguments, refuse_given_val
+from framework.errors import SettingError
 from framework.utils.files import replacing
 
 
@@ -36,7 +38,7 @@ class FromTables(DatasetBuilder):
         return {name: value for name, value in vars(self).items() if name not in ("_sources", "_hashes")}
 
     def sources(self) -> dict[str, Source]:
-        """By split. `train` is there, and no file has been opened."""
+        """By split. No file has been opened. Only a baseline can do without `train`."""
         raise NotImplementedError
 
     def split_shares(self) -> Shares:
@@ -64,7 +66,7 @@ class FromTables(DatasetBuilder):
         """An evaluation may read no training file. It then compares with the hashes that training has left."""
         if "train" in self._tables:
             return self._contents("train", train) if (train := self._divided["train"]) else None
-        if not self._trained_rows_file.exists():
+        if "train" not in self._sources or not self._trained_rows_file.exists():
             return None
         with np.load(self._trained_rows_file) as saved:
             return Contents(saved["ids"], bool(saved["repeat_by_nature"]))
@@ -101,7 +103,19 @@ class FromTables(DatasetBuilder):
 
     @cached_property
     def _sources(self) -> dict[str, Source]:
-        return self.sources()
+        if not (sources := self.sources()):
+            raise SettingError("dataset.train", "is null, and no other split has a file. Name one.")
+        return sources
+
+    @property
+    def _problems_file(self) -> Path:
+        return self._cache.folder / f"problems-{digest(next(iter(self._sources.values())).name)}.txt"
+
+    def _training_table(self, learnt: str) -> Table:
+        if "train" not in self._tables:
+            remedy = "Name its file, or a trained run with config=RUN/config.yaml."
+            raise SettingError("dataset.train", f"is needed, since the model has no {learnt} of its own. {remedy}")
+        return self._tables["train"]
 
     @cached_property
     def _cache(self) -> Cache:
@@ -142,4 +156,6 @@ class FromTables(DatasetBuilder):
         return divide(table, self._fractions, fold, self._groups(table))
 
     def _split(self, name: str) -> Split | None:
-        return self._divided.get(name) if self._home_of(name) == "train" else Split(self._tables[name])
+        if self._home_of(name) != "train":
+            return Split(self._tables[name])
+        return self._divided.get(name) if "train" in self._sources else None

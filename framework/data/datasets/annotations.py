@@ -21,7 +21,7 @@ class Annotations(NamedColumns):
     The paths in a file start from `images`, `features` and `audio`, or else from the file's own folder.
     """
 
-    train: str
+    train: str | None
     val: str | None = None
     test: str | None = None
     root: str = "."
@@ -40,7 +40,8 @@ class Annotations(NamedColumns):
         return {split: self._source(self._path(name)) for split in SPLITS if (name := getattr(self, split))}
 
     def _fetch(self) -> None:
-        copies.fetch(self.data_dir, self.root, *(getattr(self, split) or self.train for split in self.needed_splits))
+        names = (getattr(self, split) or self.train for split in self.needed_splits)
+        copies.fetch(self.data_dir, self.root, *filter(None, names))
 
     def _source(self, path: Path) -> Source:
         columns = self._columns()

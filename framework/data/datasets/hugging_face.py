@@ -26,7 +26,7 @@ class HuggingFace(NamedColumns):
     name: str
     subset: str | None = None
     revision: str | None = None
-    train: str = "train"
+    train: str | None = "train"
     val: str | None = None
     test: str | None = None
 

@@ -25,6 +25,7 @@ from framework.data.processors.image_reader import ImageReader
 from framework.data.processors.media import IMAGES
 from framework.data.remote import copies
 from framework.data.remote.urls import joined
+from framework.errors import SettingError
 from framework.run_folder.fingerprint import Folder
 from framework.targets.classes import in_order_of
 from framework.utils.console import log
@@ -74,8 +75,6 @@ class ImageFolder(DatasetBuilder):
             split: str(copies.local_path(data_dir, name).absolute()) if is_url(name) else name
             for split, name in self._named.items()
         }
-        if self._named and not train:
-            raise ValueError("with val or test, name the training folder in train too.")
         self._root, self._given_classes, self._data_dir = copies.local_path(data_dir, root), classes, data_dir
         self._fractions, self._needs = {"val": val_fraction, "test": test_fraction}, model_needs or {}
         self._split_by, self._selection = split_by, Selection(IMAGES, exclude or (), check_files)
@@ -84,6 +83,8 @@ class ImageFolder(DatasetBuilder):
         self._processor.suit(self._needs.get("image", {}))
 
     def prepare_data(self) -> None:
+        if self._named and "train" not in self._named and self.run_type == "train":
+            raise SettingError("dataset.train", "with val or test, name the training folder in train too.")
         copies.fetch(self._data_dir, ".", *self._places)
         self._contents = self._read_contents(is_prepared=False)
         problems, cache = Problems(f"the images in {self._root}"), self._cache
@@ -170,7 +171,9 @@ class ImageFolder(DatasetBuilder):
 
     @cached_property
     def _classes(self) -> list[str]:
-        return self._given_classes or in_order_of(self._needs, sorted(self._counts("train")))
+        trains = self.run_type == "train"
+        found = self._counts("train") or (Counter() if trains else self._counts("val") + self._counts("test"))
+        return self._given_classes or in_order_of(self._needs, sorted(found), trains)
 
     @cached_property
     def _splits(self) -> dict[str, list[File]]:

@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from framework.config.instantiate import Component
-from framework.config.run_hash import digest, full_digest
+from framework.config.run_hash import full_digest
 from framework.data.annotations.from_tables import FromTables
 from framework.data.annotations.notes import column_note
 from framework.data.annotations.prepared import Split
@@ -47,7 +47,7 @@ _COCO_CAPTIONS = re.compile(r"captions_(\w+20\d\d)\.json(\.gz)?")
 class Chat(TokenBuilder, FromTables):
     """JSONL, JSON, CSV, TSV or Parquet. The model's chat template applies, and the assistant's tokens are scored."""
 
-    train: str
+    train: str | None
     val: str | None = None
     test: str | None = None
     folds: FoldCount = None
@@ -88,7 +88,7 @@ class Chat(TokenBuilder, FromTables):
     def prepare_data(self) -> None:
         template = [self.template] * self._names_template_file
         names = [*(getattr(self, split) or self.train for split in self.needed_splits), *template]
-        copies.fetch(self.data_dir, self.root, *map(str, names))
+        copies.fetch(self.data_dir, self.root, *map(str, filter(None, names)))
         try:
             if self._needs.get("own_images") and self._checker.encoder.source in (None, TRANSCRIPT):
                 raise SettingError("dataset.template", "a vision-language model needs one that writes its image token.")
@@ -106,7 +106,7 @@ class Chat(TokenBuilder, FromTables):
             self._check_answers(name, problems)
         for rows in self._splits.values() if self.run_type == "predict" else ():
             self._check_prompts(rows, problems)
-        problems.raise_if_any(self._cache.folder / f"problems-{digest(self._sources['train'].name)}.txt")
+        problems.raise_if_any(self._problems_file)
         self._check_splits()
         self.processor  # noqa: B018 - This finds the characters, for the other ranks.
 
@@ -236,7 +236,7 @@ class Chat(TokenBuilder, FromTables):
             raise SettingError("dataset.template", problem) from None
 
     def _find_characters(self) -> list[str]:
-        table = self._tables["train"]
+        table = self._training_table("tokenizer")
 
         def find() -> list[str]:
             found = set("".join(filter(None, (self.system, self.prompt_prefix, self.prompt_suffix, self._template))))

@@ -56,7 +56,7 @@ _LAST_GAP = re.compile(r".*\w(?= \w)", re.DOTALL)  # No tokenizer joins what sta
 class Text(TokenBuilder):
     """Each file, or each row of a table, is a document. They are joined by end marks, and cut into windows."""
 
-    train: Files
+    train: Files | None
     val: Files | None = None
     test: Files | None = None
     column: str = "text"
@@ -118,7 +118,7 @@ class Text(TokenBuilder):
 
     @property
     def _homes(self) -> list[str]:
-        return list(dict.fromkeys(map(self._home_of, self.needed_splits)))
+        return list(filter(self._names, dict.fromkeys(map(self._home_of, self.needed_splits))))
 
     def _files(self, split: str) -> list[Path]:
         files: list[Path] = []
@@ -139,7 +139,9 @@ class Text(TokenBuilder):
         return fractions_for(named, self.val_fraction, self.test_fraction) if home == "train" else {}
 
     def _windows(self, split: str) -> "Windows | None":
-        if not (spans := read_json(self._spans_file(home := self._home_of(split)))):
+        if not self._names(home := self._home_of(split)):
+            return None
+        if not (spans := read_json(self._spans_file(home))):
             raise DataError(f"{abridge(self._files(home), 3)} was not prepared, or has changed since. Start again.")
         span = range(*spans.get(split if home == "train" else "train", (0, 0)))
         return Windows(self._tokens_file(home), span, self._length, self.processor) if len(span) > 1 else None
