@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 
 from torch import nn
 
-from framework.models.pretrained.sources import source_of
+from framework.models.pretrained.sources import is_noted, source_of
 from framework.optim.groups import longest_match
 from framework.step.train_module import TrainModule
 
@@ -44,9 +44,7 @@ def new_parameters(model: nn.Module) -> list[str]:
 
 
 def _loaded_by_user(module: nn.Module) -> set[nn.Parameter]:
-    """From a `from_pretrained` in the user's own code. Shipped models note what they load."""
-    if type(module).__module__.startswith("framework."):
-        return set()
+    """Return the parameters from a `from_pretrained` in the user's own code. Shipped models note their networks."""
     if getattr(module, "name_or_path", None):
-        return set(module.parameters())
+        return set() if any(map(is_noted, module.parameters())) else set(module.parameters())
     return set().union(*map(_loaded_by_user, module.children()))

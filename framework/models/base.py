@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from framework.contracts import Batch
+from framework.contracts import Batch, declares
 from framework.errors import ConfigError
 from framework.models.encoders.base import Encoded
 from framework.models.heads import Heads
@@ -19,13 +19,10 @@ class Composed(nn.Module):
     heads: Heads
 
     def _declare(self) -> None:
-        """Say what it can stand, if all its parts can, and no subclass of a user's has a `forward` of its own."""
-        parts = [*(getattr(self, name, None) for name in ENCODERS), *self.heads.values()]
-        is_ours = all(part.forward.__module__.startswith("framework.") for part in (self, *parts) if part is not None)
-        self.graph_safe = (
-            is_ours and getattr(self, "audio_encoder", None) is None
-        )  # Each batch of sound has its own length.
-        self.channels_last = is_ours
+        """The model is `graph_safe` and `channels_last` only if its class and each of its parts say so."""
+        parts = [self, *(getattr(self, name, None) for name in ENCODERS), *self.heads.values()]
+        for name in ("graph_safe", "channels_last"):
+            setattr(self, name, all(declares(part, name) for part in parts if part is not None))
 
 
 def encode(encoder: nn.Module, batch: Batch) -> Encoded:

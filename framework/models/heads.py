@@ -30,6 +30,8 @@ class Head(nn.Module):
 class ClassificationHead(Head):
     """Gives `scores`. For a mixture of datasets, it has layers of its own for each task that has classes."""
 
+    graph_safe = channels_last = True
+
     def __init__(
         self,
         num_classes: int | None = None,
@@ -81,6 +83,8 @@ class MultiLabelHead(ClassificationHead):
 class MatchingHead(Head):
     """Gives `match_scores`: for "the text is about another image", and for "they belong together"."""
 
+    graph_safe = channels_last = True
+
     def attach(self, size: int, words: nn.Embedding | None) -> None:
         self.layer = nn.Linear(size, 2)
 
@@ -90,6 +94,8 @@ class MatchingHead(Head):
 
 class MaskedLanguageHead(Head):
     """Guesses hidden tokens. It gives `word_loss`, a sum, and `words`: its scores are too large to pass on."""
+
+    graph_safe = channels_last = True
 
     def attach(self, size: int, words: nn.Embedding | None) -> None:
         if words is None:

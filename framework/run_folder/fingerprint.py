@@ -152,12 +152,8 @@ def _change(before: Entry, now: Entry) -> str | None:
         return f"{path / changed[0]} has changed"
     if before.get("content") == now.get("content"):
         return None
-    if (
-        "count" in before
-        and "count" in now
-        and max(before["count"], now["count"]) <= _MEMBERS_READ
-        and (odd := old.keys() ^ new.keys())
-    ):
+    lists_all = "count" in before and "count" in now and max(before["count"], now["count"]) <= _MEMBERS_READ
+    if lists_all and (odd := old.keys() ^ new.keys()):
         name = min(odd)
         return f"{path / name} is {'gone' if name in old else 'new'}"
     if before.get("count") != now.get("count"):

@@ -44,7 +44,7 @@ def _parts(dataset: Any, depth: int = 0) -> Iterator[Any]:
         return
     yield dataset
     held = getattr(dataset, "__dict__", {})
-    several = held.get("datasets", held.get("_parts"))
+    several = held.get("datasets", held.get("parts_by_task"))
     several = several.values() if isinstance(several, dict) else several if isinstance(several, list | tuple) else ()
     for inner in (held.get("dataset"), *several):
         yield from _parts(inner, depth + 1)

@@ -42,7 +42,7 @@ def precompute_frozen(root: TrainModule, reader: SampleReader, settings: Trainin
 
 
 def _frozen_encoders(model: nn.Module, dataset: Any) -> Iterator[tuple[str, Encoder]]:
-    if not (declares(model, "reads_pooled") and declares(model, "graph_safe")):  # All its parts are then ours.
+    if not (declares(model, "reads_pooled") and declares(model, "graph_safe")):
         return
     for name in sorted(getattr(dataset, "fixed_inputs", ())):
         encoder = getattr(model, f"{name}_encoder", None)

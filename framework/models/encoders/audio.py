@@ -19,6 +19,8 @@ _KERNEL = 5
 class AudioConvEncoder(Encoder):
     """A small network along time, to train from scratch. Each stage after the first halves the frames."""
 
+    channels_last = True  # It is not graph_safe, since each batch of sound has its own length.
+
     def __init__(
         self,
         mels: int,
@@ -62,6 +64,8 @@ class _Convolution(nn.Module):
 
 class TransformersAudioEncoder(Encoder):
     """wav2vec 2.0 or Whisper's encoder, from the hub or a folder. The mean of a sound's frames stands for it."""
+
+    channels_last = True  # It is not graph_safe, since each batch of sound has its own length.
 
     def __init__(
         self,

@@ -45,6 +45,8 @@ def _from_patches(tokens: Tensor, leading: int, grid: int | None, pooled: Tensor
 class TorchvisionEncoder(_Backbone):
     """Tokens are the last map's cells, or a vision transformer's patches. `weights` names pretrained ones."""
 
+    graph_safe = channels_last = True
+
     def __init__(
         self,
         image_shape: Sequence[int],
@@ -90,6 +92,8 @@ class TorchvisionEncoder(_Backbone):
 
 class TimmEncoder(_Backbone):
     """Tokens are the last map's cells, or a vision transformer's patches. `options` go to `timm.create_model`."""
+
+    graph_safe = channels_last = True
 
     def __init__(
         self,

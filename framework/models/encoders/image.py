@@ -31,6 +31,8 @@ def from_tokens(tokens: Tensor, pooled: Tensor) -> Encoded:
 class ConvEncoder(Encoder):
     """A small network to train from scratch. GroupNorm, unlike BatchNorm, gives one result at any world size."""
 
+    graph_safe = channels_last = True
+
     def __init__(
         self,
         image_shape: Sequence[int],
@@ -59,6 +61,8 @@ class ConvEncoder(Encoder):
 
 class RegionEncoder(Encoder):
     """Projects precomputed region features, and adds where each region lies."""
+
+    graph_safe = channels_last = True
 
     def __init__(self, feature_size: int, size: PositiveInt = 1024, frozen: bool = False) -> None:
         super().__init__()

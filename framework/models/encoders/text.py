@@ -17,6 +17,8 @@ from framework.models.pretrained import texts, transformers_zoo
 class BagOfWords(Encoder):
     """The mean of a text's word vectors."""
 
+    graph_safe = channels_last = True
+
     def __init__(self, vocab_size: int, size: PositiveInt = 300, frozen: bool = False) -> None:
         super().__init__()
         self.size, self.words = size, nn.Embedding(vocab_size, size)
@@ -33,6 +35,8 @@ class BagOfWords(Encoder):
 
 class LSTMEncoder(Encoder):
     """Reads from left to right. The state after the last word stands for the text."""
+
+    graph_safe = channels_last = True
 
     def __init__(
         self,
@@ -67,6 +71,8 @@ def _is_packable(config: Any) -> bool:
 
 class TransformersEncoder(Encoder):
     """The text model `name`, from the hub or a folder. Without a name, a new one of `config.model_type`, or BERT."""
+
+    graph_safe = channels_last = True
 
     def __init__(
         self,

@@ -16,6 +16,8 @@ from framework.models.pretrained.transformers_zoo import attention_mask
 class MMBT(Composed):
     """Kiela et al., 2019: a text model such as BERT reads the image's vectors as a second sentence."""
 
+    graph_safe = channels_last = True
+
     def __init__(self, image_encoder: nn.Module, text_encoder: nn.Module, heads: HeadMap) -> None:
         super().__init__()
         words = words_of(text_encoder)

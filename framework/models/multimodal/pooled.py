@@ -14,6 +14,8 @@ from framework.models.multimodal.fusions import FUSIONS, FusionName, Joined
 class Unimodal(Composed):
     """One encoder and heads: the baseline that shows how much the other modality adds."""
 
+    graph_safe = channels_last = True
+
     def __init__(
         self,
         heads: HeadMap,
@@ -43,6 +45,7 @@ class Unimodal(Composed):
 class Fused(Composed):
     """Joins the two encoders' pooled vectors with a `fusion`."""
 
+    graph_safe = channels_last = True
     reads_pooled = True
 
     def __init__(
@@ -69,6 +72,7 @@ class Fused(Composed):
 class LateFusion(Composed):
     """Each modality has heads of its own, and their scores are averaged: neither can change what the other means."""
 
+    graph_safe = channels_last = True
     reads_pooled = True
 
     def __init__(self, image_encoder: nn.Module, text_encoder: nn.Module, heads: HeadMap) -> None:
@@ -87,6 +91,7 @@ class LateFusion(Composed):
 class Tabular(Composed):
     """A row's numbers and categories, joined with its text, image and sound where the model has their encoders."""
 
+    graph_safe = channels_last = True
     reads_pooled = True
 
     def __init__(
@@ -122,6 +127,7 @@ class DualEncoder(Composed):
     Either input may be left out. With both, it gives their `similarity`, and any heads see their product.
     """
 
+    graph_safe = channels_last = True
     reads_pooled = True
 
     def __init__(

@@ -24,6 +24,8 @@ _LIKE_BERT = (
 class VisualBERT(Composed):
     """Li et al., 2019: one transformer over words and regions. `name` is a BERT to start from, or a VisualBERT."""
 
+    graph_safe = channels_last = True
+
     def __init__(
         self,
         image_encoder: nn.Module,
@@ -88,6 +90,8 @@ def _from_bert(bert: Any, image_size: int) -> Any:
 
 class ViLT(Composed):
     """Kim et al., 2021: one transformer over words and image patches, with no image encoder before it."""
+
+    graph_safe = channels_last = True
 
     def __init__(
         self,

@@ -19,6 +19,8 @@ class TopDown(Composed):
     Pythia multiplies question and region where BUTD concatenates them, and attends to the question's own words.
     """
 
+    graph_safe = channels_last = True
+
     def __init__(
         self,
         image_encoder: nn.Module,

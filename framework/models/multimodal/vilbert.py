@@ -16,6 +16,8 @@ class ViLBERT(Composed):
     These layers follow the whole text encoder, where the paper sets them between BERT's, so its weights do not load.
     """
 
+    graph_safe = channels_last = True
+
     def __init__(
         self,
         image_encoder: nn.Module,

@@ -20,8 +20,13 @@ class Source(NamedTuple):
 _SOURCES = WeakIdKeyDictionary()
 
 
-def note_source(parameters: Iterable[Tensor], source: Source) -> None:
+def note_source(parameters: Iterable[Tensor], source: Source | None) -> None:
+    """Without a source, this notes that Lockstep built the parameters and that they start at random."""
     _SOURCES.update((parameter, source) for parameter in parameters)
+
+
+def is_noted(parameter: Tensor) -> bool:
+    return parameter in _SOURCES
 
 
 def source_of(parameter: Tensor) -> Source | None:

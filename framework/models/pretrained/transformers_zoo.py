@@ -63,7 +63,9 @@ def build(class_name: str, name: str | None, config: Any, pretrained: bool, dtyp
     kind = model_class(class_name)
     if not (name and pretrained):
         is_auto = hasattr(kind, "from_config")
-        return kind.from_config(config, trust_remote_code=False, dtype=dtype) if is_auto else kind(config)
+        network = kind.from_config(config, trust_remote_code=False, dtype=dtype) if is_auto else kind(config)
+        note_source(network.parameters(), None)
+        return network
     log.info(f"Loading the pretrained {name}")
     with fetching(name):
         network, report = kind.from_pretrained(
@@ -77,6 +79,7 @@ def build(class_name: str, name: str | None, config: Any, pretrained: bool, dtyp
         )
     if new := sorted({*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])}):
         log.info(f"{name} has no fitting weights for {abridge(new, 4)}, which start at random.")
+    note_source(network.parameters(), None)
     loaded = (parameter for key, parameter in network.named_parameters() if key not in new)
     note_source(loaded, Source("transformers", name))
     return network.train()

@@ -21,6 +21,8 @@ class TableEncoder(Encoder):
     A missing number has a vector of its own. A category that training never saw is a vector of zeros.
     """
 
+    graph_safe = channels_last = True
+
     def __init__(
         self,
         table_columns: list[dict[str, Any]] | None = None,
