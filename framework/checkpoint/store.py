@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from framework.errors import DataError, LockstepError
+from framework.errors import DataError, LockstepError, NewerFormat
 from framework.utils.console import log
 from framework.utils.files import FORMAT_VERSION, flush_to_disk, read_json, write_json
 
@@ -38,9 +38,9 @@ def damage(checkpoint: Path) -> str | None:
     """What is wrong with a checkpoint, or None."""
     try:
         files = read_json(checkpoint / MANIFEST)["files"]
-    except (KeyError, DataError) as error:
-        if "format version" in str(error):
-            raise
+    except NewerFormat:
+        raise
+    except (KeyError, DataError):
         return f"{MANIFEST} is missing or unreadable"
     for name, expected in files.items():
         if not (checkpoint / name).is_file():

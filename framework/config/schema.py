@@ -166,8 +166,8 @@ def validate(values: dict[str, Any], origins: Mapping[str, str]) -> Settings:
         # A misspelt key is the likelier cause of whatever else is wrong.
         first = min(invalid.errors(), key=lambda error: error["type"] != "extra_forbidden")
         raise error_at(origins, *_explain(first)) from None
-    for key, message in _inconsistencies(settings):
-        raise error_at(origins, key, message)
+    if inconsistency := next(_inconsistencies(settings), None):
+        raise error_at(origins, *inconsistency)
     return settings
 
 
@@ -192,8 +192,9 @@ def _explain(error: Any) -> tuple[str, str]:
         advice = "Nest it, a level to a line." if "." in name else f"Did you mean '{elsewhere[0]}'?"
     else:
         advice = suggest(name, [key.rpartition(".")[2] for key in keys if key.rpartition(".")[0] == parent], shown=24)
-    own = "\nA value of your own may stand at the top if an interpolation reads it." * (not parent and "." not in name)
-    return dotted(path), f"unknown key. {advice}{own}"
+    if not parent and "." not in name:
+        advice += "\nA value of your own may stand at the top if an interpolation reads it."
+    return dotted(path), f"unknown key. {advice}"
 
 
 def _keys(section: type[Section]) -> Iterator[str]:
@@ -204,7 +205,9 @@ def _keys(section: type[Section]) -> Iterator[str]:
 
 
 def _inconsistencies(settings: Settings) -> Iterator[tuple[str, str]]:
-    optional = ("scheduler", "update_rule", *["optimizer"] * any(settings.optimizers.values()))
+    optional = ["scheduler", "update_rule"]
+    if any(settings.optimizers.values()):
+        optional.append("optimizer")
     for key in COMPONENTS:
         if getattr(settings, key) is None and key not in optional:
             yield key, f"is not set. Choose one with {key}=NAME (see `lockstep list`), or give it a _target_."

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from pydantic import Field
 from torch.utils.data import Dataset, default_collate
 
-from framework.data.items import as_dict
+from framework.data.items import as_dict, ignores_pixels
 from framework.errors import DataError
 from framework.run_folder.fingerprint import Folder, Listed, Summed
 
@@ -67,6 +67,7 @@ class DatasetBuilder:
         """Names and descriptions that show a batch of one sample better than its tensors do."""
         return []
 
+    @ignores_pixels
     def collate(self, items: Sequence[Any]) -> Mapping[Any, Any]:
         """Join items into a batch. A key that is None in every item, like a missing label, is left out."""
         items = items if type(items[0]) is dict else [as_dict(item) for item in items]

@@ -1,13 +1,21 @@
 """Items and batches of plain PyTorch, which are tuples, as the dicts that Lockstep passes around."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 import numpy as np
 from torch import Tensor
 
 from framework.contracts import Batch
 from framework.errors import DataError
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def ignores_pixels(method: Method) -> Method:
+    """Mark a `__getitem__` or `collate` that only passes images on, so they may stay bytes up to the device."""
+    vars(method)["ignores_pixels"] = True
+    return method
 
 
 def as_dict(item: Any) -> Batch:

@@ -113,7 +113,7 @@ class TransformersModel(nn.Module):
     def forward(self, batch: Batch) -> dict[str, Any]:
         # A prediction has no targets, and a mixture's tasks differ in their entries.
         is_complete = self.training and "task" not in batch
-        for key in self._named_inputs.keys() - batch.keys() if is_complete else ():
+        if is_complete and (key := next((key for key in self._named_inputs if key not in batch), None)):
             raise SettingError(f"model.inputs.{key}", f"the batch has no '{key}'. {suggest(key, batch)}")
         renamed = {self._inputs.get(key, key): value for key, value in batch.items()}
         if isinstance(mask := renamed.get("attention_mask"), Tensor) and mask.dtype == torch.bool and mask.dim() == 2:
@@ -122,7 +122,7 @@ class TransformersModel(nn.Module):
             # Given none, the library makes a mask only while a graph is recorded, and takes another kernel for it.
             renamed["attention_mask"] = transformers_zoo.attention_mask(self.network, torch.ones_like(ids).bool())
         output = self.network(**{key: value for key, value in renamed.items() if key in self._accepted})
-        for key in self._named_outputs.keys() - output.keys() if is_complete else ():
+        if is_complete and (key := next((key for key in self._named_outputs if key not in output), None)):
             raise SettingError(f"model.outputs.{key}", f"the model gives no '{key}'. {suggest(key, output)}")
         if not (kept := {ours: output[theirs] for theirs, ours in self._outputs.items() if theirs in output}):
             raise ConfigError(f"model.outputs: the model gives {abridge(output)}. Name one, or another model_class.")

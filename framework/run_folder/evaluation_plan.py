@@ -136,10 +136,12 @@ def find_weights(source: Path) -> Path:
     if run.record.exists():
         raise ConfigError(f"{run.root} has no checkpoint yet. Train it first.\n{FOR_A_BASELINE}")
     if not source.exists():
-        raise ConfigError(f"checkpoint.init_from: there is no {source}.")
-    if source.suffix in (".pt", ".pth", ".bin", ".ckpt"):
-        raise ConfigError(
-            f"checkpoint.init_from: {source} is a pickle, which could run code. Load it in the model's constructor, or "
-            "convert it with safetensors.torch.save_file."
+        problem = f"there is no {source}."
+    elif source.suffix in (".pt", ".pth", ".bin", ".ckpt"):
+        problem = (
+            f"{source} is a pickle, which could run code. Load it in the model's constructor, or convert it with "
+            "safetensors.torch.save_file."
         )
-    raise ConfigError(f"checkpoint.init_from: {source} is not a run folder, a checkpoint or a .safetensors file.")
+    else:
+        problem = f"{source} is not a run folder, a checkpoint or a .safetensors file."
+    raise ConfigError(f"checkpoint.init_from: {problem}", problem=problem)

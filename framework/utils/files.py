@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from framework.errors import DataError, WriteError, full_disk
+from framework.errors import DataError, NewerFormat, WriteError, full_disk
 from framework.utils.partials import clear_remains, partial_beside, remove
 
 FORMAT_VERSION = 2  # Of the run folder: its JSON files, saved config, checkpoints and model.
@@ -190,7 +190,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def check_format(path: Path, version: object) -> None:
     if type(version) is not int or version > FORMAT_VERSION:
-        raise DataError(
+        raise NewerFormat(
             f"{path} has format version {version}, and this Lockstep reads up to {FORMAT_VERSION}. Upgrade Lockstep."
         )
 

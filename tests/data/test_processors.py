@@ -85,7 +85,7 @@ def test_image_steps_are_torchvisions_and_the_config_beats_the_models_wishes():
     flip = {"RandomApply": {"p": 1.0, "transforms": [{"RandomHorizontalFlip": {"p": 1.0}}]}}
     steps = [{"Resize": {"interpolation": "bicubic"}}, "CenterCrop"]
     process = framework.data.ImageProcessor(12, train=[*steps, flip], eval=steps)
-    process.suit({"size": 99, "mean": [0.5] * 3, "std": [0.25] * 3})
+    process.configure({"size": 99, "mean": [0.5] * 3, "std": [0.25] * 3})
     theirs = [v2.PILToTensor(), v2.Resize(12, v2.InterpolationMode.BICUBIC), v2.CenterCrop(12)]
     expected = v2.Compose([*theirs, v2.ToDtype(torch.float32, scale=True), v2.Normalize([0.5] * 3, [0.25] * 3)])(image)
     torch.testing.assert_close(process(image)["image"], expected)

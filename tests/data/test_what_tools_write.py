@@ -307,7 +307,7 @@ def test_another_size_keeps_the_interpolation_and_crop_of_a_checkpoint():
 
     settings = {"input_size": (3, 224, 224), "crop_pct": 0.875, "interpolation": "bicubic"}
     settings |= {"mean": (0.5,) * 3, "std": (0.25,) * 3}
-    (ours := framework.data.ImageProcessor(56)).suit(of_timm(settings))
+    (ours := framework.data.ImageProcessor(56)).configure(of_timm(settings))
     image = Image.fromarray(np.random.default_rng(0).integers(0, 255, (90, 130, 3), np.uint8))
     theirs = timm.data.create_transform(**settings | {"input_size": (3, 56, 56)})
     np.testing.assert_allclose(ours(image)["image"], theirs(image), atol=1e-5)

@@ -134,7 +134,7 @@ def test_a_vision_model_without_its_processors_file_says_so(monkeypatch, caplog)
     monkeypatch.setattr("os.path.isdir", lambda _: False)  # As a name on the hub.
     monkeypatch.setattr("transformers.AutoImageProcessor.from_pretrained", lambda *_, **__: open("unreachable"))  # noqa: SIM115
     with pytest.raises(ValueError, match=r"Set image_processor\.mean"):
-        framework.data.ImageProcessor().suit(of_transformers("saved", config))
+        framework.data.ImageProcessor().configure(of_transformers("saved", config))
 
 
 @pytest.mark.parametrize(
@@ -151,7 +151,7 @@ def test_unknown_inputs_and_outputs_are_refused(words, advice):
 
 
 def test_padding_survives_an_export():
-    (process := TextProcessor(words=["a"])).suit({"padding": "full", "max_length": 5})
+    (process := TextProcessor(words=["a"])).configure({"padding": "full", "max_length": 5})
     again = TextProcessor(**json.loads(json.dumps(process.export_arguments())))
     assert again.collate([again("a")])["input_ids"].tolist() == [[2, 4, 0, 0, 0]]
 

@@ -107,7 +107,7 @@ def _primary_of(experiment: Experiment, overrides: list[Override], sources: Sour
     named = _projects_named_in(overrides)
     if isinstance(experiment, ConfigName):
         is_shipped = experiment.project in (projects.SHIPPED, *projects.shipped_projects())
-        return exact.primary_of(experiment, sources), named + [experiment.project] * (not is_shipped)
+        return exact.primary_of(experiment, sources), named if is_shipped else [*named, experiment.project]
     if experiment is None or isinstance(experiment, Mapping):
         return YamlFile(Path("config"), plain(experiment or {}), {}, None), named
     roots = (*(project / "configs" for project in named), *sources.standing_roots)
@@ -209,8 +209,9 @@ def _with_absolute_paths(
     """A path from the command line is relative to where that was typed; one from a file, to `env.work_dir`."""
     env = settings.env
     named = {f"env.{key}": value for key, value in env} | {"checkpoint.init_from": settings.checkpoint.init_from}
-    for key, url in ((key, item) for key, value in named.items() for item in as_list(value) if is_url(item)):
-        raise error_at(origins, key, f"{url} is a URL. Name a folder on a disk that is mounted.")
+    for key, value in named.items():
+        if urls := list(filter(is_url, as_list(value))):
+            raise error_at(origins, key, f"{urls[0]} is a URL. Name a folder on a disk that is mounted.")
     work_dir = Path(env.work_dir or ".").expanduser().resolve()
     if not work_dir.is_dir():
         raise error_at(origins, "env.work_dir", f"{work_dir} is not a folder. Set it to where the run's data now lies.")

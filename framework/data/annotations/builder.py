@@ -19,7 +19,7 @@ from framework.data.annotations.notes import (
     share_of_trained_images,
     warn_of_share,
 )
-from framework.data.annotations.prepared import Split, Table
+from framework.data.annotations.prepared import PreparedTable, Split
 from framework.data.annotations.rows import LABEL_ROLES, NUMBERS
 from framework.data.annotations.samples import MATCH_CLASSES, Samples
 from framework.data.annotations.sound_lengths import cut_sounds, sounds_note
@@ -31,6 +31,7 @@ from framework.data.checks.problems import Kind, Problems
 from framework.data.checks.shares import Shares, cut_share
 from framework.data.folds import FoldCount, FoldNumber, SplitBy
 from framework.data.formats.cells import folded
+from framework.data.items import ignores_pixels
 from framework.data.processors.audio import AudioProcessor
 from framework.data.processors.base import Item, Processor, collate
 from framework.data.processors.image import ImageProcessor
@@ -58,7 +59,7 @@ class TableBuilder(FromTables):
     data_dir: str
     model_needs: dict[str, dict[str, Any]] = field(default_factory=dict)  # Input -> how the model wants it processed.
     words: list[str] | None = None  # Those of a trained run.
-    target_names: list[str] | None = None  # Likewise.
+    target_names: list[str] | None = None  # A trained run fills this in too.
     text_pairs: bool | None = None  # Whether a row's second text is read. By default it is, where the file has one.
     classes: list[str | int] | None = None
     image_processor: ImageProcessor = field(default_factory=ImageProcessor)
@@ -80,9 +81,9 @@ class TableBuilder(FromTables):
         check_fractions(self.val_fraction, self.test_fraction)
         if self.classes and len(set(map(str, self.classes))) < len(self.classes):
             raise ValueError("classes names a class twice.")
-        self.image_processor.suit(self.model_needs.get("image", {}))
-        self.audio_processor.suit(self.model_needs.get("audio", {}))
-        self.text_processor.suit({"words": self.words} | self.model_needs.get("text", {}))
+        self.image_processor.configure(self.model_needs.get("image", {}))
+        self.audio_processor.configure(self.model_needs.get("audio", {}))
+        self.text_processor.configure({"words": self.words} | self.model_needs.get("text", {}))
 
     @property
     def required_inputs(self) -> list[str]:
@@ -95,7 +96,7 @@ class TableBuilder(FromTables):
 
     def prepare_data(self) -> None:
         problems = Problems()
-        self._tables = {name: self._cache.prepare(self._sources[name], problems) for name in self._homes}
+        self._tables = {name: self._cache.prepare(self._sources[name], problems) for name in self._source_splits}
         if not self.mismatch and self.run_type != "predict" and all(len(table) for table in self._tables.values()):
             self._check_labels(problems)
         if all(len(table) for table in self._tables.values()):
@@ -113,7 +114,7 @@ class TableBuilder(FromTables):
     def load(self, split: str) -> Samples | None:
         if (rows := self._split(split)) is None:
             return None
-        source = self._sources[self._home_of(split)]
+        source = self._sources[self._source_split(split)]
         kind = self._targets if rows.is_labelled and (self.run_type != "predict" or self._fits(rows)) else None
         return self._samples(split, rows, source.folders, self.processors(), kind, self.mismatch, self.augments(split))
 
@@ -144,6 +145,7 @@ class TableBuilder(FromTables):
         }
         return {name: every[name] for name in self._inputs}
 
+    @ignores_pixels
     def collate(self, items: Sequence[Item]) -> Item:
         return collate(items, self.processors().values())
 
@@ -170,7 +172,7 @@ class TableBuilder(FromTables):
         return info | (self.text_processor.info() if "text" in processors else {})
 
     def data_files(self) -> list[Any]:
-        files: list[Any] = [path for name in self._homes for path in self._sources[name].files]
+        files: list[Any] = [path for name in self._source_splits for path in self._sources[name].files]
         for name, table in self._tables.items():
             for column, folder in self._sources[name].folders.items():
                 if column in self._inputs:
@@ -181,7 +183,9 @@ class TableBuilder(FromTables):
         roles = {*self._inputs, *LABEL_ROLES, "id", "split"} | ({"text_pair"} if self._reads_pairs else set())
         roles |= set(PART_ROLES) if "audio" in self._inputs else set()
         notes = {column_note(table.layout, roles): name for name, table in reversed(self._tables.items())}
-        return [f"Columns{f' of {name}' * (len(notes) > 1)}: {note}" for note, name in notes.items() if note][::-1]
+        if len(notes) == 1:
+            return [f"Columns: {note}" for note in notes if note]
+        return [f"Columns of {name}: {note}" for note, name in reversed(notes.items()) if note]
 
     def reading_notes(self) -> list[str]:
         own = self._column_notes()
@@ -213,7 +217,7 @@ class TableBuilder(FromTables):
     def image_files(self, split: str) -> set[str]:
         if (rows := self._split(split)) is None:
             return set()
-        folder = os.path.realpath(self._sources[self._home_of(split)].images)
+        folder = os.path.realpath(self._sources[self._source_split(split)].images)
         names = rows.column("image").unique().drop_null().to_pylist()
         return {os.path.normpath(os.path.join(folder, name)) for name in names}
 
@@ -224,7 +228,7 @@ class TableBuilder(FromTables):
 
     @cached_property
     def _inputs(self) -> list[str]:
-        table = self._tables[self._homes[0]]
+        table = self._tables[self._source_splits[0]]
         present = [name for name in _INPUTS if self.reads_all and table.has_input(name)]
         return [name for name in _INPUTS if name in (*self.required_inputs, *present)]
 
@@ -284,7 +288,9 @@ class TableBuilder(FromTables):
         if (train := splits.get("train")) is not None:
             if self._needs_labels and not train.is_labelled:
                 unread = train.table.layout.unread
-                detail = f"no {self._label_column} to learn" + f", only {abridge(unread)}" * bool(unread)
+                detail = f"no {self._label_column} to learn"
+                if unread:
+                    detail += f", only {abridge(unread)}"
                 problems.add(MISSING_LABELS, self._sources["train"].name, detail)
                 return
             if self._needs_labels and "val" in self._tables and not self._tables["val"].layout.label_role:
@@ -314,17 +320,17 @@ class TableBuilder(FromTables):
         for table in self._tables.values() if self._reads_pairs else ():
             if not table.has("text_pair"):
                 problems.add(NO_PAIR, table.layout.origin.name, "it has one text a row, and the model reads pairs")
-        if self.run_type != "train" or not self.check_columns or self._homes != ["train"]:
+        if self.run_type != "train" or not self.check_columns or self._source_splits != ["train"]:
             return
         table = self._tables["train"]
         if not table.has("split") and (self.folds or any(self._fractions.values())):
             for column in self._unread_split_columns(table):
                 problems.add(SPLIT_COLUMN, table.layout.origin.name, f"'{column}' is not read as the split")
 
-    def _unread_split_columns(self, table: Table) -> list[str]:
+    def _unread_split_columns(self, table: PreparedTable) -> list[str]:
         return table.layout.split_columns
 
-    def _check_found_classes(self, table: Table, targets: OneClass, problems: Problems) -> None:
+    def _check_found_classes(self, table: PreparedTable, targets: OneClass, problems: Problems) -> None:
         if self.check_labels:
             checks.check_found_classes(divide(table, {})["train"], getattr(self, "label_separators", ""), problems)
         if self._needs_labels and targets.role == "label" and len(targets.classes) == 1:
@@ -337,7 +343,7 @@ class TableBuilder(FromTables):
                 continue
             if self._classes:
                 labels.warn_of_untrained(name, checks.label_counts(split), checks.label_counts(splits["train"]))
-            if self._home_of(name) == "train" and not split.table.has("split"):
+            if self._source_split(name) == "train" and not split.table.has("split"):
                 warn_of_share(name, split, self._shares[name], self._groups(split.table))
 
     def _trained_images(self, name: str) -> dict[str, float]:
@@ -349,4 +355,4 @@ class TableBuilder(FromTables):
         return share_of_trained_images(split, train) if self._has_images_of_train(name) else {}
 
     def _has_images_of_train(self, split: str) -> bool:
-        return self._sources[self._home_of(split)].images == self._sources["train"].images
+        return self._sources[self._source_split(split)].images == self._sources["train"].images

@@ -12,7 +12,7 @@ import numpy as np
 from framework.config.run_hash import full_digest
 from framework.data.annotations.checks import check_table
 from framework.data.annotations.contents import hash_contents
-from framework.data.annotations.prepared import VERSION, Table, write_batches, write_table, write_with_files
+from framework.data.annotations.prepared import VERSION, PreparedTable, write_batches, write_table, write_with_files
 from framework.data.annotations.rows import Source
 from framework.data.builder import ANYTHING
 from framework.data.checks.problems import Kind, Origin, Problems
@@ -36,10 +36,10 @@ class Cache:
     def __init__(self, data_dir: str, inputs: Collection[str], max_value: float | None) -> None:
         self.folder, self._inputs, self._max_value = Path(data_dir) / "annotations", sorted(inputs), max_value
 
-    def prepare(self, source: Source, problems: Problems) -> Table:
+    def prepare(self, source: Source, problems: Problems) -> PreparedTable:
         path, before = self._path_of(source), len(problems)
         if path.exists():
-            if not self._refresh_files(table := Table(path), source):
+            if not self._refresh_files(table := PreparedTable(path), source):
                 return table
             for stale in self.folder.glob(f"{path.stem}.*"):
                 stale.unlink(missing_ok=True)
@@ -56,22 +56,22 @@ class Cache:
             return table  # Still mapped, for the checks that compare splits.
         except OSError as error:
             raise DataError(f"{self.folder} cannot be written: {error}. Set env.data_dir to another folder.") from None
-        return Table(path)
+        return PreparedTable(path)
 
-    def open(self, source: Source) -> Table:
+    def open(self, source: Source) -> PreparedTable:
         if not (path := self._path_of(source)).exists():
             raise DataError(
                 f"{source.name} was not prepared in {self.folder}, or has changed since. Start again. If nodes do not "
                 "share env.data_dir, set distributed.prepare_on=node."
             )
-        return Table(path)
+        return PreparedTable(path)
 
     def trained_rows_file(self, source: Source, division: Any) -> Path:
         """Its name leaves out what a trained run passes on to its evaluation, which changes no input."""
         options = {name: value for name, value in source.options.items() if name not in ("classes", "one_text")}
         return self._path_of(replace(source, options=options | {"division": division})).with_suffix(".trained.npz")
 
-    def contents(self, table: Table, source: Source) -> dict[str, Any]:
+    def contents(self, table: PreparedTable, source: Source) -> dict[str, Any]:
         """See `hash_contents`. The preparing rank computes them, and the others find them."""
         if not table.path.exists():  # It failed its checks, so its files may be missing.
             return hash_contents(table, {})
@@ -83,23 +83,23 @@ class Cache:
         with np.load(path) as saved:
             return dict(saved)
 
-    def remembered(self, table: Table, about: Any, compute: Callable[[], Any]) -> Any:
+    def remembered(self, table: PreparedTable, about: Any, compute: Callable[[], Any]) -> Any:
         """A value that takes a pass over the table. The preparing rank computes it, and the others find it."""
         path = table.path.with_suffix(f".{full_digest(about)[:12]}.json")
         if not path.exists():
             write_text(path, json.dumps(compute()))
         return json.loads(path.read_bytes())
 
-    def _fill(self, path: Path, source: Source, layout: Layout, problems: Problems) -> Table:
+    def _fill(self, path: Path, source: Source, layout: Layout, problems: Problems) -> PreparedTable:
         before = len(problems)
         (write_batches if source.in_batches else write_table)(path, source.read(layout, problems), layout)
-        self._refresh_files(table := Table(path), source)
+        self._refresh_files(table := PreparedTable(path), source)
         if (files := check_table(table, source, self._inputs, self._max_value, problems)) and len(problems) == before:
             with replacing(path) as renamed:
                 write_with_files(renamed, table, files)
         return table
 
-    def _refresh_files(self, table: Table, source: Source) -> bool:
+    def _refresh_files(self, table: PreparedTable, source: Source) -> bool:
         """Those that a remote table names. Return whether any has changed."""
         roles = [role for role in source.folders if {role, ANYTHING} & {*self._inputs}]
         changes = [refresh_named(source.folders[role], _names_in(table, role)) for role in roles]
@@ -111,7 +111,7 @@ class Cache:
         return self.folder / f"{full_digest([*about, self._max_value])[:24]}.arrow"
 
 
-def _names_in(table: Table, role: str) -> Iterator[str]:
+def _names_in(table: PreparedTable, role: str) -> Iterator[str]:
     yield from table.columns[role].unique().drop_null().to_pylist()
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from framework.data.annotations.prepared import Split, Table
+from framework.data.annotations.prepared import PreparedTable, Split
 from framework.data.annotations.rows import Source
 from framework.data.builder import ANYTHING
 from framework.data.checks import labels
@@ -36,7 +36,7 @@ Files = dict[str, dict[str, str]]  # Column -> a name in the table -> the file's
 
 
 def check_table(
-    table: Table, source: Source, inputs: Collection[str], max_value: float | None, problems: Problems
+    table: PreparedTable, source: Source, inputs: Collection[str], max_value: float | None, problems: Problems
 ) -> Files:
     """Return the files that were found under another name than the table's."""
     if not table.layout.origin.parts:  # Each shard may number its own.
@@ -51,7 +51,7 @@ def check_table(
     return {column: names for column, names in found.items() if names}
 
 
-def _check_ids(table: Table, problems: Problems) -> None:
+def _check_ids(table: PreparedTable, problems: Problems) -> None:
     codes = table.columns["id"].combine_chunks().dictionary_encode().indices.to_numpy()
     _, first = np.unique(codes, return_index=True)
     for row in np.flatnonzero(first[codes] != np.arange(len(codes))).tolist():
@@ -59,7 +59,7 @@ def _check_ids(table: Table, problems: Problems) -> None:
         problems.add(DUPLICATE_ID, table.place_of(row), f"'{table.cell('id', row)}' is also the id of {earlier}")
 
 
-def _check_images(table: Table, folder: Path, max_value: float | None, problems: Problems) -> dict[str, str]:
+def _check_images(table: PreparedTable, folder: Path, max_value: float | None, problems: Problems) -> dict[str, str]:
     """Each file once, however many rows name it."""
     names, find = pc.unique(table.columns["image"]).drop_null(), FileFinder(folder, SUFFIXES)
     found = image_problems(len(names), lambda number: find(names[number].as_py()), max_value)
@@ -73,7 +73,7 @@ def _check_images(table: Table, folder: Path, max_value: float | None, problems:
     return find.renamed | _also_relative(names.to_pylist(), find.renamed, folder)
 
 
-def _check_sounds(table: Table, folder: Path, problems: Problems) -> dict[str, str]:
+def _check_sounds(table: PreparedTable, folder: Path, problems: Problems) -> dict[str, str]:
     names, find = pc.unique(table.columns["audio"]).drop_null().to_pylist(), FileFinder(folder, audio_io.SUFFIXES)
     last = _last_parts(table)
     reasons = in_threads(len(names), lambda n: sound_problem(lambda: find(names[n]), last.get(names[n])))
@@ -87,7 +87,7 @@ def _check_sounds(table: Table, folder: Path, problems: Problems) -> dict[str, s
     return find.renamed
 
 
-def _last_parts(table: Table) -> dict[str, list[Any]]:
+def _last_parts(table: PreparedTable) -> dict[str, list[Any]]:
     """Of each file, the part that reaches furthest. If the file holds that, it holds all."""
     rows = table.columns.select(["audio", "audio_part"]).drop_null()
     pairs = zip(rows["audio"].to_pylist(), rows["audio_part"].to_pylist(), strict=True)
@@ -115,7 +115,7 @@ def _shown(folder: Path, name: str) -> str:
     return f"{name:.120}" if ":" in name or len(name) > 120 else str(folder / name)
 
 
-def _check_features(table: Table, folder: Path, problems: Problems) -> dict[str, str]:
+def _check_features(table: PreparedTable, folder: Path, problems: Problems) -> dict[str, str]:
     column = table.columns["features" if table.has("features") else "image"]
     names, find = pc.unique(column).drop_null().to_pylist(), FileFinder(folder, ())
 

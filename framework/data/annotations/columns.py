@@ -8,7 +8,7 @@ from itertools import chain, islice
 from typing import Any, Literal
 
 from framework.data.annotations.label_columns import LabelReader, flag_columns, from_flags
-from framework.data.annotations.rows import LABEL_ROLES, NUMBERS, Row
+from framework.data.annotations.rows import LABEL_ROLES, NUMBERS, AnnotatedRow
 from framework.data.annotations.sound_parts import PART_ROLES, UNREAD_PARTS, known_part, part_of, unread_start
 from framework.data.annotations.target_columns import TargetReader
 from framework.data.annotations.text_pairs import known_pair
@@ -25,7 +25,7 @@ Role = Literal[
 Named = dict[Role, str | list[str] | None]
 Record = Mapping[str, Any]
 LabelsOf = Callable[[Record, Mapping[str, str]], list[str] | None]  # It also takes the record's column for each role.
-Finish = Callable[[Row, Record], Row]  # Adds what no role holds. It may raise ValueError.
+Finish = Callable[[AnnotatedRow, Record], AnnotatedRow]  # Adds what no role holds. It may raise ValueError.
 
 _USUAL_NAMES: dict[str, tuple[str, ...]] = {
     "id": ("id", "question_id"),
@@ -106,7 +106,9 @@ class Columns:
     def label_role(self, found: Collection[str]) -> str | None:
         return next((role for role in reversed(LABEL_ROLES) if role in found), None)
 
-    def rows(self, records: Records, layout: Layout, problems: Problems, finish: Finish | None = None) -> Iterator[Row]:
+    def rows(
+        self, records: Records, layout: Layout, problems: Problems, finish: Finish | None = None
+    ) -> Iterator[AnnotatedRow]:
         """Most of the first records say which columns the file has. One that differs is a problem."""
         if not (first := list(islice(records, FIRST_ROWS))):
             return
@@ -221,8 +223,8 @@ def _holds_splits(name: str, some: Sequence[Record]) -> bool:
     return bool(cells & SPLIT_NAMES.keys()) and cells <= {*SPLIT_NAMES, *_NAMES_OF_HELD_OUT}
 
 
-def _row(place: int, index: int, cells: Record, labels: list[str] | None) -> Row:
-    return Row(
+def _row(place: int, index: int, cells: Record, labels: list[str] | None) -> AnnotatedRow:
+    return AnnotatedRow(
         place,
         as_id(cells["id"]) if "id" in cells else index,
         as_file(cells["image"], "image") if "image" in cells else None,

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from framework.data.annotations.blanks import blank_file
-from framework.data.annotations.prepared import Table
+from framework.data.annotations.prepared import PreparedTable
 from framework.data.checks.images import in_threads
 from framework.data.checks.repeats import Hashes, distinct, has_few_values, hashed, joined, targets_differ, told_apart
 
@@ -21,7 +21,7 @@ _BLOCK, _BLOCKS = 2**14, 8  # Of a larger file, so many blocks and its size stan
 _ROUNDED_BITS = np.uint64(12)  # Of a number's 52. They differ between 7% and 0.07.
 
 
-def hash_contents(table: Table, folders: Mapping[str, Path]) -> dict[str, Any]:
+def hash_contents(table: PreparedTable, folders: Mapping[str, Path]) -> dict[str, Any]:
     """`ids` and `repeat_by_nature` are a `Contents`. Rows with one number in `groups` stay together.
 
     The files of the roles in `folders` count by their content, and other files by their names.
@@ -46,7 +46,7 @@ def hash_contents(table: Table, folders: Mapping[str, Path]) -> dict[str, Any]:
     return {"ids": ids, "groups": (own >> np.uint64(1)).astype(np.int64), "repeat_by_nature": are_few or is_measured}
 
 
-def _other_inputs(table: Table) -> Iterator[Hashes]:
+def _other_inputs(table: PreparedTable) -> Iterator[Hashes]:
     if table.has("features") and not table.has_input("image"):
         yield _each(table.columns["features"], str.encode)
     if table.has("audio_part"):
@@ -63,7 +63,7 @@ def _other_inputs(table: Table) -> Iterator[Hashes]:
         yield from categories.reshape(len(table), len(categories) // len(table)).T
 
 
-def _targets(table: Table) -> Hashes:
+def _targets(table: PreparedTable) -> Hashes:
     return _each(pc.binary_join(table.columns["labels"], "\0"), str.encode)
 
 
@@ -77,7 +77,7 @@ def _each(column: pa.ChunkedArray, as_bytes: Callable[[Any], bytes]) -> Hashes:
     return np.concatenate(parts)
 
 
-def _files(table: Table, role: str, folder: Path | None) -> Hashes:
+def _files(table: PreparedTable, role: str, folder: Path | None) -> Hashes:
     """A row has a path, bytes, or a place in a shard."""
     names = table.columns[role].unique().drop_null().to_pylist()
     found = in_threads(len(names), lambda number: _file_hash(folder, names[number]))

@@ -10,7 +10,7 @@ import numpy as np
 
 from framework.config.run_hash import digest
 from framework.data.annotations.cache import Cache
-from framework.data.annotations.prepared import Split, Table
+from framework.data.annotations.prepared import PreparedTable, Split
 from framework.data.annotations.rows import Source
 from framework.data.annotations.splitting import divide, fractions_for
 from framework.data.builder import DatasetBuilder
@@ -47,20 +47,20 @@ class FromTables(DatasetBuilder):
         if not held_out or (trained := self._trained_on()) is None:
             return shares
         for name, rows in held_out.items():
-            home = self._home_of(name)
-            if home != "train" and self._is_training_data(home):
+            source_split = self._source_split(name)
+            if source_split != "train" and self._is_training_data(source_split):
                 continue  # That shows what was learnt, and misleads nobody.
-            if home == "train" and self.split_by == "id" and not rows.table.has("split"):
+            if source_split == "train" and self.split_by == "id" and not rows.table.has("split"):
                 checks: bool | None = False  # The config asks for this cut.
             else:
                 checks = self.check_overlap
-            share, first = copies_among(self._contents(home, rows).ids, trained)
+            share, first = copies_among(self._contents(source_split, rows).ids, trained)
             example = rows.table.place_of(rows.rows[first])
-            shares[name] = overlap_share(name, share, example, f"dataset.{home}", checks)
+            shares[name] = overlap_share(name, share, example, f"dataset.{source_split}", checks)
         return shares
 
-    def _is_training_data(self, home: str) -> bool:
-        return os.path.realpath(self._sources[home].name) == os.path.realpath(self._sources["train"].name)
+    def _is_training_data(self, source_split: str) -> bool:
+        return os.path.realpath(self._sources[source_split].name) == os.path.realpath(self._sources["train"].name)
 
     def _trained_on(self) -> Contents | None:
         """An evaluation may read no training file. It then compares with the hashes that training has left."""
@@ -82,20 +82,20 @@ class FromTables(DatasetBuilder):
         division = [self.val_fraction, self.test_fraction, self.folds, self.fold, self.split_by]
         return self._cache.trained_rows_file(self._sources["train"], division)
 
-    def _contents(self, home: str, split: Split) -> Contents:
-        hashes = self._hashes_of(home, split.table)
+    def _contents(self, source_split: str, split: Split) -> Contents:
+        hashes = self._hashes_of(source_split, split.table)
         return Contents(hashes["ids"][split.rows], bool(hashes["repeat_by_nature"]))
 
-    def _hashes_of(self, home: str, table: Table) -> dict[str, Any]:
-        if home not in self._hashes:
-            self._hashes[home] = self._cache.contents(table, self._sources[home])
-        return self._hashes[home]
+    def _hashes_of(self, source_split: str, table: PreparedTable) -> dict[str, Any]:
+        if source_split not in self._hashes:
+            self._hashes[source_split] = self._cache.contents(table, self._sources[source_split])
+        return self._hashes[source_split]
 
     @cached_property
     def _hashes(self) -> dict[str, dict[str, Any]]:
         return {}
 
-    def _groups(self, table: Table) -> Any:
+    def _groups(self, table: PreparedTable) -> Any:
         """Of the training table's rows. None where `image_id` serves, or nothing is held out."""
         if self.split_by == "id" or not len(table) or not (self.folds or any(self._fractions.values())):
             return None
@@ -111,7 +111,7 @@ class FromTables(DatasetBuilder):
     def _problems_file(self) -> Path:
         return self._cache.folder / f"problems-{digest(next(iter(self._sources.values())).name)}.txt"
 
-    def _training_table(self, learnt: str) -> Table:
+    def _training_table(self, learnt: str) -> PreparedTable:
         if "train" not in self._tables:
             remedy = "Name its file, or a trained run with config=RUN/config.yaml."
             raise SettingError("dataset.train", f"is needed, since the model has no {learnt} of its own. {remedy}")
@@ -121,17 +121,17 @@ class FromTables(DatasetBuilder):
     def _cache(self) -> Cache:
         raise NotImplementedError
 
-    def _home_of(self, split: str) -> str:
+    def _source_split(self, split: str) -> str:
         return split if split in self._sources else "train"
 
     @property
-    def _homes(self) -> list[str]:
+    def _source_splits(self) -> list[str]:
         """An evaluation needs only its own file."""
-        return [name for name in self._sources if name in map(self._home_of, self.needed_splits)]
+        return [name for name in self._sources if name in map(self._source_split, self.needed_splits)]
 
     @cached_property
-    def _tables(self) -> dict[str, Table]:
-        return {name: self._cache.open(self._sources[name]) for name in self._homes}
+    def _tables(self) -> dict[str, PreparedTable]:
+        return {name: self._cache.open(self._sources[name]) for name in self._source_splits}
 
     @property
     def _fractions(self) -> dict[str, float]:
@@ -156,6 +156,6 @@ class FromTables(DatasetBuilder):
         return divide(table, self._fractions, fold, self._groups(table))
 
     def _split(self, name: str) -> Split | None:
-        if self._home_of(name) != "train":
+        if self._source_split(name) != "train":
             return Split(self._tables[name])
         return self._divided.get(name) if "train" in self._sources else None

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pyarrow.compute as pc
 
-from framework.data.annotations.prepared import Split, Table
+from framework.data.annotations.prepared import PreparedTable, Split
 from framework.data.annotations.samples import Samples
 from framework.data.checks.repeats import distinct
 from framework.data.formats.cells import folded
@@ -68,7 +68,7 @@ def share_of_trained_images(split: Split, train: Split) -> dict[str, float]:
     return {"trained_image_share": float(shared.mean())} if shared.any() else {}
 
 
-def _subject(table: Table) -> str:
+def _subject(table: PreparedTable) -> str:
     if table.has_input("image") or table.has_input("audio"):
         return "image" if table.has_input("image") else "sound"
     return "input" if table.has("numbers") else "text"

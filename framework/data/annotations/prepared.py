@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from framework.data.annotations.rows import Row
+from framework.data.annotations.rows import AnnotatedRow
 from framework.data.checks.problems import Origin
 from framework.data.formats.layout import File, Layout, Stored
 
@@ -44,12 +44,12 @@ _SUBJECTS = ("image", "features", "audio", "text")
 _CHUNK_ROWS, _CHUNK_BYTES = 16_384, 2**26
 
 
-def write_table(path: Path, rows: Iterable[Row], layout: Layout) -> None:
-    batches = (as_batch(dict(zip(Row._fields, zip(*own, strict=True), strict=True))) for own in _chunks(rows))
+def write_table(path: Path, rows: Iterable[AnnotatedRow], layout: Layout) -> None:
+    batches = (as_batch(dict(zip(AnnotatedRow._fields, zip(*own, strict=True), strict=True))) for own in _chunks(rows))
     write_batches(path, batches, layout)
 
 
-def write_with_files(path: Path, table: "Table", files: Mapping[str, Mapping[str, str]]) -> None:
+def write_with_files(path: Path, table: "PreparedTable", files: Mapping[str, Mapping[str, str]]) -> None:
     """A copy in which the paths are their files' own names, so that reading a sample seeks nothing."""
 
     def renamed(batch: pa.RecordBatch) -> pa.RecordBatch:
@@ -77,7 +77,7 @@ def write_batches(path: Path, batches: Iterable[pa.RecordBatch], layout: Layout,
         writer.write_batch(pa.RecordBatch.from_pylist([], schema), custom_metadata={"layout": about})
 
 
-def _chunks(rows: Iterable[Row]) -> Iterator[list[Row]]:
+def _chunks(rows: Iterable[AnnotatedRow]) -> Iterator[list[AnnotatedRow]]:
     chunk, size = [], 0
     for row in rows:
         chunk.append(row)
@@ -90,7 +90,7 @@ def _chunks(rows: Iterable[Row]) -> Iterator[list[Row]]:
 
 
 def as_batch(given: Mapping[str, Any]) -> pa.RecordBatch:
-    """From a sequence for each field of `Row` that the rows have and, of a table, `numbers` and `categories`."""
+    """`given` has a sequence for each field that the rows have. A table also gives `numbers` and `categories`."""
     ids = given["id"]
     columns = {**given, "id": list(map(str, ids)), "id_is_number": [type(value) is int for value in ids]}
     for role in given.keys() & {"image", "audio"}:
@@ -128,7 +128,7 @@ def _content(name: File) -> bytes:
     return content.removeprefix(b"./")
 
 
-class Table:
+class PreparedTable:
     def __init__(self, path: Path) -> None:
         self.path = path
         with pa.memory_map(str(path)) as file:
@@ -140,7 +140,7 @@ class Table:
         self._by_name = {name: self.columns[name] for name in self.columns.column_names}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Table, (self.path,)  # A spawned loader worker maps the file too, and gets no copy.
+        return PreparedTable, (self.path,)  # A spawned loader worker maps the file too, and gets no copy.
 
     def __len__(self) -> int:
         return int(self.columns.num_rows)
@@ -171,7 +171,7 @@ class Table:
 class Split:
     """Some rows of a table, in the file's order."""
 
-    def __init__(self, table: Table, chosen: NDArray[np.bool_] | None = None) -> None:
+    def __init__(self, table: PreparedTable, chosen: NDArray[np.bool_] | None = None) -> None:
         self.table = table
         self._chosen = np.packbits(np.ones(len(table), bool) if chosen is None else chosen)
 

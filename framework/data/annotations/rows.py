@@ -12,7 +12,7 @@ LABEL_ROLES = ("label", "labels", "answers")  # One class, any number of classes
 NUMBERS = "numbers"  # The role of labels under a regression.
 
 
-class Row(NamedTuple):
+class AnnotatedRow(NamedTuple):
     place: int  # Its line or record.
     id: str | int
     image: File | None = None
@@ -30,7 +30,9 @@ class Source:
     """One file of annotations, or several that belong together."""
 
     name: str
-    read: Callable[[Layout, Problems], Iterator[Any]]  # It yields each `Row` or, with `in_batches`, Arrow batches.
+    read: Callable[
+        [Layout, Problems], Iterator[Any]
+    ]  # It yields each `AnnotatedRow` or, with `in_batches`, Arrow batches.
     files: list[Path]  # A change to any of them makes the cache stale.
     images: Path
     features: Path

@@ -15,6 +15,7 @@ from torch.utils.data import Dataset
 
 from framework.data.annotations.checks import label_counts
 from framework.data.annotations.prepared import Split
+from framework.data.items import ignores_pixels
 from framework.data.loading.lengths import Lengths
 from framework.data.processors.audio import AudioProcessor
 from framework.data.processors.audio_io import Part
@@ -41,6 +42,7 @@ class Samples(Dataset[dict[str, Any]]):
     def __len__(self) -> int:
         return len(self.split)
 
+    @ignores_pixels
     def __getitem__(self, index: int) -> dict[str, Any]:
         table, row = self.split.table, int(self.split.rows[index])
         item: dict[str, Any] = {"id": table.id_of(row), "image_id": table.cell("image_id", row)}

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pyarrow.compute as pc
 
-from framework.data.annotations.prepared import Split, Table
+from framework.data.annotations.prepared import PreparedTable, Split
 from framework.data.builder import SPLITS, held_out_count
 from framework.data.checks.repeats import distinct
 from framework.data.folds import Fold, refuse_given_val
@@ -20,7 +20,7 @@ def fractions_for(named: Collection[str], val: float, test: float) -> dict[str, 
 
 
 def divide(
-    table: Table, fractions: Mapping[str, float], fold: Fold | None = None, groups: Any = None
+    table: PreparedTable, fractions: Mapping[str, float], fold: Fold | None = None, groups: Any = None
 ) -> dict[str, Split]:
     """The training file's rows: by its `split` column, and with `fractions` held out for the splits that it lacks.
 

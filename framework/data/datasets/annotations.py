@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from framework.data.annotations.named_columns import NamedColumns
-from framework.data.annotations.rows import Row, Source
+from framework.data.annotations.rows import AnnotatedRow, Source
 from framework.data.builder import SPLITS
 from framework.data.checks.problems import Problems
 from framework.data.formats.layout import Layout
@@ -46,7 +46,7 @@ class Annotations(NamedColumns):
     def _source(self, path: Path) -> Source:
         columns = self._columns()
 
-        def read(layout: Layout, problems: Problems) -> Iterator[Row]:
+        def read(layout: Layout, problems: Problems) -> Iterator[AnnotatedRow]:
             records = read_records(
                 path, columns.score, self.quotes, layout, problems, self.sheet, self.parquet_metadata
             )

@@ -9,7 +9,7 @@ from typing import Any
 
 from framework.config.run_hash import full_digest
 from framework.data.annotations.named_columns import NamedColumns
-from framework.data.annotations.rows import Row, Source
+from framework.data.annotations.rows import AnnotatedRow, Source
 from framework.data.annotations.split_rules import Rules, SplitRules, typed
 from framework.data.builder import SPLIT_NAMES, SPLITS
 from framework.data.checks.problems import Kind, Origin, Problems
@@ -111,10 +111,10 @@ class AudioFolder(NamedColumns):
                 files.append((str(Path(folder, *parts)), None, split or next(named, None)))
         return files
 
-    def _rows(self, layout: Layout, problems: Problems) -> Iterator[Row]:
+    def _rows(self, layout: Layout, problems: Problems) -> Iterator[AnnotatedRow]:
         layout.origin, rules = Origin(str(self._root), "file"), SplitRules(self.splits)
 
-        def finish(row: Row, record: Any) -> Row:
+        def finish(row: AnnotatedRow, record: Any) -> AnnotatedRow:
             if not rules.names or row.split not in (None, "train"):
                 return row
             return row._replace(

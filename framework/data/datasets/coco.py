@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from framework.data.annotations.builder import TableBuilder
-from framework.data.annotations.rows import Row, Source
+from framework.data.annotations.rows import AnnotatedRow, Source
 from framework.data.builder import SPLITS
 from framework.data.checks.problems import Kind, Origin, Problems
 from framework.data.formats.cells import as_text
@@ -42,8 +42,8 @@ class _Official(TableBuilder):
         places = [root / folder / (name + ending) for folder in ("", "annotations", "vqa") for ending in ("", ".gz")]
         return next((path for path in places if path.is_file()), places[0])
 
-    def _source(self, files: list[Path], unit: str, rows: Callable[[Layout], Iterator[Row]]) -> Source:
-        def read(layout: Layout, problems: Problems) -> Iterator[Row]:
+    def _source(self, files: list[Path], unit: str, rows: Callable[[Layout], Iterator[AnnotatedRow]]) -> Source:
+        def read(layout: Layout, problems: Problems) -> Iterator[AnnotatedRow]:
             layout.origin = Origin(str(files[0]), unit)
             return _checked(rows(layout), files[0], problems)
 
@@ -64,9 +64,9 @@ class COCOCaptions(_Official):
     def _subset(self, name: str) -> Source:
         path = self._file(f"captions_{name}.json")
 
-        def rows(layout: Layout) -> Iterator[Row]:
+        def rows(layout: Layout) -> Iterator[AnnotatedRow]:
             for place, own in _captions(path, name):
-                yield Row(place, own["id"], own["image"], own["caption"])
+                yield AnnotatedRow(place, own["id"], own["image"], own["caption"])
 
         return self._source([path], "caption", rows)
 
@@ -84,14 +84,14 @@ class VQA2(_Official):
         files += [] if name.startswith("test") else [self._file(f"v2_mscoco_{name}_annotations.json")]
         image_of = functools.cache(functools.partial(self._image, name.replace("-dev", "")))
 
-        def rows(layout: Layout) -> Iterator[Row]:
+        def rows(layout: Layout) -> Iterator[AnnotatedRow]:
             questions, answers = _read_json(files[0])["questions"], {}
             if files[1:]:
                 layout.label_role = "answers"
                 answers = {item["question_id"]: item["answers"] for item in _read_json(files[1])["annotations"]}
             for place, question in enumerate(questions, 1):
                 number, image = question["question_id"], image_of(question["image_id"])
-                yield Row(place, number, image, as_text(question["question"]), answers.get(number))
+                yield AnnotatedRow(place, number, image, as_text(question["question"]), answers.get(number))
 
         return self._source(files, "question", rows)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from framework.data.annotations.builder import TableBuilder
-from framework.data.annotations.rows import Row, Source
+from framework.data.annotations.rows import AnnotatedRow, Source
 from framework.data.checks.problems import Origin, Problems
 from framework.data.formats.layout import Layout
 from framework.utils.imports import optional
@@ -24,9 +24,9 @@ class EasyVQA(TableBuilder):
 def _source(folder: Path) -> Source:
     path = folder / "questions.json"
 
-    def read(layout: Layout, problems: Problems) -> Iterator[Row]:
+    def read(layout: Layout, problems: Problems) -> Iterator[AnnotatedRow]:
         layout.origin, layout.label_role = Origin(str(path), "question"), "label"
         for index, (question, answer, image) in enumerate(json.loads(path.read_bytes())):
-            yield Row(index + 1, index, f"images/{image}.png", question, [answer])
+            yield AnnotatedRow(index + 1, index, f"images/{image}.png", question, [answer])
 
     return Source(str(path), read, [path], folder, folder)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from framework.data.annotations.named_columns import NamedColumns
-from framework.data.annotations.rows import Row, Source
+from framework.data.annotations.rows import AnnotatedRow, Source
 from framework.data.builder import SPLIT_NAMES, SPLITS
 from framework.data.checks.problems import Origin, Problems
 from framework.data.formats.cells import as_label
@@ -45,7 +45,7 @@ class HuggingFace(NamedColumns):
     def _folder(self) -> Path:
         return Path(self.name).expanduser()
 
-    def _rows(self, split: str, layout: Layout, problems: Problems) -> Iterator[Row]:
+    def _rows(self, split: str, layout: Layout, problems: Problems) -> Iterator[AnnotatedRow]:
         library, columns = optional("datasets"), self._columns()
         with explaining_downloads(self.name):
             dataset, layout.splits = self._load(library, split)

@@ -19,6 +19,7 @@ from framework.data.checks.shares import Shares, overlap_share
 from framework.data.datasets.class_folders import File, Selection, find_splits
 from framework.data.datasets.folder_splits import hold_out, with_fold, with_namesakes
 from framework.data.folds import Fold, FoldCount, FoldNumber, SplitBy, check_fold_arguments, refuse_given_val
+from framework.data.items import ignores_pixels
 from framework.data.processors.image import ImageProcessor
 from framework.data.processors.image_io import SUFFIXES
 from framework.data.processors.image_reader import ImageReader
@@ -80,7 +81,7 @@ class ImageFolder(DatasetBuilder):
         self._split_by, self._selection = split_by, Selection(IMAGES, exclude or (), check_files)
         self.check_overlap = check_overlap
         self._processor = image_processor or ImageProcessor()
-        self._processor.suit(self._needs.get("image", {}))
+        self._processor.configure(self._needs.get("image", {}))
 
     def prepare_data(self) -> None:
         if self._named and "train" not in self._named and self.run_type == "train":
@@ -217,6 +218,7 @@ class _Images(Dataset[dict[str, Any]]):
     def __len__(self) -> int:
         return len(self.paths)
 
+    @ignores_pixels
     def __getitem__(self, index: int) -> dict[str, Any]:
         image = self.image_reader(*self.image_source(index), lambda: index)
         return {"id": self.paths[index], **image, "targets": self.targets[index]}

@@ -88,12 +88,12 @@ class Shards(NamedColumns):
         rows = arguments[0]
         starts = np.searchsorted(rows.rows, np.cumsum([0, *(count for count, _, _ in rows.table.layout.shards)]))
         order = ShardOrder(starts, self.shuffle_buffer, self.shards_at_once)
-        return ShardSamples(*arguments, store=self._store(self._shards(self._home_of(split))), shard_order=order)
+        return ShardSamples(*arguments, store=self._store(self._shards(self._source_split(split))), shard_order=order)
 
-    def _is_training_data(self, home: str) -> bool:
+    def _is_training_data(self, source_split: str) -> bool:
         if "train" not in self._tables:  # Then its shards have not been listed.
-            return self._places(home) == self._places("train")
-        return set(map(identity_of, self._listed(home))) == set(map(identity_of, self._listed("train")))
+            return self._places(source_split) == self._places("train")
+        return set(map(identity_of, self._listed(source_split))) == set(map(identity_of, self._listed("train")))
 
     def _names(self, split: str) -> list[str]:
         return as_list(getattr(self, split))

@@ -25,7 +25,8 @@ _POSTPONED = "postponed transforms"
 
 def can_stay_bytes(reader: SampleReader, transforms: BatchTransforms | None) -> bool:
     """Not where a user's code would meet the images first, in a dataset, a `collate` or a batch transform."""
-    if not all(getattr(part, "__module__", "").startswith("framework.") for part in (reader.dataset, reader.collate)):
+    methods = getattr(type(reader.dataset), "__getitem__", None), reader.collate
+    if not all(getattr(method, "ignores_pixels", False) for method in methods):
         return False
     images = getattr(reader.dataset, "image_reader", None)
     only_mixes = not transforms or all(type(own) in (MixUp, CutMix) for own in transforms.named.values())

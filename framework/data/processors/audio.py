@@ -44,9 +44,9 @@ class AudioProcessor:
         self._given_seconds, self.max_seconds = max_seconds, max_seconds or _USUAL_SECONDS
         self._masks, self._mask_share = (time_masks, frequency_masks), mask_share
         self._settings: dict[str, Any] = {}
-        self.suit({"extractor": extractor})
+        self.configure({"extractor": extractor})
 
-    def suit(self, wanted: Mapping[str, Any]) -> None:
+    def configure(self, wanted: Mapping[str, Any]) -> None:
         self._settings = settings = self._settings or wanted.get("extractor") or {}
         self._rate = settings.get("sampling_rate") or self._given_rate or 16_000
         if not settings:

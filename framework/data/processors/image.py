@@ -48,14 +48,14 @@ class ImageProcessor:
         self._given: dict[str, Any] = {"size": size, "mean": mean, "std": std}
         self._train, self._eval, self.max_value = train, eval, max_value
         self._preset = self._given_preset = Preset(**preset) if preset else None
-        self.suit({})
+        self.configure({})
 
     @staticmethod
     def check_arguments(size: int | None = None, train: Steps | None = None, eval: Steps | None = None) -> None:
         for steps in (train, eval):
             _pipeline([step for step in steps or [] if isinstance(step, str | Mapping)], size or 224)
 
-    def suit(self, wanted: Mapping[str, Any]) -> None:
+    def configure(self, wanted: Mapping[str, Any]) -> None:
         """Take what the config leaves open from what the model's pretrained weights were trained with."""
         chosen = _DEFAULTS | dict(wanted) | {name: value for name, value in self._given.items() if value is not None}
         self._values: dict[str, Any] = {name: chosen[name] for name in _DEFAULTS}

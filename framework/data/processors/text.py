@@ -44,7 +44,7 @@ class TextProcessor:
         self._buckets = _FOR_ANY_DEVICE if isinstance(buckets, str) else buckets
         self._min_count, self._max_words, self.mask_probability = min_count, max_words, mask_probability
 
-    def suit(self, wanted: Mapping[str, Any]) -> None:
+    def configure(self, wanted: Mapping[str, Any]) -> None:
         """Take what the config leaves open from what the model was trained with: its `tokenizer` or its `words`."""
         if self.lacks_words:
             self._pretrained = wanted.get("tokenizer")

@@ -9,7 +9,7 @@ from typing import Any
 
 from framework.data.annotations.checks import sound_problem
 from framework.data.annotations.columns import Columns
-from framework.data.annotations.rows import Row
+from framework.data.annotations.rows import AnnotatedRow
 from framework.data.checks.images import image_problem
 from framework.data.checks.problems import PLACES_A_PART, Kind, Origin, Problems
 from framework.data.formats.layout import Layout, Records, Stored
@@ -40,7 +40,7 @@ class Indexer:
     columns: Columns
     inputs: Collection[str]
 
-    def rows(self, layout: Layout, problems: Problems) -> Iterator[Row]:
+    def rows(self, layout: Layout, problems: Problems) -> Iterator[AnnotatedRow]:
         parts = [(shown(shard.url), _UNITS[str(format_of(shard.url))]) for shard in self.shards]
         layout.origin = Origin(layout.origin.name, parts=parts)
         return self.columns.rows(self._records(layout, problems), layout, problems, self._checked)
@@ -77,7 +77,7 @@ class Indexer:
         if not self.columns.find(record).keys() & {"image", "audio"}:
             problems.add(SEVERAL_FILES, place, f"it has {abridge(files, 4)}")
 
-    def _checked(self, row: Row, record: Any) -> Row:
+    def _checked(self, row: AnnotatedRow, record: Any) -> AnnotatedRow:
         checks: dict[str, Any] = {"image": image_problem, "audio": partial(sound_problem, part=row.audio_part)}
         for role, problem in checks.items():
             place = getattr(row, role)

@@ -14,7 +14,7 @@ from framework.errors import ConfigError
 from framework.utils.console import log
 from framework.utils.pretrained import fetching
 
-Wanted = dict[str, Any]  # As `ImageProcessor.suit` takes it.
+Wanted = dict[str, Any]  # As `ImageProcessor.configure` takes it.
 
 _RESAMPLING = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")  # By Pillow's numbers.
 
@@ -102,7 +102,7 @@ def _preset(library: str, resize: Any, interpolation: str, crop: Any) -> Wanted:
 def _agrees(wanted: Wanted, processor: Any) -> bool:
     image, ours = Image.radial_gradient("L").resize((403, 301)), ImageProcessor()
     image = Image.merge("RGB", [image, image.point(lambda value: value // 2), image.rotate(30)])
-    ours.suit(wanted)
+    ours.configure(wanted)
     try:
         theirs = processor(image, return_tensors="pt")["pixel_values"][0]
     except (TypeError, ValueError, KeyError):

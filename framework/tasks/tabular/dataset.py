@@ -85,7 +85,7 @@ class Table(Annotations):
         return samples
 
     def _column_notes(self) -> list[str]:
-        return list(notes.summary(self._processor.columns, self._tables[self._homes[0]].layout))
+        return list(notes.summary(self._processor.columns, self._tables[self._source_splits[0]].layout))
 
     def _columns(self, **more: str) -> Columns:
         is_list = isinstance(self.target, list) and len(self.target) > 1 and not self._wants_numbers

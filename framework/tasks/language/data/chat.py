@@ -83,10 +83,10 @@ class Chat(TokenBuilder, FromTables):
         self._images: ImageProcessor | None = None
         if self._needs.get("image_tokens"):
             self._images = _image_processor(self.image_processor or {})
-            self._images.suit(self.model_needs.get("image", {}))
+            self._images.configure(self.model_needs.get("image", {}))
 
     def prepare_data(self) -> None:
-        template = [self.template] * self._names_template_file
+        template = [self.template] if self._names_template_file else []
         names = [*(getattr(self, split) or self.train for split in self.needed_splits), *template]
         copies.fetch(self.data_dir, self.root, *map(str, filter(None, names)))
         try:
@@ -101,7 +101,7 @@ class Chat(TokenBuilder, FromTables):
         except ValueError as error:
             raise SettingError("dataset", str(error)) from None
         problems = Problems("the conversations")
-        self._tables = {name: self._cache.prepare(self._sources[name], problems) for name in self._homes}
+        self._tables = {name: self._cache.prepare(self._sources[name], problems) for name in self._source_splits}
         for name in self._tables if self.run_type != "predict" else ():
             self._check_answers(name, problems)
         for rows in self._splits.values() if self.run_type == "predict" else ():
@@ -113,7 +113,7 @@ class Chat(TokenBuilder, FromTables):
     def load(self, split: str) -> Conversations | Prompts | None:
         if not (rows := self._split(split)):
             return None
-        arguments = rows, self._sources[self._home_of(split)].images, self.processor
+        arguments = rows, self._sources[self._source_split(split)].images, self.processor
         if self.run_type == "predict" or rows.column("answer").null_count:
             return Prompts(*arguments)
         return Conversations(*arguments, self.augments(split))
@@ -180,18 +180,19 @@ class Chat(TokenBuilder, FromTables):
                 raise SettingError(f"dataset.template_options.{name}", f"{error}.") from None
 
     def data_files(self) -> list[Any]:
-        files: list[Any] = [path for name in self._homes for path in self._sources[name].files]
+        files: list[Any] = [path for name in self._source_splits for path in self._sources[name].files]
         for name, table in self._tables.items():
             if len(images := pc.list_flatten(table.columns["images"])):
                 paths = pc.struct_field(images, "path").unique().drop_null().to_pylist()
                 files.append(Listed(self._sources[name].images, paths))
-        return files + [self._path(self.template or "")] * self._names_template_file
+        return [*files, self._path(self.template or "")] if self._names_template_file else files
 
     def reading_notes(self) -> list[str]:
         columns = {column_note(table.layout, table.layout.columns) for table in self._tables.values()}
-        lacks = not self.processor.encoder.template and not self.processor.encoder.seq2seq
-        plain = "The model has no chat template, so each completion follows its prompt as it is."
-        return [f"Columns: {note}" for note in sorted(columns)] + [plain] * lacks
+        notes = [f"Columns: {note}" for note in sorted(columns)]
+        if not self.processor.encoder.template and not self.processor.encoder.seq2seq:
+            notes.append("The model has no chat template, so each completion follows its prompt as it is.")
+        return notes
 
     @cached_property
     def _checker(self) -> ChatProcessor:
@@ -276,13 +277,13 @@ class Chat(TokenBuilder, FromTables):
         max_value = self._images and self._images.max_value
         return ChatCache(self.data_dir, self._checker, self.run_type == "predict", max_value or None)
 
-    def _check_answers(self, home: str, problems: Problems) -> None:
+    def _check_answers(self, source_split: str, problems: Problems) -> None:
         """A split other than train may have none at all."""
-        table = self._tables[home]
-        for name in (name for name in self.needed_splits if self._home_of(name) == home and len(table)):
+        table = self._tables[source_split]
+        for name in (name for name in self.needed_splits if self._source_split(name) == source_split and len(table)):
             rows = self._split(name) or Split(table, np.zeros(len(table), bool))
             lacking = rows.rows[np.asarray(rows.column("answer").is_null(), bool)]
-            is_held_out = home == "train" and not table.has("split")
+            is_held_out = source_split == "train" and not table.has("split")
             if len(lacking) == len(rows) and name != "train" and not is_held_out:
                 continue
             if not table.layout.columns.keys() & {"messages", "completion"}:

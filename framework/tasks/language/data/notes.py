@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from framework.data.annotations.prepared import Split, Table
+from framework.data.annotations.prepared import PreparedTable, Split
 from framework.data.checks.shares import MOST_CUT
 from framework.errors import SettingError, abridge
 from framework.utils.console import log
@@ -46,7 +46,7 @@ def unknown_share(name: str, split: Split, is_allowed: bool) -> dict[str, float]
     return {"unknown_share": share} if share else {}
 
 
-def check_images_are_read(table: Table, is_meant: bool) -> None:
+def check_images_are_read(table: PreparedTable, is_meant: bool) -> None:
     """For a model that reads images."""
     name, unread = table.layout.origin.name, table.layout.unread
     if is_meant or len(pc.list_flatten(table.columns["images"])):
@@ -60,7 +60,7 @@ def check_images_are_read(table: Table, is_meant: bool) -> None:
     log.info(f"The model reads images, and no row of {name} has one.")
 
 
-def check_division(table: Table, splits: Mapping[str, Split], fractions: Mapping[str, float]) -> None:
+def check_division(table: PreparedTable, splits: Mapping[str, Split], fractions: Mapping[str, float]) -> None:
     """Rows with one prompt stay together, so a file with few distinct prompts cannot be divided as asked."""
     groups = len(np.unique(table.image_ids))
     if len(table) < _FEWEST_ROWS or table.has("split") or groups >= len(table) / 2:

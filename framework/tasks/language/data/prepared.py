@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from framework.data.annotations.cache import Cache
-from framework.data.annotations.prepared import Table, subject_id, write_batches
+from framework.data.annotations.prepared import PreparedTable, subject_id, write_batches
 from framework.data.annotations.rows import Source
 from framework.data.checks.images import BAD_IMAGE, image_problems
 from framework.data.checks.paths import FileFinder
@@ -68,16 +68,16 @@ class ChatCache(Cache):
         super().__init__(data_dir, (), max_value)
         self._processor, self._predicts = processor, predicts
 
-    def _fill(self, path: Path, source: Source, layout: Layout, problems: Problems) -> Table:
+    def _fill(self, path: Path, source: Source, layout: Layout, problems: Problems) -> PreparedTable:
         find = FileFinder(source.images, SUFFIXES)
         conversations: Any = source.read(layout, problems)
         rows = (self._row(one, find, layout.origin.at(one.place), problems) for one in conversations)
         write_batches(path, _batches(filter(None, rows)), layout, _SCHEMA)
-        self._refresh_files(table := Table(path), source)
+        self._refresh_files(table := PreparedTable(path), source)
         self._check_images(table, source.images, problems)
         return table
 
-    def _refresh_files(self, table: Table, source: Source) -> bool:
+    def _refresh_files(self, table: PreparedTable, source: Source) -> bool:
         paths = pc.struct_field(pc.list_flatten(table.columns["images"]), "path")
         return refresh_named(source.images, (name.as_py() for name in paths.unique().drop_null()))
 
@@ -147,7 +147,7 @@ class ChatCache(Cache):
             "is_unknown": unknown in scored and unknown not in processor.stop_ids,
         }
 
-    def _check_images(self, table: Table, folder: Path, problems: Problems) -> None:
+    def _check_images(self, table: PreparedTable, folder: Path, problems: Problems) -> None:
         """Each file once, however many rows name it."""
         lists = table.columns["images"]
         owners, images = pc.list_parent_indices(lists).to_numpy(), pc.list_flatten(lists)

@@ -71,12 +71,12 @@ class Text(TokenBuilder):
 
     def prepare_data(self) -> None:
         # Which files are trained on depends on those that the other splits name.
-        splits = SPLITS if "train" in self._homes else self._homes
+        splits = SPLITS if "train" in self._source_splits else self._source_splits
         copies.fetch(self.data_dir, self.root, *(name for split in splits for name in self._names(split)))
-        for home in self._homes:
-            if not (self._tokens_file(home).exists() and self._spans_file(home).exists()):
-                log.info(f"Tokenizing {abridge(self._files(home), 3)}")
-                self._tokenize(home)
+        for source_split in self._source_splits:
+            if not (self._tokens_file(source_split).exists() and self._spans_file(source_split).exists()):
+                log.info(f"Tokenizing {abridge(self._files(source_split), 3)}")
+                self._tokenize(source_split)
 
     def load(self, split: str) -> "Windows | Openings | None":
         if (windows := self._windows(split)) is None:
@@ -84,16 +84,16 @@ class Text(TokenBuilder):
         return windows.prompts if self.run_type == "predict" else windows
 
     def split_shares(self) -> Shares:
-        if "train" not in self._homes or not (train := self._windows("train")):
+        if "train" not in self._source_splits or not (train := self._windows("train")):
             return {}
         shares = {}
         for split in (split for split in self.needed_splits if split != "train"):
-            is_train = self._home_of(split) != "train" and set(self._files(split)) == set(self._files("train"))
+            is_train = self._source_split(split) != "train" and set(self._files(split)) == set(self._files("train"))
             if (own := self._windows(split)) and not is_train:
                 share, start = self._overlap(own, train)
                 example = f"the passage {self.processor.decode(own.tokens[start : start + PASSAGE].tolist())!r:.80}"
                 shares[split] = overlap_share(
-                    split, share, example, f"dataset.{self._home_of(split)}", self.check_overlap
+                    split, share, example, f"dataset.{self._source_split(split)}", self.check_overlap
                 )
         return shares
 
@@ -103,22 +103,22 @@ class Text(TokenBuilder):
         return ChatProcessor(TextFormat(source), self._length, continues=True)
 
     def data_files(self) -> list[Path]:
-        return [path for home in self._homes for path in self._files(home)]
+        return [path for source_split in self._source_splits for path in self._files(source_split)]
 
     def reading_notes(self) -> list[str]:
-        tokens = sum(self._tokens_file(home).stat().st_size // 4 for home in self._homes)
+        tokens = sum(self._tokens_file(source_split).stat().st_size // 4 for source_split in self._source_splits)
         kinds = f"{len(self._characters)} distinct characters" if self._by_characters else f"by {self._tokenizer_name}"
         return [f"Tokens: {tokens:,}, {kinds}, in windows of {self._length:,}."]
 
     def _names(self, split: str) -> list[str]:
         return as_list(getattr(self, split))
 
-    def _home_of(self, split: str) -> str:
+    def _source_split(self, split: str) -> str:
         return split if self._names(split) else "train"
 
     @property
-    def _homes(self) -> list[str]:
-        return list(filter(self._names, dict.fromkeys(map(self._home_of, self.needed_splits))))
+    def _source_splits(self) -> list[str]:
+        return list(filter(self._names, dict.fromkeys(map(self._source_split, self.needed_splits))))
 
     def _files(self, split: str) -> list[Path]:
         files: list[Path] = []
@@ -133,18 +133,20 @@ class Text(TokenBuilder):
             files = [file for file in files if os.path.realpath(file) not in taken]
         return list(dict.fromkeys(files))
 
-    def _fractions(self, home: str) -> dict[str, float]:
-        """What is held out of the files of `home`."""
+    def _fractions(self, source_split: str) -> dict[str, float]:
+        """What is held out of the files of `source_split`."""
         named = [split for split in SPLITS if self._names(split)]
-        return fractions_for(named, self.val_fraction, self.test_fraction) if home == "train" else {}
+        return fractions_for(named, self.val_fraction, self.test_fraction) if source_split == "train" else {}
 
     def _windows(self, split: str) -> "Windows | None":
-        if not self._names(home := self._home_of(split)):
+        if not self._names(source_split := self._source_split(split)):
             return None
-        if not (spans := read_json(self._spans_file(home))):
-            raise DataError(f"{abridge(self._files(home), 3)} was not prepared, or has changed since. Start again.")
-        span = range(*spans.get(split if home == "train" else "train", (0, 0)))
-        return Windows(self._tokens_file(home), span, self._length, self.processor) if len(span) > 1 else None
+        if not (spans := read_json(self._spans_file(source_split))):
+            raise DataError(
+                f"{abridge(self._files(source_split), 3)} was not prepared, or has changed since. Start again."
+            )
+        span = range(*spans.get(split if source_split == "train" else "train", (0, 0)))
+        return Windows(self._tokens_file(source_split), span, self._length, self.processor) if len(span) > 1 else None
 
     def _overlap(self, held_out: "Windows", train: "Windows") -> Overlap:
         name = full_digest([[own.path.name, own.span.start, own.span.stop] for own in (held_out, train)])[:24]
@@ -156,15 +158,15 @@ class Text(TokenBuilder):
         name = full_digest([self.column, list(map(stamp, self._files(split))), about])[:24]
         return Path(self.data_dir) / "texts" / f"{name}{suffix}"
 
-    def _tokens_file(self, home: str) -> Path:
-        layout = self._fractions(home) if self._is_rearranged(home) else None
-        return self._cached(home, [self._tokenizer_digest, layout], ".int32")
+    def _tokens_file(self, source_split: str) -> Path:
+        layout = self._fractions(source_split) if self._is_rearranged(source_split) else None
+        return self._cached(source_split, [self._tokenizer_digest, layout], ".int32")
 
-    def _spans_file(self, home: str) -> Path:
-        return self._tokens_file(home).with_suffix(f".{full_digest(self._fractions(home))[:12]}.json")
+    def _spans_file(self, source_split: str) -> Path:
+        return self._tokens_file(source_split).with_suffix(f".{full_digest(self._fractions(source_split))[:12]}.json")
 
-    def _is_rearranged(self, home: str) -> bool:
-        return self.split_by == "content" and any(self._fractions(home).values())
+    def _is_rearranged(self, source_split: str) -> bool:
+        return self.split_by == "content" and any(self._fractions(source_split).values())
 
     @cached_property
     def _tokenizer_digest(self) -> str:
@@ -176,21 +178,25 @@ class Text(TokenBuilder):
             write_json(path, {"characters": sorted(found)})
         return list(read_json(path)["characters"])
 
-    def _tokenize(self, home: str) -> None:
-        path, stop_ids, fractions = self._tokens_file(home), self.processor.stop_ids, self._fractions(home)
+    def _tokenize(self, source_split: str) -> None:
+        path, stop_ids, fractions = (
+            self._tokens_file(source_split),
+            self.processor.stop_ids,
+            self._fractions(source_split),
+        )
         with replacing(path) as partial, partial.open("wb") as file:
-            if self._is_rearranged(home):
+            if self._is_rearranged(source_split):
                 with tempfile.TemporaryFile(dir=path.parent) as unordered:
-                    ends = self._write_documents(home, unordered, [])
+                    ends = self._write_documents(source_split, unordered, [])
                     spans = write_by_content(file, np.memmap(unordered, "<i4", "r"), ends, stop_ids, fractions)
             else:
-                spans = spans_of(self._write_documents(home, file, stop_ids)[-1], fractions)
-        write_json(self._spans_file(home), spans)
+                spans = spans_of(self._write_documents(source_split, file, stop_ids)[-1], fractions)
+        write_json(self._spans_file(source_split), spans)
 
-    def _write_documents(self, home: str, file: IO[bytes], between: list[int]) -> Sequence[int]:
+    def _write_documents(self, source_split: str, file: IO[bytes], between: list[int]) -> Sequence[int]:
         """Return where each one ends."""
         encoder, is_new, ends = self.processor.encoder, True, array("q")
-        for block in self._blocks(home):
+        for block in self._blocks(source_split):
             if block is None:
                 if not is_new:
                     ends.append(file.tell() // 4)
@@ -200,7 +206,9 @@ class Text(TokenBuilder):
             file.write(np.array(between + ids if is_new and ends else ids, "<i4").tobytes())
             is_new = False
         if file.tell() < 8:
-            raise DataError(f"dataset.{home}: {abridge(self._files(home), 3)} has no text to learn from.")
+            raise DataError(
+                f"dataset.{source_split}: {abridge(self._files(source_split), 3)} has no text to learn from."
+            )
         file.flush()
         return ends
 
