@@ -48,7 +48,9 @@ training:
   device: auto                # auto, cpu, cuda, or mps for Apple's GPU, which auto leaves alone
   precision: auto             # fp32, bf16, or fp16 with a loss scaler. auto: bf16 on a GPU that has it, else fp32.
   tf32: auto                  # TensorFloat-32: true, false, or in convolutions alone. auto: on a GPU that has it.
-  deterministic: auto         # auto takes deterministic kernels wherever they exist; true refuses all others.
+  deterministic: auto         # auto takes deterministic kernels where they exist. true: same bits at any world size.
+  fixed_order: true           # false: deterministic=true only refuses other kernels, and sums take any order.
+  cpu_threads: auto           # Torch's threads in each worker. auto: its share of the cores, or 1 under a fixed order.
   compile: auto               # true, layers or max-autotune. auto: a shipped model on a GPU, if the run is long enough.
   cuda_graph: auto            # auto replays the updates of a model that says graph_safe; true, those of any.
   channels_last: auto         # For convolutions. auto: if the model says channels_last, as most shipped ones do.

@@ -36,6 +36,8 @@ def run(options: argparse.Namespace) -> int:
             print(f"The trials use backend=auto in place of {backend}. They check the experiment alone.")
         if gpus := verification.too_few_gpus:
             print(f"The trials run on the CPU, since {options.workers} workers need a GPU each, and there is {gpus}.")
+        if verification.has_fixed_order:
+            print("Under training.deterministic=true, every bit must be the same on any number of processes.")
         print(f"Comparing {options.updates} updates. Gradients differ relative to their norm, weights absolutely.\n")
         print(f"{'check':28}{'gradients':>10}{'weights':>10}  verdict", flush=True)
         for finding in verification.findings():

@@ -18,6 +18,8 @@ settings:
   training.precision: fp32
   training.tf32: convolutions
   training.deterministic: false
+  training.fixed_order: false
+  training.cpu_threads: auto
   training.compile: false
   training.channels_last: auto
   training.clip_norm: null

@@ -51,6 +51,8 @@ class Training(Section):
     precision: Literal["auto", "fp32", "bf16", "fp16"]
     tf32: Literal["auto", True, False, "convolutions"]
     deterministic: Switch
+    fixed_order: bool
+    cpu_threads: Count | Literal["auto"]
     compile: Literal["auto", True, False, "layers", "max-autotune"]
     cuda_graph: Switch
     channels_last: Switch
@@ -69,6 +71,11 @@ class Training(Section):
     def compiles(self) -> bool:
         """`auto` does not count, since it compiles only where nothing speaks against it."""
         return self.compile not in ("auto", False)
+
+    @property
+    def orders_sums(self) -> bool:
+        """Whether the run asks for the same bits at any world size."""
+        return self.deterministic is True and self.fixed_order
 
 
 class ParameterGroups(Section):

@@ -10,6 +10,7 @@ from framework.data.loading.batches import LocalBatch, MicroBatch, as_list
 from framework.data.loading.loaders import DataLoader
 from framework.distributed.across_ranks import masked
 from framework.distributed.backends.base import Backend
+from framework.distributed.fixed_order import FixedOrder
 from framework.errors import entry
 from framework.evaluation.diagnostics import Diagnostics, class_scores
 from framework.evaluation.generation import PromptPass, Written, reads_text
@@ -46,6 +47,7 @@ class Evaluator:
     seed: int
     info: Mapping[str, Any]
     prompts: Mapping[str, PromptPass] = field(default_factory=dict)  # By split.
+    order: FixedOrder | None = None
     diagnostics: Diagnostics = field(init=False)  # Of the latest `score`, on rank 0.
     _open: dict[DataLoader, Generator[LocalBatch, None, None]] = field(default_factory=dict)
 
@@ -190,8 +192,8 @@ class Evaluator:
             return without_gradients(partial(root, batches[turn], device.type, samples, scored=scored))
 
         self.backend.check_model(lambda: root(batches[0], device.type, len(micro_batches[0].indices), scored=False))
-        losses = pair_losses(root, micro_batches, root.loss_weights if scored else ())
-        with after_first_pass(root, losses, micro_batches, run) if losses else nullcontext():
+        losses = pair_losses(root, micro_batches, root.loss_weights if scored else (), self.order)
+        with after_first_pass(root, losses, micro_batches, run, self.order) if losses else nullcontext():
             for turn, micro_batch in enumerate(micro_batches):
                 with masked(root) if micro_batch.filler else nullcontext():
                     output, sums = run(turn)

@@ -1,11 +1,14 @@
 """Putting the train module on a backend, and what then depends on the number of ranks."""
 
+from collections.abc import Collection
+
 from torch import nn
 
 from framework.config.schema import Training
 from framework.data.loading.sampler import MicroBatchSplitter
 from framework.distributed.across_ranks import AcrossRanks, RankGroup
 from framework.distributed.backends.base import Backend, World
+from framework.distributed.fixed_order import fixed_order
 from framework.distributed.sync_batchnorm import synchronise_batch_norms
 from framework.errors import SettingError
 from framework.factory.layer_kinds import has_batch_norm, has_dropout
@@ -18,6 +21,8 @@ from framework.utils.console import log
 
 def distribute(train_module: TrainModule, backend: Backend, settings: Training, run_type: str) -> nn.Module:
     """Return the module to call for a training pass."""
+    if settings.orders_sums and backend.orders_sums:
+        backend.keep_passes_local()
     _connect_ranks(train_module, backend, settings, run_type)
     adapt_recurrent_layers(train_module, backend.world.device, settings.precision)
     fill = Materialiser(train_module, settings.seed) if settings.meta_init else lambda _: None
@@ -39,6 +44,10 @@ def _connect_ranks(train_module: TrainModule, backend: Backend, settings: Traini
     spans = MicroBatchSplitter(settings.micro_batch_size, 0, world.dp_size).split(settings.batch_size)
     losses = {f"losses.{name}": loss for name, loss in train_module.losses.items() if isinstance(loss, AcrossRanks)}
     synchronises = settings.sync_batchnorm and run_type == "train"
+    if run_type == "train":
+        _check_fixed_order(backend, settings, losses)
+    if fixed_order(settings, backend):
+        return  # Its passes hold no collectives.
     if len(spans) > world.dp_size and synchronises:
         message = f"needs one micro-batch a rank, and there are {len(spans)} for {world.dp_size}."
         raise SettingError("training.sync_batchnorm", f"{message} Set training.micro_batch_size=null.")
@@ -50,6 +59,30 @@ def _connect_ranks(train_module: TrainModule, backend: Backend, settings: Traini
             loss.connect(RankGroup(backend.all_reduce, world.dp_rank, world.dp_size, max(map(len, spans))))
         if synchronises:
             synchronise_batch_norms(train_module, backend.all_reduce)
+
+
+def _check_fixed_order(backend: Backend, settings: Training, spanning_losses: Collection[str]) -> None:
+    """Before training: refuse what cannot give the same bits at any world size, or say what holds on this backend."""
+    if not settings.orders_sums:
+        return
+    if not backend.orders_sums:
+        log.warning(
+            f"backend={type(backend).__name__.lower()} adds gradients in an order of its own. On another layout, "
+            "this run would see the same samples and rates, but round otherwise. The same bits at any world size "
+            "need backend=single or ddp."
+        )
+        return
+    unordered = "For the same bits at one world size only, set training.fixed_order=false."
+    by_rank = "makes one micro-batch a rank, so training.deterministic=true could not keep the bits at any world size."
+    if settings.sync_batchnorm:
+        raise SettingError("training.sync_batchnorm", f"{by_rank} Turn it off. {unordered}")
+    if spanning_losses and settings.compiles and (settings.micro_batch_size or 0) < settings.batch_size:
+        message = f"under training.deterministic=true, {min(spanning_losses)} runs each micro-batch twice, and "
+        raise SettingError(
+            "training.compile", f"{message}compiled passes could drop out other units. Turn it off. {unordered}"
+        )
+    if settings.micro_batch_size is None:
+        raise SettingError("training.micro_batch_size", f"null {by_rank} Set it to auto or a number. {unordered}")
 
 
 def warn_of_layout_dependence(

@@ -8,6 +8,7 @@ from torch import nn
 from framework.config.instantiate import Component
 from framework.config.schema import Settings
 from framework.distributed.backends.base import Backend
+from framework.distributed.fixed_order import fixed_order
 from framework.errors import OTHER_OBJECTIVE, ConfigError, SettingError, abridge, suggest
 from framework.evaluation.evaluator import Evaluator
 from framework.factory.checks.metric_limits import refuse_outsized
@@ -113,7 +114,9 @@ def build_evaluator(
     training = settings.training
     loaders = {split: build_loader(data.readers[split], training, backend, training=False) for split in splits}
     prompts = build_prompt_passes(splits, data, train_module.model, metrics, backend, settings)
-    return Evaluator(train_module, backend, loaders, metrics, training.seed, data.info, prompts)
+    return Evaluator(
+        train_module, backend, loaders, metrics, training.seed, data.info, prompts, fixed_order(training, backend)
+    )
 
 
 def labelled_splits(data: Data, train_module: TrainModule, metrics: dict[str, MetricAdapter]) -> list[str]:

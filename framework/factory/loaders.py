@@ -20,6 +20,7 @@ from framework.data.loading.transforms import BatchTransforms, Transform
 from framework.data.loading.workers import WorkerPool
 from framework.data.shards.samples import ShardSamples
 from framework.distributed.backends.base import Backend, World
+from framework.distributed.fixed_order import fixed_order
 from framework.errors import SettingError
 from framework.factory.components import Components
 from framework.factory.speedups.loader_workers import gains_by_workers, given_workers, loader_workers
@@ -93,11 +94,17 @@ def _loader(
     transforms: Transform | None,
     workers: int,
 ) -> DataLoader:
-    world = backend.world
+    world, order = backend.world, fixed_order(settings, backend)
     pool = WorkerPool(
-        world.coordinator, workers, settings.worker_start_method, pin_memory=devices.has_streams(world.device)
+        world.coordinator,
+        workers,
+        settings.worker_start_method,
+        pin_memory=devices.has_streams(world.device),
+        one_thread=order is not None and torch.get_num_threads() > 1,
     )
-    splitter = MicroBatchSplitter(settings.micro_batch_size, world.dp_rank, world.dp_size)
+    splitter = MicroBatchSplitter(
+        settings.micro_batch_size, world.dp_rank, world.dp_size, order.leaves if order else None
+    )
     drop_last = training and settings.drop_last
     if drop_last and (fewest := min(_sizes(reader), default=settings.batch_size)) < settings.batch_size:
         raise SettingError("training.drop_last", f"would leave nothing of {fewest} samples. Lower training.batch_size.")
@@ -107,14 +114,19 @@ def _loader(
             raise SettingError("training.sampling", f"{settings.sampling} needs a dataset with indices, not a stream.")
         # Evaluation keeps the dataset's order, which shards would mix.
         sharded = training and hasattr(reader.dataset, "shard")
+        if sharded and order and world.dp_size > 1:
+            log.info("Each worker reads the whole stream, since shard() would give other batches at each world size.")
         return StreamLoader(
-            StreamReader(reader, settings.batch_size, splitter, sharded, transforms), pool, backend, drop_last
+            StreamReader(reader, settings.batch_size, splitter, sharded and not order, transforms),
+            pool,
+            backend,
+            drop_last,
         )
     with world.coordinator.no_timeout():  # Balancing may read every sample.
         sampler = _sampler(reader, settings, training, drop_last)
-    return IndexedLoader(
-        reader, SortingSampler(sampler, reader.dataset) if sorts else sampler, splitter, pool, transforms
-    )
+    if sorts:
+        sampler = SortingSampler(sampler, reader.dataset, order.micro_batch_size if order else None)
+    return IndexedLoader(reader, sampler, splitter, pool, transforms)
 
 
 def _sampler(reader: SampleReader, settings: Training, training: bool, drop_last: bool) -> Sampler:

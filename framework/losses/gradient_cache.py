@@ -4,13 +4,14 @@ A first pass collects every embedding, without gradients. The loss's gradient fo
 The second pass hands it to the model, one micro-batch at a time.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from framework.distributed.across_ranks import RankGroup
+from framework.distributed.fixed_order import FixedOrder, OrderedSum
 from framework.errors import SettingError
 
 
@@ -56,19 +57,56 @@ class GradientCache:
         if len(self._blocks) != self._passes:
             problem = "to be accumulated, a contrastive loss must be called once a micro-batch."
             raise SettingError("losses", f"{problem} Set training.micro_batch_size=null.")
-        self._everyone, self.is_complete = Pairs(*map(torch.cat, zip(*self._blocks, strict=True))), True
-        if not with_gradients:
-            return
-        everyone = self._everyone._replace(rows=self._everyone.rows.detach().requires_grad_())
-        self._gradients = torch.zeros_like(everyone.rows)
-        for span in (span for span, counts in self._own if counts):
-            loss = self._compare(Pairs(everyone.rows[span], everyone.marks[span]), everyone, *self._learned)
-            self._gradients += torch.autograd.grad(loss, everyone.rows)[0]
-        if self._group:
-            self._group.all_reduce(self._gradients)
+        self._everyone, self.is_complete = self._joined(), True
+        if with_gradients:
+            self._gradients = self._summed(self._gradient_of(span) for span, counts in self._own if counts)
 
     def replay(self, rows: Tensor, learned: Sequence[Tensor]) -> Tensor:
         """The value of this micro-batch's part of the loss, with the whole loss's gradient for its `rows`."""
         span, _ = self._own.pop(0)
         loss = self._compare(Pairs(rows.detach(), self._everyone.marks[span]), self._everyone, *learned)
         return loss if self._gradients is None else loss + ((rows - rows.detach()) * self._gradients[span]).sum()
+
+    def _joined(self) -> Pairs:
+        return Pairs(*map(torch.cat, zip(*self._blocks, strict=True)))
+
+    def _gradient_of(self, span: slice) -> Tensor:
+        """That of one micro-batch's part of the loss, for everyone's rows."""
+        everyone = self._everyone._replace(rows=self._everyone.rows.detach().requires_grad_())
+        loss = self._compare(Pairs(everyone.rows[span], everyone.marks[span]), everyone, *self._learned)
+        return torch.autograd.grad(loss, everyone.rows)[0]
+
+    def _summed(self, gradients: Iterable[Tensor]) -> Tensor | None:
+        total = sum(gradients, torch.zeros_like(self._everyone.rows))
+        if self._group:
+            self._group.all_reduce(total)
+        return total
+
+
+class OrderedCache(GradientCache):
+    """Under a fixed order. Rows lie in the order of their micro-batches, and are gathered between the two passes."""
+
+    def __init__(self, compare: Callable[..., Tensor], order: FixedOrder, passes: int) -> None:
+        super().__init__(compare, None, passes)
+        self._order = order
+        self.rows_collected = order.own.start * order.micro_batch_size
+
+    def collect(self, own: Pairs, everyone: Pairs, learned: Sequence[Tensor], counts: bool) -> Tensor:
+        if (missing := self._order.micro_batch_size - len(own.rows)) < 0:
+            problem = "under training.deterministic=true, a contrastive loss takes one pair of embeddings a sample."
+            raise SettingError("losses", f"{problem} Set training.fixed_order=false.")
+        if not counts:
+            self.rows_collected = 0  # A filler's loss is dropped, so any rows will do for it.
+        padded = Pairs(*(torch.nn.functional.pad(part, (0, 0, 0, missing)) for part in own))
+        return super().collect(own, padded, learned, counts)
+
+    def _joined(self) -> Pairs:
+        real = sum(counts for _, counts in self._own)
+        tables = (self._order.table(parts[:real], parts[0]) for parts in zip(*self._blocks, strict=True))
+        return Pairs(*(table.flatten(0, 1) for table in tables))
+
+    def _summed(self, gradients: Iterable[Tensor]) -> Tensor | None:
+        total = OrderedSum(self._order, [self._everyone.rows])
+        for gradient in gradients:
+            total.add([gradient])
+        return total.finish()[0]

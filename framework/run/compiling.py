@@ -21,7 +21,7 @@ from framework.run_folder.shared_choices import shared_choice
 from framework.step.compiling import compiled_layers, is_mostly_repeated_layers, repeated_layers, untimed_reductions
 from framework.step.cuda_graphs.inputs import shape_of
 from framework.step.train_module import TrainModule
-from framework.step.transfer import Transfer, tensors_in, to_device
+from framework.step.transfer import Transfer, tensors_in, to_device, to_host
 from framework.utils.console import log
 from framework.utils.determinism import AttentionInOrder
 from framework.utils.process_state import evaluating, restoring_randomness, scratch_buffers
@@ -126,6 +126,8 @@ def _first_pass(
     loader = build_loader(data.readers["train"], here, backend, training=True, transforms=transforms)
     with closing(loader.local_batches(Position(), 1)) as local_batches:
         first = next(local_batches).micro_batches[0]
+    if settings.orders_sums and backend.orders_sums:  # Kernels are tuned for the first shape, and must be everyone's.
+        first = backend.share(first._replace(batch=to_host(first.batch)), 0)
     (batch,) = Transfer(device)([first])
     if by_layers:
         undo.enter_context(compiled_layers(repeated_layers(train_module.model), repr(shape_of(batch))))

@@ -42,7 +42,14 @@ def settle_for_device(job: Job, world: World) -> None:
     if settings.tf32 is True or (settings.tf32 is False and world.device.type == "cuda"):
         devices.allow_tf32(settings.tf32 is True, job.teardown)
     devices.avoid_cudnn_attention(job.teardown)
-    use_deterministic_kernels(settings.deterministic, world.device, job.teardown)
+    use_deterministic_kernels(settings.deterministic, job.teardown)
+    if settings.cpu_threads != "auto":
+        torch.set_num_threads(settings.cpu_threads)
+        if settings.cpu_threads > world.placement.cores:
+            log.warning(
+                f"training.cpu_threads is {settings.cpu_threads}, and a worker's share of the cores is "
+                f"{world.placement.cores}. The run keeps that number, which decides how it rounds, and may be slow."
+            )
 
 
 def settle_precision(job: Job, train_module: TrainModule, data: Data, world: World) -> None:
@@ -68,6 +75,8 @@ def _choices(job: Job, device: torch.device) -> dict[str, Any]:
     if fixed == "auto":
         fixed = on_cuda or settings.compiles or job.components["backend"].target is XLA
     choices: dict[str, Any] = {"training.tf32": has_bf16, "training.fixed_shapes": fixed}
+    if settings.orders_sums:  # No other number suits every world size, and the same command must repeat at each.
+        choices["training.cpu_threads"] = 1
     if not on_cuda or job.config.settings.run_type != "train":
         choices["training.compile"] = False
     if (settings.micro_batch_size or settings.batch_size) >= settings.batch_size:

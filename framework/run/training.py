@@ -269,6 +269,8 @@ class TrainingRun:
             components, data.info, train_module, optimizers, world, self._folder.root, length.updates
         )
         self._job.teardown.callback(callbacks.close)
+        # Under a fixed order, any number of workers read a stream as one does.
+        stream_readers = 1 if training.orders_sums and backend.orders_sums else world.dp_size
         size = len(data.readers["train"].dataset) if length.updates_per_epoch else None
         return TrainingState(
             train_module=train_module,
@@ -277,7 +279,7 @@ class TrainingRun:
             early_stopping=build_early_stopping(training.early_stop, metrics),
             losses=LossLog(backend),
             batch_size=training.batch_size,
-            stream_world_size=None if length.updates_per_epoch else world.dp_size,
+            stream_world_size=None if length.updates_per_epoch else stream_readers,
             data_facts={"training samples": size, **(data.savable_info or {})},
             settings_digest=self._digest,
             rule_spec=self._config.masked_settings.update_rule,

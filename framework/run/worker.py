@@ -26,6 +26,7 @@ from framework.run.summary import inspect_data
 from framework.run.training import TrainingRun
 from framework.run_folder.result import Result
 from framework.utils.console import screen_output, show_error
+from framework.utils.determinism import explaining_refusals
 from framework.utils.devices import is_out_of_memory
 from framework.utils.secrets import hiding
 
@@ -59,7 +60,7 @@ def run_worker(
             if rendezvous:
                 coordinator.on_failure(deadline.start)
             try:
-                with locating_settings(config.origins):
+                with locating_settings(config.origins), explaining_refusals():
                     result = _work(job)
             except BaseException as error:
                 failure = coordinator.fail(error)

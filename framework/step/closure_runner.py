@@ -24,8 +24,12 @@ class ClosureRunner(StepRunner):
                 before_step(name)
             scales = self._scales(weights, [loss.counts for loss in losses], local_batch.size)
             total = torch.zeros((), device=self._device)
-            for key, value in (pair for loss in losses for pair in loss.sums.items()):
-                total += value * scales[loss_name(key)]
+            rows = [total.clone() if self.order else total for _ in losses]
+            for row, loss in zip(rows, losses, strict=True):
+                for key, value in loss.sums.items():
+                    row += value * scales[loss_name(key)]
+            if self.order:
+                return self.order.table(rows, total).sum()
             self.backend.all_reduce(total)
             return total
 

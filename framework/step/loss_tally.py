@@ -3,7 +3,10 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import torch
+
 from framework.distributed.backends.base import Backend
+from framework.distributed.fixed_order import FixedOrder
 from framework.step.loss_log import LossTotals
 
 _SUM, _COUNT = "sum ", "count "
@@ -49,6 +52,47 @@ class LossTally:
         places = range(1 + 2 * len(self._places), self._backend.loss_tally_size - 1, 2)
         self._places.update(zip(totals, places, strict=False))
         return totals
+
+
+class OrderedTally(LossTally):
+    """Under a fixed order, each rank learns each micro-batch's losses, and adds them up as `LossLog` does."""
+
+    def __init__(self, order: FixedOrder) -> None:
+        super().__init__(order.backend)
+        self._order = order
+        self._keys: list[str] = []
+
+    def finish_backward(self, sums: Sequence[Mapping[str, Any]], counts: Sequence[Mapping[str, Any]]) -> None:
+        own = [_total([its], _SUM) | _total([count], _COUNT) for its, count in zip(sums, counts, strict=False)]
+        rows = self._exchange(own)
+        if any(row[0] for row in rows):
+            keys = [key for values in own for key in values]
+            self._keys += self._backend.world.coordinator.deal("new losses", keys, self._new_keys)
+            rows = self._exchange(own)
+        for row in rows:
+            found = zip(self._keys, row[1::2], row[2::2], strict=True)
+            self._calls.append({key: value for key, value, is_present in found if is_present})
+
+    def keep_first_call(self) -> None:
+        del self._calls[self._order.leaves :]
+
+    def add_to(self, totals: LossTotals) -> None:
+        leaves = self._order.leaves
+        self._calls = [row for number in range(leaves) for row in self._calls[number::leaves]]
+        super().add_to(totals)
+
+    def _exchange(self, own: list[dict[str, float]]) -> list[list[float]]:
+        """A row says whether its micro-batch has a new key, and then gives each key's value and whether it has one."""
+        like = torch.empty(1 + 2 * len(self._keys), dtype=torch.float64, device=self._backend.world.device)
+        rows = []
+        for values in own:
+            pairs = [number for key in self._keys for number in (values.get(key, 0.0), key in values)]
+            rows.append(like.new_tensor([bool(values.keys() - self._keys), *pairs]))
+        return self._order.table(rows, like).tolist()
+
+    def _new_keys(self, everyone: list[list[str]]) -> list[list[str]]:
+        keys = dict.fromkeys(key for theirs in everyone for key in theirs if key not in self._keys)
+        return [list(keys)] * len(everyone)
 
 
 def _total(mappings: Iterable[Mapping[str, Any]], kind: str = "") -> dict[str, float]:

@@ -13,12 +13,14 @@ from framework.contracts import Batch
 from framework.data.loading.batches import LocalBatch, MicroBatch
 from framework.distributed.across_ranks import masked
 from framework.distributed.backends.base import Backend
+from framework.distributed.fixed_order import fixed_order
 from framework.optim.optimizers import Optimizers
 from framework.step.cuda_graphs.graphs import Graphs
 from framework.step.cuda_graphs.hint import GraphHint
 from framework.step.cuda_graphs.passes import Pass
 from framework.step.loss_log import MicroBatchLoss
 from framework.step.loss_tally import LossTally
+from framework.step.ordered_passes import OrderedPasses
 from framework.step.running_statistics import RunningStatistics
 from framework.step.train_module import Scales, Sums, TrainModule
 from framework.step.transfer import Transfer
@@ -46,6 +48,8 @@ class StepRunner:
         self.backend, self._settings, self._device = backend, settings, backend.world.device
         self._transfer = Transfer(self._device)
         self._statistics = RunningStatistics(train_module, backend, settings)
+        self.order = order = fixed_order(settings, backend)
+        self._ordered = OrderedPasses(train_module, order, self._statistics.layers) if order else None
         self._phase = "default"
         self._attention = AttentionInOrder(self._device, settings.deterministic, settings.compile == "layers")
         self.graphs: Graphs | None = None
@@ -85,11 +89,15 @@ class StepRunner:
             for item, batch in zip(real, batches, strict=False)
         ]
         scales, micro_batches = self._scales(names, counts, local_batch.size), local_batch.micro_batches
-        with self._first_pass(update, micro_batches, batches, scales), self._statistics.in_order() as after_pass:
+        with ExitStack() as stack:
+            stack.enter_context(self._first_pass(update, micro_batches, batches, scales))
+            after_pass = [stack.enter_context(self._statistics.in_order())]
+            if self._ordered:
+                after_pass.append(stack.enter_context(self._ordered.summing(phase)))
             sums = self._accumulate(update, micro_batches, batches, scales, after_pass)
         if self.tally:
             self.tally.finish_backward(sums, counts)
-        else:
+        elif not self.order:
             self.backend.finish_backward()
         return [
             MicroBatchLoss(update, item.number, item.unread_ids, *totals)
@@ -110,19 +118,19 @@ class StepRunner:
         self._statistics.close()
         if self.graphs:
             self.graphs.close()
-        self.graphs = None
+        self.graphs = self._ordered = None
 
     def _first_pass(
         self, update: int, micro_batches: list[MicroBatch], batches: list[Batch], scales: Scales
     ) -> AbstractContextManager[None]:
-        if not (losses := pair_losses(self.train_module, micro_batches, scales)):
+        if not (losses := pair_losses(self.train_module, micro_batches, scales, self.order)):
             return nullcontext()
 
         def run(turn: int) -> None:
             self._seed_pass(update, micro_batches[turn])
             self.train_module(batches[turn], self._device.type, len(micro_batches[turn].indices), scales, self._phase)
 
-        return after_first_pass(self.train_module, losses, micro_batches, run)
+        return after_first_pass(self.train_module, losses, micro_batches, run, self.order)
 
     def _accumulate(
         self,
@@ -130,7 +138,7 @@ class StepRunner:
         micro_batches: list[MicroBatch],
         batches: list[Batch],
         scales: Scales,
-        after_pass: Callable[[MicroBatch], None],
+        after_pass: Sequence[Callable[[MicroBatch], None]],
     ) -> list[Sums]:
         replays = self._replays(update, micro_batches, batches, scales)
         self.optimizers.clear_gradients()
@@ -145,7 +153,8 @@ class StepRunner:
                     stack.enter_context(masked(self.train_module))
                 own_scales = dict.fromkeys(scales, 0.0) if micro_batch.filler else scales
                 sums.append(replay() if replay else self._pass(batch, len(micro_batch.indices), own_scales))
-            after_pass(micro_batch)
+            for call in after_pass:
+                call(micro_batch)
         return sums
 
     def _replays(
@@ -191,8 +200,12 @@ class StepRunner:
             scales = {name: torch.full((), float(scale), device=self._device) for name, scale in scales.items()}
         if not (counted := [name for name in self.train_module.counted if name in scales]):
             return scales
-        totals = torch.stack([self._total([own[name] for own in counts]) for name in counted])
-        self.backend.all_reduce(totals)
+        if self.order:  # Counts need not be whole numbers, as under class weights.
+            rows = [torch.stack([self._total([own[name]]) for name in counted]) for own in counts]
+            totals = self.order.table(rows, torch.empty(len(counted), dtype=torch.float32, device=self._device)).sum(0)
+        else:
+            totals = torch.stack([self._total([own[name] for own in counts]) for name in counted])
+            self.backend.all_reduce(totals)
         inverses = totals.reciprocal_().nan_to_num_(posinf=0)  # With every target masked, there is nothing to learn.
         for name, inverse in zip(counted, inverses.unbind(), strict=True):
             scales[name] = inverse if weights[name] == 1 else inverse * weights[name]

@@ -30,20 +30,20 @@ class RunningStatistics:
         is_needed = self._rows > 1 and settings.batchnorm_statistics == "all_ranks"
         # A layer that spans the ranks has seen their samples already.
         spanning = (AcrossRanks, nn.SyncBatchNorm) if ranks > 1 else ()
-        self._layers: list[Any] = [
+        self.layers: list[Any] = [
             layer
             for layer in root.modules()
             if is_needed and _has_statistics(layer) and not isinstance(layer, spanning)
         ]
         self._hooks = [
-            layer.register_forward_hook(_count_call) for layer in self._layers if isinstance(layer, _INSTANCE_NORMS)
+            layer.register_forward_hook(_count_call) for layer in self.layers if isinstance(layer, _INSTANCE_NORMS)
         ]
         self._layout: _Layout | None = None
 
     @contextmanager
     def in_order(self) -> Iterator[Callable[[MicroBatch], None]]:
         """Every rank enters this around its passes, and calls what it yields after each. Nothing waits for a GPU."""
-        if not self._layers:
+        if not self.layers:
             yield lambda _: None
             return
         start, counted = self._read()
@@ -58,8 +58,8 @@ class RunningStatistics:
         yield keep
         self._backend.all_reduce(table)
         changes, calls = table[:, : len(start)], table[:, len(start) :].long()
-        if self._layout is None or self._layout.described != _describe(self._layers):
-            self._layout = _Layout(self._layers, start)
+        if self._layout is None or self._layout.described != _describe(self.layers):
+            self._layout = _Layout(self.layers, start)
         total = self._layout.total_change(changes, calls, counted)
         self._write(start + total, counted + calls.sum(0) * self._layout.keeps_count)
 
@@ -68,8 +68,8 @@ class RunningStatistics:
             hook.remove()
 
     def _buffers(self) -> tuple[list[Tensor], list[Tensor]]:
-        statistics = [own for layer in self._layers for own in (layer.running_mean, layer.running_var)]
-        return statistics, [layer.num_batches_tracked for layer in self._layers]
+        statistics = [own for layer in self.layers for own in (layer.running_mean, layer.running_var)]
+        return statistics, [layer.num_batches_tracked for layer in self.layers]
 
     def _read(self) -> tuple[Tensor, Tensor]:
         statistics, counts = self._buffers()

@@ -13,7 +13,7 @@ from framework.checkpoint.rescued import rescue_lock, write_alone
 from framework.checkpoint.store import update_of
 from framework.errors import Failure, LockstepError
 from framework.step.loss_log import LossTotals
-from framework.step.loss_tally import LossTally
+from framework.step.loss_tally import LossTally, OrderedTally
 from framework.step.runner import StepRunner
 from framework.training.state import TrainingState
 from framework.training.undo import Undo
@@ -46,7 +46,8 @@ class Rescue(Phases):
         self._state, self._checkpointer, self._folder, self._log_interval = state, checkpointer, folder, log_interval
         self._coordinator, self._is_on_cpu = step.backend.world.coordinator, step.backend.world.device.type == "cpu"
         self._start = self._coordinator.on_rank_zero("this start", self._last_start)
-        self._undo, self._tally = Undo(state.train_module), LossTally(step.backend)
+        self._undo = Undo(state.train_module)
+        self._tally = OrderedTally(step.order) if step.order else LossTally(step.backend)
         step.tally, step.on_step = self._tally, self._before_step
         self._window = copy.deepcopy(state.losses.window)
         self._rows = list(state.unlogged_rows)  # Those of the last update, which rank 0 may not have written.

@@ -10,6 +10,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from framework.errors import SettingError
 from framework.utils.console import log
 
 Mode = Literal["auto", True, False]
@@ -19,8 +20,10 @@ _HAS_NONE = re.compile(
 )
 _ATTENTION = ("Attention", "varlen_attn")  # In the names of a backward pass's nodes.
 
+named_operations: set[str] = set()  # Those with no deterministic kernel that the run in hand has met.
 
-def use_deterministic_kernels(mode: Mode, device: torch.device, undo: ExitStack) -> None:
+
+def use_deterministic_kernels(mode: Mode, undo: ExitStack) -> None:
     """`restoring_process_state` puts torch's own switch back."""
     if mode is False:
         return
@@ -32,20 +35,33 @@ def use_deterministic_kernels(mode: Mode, device: torch.device, undo: ExitStack)
     options: Any = torch.utils.deterministic
     undo.callback(setattr, options, "fill_uninitialized_memory", options.fill_uninitialized_memory)
     options.fill_uninitialized_memory = False  # That only helps to find bugs, and costs a kernel for each new tensor.
-    if mode == "auto" and device.type != "cpu":
+    if mode == "auto":
         undo.enter_context(_naming_exceptions())
+
+
+@contextmanager
+def explaining_refusals() -> Iterator[None]:
+    """Torch refuses an operation with a plain RuntimeError, whose advice is for those who have called it themselves."""
+    try:
+        yield
+    except (RuntimeError, SettingError) as error:
+        found = _HAS_NONE.match(str(error.__cause__ or error))
+        if not found:
+            raise
+        problem = f"is true, and {found[1]} has no deterministic kernel on this device."
+        raise SettingError("training.deterministic", f"{problem} Use another operation, or set it to auto.") from error
 
 
 @contextmanager
 def _naming_exceptions() -> Iterator[None]:
     """Torch reports them as warnings, whose advice is for those who have called it themselves."""
-    show, named = warnings.showwarning, set[str]()
+    show = warnings.showwarning
 
     def name_once(message: Warning | str, *rest: Any, **options: Any) -> None:
         if not (found := _HAS_NONE.match(str(message))):
             show(message, *rest, **options)
-        elif found[1] not in named:
-            named.add(found[1])
+        elif found[1] not in named_operations:
+            named_operations.add(found[1])
             log.warning(f"{found[1]} has no deterministic kernel, so a repeated run may differ in rounding.")
 
     warnings.showwarning = name_once
@@ -53,6 +69,7 @@ def _naming_exceptions() -> Iterator[None]:
         yield
     finally:
         warnings.showwarning = show
+        named_operations.clear()
 
 
 class AttentionInOrder:

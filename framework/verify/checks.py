@@ -63,6 +63,9 @@ class Verification:
         self.replaced_backend = None if getattr(backend.target, "verifiable", True) else backend.path
         self._trials = Trials(config, folder, workers, preforked, replaces_backend=bool(self.replaced_backend))
         self._updates, self._workers = updates, workers
+        can_order = self.replaced_backend is not None or getattr(backend.target, "orders_sums", True)
+        self.has_fixed_order = config.settings.training.orders_sums and can_order
+        self._may_vary = False  # Whether the first trial has met a kernel that is not deterministic.
         settings = self._settings = config.settings.training
         # Fixed micro-batches for all trials, so that what they leave of a difference is a fault and not a known limit.
         pinned = settings.micro_batch_size or -(-settings.batch_size // workers)
@@ -82,11 +85,13 @@ class Verification:
     @property
     def _same(self) -> float:
         """The tolerance on one layout."""
-        return self._recut if self._on_gpu and self._settings.deterministic is not True else 0.0
+        return self._recut if self._on_gpu and (self._may_vary or not self._settings.deterministic) else 0.0
 
     @property
     def _relaid(self) -> float:
         """The tolerance between two numbers of workers."""
+        if self.has_fixed_order:
+            return 0.0
         return self._recut if self._micro is None else max(self._same, self._recut / 100)
 
     def findings(self) -> Iterator[Finding]:
@@ -104,6 +109,7 @@ class Verification:
         # A trial is a run of the full length that is stopped early, so each `auto` becomes what it would in that run.
         reference = self._trials.run("reference", 1, [self._updates], micro)
         trials = self._trials = self._trials.with_values_of("reference")
+        self._may_vary = any(records[0]["nondeterministic"] for records in reference.values())
         straight, interrupted = [self._updates], [max(1, len(reference) // 2), self._updates]
         again = trials.run("again", 1, straight, micro)
         yield self._exact("1 process, twice", reference, again, UNSEEDED_DATA, UNSEEDED_MODEL)
@@ -111,12 +117,12 @@ class Verification:
         yield self._exact("1 process, interrupted", reference, resumed, STATEFUL_DATA, MISSING_STATE)
         if micro and not self._settings.micro_batch_size:
             yield self._cut(reference, trials.run("whole", 1, straight, None, follow="reference"))
-        check = f"{workers} processes against 1"
+        check, follow = f"{workers} processes against 1", None if self.has_fixed_order else "reference"
         try:
-            spread = trials.run("spread", workers, straight, micro, follow="reference")
+            spread = trials.run("spread", workers, straight, micro, follow)
             yield self._layout(check, reference, spread)
             check = f"{workers} processes, interrupted"
-            resumed = trials.run("spread-resumed", workers, interrupted, micro, follow="reference")
+            resumed = trials.run("spread-resumed", workers, interrupted, micro, follow)
         except LockstepError as error:
             yield Finding(check, "FAULT", cause=f"a rank-dependent branch: what ran on one process failed. {error}")
             return
@@ -145,10 +151,10 @@ class Verification:
     def _layout(self, check: str, reference: Trace, spread: Trace) -> Finding:
         difference = compare(reference, spread, self._relaid, same_layout=False)
         if difference.update is None:
-            moved = difference.buffers_differ
+            moved = difference.buffers_differ and not self.has_fixed_order  # The digests cover those that are saved.
             return Finding(check, "warning" if moved else "ok", difference, RUNNING_STATISTICS if moved else "")
         if difference.data_differs:
-            if self._trials.reads_stream("reference"):
+            if not self.has_fixed_order and self._trials.reads_stream("reference"):
                 return Finding(check, "warning", difference, SHARDED_STREAM)
             return Finding(check, "FAULT", difference, PROCESS_DATA)
         layers = [name for name in self._layers(reference) if name == "dropout" or not self._settings.sync_batchnorm]

@@ -1,5 +1,6 @@
 """The callback that records a trial, update by update."""
 
+import hashlib
 import signal
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -14,6 +15,7 @@ from framework.checkpoint.weights import load_what_is_there
 from framework.contracts import RunState
 from framework.factory.layer_kinds import has_batch_norm, has_dropout
 from framework.tasks.language.processing.token_batches import UNSCORED
+from framework.utils.determinism import named_operations
 
 _SKETCH = 2048  # Values kept of each tensor.
 
@@ -26,11 +28,14 @@ class Probe:
     def __init__(self, folder: str, stop_at: int, keep_weights: bool, follow: str | None) -> None:
         self._folder, self._stop_at, self._keep_weights, self._follow = Path(folder), stop_at, keep_weights, follow
         self._gradients: list[Tensor] = []  # Before each step of this update.
+        self._digests: list[str] = []  # Of all their bits.
 
     def before_step(self, run: RunState) -> None:
         own = {parameter for group in run.optimizers[run.stepping].param_groups for parameter in group["params"]}
         parameters = (parameter for parameter in _trained(run).parameters() if parameter in own)
-        self._gradients.append(_sketch(torch.zeros_like(p) if p.grad is None else p.grad for p in parameters))
+        gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
+        self._gradients.append(_sketch(gradients))
+        self._digests.append(_digest(gradients))
 
     def after_update(self, run: RunState) -> None:
         trained, gradients, self._gradients = _trained(run), torch.cat([torch.zeros(1), *self._gradients]), []
@@ -38,14 +43,14 @@ class Probe:
         record: dict[str, Any] = {"data": _data_sums(run.batches), "gradients": gradients, "rates": rates}
         record |= {"weights": _sketch(trained.parameters()), "buffers": _sketch(trained.buffers())}
         record |= {"dropout": has_dropout(trained), "batch_norm": has_batch_norm(trained)}
+        state = {key: value for key, value in trained.state_dict().items() if torch.is_tensor(value)}
+        record["digests"], self._digests = [*self._digests, _digest(state.values())], []
+        record["nondeterministic"] = bool(named_operations)
         self._folder.mkdir(parents=True, exist_ok=True)
         torch.save(record, self._folder / f"{run.update}-{run.rank}.pt")
         name = f"{run.update}.safetensors"
         if self._keep_weights:
-            state = {
-                key: _whole(value).clone() for key, value in trained.state_dict().items() if torch.is_tensor(value)
-            }
-            save_tensors(state, self._folder / name)
+            save_tensors({key: _whole(value).clone() for key, value in state.items()}, self._folder / name)
         if self._follow and (Path(self._follow) / name).exists():
             load_what_is_there(trained, Path(self._follow) / name)
         if run.update == self._stop_at:
@@ -60,8 +65,20 @@ def _whole(tensor: Any) -> Tensor:
     return (tensor.full_tensor() if is_sharded(tensor) else tensor).detach().cpu().contiguous()
 
 
+def _flat(tensor: Tensor) -> Tensor:
+    return _whole(tensor.to_dense() if tensor.is_sparse else tensor).flatten()
+
+
+def _digest(tensors: Iterable[Tensor]) -> str:
+    """Of every bit, but for those that tell one NaN from another."""
+    digest = hashlib.sha256()
+    for values in map(_flat, tensors):
+        digest.update((values.nan_to_num() if values.isnan().any() else values).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
 def _sketch(tensors: Iterable[Tensor]) -> Tensor:
-    flat = [_whole(tensor.to_dense() if tensor.is_sparse else tensor).flatten() for tensor in tensors]
+    flat = map(_flat, tensors)
     return torch.cat([torch.zeros(1), *(values[:: 1 + len(values) // _SKETCH].float() for values in flat)])
 
 

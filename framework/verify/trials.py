@@ -95,6 +95,7 @@ class Difference:
 
 
 def compare(reference: Trace, trial: Trace, tolerance: float, same_layout: bool) -> Difference:
+    """With no `tolerance`, every bit of the gradients and of the saved state must be the same."""
     first, data_differs, scale, buffers_differ = None, False, 1.0, False
     largest_gradient = largest_weight = 0.0
     for update in sorted(reference.keys() & trial.keys()):
@@ -105,6 +106,7 @@ def compare(reference: Trace, trial: Trace, tolerance: float, same_layout: bool)
         buffers_differ |= _relative(ours["buffers"], theirs["buffers"]) > tolerance
         # Across layouts, Adam turns the rounding in a gradient near zero into a whole step, so weights prove nothing.
         differs = gradients > tolerance or ours["rates"] != theirs["rates"]
+        differs |= not tolerance and ours["digests"] != theirs["digests"]
         differs |= same_layout and (_relative(ours["weights"], theirs["weights"]) > tolerance or buffers_differ)
         differs |= any(not torch.equal(other["weights"], ours["weights"]) for other in trial[update])
         if differs and first is None:

@@ -99,3 +99,17 @@ def test_stated_limits_are_warnings_and_hide_no_rank_dependent_branch(verify):
         in output
     )
     assert "FAULT: 2 processes against 1, first at update 1 Likely cause: a rank-dependent branch" in output
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("words", "code", "expected"),
+    [
+        (["training.deterministic=true"], 0, "2 processes against 1 0 0 ok"),
+        (["training.deterministic=true", "model.flaw='rank rounding'"], 1, "FAULT: 2 processes against 1, first at"),
+        (["model.flaw='rank rounding'"], 0, "Verification passed."),
+    ],
+)
+def test_a_last_bit_counts_where_bits_are_promised(start, tmp_path, words, code, expected):
+    words = ["verify", "--updates=4", f"config={NOISY}", "model.norm=true", *words]
+    assert expected in " ".join(start(shared().python, BIN / "lockstep", *words, env=NO_UNLOADING).expect(code).split())

@@ -89,6 +89,14 @@ def assert_same_history(folder, reference, tolerance=1e-5):
         )
 
 
+def assert_same_bits(folder, reference):
+    """The saved model, each logged value and the final metrics."""
+    ours, theirs = (Path(run) / "model" / "model.safetensors" for run in (folder, reference))
+    assert ours.read_bytes() == theirs.read_bytes(), f"the weights are {gap(folder, reference)} apart"
+    assert history(folder) == history(reference), (history(folder), history(reference))
+    assert result(folder) == result(reference), (result(folder), result(reference))
+
+
 def checkpoints(folder):
     return sorted(path.name for path in (Path(folder) / "checkpoints").iterdir())
 

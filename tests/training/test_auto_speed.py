@@ -183,7 +183,7 @@ def test_an_operation_with_no_deterministic_kernel_is_named_once(monkeypatch):
     said = []
     monkeypatch.setattr(determinism.log, "warning", said.append)
     with warnings.catch_warnings(action="always"), restoring_process_state(), ExitStack() as undo:
-        determinism.use_deterministic_kernels("auto", torch.device("cuda"), undo)
+        determinism.use_deterministic_kernels("auto", undo)
         for _ in range(2):
             torch.zeros(3).put_(torch.tensor([0, 0]), torch.ones(2))
     assert said == ["put_ has no deterministic kernel, so a repeated run may differ in rounding."]

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from framework.distributed.fixed_order import block_of
 from framework.utils.seeding import key, mix
 
 _BLOCK = 8192  # Positions computed at once: enough to hide NumPy's cost a call, and independent of the dataset's size.
@@ -115,6 +116,9 @@ class MicroBatchSplitter:
     micro_batch_size: int | None
     rank: int
     world_size: int
+    ordered: int | None = (
+        None  # Under a fixed order, the micro-batches of a full batch. Ranks then take blocks of them.
+    )
 
     def split(self, size: int) -> list[range]:
         if self.micro_batch_size:
@@ -126,8 +130,14 @@ class MicroBatchSplitter:
 
     def own(self, micro_batches: list[range]) -> dict[int, range]:
         """This rank's micro-batches, by their number in the batch."""
-        return {number: micro_batches[number] for number in range(self.rank, len(micro_batches), self.world_size)}
+        return {number: micro_batches[number] for number in self._numbers(self.rank, len(micro_batches))}
 
     def accumulation_steps(self, micro_batches: list[range]) -> int:
         """How many forward passes every rank makes."""
-        return -(-len(micro_batches) // self.world_size)
+        return len(self._numbers(0, len(micro_batches)))
+
+    def _numbers(self, rank: int, count: int) -> range:
+        if self.ordered is None:
+            return range(rank, count, self.world_size)
+        block = block_of(rank, self.world_size, self.ordered)
+        return range(block.start, min(block.stop, count))

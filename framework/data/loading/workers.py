@@ -33,11 +33,12 @@ class WorkerPool:
     workers: int
     start_method: str | None
     pin_memory: bool
+    one_thread: bool = False  # Read on one thread even without workers, so that samples round as they do in those.
 
     def values(self, producer: Producer) -> Generator[Any, None, None]:
         """The producer's values, in order. Close the generator to end the workers."""
         if not self.workers:
-            yield from producer(0, 1)
+            yield from _on_one_thread(producer(0, 1)) if self.one_thread else producer(0, 1)
             return
         method = self.start_method or ("fork" if sys.platform == "linux" else "spawn")
         # A fork copies the locks that other threads hold at that moment, and the worker then never starts.
@@ -89,6 +90,18 @@ class WorkerPool:
                     generator=torch.Generator(),  # Or starting the workers would draw from the global one.
                 )
             )
+
+
+def _on_one_thread(values: Iterable[Any]) -> Iterator[Any]:
+    threads = torch.get_num_threads()
+    try:
+        torch.set_num_threads(1)
+        for value in values:
+            torch.set_num_threads(threads)
+            yield value
+            torch.set_num_threads(1)
+    finally:
+        torch.set_num_threads(threads)
 
 
 def _all_set_within(flags: Any, seconds: float) -> bool:

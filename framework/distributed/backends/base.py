@@ -73,6 +73,7 @@ class Backend:
     verifiable = True  # Whether `lockstep verify` can run it on several workers, and read its gradients.
     can_freeze = True  # Whether a parameter that trained at the start can be left out of later steps.
     keeps_strides = True  # Whether parameters may be channels-last. Shards have to be contiguous.
+    orders_sums = False  # Whether it can add in a fixed order. On several ranks, that takes all_to_all and all_gather.
     saving_group: Any = None  # If so, a process group for the saves alone, since they run beside training.
 
     # If the size is above 0, each rank holds the whole state, and `finish_backward` sums the tally with the gradients.
@@ -110,7 +111,7 @@ class Backend:
             raise ConfigError(f"model: its parameters have other shapes on rank {odd[0]} than on rank 0.")
         for parameter in self._summed_at_once:
             self._take_rank_zeros([parameter])
-        self._share_buffers()
+        self.share_buffers()
         return train_module
 
     def begin_training(self, wrapped: nn.Module, optimizer: Optimizer, training: Training) -> nn.Module:
@@ -142,7 +143,17 @@ class Backend:
         if self._phase not in by_phase or list(map(id, trainable)) != list(map(id, by_phase[self._phase].parameters)):
             by_phase[self._phase] = FlatGradients(trainable, self.loss_tally_size)
         self.loss_tally = by_phase[self._phase].sum(self.all_reduce, self.loss_tally, self.world.device)
-        self._share_buffers()
+        self.share_buffers()
+
+    def share_buffers(self) -> None:
+        """Rank 0's buffers, such as BatchNorm's running statistics, become everyone's."""
+        assert self._train_module is not None
+        if self._saved_buffers is None:  # The rest are constants or caches, whose size may differ among ranks.
+            self._saved_buffers = self._train_module.state_dict().keys() & {
+                name for name, buffer in self._train_module.named_buffers() if buffer.layout == torch.strided
+            }
+        if saved := self._saved_buffers:
+            self._take_rank_zeros(buffer for name, buffer in self._train_module.named_buffers() if name in saved)
 
     def step(self, clip_and_step: Callable[[], None]) -> None:
         """Turn the gradients into new weights."""
@@ -159,6 +170,14 @@ class Backend:
     def broadcast(self, data: Tensor, source: int) -> None:
         """Give a flat tensor of bytes the values that it has on rank `source`."""
         from_sums.broadcast(data, self.world.rank == source, self.all_reduce)
+
+    def all_to_all(self, received: Tensor, sizes: list[int], sent: Tensor) -> None:
+        """Deal equal slices of a flat tensor to the ranks, and receive `sizes` elements from each in turn."""
+        raise NotImplementedError(f"{type(self).__name__} needs an all_to_all(received, sizes, sent).")
+
+    def all_gather(self, whole: Tensor, part: Tensor) -> None:
+        """Fill a flat tensor with each rank's `part` in turn."""
+        raise NotImplementedError(f"{type(self).__name__} needs an all_gather(whole, part).")
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's picklable value, on rank 0; elsewhere, an empty list."""
@@ -205,16 +224,6 @@ class Backend:
         for module in train_module.modules():
             materialise(module)
         return devices.place(train_module, self.world.device)
-
-    def _share_buffers(self) -> None:
-        """Rank 0's buffers, such as BatchNorm's running statistics, become everyone's."""
-        assert self._train_module is not None
-        if self._saved_buffers is None:  # The rest are constants or caches, whose size may differ among ranks.
-            self._saved_buffers = self._train_module.state_dict().keys() & {
-                name for name, buffer in self._train_module.named_buffers() if buffer.layout == torch.strided
-            }
-        if saved := self._saved_buffers:
-            self._take_rank_zeros(buffer for name, buffer in self._train_module.named_buffers() if name in saved)
 
     @torch.no_grad()
     def _take_rank_zeros(self, tensors: Iterable[Tensor]) -> None:

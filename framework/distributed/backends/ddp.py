@@ -23,6 +23,7 @@ class DDP(ProcessGroupBackend):
     Gradients that fit in one bucket have nothing to overlap with, and are summed at once after the last micro-batch.
     """
 
+    orders_sums = True
     loss_tally_size = TALLY_SIZE
     _wrapped: DistributedDataParallel | None = None
     _passes_are_local = False

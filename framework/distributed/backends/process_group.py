@@ -73,6 +73,12 @@ class ProcessGroupBackend(Backend):
     def broadcast(self, data: Tensor, source: int) -> None:
         dist.broadcast(data, self._counterpart(source), self._group)
 
+    def all_to_all(self, received: Tensor, sizes: list[int], sent: Tensor) -> None:
+        dist.all_to_all_single(received, sent, sizes, [len(sent) // len(sizes)] * len(sizes), self._group)
+
+    def all_gather(self, whole: Tensor, part: Tensor) -> None:
+        dist.all_gather(list(whole.split(len(part))), part, self._group)
+
     def on_any_rank(self, flags: list[bool]) -> list[bool]:
         """For each flag, whether any rank has it set. A rank that has them all set does not wait for the device."""
         counts = torch.tensor(flags, dtype=torch.int32).to(self.world.device, non_blocking=True)

@@ -11,6 +11,7 @@ class Single(Backend):
     """Trains in one process."""
 
     max_world_size = 1
+    orders_sums = True
     verifiable = False
 
     def wrap(self, train_module: nn.Module, materialise: Materialise) -> nn.Module:

@@ -18,7 +18,7 @@ from framework.utils.imports import optional, require
 class XLA(Single):
     """Trains on one device or, with `spmd`, shards each micro-batch over all. `debug` explains each compilation."""
 
-    keeps_strides = False
+    keeps_strides = orders_sums = False
     _mesh: Any = None
 
     def __init__(self, spmd: bool = False, debug: bool = False) -> None:

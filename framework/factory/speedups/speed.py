@@ -46,7 +46,8 @@ def _graph_problem(train_module: TrainModule, backend: Backend, settings: Traini
         causes.insert(0, "training.sync_batchnorm")
     if causes and (settings.micro_batch_size or settings.batch_size) < settings.batch_size:
         return f"{causes[0]} spans the micro-batches"
-    if causes and backend.world.coordinator.world_size > 1:
+    # Under a fixed order, a batch of one micro-batch stays on one rank.
+    if causes and backend.world.size > 1 and not (settings.orders_sums and backend.orders_sums):
         return f"{causes[0]} needs collectives inside the forward pass"
     if not backend.keep_passes_local():
         return f"backend {type(backend).__name__} needs collectives inside the forward pass"

@@ -145,6 +145,8 @@ class Net(nn.Module):
             raise RuntimeError("this [trial] is doomed")
         if self.flaw == "rank branch" and read_topology().rank == 1:
             scores = scores * 1.05
+        if self.flaw == "rank rounding" and read_topology().rank == 1:
+            scores = scores * (1 + 2**-23)
         return {"scores": scores}
 
 
@@ -438,3 +440,38 @@ class EpochDecay:
 
     def on_epoch_start(self, run):
         run.optimizer.param_groups[0]["lr"] *= 0.9
+
+
+class Paired(Net):
+    """Embeds two views of each sample, for a contrastive loss."""
+
+    def __init__(self, num_classes: int, plain: bool = False):
+        super().__init__(num_classes, dropout=0 if plain else 0.25, norm=not plain)
+        self.texts = nn.Linear(8, 16) if plain else nn.utils.parametrizations.spectral_norm(nn.Linear(8, 16))
+
+    def forward(self, batch):
+        images = self.body(batch["x"])
+        return {"scores": self.head(images), "image_embeds": images, "text_embeds": self.texts(batch["x"])}
+
+
+class Hooked(Net):
+    """Its hook would give even a filler a gradient."""
+
+    def __init__(self, num_classes: int):
+        super().__init__(num_classes)
+        self.head.weight.register_hook(lambda gradient: gradient.clamp(-0.05, 0.05) + 0.01 * torch.randn_like(gradient))
+
+
+class Unpooling(Net):
+    """Torch has no deterministic kernel for this layer, not even on a CPU."""
+
+    def forward(self, batch):
+        pooled, places = nn.functional.max_pool1d(batch["x"][:, None], 2, return_indices=True)
+        return super().forward({"x": nn.functional.max_unpool1d(pooled, places, 2)[:, 0]})
+
+
+class WithLengths(Points):
+    def load(self, split):
+        samples = super().load(split)
+        samples.lengths = [index * 7 % 23 for index in range(len(samples))]
+        return samples

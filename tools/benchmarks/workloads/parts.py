@@ -1,8 +1,11 @@
 """The benchmarks' own project."""
 
+import itertools
+import json
 import os
 import re
 import resource
+import statistics
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -74,6 +77,25 @@ class MeanUpdate:
                 self._began = now
             elif run.rank == 0:
                 (run.save_dir / "ms").write_text(str(1000 * (now - self._began) / (run.update - first)))
+
+
+class UpdateTimes:
+    """The median time of an update after the second, and the mean CPU time that a rank spends on one."""
+
+    may_stop = False
+
+    def __init__(self) -> None:
+        self._clocks: list[tuple[float, float]] = []
+
+    def after_update(self, run: framework.RunState) -> None:
+        self._clocks.append((time.perf_counter(), time.process_time()))
+
+    def on_end(self, run: framework.RunState) -> None:
+        wall, cpu = zip(*self._clocks[1:], strict=True)
+        spent = run.coordinator.gather("CPU time", (cpu[-1] - cpu[0]) / (len(cpu) - 1))
+        median = statistics.median(later - earlier for earlier, later in itertools.pairwise(wall))
+        if run.rank == 0:
+            (run.save_dir / "times").write_text(json.dumps([1000 * median, 1000 * statistics.mean(spent)]))
 
 
 class PeakAtStart:
