@@ -271,6 +271,26 @@ def test_the_troubleshooting_page_quotes_real_messages():
 
 @pytest.mark.parametrize("page", docs.PAGES, ids=docs.name_of)
 def test_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", page.read_text()):
-        headings = re.findall(r"^#+ (.*)", (page.parent / path).read_text(), re.MULTILINE)
-        assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings]
+    for path, anchor in links(page):
+        target = (page.parent / path).resolve() if path else page
+        headings = re.findall(r"^#+ (.*)", re.sub(r"(?ms)^```.*?^```", "", target.read_text()), re.MULTILINE)
+        assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings], (path, anchor)
+        # The site has only what is in docs/.
+        assert target.is_relative_to(ROOT / "docs") or not page.is_relative_to(ROOT / "docs"), path
+
+
+def links(page):
+    return re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text())
+
+
+def test_the_readme_links_every_page():
+    linked = {ROOT / path for path, _ in links(ROOT / "README.md")}
+    assert [docs.name_of(page) for page in (ROOT / "docs").rglob("*.md") if page not in linked] == []
+
+
+@pytest.mark.parametrize("option", sorted((ROOT / "configs" / "task").glob("*.yaml")), ids=lambda path: path.stem)
+def test_each_task_has_a_page_that_starts_with_its_line(option):
+    page = ROOT / "docs" / "tasks" / f"{option.stem}.md"
+    assert docs.commands(page)[0].startswith(re.search(r"^# (train .*)", option.read_text(), re.MULTILINE)[1])
+    headings = re.findall(r"^## (.*)", page.read_text(), re.MULTILINE)
+    assert headings[:3] == ["The rows that it reads", "What it reports", "Main keys"]

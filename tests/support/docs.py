@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tests.support.processes import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")), *sorted(ROOT.glob("projects/*/README.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md")), *sorted(ROOT.glob("projects/*/README.md"))]
 
 
 def name_of(page):
@@ -34,7 +34,7 @@ def runner_of(line, page):
     if page.name == "engines.md" or "engines.py" in line or "horovod" in line:
         return "engine"
     if (
-        page.name in ("clusters.md", "large-models.md")
+        page.name in ("clusters.md", "large-models.md", "multi-gpu.md")
         or line.startswith(("python tools/", "lockstep verify"))
         or "--wait" in line
     ):
@@ -45,7 +45,7 @@ def runner_of(line, page):
 def shortened(line):
     """A command's words. A training run ends after two updates; a saved config already says so."""
     words = shlex.split(line, comments=True)
-    trains = any(word.startswith("config=") and not word.endswith("config.yaml") for word in words)
+    trains = any(word.startswith(("config=", "task=")) and not word.endswith("config.yaml") for word in words)
     return words + ["training.max_updates=2"] * (trains and "--cfg" not in words)
 
 

@@ -4,6 +4,7 @@ import gzip
 from pathlib import Path
 
 from framework.config.composition.compose import compose
+from framework.utils.pretrained import quiet_transformers
 from tests.support import multimodal, tables, writers
 from tests.support.generated import write_fashion, write_photos
 
@@ -21,6 +22,7 @@ def write_all():
     for name in ("train", "test"):
         questions = [{"text": f"{row['title']} {name}", "category": row["category"]} for row in rows]
         multimodal.write_csv(f"BANKING77/{name}.csv", questions)
+    _write_for_tasks(rows)
     multimodal.write_coco("COCO")
     multimodal.write_vqa("VQA")
     multimodal.write_memes("MEMES")
@@ -41,6 +43,27 @@ def write_all():
     Path("E2E/trainset.csv.gz").write_bytes(gzip.compress(Path("E2E/trainset.csv").read_bytes()))
 
 
+def _write_for_tasks(rows):
+    import transformers as library
+
+    multimodal.write_csv("train.csv", [{"text": row["title"], "label": row["category"]} for row in rows])
+    multimodal.write_csv("texts.csv", [{"text": row["title"]} for row in rows])
+    photos = [(f"shop/photos/{row['photo']}", row["category"]) for row in rows[:40]]
+    captions = [{"image": path, "caption": kind} for path, kind in photos]
+    questions = [{"image": path, "question": "What is it?", "answer": kind} for path, kind in photos]
+    multimodal.write_json_lines("captions.jsonl", captions)
+    multimodal.write_json_lines("questions.jsonl", questions)
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    tokenizer = writers.tokenizer(None, mask_token="<|stop|>")
+    encoder = library.BertModel(library.BertConfig(vocab_size=len(tokenizer), intermediate_size=16, **sizes))
+    vision = library.Dinov2Model(library.Dinov2Config(image_size=28, **sizes))
+    images = library.BitImageProcessor(size={"shortest_edge": 32}, crop_size=28)
+    with quiet_transformers():
+        for name, parts in {"encoder": (encoder, tokenizer), "vision": (vision, images)}.items():
+            for part in parts:
+                part.save_pretrained(Path("models", name))
+
+
 def offline(experiment, words):
     """The overrides with which a config downloads nothing, and takes no time."""
     settings = compose(experiment, words).settings
@@ -57,7 +80,9 @@ def offline(experiment, words):
             f"model.audio_encoder.config={{{_tiny_listener(model['audio_encoder']['name'])}}}",
         ]
     kind = model["_target_"].rpartition(".")[2]
-    if kind in ("VisualBERT", "ViLT", "TransformersModel"):
+    if kind == "TransformersModel" and any(word.startswith("task=") for word in words):
+        found += [f"model.name={Path('models', 'vision' if 'dinov2' in model['name'] else 'encoder').absolute()}"]
+    elif kind in ("VisualBERT", "ViLT", "TransformersModel"):
         extra = {"ViLT": ",patch_size:16", "TransformersModel": ",model_type:bert"}.get(kind, "")
         found += ["model.name=null", f"model.config={{{_BERT}{extra}}}"]
     if kind in ("CausalLM", "Seq2Seq", "ImageToText"):
