@@ -1,19 +1,26 @@
-"""Writing a run's `model/`."""
+"""Writing a run's `model/`.
 
+Its safetensors file is written from a checkpoint a part at a time, since the library needs all tensors in memory.
+"""
+
+import itertools
 import json
+import math
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
+import torch
 from torch import Tensor
 
-from framework.checkpoint import streamed
 from framework.checkpoint.extra_state import extras_of, pack
-from framework.checkpoint.format import SavedState, shape_of
+from framework.checkpoint.format import SavedState, dtype_of, shape_of
 from framework.checkpoint.weights import LOSS_WEIGHTS, below
 from framework.utils.files import FORMAT_VERSION, MODEL_FILE, RunFolder, replacing, scratch_beside, write_text
+
+BYTES_AT_ONCE = 64 * 2**20
 
 
 def export_model(checkpoint: Path, folder: RunFolder, description: Mapping[str, Any]) -> None:
@@ -25,8 +32,8 @@ def export_model(checkpoint: Path, folder: RunFolder, description: Mapping[str, 
         if extras := {name: value for name, value in entries.items() if name not in tensors}:
             inner, metadata = pack(saved.read(extras, lambda _: None))
             save_tensors(inner, extras_of(path), metadata)
-        if sum(map(streamed.size_of, tensors.values())) > streamed.BYTES_AT_ONCE:
-            streamed.stream_tensors(saved, tensors, path)
+        if sum(map(size_of, tensors.values())) > BYTES_AT_ONCE:
+            stream_tensors(saved, tensors, path)
         elif tensors or part == "model":
             whole = saved.read(tensors, lambda _: None)
             save_tensors({name: value.to_dense().contiguous() for name, value in whole.items()}, path)
@@ -42,3 +49,29 @@ def save_tensors(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str
         safetensors.torch.save_file(tensors, scratch / path.name, metadata={"format": "pt", **(metadata or {})})
         shutil.copymode(partial, scratch / path.name)  # safetensors would make it private, whatever the umask.
         (scratch / path.name).replace(partial)
+
+
+def size_of(entry: Any) -> int:
+    """Of a tensor of a checkpoint's metadata, in bytes."""
+    return math.prod(shape_of(entry) or ()) * dtype_of(entry).itemsize
+
+
+def stream_tensors(saved: SavedState, entries: Mapping[str, Any], path: Path) -> None:
+    names = sorted(entries, key=lambda name: -dtype_of(entries[name]).itemsize)  # So each starts on its boundary.
+    bounds = [0, *itertools.accumulate(size_of(entries[name]) for name in names)]
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    for name, offsets in zip(names, itertools.pairwise(bounds), strict=True):
+        kind = _name_of(dtype_of(entries[name]))
+        header[name] = {"dtype": kind, "shape": shape_of(entries[name]), "data_offsets": offsets}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with replacing(path) as partial, partial.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for _, part in itertools.groupby(zip(names, bounds, strict=False), lambda item: item[1] // BYTES_AT_ONCE):
+            for tensor in saved.read([entries[name] for name, _ in part], lambda _: None):
+                file.write(tensor.to_dense().contiguous().view(-1).view(torch.uint8).numpy().data)
+
+
+def _name_of(dtype: torch.dtype) -> str:
+    ((_, about),) = safetensors.deserialize(safetensors.torch.save({"": torch.zeros(1, dtype=dtype)}))
+    return str(about["dtype"])

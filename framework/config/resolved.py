@@ -12,7 +12,7 @@ from framework.config.run_hash import flatten
 from framework.config.schema import Settings
 from framework.config.secret_values import Secret, escaped
 from framework.config.tree import as_list, error_at
-from framework.config.yaml_text import yaml_text
+from framework.config.yaml_file import yaml_text
 from framework.errors import ConfigError
 from framework.utils.files import FORMAT_VERSION, RunFolder
 

@@ -1,10 +1,11 @@
-"""Reading one YAML file, with the line of every key."""
+"""Reading one YAML file with the line of every key, and writing values as YAML."""
 
 import copy
 import functools
 import io
 import re
 from dataclasses import dataclass
+from enum import Enum
 from pathlib import Path
 from typing import Any
 
@@ -118,3 +119,32 @@ def _syntax_message(path: Path, error: yaml.MarkedYAMLError) -> str:
         return f"{place}: a backslash inside double quotes starts an escape. Use single quotes."
     began = f" ({error.context}, from line {error.context_mark.line + 1})" if error.context_mark else ""
     return f"{place}: not valid YAML: {problem}{began}. Check the indentation, quotes and brackets."
+
+
+class _Dumper(yaml.Dumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+
+def yaml_text(values: dict[str, Any]) -> str:
+    """Write what `OmegaConf.to_yaml` would. That builds a config first, which takes an eighth of a short run."""
+    return yaml.dump(values, Dumper=_Dumper, default_flow_style=False, allow_unicode=True, sort_keys=False)
+
+
+def _represent_text(dumper: yaml.Dumper, text: str) -> yaml.ScalarNode:
+    """PyYAML quotes only what it would misread itself. Other readers take 1e-4 for a number, and y for true."""
+    needs_quotes = text in ("y", "Y", "n", "N") or _is_number(text)
+    return dumper.represent_scalar("tag:yaml.org,2002:str", text, style="'" if needs_quotes else None)
+
+
+def _is_number(text: str) -> bool:
+    try:
+        float(text)
+    except ValueError:
+        return False
+    return True
+
+
+_Dumper.add_representer(str, _represent_text)
+_Dumper.add_representer(tuple, _Dumper.represent_list)
+_Dumper.add_multi_representer(Enum, lambda dumper, member: _represent_text(dumper, member.name))

@@ -5,7 +5,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
-from framework.config.yaml_text import yaml_text
+from framework.config.yaml_file import yaml_text
 
 LOOKALIKES = ["1e-4", "1_000", "010", "0x1F", "1:30", "nan", "inf", "y", "N", "on", "No", "null", "~", "2024-01-01", ""]
 TEXTS = st.text("ayN é雪#'\"\\{[,:\t\n") | st.text("019.e-+_ :")

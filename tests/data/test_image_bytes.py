@@ -9,6 +9,7 @@ from PIL import Image
 from torchvision.transforms import v2
 
 import framework
+from framework.data.items import ignores_pixels
 from framework.data.loading import image_bytes
 from framework.data.loading.batches import SampleReader
 from framework.factory import loaders
@@ -90,14 +91,15 @@ def test_a_run_has_the_bits_that_it_has_with_floats(handed_over, monkeypatch, wo
 
 
 def test_a_collate_or_a_step_of_ones_own_gets_floats():
-    def stays_bytes(collate, steps=None):
-        images = type("Images", (), {"__module__": "framework.data", "__getitem__": None})()
+    def stays_bytes(collate, steps=None, mark=ignores_pixels):
+        images = type("Images", (), {"__getitem__": mark(lambda self, index: None)})()
         images.image_reader = image_bytes.ImageReader(framework.data.ImageProcessor(train=steps), training=True)
         return image_bytes.can_stay_bytes(SampleReader(images, "train", 0, collate), None)
 
     assert stays_bytes(framework.DatasetBuilder().collate, ["RandomResizedCrop"])
     assert not stays_bytes(framework.DatasetBuilder().collate, [{"RandomApply": {"transforms": [torch.sqrt]}}])
     assert not stays_bytes(lambda items: items)
+    assert not stays_bytes(framework.DatasetBuilder().collate, mark=lambda method: method)
 
 
 @pytest.mark.parametrize(

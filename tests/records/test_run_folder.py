@@ -256,6 +256,6 @@ def test_a_checkpoint_that_is_named_directly_is_checked(tmp_path):
 def test_a_model_that_is_written_in_parts_is_the_one_that_the_library_writes(model, monkeypatch):
     words = [f"model={model}", "training.max_updates=2"]
     runs.train("whole", *words)
-    monkeypatch.setattr("framework.checkpoint.streamed.BYTES_AT_ONCE", 100)
+    monkeypatch.setattr("framework.checkpoint.export.BYTES_AT_ONCE", 100)
     runs.train("parts", *words)
     torch.testing.assert_close(runs.weights("parts"), runs.weights("whole"), rtol=0, atol=0)

@@ -15,14 +15,15 @@ from framework.data.annotations.from_tables import FromTables
 from framework.data.annotations.notes import (
     column_note,
     compare_targets,
+    cut_sounds,
     share_of_cut_texts,
     share_of_trained_images,
+    sounds_note,
     warn_of_share,
 )
 from framework.data.annotations.prepared import PreparedTable, Split
 from framework.data.annotations.rows import LABEL_ROLES, NUMBERS
 from framework.data.annotations.samples import MATCH_CLASSES, Samples
-from framework.data.annotations.sound_lengths import cut_sounds, sounds_note
 from framework.data.annotations.sound_parts import PART_ROLES
 from framework.data.annotations.splitting import divide
 from framework.data.builder import ANYTHING, Fraction, check_fractions

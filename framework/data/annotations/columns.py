@@ -7,11 +7,9 @@ from dataclasses import replace
 from itertools import chain, islice
 from typing import Any, Literal
 
-from framework.data.annotations.label_columns import LabelReader, flag_columns, from_flags
+from framework.data.annotations.label_columns import LabelReader, TargetReader, flag_columns, from_flags
 from framework.data.annotations.rows import LABEL_ROLES, NUMBERS, AnnotatedRow
 from framework.data.annotations.sound_parts import PART_ROLES, UNREAD_PARTS, known_part, part_of, unread_start
-from framework.data.annotations.target_columns import TargetReader
-from framework.data.annotations.text_pairs import known_pair
 from framework.data.builder import SPLIT_NAMES
 from framework.data.checks.problems import Kind, Problems
 from framework.data.formats.cells import as_file, as_flag, as_id, as_split, as_text, filled, folded
@@ -49,6 +47,18 @@ SEVERAL_TEXTS = Kind(
     "Name the first in dataset.columns.text, and a second in dataset.columns.text_pair, or set that to null.",
 )
 BAD_CELL = Kind("Cells that cannot be used", "Correct them, or remove their rows.")
+# Well-known sets of text pairs keep their two texts under these names.
+_PAIRS = (
+    ("text", "text_pair"),
+    ("premise", "hypothesis"),
+    ("question", "sentence"),
+    ("question", "passage"),
+    ("question", "context"),
+    ("query", "passage"),
+    ("query", "document"),
+    *((f"{stem}{first}", f"{stem}{second}") for stem in ("sentence", "question", "text")
+      for first, second in (("1", "2"), ("_1", "_2"), ("_a", "_b"))),
+)  # fmt: skip
 
 
 class Columns:
@@ -240,3 +250,10 @@ def _row(place: int, index: int, cells: Record, labels: list[str] | None) -> Ann
 
 def _listed(names: str | list[str] | None) -> list[str]:
     return names if isinstance(names, list) else [names] if names else []
+
+
+def known_pair(present: Collection[str], text: str | None) -> tuple[str, str] | None:
+    """Among folded column names, the pair that begins with the column `text` or, without that, any pair."""
+    if text and "text_pair" in present and text != "text_pair":
+        return text, "text_pair"
+    return next((pair for pair in _PAIRS if text in (None, pair[0]) and all(name in present for name in pair)), None)

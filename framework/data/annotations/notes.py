@@ -5,18 +5,24 @@ from typing import Any
 
 import numpy as np
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from framework.data.annotations.prepared import PreparedTable, Split
 from framework.data.annotations.samples import Samples
 from framework.data.checks.repeats import distinct
+from framework.data.checks.shares import MOST_CUT
 from framework.data.formats.cells import folded
 from framework.data.formats.layout import Layout
+from framework.data.processors.audio import AudioProcessor
+from framework.data.processors.audio_io import seconds_of
 from framework.data.processors.text import TextProcessor
 from framework.errors import SettingError, abridge
 from framework.utils.console import log
 
 _TEXTS_TRIED = 1000
 _ADDED_TOKENS = 8  # More than a tokenizer puts around a text or a pair.
+_TRIED = 50
+_LEEWAY = 1.05  # Clips of "30 seconds" are often a little longer.
 
 
 def column_note(layout: Layout, roles: Collection[str]) -> str:
@@ -72,3 +78,26 @@ def _subject(table: PreparedTable) -> str:
     if table.has_input("image") or table.has_input("audio"):
         return "image" if table.has_input("image") else "sound"
     return "input" if table.has("numbers") else "text"
+
+
+def sounds_note(train: Samples) -> str:
+    lengths = _lengths(train)
+    return f"Sounds: from {lengths.min():.2g} to {lengths.max():.3g} seconds, among {len(lengths)} of them."
+
+
+def cut_sounds(split: str, samples: Samples, processor: AudioProcessor) -> dict[str, float]:
+    """For `split_shares`. Too large a share is refused, unless the config has set the length."""
+    share = float(np.mean(_lengths(samples) > _LEEWAY * processor.max_seconds))
+    if share > MOST_CUT and not processor.has_chosen_length:
+        raise SettingError(
+            "dataset.audio_processor.max_seconds",
+            f"about {share:.0%} of the {split} split's sounds would be cut at {processor.max_seconds:g} seconds.\n"
+            f"Set it to a length that holds them, if the model takes that, or to {processor.max_seconds:g} if a part "
+            "of each is enough.",
+        )
+    return {"cut_sound_share": share} if share else {}
+
+
+def _lengths(samples: Samples) -> NDArray[np.float64]:
+    tried = np.random.RandomState(0).permutation(len(samples))[:_TRIED]
+    return np.array([seconds_of(samples.sound(int(index))) for index in np.sort(tried)])

@@ -4,25 +4,30 @@ import logging
 import os
 import shutil
 import tarfile
+import time
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Self
 from urllib.parse import unquote, urlsplit
 
 import pooch
 import requests
 from filelock import FileLock
+from rich.console import Console
+from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn, TransferSpeedColumn
 
-from framework.data.remote.download_progress import DownloadProgress
 from framework.data.remote.urls import identity, shown
 from framework.errors import DataError
+from framework.utils.console import EVERY_RANK, log
 from framework.utils.files import scratch_beside, write_text
 
 RETRIES = 2
 TIMEOUT = 30  # Seconds without a byte.
 
 _given: dict[Path, tuple[list[str], str]] = {}  # The files that this process has been given, with source and checksum.
+_SECONDS_BETWEEN_LINES = 30
 
 
 def download(url: str, folder: str | os.PathLike[str], checksum: str, *, extract: bool = False) -> Path:
@@ -120,3 +125,39 @@ def _quiet_pooch() -> Iterator[None]:
         yield
     finally:
         logger.level = level
+
+
+class DownloadProgress:
+    """A progress bar for pooch. pooch's own would fill a log file with redraws, where this writes a few lines."""
+
+    def __init__(self, name: str) -> None:
+        self.total = 0  # Set by pooch.
+        self._name, self._done, self._last_line = name, 0, time.monotonic()
+        console = Console()
+        columns = TextColumn("{task.description}", markup=False), BarColumn(), DownloadColumn(), TransferSpeedColumn()
+        self._bar = Progress(
+            *columns, TimeRemainingColumn(), console=console, transient=True, disable=not console.is_terminal
+        )
+        self._task = self._bar.add_task(name, total=None)
+
+    def __enter__(self) -> Self:
+        log.info(f"Downloading {self._name}", extra=EVERY_RANK)
+        self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+    def update(self, size: int) -> None:
+        self._done += size
+        self._bar.update(self._task, completed=self._done, total=self.total or None)
+        if self._bar.disable and time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
+            self._last_line = time.monotonic()
+            log.info(f"Downloading {self._name}: {self._done / 1e6:.0f} of {self.total / 1e6:.0f} MB", extra=EVERY_RANK)
+
+    def reset(self) -> None:
+        self._done = 0
+
+    def close(self) -> None:
+        self.reset()

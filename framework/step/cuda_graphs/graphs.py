@@ -8,8 +8,7 @@ from framework.optim.optimizers import Optimizers
 from framework.step.cuda_graphs.checks import ReplayMismatch
 from framework.step.cuda_graphs.module_state import ModuleState
 from framework.step.cuda_graphs.passes import Pass, PassGraphs
-from framework.step.cuda_graphs.rates import TensorRates, is_recordable
-from framework.step.cuda_graphs.steps import StepGraph
+from framework.step.cuda_graphs.steps import StepGraph, TensorRates, is_recordable
 from framework.step.train_module import Sums, TrainModule
 from framework.utils.console import EVERY_RANK, FILE_ONLY, log
 from framework.utils.devices import autocast

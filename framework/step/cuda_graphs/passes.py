@@ -5,7 +5,7 @@ passes run eagerly, and are its warm-up.
 """
 
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -13,7 +13,6 @@ from torch import Tensor
 
 from framework.contracts import Batch
 from framework.step.cuda_graphs.checks import ReplayMismatch, compare, copies_of, refusing_hidden_changes, restoring
-from framework.step.cuda_graphs.gradients import SharedGradients
 from framework.step.cuda_graphs.inputs import FixedInputs, copied, shape_of
 from framework.step.train_module import Scales, Sums, TrainModule
 from framework.step.transfer import map_leaves, tensors_in
@@ -24,6 +23,32 @@ EAGER_PASSES = 2  # Of a shape, before it is recorded.
 CHECKED_REPLAYS = 2  # The second has other inputs than the recording had.
 MAX_SHAPES = 64
 _MAX_COUNTED_SHAPES = 1000
+
+
+class SharedGradients:
+    """One set of gradients for all graphs, so that another shape of batch costs no more memory.
+
+    Each graph adds to these tensors, and so does an eager pass that follows it in an update.
+    """
+
+    def __init__(self) -> None:
+        self._tensors: dict[Tensor, Tensor] = {}
+
+    def attach(self, parameters: Sequence[Tensor]) -> None:
+        """Make them these parameters' gradients, with what the update has summed so far. The others keep None."""
+        cleared = []
+        for parameter in parameters:
+            if (shared := self._tensors.get(parameter)) is None:
+                shared = self._tensors[parameter] = torch.empty_like(parameter)
+            if (summed := parameter.grad) is shared:
+                continue
+            if summed is None:
+                cleared.append(shared)
+            else:
+                shared.copy_(summed)
+            parameter.grad = shared
+        if cleared:
+            torch._foreach_zero_(cleared)
 
 
 @dataclass(frozen=True)

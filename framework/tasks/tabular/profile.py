@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from framework.data.annotations.cache import EMPTY
-from framework.data.annotations.target_columns import UNCLEAR_NUMBERS
+from framework.data.annotations.label_columns import UNCLEAR_NUMBERS
 from framework.data.checks.problems import Kind, Problems
 from framework.data.formats import dates
 from framework.data.formats.cells import as_label, folded, visible

@@ -10,10 +10,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from framework.data.annotations.columns import BAD_CELL, FIRST_ROWS, Columns, LabelsOf, Record
+from framework.data.annotations.label_columns import TargetReader
 from framework.data.annotations.prepared import as_batch
 from framework.data.annotations.rows import LABEL_ROLES
 from framework.data.annotations.split_rules import SplitRules, typed
-from framework.data.annotations.target_columns import TargetReader
 from framework.data.checks.problems import Origin, Problems
 from framework.data.formats.cells import as_id, as_split, folded
 from framework.data.formats.layout import Layout

@@ -14,7 +14,7 @@ from PIL.Image import Image
 from pydantic import NonNegativeFloat
 
 from framework.training.trackers import uploader
-from framework.training.trackers.outbox import Outbox
+from framework.training.trackers.tracked_run import Outbox
 from framework.utils.console import log
 from framework.utils.files import RunFolder, read_json
 from framework.utils.imports import import_path, require

@@ -14,8 +14,7 @@ from mlflow.exceptions import MlflowException
 
 from framework.config.run_hash import digest
 from framework.run_folder.public_settings import public_settings
-from framework.training.trackers.outbox import Media
-from framework.training.trackers.tracked_run import Ending, LoggedRow, TrackedRun
+from framework.training.trackers.tracked_run import Ending, LoggedRow, Media, TrackedRun
 from framework.utils.files import RunFolder, read_json, to_json, write_json
 
 _STATUS = {"finished": "FINISHED", "failed": "FAILED"}  # MLflow has only KILLED for the others.

@@ -17,8 +17,7 @@ from typing import Any, TextIO
 from filelock import FileLock
 
 from framework.distributed.signals import STOP_SIGNALS, signal_when_orphaned
-from framework.training.trackers.outbox import Outbox
-from framework.training.trackers.tracked_run import Client, LoggedRow, TrackedRun, numbers
+from framework.training.trackers.tracked_run import Client, LoggedRow, Outbox, TrackedRun, numbers
 from framework.utils.files import RunFolder
 from framework.utils.secrets import redact
 

@@ -12,8 +12,7 @@ import wandb
 
 from framework.run_folder.history import read_history
 from framework.run_folder.public_settings import public_settings
-from framework.training.trackers.outbox import Media
-from framework.training.trackers.tracked_run import Ending, LoggedRow, TrackedRun
+from framework.training.trackers.tracked_run import Ending, LoggedRow, Media, TrackedRun
 from framework.utils.files import SWEEP_FILE, append, read_json, to_json, write_json, write_text
 
 
