@@ -110,7 +110,7 @@ def _report(
     if rate is None:
         raise LockstepError(f"There is no rate to suggest: {problem}")
     if has_fallen:
-        print(f"The loss is lowest near {rates[turn]:.1e}. Train at about a tenth of that:\n")
+        print(f"The loss falls, and rises again above {rates[turn]:.1e}. Train at about a tenth of that:\n")
     else:
         print(f"The loss does not clearly fall, and rises above {rates[turn]:.1e}. Train at a tenth of that or less:\n")
     print(f"  {shlex.join(f'{name}={own * rate / reference:.3g}' for name, own in configured.items())}")

@@ -53,6 +53,9 @@ def _parser() -> argparse.ArgumentParser:
     status = commands.add_parser("status", help="show a run's state and last error, or a sweep's table")
     status.add_argument("run", metavar="FOLDER", help="of a run or a sweep")
     status.add_argument("--once", action="store_true", help="on a terminal too, print a sweep's table and leave")
+    diff = commands.add_parser("diff", help="show what differs between two runs, and where their logs part")
+    diff.add_argument("first", metavar="RUN", help="a run's folder, finished or not")
+    diff.add_argument("second", metavar="RUN", help="the run to compare it with")
     sweep = commands.add_parser(
         "sweep",
         help="run a grid here or on SLURM",

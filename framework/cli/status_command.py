@@ -1,7 +1,6 @@
 """`lockstep status FOLDER`"""
 
 import argparse
-import re
 import sys
 from pathlib import Path
 
@@ -11,10 +10,8 @@ from framework.run_folder.history import read_history
 from framework.run_folder.result import describe
 from framework.run_folder.status import read_status
 from framework.sweeps.ledger import SweepFolder
-from framework.utils.console import duration
+from framework.utils.console import duration, printable
 from framework.utils.files import RunFolder, read_json
-
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # A terminal would obey these.
 
 
 def run(options: argparse.Namespace) -> None:
@@ -46,4 +43,4 @@ def run(options: argparse.Namespace) -> None:
     }
     for name, value in rows.items():
         if value:
-            print(_CONTROL.sub(lambda found: repr(found[0])[1:-1], f"{name:11}{value}"))
+            print(printable(f"{name:11}{value}"))

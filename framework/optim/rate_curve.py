@@ -1,47 +1,45 @@
 """Reading the losses of a range test, in which the learning rate rises with each update.
 
-The loss is flat at first, then falls, and then rises again. The rate at which it turns is already too high to train
-with, so the suggestion is a tenth of that.
+The loss is flat at first, then falls, and then rises again. The rate at which it turns is too high to train with, so
+the suggestion is a tenth of that. Medians are used throughout, since one hard batch must not pass for the turn.
 """
 
 import math
 from collections.abc import Sequence
-from statistics import fmean, stdev
+from itertools import pairwise
+from statistics import median
 
 _WINDOWS = 16  # In the whole test. Over the default range, each spans about a factor of three.
 _ROUND_DIGITS = (1, 2, 5, 10)
-_SURE = 4  # Standard errors, for a change that is no accident of the batches.
 
 
 def window_for(updates: int) -> int:
-    """How many updates are averaged. It is odd, so that a window has a middle."""
+    """How many updates are smoothed together. It is odd, so that a window has a middle."""
     return max(3, updates // _WINDOWS) | 1
 
 
 def smoothed(losses: Sequence[float], window: int) -> list[float]:
-    """Each loss is averaged with those on both sides of it, so that the curve does not lag behind the rate."""
-    return [fmean(_around(losses, index, window)) for index in range(len(losses))]
-
-
-def has_diverged(losses: Sequence[float], window: int) -> bool:
-    """Whether the latest losses are twice the first ones, and their difference is no noise."""
-    if len(losses) < 2 * window:
-        return False
-    first = losses[:window]
-    return fmean(losses[-window:]) > fmean(first) + abs(fmean(first)) + _SURE * _error_of_mean(first)
-
-
-def turning_point(losses: Sequence[float], window: int) -> int:
-    """The last update at which the smoothed loss is within one standard error of its lowest value."""
-    curve = smoothed(losses, window)
-    lowest = curve.index(min(curve))
-    limit = curve[lowest] + _error_of_mean(_around(losses, lowest, window))
-    return max(index for index, loss in enumerate(curve) if loss <= limit)
+    """Each window lies on both sides of its update, so that the curve does not lag behind the rate."""
+    return [median(_around(losses, index, window)) for index in range(len(losses))]
 
 
 def has_fallen(losses: Sequence[float], window: int) -> bool:
     first = losses[:window]
-    return min(smoothed(losses, window)) < fmean(first) - _SURE * _error_of_mean(first)
+    return min(smoothed(losses, window)) < median(first) - 2 * _noise(first)
+
+
+def has_diverged(losses: Sequence[float], window: int) -> bool:
+    """Whether the latest losses are well over twice the first ones. A loss may be negative, too."""
+    first = losses[:window]
+    return len(losses) > window and median(losses[-window:]) > median(first) + abs(median(first)) + 2 * _noise(first)
+
+
+def turning_point(losses: Sequence[float], window: int) -> int:
+    """The last update at which the smoothed loss is within the noise of its lowest value."""
+    curve = smoothed(losses, window)
+    lowest = curve.index(min(curve))
+    limit = curve[lowest] + _noise(_around(losses, lowest, window))
+    return max(index for index, loss in enumerate(curve) if loss <= limit)
 
 
 def suggested_rate(turning_rate: float) -> float:
@@ -55,5 +53,6 @@ def _around(losses: Sequence[float], index: int, window: int) -> Sequence[float]
     return losses[max(0, index - window // 2) : index + window // 2 + 1]
 
 
-def _error_of_mean(losses: Sequence[float]) -> float:
-    return stdev(losses) / math.sqrt(len(losses))
+def _noise(losses: Sequence[float]) -> float:
+    """How much the loss usually changes from one update to the next."""
+    return median(abs(after - before) for before, after in pairwise(losses))

@@ -34,15 +34,14 @@ def build_baseline(job: Job, data: Data, world: World) -> TrainModule:
 
 
 def _untrained_weights(job: Job, model: nn.Module, data: Data, world: World) -> list[str]:
-    """Shipped models note what they load. One's own may load in any way, so it is built again with another seed."""
+    """Lockstep notes what it loads. Other code may load in any way, so the model is built again with another seed."""
     unknown = {
         name: weight
         for name, weight in model.named_parameters()
         if weight.dim() > 1 and not source_of(weight) and not stored_weight(weight)
     }
     settings = job.config.settings.training
-    is_shipped = all(part.path.startswith("framework.") for part in job.components["model"].with_nested())
-    if not unknown or is_shipped or settings.meta_init:
+    if not unknown or "model" in data.pretrained or settings.meta_init:
         return list(unknown)
     reseeded = settings.model_copy(update={"seed": settings.seed + 1})
     again = dict(build_train_module(job.components, data, reseeded, world).model.named_parameters())

@@ -50,6 +50,7 @@ from framework.run.compiling import arrange_compiling
 from framework.run.finished import show_finished
 from framework.run.job import Job, announce
 from framework.run.rescuing import arrange_rescue
+from framework.run.setup_record import describe_setup
 from framework.run.speed_settings import settle_for_device, settle_precision, settle_sorting
 from framework.run.starting_values import settle_rates, settle_warmups
 from framework.run.summary import summarise_data
@@ -58,6 +59,7 @@ from framework.run_folder.evaluation_plan import find_weights
 from framework.run_folder.history import History
 from framework.run_folder.init_from import refuse_other_meanings
 from framework.run_folder.lock import RunLock
+from framework.run_folder.provenance import add_to_start
 from framework.run_folder.result import Result
 from framework.run_folder.status import StatusWriter, report_for_rank_zero
 from framework.step.loss_log import LossLog
@@ -125,6 +127,8 @@ class TrainingRun:
         specs = Specs()
         train_module = build_train_module(job.components, data, self._config.settings.training, world, specs)
         refuse_untrained_tasks(train_module, data)
+        if self._status:
+            add_to_start(self._folder, describe_setup(train_module.model, world.device))
         settle_rates(job, train_module)
         settle_precision(job, train_module, data, world)
         settle_sorting(job, train_module, data)
@@ -310,6 +314,8 @@ class TrainingRun:
             load_weights(state.train_module.model, Path(weights), mapping)
             refuse_other_meanings(settings, state.data_facts, trains=True)
             log.info(f"Starting from the weights in {weights}")
+            if self._status:
+                add_to_start(self._folder, {"init_from": fingerprint.checksum(weights)})
 
     def _reporter(self, state: TrainingState) -> Reporter:
         if self._status is None:

@@ -52,18 +52,27 @@ def keep(folder: RunFolder, fingerprint: Mapping[str, Any]) -> None:
     write_json(folder.fingerprint, fingerprint)
 
 
-def refuse_changes(folder: RunFolder, now: Mapping[str, Any]) -> None:
-    """A run of the first release has no fingerprint."""
-    if not (before := read_json(folder.fingerprint)):
-        return
-    changes = _file_changes(before["files"], now["files"]) or [
+def checksum(path: str) -> str:
+    """Of a file or a folder, wherever it lies."""
+    return digest(_entry(Path(path)) | {"path": None})
+
+
+def changes_between(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """What differs between two fingerprints, in words."""
+    return _file_changes(before["files"], now["files"]) or [
         f"{name} had {was}, and has {now['samples'][name]}"
         for name, was in before["samples"].items()
         if now["samples"].get(name, was) != was
     ]
-    if changes:
+
+
+def refuse_changes(folder: RunFolder, now: Mapping[str, Any]) -> None:
+    """A run of the first release has no fingerprint."""
+    if not (before := read_json(folder.fingerprint)):
+        return
+    if found := changes_between(before, now):
         remedy = "checkpoint.resume=force goes on regardless; checkpoint.resume=false starts over."
-        lines = [f"  {change}" for change in changes[:5]]
+        lines = [f"  {change}" for change in found[:5]]
         raise ConfigError("\n".join(["The data has changed since the checkpoint:", *lines, remedy]))
 
 

@@ -1,6 +1,7 @@
 """Where a run's messages go: the screen, and one log file a rank."""
 
 import logging
+import re
 import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,6 +12,8 @@ from framework.errors import RunFailed
 from framework.utils.secrets import redact, without_known
 
 log = logging.getLogger("lockstep")
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 FILE_ONLY = {"screen": False}  # Pass as `extra`.
 EVERY_RANK = {"screen": True}
@@ -92,6 +95,11 @@ def number(value: float, digits: int = 4) -> str:
         return f"{value:,}"
     text = f"{value:.{digits}g}"
     return f"{value:,.0f}" if min(1000, 10**digits) <= abs(float(text)) < 1e15 else text
+
+
+def printable(text: str) -> str:
+    """For text from a run's files: the characters that a terminal would obey are spelt out."""
+    return _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)
 
 
 def duration(seconds: float) -> str:
