@@ -52,7 +52,7 @@ def save_tensors(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str
 
 
 def size_of(entry: Any) -> int:
-    """Of a tensor of a checkpoint's metadata, in bytes."""
+    """Return the bytes of the tensor that an entry of a checkpoint's metadata stands for."""
     return math.prod(shape_of(entry) or ()) * dtype_of(entry).itemsize
 
 

@@ -111,7 +111,7 @@ class SavedState:
 
 
 def on_host(state: Any) -> list[Keys]:
-    """Where it holds tensors that are on the CPU."""
+    """Return the keys under which a state holds tensors that are on the CPU."""
     found: list[Keys] = []
     _map_leaves(state, lambda keys, value: found.append(keys) if isinstance(value, Tensor) and value.is_cpu else None)
     return found
@@ -137,7 +137,7 @@ def is_reference(value: Any) -> bool:
 
 
 def shape_of(value: Any) -> tuple[int, ...] | None:
-    """Of a leaf of the metadata."""
+    """Return the shape of a leaf of the metadata, or None if it is no tensor."""
     return value[2] if is_reference(value) else tuple(value.shape) if isinstance(value, Tensor) else None
 
 

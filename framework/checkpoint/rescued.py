@@ -21,7 +21,7 @@ def rescue_lock(folder: RunFolder) -> FileLock:
 
 
 def write_alone(folder: RunFolder, state: Mapping[str, Any], update: int, best_update: int | None) -> None:
-    """Under the lock. It removes no checkpoint."""
+    """Write a checkpoint without the other ranks, and remove none. The caller holds the rescue lock."""
     snapshot, staged = Snapshot(state, 0), folder.checkpoints / _STAGED
     shutil.rmtree(staged, ignore_errors=True)
     try:

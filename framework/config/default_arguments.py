@@ -102,7 +102,7 @@ def _fields_of(kind: Any) -> dict[str, Any]:
 
 
 def _defaults_of(target: str) -> dict[str, Any]:
-    """Those that YAML can hold."""
+    """Return the default arguments of a shipped component, as far as YAML can hold them."""
     if not _is_shipped(target):
         return {}
     kind, defaults = locate(target), {}

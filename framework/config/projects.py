@@ -36,7 +36,7 @@ def project_of(config_file: Path) -> Path | None:
 
 
 def named_in(config: Mapping[str, Any]) -> list[Path]:
-    """Those of a file's `env.user_dir` that are known before anything is resolved."""
+    """Return the folders of a file's `env.user_dir` that are known before anything is resolved."""
     env = config.get("env")
     named = as_list(env.get("user_dir") if isinstance(env, dict) else None)
     folders = [Path(folder).expanduser().resolve() for folder in named if isinstance(folder, str)]
@@ -162,7 +162,7 @@ def changed_code(recorded: dict[str, str], projects: Sequence[Path]) -> list[str
 
 
 def _digest(path: Path) -> str:
-    """Of the parsed code, so that comments, layout and line endings do not count as a change."""
+    """Hash the parsed code, so that comments, layout and line endings do not count as a change."""
     try:
         return _digest_of_code(path.read_bytes())
     except (OSError, SyntaxError):

@@ -45,7 +45,7 @@ def deciding_settings(settings: Settings) -> dict[str, Any]:
 
 
 def hashed_settings(settings: Settings) -> dict[str, Any]:
-    """Those that name the run's folder. A plain key at its default is left out, so that a new key moves no run."""
+    """Return the settings that name the run's folder. Defaults are left out, so that a new key moves no run."""
     defaults, values = plain_defaults(), deciding_settings(settings)
     return {key: value for key, value in values.items() if not (key in defaults and defaults[key] == value)}
 

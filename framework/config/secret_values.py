@@ -31,7 +31,7 @@ def variables_in(text: str) -> set[str]:
 
 
 def find_secrets(values: Mapping[str, Any], variables: Collection[str]) -> dict[str, Secret]:
-    """By dotted key. `variables` are those that the config reads."""
+    """Return the secrets by dotted key. `variables` names the environment variables that the config reads."""
     read = {name: value for name in sorted(variables) if (value := os.environ.get(name))}
     texts, found = dict(texts_in({name: value for name, value in values.items() if name != "env"})), {}
     named = {text for key, text in texts.items() if len(text) >= _UNMISTAKABLE and masked(key, text) == HIDDEN}

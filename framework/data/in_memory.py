@@ -34,7 +34,7 @@ class InMemory(Dataset[dict[str, Any]]):
         return len(next(iter(self._home.values())))
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        """For wrappers such as `Subset`. Torch's generator is keyed by the sample here, and so are the draws."""
+        """Serve wrappers such as `Subset`. Torch's generator is keyed by the sample here, and so are the draws."""
         draws = Draws(int(torch.randint(2**62, ())), [0], self.device)
         return {name: values[0] for name, values in self.get_batch([range(len(self))[index]], draws).items()}
 

@@ -41,7 +41,7 @@ def read_topology(environment: Mapping[str, str] = os.environ) -> Topology:
 
 
 def without_ranks(environment: Mapping[str, str]) -> dict[str, str]:
-    """For a launcher whose workers would otherwise take an outer job's rank for their own."""
+    """Remove an outer job's ranks, which a launcher's workers would otherwise take for their own."""
     return {name: value for name, value in environment.items() if name not in Topology().variables()}
 
 

@@ -57,7 +57,7 @@ class FixedOrder:
 
 
 def fixed_order(settings: Training, backend: Backend) -> FixedOrder | None:
-    """None where sums may take any order."""
+    """Return the order of the sums, or None if they may take any."""
     if settings.orders_sums and backend.orders_sums and isinstance(settings.micro_batch_size, int):
         return FixedOrder(backend, settings.batch_size, settings.micro_batch_size)
     return None

@@ -23,7 +23,7 @@ class Placement:
 
 
 def find_placement(coordinator: Coordinator) -> Placement:
-    """Also the job's first barrier: it returns once every rank has started."""
+    """Find this rank's place. This is the job's first barrier, so it returns once every rank has started."""
     own: dict[str, Any] = {
         "host": socket.gethostname(),
         "node": coordinator.topology.node,

@@ -120,7 +120,7 @@ def build_evaluator(
 
 
 def labelled_splits(data: Data, train_module: TrainModule, metrics: dict[str, MetricAdapter]) -> list[str]:
-    """Those of val and test that can be scored."""
+    """Return those of val and test that can be scored."""
     missing = {split: missing_labels(split, data, train_module, metrics) for split in data.readers}
     for name in missing["train"]:
         if all(name in lacking for lacking in missing.values()):

@@ -97,7 +97,7 @@ def _plateau_mode(scheduler: Component | None, metrics: Mapping[str, MetricAdapt
 
 
 def _outside_model(train_module: TrainModule) -> list[nn.Parameter]:
-    """Those of the losses, and what a rule trains."""
+    """Return the parameters of the losses, and those that the update rule trains."""
     rule, losses = train_module.rule, list(train_module.losses.parameters())
     return losses + ([p for p in rule.parameters() if p.requires_grad] if isinstance(rule, nn.Module) else [])
 

@@ -71,7 +71,7 @@ def refuse_unimportable(config: Config) -> None:
 
 
 def refuse_outer_ranks(config: Config) -> Topology:
-    """For a launcher that starts every worker of the job."""
+    """Refuse ranks that another launcher has set, since this one starts every worker of the job."""
     if (outer := read_topology()).world_size > 1:
         raise SettingError("launcher", f"would start the workers, but {outer.source} already has. Use launcher=local.")
     refuse_unimportable(config)

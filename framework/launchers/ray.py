@@ -105,7 +105,7 @@ class Ray(Launcher):
 
     @contextmanager
     def _actors(self, ray: Any, workers: int, gpus: int, config: Config) -> Iterator[tuple[list[Any], list[str]]]:
-        """And each one's node. Those of a node come together."""
+        """Start the actors, and give them with their nodes. Those of one node come together."""
         bundle = {"CPU": self._cpus} | ({"GPU": gpus} if gpus else {})
         with ExitStack() as release:
             group = ray.util.placement_group([bundle] * workers, self._strategy)

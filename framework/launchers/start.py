@@ -41,7 +41,7 @@ def start(config: Config, preforked: list[PreforkedWorker] | None = None, owns_p
 
 
 def start_as_command(config: Config) -> Result:
-    """In a process that is ours. Workers are forked from it, unless composing has imported the user's code."""
+    """Run in a process of Lockstep's own. Workers are forked from it, unless composing has imported a user's code."""
     count = _prefork_count(config.settings.launcher or {}, config.settings.training.device)
     with preforked_workers(0 if has_located_foreign_code() else count) as preforked:
         try:

@@ -84,7 +84,7 @@ class GradientCache:
 
 
 class OrderedCache(GradientCache):
-    """Under a fixed order. Rows lie in the order of their micro-batches, and are gathered between the two passes."""
+    """The cache for a fixed order. Rows lie in their micro-batches' order, and are gathered between the passes."""
 
     def __init__(self, compare: Callable[..., Tensor], order: FixedOrder, passes: int) -> None:
         super().__init__(compare, None, passes)

@@ -131,7 +131,7 @@ class MetricAdapter:
 
 
 def higher_is_better(name: str, metrics: Mapping[str, MetricAdapter]) -> bool | None:
-    """Of a value that an evaluation reports. None if its metric does not say."""
+    """Return whether more is better for a value that an evaluation reports, or None if its metric does not say."""
     if (stem := name.partition("/")[0]) == "loss":
         return False
     watched = next((adapter.metric for key, adapter in metrics.items() if key.partition("/")[0] == stem), None)

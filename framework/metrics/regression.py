@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 class _Sums(NamedTuple):
-    """For each target. Deviations are from the mean so far, since large values would cancel in a sum of squares."""
+    """The sums of each target. Deviations are from the mean so far, since a plain sum of squares would cancel."""
 
     samples: int = 0
     squared: Any = 0.0

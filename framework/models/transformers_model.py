@@ -102,7 +102,7 @@ class TransformersModel(nn.Module):
 
     @property
     def loss_arguments(self) -> dict[str, float]:
-        """Of a model such as CLIP or SigLIP: where its loss starts."""
+        """Give the temperature and bias with which the loss of a model such as CLIP or SigLIP starts."""
         found = {name: getattr(self.network, name, None) for name in ("logit_scale", "logit_bias")}
         own = {
             name: item.detach() for name, item in found.items() if isinstance(item, nn.Parameter) and not item.is_meta

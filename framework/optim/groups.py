@@ -60,7 +60,7 @@ def is_below(name: str, part: str) -> bool:
 
 
 def longest_match(name: str, parts: Iterable[str]) -> str:
-    """Of the submodules that hold `name`, or "" if none does."""
+    """Return the innermost of the submodules that hold `name`, or "" if none does."""
     return max((part for part in parts if is_below(name, part)), key=len, default="")
 
 

@@ -23,7 +23,7 @@ class Optimizers:
         return next(iter(self.named.values())).optimizer
 
     def rates(self) -> dict[str, float]:
-        """By their names in the log."""
+        """Return the learning rates by their names in the log."""
         return {name: rate for item in self.named.values() for name, rate in item.rates().items()}
 
     def parameters_outside(self, names: Collection[str]) -> list[Tensor]:
@@ -71,7 +71,7 @@ class Optimizers:
             self._stepped.clear()
 
     def advance_schedules(self, update: int, epochs: int, ends_epoch: bool) -> None:
-        """Also after an update in which an optimizer did not step: a rate depends on the update's number alone."""
+        """Advance even if an optimizer did not step, since a rate depends on the update's number alone."""
         for item in self.named.values():
             if ends_epoch or not item.by_epoch:
                 may_precede_step = update == 1 or item.by_epoch or self.scaler.is_enabled()

@@ -78,7 +78,7 @@ class ScheduledOptimizer:
                 parameter.grad = None
 
     def advance_schedule(self, steps: int, done: int, may_precede_step: bool) -> None:
-        """By `steps`, which makes `done` in all."""
+        """Step the scheduler `steps` times, which makes `done` steps in all."""
         if self.scheduler is None or self.watches_validation:
             return
         if self._scheduler_takes == "epoch":  # timm's, which count either in `step` or in `step_update`.
@@ -154,12 +154,12 @@ class ScheduledOptimizer:
         return {name: value for name, value in vars(self.optimizer).items() if type(value) is int}
 
     def _names(self, parameter_names: Mapping[int, str]) -> list[str]:
-        """In the order that numbers the parameters in the optimizer's state dict."""
+        """Return the parameters' names, in the order that numbers them in the optimizer's state dict."""
         return [parameter_names.get(id(parameter), f"#{index}") for index, parameter in enumerate(self.parameters())]
 
 
 def _comparable(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Without the scheduler's keys that move none of its rates."""
+    """Leave out the scheduler's keys that move none of its rates."""
     scheduler = {"interval": "update", **(settings["scheduler"] or {}), "keeps_changes": None}
     return {**settings, "scheduler": scheduler}
 

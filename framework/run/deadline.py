@@ -14,7 +14,7 @@ _FAILED_EXIT_SECONDS = 10
 
 
 def limit_exit(failure: Failure) -> None:
-    """For a rank whose process is ours. A collective that a failure has left stuck can block gloo's destructor.
+    """Limit how long a failed rank's process may take to exit. A stuck collective can block gloo's destructor.
 
     That runs after the teardown, and maybe as Python shuts down, when only faulthandler's thread is still at work.
     """
@@ -31,7 +31,7 @@ class Deadline:
         self._timer: threading.Timer | None = None
 
     def start(self, failure: Failure, seconds: float = TEARDOWN_SECONDS) -> None:
-        """In place of any earlier one."""
+        """Start the timer, in place of any earlier one."""
         self.close()
         self._timer = threading.Timer(seconds, self._expire, [failure])
         self._timer.daemon = True

@@ -33,7 +33,7 @@ _MOST_ROUNDING = 0.03  # Of a number's deviation. Standardised numbers lose a tw
 
 
 def settle_for_device(job: Job, world: World) -> None:
-    """Before the data and the model are built."""
+    """Settle and apply what depends on the device, before the data and the model are built."""
     job.settle_all(lambda: _choices(job, world.device))
     settings = job.config.settings.training
     if settings.precision != "auto":
@@ -69,7 +69,7 @@ def settle_sorting(job: Job, train_module: TrainModule, data: Data) -> None:
 
 
 def _choices(job: Job, device: torch.device) -> dict[str, Any]:
-    """For the keys that need neither the data nor the model. The others are settled later."""
+    """Choose the keys that need neither the data nor the model. The others are settled later."""
     settings, on_cuda, has_bf16 = job.config.settings.training, device.type == "cuda", devices.has_native_bf16(device)
     fixed = settings.fixed_shapes
     if fixed == "auto":
@@ -93,7 +93,7 @@ def _is_all_shipped(job: Job) -> bool:
 
 
 def _arguments(job: Job, device: torch.device, fixed_shapes: bool, precision: str | None) -> dict[str, Any]:
-    """Those of text processors, text encoders and language models, wherever they stand in the config."""
+    """Choose the arguments of text processors, text encoders and language models, anywhere in the config."""
     lora = job.components.lora
     is_base_frozen = lora is not None and all(lora.get(name) in (None, "none") for name in _TRAIN_BASE_WEIGHTS)
     may_pack = device.type == "cpu" and not fixed_shapes  # Any other device would be asked for the lengths.

@@ -81,7 +81,7 @@ def _check_new_data(config: Config, problem: str) -> None:
 
 
 def _is_held_out_by_fraction(config: Config, split: str) -> bool:
-    """In any dataset of a mixture."""
+    """Return whether the dataset, or any dataset of a mixture, cuts this split from its training data."""
     values = {key: value for key, value in config.values_by_key().items() if key.startswith("dataset.")}
     cuts = (f"{split}_fraction", "folds") if split == "val" else (f"{split}_fraction",)
     owners = [key.rpartition(".")[0] for key, value in values.items() if value and key.rpartition(".")[2] in cuts]

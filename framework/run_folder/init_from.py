@@ -19,7 +19,7 @@ def inherited_words(settings: Checkpoint, folder: RunFolder) -> dict[str, Any]:
 
 
 def inherited_info(settings: Checkpoint, folder: RunFolder) -> dict[str, Any]:
-    """Where the whole model is taken over."""
+    """Return the info of the run in `init_from`, if the whole model is taken over."""
     return {} if settings.init_mapping else _info_to_inherit(settings, folder)
 
 

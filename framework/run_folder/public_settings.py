@@ -9,7 +9,7 @@ from framework.utils.secrets import HIDDEN, redact, without_secrets
 
 
 def public_settings(folder: RunFolder) -> dict[str, Any]:
-    """By dotted key."""
+    """Return the run's settings by dotted key, without their secrets."""
     return without_secrets(_saved(folder), read_json(folder.record).get("secrets", ()))
 
 

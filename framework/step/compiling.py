@@ -27,7 +27,7 @@ def is_mostly_repeated_layers(model: nn.Module) -> bool:
 
 
 def untimed_reductions() -> AbstractContextManager[Any]:
-    """Otherwise the compiler chooses among kernels that round differently by timing them."""
+    """Keep the compiler from timing kernels that round differently in order to choose among them."""
     from torch._inductor import config
 
     patched: AbstractContextManager[Any] = config.patch(deterministic=True)
@@ -36,7 +36,7 @@ def untimed_reductions() -> AbstractContextManager[Any]:
 
 @contextmanager
 def compiled_layers(layers: list[nn.Module], first_shape: str) -> Iterator[None]:
-    """For training passes. Torch tunes the kernels for the first shape that it sees, and their rounding depends on it.
+    """Compile the layers for training. Torch tunes the kernels, and so their rounding, for the first shape it sees.
 
     So each start of a run must begin with the same batch, and may not take kernels that were tuned for another: neither
     from torch's cache on disk, whose key gets `first_shape`, nor from an earlier run in this process.

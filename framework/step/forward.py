@@ -38,7 +38,7 @@ def call_model(model: nn.Module, batch: Batch) -> Output:
 
 
 def without_gradients(call: Callable[[], T]) -> T:
-    """For an evaluation. A model that differentiates inside its forward pass, as for forces, is run again with them."""
+    """Evaluate without gradients. A model that differentiates in its forward pass is run again with them."""
     try:
         with torch.no_grad():
             return call()
@@ -69,7 +69,7 @@ def call_loss(name: str, loss: nn.Module, output: Output, batch: Batch) -> Any:
 
 
 def _model_problem(model: nn.Module, arguments: list[Any], got_dict: bool, error: Exception) -> str | None:
-    """None for what looks like a bug in the model, whose traceback helps more."""
+    """Explain the error, or return None if it looks like a bug in the model, whose traceback helps more."""
     if not implements(model, "forward"):
         return f"{type(model).__name__} has no forward(). Add one, or an update_rule with forward() and evaluate()."
     if "more than 1 value per channel" in str(error):

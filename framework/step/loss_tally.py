@@ -40,7 +40,7 @@ class LossTally:
         del self._calls[1:]
 
     def add_to(self, totals: LossTotals) -> None:
-        """Once the update is complete."""
+        """Add the update's losses to `totals`, once the update is complete."""
         for call in self._calls:
             totals.add(_of_kind(call, _SUM), _of_kind(call, _COUNT))
         self._calls.clear()

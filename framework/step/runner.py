@@ -111,7 +111,7 @@ class StepRunner:
         self.backend.step(functools.partial(self._apply, name, before_step))
 
     def finish(self) -> None:
-        """After the last update of a run that finishes."""
+        """The trainer calls this after the last update of a run that finishes."""
 
     def close(self) -> None:
         """Let go of what is held on the device."""

@@ -45,7 +45,7 @@ def to_device(value: Any, device: torch.device) -> Any:
 
 
 def to_host(value: Any) -> Any:
-    """With one wait for the device."""
+    """Copy every tensor to the CPU, with one wait for the device."""
     copies = iter(devices.fetch(tensors_in(value)))
     return map_leaves(value, lambda leaf: next(copies) if isinstance(leaf, Tensor) else to_device(leaf, devices.CPU))
 

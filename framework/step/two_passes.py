@@ -17,7 +17,7 @@ from framework.utils.process_state import scratch_buffers
 def pair_losses(
     root: TrainModule, micro_batches: Sequence[MicroBatch], names: Collection[str], order: FixedOrder | None
 ) -> list[PairLoss]:
-    """Those that need two passes over these."""
+    """Return the losses that need two passes over these micro-batches."""
     if (order.leaves if order else len(micro_batches)) == 1:
         return []
     losses = root.losses_for(micro_batches[0].task).items()

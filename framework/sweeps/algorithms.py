@@ -26,7 +26,7 @@ _CLASSES = {
 
 
 def read_algorithm(kind: str, given: str | Mapping[str, Any] | None) -> Algorithm | None:
-    """From `NAME`, `NAME,key=value`, or a dict with a `name`. It is built once, to check it."""
+    """Read `NAME`, `NAME,key=value`, or a dict with a `name`. It is built once, to check it."""
     if given is None:
         return None
     if isinstance(given, str):

@@ -88,7 +88,7 @@ def is_repeat(key: object) -> bool:
 
 
 def _quantile(key: object, number: int) -> float:
-    """Of the key and the draw's number alone, so that more draws, or another key, leave the earlier values alone."""
+    """Hash only the key and the draw's number, so that more draws or keys leave the earlier values alone."""
     return int.from_bytes(hashlib.blake2b(repr((key, number)).encode(), digest_size=6).digest()) / 2**48
 
 

@@ -40,7 +40,7 @@ def with_older_defaults(config: Config, trial: Trial, ledger: Ledger) -> Config:
 
 
 def _has_values_of(trial: Trial, planned: Planned) -> bool:
-    """Those that leave the result alone, such as backends, are no part of `differences`, but tell trials apart."""
+    """Keys that leave the result alone, such as backends, are no part of `differences`, but tell trials apart."""
     runtime = [key for key in {*trial.settings, *planned.settings} if run_hash.is_runtime_setting(key)]
     shared = trial.values.keys() & planned.values.keys()
     return all(trial.settings.get(key) == planned.settings.get(key) for key in runtime) and all(

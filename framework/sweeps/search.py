@@ -142,7 +142,7 @@ class Search:
         return list({trial.name: (trial, planned) for trial, planned in work}.values())
 
     def _draw(self, ledger: Ledger, claim: Claim) -> Work:
-        """Until a draw needs a new trial: one that repeats an earlier setting takes that one's result."""
+        """Draw until a new trial is needed. A draw that repeats an earlier setting takes that one's result."""
         self._refuse_to_repeat_a_failure(ledger)
         while not self._is_drawn(ledger):
             point = self._space.draw(self._sampler, ledger.ranking.maximise, self._observations(ledger))

@@ -59,7 +59,7 @@ def _judge(trial: Trial, folder: SweepFolder, is_held: bool) -> tuple[State, str
 
 
 def _ending(status: dict[str, Any], trial: Trial, folder: SweepFolder) -> tuple[State, str | None]:
-    """Of a trial whose job is gone. A `status` from before its submission does not count."""
+    """Say how a trial ended whose job is gone. A `status` from before its submission does not count."""
     if status.get("state") == "failed":
         return "failed", _one_line(status["error"])
     lines = _last_attempt(folder.output(trial))

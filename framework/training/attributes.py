@@ -67,7 +67,7 @@ class Attributes:
                 holder.update(values)
 
     def undo(self, changes: Changes) -> None:
-        """For use inside `leaving_no_trace`."""
+        """Put back the constructor's values. Call it inside `leaving_no_trace`."""
         for name, keys in changes.items():
             module, built = self._modules[name], self._built[name]
             for key in keys:

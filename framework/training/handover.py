@@ -124,7 +124,7 @@ class HandoverCheck:
 
 
 def _tensor_names(model: nn.Module) -> set[str]:
-    """Of the parameters and the persistent buffers."""
+    """Return the names of the parameters and the persistent buffers."""
     names = {name for name, _ in model.named_parameters(remove_duplicate=False)}
     for prefix, module in model.named_modules(remove_duplicate=False):
         own = module.named_buffers(prefix, recurse=False, remove_duplicate=False)

@@ -27,7 +27,7 @@ class Undo:
         self._updates = 0
 
     def keep(self) -> None:
-        """Before each update."""
+        """Copy what the coming update's passes may change."""
         if self._updates < 2:  # The first may fill a buffer that was None.
             self._updates, self._places = self._updates + 1, self._saved_buffers()
         if self._places:

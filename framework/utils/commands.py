@@ -49,5 +49,5 @@ def exit_code_of(command: Callable[[], int | None]) -> int:
 
 
 def _discard_output() -> None:
-    """Or Python would try once more to write it when it exits, and complain."""
+    """Drop unwritten output. Python would otherwise try to write it again when it exits, and complain."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -90,7 +90,7 @@ def last_line_time() -> float:
 
 
 def number(value: float, digits: int = 4) -> str:
-    """For people to read: `0.1235` and `16,520`. Only what is tiny or enormous gets an exponent."""
+    """Format a number for people, as `0.1235` or `16,520`. Only what is tiny or enormous gets an exponent."""
     if isinstance(value, int):
         return f"{value:,}"
     text = f"{value:.{digits}g}"

@@ -22,7 +22,7 @@ _CLUTTER = {
 
 
 class RunFolder:
-    """Where each part of a run lives."""
+    """The path of each part of a run."""
 
     def __init__(self, root: str | Path) -> None:
         self.root = Path(root)
@@ -83,7 +83,7 @@ def scratch_beside(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def naming_full_disk(path: Path) -> Iterator[None]:
-    """For a write to `path`: whatever a library makes of a full disk becomes a `WriteError`."""
+    """Raise a `WriteError` for `path`, whatever error a library makes of a full disk."""
     try:
         yield
     except Exception as error:

@@ -26,7 +26,7 @@ def addresses_of(hosts: list[str]) -> list[str]:
 
 
 def own_addresses(interface: str | None = None) -> list[str]:
-    """Those that another machine may reach, IPv4 first. With no `interface`, of all."""
+    """Return the addresses that another machine may reach, IPv4 first, of one interface or of all."""
     entries = [entry for name, own in psutil.net_if_addrs().items() if interface in (None, name) for entry in own]
     found = [ip_address(entry.address) for entry in entries if entry.family in (socket.AF_INET, socket.AF_INET6)]
     usable = [item for item in found if not item.is_loopback and not (item.version == 6 and item.is_link_local)]

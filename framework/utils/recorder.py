@@ -25,7 +25,7 @@ class Recorder:
         self._pool = torch.cuda.graph_pool_handle()
 
     def has_room(self, size: int | None = None) -> bool:
-        """For `size` bytes. By default, for one more graph of a pass, and for eager passes and checks beside it."""
+        """Return whether `size` bytes are free or, by default, enough for one more graph and eager passes beside it."""
         needed = _ROOM * self._of_a_pass if size is None else size
         if torch.cuda.mem_get_info(self._device)[0] < needed:
             torch.cuda.empty_cache()

@@ -46,7 +46,7 @@ def is_secret_variable(name: str) -> bool:
 
 
 def _is_named_secret(key: str, text: str) -> bool:
-    """By the last name in a dotted key. A list's items go by the list's name."""
+    """Judge by the last name in a dotted key. A list's items go by the list's name."""
     *parents, name = [part for part in key.lower().replace("-", "_").split(".") if not part.isdigit()] or [""]
     if name == "token" and _WORD.fullmatch(text):
         return False
@@ -102,7 +102,7 @@ def masked(key: str, value: Any) -> Any:
 
 
 def masked_word(word: str) -> str:
-    """Of a word of a command, such as KEY=VALUE. The name of a variable is no secret."""
+    """Hide the secrets in a word of a command, such as KEY=VALUE. The name of a variable is no secret."""
     key, equals, value = word.partition("=")
     if "${oc.env:" in word:
         return word
@@ -111,7 +111,7 @@ def masked_word(word: str) -> str:
 
 @contextmanager
 def hiding(secrets: Iterable[str]) -> Iterator[None]:
-    """Within this, `redact` knows these too."""
+    """Make `redact` hide these secrets too, until the block ends."""
     before = list(_known)
     _known.extend(secrets)
     try:
@@ -121,7 +121,7 @@ def hiding(secrets: Iterable[str]) -> Iterator[None]:
 
 
 def without_known(text: str) -> str:
-    """Without any secret of the run or the environment."""
+    """Hide every secret of the run or the environment in a text."""
     for secret in _long_secrets():
         text = text.replace(secret, HIDDEN)
     return text
@@ -133,7 +133,7 @@ def redact(text: str) -> str:
 
 
 def keys_with_secrets(settings: Mapping[str, Any]) -> list[str]:
-    """Of flat settings. A run records them, since its report may be made where the variables are not set."""
+    """Name the keys that hold a secret. A run records them, since its report may be made without the variables."""
     secrets = _long_secrets()
     return [key for key, value in settings.items() if any(secret in repr(value) for secret in secrets)]
 

@@ -39,7 +39,7 @@ class SharedArrays:
 
     @classmethod
     def open(cls, path: str, name: str, slot_bytes: int) -> Self | None:
-        """None from another container, where the path means nothing or something else."""
+        """Open another process's arrays. Return None in another container, where the path is not theirs."""
         try:
             return cls(os.open(path, os.O_RDWR), slot_bytes) if os.readlink(path) == name else None
         except OSError:

@@ -15,7 +15,7 @@ SWITCHES = {
 
 @contextmanager
 def without_telemetry() -> Iterator[None]:
-    """For what is imported or started inside it. A variable that the user has set stays."""
+    """Turn telemetry off for what is imported or started inside the block. A variable that the user has set stays."""
     unset = {name: value for name, value in SWITCHES.items() if name not in os.environ}
     os.environ.update(unset)
     try:

@@ -70,7 +70,7 @@ def _flat(tensor: Tensor) -> Tensor:
 
 
 def _digest(tensors: Iterable[Tensor]) -> str:
-    """Of every bit, but for those that tell one NaN from another."""
+    """Hash every bit, except those that tell one NaN from another."""
     digest = hashlib.sha256()
     for values in map(_flat, tensors):
         digest.update((values.nan_to_num() if values.isnan().any() else values).view(torch.uint8).numpy().data)

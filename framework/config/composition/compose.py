@@ -94,7 +94,7 @@ def compose_unchecked(experiment: Experiment, overrides: Overrides) -> Composed:
 
 
 def _without_secrets(word: str, secrets: Mapping[str, Secret]) -> str:
-    """Of a word of the command, as in KEY=VALUE. One that a later word overrides is among no settings."""
+    """Hide the secrets in one KEY=VALUE of the command, also in one that a later word overrides."""
     key, equals, value = masked_word(word).partition("=")
     if not equals:
         key, value = "", key

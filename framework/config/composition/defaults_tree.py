@@ -92,13 +92,13 @@ def _takes_earlier_place(entry: Entry) -> bool:
 
 
 def _overriders(root: DefaultsTreeNode) -> list[Entry]:
-    """In the order in which they stand."""
+    """Return the entries that override an option, in the order in which they stand."""
     markers = [default for node in walk(root) if (default := default_of(node)).get_config_path() == MARKER]
     return [entry for entry in map(entry_of, markers) if entry.mode == "override"]
 
 
 def _drop_all_but_last(root: DefaultsTreeNode) -> bool:
-    """Of several overrides, Hydra follows the outermost file's, which need not be the last."""
+    """Keep only the last of several overrides. Hydra would follow the outermost file's."""
     entries = _overriders(root)
     outdone = [
         entry

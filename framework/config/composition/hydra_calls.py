@@ -108,7 +108,7 @@ def _missing(
 
 
 def _place_of(option: str, group: str, files: Mapping[str, YamlFile], overrides: Sequence[Override]) -> str | None:
-    """Where an option was chosen. Hydra names only the list whose entry it overrides."""
+    """Find where an option was chosen. Hydra names only the list whose entry it overrides."""
     leaf = group.rpartition("/")[2]
 
     def chooses(key: str, value: Any) -> bool:

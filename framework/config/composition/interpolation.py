@@ -132,7 +132,7 @@ class Resolver:
 
 @contextmanager
 def hydras_resolvers() -> Iterator[None]:
-    """Such as ${now:%F}. Hydra's own ${hydra:...} reads a global, which belongs to the calling program."""
+    """Provide resolvers such as ${now:%F}. Hydra's own ${hydra:...} would read the calling program's global."""
     setup_globals()
     OmegaConf.register_new_resolver("hydra", _read_hydra, replace=True)
     try:

@@ -35,7 +35,7 @@ class Override:
 
     @property
     def group(self) -> str | None:
-        """Where the spelling can only mean a choice from a group."""
+        """Return the config group, if the spelling can only mean a choice from one."""
         return self.name if set(self.key) & set("/@") and "." not in self.name.partition("/")[0] else None
 
     @property
@@ -57,7 +57,7 @@ def parse_overrides(overrides: Overrides) -> list[Override]:
 
 
 def in_order(overrides: list[Override], chooses: Callable[[Override], bool]) -> list[Override]:
-    """For `config=`: what replaces a component comes before what changes its arguments."""
+    """Sort the overrides of `config=`, so that replacing a component comes before changing its arguments."""
 
     def as_component(item: Override) -> Override:
         if item.path[-1] != "_target_" or len(item.path) == 1 or item.prefix == "~":

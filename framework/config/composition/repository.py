@@ -204,7 +204,7 @@ class Repository:
             ]
 
     def _find_base(self, default: Any, place: str, group: str, is_global: bool, extending: list[YamlFile]) -> None:
-        """Beside the file, or else in any project. What this does not find, or Hydra puts elsewhere, is Hydra's."""
+        """Seek a base config beside the file, and then in each project. Hydra handles any that is not found here."""
         name, file = str(default.path), extending[-1]
         within = "" if name.startswith("/") else group
         folders = [file.path.parent, *(root / within for root in self._roots), *(self._roots if is_global else ())]

@@ -22,7 +22,7 @@ class SavedConfig:
         self._targets: dict[str, Any] = {}
 
     def adopt(self, tree: Tree) -> bool:
-        """Before the overrides. Return whether it is a run's own config, which means the folder that it lies in.
+        """Take in a saved config before the overrides apply. Return whether it stands for the run in its folder.
 
         A copy of it, or a file that extends it, is a new experiment and gets a folder of its own.
         """

@@ -199,7 +199,7 @@ class TableBuilder(FromTables):
         return "text" in self._inputs and self.text_processor.lacks_words
 
     def word_counts(self) -> Mapping[str, int]:
-        """Of the training split."""
+        """Count the words of the training split."""
         self._training_table("words")
         train = self._divided["train"]
 

@@ -100,7 +100,7 @@ class Cache:
         return table
 
     def _refresh_files(self, table: PreparedTable, source: Source) -> bool:
-        """Those that a remote table names. Return whether any has changed."""
+        """Update the copies of the files that a remote table names. Return whether any has changed."""
         roles = [role for role in source.folders if {role, ANYTHING} & {*self._inputs}]
         changes = [refresh_named(source.folders[role], _names_in(table, role)) for role in roles]
         return any(changes)

@@ -60,7 +60,7 @@ def _check_ids(table: PreparedTable, problems: Problems) -> None:
 
 
 def _check_images(table: PreparedTable, folder: Path, max_value: float | None, problems: Problems) -> dict[str, str]:
-    """Each file once, however many rows name it."""
+    """Check each file once, however many rows name it."""
     names, find = pc.unique(table.columns["image"]).drop_null(), FileFinder(folder, SUFFIXES)
     found = image_problems(len(names), lambda number: find(names[number].as_py()), max_value)
     faults = {names[number].as_py(): (kind, reason) for number, kind, reason in found}
@@ -88,7 +88,7 @@ def _check_sounds(table: PreparedTable, folder: Path, problems: Problems) -> dic
 
 
 def _last_parts(table: PreparedTable) -> dict[str, list[Any]]:
-    """Of each file, the part that reaches furthest. If the file holds that, it holds all."""
+    """Return each file's part that reaches furthest. If the file holds that part, it holds them all."""
     rows = table.columns.select(["audio", "audio_part"]).drop_null()
     pairs = zip(rows["audio"].to_pylist(), rows["audio_part"].to_pylist(), strict=True)
     return dict(sorted(pairs, key=lambda pair: pair[1][0] + (pair[1][1] or 0)))
@@ -144,7 +144,7 @@ def _rows_with(values: Any, wanted: Sequence[str]) -> Iterator[int]:
 
 
 def label_counts(split: Split) -> dict[str, int]:
-    """In the order of their first rows."""
+    """Count the rows of each label. The labels come in the order of their first rows."""
     counts = pc.value_counts(pc.list_flatten(split.column("labels")))
     return dict(zip(counts.field("values").to_pylist(), counts.field("counts").to_pylist(), strict=True))
 
@@ -172,7 +172,7 @@ def check_classes(split: Split, classes: Sequence[str], problems: Problems) -> N
 
 
 def check_found_classes(split: Split, separators: str, problems: Problems) -> None:
-    """Of the training rows, where nobody has listed the classes."""
+    """Check the labels of the training rows, where nobody has listed the classes."""
     counts, layout = label_counts(split), split.table.layout
     column = layout.columns.get(layout.label_role or "", ["label"])[0]
     if layout.label_role == "label":

@@ -38,7 +38,7 @@ class FromTables(DatasetBuilder):
         return {name: value for name, value in vars(self).items() if name not in ("_sources", "_hashes")}
 
     def sources(self) -> dict[str, Source]:
-        """By split. No file has been opened. Only a baseline can do without `train`."""
+        """Return each split's source, without opening a file. Only a baseline can do without `train`."""
         raise NotImplementedError
 
     def split_shares(self) -> Shares:
@@ -96,7 +96,7 @@ class FromTables(DatasetBuilder):
         return {}
 
     def _groups(self, table: PreparedTable) -> Any:
-        """Of the training table's rows. None where `image_id` serves, or nothing is held out."""
+        """Return the group of each training row, or None if `image_id` serves or nothing is held out."""
         if self.split_by == "id" or not len(table) or not (self.folds or any(self._fractions.values())):
             return None
         return self._hashes_of("train", table)["groups"]

@@ -69,7 +69,7 @@ def warn_of_share(name: str, split: Split, fraction: float, hashes: Any) -> None
 
 
 def share_of_trained_images(split: Split, train: Split) -> dict[str, float]:
-    """Such a split measures new texts about known images, which may be what its owner wants."""
+    """Measure how many of a split's rows are about images that were trained on, which may be intended."""
     shared = np.isin(split.table.image_ids[split.rows], train.table.image_ids[train.rows])
     return {"trained_image_share": float(shared.mean())} if shared.any() else {}
 
@@ -86,7 +86,7 @@ def sounds_note(train: Samples) -> str:
 
 
 def cut_sounds(split: str, samples: Samples, processor: AudioProcessor) -> dict[str, float]:
-    """For `split_shares`. Too large a share is refused, unless the config has set the length."""
+    """Measure the share of sounds that are cut, and refuse a large one unless the config has set the length."""
     share = float(np.mean(_lengths(samples) > _LEEWAY * processor.max_seconds))
     if share > MOST_CUT and not processor.has_chosen_length:
         raise SettingError(

@@ -66,7 +66,7 @@ class Samples(Dataset[dict[str, Any]]):
         return ImageReader(self.processors["image"], self.training) if "image" in self.processors else None
 
     def text_of(self, row: int) -> Any:
-        """Of a row of the table. For a processor of pairs, both texts."""
+        """Return the text of a row of the table, or both texts if the processor takes pairs."""
         text = self.split.table.cell("text", row)
         has_pair = getattr(self.processors["text"], "pairs", False)
         return (text, self.split.table.cell("text_pair", row)) if has_pair else text
@@ -97,7 +97,7 @@ class Samples(Dataset[dict[str, Any]]):
 
     @property
     def fixed_inputs(self) -> set[str]:
-        """Those that are the same in every epoch."""
+        """Name the inputs that are the same in every epoch."""
         text = self.processors.get("text")
         is_fixed = {
             "image": self.image_reader and self.image_reader.is_fixed,
@@ -121,7 +121,7 @@ class Samples(Dataset[dict[str, Any]]):
 
     @property
     def lengths(self) -> Lengths | None:
-        """For `training.sort_by_length`."""
+        """Give the length of each sample's text, for `training.sort_by_length`."""
         if not isinstance(text := self.processors.get("text"), TextProcessor):
             return None
         return Lengths(lambda index: text.length(self.text_of(int(self.split.rows[index]))))

@@ -70,7 +70,7 @@ def _header(source: Source, number: int) -> tuple[str, str | None]:
 
 
 def _pages(image: Image.Image) -> int:
-    """Those of a TIFF's full size, as in a microscope's stack. Smaller ones are previews."""
+    """Count a TIFF's pages of full size, as in a microscope's stack. Smaller ones are previews."""
     if image.format != "TIFF":
         return 1
     sizes = [page.size for page in ImageSequence.Iterator(image)]

@@ -37,7 +37,7 @@ def odd_spellings(counts: Counts) -> dict[str, str]:
 
 
 def why_no_classes(counts: Counts, column: str, separators: str) -> str | None:
-    """For a column of one label a sample."""
+    """Say why a column of one label a sample cannot be classes, or return None."""
     samples, several = sum(counts.values()), f"For several labels a sample, set dataset.columns.labels={column}"
     if lists := [name for name in counts if _LIST.fullmatch(name) and not _is_interval(name, counts)]:
         return f"'{column}' holds lists, such as {lists[0]:.40}. {several}"
@@ -100,6 +100,6 @@ def _is_interval(name: str, counts: Counts) -> bool:
 
 
 def _bare(label: str) -> str:
-    """Without what typing varies. Other signs stay, since they tell C from C++, and 1 from -1."""
+    """Remove what varies in typing. Other signs stay, since they tell C from C++, and 1 from -1."""
     words = " ".join(unicodedata.normalize("NFKC", label).casefold().split())
     return words.rstrip(" .,;") or words

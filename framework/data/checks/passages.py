@@ -17,7 +17,7 @@ class Overlap(NamedTuple):
 
 
 def repeated_passages(held_out: NDArray[np.int32], trained: NDArray[np.int32]) -> Overlap:
-    """Of up to 2,000 passages that are spread evenly over `held_out`."""
+    """Measure the overlap on up to 2,000 passages that are spread evenly over `held_out`."""
     opening = _hashes(held_out[:_BLOCK])
     if not len(opening) or len(np.unique(opening)) < min(_FEW, len(opening) / 2):
         return Overlap(0.0, 0)
@@ -33,7 +33,7 @@ def repeated_passages(held_out: NDArray[np.int32], trained: NDArray[np.int32]) -
 
 
 def _hashes(tokens: NDArray[np.int32]) -> NDArray[np.uint64]:
-    """Of the passage that starts at each token. Each round joins two neighbouring stretches into one."""
+    """Hash the passage that starts at each token. Each round joins two neighbouring stretches into one."""
     hashes, width = tokens.astype(np.uint64), 1
     while width < PASSAGE:
         hashes = (hashes[:-width] * np.uint64(pow(_BASE, width, 2**64)) + hashes[width:]) * np.uint64(_BASE)

@@ -29,7 +29,7 @@ def overlap_share(
 
 
 def cut_share(split: str, share: float, length: int, key: str, is_chosen: bool) -> dict[str, float]:
-    """For the samples that are cut at `length` tokens. `is_chosen` says whether the config has set that, in `key`."""
+    """Report the share of samples cut at `length` tokens. Refuse a large one, unless the config has set `key`."""
     if share > MOST_CUT and not is_chosen:
         raise SettingError(
             key,

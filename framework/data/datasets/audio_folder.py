@@ -84,7 +84,7 @@ class AudioFolder(NamedColumns):
 
     @cached_property
     def _matcher(self) -> re.Pattern[str]:
-        """For the end of a path. `{}` and `*` stand for a part that is not needed."""
+        """Compile the pattern for the end of a path. `{}` and `*` stand for a part that is not needed."""
         parts = _FIELD.split(self.pattern or "*")
         names = [folded(name) for name in parts[1::2] if name]
         if (

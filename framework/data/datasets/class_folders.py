@@ -177,7 +177,7 @@ def _split_folders(root: Path, paths: list[Parts]) -> dict[str, str]:
 
 
 def _subfolders(paths: list[Parts]) -> dict[str, set[str]]:
-    """Of each folder. An empty name stands for its own images."""
+    """Return the subfolders of each folder. An empty name stands for its own images."""
     below: dict[str, set[str]] = {}
     for path in paths:
         below.setdefault(path[0], set()).add(path[1] if len(path) > 2 else "")

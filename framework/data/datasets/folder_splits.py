@@ -37,7 +37,7 @@ def with_fold(splits: Splits, fold: Fold, key: Key) -> Splits:
 
 
 def with_namesakes(keys: Mapping[str, str]) -> dict[str, str]:
-    """From each path's key. Converting `a.png` leaves `a.jpg` beside it, so those get one key, as do their copies."""
+    """Give files such as `a.png` and `a.jpg` one key, and their copies too, since one is often made from the other."""
     lower: dict[str, str] = {}  # A key -> a smaller one of its group.
 
     def least(key: str) -> str:

@@ -72,7 +72,7 @@ class HuggingFace(NamedColumns):
                 log.warning(f"The {name} split of {self.name} is not read. To use it, set dataset.{split}={name}.")
 
     def _load(self, library: Any, split: str) -> tuple[Any, list[str]]:
-        """With the names of all the dataset's splits."""
+        """Return the split, and the names of all the dataset's splits."""
         if not any((self._folder / name).exists() for name in ("dataset_dict.json", "state.json")):
             name = str(self._folder) if self._folder.is_dir() else self.name
             load = functools.partial(library.load_dataset, name, self.subset, split=split, revision=self.revision)

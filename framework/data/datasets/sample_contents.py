@@ -21,7 +21,7 @@ _TRIED, _DRAWS = 4, 6  # Items, and how often each is read. A flip of half the i
 
 
 def stored_contents(dataset: Any) -> Contents | None:
-    """Of a dataset whose samples lie in memory in a known way. No item is read, so the dataset's state stays."""
+    """Hash samples that lie in memory in a known way. No item is read, so the dataset's state stays."""
     if type(dataset) is Subset:
         whole = stored_contents(dataset.dataset)
         return whole and whole._replace(ids=whole.ids[np.asarray(dataset.indices, np.int64)])

@@ -18,7 +18,7 @@ def small_images(pixels: Tensor, targets: Tensor, ids: Tensor, white: int, shift
 
 
 def grey_processor(size: int) -> ImageProcessor:
-    """For inference: it brings any picture into the form that `small_images` gives."""
+    """Return the processor for inference, which brings any picture into the form that `small_images` gives."""
     return ImageProcessor(size, eval=["Grayscale", {"Resize": {"size": [size, size]}}], mean=[0.0], std=[1.0])
 
 

@@ -182,7 +182,7 @@ def _has_items(dataset: Any) -> bool:
 
 
 def _classes_of(dataset: Any) -> list[Any]:
-    """As torchvision's datasets name them."""
+    """Return the dataset's `classes`, as torchvision's datasets have them."""
     classes = plain(getattr(dataset, "classes", None))
     return classes if isinstance(classes, list) and all(type(name) in (str, int) for name in classes) else []
 

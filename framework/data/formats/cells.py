@@ -71,7 +71,7 @@ def as_label(value: Any) -> str:
 
 
 def as_flag(value: Any) -> bool | None:
-    """None for what is neither 0 nor 1."""
+    """Read a cell as true or false, or return None if it is neither."""
     text = str(value).strip().lower() if isinstance(value, str | int | float) else ""
     if re.fullmatch(r"[01](\.0*(e\+0+)?)?", text):
         return text[0] == "1"

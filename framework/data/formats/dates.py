@@ -25,7 +25,7 @@ _EPOCH = datetime(1970, 1, 1)
 
 class _Calendar(parser.parserinfo):
     def convertyear(self, year: int, century_specified: bool = False) -> int:
-        """As spreadsheets read two digits. The library's rule would move with today's date."""
+        """Read two digits as spreadsheets do. The library's rule would move with today's date."""
         return year if year > 99 or century_specified else year + (2000 if year < 30 else 1900)
 
 

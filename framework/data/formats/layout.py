@@ -10,7 +10,7 @@ Records = Iterator[tuple[int, dict[str, Any]]]  # Each with its line or number.
 
 
 class Stored(NamedTuple):
-    """Where a file lies in a shard. In Parquet, `offset` is its row and `size` its column."""
+    """A file's place in a shard. In Parquet, `offset` is its row and `size` its column."""
 
     shard: int
     offset: int

@@ -39,7 +39,7 @@ class Value(float):
 
 
 def is_missing(cell: Any) -> bool:
-    """In a column of numbers or dates."""
+    """Return whether a cell counts as empty in a column of numbers or dates."""
     return visible(as_text(cell, "number")).lower() in _NO_NUMBER
 
 
@@ -73,7 +73,7 @@ class NumberFormat(NamedTuple):
     unit: str = ""
 
     def read(self, cell: Any) -> float | None:
-        """None for a missing one. Raises ValueError, whose message continues "its column is"."""
+        """Return None for a missing cell. For a bad one, raise a ValueError that continues "its column is"."""
         if isinstance(cell, Value):
             return cell
         if is_missing(cell):

@@ -22,7 +22,7 @@ _SAME_ORDER = "load() must give the same samples in the same order everywhere: s
 
 
 def first_batches(reader: SampleReader) -> dict[str | None, Batch]:
-    """Of the first sample alone: for each task of a mixture, or under None. Empty for an empty split."""
+    """Return a batch of the first sample of each task, or under None outside a mixture. An empty split has none."""
     tasks: list[str | None] = list(reader.dataset.starts) if isinstance(reader.dataset, Tasks) else [None]
     return {task: batch for task in tasks for batch in single_samples(reader, task, 1)}
 
@@ -56,7 +56,7 @@ def compare_across_ranks(readers: dict[str, SampleReader], coordinator: Coordina
 
 
 def probe_targets(reader: SampleReader) -> dict[str, str]:
-    """Of a few samples. Inputs are left out, since another version of a library may decode them a little otherwise."""
+    """Read a few samples' targets. Inputs are left out, since a library's next version may decode them otherwise."""
     if is_stream(reader.dataset):
         return {}
     found, unsteady = {f"the {reader.split} split": f"{len(reader.dataset):,} samples"}, []

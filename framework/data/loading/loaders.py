@@ -24,7 +24,7 @@ class DataLoader(Protocol):
     def updates_per_epoch(self) -> int | None: ...
 
     def local_batches(self, start: Position, epochs: int | None) -> Generator[LocalBatch, None, None]:
-        """From `start` until `epochs` whole epochs are done. One set of loader workers serves them all."""
+        """Yield batches from `start` until `epochs` whole epochs are done, all from one set of loader workers."""
 
     def first_epoch_forever(self) -> Generator[LocalBatch, None, None]:
         """For evaluations: between two of them, loader workers stay, with the first batches of the next in hand."""

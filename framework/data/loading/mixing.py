@@ -44,7 +44,7 @@ class Mixing:
         raise NotImplementedError
 
     def _key_in(self, batch: Batch) -> Any:
-        """None for a task of a mixture that has no such input."""
+        """Return the key of the input to mix, or None for a task of a mixture that has no such input."""
         key = next((name for name in ("image", 0) if name in batch), "image")
         key = key if self._input_key is None else self._input_key
         if key not in batch or "targets" not in batch:

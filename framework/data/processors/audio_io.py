@@ -37,7 +37,7 @@ Sound = Path | bytes
 
 @dataclass(frozen=True)
 class Part:
-    """Of a recording, in seconds. Without a duration, it goes on to the end."""
+    """A part of a recording, in seconds. Without a duration, it goes on to the end."""
 
     file: Sound
     start: float = 0.0
@@ -56,7 +56,7 @@ class Part:
 def read_audio(
     sound: Sound | Part, rate: int, max_seconds: float, start: Callable[[int], int], sample_id: object = None
 ) -> NDArray[np.float32]:
-    """Of a longer file, `start` chooses the first frame, up to the latest that is possible."""
+    """Read a sound at `rate`. In a longer file, `start` chooses the first frame, up to the latest possible."""
     part = sound if isinstance(sound, Part) else Part(sound)
     source = part.file
     try:

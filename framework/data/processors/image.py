@@ -81,7 +81,7 @@ class ImageProcessor:
         return read_image(source, sample_id, self.max_value, needed and 2 * needed)
 
     def side_needed(self, training: bool) -> int | None:
-        """None unless the first step that cares for an image's size sets it."""
+        """Return the side to which the steps resize an image, or None if its own size matters."""
         if preset := self._preset_for(training):
             return max(preset.resize)
         step: Any
@@ -145,7 +145,7 @@ class ImageProcessor:
 
 
 def normalised(pixels: Tensor, mean: Tensor, std: Tensor) -> Tensor:
-    """Of one image or a batch, on any device."""
+    """Normalise one image or a batch, on any device."""
     scaled = pixels if pixels.is_floating_point() else pixels * (1 / 255)
     return (scaled - mean).div_(std).contiguous()
 

@@ -43,7 +43,7 @@ def read_image(
 
 
 def upright_rgb(image: Image.Image, max_value: float | None = None) -> Image.Image:
-    """With three 8-bit channels. What is transparent becomes white. One that needs no change is not copied."""
+    """Give an image three 8-bit channels, and make what is transparent white. It is copied only if need be."""
     with suppress(SyntaxError):  # Damaged EXIF data, which viewers pass over too.
         if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
             image = ImageOps.exif_transpose(image)

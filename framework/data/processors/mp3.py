@@ -28,7 +28,7 @@ class _Frame(NamedTuple):
 
 
 def with_true_length(content: Content) -> bytes | None:
-    """None for a file that needs no mending, or is no MP3. Raises ValueError for one that cannot be read whole."""
+    """Mend an MP3's stated length, or return None if there is no need. Raise ValueError if it cannot be read whole."""
     if not (first := _frame_at(content, _after_tags(content, 0))):
         return None
     stated_frames, stated_bytes = _stated(content, first)

@@ -32,7 +32,7 @@ class Remote(NamedTuple):
 
     @classmethod
     def of(cls, url: str, about: dict[str, Any]) -> "Remote":
-        """From what fsspec tells of a file. A link such as `latest` may move to another of the same size and date."""
+        """Read what fsspec tells of a file. A link such as `latest` may move to another of the same size and date."""
         version = str(next((about[key] for key in _VERSION_KEYS if about.get(key)), ""))
         asked, given = (unquote(urlsplit(own).path) for own in (url, about.get("url", url)))
         if version and given != asked:

@@ -22,7 +22,7 @@ def split_query(url: str) -> tuple[str, str]:
 
 
 def shown(url: str) -> str:
-    """For messages: without a login or a query."""
+    """Return the URL for messages, without its login or query."""
     return _LOGIN.sub("", split_query(url)[0])
 
 

@@ -59,7 +59,7 @@ def _about(url: str) -> dict[str, Any]:
 
 
 def _links(url: str) -> list[str]:
-    """Those of a folder's page that lead to something visible inside it."""
+    """Return the links of a folder's page that lead to something visible inside it."""
     page, folder = _Page(), shown(url)
     page.feed(asking(url, lambda system, path: system.cat_file(path)).decode(errors="replace"))
     links = []

@@ -33,7 +33,7 @@ class ShardOrder:
         return samples
 
     def _groups(self, seed: int) -> tuple[list[NDArray[np.int64]], NDArray[np.int64]]:
-        """Of equal size, since a short last one would mix worse. With each one's first position."""
+        """Return groups of shards, and where each starts. They are of one size, since a short one would mix worse."""
         shards = permute(np.arange(len(self._sizes)), len(self._sizes), seed)
         count = max(1, min(len(shards) // self._at_once, int(self._sizes.sum()) // self._buffer))
         groups = [shards[start:stop] for start, stop in pairwise(np.arange(count + 1) * len(shards) // count)]

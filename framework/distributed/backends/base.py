@@ -99,7 +99,7 @@ class Backend:
         self.world = world
 
     def keep_passes_local(self) -> bool:
-        """Before `wrap`: ask that no collective run inside a forward or backward pass. Return whether none will."""
+        """Ask, before `wrap`, that no collective run inside a forward or backward pass. Return whether none will."""
         return True
 
     def wrap(self, train_module: nn.Module, materialise: Materialise) -> nn.Module:
@@ -119,7 +119,7 @@ class Backend:
         return wrapped
 
     def check_model(self, forward: Callable[[], object]) -> None:
-        """Before each pass, in training or evaluation. The first call checks that the wrapped model computes alike."""
+        """Check once that the wrapped model computes alike. Each pass of training or evaluation calls this first."""
         if (check := self._model_check) and self._train_module:
             self._model_check = None
             with evaluating(self._train_module), restoring_randomness():  # So that there is no dropout.
@@ -130,7 +130,7 @@ class Backend:
         self._phase = phase
 
     def accumulating(self) -> AbstractContextManager[Any]:
-        """Around the forward and backward pass of each micro-batch but an update's last."""
+        """Return the context for the passes of each micro-batch but an update's last."""
         return nullcontext()
 
     def backward(self, loss: Tensor) -> None:
@@ -227,7 +227,7 @@ class Backend:
 
     @torch.no_grad()
     def _take_rank_zeros(self, tensors: Iterable[Tensor]) -> None:
-        """With one broadcast for each type."""
+        """Give the tensors rank 0's values, with one broadcast for each type."""
         by_type: dict[torch.dtype, list[Tensor]] = {}
         for tensor in tensors:
             by_type.setdefault(tensor.dtype, []).append(tensor)

@@ -93,7 +93,7 @@ class Horovod(Backend):
         )
 
     def _serve_rendezvous(self) -> int | None:
-        """On rank 0: the server through which gloo's ranks find each other. Return its port."""
+        """Start, on rank 0, the server through which gloo's ranks find each other. Return its port."""
         if self.world.rank != 0:
             return None
         http, host = optional("horovod.runner.http.http_server"), self.world.placement.rank_zero_address

@@ -65,7 +65,7 @@ class ProcessGroupBackend(Backend):
         self._connections.stop_recording()
 
     def _make_groups(self) -> None:
-        """Those that a failure must interrupt."""
+        """Make the process groups that a failure must interrupt."""
 
     def all_reduce(self, tensor: Tensor) -> None:
         dist.all_reduce(tensor, group=self._group)

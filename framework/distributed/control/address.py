@@ -63,7 +63,7 @@ class RendezvousAddress:
         return listener, endpoint
 
     def find(self) -> Endpoint | None:
-        """On other ranks: where to try now."""
+        """Return the endpoint that a rank other than 0 should try now."""
         published = self._published()
         if not self.address:
             return published

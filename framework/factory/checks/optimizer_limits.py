@@ -55,7 +55,7 @@ def _split_up(entry: Component, problem: str, kind: str, taken: list[str | None]
 def refuse_closures(
     named: Mapping[str, ScheduledOptimizer], root: TrainModule, settings: Training, backend: Backend
 ) -> None:
-    """Such an optimizer runs the passes again, and reads all parameters as one vector."""
+    """An optimizer with a closure runs the passes again, and reads all parameters as one vector."""
     obstacles = {
         "a second optimizer": len(named) > 1,
         "an update_rule with update()": implements(root.rule, "update"),

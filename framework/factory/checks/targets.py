@@ -59,7 +59,7 @@ def _reads_targets(entry: Component) -> bool:
 
 
 def refuse_real_targets(entry: Component, info: Mapping[str, Any]) -> None:
-    """For a loss or a metric of classes."""
+    """Refuse a loss or a metric of classes, if the targets are real numbers."""
     if not info.get("real_targets") or entry.target not in (CrossEntropy, Accuracy) or not _reads_targets(entry):
         return
     instead = "torch.nn.MSELoss" if entry.target is CrossEntropy else "torchmetrics.MeanAbsoluteError"

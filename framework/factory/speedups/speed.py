@@ -23,7 +23,7 @@ def unsafe_part(train_module: TrainModule) -> str | None:
 
 
 def choose_recorder(train_module: TrainModule, backend: Backend, settings: Training) -> recorder.Recorder | None:
-    """Before the backend wraps the model. None means eager updates."""
+    """Return what records CUDA graphs, or None for eager updates. Call it before the backend wraps the model."""
     if not settings.cuda_graph or (settings.cuda_graph == "auto" and unsafe_part(train_module)):
         return None
     if (chosen := recorder.recorder_for(backend.world.device)) is None:

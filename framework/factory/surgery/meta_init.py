@@ -105,7 +105,7 @@ def _lineages(root: nn.Module) -> dict[nn.Module, Lineage]:
 
 
 def _initialise_as_transformers_does(module: nn.Module, lineage: Lineage) -> None:
-    """There, a parent may set its children's weights. In the copy, it reaches those of this module alone."""
+    """In transformers, a parent may set its children's weights. In the copy, it reaches only this module's."""
     twin = lineage[0][1]
     empty = _own_tensors(twin)
     for name, _ in empty:

@@ -38,7 +38,7 @@ class Sighting(NamedTuple):
 def choose_members(
     number: int, members: list[str], nodes: dict[str, Sighting], bounds: tuple[int, int], is_last_call: bool
 ) -> list[str] | None:
-    """Those of the round after `number`, which had `members`; or None while it has to wait."""
+    """Return the members of the round after `number`, which had `members`, or None while it has to wait."""
     ready = waiting_nodes(number, members, nodes)
     lost = {nodes[name].lost for name in ready if nodes[name].left == number}
     for name in set(members) & nodes.keys() - set(ready):

@@ -121,7 +121,7 @@ class _Member:
         return self._standby[0]
 
     def _join(self, lost_rank: int | None) -> Round | None:
-        """None if other nodes finish the run meanwhile."""
+        """Join the next round, or return None if other nodes finish the run meanwhile."""
         began, timeout = time.monotonic(), self._config.settings.distributed.timeout
         checked, notice = -math.inf, 10.0
 

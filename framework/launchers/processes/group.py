@@ -88,7 +88,7 @@ class WorkerGroup:
             process.send_signal(number)
 
     def wait(self, meanwhile: Callable[[], None] = lambda: None) -> Result:
-        """Until every worker has ended. Return the result, or raise the first failure."""
+        """Wait until every worker has ended. Return the result, or raise the first failure."""
         deadline = float("inf")
         while None in (codes := [process.poll() for process in self._processes]):
             outcomes = self._outcomes()

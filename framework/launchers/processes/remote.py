@@ -69,7 +69,7 @@ class RemoteWorkers:
         self.mailbox.write("signal", "all", {"number": number})
 
     def wait(self, has_ended: Callable[[], bool], is_doomed: Callable[[], bool] = lambda: False) -> None:
-        """Until the workers have ended. Once they are doomed, they have only the time for their teardown."""
+        """Wait until the workers have ended. Once they are doomed, they have only the time for their teardown."""
         deadline = math.inf
         while not has_ended() and time.monotonic() < deadline:
             if is_doomed():

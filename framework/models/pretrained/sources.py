@@ -43,7 +43,7 @@ def record_of(source: Source) -> dict[str, str | None]:
 
 
 def cached_folder(name: str, revision: str | None) -> Path | None:
-    """Of a model on the hub, with no request."""
+    """Find a model of the hub in the local cache, with no request."""
     for file in (
         "model.safetensors",
         "model.safetensors.index.json",

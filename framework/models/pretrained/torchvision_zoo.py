@@ -63,6 +63,6 @@ def build(name: str, weights: str | None, options: dict[str, Any] | None) -> tup
 
 
 def as_inception_input(image: Tensor) -> Tensor:
-    """From ImageNet's mean and deviation to the range from -1 to 1."""
+    """Turn an image with ImageNet's mean and deviation into the range from -1 to 1."""
     statistics = zip(image.unbind(1), (0.485, 0.456, 0.406), (0.229, 0.224, 0.225), strict=True)
     return torch.stack([(channel * std + mean) * 2 - 1 for channel, mean, std in statistics], 1)

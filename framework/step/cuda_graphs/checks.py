@@ -17,7 +17,7 @@ class ReplayMismatch(Exception):
 
 @contextmanager
 def refusing_hidden_changes(train_module: nn.Module, device: torch.device) -> Iterator[None]:
-    """Around one eager pass."""
+    """Watch one eager pass, and raise `ReplayMismatch` if it changes what a replay would not."""
 
     def generators() -> tuple[object, ...]:
         _, words, position, *_ = np.random.get_state()
@@ -74,7 +74,7 @@ def compare(
 
 @torch.no_grad()
 def _distance(ends: Sequence[Tensor], starts: Sequence[Tensor]) -> Tensor:
-    """From zero, where there are no `starts`."""
+    """Return the norm of the differences, or of `ends` themselves if there are no `starts`."""
     norms, held, size = [], [], 0
     for number, end in enumerate(ends):
         held.append(_real(end) - _real(starts[number]) if starts else _real(end))

@@ -60,7 +60,7 @@ class StepGraph:
         self._checks, self._is_too_large = 0, False
 
     def replay_for(self, step: Callable[[], None]) -> Replay | None:
-        """None where this step has to run eagerly."""
+        """Return the graph that stands in for the step, or None if it has to run eagerly."""
         parameters = [own for group in self._optimizer.param_groups for own in group["params"] if own.grad is not None]
         # With several ranks, the parameters that have a gradient depend on the others' micro-batches too.
         needs = self._rates.frozen_settings(), tuple([own.grad.data_ptr() for own in parameters])

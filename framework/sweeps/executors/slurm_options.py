@@ -82,7 +82,7 @@ class SlurmOptions(BaseModel):
 
     @property
     def gpus(self) -> int:
-        """On each node. Some clusters give GPUs out only by `gres`, as in gpu:a100:4."""
+        """Count the GPUs on each node. Some clusters give GPUs out only by `gres`, as in gpu:a100:4."""
         asked = [item.split(":") for item in str(self.flags.get("gres")).split(",")]
         return self.gpus_per_node or sum(
             int(item[-1]) if item[-1].isdecimal() else 1 for item in asked if item[0] == "gpu"
@@ -98,7 +98,7 @@ class SlurmOptions(BaseModel):
         )
 
     def workers_of(self, trial: Planned) -> int:
-        """On each node."""
+        """Return how many workers the trial has on each node."""
         workers, gpus, settings = trial.workers, self.gpus, trial.config.settings
         shares_gpus = (settings.backend or {}).get("transport") == "gloo" and (workers or 0) > gpus
         if gpus and workers not in (None, gpus) and not shares_gpus:

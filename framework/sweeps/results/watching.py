@@ -52,7 +52,7 @@ def show(folder: SweepFolder, until_done: bool, records: bool = False) -> Result
 
 
 def cancel(folder: SweepFolder) -> None:
-    """Only jobs that bear this sweep's own name: SLURM gives an id out again in time."""
+    """Cancel only the jobs that bear this sweep's name, since SLURM gives an id out again in time."""
     if not folder.ledger.exists():
         raise ConfigError(f"There is no sweep in {folder.root}. Name its folder with --folder.")
     with folder.editing() as ledger:

@@ -86,7 +86,7 @@ def read_cells(columns: Sequence[Column], cells: Sequence[Any]) -> RowInputs:
 
 
 def joined_texts(texts: Mapping[str, str | None]) -> str:
-    """Of several columns, each text follows its column's name."""
+    """Join the texts of a row. If there are several, each follows its column's name."""
     return "\n".join(f"{name}: {text}" if len(texts) > 1 else text for name, text in texts.items() if text)
 
 

@@ -84,7 +84,7 @@ def _is_decided_by_thresholds(values: Any, target: Any) -> bool:
 
 
 def _held_out_error(groups: Any, target: Any, is_real: bool) -> float:
-    """Of each group's mean or commonest class, found on one half of the rows and tried on the other."""
+    """Fit each group's mean or commonest class on one half of the rows, and return its error on the other."""
     fits = np.random.RandomState(0).rand(len(groups)) < 0.5
     sizes = np.bincount(groups[fits], minlength=groups.max() + 1)
     if is_real:

@@ -19,7 +19,7 @@ _CHARACTERS_AT_ONCE, _CHARACTERS_A_COLUMN = 2**21, 2**13
 
 
 def plain_blocks(file: TextIO, header: Header, quotes: bool | None) -> list[Block] | None:
-    """From a file that stands below its header. None unless `delimited_records` would give the same, and no problem."""
+    """Read the rows below the header. Return None unless `delimited_records` would give the same, and no problem."""
     if len(names := header.names) < 2 or len(set(names)) < len(names):
         return None
     blocks, line, pattern = [], header.line + 1, _plain_lines(header.separator, quotes)

@@ -22,7 +22,7 @@ _LIKE_A_HOOK = re.compile(
 
 
 def uncalled_methods(kind: type) -> list[str]:
-    """Those that are no hook, and that none of the class's own methods names. A library's base class is left out."""
+    """Name the methods that are no hook and that no other method names. A library's base class is left out."""
     owners = [base for base in kind.__mro__ if base.__module__.partition(".")[0] == kind.__module__.partition(".")[0]]
     methods = [(name, value) for base in owners for name, value in vars(base).items() if inspect.isfunction(value)]
     named = {name for _, method in methods for name in _names_in(inspect.unwrap(method).__code__)}

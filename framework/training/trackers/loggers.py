@@ -58,7 +58,7 @@ class Tracker:
         self._outbox.add(update, split, {}, texts)
 
     def close(self) -> None:
-        """Once the run's status is final."""
+        """End the upload, once the run's status is final."""
         self._check()
         has_time = read_json(self._folder.status).get("state") in ("finished", "pruned") and not self._has_warned
         seconds = self._upload_seconds if has_time else min(self._upload_seconds, _HURRIED_SECONDS)

@@ -19,7 +19,7 @@ class NewConnections:
         self._recorded = _connections().keys() - self._before
 
     def shut_down(self) -> None:
-        """From any thread. They are known by their addresses, since a descriptor may have been used again."""
+        """Shut the connections down, from any thread. They are known by address, since descriptors get used again."""
         for ends, descriptor in _connections().items():
             if ends not in self._before and (self._recorded is None or ends in self._recorded):
                 with suppress(OSError), socket.socket(fileno=os.dup(descriptor)) as connection:

@@ -81,7 +81,7 @@ class UsedParameters:
 
 
 def parameters_behind(loss: Tensor) -> set[Tensor]:
-    """Those that a backward pass from `loss` will give a gradient."""
+    """Return the parameters to which a backward pass from `loss` will give a gradient."""
     seen, waiting = set(), [loss.grad_fn]
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:

@@ -123,7 +123,7 @@ def _base_models(model: nn.Module) -> list[Any]:
 
 
 def _head_counts(model: nn.Module, styles: Mapping[nn.Module, str]) -> Iterator[tuple[str, int]]:
-    """Of the models whose attention runs on a rank's own heads."""
+    """Yield the numbers of heads in the models whose attention runs on a rank's own heads."""
     for part in _base_models(model):
         if any(
             styles.get(module) == "colwise" and re.search("att(n|ention)", name)

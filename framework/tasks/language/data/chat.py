@@ -154,7 +154,7 @@ class Chat(TokenBuilder, FromTables):
 
     @cached_property
     def _thinks(self) -> bool | None:
-        """None leaves it to the template."""
+        """Say whether prompts ask for reasoning. None leaves it to the template."""
         if self.thinks is not None or self.reasoning == "template":
             return self.thinks
         if isinstance(chosen := (self.template_options or {}).get("enable_thinking"), bool):

@@ -174,7 +174,7 @@ class ChatColumns:
 
 
 def _is_labelled_false(record: Record) -> bool:
-    """As in TRL's unpaired preferences. Numbers under that name are more often classes."""
+    """TRL's unpaired preferences mark a bad answer so. Numbers under that name are more often classes."""
     return any(folded(name) == "label" and str(value).strip().lower() == "false" for name, value in record.items())
 
 

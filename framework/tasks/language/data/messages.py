@@ -27,7 +27,7 @@ class UnknownRole(ValueError):
 
 
 def as_messages(cell: Any, marks_images: bool) -> tuple[list[Message], Images, int]:
-    """Also the images that the messages hold themselves, and the number of parts that stand for one."""
+    """Return the messages, the images that they hold, and the number of parts that stand for an image."""
     turns = _parsed(cell)
     if not isinstance(turns, list) or not turns or not all(isinstance(turn, Mapping) for turn in turns):
         raise ValueError('its messages must be a list such as [{"role": "user", "content": "..."}]')
@@ -46,7 +46,7 @@ def as_content(cell: Any, role: str, marks_images: bool) -> str:
 
 
 def as_images(cell: Any) -> Images:
-    """None, one, or a list."""
+    """Read a cell that holds no image, one image, or a list of them."""
     if isinstance(cell, str):
         cell = (as_list(cell) if cell.lstrip().startswith("[") else None) or cell.strip().removeprefix("[]") or None
     return [] if cell is None else [_image(one) for one in (cell if isinstance(cell, list) else [cell])]
@@ -122,7 +122,7 @@ def _message(turn: Mapping[str, Any], slots: list[str | bytes | None], marks_ima
 
 
 def _call(given: Any) -> dict[str, Any]:
-    """As transformers' templates take it. OpenAI's files hold the arguments as JSON text."""
+    """Return a tool call as transformers' templates take it. OpenAI's files hold the arguments as JSON text."""
     function = given.get("function") or given if isinstance(given, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str) or not function["name"]:
         raise ValueError('a tool call must be such as {"function": {"name": "...", "arguments": {...}}}')

@@ -47,7 +47,7 @@ def unknown_share(name: str, split: Split, is_allowed: bool) -> dict[str, float]
 
 
 def check_images_are_read(table: PreparedTable, is_meant: bool) -> None:
-    """For a model that reads images."""
+    """Notice a table without images, when the model reads images."""
     name, unread = table.layout.origin.name, table.layout.unread
     if is_meant or len(pc.list_flatten(table.columns["images"])):
         return

@@ -110,7 +110,7 @@ class ChatCache(Cache):
         }
 
     def _divided(self, messages: list[Message]) -> tuple[list[Message], Message | None]:
-        """Into the last answer and all before it. A question after it is dropped, unless it is to be answered."""
+        """Split off the last answer. A question after it is dropped, unless it is to be answered."""
         answers = [n for n, own in enumerate(messages) if own["role"] == "assistant" and own.get("weight", 1)]
         answers = [number for number in answers if number and _says_something(messages[number])]
         if not answers or (self._predicts and answers[-1] < len(messages) - 1):
@@ -148,7 +148,7 @@ class ChatCache(Cache):
         }
 
     def _check_images(self, table: PreparedTable, folder: Path, problems: Problems) -> None:
-        """Each file once, however many rows name it."""
+        """Check each file once, however many rows name it."""
         lists = table.columns["images"]
         owners, images = pc.list_parent_indices(lists).to_numpy(), pc.list_flatten(lists)
         paths = pc.struct_field(images, "path").to_pylist() if len(images) else []

@@ -41,7 +41,7 @@ class Conversations(_Rows):
 
     @cached_property
     def lengths(self) -> NDArray[np.int32]:
-        """For `training.sort_by_length`."""
+        """Give each conversation's length in tokens, for `training.sort_by_length`."""
         return np.asarray(self.split.column("length"))
 
     @cached_property

@@ -11,7 +11,7 @@ _LONGEST, _SIGMA, _SCALE = 4, 6.0, 10.0
 
 
 def cider(samples: Sequence[tuple[Words, Sequence[Words]]]) -> float:
-    """Of (text, references) pairs. An n-gram weighs less the more samples have it in a reference."""
+    """Score (text, references) pairs. An n-gram weighs less the more samples have it in a reference."""
     return _SCALE * fmean(_of_size(samples, size) for size in range(1, _LONGEST + 1))
 
 

@@ -51,7 +51,7 @@ class Balance:
 
 
 def balance_of(config: Any) -> Balance | None:
-    """As in transformers, `output_router_logits` turns it on. That is then turned off, since writing needs none."""
+    """Return the balancing loss that `output_router_logits` asks for. Turn that off, since generation needs none."""
     text = config.get_text_config()
     if not getattr(text, "output_router_logits", False):
         return None

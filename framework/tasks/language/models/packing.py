@@ -53,7 +53,7 @@ def kernel_problem(config: Any, lengths: Sequence[int], dtype: torch.dtype, devi
 def _kernel_gap(
     config: Any, lengths: Sequence[int], window: int | None, dtype: torch.dtype, device: torch.device
 ) -> float:
-    """In outputs and gradients. The last sample is empty, as the one that fills a row may be."""
+    """Measure the kernel's error in outputs and gradients. The last sample is empty, as a row's filler may be."""
     size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     generator = torch.Generator().manual_seed(0)  # Its own, so that the pass draws what it would have drawn.
     *parts, weights = torch.randn(4, 1, 2, sum(lengths), size, generator=generator).to(device, dtype)
@@ -128,7 +128,7 @@ def _in_one_call(
 
 
 def _within(query: Tensor, window: int | None) -> Tensor | None:
-    """None where the causal mask, which costs nothing, is the same."""
+    """Return the window's mask, or None if the causal mask, which costs nothing, is the same."""
     return _causal(query, window) if window and query.shape[2] > window else None
 
 

@@ -82,7 +82,7 @@ class ChatTemplate:
         return self.render([*messages, ANSWER | {"content": STAND_IN}]).partition(STAND_IN)[0].rstrip(" ")
 
     def spans(self, messages: Sequence[Message], whole: str) -> Iterator[Span]:
-        """Those of the assistant's turns, in `whole`, which is what `render` made of the messages."""
+        """Yield the spans of the assistant's turns in `whole`, which is what `render` made of the messages."""
         for turn, message in enumerate(messages):
             if message["role"] == "assistant":
                 yield (self._call_span if "tool_calls" in message else self._answer_span)(messages, turn, whole)
@@ -266,7 +266,7 @@ def with_images_marked(messages: Sequence[Message], count: int) -> list[Message]
 
 
 def _shared_length(one: str, other: str) -> int:
-    """Of the beginning that two texts have in common."""
+    """Return the length of the beginning that two texts have in common."""
     pairs = enumerate(zip(one, other, strict=False))
     return next((place for place, (ours, theirs) in pairs if ours != theirs), min(len(one), len(other)))
 

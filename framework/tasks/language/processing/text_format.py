@@ -78,7 +78,7 @@ class TextFormat:
         return {"decoder_start_token_id": rest[-1]} if rest else {}
 
     def check_languages(self) -> None:
-        """Such a tokenizer takes English for a language that is not named, and the unknown token for a wrong code."""
+        """A translation tokenizer takes English for an unnamed language, and the unknown token for a wrong code."""
         tokenizer = self.tokenizer
         if not hasattr(tokenizer, "tgt_lang"):
             if self._languages:
