@@ -235,11 +235,12 @@ def _inconsistencies(settings: Settings) -> Iterator[tuple[str, str]]:
         yield f"metrics.{name}", "this name is taken in the run's logs. Choose another."
     # A loss or metric may report several values, as `name/part`.
     watchable = ["loss", *(name for name, spec in settings.metrics.items() if spec)]
-    watched = {"training.early_stop.metric": training.early_stop.metric}
-    watched |= {f"{key}.metric": str(spec.get("metric", "loss")) for key, spec in _schedulers(settings).items()}
-    for key, name in watched.items():
-        if name.partition("/")[0] not in watchable:
-            yield key, f"there is no metric '{name}'. {suggest(name, watchable)}"
+    for key, spec in {"training.early_stop": training.early_stop.model_dump(), **_schedulers(settings)}.items():
+        name = str(spec.get("metric", "loss"))
+        # A logged value is not known before the run, and nothing but `mode` could say which way is better for it.
+        if name.partition("/")[0] not in watchable and spec.get("mode", "auto") == "auto":
+            remedy = f"For a value that your code logs, set {key}.mode to min or max."
+            yield f"{key}.metric", f"there is no metric '{name}'. {suggest(name, watchable)} {remedy}"
 
 
 def _optimizer_problems(settings: Settings) -> Iterator[tuple[str, str]]:

@@ -32,7 +32,7 @@ class MetricAdapter:
         if isinstance(self.output_key, list):
             self.output_key = tuple(self.output_key)
         # The second argument of MeanMetric is a weight, so it gets an entry of the batch only if the config names one.
-        if not self.target_key and self.has_targets and not _aggregates(self.metric):
+        if not self.target_key and self.has_targets and _takes_targets(self.metric):
             self.target_key = getattr(self.metric, "target_key", "targets")
         self._present: set[int] = set()
         for part in self._parts():
@@ -139,8 +139,12 @@ def higher_is_better(name: str, metrics: Mapping[str, MetricAdapter]) -> bool | 
     return None if said is None else bool(said)
 
 
-def _aggregates(metric: Any) -> bool:
-    return any(kind.__module__ == "torchmetrics.aggregation" for kind in type(metric).__mro__)
+def _takes_targets(metric: Any) -> bool:
+    try:
+        inspect.signature(metric.update).bind("output", "targets")
+    except TypeError:
+        return False
+    return not any(kind.__module__ == "torchmetrics.aggregation" for kind in type(metric).__mro__)
 
 
 def _update(metric: Any, scores: Any, targets: Any) -> None:

@@ -14,14 +14,19 @@ def clip_gradients(parameters: Sequence[Tensor], limit: float) -> None:
     if len(kinds) <= 1 and all(layout == torch.strided for *_, layout in kinds):
         nn.utils.clip_grad_norm_(with_gradients, limit)
         return
-    # Sparse ones, or some that are sharded otherwise than the rest. Each way of sharding costs one collective.
+    # Sparse ones, or some that are sharded otherwise than the rest.
+    factor = (limit / (gradient_norm(gradients) + 1e-6)).clamp(max=1.0)
+    for gradient in gradients:
+        gradient.mul_(factor)
+
+
+def gradient_norm(gradients: Sequence[Tensor]) -> Tensor:
+    """Of all together. Each way of sharding costs one collective."""
     alike: dict[Any, list[Tensor]] = {}
     for item in gradients:
         alike.setdefault(_sharding(item), []).append(item.coalesce().values() if item.is_sparse else item)
-    total = torch.stack([_norm(own, *sharding) for sharding, own in alike.items()]).norm()
-    factor = (limit / (total + 1e-6)).clamp(max=1.0)
-    for gradient in gradients:
-        gradient.mul_(factor)
+    total: Tensor = torch.stack([_norm(own, *sharding) for sharding, own in alike.items()]).norm()
+    return total
 
 
 def _sharding(gradient: Tensor) -> tuple[Any, Any]:

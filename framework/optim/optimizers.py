@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from framework.optim.clipping import clip_gradients
+from framework.optim.clipping import clip_gradients, gradient_norm
 from framework.optim.direct_adam import step_directly
 from framework.optim.modes import with_modes
 from framework.optim.scheduled import DEFAULT, ScheduledOptimizer
@@ -25,6 +25,14 @@ class Optimizers:
     def rates(self) -> dict[str, float]:
         """Return the learning rates by their names in the log."""
         return {name: rate for item in self.named.values() for name, rate in item.rates().items()}
+
+    def gradient_norms(self, name: str) -> dict[str, Tensor]:
+        """That of one optimizer, by its name in the log, if it has gradients. Call it before they are unscaled."""
+        gradients = [parameter.grad for parameter in self.named[name].parameters() if parameter.grad is not None]
+        if not gradients:
+            return {}
+        norm = gradient_norm(gradients).detach().float()
+        return {"grad_norm" if name == DEFAULT else f"grad_norm/{name}": norm / self.scaler.scale(norm.new_ones(()))}
 
     def parameters_outside(self, names: Collection[str]) -> list[Tensor]:
         return [parameter for name, item in self.named.items() if name not in names for parameter in item.parameters()]

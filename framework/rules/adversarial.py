@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from framework.contracts import Batch, Output, Step
 from framework.errors import SettingError, abridge, suggest
+from framework.evaluation.pictures import as_images
 
 _PLAYERS = ("discriminator", "generator")  # The model's submodules, and the phases.
 
@@ -65,7 +66,10 @@ class Adversarial:
         return output
 
     def evaluate(self, model: Any, batch: Batch) -> Output:
-        return self.forward(model, batch, "evaluate")
+        """Samples that are images are shown. Each evaluation draws the same noise, so they can be compared."""
+        output = self.forward(model, batch, "evaluate")
+        are_images = output["samples"].dim() == 4 and as_images(output["samples"]) is not None
+        return {**output, "pictures": {"samples": output["samples"]}} if are_images else output
 
     def _find_optimizers(self, step: Step) -> dict[str, list[str]]:
         """By the parameters that they hold, so that their names cannot be mixed up."""

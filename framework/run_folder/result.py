@@ -19,3 +19,9 @@ def describe(values: Mapping[str, Any]) -> str:
     """Measured values on one line."""
     shown = {name: number(value) if isinstance(value, int | float) else str(value) for name, value in values.items()}
     return "  ".join(f"{name} {text if len(text) <= 24 else '[...]'}" for name, text in shown.items())
+
+
+def describe_speed(figures: Mapping[str, float]) -> str:
+    """A line of `speed.jsonl`."""
+    units = {"samples_per_second": "samples/s", "tokens_per_second": "tokens/s", "peak_memory_gb": "GB peak"}
+    return "  ".join(f"{number(figures[name], 3)} {unit}" for name, unit in units.items() if name in figures)

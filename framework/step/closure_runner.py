@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from framework.data.loading.batches import LocalBatch
+from framework.step.logged import is_logged
 from framework.step.loss_log import MicroBatchLoss
 from framework.step.runner import BeforeStep, StepRunner
 from framework.step.train_module import loss_name
@@ -19,6 +20,8 @@ class ClosureRunner(StepRunner):
         @torch.enable_grad()
         def closure() -> Tensor:
             calls.append(losses := self.backward(update, local_batch, batches, weights))
+            if len(calls) == 1:
+                self._measure_gradients(name)
             self.optimizers.clip(name)
             if before_step:
                 before_step(name)
@@ -27,7 +30,8 @@ class ClosureRunner(StepRunner):
             rows = [total.clone() if self.order else total for _ in losses]
             for row, loss in zip(rows, losses, strict=True):
                 for key, value in loss.sums.items():
-                    row += value * scales[loss_name(key)]
+                    if not is_logged(key):
+                        row += value * scales[loss_name(key)]
             if self.order:
                 return self.order.table(rows, total).sum()
             self.backend.all_reduce(total)

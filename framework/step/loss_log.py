@@ -11,6 +11,7 @@ import torch
 from framework.data.loading.batches import as_list
 from framework.distributed.backends.base import Backend
 from framework.errors import Failure, RunFailed, abridge
+from framework.step.logged import is_logged
 from framework.step.train_module import loss_name
 from framework.utils.devices import fetch
 
@@ -37,7 +38,10 @@ class LossTotals:
 
     def means(self, weights: Mapping[str, float]) -> dict[str, float]:
         """`loss`, and if there are several, each of its parts without its weight."""
-        parts = {key: total / (self.counts[loss_name(key)] or math.inf) for key, total in sorted(self.sums.items())}
+        losses = sorted(item for item in self.sums.items() if not is_logged(item[0]))
+        if not losses:
+            return {}
+        parts = {key: total / (self.counts[loss_name(key)] or math.inf) for key, total in losses}
         loss = sum(weights.get(loss_name(key), 0.0) * value for key, value in parts.items())
         return {"loss": loss} | ({f"loss/{key}": value for key, value in parts.items()} if len(parts) > 1 else {})
 
@@ -78,11 +82,11 @@ class LossLog:
             return
         pending, self._pending, self._pending_updates = self._pending, [], 0
         to_floats(mapping for loss in pending for mapping in (loss.sums, loss.counts))
-        report = [loss._replace(ids=as_list(loss.ids) if _not_finite(loss) else []) for loss in pending]
+        report = [loss._replace(ids=as_list(loss.ids) if bad_loss(loss.sums) else []) for loss in pending]
         reports = self._backend.gather((self._backend.world.rank, socket.gethostname(), report))
         everyone = [(loss, rank, host) for rank, host, losses in reports for loss in losses]
         for loss, rank, host in sorted(everyone, key=lambda item: (item[0].update, item[0].number)):
-            if name := _not_finite(loss):
+            if name := bad_loss(loss.sums):
                 message = (
                     f"the loss '{name}' is {loss.sums[name]} on the samples with ids {abridge(loss.ids, 64)}.\n"
                     "Check those samples, lower the learning rate, or set training.clip_norm."
@@ -91,5 +95,6 @@ class LossLog:
             self.window.add(loss.sums, loss.counts)
 
 
-def _not_finite(loss: MicroBatchLoss) -> str | None:
-    return next((name for name, value in loss.sums.items() if not math.isfinite(value)), None)
+def bad_loss(sums: Mapping[str, float]) -> str | None:
+    """The name of a loss that is not finite. A logged value may be anything, since it trains nothing."""
+    return next((name for name, value in sums.items() if not math.isfinite(value) and not is_logged(name)), None)

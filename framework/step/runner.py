@@ -55,6 +55,7 @@ class StepRunner:
         self.graphs: Graphs | None = None
         self.hint: GraphHint | None = None
         self.tally: LossTally | None = None
+        self.gradient_norms: dict[str, Any] | None = None  # An update fills it, if it is given a dict.
         self.on_step: Callable[[], None] = lambda: None  # Called before an optimizer changes anything.
         self._key: tuple[int, ...] = ()  # What a later call of one update appends to its random keys.
 
@@ -105,6 +106,7 @@ class StepRunner:
         ]
 
     def apply(self, update: int, name: str, before_step: BeforeStep, index: int) -> None:
+        self._measure_gradients(name)
         self.on_step()
         # What callbacks and optimizers draw is the same on every rank.
         seed_all(key(self._settings.seed, "step", update, *((index,) if index else ())), self._device)
@@ -119,6 +121,11 @@ class StepRunner:
         if self.graphs:
             self.graphs.close()
         self.graphs = self._ordered = None
+
+    def _measure_gradients(self, name: str) -> None:
+        """Before clipping, and outside any graph, so that the other updates do not pay for it."""
+        if self.gradient_norms is not None and self.backend.exposes_gradients:
+            self.gradient_norms |= self.optimizers.gradient_norms(name)
 
     def _first_pass(
         self, update: int, micro_batches: list[MicroBatch], batches: list[Batch], scales: Scales

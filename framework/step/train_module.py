@@ -11,6 +11,7 @@ from framework.data.loading.batches import task_of
 from framework.errors import SettingError, abridge
 from framework.losses.reduction import ReducedLoss, sum_from_mean
 from framework.step.forward import as_output, call_loss, call_model
+from framework.step.logged import logged_sums
 from framework.utils.devices import PRECISIONS, autocast
 
 Sums = dict[str, Tensor]  # By a loss's name, or by `name/part` for a loss that gives several.
@@ -66,16 +67,18 @@ class TrainModule(nn.Module):
     ) -> Any:
         """With `scales`: the loss to differentiate, and the sums. Without: the output and, if `scored`, the sums.
 
+        The sums include those of `output["log"]`, which `is_logged` tells from the losses.
         The batch comes first and the rule runs in here, because DDP, FSDP and XLA hook this call.
         """
         with autocast(device_type, self.dtype):
             if scales is None:
-                return self._run(batch, samples, None, tuple(self.losses) if scored else ())
-            _, sums = (self._compiled or self._run)(batch, samples, phase, tuple(scales))
+                output, sums = self._run(batch, samples, None, tuple(self.losses) if scored else ())
+                return output, sums | _logged(output, samples) if scored else sums
+            output, sums = (self._compiled or self._run)(batch, samples, phase, tuple(scales))
         if not sums:
             raise SettingError("losses", f"{abridge(scales)} gave nothing to minimise, in the phase '{phase}'.")
         terms = [value * scales[loss_name(key)] for key, value in sums.items()]
-        return sum(terms[1:], terms[0]), {key: value.detach() for key, value in sums.items()}
+        return sum(terms[1:], terms[0]), {key: value.detach() for key, value in sums.items()} | _logged(output, samples)
 
     def counts(self, batch: Batch, samples: int, batch_size: int, names: Collection[str]) -> dict[str, Any]:
         """The divisors of these losses for one micro-batch. Those of an undivided loss add up to 1 a batch."""
@@ -108,6 +111,10 @@ class TrainModule(nn.Module):
         else:
             output = call_model(self.model, batch)
         return output, self.sums(output, batch, samples, names)
+
+
+def _logged(output: Output, samples: int) -> dict[str, Any]:
+    return logged_sums(output["log"], samples) if "log" in output else {}
 
 
 def _count(loss: Any, batch: Batch, samples: int) -> Any:

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -15,12 +15,12 @@ _LONGEST_SILENCE = 60.0  # The pauses grow up to this, so that hours of work fil
 @dataclass(eq=False)
 class Activity:
     name: str  # It continues the word "Still", as "saving a checkpoint" does.
-    detail: str = ""  # How far it has got.
+    detail: Callable[[], str] | None = None  # It says how far the step has got.
     on_screen: bool = False  # Whether a progress bar shows it, and all that happens within it.
     began: float = field(default_factory=time.monotonic)
 
     def __str__(self) -> str:
-        return f"{self.name}: {self.detail}" if self.detail else self.name
+        return f"{self.name}: {self.detail()}" if self.detail else self.name
 
 
 _activities: list[Activity] = []  # The innermost is the last.
@@ -44,7 +44,9 @@ def doing(name: str) -> Iterator[Activity]:
 
 
 def current_activity() -> Activity | None:
-    return next(iter(_activities[-1:]), None)
+    """The innermost that has lasted long enough to be worth naming."""
+    lasting = [own for own in list(_activities) if time.monotonic() - own.began > SILENCE_SECONDS / 10]
+    return lasting[-1] if lasting else None
 
 
 def _watch(ended: threading.Event) -> None:

@@ -16,6 +16,7 @@ log = logging.getLogger("lockstep")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 FILE_ONLY = {"screen": False}  # Pass as `extra`.
+SCREEN_ONLY = {"file": False}
 EVERY_RANK = {"screen": True}
 
 
@@ -66,6 +67,7 @@ def file_output(path: Path) -> Iterator[None]:
     path.parent.mkdir(parents=True, exist_ok=True)
     handler = _File(path, encoding="utf-8", errors="backslashreplace")
     handler.setFormatter(_Redacting("%(asctime)s %(levelname)s %(message)s"))
+    handler.addFilter(lambda record: getattr(record, "file", True))
     log.addHandler(handler)
     try:
         yield

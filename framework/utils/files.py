@@ -31,6 +31,8 @@ class RunFolder:
         self.fingerprint = self.root / "fingerprint.json"
         self.status = self.root / "status.json"
         self.metrics = self.root / "metrics.jsonl"
+        self.speed = self.root / "speed.jsonl"
+        self.pictures = self.root / "pictures"
         self.result = self.root / "result.json"
         self.checkpoints = self.root / "checkpoints"
         self.model = self.root / "model"
@@ -48,7 +50,7 @@ class RunFolder:
         owned = (
             *(self.status, self.checkpoints, self.model, self.result, self.metrics, self.predictions),
             *(self.evaluations, self.tensorboard, self.trackers, self.logs, self.fingerprint),
-            *(self.config, self.record),
+            *(self.speed, self.pictures, self.config, self.record),
         )
         return [path for path in owned if path.exists()]
 

@@ -71,6 +71,7 @@ class Backend:
     shards_state = False  # Whether each rank holds, and must save, a part of the state.
     shards_passes = False  # Whether a forward pass holds collectives, so that all ranks must decode equally long.
     verifiable = True  # Whether `lockstep verify` can run it on several workers, and read its gradients.
+    exposes_gradients = True  # Whether `finish_backward` leaves them in each parameter's `grad`.
     can_freeze = True  # Whether a parameter that trained at the start can be left out of later steps.
     keeps_strides = True  # Whether parameters may be channels-last. Shards have to be contiguous.
     orders_sums = False  # Whether it can add in a fixed order. On several ranks, that takes all_to_all and all_gather.

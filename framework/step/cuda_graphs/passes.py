@@ -14,6 +14,7 @@ from torch import Tensor
 from framework.contracts import Batch
 from framework.step.cuda_graphs.checks import ReplayMismatch, compare, copies_of, refusing_hidden_changes, restoring
 from framework.step.cuda_graphs.inputs import FixedInputs, copied, shape_of
+from framework.step.logged import is_logged
 from framework.step.train_module import Scales, Sums, TrainModule
 from framework.step.transfer import map_leaves, tensors_in
 from framework.utils.console import FILE_ONLY, log
@@ -111,12 +112,21 @@ class PassGraphs:
             recording = recording or self._record(work, list(gradients), buffers)
             self._root.zero_grad()
             work.seed()
-            compare("losses", tensors_in(self._replay(recording, work)), tensors_in(sums), self._tolerance)
+            self._compare_sums(self._replay(recording, work), sums)
             replayed = [own.grad for own in self._root.parameters() if own.grad is not None]
             compare("gradients", replayed, list(gradients.values()), self._tolerance)
             compare("buffers", buffers, changed_buffers, self._tolerance, start)
         recording.checks += 1
         return recording
+
+    def _compare_sums(self, replayed: Sums, eager: Sums) -> None:
+        """Logged values are compared apart, since a large one would hide a difference in the losses."""
+        for what, logged in (("losses", False), ("logged values", True)):
+            ours, theirs = ([own[key] for key in own if is_logged(key) == logged] for own in (replayed, eager))
+            compare(what, tensors_in(ours), tensors_in(theirs), self._tolerance)
+        numbers = [{key: own[key] for key in own if not torch.is_tensor(own[key])} for own in (replayed, eager)]
+        if numbers[0] != numbers[1]:
+            raise ReplayMismatch('output["log"] has a Python number that changes, which a graph would freeze')
 
     def _rehearse(self, work: Pass, batch: Batch) -> Sums:
         self._root.zero_grad()
@@ -140,4 +150,5 @@ class PassGraphs:
         recording.inputs.fill(work.batch, work.scales)
         self._gradients.attach(recording.parameters)
         recording.replay()
-        return {name: value.clone() for name, value in recording.sums.items()}  # The next graph reuses their memory.
+        # The next graph reuses their memory.
+        return {name: value.clone() if torch.is_tensor(value) else value for name, value in recording.sums.items()}

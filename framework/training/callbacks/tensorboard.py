@@ -34,6 +34,9 @@ class TensorBoard:
         numbers = {name: own for name, own in values.items() if isinstance(own, int | float) and name != "num_samples"}
         self._add(update, [{"summary": self._summary.scalar(f"{name}/{split}", own)} for name, own in numbers.items()])
 
+    def log_speed(self, update: int, figures: Mapping[str, float]) -> None:
+        self.log(update, "speed", figures)
+
     def log_pictures(self, update: int, split: str, pictures: Mapping[str, Image]) -> None:
         for name, picture in pictures.items():
             image = self._summary.image(f"{name}/{split}", np.asarray(picture), dataformats="HWC")

@@ -37,7 +37,7 @@ class _Uploader:
     def __init__(self, run: TrackedRun, connect: Callable[[], Client], problems: TextIO) -> None:
         self._run, self._connect, self._problems = run, connect, problems
         self._client: Client | None = None
-        self._sent_bytes = 0
+        self._sent_bytes = dict.fromkeys([run.folder.metrics, run.folder.speed], 0)
         self._has_told = False
 
     def follow(self, has_ended: threading.Event) -> None:
@@ -56,12 +56,13 @@ class _Uploader:
 
     def _send(self, is_last: bool) -> None:
         client = self._client = self._client or self._connect()
-        with self._run.folder.metrics.open("rb") as file:
-            file.seek(self._sent_bytes)
-            whole_lines = file.read().rpartition(b"\n")
-        if rows := [json.loads(line) for line in whole_lines[0].splitlines()]:
-            client.add_rows([LoggedRow(row["update"], row["split"], numbers(row["split"], row)) for row in rows])
-        self._sent_bytes += len(whole_lines[0]) + len(whole_lines[1])
+        for path in filter(Path.exists, self._sent_bytes):
+            with path.open("rb") as file:
+                file.seek(self._sent_bytes[path])
+                whole_lines = file.read().rpartition(b"\n")
+            if rows := [json.loads(line) for line in whole_lines[0].splitlines()]:
+                client.add_rows([LoggedRow(row["update"], row["split"], numbers(row["split"], row)) for row in rows])
+            self._sent_bytes[path] += len(whole_lines[0]) + len(whole_lines[1])
         for media in Outbox(self._run.folder, self._run.tracker).drain():
             client.add_media(media)
         if is_last:
