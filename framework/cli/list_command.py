@@ -19,7 +19,7 @@ def run(options: argparse.Namespace) -> None:
     groups = {folder.relative_to(root).as_posix() for root in roots for folder in root.rglob("*") if folder.is_dir()}
     for group in sorted(groups - {projects.TASK_GROUP}):
         _show(f"{group}=", projects.group_options(group, roots))
-    # Those that a bare config=NAME cannot reach from here.
+    # A bare config=NAME cannot reach these from here.
     nearby = [
         file
         for configs in sorted(Path().glob("*/configs"))

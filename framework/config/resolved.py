@@ -30,7 +30,7 @@ class Config(BaseModel):
     settled: list[str] = []  # The keys whose values Lockstep chose, or took from the run's record.
     kept_keys: list[str] = []  # The experiment's keys that a chosen option has taken over.
     older_run: str | None = None  # A run of another release, which this command may be meant to continue.
-    warnings: list[str] = []  # Of composing, for whoever starts the run to show.
+    warnings: list[str] = []  # They arose in composing, and whoever starts the run shows them.
     quiet: bool = False  # Nothing goes to the screen.
     diagnoses: bool = False  # The workers run `lockstep doctor`, and train nothing.
     inspects: int = 0  # For `lockstep inspect`: the samples to show of each split.

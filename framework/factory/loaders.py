@@ -28,7 +28,8 @@ from framework.factory.speedups.padding import has_lengths
 from framework.utils import devices
 from framework.utils.console import log
 
-_RESIDENT_SHARE = 0.1  # Of the GPU's memory. The rest is for activations and the optimizer, which come later.
+# This is a share of the GPU's memory. The rest is for activations and the optimizer, which come later.
+_RESIDENT_SHARE = 0.1
 
 
 def keep_on_device(readers: Iterable[SampleReader], settings: Training, world: World, teardown: ExitStack) -> None:

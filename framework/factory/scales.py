@@ -18,7 +18,7 @@ from framework.targets.scaling import SCALED
 
 _NEAR = 3  # Deviations between two means, and the ratio of two deviations.
 _MOST_DEVIATIONS = 1e6  # From zero to a target's mean. There, 32 bits round by about 3% of a deviation.
-_SAMPLES = 1024  # Of a dataset whose targets come only with its items.
+_SAMPLES = 1024  # This many are read if a dataset's targets come only with its items.
 
 
 def with_scales(data: Data, components: Components, inherited: Mapping[str, Any], trains: bool) -> Data:

@@ -10,7 +10,7 @@ from framework.step.train_module import TrainModule
 
 FROM_SCRATCH = 1e-3  # Adam's own default. It suits adapters and new heads too.
 FOR_TRANSFORMERS = 2e-5
-FOR_IMAGE_BACKBONES = 1e-4  # Those of timm and torchvision.
+FOR_IMAGE_BACKBONES = 1e-4  # This is for the models of timm and torchvision.
 
 
 def starting_rate(

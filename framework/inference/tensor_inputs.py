@@ -16,7 +16,7 @@ _DTYPES = ("float32", "float64", "float16", "bfloat16", "int64", "int32", "int16
 
 
 class TensorInput(BaseModel):
-    shape: list[NonNegativeInt]  # Of one sample.
+    shape: list[NonNegativeInt]  # This is the shape of one sample.
     dtype: Literal[_DTYPES]  # type: ignore[valid-type]
 
 

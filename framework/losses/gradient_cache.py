@@ -38,7 +38,7 @@ class Pairs(NamedTuple):
 class GradientCache:
     def __init__(self, compare: Callable[..., Tensor], group: RankGroup | None, passes: int) -> None:
         self._compare, self._group, self._passes = compare, group, passes
-        self._blocks: list[Pairs] = []  # Of each pass, from all ranks.
+        self._blocks: list[Pairs] = []  # Each pass adds one, with the rows of all ranks.
         self._own: list[tuple[slice, bool]] = []  # This rank's rows among them, and whether they are samples.
         self._learned: Sequence[Tensor] = ()
         self._gradients: Tensor | None = None

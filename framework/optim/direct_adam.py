@@ -12,7 +12,8 @@ from torch.optim import Adam, AdamW, Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 _TORCH_OPTIM = os.path.dirname(torch.optim.__file__)
-_ONE = torch.ones((), dtype=torch.float32, device="cpu")  # Of a number, torch would make one for each parameter.
+# Given a plain number, torch would make such a tensor for each parameter.
+_ONE = torch.ones((), dtype=torch.float32, device="cpu")
 
 
 def step_directly(optimizer: Optimizer) -> bool:

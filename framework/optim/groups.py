@@ -13,7 +13,7 @@ from framework.optim.layers import depths_below_top
 class Group(NamedTuple):
     owner: str  # Its key in `parameter_groups.lr`, or "".
     options: dict[str, Any]  # As an optimizer takes them.
-    scale: float = 1.0  # Of its rate, from `layer_decay` and `head_lr_multiplier`.
+    scale: float = 1.0  # It multiplies the group's rate, and comes from `layer_decay` and `head_lr_multiplier`.
 
     def only(self, keeps: Callable[[nn.Parameter], bool]) -> "Group":
         return self._replace(options=self.options | {"params": list(filter(keeps, self.options["params"]))})

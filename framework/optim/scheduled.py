@@ -28,7 +28,7 @@ class ScheduledOptimizer:
     plateau_metric: str
     clip_norm: float | None
     owners: list[str]  # For each parameter group, its key in `parameter_groups.lr`, or "".
-    settings: dict[str, Any]  # Those behind the rates. A resume compares them with the checkpoint's.
+    settings: dict[str, Any]  # These decide the rates. A resume compares them with the checkpoint's.
     _awaiting_groups: tuple[Mapping[str, Any], Mapping[int, str], int] | None = None
 
     def __post_init__(self) -> None:

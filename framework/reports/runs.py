@@ -26,7 +26,7 @@ class Run:
     progress: str
     error: str | None
     settings: dict[str, Any]  # All, by dotted key.
-    changed: dict[str, Any]  # Those that decide the result, and are not at their default.
+    changed: dict[str, Any]  # These decide the result, and are not at their default.
     results: dict[str, dict[str, Any]]  # By split. Until the run has finished, the latest.
     history: list[dict[str, Any]]
 

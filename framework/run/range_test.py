@@ -13,7 +13,7 @@ from framework.run_folder.result import Result
 from framework.training.trainer import Trainer
 from framework.utils.console import log
 
-_LINES = 10  # Of progress, over the whole range.
+_LINES = 10  # The whole range prints this many lines of progress.
 
 
 def run_range_test(job: Job, lowest: float, highest: float, updates: int) -> Result:

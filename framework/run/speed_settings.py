@@ -26,10 +26,10 @@ from framework.utils.process_state import evaluating, restoring_randomness
 
 # Lengths of text. Each is a shape to record, and a micro-batch is padded to the next.
 _BUCKETS = [16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024, 2048, 4096]
-_TRAIN_BASE_WEIGHTS = ("modules_to_save", "trainable_token_indices", "bias")  # Of `model.lora`.
-_SHARE_FOR_A_TRIAL = 0.25  # Of the device's memory.
+_TRAIN_BASE_WEIGHTS = ("modules_to_save", "trainable_token_indices", "bias")  # These are keys of `model.lora`.
+_SHARE_FOR_A_TRIAL = 0.25  # This is a share of the device's memory.
 _INSPECTED_SAMPLES = 32
-_MOST_ROUNDING = 0.03  # Of a number's deviation. Standardised numbers lose a twentieth of that.
+_MOST_ROUNDING = 0.03  # This is a share of a number's deviation. Standardised numbers lose a twentieth of that.
 
 
 def settle_for_device(job: Job, world: World) -> None:

@@ -17,7 +17,7 @@ from framework.utils.files import FORMAT_VERSION, RunFolder, read_json, walk, wr
 
 _BLOCK = 2**16
 _FILE_BLOCKS = 4096  # A file of up to 256 MiB is read whole. Of a larger one, this many blocks are.
-_MEMBER_BLOCKS = 2  # Of a file among many: its first and last.
+_MEMBER_BLOCKS = 2  # A file among many is known by its first and last block.
 _MEMBERS_READ, _MEMBERS_SIZED = 2000, 100_000
 _THREADS = 8  # On a network file system, the time goes into waiting for each file.
 
@@ -26,7 +26,7 @@ Entry = dict[str, Any]
 
 class Folder(NamedTuple):
     path: Path
-    suffixes: Collection[str] = ()  # Of the files that count. Empty for all.
+    suffixes: Collection[str] = ()  # Only files with these endings count. If it is empty, all do.
 
 
 class Listed(NamedTuple):

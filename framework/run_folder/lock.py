@@ -26,7 +26,7 @@ class LockOwner:
     pid: int
     started: float  # Tells this process from a later one with its pid.
     timeout: float
-    path: str = ""  # Of the run folder, on that host.
+    path: str = ""  # This is the run folder's path on that host.
     touched: float = 0.0  # By the file server's clock.
 
     def is_alive(self, folder: RunFolder) -> bool:

@@ -20,7 +20,8 @@ class LossTally:
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self._places: dict[str, int] = {}  # Of each key's value. The next number says whether a rank had the key.
+        # Each key's value lies here. The next number says whether a rank had the key.
+        self._places: dict[str, int] = {}
         self._calls: list[dict[str, float]] = []
 
     def finish_backward(self, sums: Sequence[Mapping[str, Any]], counts: Sequence[Mapping[str, Any]]) -> None:

@@ -35,7 +35,7 @@ class TrainModule(nn.Module):
         self.loss_weights = weights
         self.adapters: dict[str, Any] = {}  # What `model/` records of `model.lora`.
         self.head_parameters: list[str] = []  # The names of the model's new parameters, beside pretrained ones.
-        self._tasks = tasks  # Of the losses that are for one task of a mixture.
+        self._tasks = tasks  # It names the task of each loss that is for one task of a mixture.
         self.dtype = PRECISIONS.get(precision)  # None while `auto` is not settled.
         reduced = {name: loss for name, loss in losses.items() if isinstance(loss, ReducedLoss)}
         self._means = {name for name, loss in reduced.items() if loss.gives_mean}

@@ -67,7 +67,7 @@ def _refuse_typed_secrets(trial: Planned) -> None:
 class SweepController:
     def __init__(self, request: Request) -> None:
         self.request, self._folder = request, request.folder
-        self.names: set[str] = set()  # Of this grid's trials, once they are entered.
+        self.names: set[str] = set()  # It names this grid's trials, once they are entered.
         # Files are read and copied once, so that an edit does not reach the later trials of a long search.
         self._sources = Sources()
         self._snapshot: Snapshot | None = None

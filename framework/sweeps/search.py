@@ -34,7 +34,7 @@ class Search:
         self._request, self._folder = controller.request, controller.request.folder
         self._name = self._name_in(controller.study)
         self._planned: list[list[Planned]] = []  # For each draw.
-        self._observed: dict[int, Observation] = {}  # Of the draws whose trials have all ended.
+        self._observed: dict[int, Observation] = {}  # It has the draws whose trials have all ended.
 
     def dry_run(self) -> None:
         ledger = self._folder.read()

@@ -8,7 +8,7 @@ from framework.distributed.control.coordinator import Coordinator
 from framework.utils.console import log
 
 HINT_SHARE = 0.3
-HINT_SECONDS = 10.0  # Of waiting in all. Less is not worth a word.
+HINT_SECONDS = 10.0  # No hint is given until the waits add up to this.
 
 
 class DataWait:

@@ -20,7 +20,7 @@ from framework.training.attributes import Attributes, Changes, buffers_of, unsav
 from framework.utils.process_state import evaluating, restoring_randomness
 from framework.utils.seeding import seed_all
 
-_TOLERANCE = 1e-5  # Of an output's norm.
+_TOLERANCE = 1e-5  # This is a share of an output's norm.
 
 
 class HandoverCheck:

@@ -50,7 +50,7 @@ class Rescue(Phases):
         self._tally = OrderedTally(step.order) if step.order else LossTally(step.backend)
         step.tally, step.on_step = self._tally, self._before_step
         self._window = copy.deepcopy(state.losses.window)
-        self._rows = list(state.unlogged_rows)  # Those of the last update, which rank 0 may not have written.
+        self._rows = list(state.unlogged_rows)  # Rank 0 may not have written these rows of the last update.
         self._is_whole, self._is_in_passes, self._has_bad_loss = True, False, False
         self._began, self.update_seconds = 0.0, 0.0
 

@@ -62,7 +62,7 @@ class TrainingState:
     data_facts: dict[str, Any]  # The number of training samples, and the dataset's info.
     rule_spec: dict[str, Any] | None
     progress: Progress = field(default_factory=Progress)
-    last_rates: dict[str, float] = field(default_factory=dict)  # Those of the last update, for the log.
+    last_rates: dict[str, float] = field(default_factory=dict)  # The log shows the last update's rates.
     # Only a rescued checkpoint has these: whether `on_epoch_start` has run for the next update, and log lines.
     epoch_begun: bool = False
     unlogged_rows: list[tuple[str, dict[str, Any]]] = field(default_factory=list)

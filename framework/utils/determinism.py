@@ -20,7 +20,7 @@ _HAS_NONE = re.compile(
 )
 _ATTENTION = ("Attention", "varlen_attn")  # In the names of a backward pass's nodes.
 
-named_operations: set[str] = set()  # Those with no deterministic kernel that the run in hand has met.
+named_operations: set[str] = set()  # The current run has met these operations, which have no deterministic kernel.
 
 
 def use_deterministic_kernels(mode: Mode, undo: ExitStack) -> None:

@@ -12,7 +12,7 @@ _DPI = 100
 _SETTINGS = {
     "text.parse_math": False,
     "font.size": 8,
-    "path.simplify_threshold": 0.5,  # Of a pixel. A long curve keeps its spikes, and its file stays small.
+    "path.simplify_threshold": 0.5,  # This is in pixels. A long curve keeps its spikes, and its file stays small.
     "svg.hashsalt": "lockstep",  # The same data then gives the same file.
 }
 

@@ -12,7 +12,7 @@ from typing import Any
 from framework.errors import DataError, NewerFormat, WriteError, full_disk
 from framework.utils.partials import clear_remains, partial_beside, remove
 
-FORMAT_VERSION = 2  # Of the run folder: its JSON files, saved config, checkpoints and model.
+FORMAT_VERSION = 2  # It covers a run folder's JSON files, saved config, checkpoints and model.
 
 MODEL_FILE, SWEEP_FILE = "model.json", "sweep.json"
 _CLUTTER = {

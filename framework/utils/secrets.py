@@ -38,7 +38,7 @@ _SIGNING = re.compile(
 _TERMS = re.compile(r"policy|expires")  # Beside a signature only.
 _AZURE_SIGNING = re.compile(r"s(e|t|p|v|r|s|rt|pr|ip|i|dd)|sk(oid|tid|t|e|s|v)")  # Beside `sig` only.
 
-_known: list[str] = []  # Of the runs in this process.
+_known: list[str] = []  # These are the secrets of the runs in this process.
 
 
 def is_secret_variable(name: str) -> bool:

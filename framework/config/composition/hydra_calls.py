@@ -22,7 +22,8 @@ from framework.config.tree import COMMAND_LINE, COMPONENTS, as_list
 from framework.config.yaml_file import YamlFile
 from framework.errors import ConfigError, suggest
 
-_MAX_LOADS = 400  # Of one config. Hydra loads it two or three times for each place that it has in the tree.
+# This counts the loads of one config. Hydra loads it two or three times for each place that it has in the tree.
+_MAX_LOADS = 400
 
 
 def search_path(main: Path | None, others: Sequence[str]) -> ConfigSearchPath:

@@ -28,7 +28,7 @@ _ENTRY_KEYS = {
 class KeptKeys:
     def __init__(self, tree: Tree, user_projects: Sequence[Path]) -> None:
         self._tree, self._user_projects = tree, user_projects
-        self.keys: list[str] = []  # Those that were kept.
+        self.keys: list[str] = []  # These keys were kept.
         self._dropped: dict[str, tuple[Any, str]] = {}  # By dotted key: its value, and where it was set.
 
     def keep(self, since: int, overrule: bool, is_other_option: bool = False) -> None:

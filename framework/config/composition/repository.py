@@ -40,7 +40,7 @@ class Entry:
     is_meant_to_override: bool = False  # By its spelling. If it is plain now, one of Lockstep's defaults gives way.
     is_global: bool = False  # Its file's keys stand at the top of the config.
     keeps_place: bool = False  # As an override, it replaces a component where it stands.
-    keys: tuple[Any, ...] = ()  # Those of the body that follow a choice in it.
+    keys: tuple[Any, ...] = ()  # These keys of the body follow a choice in it.
 
     def __deepcopy__(self, memo: object) -> "Entry":
         return self  # Hydra copies a list before it walks it.

@@ -59,7 +59,7 @@ _TEXTS_AT_ONCE, _BYTES_AT_ONCE = 10_000, 2**22
 class TableBuilder(FromTables):
     data_dir: str
     model_needs: dict[str, dict[str, Any]] = field(default_factory=dict)  # Input -> how the model wants it processed.
-    words: list[str] | None = None  # Those of a trained run.
+    words: list[str] | None = None  # A trained run fills this in.
     target_names: list[str] | None = None  # A trained run fills this in too.
     text_pairs: bool | None = None  # Whether a row's second text is read. By default it is, where the file has one.
     classes: list[str | int] | None = None

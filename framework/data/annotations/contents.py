@@ -17,8 +17,8 @@ from framework.data.annotations.prepared import PreparedTable
 from framework.data.checks.images import in_threads
 from framework.data.checks.repeats import Hashes, distinct, has_few_values, hashed, joined, targets_differ, told_apart
 
-_BLOCK, _BLOCKS = 2**14, 8  # Of a larger file, so many blocks and its size stand for it.
-_ROUNDED_BITS = np.uint64(12)  # Of a number's 52. They differ between 7% and 0.07.
+_BLOCK, _BLOCKS = 2**14, 8  # A larger file is known by this many blocks and its size.
+_ROUNDED_BITS = np.uint64(12)  # These last bits of a number's 52 differ between 7% and 0.07.
 
 
 def hash_contents(table: PreparedTable, folders: Mapping[str, Path]) -> dict[str, Any]:

@@ -22,7 +22,7 @@ class LabelReader:
     """`positions` names the places of a multi-hot list, once the first rows have shown that the column holds such."""
 
     separators: str
-    classes: Sequence[str]  # Those of the config.
+    classes: Sequence[str]  # The config lists these.
     no_value: Collection[str]
     positions: Sequence[str] = ()
     are_numbers: bool = False

@@ -19,8 +19,8 @@ UNKNOWN_RANGE = Kind(
 )
 
 _THREADS, _FILES_A_TASK = 8, 256  # On a network file system, the time goes into waiting for each file.
-_DECODED = 16  # Of each mode. Decoding every file would take as long as an epoch.
-_DARK = 16  # Of 255.
+_DECODED = 16  # This many images of each mode are decoded. Decoding every file would take as long as an epoch.
+_DARK = 16  # This is on a scale up to 255.
 
 T = TypeVar("T")
 Source = Callable[[int], Path | bytes]

@@ -15,7 +15,7 @@ from framework.utils.seeding import mix
 
 Hashes = NDArray[np.uint64]
 
-_FEW_VALUES, _MOST_VALUES, _SAMPLES_A_VALUE = 20, 100, 10  # Of an input that tells the samples apart by itself.
+_FEW_VALUES, _MOST_VALUES, _SAMPLES_A_VALUE = 20, 100, 10  # These say when an input tells the samples apart by itself.
 _DISAGREEING = 0.25  # Copies have one target. If so many of the repeated inputs have several, they are no copies.
 _DEVIATIONS = 4
 

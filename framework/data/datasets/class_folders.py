@@ -17,7 +17,7 @@ from framework.utils.files import walk
 
 Parts = tuple[str, ...]
 
-_OPENED = 1000  # Of the files with other endings, to see whether they are samples all the same.
+_OPENED = 1000  # This many files with other endings are opened, to see whether they are samples all the same.
 _MASKS = re.compile(r"mask|(?<!un)label|annotation|segmentation|ground.?truth", re.IGNORECASE)
 _UNLABELLED = ("unknown", "unlabeled", "unlabelled", "images")  # torchvision's reader insists on a folder.
 

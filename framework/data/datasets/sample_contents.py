@@ -15,8 +15,8 @@ from framework.utils.process_state import restoring_randomness
 from framework.utils.seeding import key, seed_all
 
 _NO_INPUTS = ("targets", "id")
-_MOST_ITEMS, _MOST_BYTES = 100_000, 2**28  # Of a dataset that has to be read item by item, on every rank.
-_MOST_COLUMNS = 64  # Of a tensor whose elements are judged each as an input of its own.
+_MOST_ITEMS, _MOST_BYTES = 100_000, 2**28  # These limit a dataset that every rank has to read item by item.
+_MOST_COLUMNS = 64  # Up to this size, each element of a tensor is judged as an input of its own.
 _TRIED, _DRAWS = 4, 6  # Items, and how often each is read. A flip of half the images shows almost surely.
 
 

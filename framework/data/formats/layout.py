@@ -30,8 +30,8 @@ class Layout:
     classes: list[str] | None = None  # Where the file itself numbers them.
     columns: dict[str, list[str]] = field(default_factory=dict)  # By role.
     unread: list[str] = field(default_factory=list)
-    split_columns: list[str] = field(default_factory=list)  # Those of `unread` that seem to name each row's split.
+    split_columns: list[str] = field(default_factory=list)  # These columns of `unread` seem to name each row's split.
     splits: list[str] = field(default_factory=list)  # All that a Hugging Face dataset has.
-    separator: str | None = None  # Of CSV.
-    units: list[str] = field(default_factory=list)  # Of targets that are numbers.
+    separator: str | None = None  # Only CSV has one.
+    units: list[str] = field(default_factory=list)  # Only targets that are numbers have units.
     shards: list[list[Any]] = field(default_factory=list)  # Each one's rows, bytes and checksum.

@@ -20,7 +20,7 @@ from framework.utils.imports import optional
 _EXTRACTORS = ("Wav2Vec2FeatureExtractor", "WhisperFeatureExtractor")
 _WINDOW, _HOP = 0.025, 0.010  # Seconds.
 _USUAL_SECONDS = 30.0
-_FLOOR = 1e-8  # Of a file's loudest band, which is 80 dB below it.
+_FLOOR = 1e-8  # This is 80 dB below a file's loudest band.
 
 
 class AudioProcessor:

@@ -25,7 +25,8 @@ _CUT = "it is cut short"
 _SIZES = re.compile(r"(?:data|SSND) : (\d+) \(should be (\d+)\)")
 _UNKNOWN_SIZE = 2**31 - 2**17  # A program that writes to a pipe claims about the most that the header can hold.
 _UNKNOWN_FRAMES = 2**36  # More than the header of a FLAC can state.
-_STARTS = {b"fLaC": b"fLaC\0\0\0\x22", b"OggS": b"OggS\0\2" + bytes(8)}  # Of a stream, by its format's mark.
+# This is how a stream starts, by its format's mark.
+_STARTS = {b"fLaC": b"fLaC\0\0\0\x22", b"OggS": b"OggS\0\2" + bytes(8)}
 _FIRST_PAGE = 28  # Bytes that any stream has at least.
 _CHUNK_OR_TAG = re.compile(rb"\0?([\w ]{4}|ID3|TAG)")
 _NO_SILENCE = re.compile(rb"[^\0]")

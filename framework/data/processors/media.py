@@ -16,7 +16,7 @@ class Media(NamedTuple):
     suffixes: Collection[str]
     to_convert: Collection[str]
     remedy: str
-    is_start: Callable[[bytes], object]  # Of such a file.
+    is_start: Callable[[bytes], object]  # It says whether such a file can start with these bytes.
 
 
 IMAGES = Media(

@@ -17,7 +17,7 @@ from framework.data.processors.media import IMAGES, SOUNDS
 from framework.data.shards.records import BAD_SHARD
 from framework.utils.files import is_visible
 
-_ROLES = {"txt": "text", "text": "text", "cls": "label"}  # Of WebDataset's endings.
+_ROLES = {"txt": "text", "text": "text", "cls": "label"}  # These are the roles of WebDataset's endings.
 _MEDIA = {"image": IMAGES, "audio": SOUNDS}
 _DESCRIPTION = re.compile(r"readme|licen[cs]e|copying|notice|citation|changelog", re.IGNORECASE)
 _MOST_LINKS = 16  # In a chain. More make a circle.
@@ -40,7 +40,7 @@ class _Reader:
     def __init__(self, file: IO[bytes], shard: int) -> None:
         self._file, self._shard, self._size = file, shard, os.fstat(file.fileno()).st_size
         self.samples: list[tuple[str, Sample]] = []
-        self.key = ""  # Of the last member that was read.
+        self.key = ""  # It is the key of the last member that was read.
 
     def read(self) -> None:
         """`cat` joins tars end to end, and each keeps its mark of the end."""
@@ -64,7 +64,7 @@ class _Reader:
         cut = None
         try:
             members.extend(tar)
-        except tarfile.TarError as error:  # Those before it are still read, to name the last sample.
+        except tarfile.TarError as error:  # The members before it are still read, to name the last sample.
             cut = error
         by_name = {posixpath.normpath(member.name): member for member in members}
         samples: dict[str, Sample] = {}

@@ -90,7 +90,7 @@ class Backend:
     _undo: ExitStack | None = None
 
     def unsupported_settings(self, training: Training, targets: Mapping[str, Any]) -> UnsupportedSettings:
-        """Before any worker starts. `targets` has each component's class by its key."""
+        """Name what the backend cannot do, before any worker starts. `targets` has the components' classes."""
         return iter(())
 
     def check_world_size(self, size: int) -> None:
@@ -127,7 +127,7 @@ class Backend:
                 check(forward)
 
     def begin_phase(self, phase: str) -> None:
-        """Before each backward pass of an update rule. Phases train other parameters, and may run other modules."""
+        """Note an update rule's phase before its backward pass. Phases may train and run different modules."""
         self._phase = phase
 
     def accumulating(self) -> AbstractContextManager[Any]:

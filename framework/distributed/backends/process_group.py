@@ -28,7 +28,7 @@ class ProcessGroupBackend(Backend):
         self._uses_nccl = self._owns_group = False
         self._aborting: threading.Thread | None = None
         self._connections: NewConnections | None = None
-        self._group: Any = None  # Of the data-parallel ranks. None is the whole job.
+        self._group: Any = None  # It holds the data-parallel ranks. None is the whole job.
 
     @property
     def transport(self) -> Transport:

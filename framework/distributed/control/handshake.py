@@ -8,7 +8,7 @@ import secrets
 from asyncio import StreamReader, StreamWriter
 
 GREETING = b"lockstep-3\n"
-_SIZE = 32  # Of a challenge, and of a proof.
+_SIZE = 32  # A challenge and a proof each have this many bytes.
 
 
 async def is_from_this_job(reader: StreamReader, writer: StreamWriter, token: str) -> bool:

@@ -11,7 +11,8 @@ from typing import Any, Literal
 from framework.errors import Failure, FailureKind, abridge
 
 Message = dict[str, Any]
-Delivery = Literal["all", "rank 0", "each"]  # Of a barrier's values. With "each", rank 0 gave one for each rank.
+# This says who gets a barrier's values. With "each", rank 0 gave one for each rank.
+Delivery = Literal["all", "rank 0", "each"]
 Send = Callable[[Message, Iterable[int] | None], None]  # To these ranks, or to all.
 _BEATS_A_SECOND = 256
 

@@ -8,7 +8,7 @@ from framework.errors import SettingError
 from framework.factory.datasets import Data
 
 _MOST_CLASSES_SQUARED = 10_000
-_MOST_SCORES = 250_000_000  # Of 8 bytes, and joining them makes a copy.
+_MOST_SCORES = 250_000_000  # Each takes 8 bytes, and joining them makes a copy.
 _SQUARED = ("ConfusionMatrix", "JaccardIndex", "CohenKappa", "MatthewsCorrCoef")
 _KEEPING_SCORES = ("AUROC", "AveragePrecision", "ROC", "PrecisionRecallCurve")
 

@@ -13,7 +13,7 @@ from framework.utils import shared_arrays
 from framework.utils.memory import available_memory
 from framework.utils.shared_arrays import SharedArrays
 
-_SHARE, _MOST_BYTES = 1 / 16, 2**31  # Of the memory that is free.
+_SHARE, _MOST_BYTES = 1 / 16, 2**31  # The share is of the memory that is free.
 _PROBES = 4
 
 

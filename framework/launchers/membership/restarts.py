@@ -28,7 +28,7 @@ _STANDBY_DELAY = 3  # Seconds: the next workers' imports must not slow the start
 
 @dataclass(frozen=True)
 class Round:
-    topologies: list[Topology]  # Of this member's workers.
+    topologies: list[Topology]  # Each of this member's workers has one.
     address: RendezvousAddress
 
 

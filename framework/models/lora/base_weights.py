@@ -43,7 +43,7 @@ def leave_out(part: nn.Module, names: Collection[str], record: Mapping[str, Any]
 class _Base:
     names: frozenset[str]
     record: dict[str, Any]
-    prefix: str = ""  # Of the state dict that is being loaded.
+    prefix: str = ""  # It belongs to the state dict that is being loaded.
 
     def save(self, part: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
         for name, parameter in part.named_parameters(remove_duplicate=False):

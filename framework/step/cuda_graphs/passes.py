@@ -20,7 +20,7 @@ from framework.step.transfer import map_leaves, tensors_in
 from framework.utils.console import FILE_ONLY, log
 from framework.utils.recorder import Recorder, Replay
 
-EAGER_PASSES = 2  # Of a shape, before it is recorded.
+EAGER_PASSES = 2  # A shape runs eagerly this often before it is recorded.
 CHECKED_REPLAYS = 2  # The second has other inputs than the recording had.
 MAX_SHAPES = 64
 _MAX_COUNTED_SHAPES = 1000
@@ -64,7 +64,7 @@ class Pass:
 @dataclass
 class _Recording:
     inputs: FixedInputs
-    parameters: list[Tensor]  # Those that get a gradient.
+    parameters: list[Tensor]  # These get a gradient.
     replay: Replay
     sums: Sums = field(default_factory=dict)
     checks: int = 0
@@ -79,7 +79,7 @@ class PassGraphs:
         self._is_full = False
 
     def replay_for(self, work: Pass) -> Callable[[], Sums] | None:
-        """None while the shape runs eagerly. Call it before the update's passes: a check overwrites all gradients."""
+        """Return None while the shape runs eagerly. Call it before the passes, since a check overwrites gradients."""
         shape = shape_of([work.batch, work.scales]), work.kind
         if (recording := self._recordings.get(shape)) is None and not self._is_due(shape):
             return None

@@ -12,7 +12,8 @@ from framework.step.transfer import tensors_in
 from framework.utils.recorder import Recorder, Replay
 
 _RECORDABLE = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
-_COPIES = 6  # Of the parameters' size, in a check: the weights twice, the gradients, Adam's moments, and a difference.
+# A check needs the parameters' size this often: for the weights twice, the gradients, Adam's moments, and a difference.
+_COPIES = 6
 
 
 def is_recordable(optimizer: Optimizer) -> bool:

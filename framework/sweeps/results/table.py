@@ -51,7 +51,7 @@ class ResultRow:
 
 @dataclass(frozen=True)
 class ResultTable:
-    keys: list[str]  # Those that vary, but for the seed and the fold.
+    keys: list[str]  # These vary among the trials, apart from the seed and the fold.
     ranked_by: str
     rows: list[ResultRow]
 

@@ -26,7 +26,7 @@ class Column(BaseModel):
     # From the training split:
     centres: list[float] = []  # One for each of its numbers.
     scales: list[float] = []
-    values: list[str] = []  # Of a category.
+    values: list[str] = []  # Only a category has these.
 
     @property
     def input(self) -> str:

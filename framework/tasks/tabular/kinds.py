@@ -12,12 +12,13 @@ from framework.errors import SettingError, abridge
 from framework.tasks.tabular.column import Column, ColumnKind
 from framework.tasks.tabular.profile import NESTED, Profile
 
-Counts = Mapping[str, int]  # Of the cells that are not missing.
+Counts = Mapping[str, int]  # It counts the cells that are not missing.
 
 _MOST, _SOME = 0.8, 0.3  # Shares of a column's rows.
 _FEW_VALUES, _MOST_GRADES, _FEWEST_JUDGED = 10, 20, 30
 _IMAGES, _SOUNDS = tuple(image_io.SUFFIXES), tuple(audio_io.SUFFIXES | audio_io.TO_CONVERT)
-_ROW_NUMBERS = re.compile(r"column_1|unnamed:_0(\.\d)?|index_level_0|_index_level_0_|\.\.\.1")  # Of pandas and R.
+# pandas and R give row numbers these names.
+_ROW_NUMBERS = re.compile(r"column_1|unnamed:_0(\.\d)?|index_level_0|_index_level_0_|\.\.\.1")
 _NAMES_AN_ID = re.compile(r"(^|[\s_.-])(?i:id|uuid|guid|key|index|idx|no|nr|number|row)\.?$|[a-z]I[dD]$")
 
 

@@ -16,7 +16,7 @@ from framework.errors import DataError, abridge
 from framework.tasks.tabular.categories import category_number, category_numbers
 from framework.tasks.tabular.column import Column, read_cells
 
-_MOST_VALUES = 100_000  # Of a category. Rarer ones count as unseen.
+_MOST_VALUES = 100_000  # A category keeps this many values. Rarer ones count as unseen.
 CLIP = 3.0
 _OUTLYING = 20  # Times the usual distance from the median.
 

@@ -17,7 +17,7 @@ NEW_CATEGORIES = Kind(
     "Categories that cannot be learnt",
     "Train without checkpoint.init_from, or set dataset.check_columns=false to read them all as one unknown category.",
 )
-_MOST_NEW = 0.25  # Of the rows.
+_MOST_NEW = 0.25  # This is a share of the rows.
 
 
 def as_trained(found: Sequence[Column], trained: Sequence[Column], targets: Collection[str]) -> list[Column]:

@@ -37,7 +37,7 @@ class DecodingRow:
 @dataclass
 class Decoder:
     network: Any
-    settings: Mapping[str, Any]  # Those under `generation`, and `synced` where weights are sharded.
+    settings: Mapping[str, Any]  # These are the keys under `generation`, and `synced` where weights are sharded.
     defaults: Mapping[str, Any]  # The checkpoint's.
     stop_ids: Sequence[int]
     device: torch.device

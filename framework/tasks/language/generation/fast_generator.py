@@ -28,7 +28,7 @@ _FEWEST_ROWS, _FEWEST_COLUMNS = 16, 256  # Less is no faster on a GPU, and so no
 class Prompts:
     inputs: Mapping[str, Tensor]  # For the network, padded on the left.
     is_padded: bool
-    keys: Tensor  # Of each row's noise.
+    keys: Tensor  # They seed each row's noise.
     written: int  # Tokens that earlier rounds gave each text.
 
 

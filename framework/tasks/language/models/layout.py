@@ -23,7 +23,8 @@ _LEAST_LONGEST = 1024  # The kernel gets a bound on a sample's length. A high on
 class Layout:
     def __init__(self, config: Any) -> None:
         self._config = config
-        self._problems: dict[Any, str | None] = {}  # Of the GPU's kernel, by device and precision.
+        # It holds what is wrong with the GPU's kernel, by device and precision.
+        self._problems: dict[Any, str | None] = {}
 
     def arrange(self, batch: Batch, dtype: torch.dtype, fixed_shapes: bool) -> dict[str, Any]:
         """`rows` holds the entries with a value for each token, and `arguments` the others that the network takes.

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-STAND_IN = "\ue000answer\ue001"  # Of Unicode's private characters, which no template trims or splits at.
+STAND_IN = "\ue000answer\ue001"  # It has Unicode's private characters, which no template trims or splits at.
 _DIRECTIVES = "aAbBdDeFHIjmMpSyY"
 _FRAME_START, _FRAME_END = "{# The system prompt and affixes of the run #}\n", "{# End of the affixes #}\n"
 _PLAIN = "{# The model has no template of its own #}\n"
