@@ -86,4 +86,5 @@ def _row(name: str, first: object, second: object) -> Row:
         return name, f"{first!s:.40}", f"{second!s:.40}"
     if number(first) != number(second):
         return name, number(first), number(second)
-    return name, repr(first), repr(second)
+    digits = 8 if f"{first:.8g}" != f"{second:.8g}" else 17
+    return name, f"{first:.{digits}g}", f"{second:.{digits}g}"

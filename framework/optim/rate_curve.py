@@ -29,9 +29,14 @@ def has_fallen(losses: Sequence[float], window: int) -> bool:
 
 
 def has_diverged(losses: Sequence[float], window: int) -> bool:
-    """Whether the latest losses are well over twice the first ones. A loss may be negative, too."""
-    first = losses[:window]
-    return len(losses) > window and median(losses[-window:]) > median(first) + abs(median(first)) + 2 * _noise(first)
+    """Whether the loss has doubled, or has lost most of a clear gain, as that of a classifier that has collapsed."""
+    if len(losses) < 2 * window:
+        return False
+    first, latest = median(losses[:window]), median(losses[-window:])
+    gain = first - min(median(losses[start : start + window]) for start in range(0, len(losses) - window, window))
+    has_doubled = latest > first + abs(first) + 2 * _noise(losses[:window])
+    is_gain_clear = gain > 4 * max(_noise(losses[:window]), _noise(losses[-window:]))
+    return has_doubled or (is_gain_clear and latest > first - gain / 4)
 
 
 def turning_point(losses: Sequence[float], window: int) -> int:

@@ -25,8 +25,8 @@ class Net(nn.Linear):
     def __init__(self, api_key=None, note=None):
         super().__init__(2, 2)
 
-    def forward(self, batch):
-        return super().forward(batch[0]) * 1
+    def forward(self, inputs):
+        return super().forward(inputs) * 1
 
 class Rows(list):
     def __init__(self, file):

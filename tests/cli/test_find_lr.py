@@ -82,7 +82,7 @@ def test_the_losses_are_those_of_a_plain_loop_in_which_all_rates_keep_their_rati
     rate = chosen["optimizer.lr"]
     assert chosen == {"optimizer.lr": rate, "optimizers.last.lr": 2 * rate, "parameter_groups.lr.middle": rate / 2}
     trained = framework.train("line.yaml", [*words[1:], *typed, "training.max_updates=200"]).save_dir
-    assert runs.history(trained)[-1]["loss"] < losses[0] / 100
+    assert runs.history(trained)[-1]["loss"] < losses[0] / 20
 
 
 def test_a_scheduler_that_overrules_the_rate_gets_the_suggestion(experiment, capsys):

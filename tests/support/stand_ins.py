@@ -56,10 +56,14 @@ def _write_for_tasks(rows):
     sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     tokenizer = writers.tokenizer(None, mask_token="<|stop|>")
     encoder = library.BertModel(library.BertConfig(vocab_size=len(tokenizer), intermediate_size=16, **sizes))
+    labels = {"id2label": {0: "NEGATIVE", 1: "POSITIVE"}, "intermediate_size": 16}
+    sentiment = library.BertForSequenceClassification(library.BertConfig(vocab_size=len(tokenizer), **labels, **sizes))
+    multimodal.write_csv("reviews.csv", [{"text": row["title"], "label": "positive"} for row in rows[:4]])
     vision = library.Dinov2Model(library.Dinov2Config(image_size=28, **sizes))
     images = library.BitImageProcessor(size={"shortest_edge": 32}, crop_size=28)
     with quiet_transformers():
-        for name, parts in {"encoder": (encoder, tokenizer), "vision": (vision, images)}.items():
+        saved = {"encoder": (encoder, tokenizer), "sentiment": (sentiment, tokenizer), "vision": (vision, images)}
+        for name, parts in saved.items():
             for part in parts:
                 part.save_pretrained(Path("models", name))
 
@@ -81,7 +85,8 @@ def offline(experiment, words):
         ]
     kind = model["_target_"].rpartition(".")[2]
     if kind == "TransformersModel" and any(word.startswith("task=") for word in words):
-        found += [f"model.name={Path('models', 'vision' if 'dinov2' in model['name'] else 'encoder').absolute()}"]
+        tiny = "vision" if "dinov2" in model["name"] else "sentiment" if "sst-2" in model["name"] else "encoder"
+        found += [f"model.name={Path('models', tiny).absolute()}"]
     elif kind in ("VisualBERT", "ViLT", "TransformersModel"):
         extra = {"ViLT": ",patch_size:16", "TransformersModel": ",model_type:bert"}.get(kind, "")
         found += ["model.name=null", f"model.config={{{_BERT}{extra}}}"]
