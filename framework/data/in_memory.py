@@ -16,9 +16,12 @@ Transform = Callable[[dict[str, Any], Draws], dict[str, Any]]
 
 
 class InMemory(Dataset[dict[str, Any]]):
-    """Columns of equal length: tensors, arrays or lists. On a GPU with room for them, they live there.
+    """Holds a split that fits in memory, and is read a batch at a time. On a GPU with room for it, it lives there.
 
-    `transform(batch, draws)` returns the batch scaled or augmented, and takes its random numbers from `draws`.
+    Args:
+        columns: Tensors, arrays or lists of equal length, by name.
+        transform: A function `transform(batch, draws)` that returns the batch scaled or augmented. It takes its random
+            numbers from `draws`.
     """
 
     def __init__(self, columns: Mapping[str, Any], transform: Transform | None = None) -> None:

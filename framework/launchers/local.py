@@ -20,7 +20,13 @@ from framework.utils.console import log
 
 
 class Local(Launcher):
-    """`master_addr` and `master_port` are for an outer launcher that names no job, so that no file can be keyed."""
+    """Starts the workers of this node, by itself or under srun, mpirun or torchrun.
+
+    Args:
+        nproc_per_node: The number of workers on each node. By default there is one for each GPU, or one on a CPU.
+        master_addr: The host of rank 0. It is needed only under an outer launcher that gives its job no id.
+        master_port: The port on which rank 0 then listens.
+    """
 
     runs_in_process = True
 

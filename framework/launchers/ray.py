@@ -29,7 +29,16 @@ from framework.utils.imports import require
 
 
 class Ray(Launcher):
-    """One actor a worker, in one placement group. Without `address` or RAY_ADDRESS, on a cluster of its own."""
+    """Starts each worker as an actor of Ray, in one placement group.
+
+    Args:
+        workers: The number of workers. By default there is one for each of the cluster's GPUs, or else one.
+        address: The cluster's address. Without it or `RAY_ADDRESS`, a cluster is started on this machine.
+        cpus_per_worker: The CPU cores that each worker reserves.
+        strategy: How the placement group spreads the workers over the nodes.
+        max_restarts: How many times the workers are started again after a failure.
+        gpus_per_worker: The GPUs that each worker reserves. By default it is one, if the cluster has any.
+    """
 
     def __init__(
         self,

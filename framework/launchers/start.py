@@ -20,9 +20,12 @@ from framework.utils.imports import heavy_imports, import_training_libraries
 
 
 def train(config: Experiment, overrides: Overrides = ()) -> Result:
-    """Do what `train config=CONFIG OVERRIDES...` does, and return the result.
+    """Do what the command `train` does, and return the result.
 
-    `config` is a name, a path or a dict. `overrides` is a list such as ["optimizer.lr=0.1"], or a dict by dotted key.
+    Args:
+        config: An experiment's name, a path or a dict. With `None`, the overrides must choose a task, or a dataset and
+            a model.
+        overrides: A list such as `["optimizer.lr=0.1"]`, or a dict by dotted key.
     """
     return start(compose(config, overrides))
 

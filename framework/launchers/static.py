@@ -15,7 +15,15 @@ from framework.run_folder.result import Result
 
 
 class Static(Launcher):
-    """Every node runs the same command but for its `node_rank`. Node 0 listens on `master_port`."""
+    """Trains on a fixed number of nodes. Every node runs the same command, apart from its `node_rank`.
+
+    Args:
+        nnodes: The number of nodes.
+        node_rank: This node's number, counted from 0.
+        master_addr: The host of node 0.
+        master_port: The port on which node 0 listens.
+        nproc_per_node: The number of workers on each node. By default there is one for each GPU, or one on a CPU.
+    """
 
     def __init__(
         self,

@@ -23,7 +23,11 @@ _COSTS: dict[str, tuple[Cost, Cost, Cost]] = {
 
 
 class DiscriminatorLoss(nn.Module):
-    """On `real_scores` and `fake_scores`, which are logits. It adds the rule's gradient `penalty`, if there is one."""
+    """Scores a discriminator by the logits `real_scores` and `fake_scores`, and adds the rule's gradient `penalty`.
+
+    Args:
+        kind: The kind of adversarial loss.
+    """
 
     graph_safe = True
 
@@ -40,7 +44,11 @@ class DiscriminatorLoss(nn.Module):
 
 
 class GeneratorLoss(nn.Module):
-    """On `fake_scores`. `logistic` is the non-saturating loss."""
+    """Scores a generator by the logits `fake_scores`.
+
+    Args:
+        kind: The kind of adversarial loss. `logistic` is the non-saturating one.
+    """
 
     graph_safe = True
 

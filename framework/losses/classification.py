@@ -15,9 +15,17 @@ Proportion = Annotated[float, Field(ge=0, le=1)]
 
 
 class CrossEntropy(nn.Module):
-    """For class numbers or class probabilities. It counts each target that is not ignored, by its class's weight.
+    """Computes the cross-entropy with class numbers or class probabilities, as a mean over the update's scored targets.
 
-    Without `class_dim`, the shapes of the scores and the targets tell which axis holds the classes.
+    Args:
+        output_key: The entry of the model's output that holds the scores.
+        target_key: The entry of the batch that holds the targets.
+        label_smoothing: The share of each target that is spread evenly over the classes.
+        class_weights: A weight for each class, or `balanced` to weigh each by the inverse of its frequency.
+        ignore_index: The target that is not scored, such as that of padding.
+        class_dim: The axis of the scores that holds the classes. By default, the shapes of the scores and targets tell.
+        class_counts: The number of training samples of each class. The dataset fills it in.
+        multi_label: Whether a sample may have several labels, which is refused here. The dataset fills it in.
     """
 
     graph_safe = True
@@ -75,9 +83,15 @@ class CrossEntropy(nn.Module):
 
 
 class BinaryCrossEntropy(nn.Module):
-    """A sigmoid for each class, against targets from 0 to 1: for several labels a sample, or VQA's soft targets.
+    """Puts a sigmoid on each class's score, for several labels a sample or for soft targets from 0 to 1.
 
-    A sample's loss is the sum over its classes. `class_weights` weigh each class's positives.
+    A sample's loss is the sum over its classes.
+
+    Args:
+        output_key: The entry of the model's output that holds the scores.
+        target_key: The entry of the batch that holds the targets.
+        label_smoothing: How far each target is moved towards one half.
+        class_weights: A weight for the positive targets of each class.
     """
 
     graph_safe = True

@@ -58,7 +58,15 @@ class PairLoss(nn.Module, AcrossRanks):
 
 
 class Contrastive(PairLoss):
-    """Each image must pick its text out of the whole batch, and each text its image (Radford et al., 2021)."""
+    """Makes each image pick its text out of the whole update, and each text its image (Radford et al., 2021).
+
+    Args:
+        temperature: The starting value of the number by which similarities are divided.
+        learn_temperature: Whether the temperature is trained.
+        image_key: The entry of the model's output that holds the images' embeddings.
+        text_key: The entry of the model's output that holds the texts' embeddings.
+        group_key: The entry of the batch by which samples share an image. Such samples are no negatives of each other.
+    """
 
     graph_safe = True
 
@@ -86,7 +94,16 @@ class Contrastive(PairLoss):
 
 
 class SigLIP(PairLoss):
-    """Says of each image and each text of the batch whether they belong together (Zhai et al., 2023)."""
+    """Asks of each image and each text of the update whether they belong together (Zhai et al., 2023).
+
+    Args:
+        temperature: The starting value of the number by which similarities are divided.
+        logit_bias: The starting value of the bias that is added to each similarity.
+        learn_temperature: Whether the temperature is trained.
+        image_key: The entry of the model's output that holds the images' embeddings.
+        text_key: The entry of the model's output that holds the texts' embeddings.
+        group_key: The entry of the batch by which samples share an image. Such samples are no negatives of each other.
+    """
 
     graph_safe = True
 

@@ -8,9 +8,14 @@ from framework.errors import SettingError, entry
 
 
 class DistillationLoss(nn.Module):
-    """The KL divergence from the teacher's softened classes to the student's, times the temperature squared.
+    """Computes the KL divergence between the teacher's and the student's softened classes, times the temperature
+    squared.
 
-    A sample with several positions, such as tokens, costs their mean.
+    The loss of a sample with several positions, such as tokens, is their mean.
+
+    Args:
+        temperature: The number by which both models' scores are divided.
+        class_dim: The axis of the scores that holds the classes.
     """
 
     graph_safe = True

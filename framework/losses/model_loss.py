@@ -12,7 +12,11 @@ from framework.losses.reduction import ReducedLoss
 class ModelLoss(ReducedLoss):
     """Passes on a loss that the model computed, or a dict of named ones, whose names may vary from batch to batch.
 
-    `reduction` says whether each is a sum or a mean: over the samples, or over the sum of `batch[count_key]`.
+    Args:
+        output_key: The entry of the model's output that holds the loss.
+        count_key: The entry of the batch whose sum counts what the loss is taken over, such as tokens. By default,
+            samples are counted.
+        reduction: Whether the model gives a sum or a mean.
     """
 
     graph_safe = True

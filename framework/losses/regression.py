@@ -11,7 +11,14 @@ from framework.errors import SettingError, entry
 
 
 class Regression(nn.Module):
-    """A sample's loss is the mean over its targets. With `scale`, errors and `delta` count in standard deviations."""
+    """Computes the error of predicted numbers. A sample's loss is the mean over its targets.
+
+    Args:
+        kind: The squared error, the absolute error, or Huber's loss.
+        delta: The error at which Huber's loss turns from squared to absolute.
+        scale: Whether errors and `delta` count in standard deviations of the training targets.
+        target_std: The standard deviation of each target. Lockstep fills it in.
+    """
 
     graph_safe = True
     deviation: Tensor

@@ -28,8 +28,13 @@ def is_regression(kind: Any) -> bool:
 class TensorLoss(ReducedLoss):
     """Gives the value that `loss(scores, targets)` would have on the whole update.
 
-    `reduction` says what `loss` returns, where it has no such attribute. A loss of more than two tensors gets each
-    from the output or the batch, under the name of its argument.
+    A loss of more than two tensors gets each from the output or the batch, under the name of its argument.
+
+    Args:
+        loss: A module with a `_target_`, or a function with `_partial_: true`.
+        reduction: What `loss` returns, if it has no attribute `reduction`.
+        output_key: The entry of the model's output that holds the scores.
+        target_key: The entry of the batch that holds the targets.
     """
 
     def __init__(

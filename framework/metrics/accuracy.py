@@ -7,7 +7,13 @@ from framework.targets.class_axis import ClassAxis
 
 
 class Accuracy:
-    """The share of targets whose class has the highest score. It needs neither `num_classes` nor a slow import."""
+    """Gives the share of targets whose class has the highest score.
+
+    Args:
+        ignore_index: The target that is not scored, such as that of padding.
+        class_dim: The axis of the scores that holds the classes. By default, the shapes of the scores and targets tell.
+        multi_label: Whether a sample may have several labels, which is refused here. The dataset fills it in.
+    """
 
     higher_is_better = True
 
@@ -64,7 +70,7 @@ def _misfit(scores: Tensor, targets: Tensor, remedy: str = "") -> ValueError:
 
 
 class VQAAccuracy:
-    """The official measure. A soft target is the accuracy that its answer would get, so it is looked up."""
+    """Gives the official accuracy of the VQA challenge, which is the soft target of the predicted answer."""
 
     higher_is_better = True
 

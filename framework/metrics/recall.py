@@ -10,10 +10,13 @@ _SCORES_AT_ONCE = 2**24
 
 
 class RecallAtK:
-    """How often a right answer is among the first k: for each text among all images, and the reverse.
+    """Gives how often a right answer is among the first k, as `text_to_image@K`, `image_to_text@K` and their `mean`.
 
     An image counts once, however many texts it has. A wrong answer that ties with the right one comes before it.
     Without `image_ids`, each sample has an image of its own.
+
+    Args:
+        k: The ranks at which recall is measured.
     """
 
     higher_is_better = True

@@ -18,7 +18,11 @@ class _Sums(NamedTuple):
 
 
 class _Error:
-    """Of several targets, it gives each as `name/target`, and their mean."""
+    """The base of the metrics of a regression. Of several targets, it gives each as `name/target`, and their mean.
+
+    Args:
+        target_names: The names of the targets. The dataset fills it in.
+    """
 
     higher_is_better = False
 

@@ -12,7 +12,13 @@ from framework.contracts import Batch
 
 
 class GAN(nn.Module):
-    """A fully connected `generator` and `discriminator`, for small images with values from 0 to 1."""
+    """Holds a fully connected `generator` and `discriminator`, for small images with values from 0 to 1.
+
+    Args:
+        image_shape: The channels, height and width of an image. The dataset fills it in.
+        latent_size: The size of the noise vector.
+        hidden: The size of each hidden layer, in both networks.
+    """
 
     accepts_lora = graph_safe = True
 

@@ -28,7 +28,14 @@ class Head(nn.Module):
 
 
 class ClassificationHead(Head):
-    """Gives `scores`. For a mixture of datasets, it has layers of its own for each task that has classes."""
+    """Gives `scores`. For a mixture, it has layers of its own for each dataset that has classes.
+
+    Args:
+        num_classes: The number of classes. The dataset fills it in.
+        tasks: What each dataset of a mixture says of its targets. The mixture fills it in.
+        hidden: The size of each hidden layer.
+        dropout: The share of units that dropout drops.
+    """
 
     graph_safe = channels_last = True
 
@@ -72,7 +79,10 @@ class ClassificationHead(Head):
 
 
 class MultiLabelHead(ClassificationHead):
-    """For a sigmoid on each score. They start at one label a sample, or the first updates would only lower them all."""
+    """Gives `scores` for a sigmoid on each class.
+
+    They start at one label a sample, since the first updates would otherwise only lower them all.
+    """
 
     def _layers(self, size: int, num_classes: int) -> nn.Sequential:
         layers = super()._layers(size, num_classes)

@@ -10,7 +10,14 @@ from torch import Tensor, nn
 
 
 class MLP(nn.Module):
-    """Fully connected layers on the flattened `image`."""
+    """Classifies the flattened `image` with fully connected layers.
+
+    Args:
+        num_classes: The number of classes. The dataset fills it in.
+        image_shape: The channels, height and width of an image. The dataset fills it in.
+        hidden: The size of each hidden layer.
+        dropout: The share of units that dropout drops.
+    """
 
     accepts_lora = graph_safe = True
 
@@ -29,7 +36,17 @@ class MLP(nn.Module):
 
 
 class ConvNet(nn.Module):
-    """For each of `channels`, a stage of `depth` convolutions and a pooling; then one hidden layer."""
+    """Classifies the `image` with stages of convolutions and pooling, and one hidden layer.
+
+    Args:
+        num_classes: The number of classes. The dataset fills it in.
+        image_shape: The channels, height and width of an image. The dataset fills it in.
+        channels: The channels of each stage. A stage halves the image's sides.
+        depth: The number of convolutions in a stage.
+        hidden: The size of the hidden layer.
+        dropout: The share of units that dropout drops.
+        batch_norm: Whether BatchNorm follows each convolution.
+    """
 
     accepts_lora = graph_safe = channels_last = True
 

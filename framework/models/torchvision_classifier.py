@@ -9,7 +9,14 @@ from framework.models.pretrained import torchvision_zoo
 
 
 class TorchvisionClassifier(nn.Module):
-    """The model `name`, with a last layer for `num_classes`. `weights` names pretrained ones, such as DEFAULT."""
+    """Builds any of torchvision's classifiers, with a last layer for the dataset's classes.
+
+    Args:
+        num_classes: The number of classes. The dataset fills it in.
+        name: The model's name in torchvision, such as `resnet18`.
+        weights: The pretrained weights, such as `DEFAULT`. With `null`, the model starts from scratch.
+        options: Further arguments for torchvision's builder.
+    """
 
     accepts_lora = graph_safe = channels_last = True
 

@@ -19,9 +19,20 @@ _OUTPUTS = {"logits": "scores", "image_embeds": "image_embeds", "text_embeds": "
 
 
 class TransformersModel(nn.Module):
-    """`model_class` of `name`. It gets those entries of a batch that its `forward` names.
+    """Runs any model of transformers. It gets those entries of a batch that its `forward` names.
 
-    `inputs` renames further entries, as {ours: theirs}. `outputs` names further ones to keep, as {theirs: ours}.
+    Args:
+        name: The model on the hub or in a folder. Without it, a new model of `config.model_type` is built.
+        model_class: The class of transformers that builds it.
+        pretrained: Whether to load the weights of `name`. Otherwise only its architecture is taken.
+        config: Changes to the model's config in transformers, such as `{num_hidden_layers: 2}`.
+        inputs: Further entries of the batch to pass on, as `{our name: the model's argument}`.
+        outputs: Further outputs to keep beside the logits and embeddings, as `{the model's name: our name}`.
+        num_classes: The number of classes. The dataset fills it in.
+        vocab_size: The size of the tokenizer's vocabulary. The dataset fills it in.
+        pad_id: The id of the padding token. The dataset fills it in.
+        classes: The names of the classes, by which a pretrained head's rows are ordered. The dataset fills it in.
+        attention_mask: Whether the model gets a mask of the padding. SigLIP was trained without one.
     """
 
     accepts_lora = True

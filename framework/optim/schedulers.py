@@ -17,9 +17,15 @@ def warmup_length(steps: int | None) -> int:
 
 
 class WarmupDecay(LRScheduler):
-    """The rate rises linearly to its full value at update `warmup_updates`, then falls to `final_factor` of it.
+    """Raises the learning rate linearly to its full value, and then lowers it until the end of the run.
 
-    With `keeps_changes`, the schedule goes on from a rate that a callback has set, as torch's StepLR does.
+    Args:
+        optimizer: The optimizer. Lockstep fills it in.
+        total_updates: The length of the run. Lockstep fills it in.
+        warmup_updates: The update at which the rate is full. `auto` is a tenth of the run, and at most 100.
+        decay: The shape of the decline.
+        final_factor: The share of the full rate that is left at the end.
+        keeps_changes: Whether the schedule goes on from a rate that a callback has set, as torch's `StepLR` does.
     """
 
     def __init__(

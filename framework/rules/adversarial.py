@@ -15,9 +15,16 @@ _PLAYERS = ("discriminator", "generator")  # The model's submodules, and the pha
 
 
 class Adversarial:
-    """Each update trains `model.discriminator` on its batch. Every `n_critic`-th then trains `model.generator`.
+    """Trains a GAN. Each update trains `model.discriminator`, and some then train `model.generator`.
 
-    With `condition_key`, both get that entry of the batch as a second argument.
+    Args:
+        latent_size: The size or shape of the noise that the generator gets.
+        n_critic: The generator is trained once in this many updates.
+        gradient_penalty: The weight of the gradient penalty of WGAN-GP.
+        real_key: The entry of the batch that holds the real samples. By default it is the image, or the first input.
+        condition_key: An entry of the batch that both networks get as a second argument.
+        discriminator_losses: The names of the losses that train the discriminator.
+        generator_losses: The names of the losses that train the generator.
     """
 
     draws_noise = graph_safe = runs_in_bf16 = True

@@ -18,9 +18,15 @@ _UNSET = "unset"
 
 
 class Distillation(nn.Module):
-    """Adds `teacher_scores` to the student's output. The teacher gets the same batch, and never trains.
+    """Adds a teacher's `teacher_scores` to the student's output. The teacher gets the same batch, and never trains.
 
-    `teacher` is a finished run or its `model/`; or any module, with the `weights` to load into it.
+    Args:
+        teacher: A finished run or its `model/`, or any module with a `_target_`.
+        weights: The weights to load into such a module, or `null` if its constructor loads them. It must be set for a
+            module.
+        trust: Whether the teacher's folder may name any code.
+        classes: The student's classes, which are compared with the teacher's. The dataset fills it in.
+        words: The student's vocabulary, which is compared with the teacher's. The dataset fills it in.
     """
 
     runs_in_bf16 = True

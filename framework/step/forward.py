@@ -26,7 +26,12 @@ _LIBRARIES = tuple(str(Path(file).parents[depth]) for file, depth in ((torch.__f
 
 
 def call_model(model: nn.Module, batch: Batch) -> Output:
-    """Run a model as Lockstep does: a tuple's inputs go in order, a dict goes whole, and a tensor is `scores`."""
+    """Run a model as Lockstep does, and return its outputs as a dict. A tensor that it returns becomes `scores`.
+
+    Args:
+        model: The module to call.
+        batch: Its input. The inputs of a tuple are passed in order, and a dict is passed whole.
+    """
     arguments = positional_inputs(batch) or [batch]
     try:
         output = model(*arguments)

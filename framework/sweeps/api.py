@@ -66,6 +66,20 @@ def sweep(
     """Start or continue a sweep, and return the rows of its `results.json`.
 
     Called from a script without `argv`, it reads the script's command line, and exits as `train -m` does if that fails.
+
+    Args:
+        config: An experiment's name, a path or a dict.
+        grid: For each dotted key, a list of values or a distribution. A tuple of keys varies them together.
+        overrides: Values that all trials share.
+        seeds: The number of seeds on which each setting runs, or a list of them.
+        draws: The number of draws of the random keys, for each combination of the others.
+        slurm: The options of each trial's SLURM job. Without them, the trials run on this machine.
+        at_once: The most trials that run at one time.
+        metric: What ranks the trials, such as `max:accuracy`.
+        folder: The sweep's folder. By default it is in `sweeps/`, and has the name of the script or config.
+        sampler: The sampler of Optuna that makes each draw from the results so far, such as `tpe`.
+        pruner: The pruner of Optuna that stops trials that are behind, such as `halving`.
+        argv: The words to read in place of the script's command line.
     """
     caller = sys._getframe(1).f_globals  # noqa: SLF001 - Python documents it.
     is_script = argv is None and caller.get("__name__") == "__main__" and "__file__" in caller

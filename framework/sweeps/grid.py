@@ -19,7 +19,13 @@ Values = dict[str, Any]  # By dotted key.
 
 @dataclass(frozen=True)
 class Uniform:
-    """A number between `low` and `high`, to four digits; with `integer`, a whole number, both ends included."""
+    """Draws a number for a sweep, to four digits.
+
+    Args:
+        low: The smallest value.
+        high: The largest value.
+        integer: Whether it draws whole numbers, with both ends included.
+    """
 
     low: float
     high: float
@@ -38,7 +44,7 @@ class Uniform:
 
 
 class LogUniform(Uniform):
-    """Like `Uniform`, but each factor of ten is equally likely."""
+    """Draws a number for a sweep, so that each factor of ten is equally likely."""
 
     def _between(self, low: float, high: float, quantile: float) -> float:
         return float(low * (high / low) ** quantile)
@@ -49,7 +55,11 @@ class LogUniform(Uniform):
 
 @dataclass(frozen=True)
 class Choice:
-    """One of `options`."""
+    """Draws one of several values for a sweep.
+
+    Args:
+        options: The values.
+    """
 
     options: Sequence[Any]
 

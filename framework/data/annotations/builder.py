@@ -57,11 +57,38 @@ _TEXTS_AT_ONCE, _BYTES_AT_ONCE = 10_000, 2**22
 
 @dataclass(kw_only=True, eq=False)
 class TableBuilder(FromTables):
+    """The base of datasets whose rows hold images, texts, sounds and labels.
+
+    Args:
+        data_dir: The folder for downloads and prepared data. Lockstep fills it in from `env.data_dir`.
+        model_needs: The inputs that the model reads, and how it wants them processed. Lockstep fills it in.
+        words: The vocabulary of a trained run. Lockstep fills it in.
+        target_names: The names of a trained run's numeric targets. Lockstep fills it in.
+        text_pairs: Whether a row's second text is read. By default it is, where the file has one.
+        classes: The classes in order. By default they are the training split's labels, sorted.
+        image_processor: Turns each image into a tensor.
+        text_processor: Turns each text into token ids.
+        region_processor: Reads each file of precomputed region features.
+        audio_processor: Turns each sound into a tensor.
+        val_fraction: The share of the training samples that is held out for validation, if no validation split is
+            given.
+        test_fraction: The share of the training samples that is held out for testing, if no other split is given.
+        folds: The number of folds for cross-validation. The validation split is then one of them.
+        fold: The fold that is the validation split, counted from 0.
+        split_by: What decides whether a sample is held out. With `content`, copies of a sample stay in one split. With
+            `id`, its id, name or position decides.
+        max_answers: How many of the commonest answers become classes, in visual question answering.
+        mismatch: The share of samples that get the text of another image, for a model that learns to tell those apart.
+        check_labels: Whether to refuse labels that look like prices, ids, lists or joined classes.
+        check_columns: Whether to refuse columns that seem to be misread or to give the target away.
+        check_overlap: Whether to refuse a held-out split of which over half is also in the training split.
+    """
+
     data_dir: str
-    model_needs: dict[str, dict[str, Any]] = field(default_factory=dict)  # Input -> how the model wants it processed.
-    words: list[str] | None = None  # A trained run fills this in.
-    target_names: list[str] | None = None  # A trained run fills this in too.
-    text_pairs: bool | None = None  # Whether a row's second text is read. By default it is, where the file has one.
+    model_needs: dict[str, dict[str, Any]] = field(default_factory=dict)
+    words: list[str] | None = None
+    target_names: list[str] | None = None
+    text_pairs: bool | None = None
     classes: list[str | int] | None = None
     image_processor: ImageProcessor = field(default_factory=ImageProcessor)
     text_processor: TextProcessor = field(default_factory=TextProcessor)

@@ -12,6 +12,14 @@ from framework.data.formats.numbers import Decimal
 
 @dataclass(kw_only=True, eq=False)
 class NamedColumns(TableBuilder):
+    """The base of datasets whose columns the user names.
+
+    Args:
+        columns: The column that plays each role, such as `{text: title, label: category}`. `null` ignores a role.
+        label_separators: The characters that divide several labels in one cell.
+        decimal: The decimal mark of the file's numbers. Set it only if the file does not show it.
+    """
+
     columns: Named = field(default_factory=dict)
     label_separators: str = ",;|"
     decimal: Decimal | None = None

@@ -16,9 +16,19 @@ from framework.data.remote import copies
 
 @dataclass(kw_only=True, eq=False)
 class Annotations(NamedColumns):
-    """JSONL, JSON, CSV, TSV, Parquet or Excel, with a row for each sample. Every path here may be relative to `root`.
+    """Reads a JSONL, JSON, CSV, TSV, Parquet or Excel file that has a row for each sample.
 
-    The paths in a file start from `images`, `features` and `audio`, or else from the file's own folder.
+    Args:
+        train: The file of the training split.
+        val: The file of the validation split.
+        test: The file of the test split.
+        root: The folder from which relative paths start.
+        images: The folder from which the paths of images start. By default it is the file's own folder.
+        features: The folder from which the paths of region features start.
+        audio: The folder from which the paths of sounds start.
+        quotes: Whether quotation marks enclose cells in a CSV file. Set it only if the file can be read both ways.
+        sheet: The sheet to read, if a spreadsheet has several.
+        parquet_metadata: What is taken from a Parquet file's metadata. `all` takes class names and pandas' index.
     """
 
     train: str | None

@@ -28,10 +28,17 @@ _FIELD = re.compile(r"\{(\w*)\}")
 
 @dataclass(kw_only=True, eq=False)
 class AudioFolder(NamedColumns):
-    """Reads `root/CLASS/*` or `root/{train,val,test}/CLASS/*`; `train`, `val` and `test` name other such folders.
+    """Reads sounds from `root/CLASS/*` or `root/{train,val,test}/CLASS/*`.
 
-    A `pattern` such as "{label}_{speaker}_{take}" reads each file's name, and `splits` has rules on those parts.
-    `exclude` and `check_files` are those of `ImageFolder`.
+    Args:
+        root: The folder of sounds.
+        train: The folder of the training split, if its name does not say so.
+        val: The folder of the validation split, if its name does not say so.
+        test: The folder of the test split, if its name does not say so.
+        pattern: Reads the label from each file's name, as in `{label}_{speaker}_{take}`.
+        splits: A rule for each held-out split, on the parts of `pattern`, such as `{test: take < 5}`.
+        exclude: Patterns for the names of files and folders to leave out.
+        check_files: Whether to refuse files that must be converted first.
     """
 
     root: str

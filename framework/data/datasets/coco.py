@@ -22,6 +22,14 @@ _NOT_OFFICIAL = Kind("Files that are missing or not in the official layout", "Un
 
 @dataclass(kw_only=True, eq=False)
 class _Official(TableBuilder):
+    """The base of datasets that lie in the folders of their official download.
+
+    Args:
+        root: The folder of the download.
+        images: The folder that holds the subsets' folders of images, if it is not `root`.
+        features: The folder of precomputed region features.
+    """
+
     root: str
     images: str | None = None
     features: str | None = None
@@ -55,7 +63,13 @@ class _Official(TableBuilder):
 
 @dataclass(kw_only=True, eq=False)
 class COCOCaptions(_Official):
-    """A sample for each caption in `root/annotations/captions_SUBSET.json`, with the images in `root/SUBSET`."""
+    """Reads a sample for each caption in `root/annotations/captions_SUBSET.json`, with the images in `root/SUBSET`.
+
+    Args:
+        train: The subset to train on.
+        val: The subset to validate on. By default, a part of the training subset is held out.
+        test: The subset to test on.
+    """
 
     train: str = "train2017"
     val: str | None = None
@@ -73,7 +87,13 @@ class COCOCaptions(_Official):
 
 @dataclass(kw_only=True, eq=False)
 class VQA2(_Official):
-    """The questions and annotations in `root`, with the images in `root/SUBSET`. The test subsets have no answers."""
+    """Reads the questions and answers of VQA v2, with the images in `root/SUBSET`.
+
+    Args:
+        train: The subset to train on.
+        val: The subset to validate on.
+        test: The subset to predict. The official test subsets have no answers.
+    """
 
     train: str = "train2014"
     val: str | None = "val2014"

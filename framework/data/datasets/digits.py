@@ -17,7 +17,13 @@ _SPLITS = {"test": (0, 5), "val": (1,), "train": (2, 3, 4, 6, 7, 8, 9)}
 
 
 class Digits(DatasetBuilder):
-    """1,797 images of 8x8 pixels: 1,257 to train, 180 to validate and 360 to test."""
+    """Holds 1,797 handwritten digits of 8x8 pixels: 1,257 to train, 180 to validate and 360 to test.
+
+    Args:
+        shift: The most pixels by which a training image is moved at random.
+        folds: The number of folds for cross-validation. The validation split is then one of them.
+        fold: The fold that is the validation split, counted from 0.
+    """
 
     check_arguments = staticmethod(check_fold_arguments)
 

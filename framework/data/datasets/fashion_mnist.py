@@ -26,9 +26,19 @@ CHECKSUMS = {
 
 
 class FashionMNIST(DatasetBuilder):
-    """The official test split, and the official training split with its end held out for validation.
+    """Reads Fashion-MNIST. The end of the official training split is held out for validation.
 
-    With `root`, the four files are read from that folder, and nothing is downloaded.
+    Args:
+        data_dir: The folder for downloads and prepared data. Lockstep fills it in from `env.data_dir`.
+        root: A folder that holds the four files. With it, nothing is downloaded.
+        url: Where the files are downloaded from.
+        checksums: The checksum of each file by its name, for a copy that differs from the official one.
+        val_fraction: The share of the training samples that is held out for validation, if no validation split is
+            given.
+        shift: The most pixels by which a training image is moved at random.
+        flip: Whether half of the training images are mirrored.
+        folds: The number of folds for cross-validation. The validation split is then one of them.
+        fold: The fold that is the validation split, counted from 0.
     """
 
     check_arguments = staticmethod(check_fold_arguments)

@@ -21,7 +21,16 @@ from framework.utils.pretrained import explaining_downloads
 
 @dataclass(kw_only=True, eq=False)
 class HuggingFace(NamedColumns):
-    """`name` is on the hub, or a folder. `train`, `val` and `test` name its splits, or slices such as train[:10%]."""
+    """Reads any dataset that Hugging Face's `datasets` can load.
+
+    Args:
+        name: The dataset's name on the hub, or a folder.
+        subset: The name of its configuration.
+        revision: Its commit, branch or tag on the hub.
+        train: The split to train on, or a slice such as `train[:10%]`.
+        val: The split to validate on.
+        test: The split to test on.
+    """
 
     name: str
     subset: str | None = None

@@ -37,14 +37,30 @@ _BAD_FILE = replace(BAD_IMAGE, remedy="Replace or remove them.")
 
 
 class ImageFolder(DatasetBuilder):
-    """Reads `root/CLASS/*`, holding out parts of each class, or `root/{train,val,test}/CLASS/*`.
+    """Reads images from `root/CLASS/*` or `root/{train,val,test}/CLASS/*`.
 
-    `train`, `val` and `test` name the splits' folders, where their names do not say. Images directly inside the test
-    folder are a split without labels. A hash of each file's content, or of its path under `split_by=id`,
-    decides what is held out.
+    Where the folders give no split, a part of each class is held out. Images directly inside the test folder are a
+    split without labels.
 
-    `exclude` has patterns for the names of files and folders to leave out. `check_files` refuses images that must be
-    converted first, and folders that seem to hold masks.
+    Args:
+        root: The folder of images.
+        image_processor: Turns each image into a tensor.
+        val_fraction: The share of the training samples that is held out for validation, if no validation split is
+            given.
+        test_fraction: The share of the training samples that is held out for testing, if no other split is given.
+        classes: The classes in order. By default they are the folders' names, sorted.
+        model_needs: The inputs that the model reads, and how it wants them processed. Lockstep fills it in.
+        train: The folder of the training split, if its name does not say so.
+        val: The folder of the validation split, if its name does not say so.
+        test: The folder of the test split, if its name does not say so.
+        data_dir: The folder for downloads and prepared data. Lockstep fills it in from `env.data_dir`.
+        folds: The number of folds for cross-validation. The validation split is then one of them.
+        fold: The fold that is the validation split, counted from 0.
+        split_by: What decides whether a sample is held out. With `content`, copies of a sample stay in one split. With
+            `id`, its id, name or position decides.
+        exclude: Patterns for the names of files and folders to leave out.
+        check_files: Whether to refuse files that must be converted first, and folders that seem to hold masks.
+        check_overlap: Whether to refuse a held-out split of which over half is also in the training split.
     """
 
     check_arguments = staticmethod(check_fold_arguments)

@@ -35,9 +35,23 @@ Names = str | list[str]
 
 @dataclass(kw_only=True, eq=False)
 class Shards(NamedColumns):
-    """Each split is a file, a folder, a pattern such as `train-{000..127}.tar` or `*.parquet`, or a list of those.
+    """Reads a split from many files: WebDataset tars, Parquet, JSONL or CSV, on a disk or behind URLs.
 
-    The index holds every sample's id, text and labels. Images and sounds are read from the shards as they are needed.
+    An index holds every sample's id, text and labels. Images and sounds are read from the shards as they are needed.
+
+    Args:
+        train: The training shards: a file, a folder, a pattern such as `train-{000..127}.tar`, or a list of those.
+        val: The validation shards.
+        test: The test shards.
+        root: The folder or URL from which relative paths start.
+        images: The folder from which the paths of images start.
+        audio: The folder from which the paths of sounds start.
+        val_fraction: The share of the training samples that is held out for validation, if no validation split is
+            given.
+        test_fraction: The share of the training samples that is held out for testing, if no other split is given.
+        shuffle_buffer: About how many samples are shuffled together.
+        shards_at_once: How many shards are read side by side.
+        shard_cache_gb: The most that is kept of remote shards. Lockstep fills it in from `env.shard_cache_gb`.
     """
 
     train: Names

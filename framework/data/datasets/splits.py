@@ -26,10 +26,25 @@ from framework.utils.seeding import key, seed_all
 
 
 class Splits(DatasetBuilder):
-    """Rank 0 builds each dataset first, so `download=True` is safe. Only the splits that a run needs are built.
+    """Reads any torch datasets, as they are.
 
-    `keys` names the elements of a tuple, for a model that takes a dict. `val_from` has the samples of `train` without
-    their augmentation, for the part that `val_fraction` or `folds` holds out.
+    Rank 0 builds each dataset first, so `download=True` is safe. Only the splits that a run needs are built.
+
+    Args:
+        train: The training dataset, given as a `_target_` with its arguments.
+        val: The validation dataset.
+        test: The test dataset.
+        val_fraction: The share of the training samples that is held out for validation, if no validation split is
+            given.
+        classes: The names of the classes, if the training dataset has no attribute `classes`.
+        keys: Names for the elements of each tuple, for a model that takes a dict.
+        collate_fn: A function that joins items into a batch, as for a `DataLoader`.
+        folds: The number of folds for cross-validation. The validation split is then one of them.
+        fold: The fold that is the validation split, counted from 0.
+        val_from: The samples of `train` without their augmentation, for the part that is held out.
+        split_by: What decides whether a sample is held out. With `content`, copies of a sample stay in one split. With
+            `id`, its id, name or position decides.
+        check_overlap: Whether to refuse a held-out split of which over half is also in the training split.
     """
 
     deferred_arguments = (*SPLITS, "val_from")

@@ -13,6 +13,16 @@ from framework.errors import SettingError, abridge
 
 
 class Mixing:
+    """The base of batch transforms that mix each sample with another.
+
+    Args:
+        alpha: The share of each sample is drawn from Beta(alpha, alpha).
+        probability: The chance that a batch is mixed.
+        input_key: The entry of the batch that is mixed. By default it is the image, or the first input.
+        num_classes: The number of classes. The dataset fills it in.
+        tasks: What each dataset of a mixture says of its targets. The mixture fills it in.
+    """
+
     def __init__(
         self,
         alpha: PositiveFloat = 0.2,

@@ -24,10 +24,17 @@ _FLOOR = 1e-8  # This is 80 dB below a file's loudest band.
 
 
 class AudioProcessor:
-    """Gives `audio` of (frames, mels), less its mean. A pretrained model's `extractor` takes the place of that.
+    """Turns a sound into log-mel features of (frames, mels), less their mean, or into what a pretrained model reads.
 
-    Of a file longer than `max_seconds`, or else than 30, training takes a random part and evaluation the start. In
-    training, each of the `frequency_masks` and `time_masks` hides up to `mask_share` of its axis (Park et al., 2019).
+    Args:
+        sample_rate: The rate to which sounds are resampled. By default it is the model's, or else 16,000.
+        max_seconds: The longest sound, by default 30 s. Of a longer one, training takes a random part and evaluation
+            the start.
+        mels: The number of mel bands.
+        frequency_masks: How many ranges of bands SpecAugment hides in training (Park et al., 2019).
+        time_masks: How many ranges of frames it hides.
+        mask_share: The largest share of its axis that one mask hides.
+        extractor: The settings of a pretrained model's feature extractor. Its checkpoint fills it in.
     """
 
     def __init__(

@@ -27,10 +27,21 @@ _DONE_LAST = ("Normalize", "ToDtype", "ConvertImageDtype", "ToTensor", "ToImage"
 
 
 class ImageProcessor:
-    """Runs `train` or `eval` on an upright RGB image of bytes, then scales it to 0..1 and normalises it.
+    """Runs steps of torchvision on an upright RGB image, then scales it to the range from 0 to 1 and normalises it.
 
-    Without steps, an image is resized to a square of `size`, which crops and mirrors nothing that a text may refer to.
-    A pretrained model's `preset` takes the place of that. With `draft`, a large JPEG is decoded at a reduced size.
+    Without steps, an image is resized to a square, which crops and mirrors nothing that a text may refer to. A
+    pretrained model's `preset` takes the place of that.
+
+    Args:
+        size: The side of an image in pixels. By default it is the model's.
+        train: The steps of `transforms.v2` for training images, by name, such as `[RandomResizedCrop,
+            RandomHorizontalFlip]`.
+        eval: The steps for all other images.
+        mean: The mean of each channel. By default it is the pretrained model's.
+        std: The standard deviation of each channel. By default it is the pretrained model's.
+        max_value: The value of white, for images whose range is unusual.
+        preset: How the pretrained model's own library resizes and crops. Its checkpoint fills it in.
+        draft: Whether a large JPEG is decoded at a reduced size, which is faster.
     """
 
     def __init__(

@@ -19,7 +19,14 @@ _STEP = 12  # Micro-batches are padded to a multiple of this: few shapes, and no
 
 
 class RegionProcessor:
-    """Reads a .npy file of (regions, size), or a .npz with `features` and, as x1, y1, x2, y2 from 0 to 1, `boxes`."""
+    """Reads the precomputed features of an image's regions.
+
+    A .npy file holds an array of (regions, size). A .npz file holds `features`, and `boxes` as x1, y1, x2, y2 from 0 to
+    1.
+
+    Args:
+        max_regions: The most regions that are kept of an image.
+    """
 
     def __init__(self, max_regions: PositiveInt = 100) -> None:
         self._max_regions = max_regions

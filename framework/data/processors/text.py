@@ -20,10 +20,21 @@ Text = str | Sequence[str]  # One text, or a pair.
 
 
 class TextProcessor:
-    """Splits text with a transformers `tokenizer` or, without one, into the `words` of the training split.
+    """Turns a text, or a pair of texts, into token ids.
 
-    With `mask_probability`, it hides tokens for a masked language model, in the way of BERT. With `pairs`, which a
-    dataset sets where its rows have two texts, it takes both at once.
+    Args:
+        tokenizer: A tokenizer of transformers. By default it is the model's or, if it has none, texts are split into
+            words.
+        max_length: The most tokens of a text. The default is 128.
+        buckets: The lengths to which a micro-batch is padded. `auto` suits the device, and `null` pads to the longest
+            text.
+        min_count: How often a word must occur in the training split to enter the vocabulary.
+        max_words: The most words in the vocabulary.
+        words: The vocabulary of a trained run. Lockstep fills it in.
+        mask_probability: The share of tokens that is hidden for a masked language model, in the way of BERT.
+        padding: The side on which texts are padded, or `full` to pad each to `max_length`. By default it is the
+            model's.
+        pairs: Whether it takes two texts at once. The dataset fills it in.
     """
 
     def __init__(

@@ -31,9 +31,14 @@ _SECONDS_BETWEEN_LINES = 30
 
 
 def download(url: str, folder: str | os.PathLike[str], checksum: str, *, extract: bool = False) -> Path:
-    """Fetch `url` into `folder`, unless a whole copy is there. Return the file or, with `extract`, its unpacked folder.
+    """Fetch a file, unless a whole copy is there, and return its path. A file that the user has put in place is checked
+    and used.
 
-    `checksum` is "sha256:..." or "md5:...". A file that the user has put in place is checked and used.
+    Args:
+        url: Where the file is.
+        folder: Where it is kept.
+        checksum: Its checksum, as `sha256:...` or `md5:...`.
+        extract: Whether to unpack the file, and return the unpacked folder.
     """
     file = Path(folder) / Path(unquote(urlsplit(url).path)).name
     _refuse_taken(file, url, checksum)

@@ -6,5 +6,9 @@ from framework.distributed.backends.single import Single
 
 
 def auto(world_size: int) -> Backend:
-    """`single` for one worker, `ddp` for more."""
+    """Choose the backend `single` for one worker, and `ddp` for more.
+
+    Args:
+        world_size: The number of workers. Lockstep fills it in.
+    """
     return Single() if world_size == 1 else DDP()

@@ -18,9 +18,13 @@ from framework.errors import SettingError
 
 
 class DDP(ProcessGroupBackend):
-    """Trains with DistributedDataParallel, which sums each `bucket_mb` of gradients while the next are computed.
+    """Trains with DistributedDataParallel, which sums gradients while the next are computed.
 
     Gradients that fit in one bucket have nothing to overlap with, and are summed at once after the last micro-batch.
+
+    Args:
+        transport: The library that carries tensors between ranks. `auto` takes NCCL on GPUs and gloo on CPUs.
+        bucket_mb: The megabytes of gradients that are summed together.
     """
 
     orders_sums = True

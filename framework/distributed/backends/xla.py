@@ -16,7 +16,12 @@ from framework.utils.imports import optional, require
 
 
 class XLA(Single):
-    """Trains on one device or, with `spmd`, shards each micro-batch over all. `debug` explains each compilation."""
+    """Trains with PyTorch/XLA, in one process.
+
+    Args:
+        spmd: Whether each micro-batch is sharded over all devices.
+        debug: Whether each compilation is explained.
+    """
 
     keeps_strides = orders_sums = False
     _mesh: Any = None

@@ -17,7 +17,16 @@ _KERNEL = 5
 
 
 class AudioConvEncoder(Encoder):
-    """A small network along time, to train from scratch. Each stage after the first halves the frames."""
+    """Encodes log-mel features with convolutions along time, which are trained from scratch.
+
+    Args:
+        mels: The number of mel bands. The dataset fills it in.
+        channels: The channels of each stage. Each stage after the first halves the frames.
+        depth: The number of convolutions in a stage.
+        dropout: The share of units that dropout drops.
+        frozen: Whether to keep the encoder as it is. It then learns nothing, has no dropout, and keeps its BatchNorm
+            statistics.
+    """
 
     channels_last = True  # It is not graph_safe, since each batch of sound has its own length.
 
@@ -63,7 +72,15 @@ class _Convolution(nn.Module):
 
 
 class TransformersAudioEncoder(Encoder):
-    """wav2vec 2.0 or Whisper's encoder, from the hub or a folder. The mean of a sound's frames stands for it."""
+    """Encodes a sound with wav2vec 2.0 or Whisper's encoder. The mean of its frames stands for the sound.
+
+    Args:
+        name: The model on the hub or in a folder.
+        pretrained: Whether to load the weights of `name`. Otherwise only its architecture is taken.
+        config: Changes to the model's config in transformers, such as `{num_hidden_layers: 2}`.
+        frozen: Whether to keep the encoder as it is. It then learns nothing, has no dropout, and keeps its BatchNorm
+            statistics.
+    """
 
     channels_last = True  # It is not graph_safe, since each batch of sound has its own length.
 

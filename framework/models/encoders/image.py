@@ -29,7 +29,16 @@ def from_tokens(tokens: Tensor, pooled: Tensor) -> Encoded:
 
 
 class ConvEncoder(Encoder):
-    """A small network to train from scratch. GroupNorm, unlike BatchNorm, gives one result at any world size."""
+    """Encodes an image with a small convolutional network, which is trained from scratch and uses GroupNorm.
+
+    Args:
+        image_shape: The channels, height and width of an image. The dataset fills it in.
+        channels: The channels of each stage. A stage halves the image's sides.
+        depth: The number of convolutions in a stage.
+        grid: If set, the tokens are averaged down to a square with this many on a side.
+        frozen: Whether to keep the encoder as it is. It then learns nothing, has no dropout, and keeps its BatchNorm
+            statistics.
+    """
 
     graph_safe = channels_last = True
 
@@ -60,7 +69,14 @@ class ConvEncoder(Encoder):
 
 
 class RegionEncoder(Encoder):
-    """Projects precomputed region features, and adds where each region lies."""
+    """Projects precomputed region features, and adds where each region lies.
+
+    Args:
+        feature_size: The size of a region's features. The dataset fills it in.
+        size: The size of the projected vectors.
+        frozen: Whether to keep the encoder as it is. It then learns nothing, has no dropout, and keeps its BatchNorm
+            statistics.
+    """
 
     graph_safe = channels_last = True
 

@@ -15,7 +15,14 @@ from framework.models.pretrained import texts, transformers_zoo
 
 
 class BagOfWords(Encoder):
-    """The mean of a text's word vectors."""
+    """Encodes a text as the mean of its word vectors.
+
+    Args:
+        vocab_size: The size of the tokenizer's vocabulary. The dataset fills it in.
+        size: The size of a word vector.
+        frozen: Whether to keep the encoder as it is. It then learns nothing, has no dropout, and keeps its BatchNorm
+            statistics.
+    """
 
     graph_safe = channels_last = True
 
@@ -34,7 +41,16 @@ class BagOfWords(Encoder):
 
 
 class LSTMEncoder(Encoder):
-    """Reads from left to right. The state after the last word stands for the text."""
+    """Reads a text from left to right. The state after the last word stands for the text.
+
+    Args:
+        vocab_size: The size of the tokenizer's vocabulary. The dataset fills it in.
+        size: The size of the state.
+        word_size: The size of a word vector.
+        layers: The number of layers.
+        frozen: Whether to keep the encoder as it is. It then learns nothing, has no dropout, and keeps its BatchNorm
+            statistics.
+    """
 
     graph_safe = channels_last = True
 
@@ -70,7 +86,21 @@ def _is_packable(config: Any) -> bool:
 
 
 class TransformersEncoder(Encoder):
-    """The text model `name`, from the hub or a folder. Without a name, a new one of `config.model_type`, or BERT."""
+    """Encodes a text with a model of transformers.
+
+    Args:
+        name: The model on the hub or in a folder. Without it, a new model of `config.model_type` is built, by default a
+            BERT.
+        pretrained: Whether to load the weights of `name`. Otherwise only its architecture is taken.
+        config: Changes to the model's config in transformers, such as `{num_hidden_layers: 2}`.
+        pooling: How the tokens' vectors become one. In a causal model, `last` takes the place of `first`.
+        frozen: Whether to keep the encoder as it is. It then learns nothing, has no dropout, and keeps its BatchNorm
+            statistics.
+        vocab_size: The size of the tokenizer's vocabulary. The dataset fills it in.
+        pad_id: The id of the padding token. The dataset fills it in.
+        packed: Whether short texts share a row on a CPU, which saves padding. `auto` does so for the models that allow
+            it.
+    """
 
     graph_safe = channels_last = True
 

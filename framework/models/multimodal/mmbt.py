@@ -14,7 +14,13 @@ from framework.models.pretrained.transformers_zoo import attention_mask
 
 
 class MMBT(Composed):
-    """Kiela et al., 2019: a text model such as BERT reads the image's vectors as a second sentence."""
+    """Lets a text model such as BERT read an image's vectors as a second sentence (Kiela et al., 2019).
+
+    Args:
+        image_encoder: The encoder of images.
+        text_encoder: The text model, which must be a `TransformersEncoder`.
+        heads: The heads by name. Each turns the model's features into outputs, and `null` removes one.
+    """
 
     graph_safe = channels_last = True
 

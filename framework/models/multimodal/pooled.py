@@ -12,7 +12,14 @@ from framework.models.multimodal.fusions import FUSIONS, FusionName, Joined
 
 
 class Unimodal(Composed):
-    """One encoder and heads: the baseline that shows how much the other modality adds."""
+    """Puts heads on one encoder. Give exactly one of the three encoders.
+
+    Args:
+        heads: The heads by name. Each turns the model's features into outputs, and `null` removes one.
+        image_encoder: The encoder of images.
+        text_encoder: The encoder of texts.
+        audio_encoder: The encoder of sounds.
+    """
 
     graph_safe = channels_last = True
 
@@ -43,7 +50,15 @@ class Unimodal(Composed):
 
 
 class Fused(Composed):
-    """Joins the two encoders' pooled vectors with a `fusion`."""
+    """Joins the pooled vectors of an image and a text.
+
+    Args:
+        image_encoder: The encoder of images.
+        text_encoder: The encoder of texts.
+        heads: The heads by name. Each turns the model's features into outputs, and `null` removes one.
+        fusion: How the two vectors are joined.
+        size: The size of the joined vector.
+    """
 
     graph_safe = channels_last = True
     reads_pooled = True
@@ -70,7 +85,13 @@ class Fused(Composed):
 
 
 class LateFusion(Composed):
-    """Each modality has heads of its own, and their scores are averaged: neither can change what the other means."""
+    """Gives the image and the text heads of their own, and averages their scores.
+
+    Args:
+        image_encoder: The encoder of images.
+        text_encoder: The encoder of texts.
+        heads: The heads by name. Each turns the model's features into outputs, and `null` removes one.
+    """
 
     graph_safe = channels_last = True
     reads_pooled = True
@@ -89,7 +110,16 @@ class LateFusion(Composed):
 
 
 class Tabular(Composed):
-    """A row's numbers and categories, joined with its text, image and sound where the model has their encoders."""
+    """Encodes a row's numbers and categories, and joins them with its text, image and sound.
+
+    Args:
+        heads: The heads by name. Each turns the model's features into outputs, and `null` removes one.
+        table_encoder: The encoder of numbers and categories.
+        text_encoder: The encoder of texts.
+        image_encoder: The encoder of images.
+        audio_encoder: The encoder of sounds.
+        size: The size of the joined vector, where there are several encoders.
+    """
 
     graph_safe = channels_last = True
     reads_pooled = True
@@ -122,9 +152,15 @@ class Tabular(Composed):
 
 
 class DualEncoder(Composed):
-    """In the way of CLIP (Radford et al., 2021): `image_embeds` and `text_embeds` of length 1, in one space.
+    """Gives `image_embeds` and `text_embeds` of length 1 in one space, as CLIP does (Radford et al., 2021).
 
     Either input may be left out. With both, it gives their `similarity`, and any heads see their product.
+
+    Args:
+        image_encoder: The encoder of images.
+        text_encoder: The encoder of texts.
+        heads: The heads by name. Each turns the model's features into outputs, and `null` removes one.
+        size: The size of an embedding.
     """
 
     graph_safe = channels_last = True

@@ -22,7 +22,17 @@ _LIKE_BERT = (
 
 
 class VisualBERT(Composed):
-    """Li et al., 2019: one transformer over words and regions. `name` is a BERT to start from, or a VisualBERT."""
+    """Runs one transformer over words and an image's regions (Li et al., 2019).
+
+    Args:
+        image_encoder: The encoder of images.
+        heads: The heads by name. Each turns the model's features into outputs, and `null` removes one.
+        name: A BERT to start from, or a VisualBERT, on the hub or in a folder.
+        pretrained: Whether to load the weights of `name`. Otherwise only its architecture is taken.
+        config: Changes to the model's config in transformers, such as `{num_hidden_layers: 2}`.
+        vocab_size: The size of the tokenizer's vocabulary. The dataset fills it in.
+        pad_id: The id of the padding token. The dataset fills it in.
+    """
 
     graph_safe = channels_last = True
 
@@ -89,7 +99,17 @@ def _from_bert(bert: Any, image_size: int) -> Any:
 
 
 class ViLT(Composed):
-    """Kim et al., 2021: one transformer over words and image patches, with no image encoder before it."""
+    """Runs one transformer over words and image patches, with no image encoder before it (Kim et al., 2021).
+
+    Args:
+        image_shape: The channels, height and width of an image. The dataset fills it in.
+        heads: The heads by name. Each turns the model's features into outputs, and `null` removes one.
+        name: A ViLT on the hub or in a folder.
+        pretrained: Whether to load the weights of `name`. Otherwise only its architecture is taken.
+        config: Changes to the model's config in transformers, such as `{num_hidden_layers: 2}`.
+        vocab_size: The size of the tokenizer's vocabulary. The dataset fills it in.
+        pad_id: The id of the padding token. The dataset fills it in.
+    """
 
     graph_safe = channels_last = True
 

@@ -14,9 +14,16 @@ from framework.models.heads import HeadMap, Heads, States
 
 
 class TopDown(Composed):
-    """Bottom-up and top-down attention (Anderson et al., 2018), or with other settings Pythia (Jiang et al., 2018).
+    """Attends to an image's regions, led by the question: BUTD (Anderson et al., 2018) or Pythia (Jiang et al., 2018).
 
-    Pythia multiplies question and region where BUTD concatenates them, and attends to the question's own words.
+    Args:
+        image_encoder: The encoder of images.
+        text_encoder: The encoder of texts.
+        heads: The heads by name. Each turns the model's features into outputs, and `null` removes one.
+        size: The size of the hidden layers.
+        attention: How the question meets each region. BUTD concatenates them, and Pythia multiplies them.
+        text_glimpses: If set, the model attends to the question's own words this many times, as Pythia does.
+        dropout: The share of units that dropout drops.
     """
 
     graph_safe = channels_last = True

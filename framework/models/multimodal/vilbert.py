@@ -11,9 +11,18 @@ from framework.models.heads import HeadMap, Heads, States
 
 
 class ViLBERT(Composed):
-    """After Lu et al., 2019. In each of `layers`, each stream attends to itself and to the other.
+    """Has a stream for the image and one for the text, which attend to each other, after Lu et al., 2019.
 
     These layers follow the whole text encoder, where the paper sets them between BERT's, so its weights do not load.
+
+    Args:
+        image_encoder: The encoder of images.
+        text_encoder: The encoder of texts.
+        heads: The heads by name. Each turns the model's features into outputs, and `null` removes one.
+        size: The size of each stream's vectors.
+        layers: The number of layers in each stream.
+        attention_heads: The number of attention heads in a layer.
+        dropout: The share of units that dropout drops.
     """
 
     graph_safe = channels_last = True

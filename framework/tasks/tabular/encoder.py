@@ -16,9 +16,19 @@ _FREQUENCIES = 16
 
 
 class TableEncoder(Encoder):
-    """An MLP with residual blocks, on embedded categories and periodic embeddings of numbers (Gorishniy et al., 2022).
+    """Encodes a row with residual blocks, on embeddings of its categories and numbers (Gorishniy et al., 2022).
 
     A missing number has a vector of its own. A category that training never saw is a vector of zeros.
+
+    Args:
+        table_columns: The columns of the table, with their scales and categories. The dataset fills it in.
+        size: The size of the hidden layers.
+        blocks: The number of residual blocks.
+        embedding_size: The size of each column's embedding.
+        frequency_scale: The scale of the starting frequencies of the numbers' periodic embeddings.
+        dropout: The share of units that dropout drops.
+        frozen: Whether to keep the encoder as it is. It then learns nothing, has no dropout, and keeps its BatchNorm
+            statistics.
     """
 
     graph_safe = channels_last = True

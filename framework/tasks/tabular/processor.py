@@ -22,7 +22,13 @@ _OUTLYING = 20  # Times the usual distance from the median.
 
 
 class TableProcessor:
-    """Gives `numbers`, which are scaled, `number_mask`, and `categories`, in which 0 is one that training never saw."""
+    """Turns a table's row into scaled `numbers`, their `number_mask`, and `categories`.
+
+    The category 0 stands for a value that training never saw.
+
+    Args:
+        columns: The columns, with their scales and categories. The dataset fills it in.
+    """
 
     def __init__(self, columns: list[dict[str, Any]]) -> None:
         self.columns = [Column(**column) for column in columns]

@@ -10,10 +10,12 @@ from framework.data.builder import Fraction
 
 
 class EMA:
-    """Averages parameters and floating-point buffers after each update. Evaluation and `model/` use the average.
+    """Keeps a moving average of the parameters and floating-point buffers. Evaluation and `model/` use the average.
 
-    With `warmup`, the decay at update t is at most (1 + t) / (10 + t), as in TensorFlow's ExponentialMovingAverage.
-    Without it, the average of a short run is mostly its random start.
+    Args:
+        decay: The share of the old average that each update keeps.
+        warmup: Whether the decay at update t is at most (1 + t) / (10 + t). Without that, the average of a short run is
+            mostly its random start.
     """
 
     may_stop = False

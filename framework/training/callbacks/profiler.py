@@ -10,7 +10,13 @@ from framework.utils.files import RunFolder, replacing, write_text
 
 
 class Profiler:
-    """Runs `torch.profiler` for `updates` updates, once `skip` have been made since this start."""
+    """Runs `torch.profiler` over a few updates. It is a callback.
+
+    Args:
+        skip: The number of updates that pass first, counted from this start.
+        updates: The number of updates that are profiled.
+        with_stack: Whether the Python stack of each operation is recorded.
+    """
 
     may_stop = False
 

@@ -17,7 +17,11 @@ from framework.utils.files import RunFolder, append
 class TensorBoard:
     """Writes each number and picture as `name/split`, under the run's `tensorboard/`.
 
-    `SummaryWriter` writes in a thread, which a full disk ends with a traceback and half a record.
+    It does not use `SummaryWriter`, whose thread a full disk ends with a traceback and half a record.
+
+    Args:
+        save_dir: The run folder. Lockstep fills it in.
+        first_update: The first update of this start. Lockstep fills it in.
     """
 
     def __init__(self, save_dir: Path, first_update: int) -> None:

@@ -93,7 +93,16 @@ class Tracker:
 
 
 class MLflow(Tracker):
-    """What is left out is MLflow's to decide, as by MLFLOW_TRACKING_URI."""
+    """Sends a run's settings and values to MLflow. What is left out here, MLflow decides, as by `MLFLOW_TRACKING_URI`.
+
+    Args:
+        save_dir: The run folder. Lockstep fills it in.
+        tracking_uri: The server or the store.
+        experiment: The experiment in MLflow.
+        name: The run's name in MLflow.
+        tags: Tags of the run, by name.
+        upload_seconds: How long the upload may go on after the run has ended.
+    """
 
     def __init__(
         self,
@@ -113,7 +122,19 @@ class MLflow(Tracker):
 
 
 class WandB(Tracker):
-    """What is left out is wandb's to decide, as by WANDB_PROJECT."""
+    """Sends a run's settings and values to Weights & Biases. What is left out here, wandb decides, as by
+    `WANDB_PROJECT`.
+
+    Args:
+        save_dir: The run folder. Lockstep fills it in.
+        project: The project in Weights & Biases.
+        entity: The user or team that owns it.
+        name: The run's name there.
+        group: The group of runs that it belongs to.
+        tags: Tags of the run.
+        mode: Whether values are uploaded, or only kept for `wandb sync`.
+        upload_seconds: How long the upload may go on after the run has ended.
+    """
 
     def __init__(
         self,

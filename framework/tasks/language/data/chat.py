@@ -45,7 +45,36 @@ _COCO_CAPTIONS = re.compile(r"captions_(\w+20\d\d)\.json(\.gz)?")
 
 @dataclass(kw_only=True, eq=False)
 class Chat(TokenBuilder, FromTables):
-    """JSONL, JSON, CSV, TSV or Parquet. The model's chat template applies, and the assistant's tokens are scored."""
+    """Reads conversations, instructions, or prompts with completions, with or without images.
+
+    The model's chat template is applied, and the assistant's tokens are scored.
+
+    Args:
+        train: The file of the training split.
+        val: The file of the validation split.
+        test: The file of the test split.
+        folds: The number of folds for cross-validation. The validation split is then one of them.
+        fold: The fold that is the validation split, counted from 0.
+        images: The folder from which the paths of images start. By default it is the file's own folder.
+        columns: The column that plays each role, such as `{prompt: question}`. `null` ignores a role.
+        quotes: Whether quotation marks enclose cells in a CSV file. Set it only if the file can be read both ways.
+        template: A chat template in place of the model's: a `.jinja` file, its text, or `transcript`.
+        system: The system prompt of conversations that have none.
+        prompt_prefix: Text that is put before each of the user's turns.
+        prompt_suffix: Text that is put after each of the user's turns.
+        date: The day that the chat template is told, so that the result does not depend on the clock.
+        template_options: The chat template's own variables, such as `{reasoning_effort: low}`.
+        reasoning: What happens to the reasoning of the last answer. `keep` scores it, `drop` leaves it out, and
+            `template` lets the chat template decide.
+        thinks: Whether prompts ask for reasoning. By default they do if at least half of the training rows have some.
+        source_language: The tokenizer's code for the language of the prompts, for a translator between many languages.
+        target_language: The tokenizer's code for the language of the answers.
+        allow_unknown_tokens: Whether to accept a split in which many answers have characters that the tokenizer lacks.
+        image_processor: Turns each image into a tensor, for a model that is joined to an image encoder.
+        image_options: Changes to a pretrained model's own image processor, such as `{do_image_splitting: false}`.
+        add_special_tokens: Whether a text for a vision-language model starts with the BOS token where its processor
+            adds one.
+    """
 
     train: str | None
     val: str | None = None
@@ -62,7 +91,7 @@ class Chat(TokenBuilder, FromTables):
     date: str = USUAL_DATE
     template_options: dict[str, Any] | None = None
     reasoning: Reasoning = "keep"
-    thinks: bool | None = None  # Whether prompts ask for reasoning. By default, as most training rows do.
+    thinks: bool | None = None
     source_language: str | None = None
     target_language: str | None = None
     allow_unknown_tokens: bool = False

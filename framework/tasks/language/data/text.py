@@ -54,14 +54,27 @@ _LAST_GAP = re.compile(r".*\w(?= \w)", re.DOTALL)  # No tokenizer joins what sta
 
 @dataclass(kw_only=True, eq=False)
 class Text(TokenBuilder):
-    """Each file, or each row of a table, is a document. They are joined by end marks, and cut into windows."""
+    """Reads plain text. Each file, or each row of a table, is a document.
+
+    The documents are joined by end marks, and cut into windows of `max_length` tokens.
+
+    Args:
+        train: The training text: a file, a folder, a pattern, or a list of those.
+        val: The validation text.
+        test: The test text.
+        column: The column that holds the text, in a table.
+        test_fraction: The share of the training samples that is held out for testing, if no other split is given.
+        split_by: With `content`, documents are ordered by their hashes before the end is held out. With `id`, they keep
+            the order of their files.
+        check_overlap: Whether to refuse a held-out split of which over half is also in the training split.
+    """
 
     train: Files | None
     val: Files | None = None
     test: Files | None = None
     column: str = "text"
     test_fraction: Fraction = 0.0
-    split_by: SplitBy = "content"  # With `id`, the documents keep the order of their files.
+    split_by: SplitBy = "content"
     check_overlap: bool = True
 
     def __post_init__(self) -> None:

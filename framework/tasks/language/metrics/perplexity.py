@@ -8,7 +8,9 @@ from framework.tasks.language.processing.token_batches import UNSCORED
 
 
 class Perplexity:
-    """e to the mean loss of a scored token. It reads their sum or, with `output_key: scores`, the scores."""
+    """Gives e to the power of the mean loss of a scored token. For a model that gives `scores`, set `output_key:
+    scores`.
+    """
 
     higher_is_better = False
     output_key = "token_loss"

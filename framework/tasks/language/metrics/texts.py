@@ -34,7 +34,12 @@ class TextMetric:
 
 
 class BLEU(TextMetric):
-    """sacreBLEU's score of the whole split, from 0 to 100."""
+    """Gives sacreBLEU's score of the whole split, from 0 to 100.
+
+    Args:
+        lowercase: Whether letter case is ignored.
+        tokenize: How sacreBLEU splits a text into words.
+    """
 
     def __init__(self, lowercase: bool = False, tokenize: Literal["13a", "intl", "zh", "char", "none"] = "13a") -> None:
         super().__init__()
@@ -71,7 +76,12 @@ class CIDEr(TextMetric):
 
 
 class ExactMatch(TextMetric):
-    """The share of texts that equal a reference. With a `pattern`, only its last match in each is compared."""
+    """Gives the share of generated texts that equal a reference.
+
+    Args:
+        ignore_case: Whether letter case is ignored.
+        pattern: A regular expression. If it is set, only its last match in each text is compared.
+    """
 
     def __init__(self, ignore_case: bool = False, pattern: str | None = None) -> None:
         super().__init__()

@@ -37,10 +37,31 @@ Reasoning = Literal["keep", "drop", "template"]
 
 
 class ChatProcessor:
-    """The dataset makes it. Images go to the model's own processor or, with `image_tokens`, to `image_processor`.
+    """Turns a conversation and its images into tokens, and generated tokens into text.
 
-    `thinks` says whether a prompt asks for reasoning. Without it, that is the template's choice.
-    `cuts_prompts` says whether `predict` may cut a prompt for an encoder at `max_length`.
+    The datasets `Chat` and `Text` build it and fill in its arguments, and a saved model holds it.
+
+    Args:
+        tokenizer: The files of the tokenizer.
+        max_length: The most tokens in a sample.
+        template: The chat template, if it is not the tokenizer's.
+        system: The system prompt of conversations that have none.
+        prompt_prefix: Text that is put before each of the user's turns.
+        prompt_suffix: Text that is put after each of the user's turns.
+        seq2seq: Whether the model has an encoder, which reads the prompt.
+        continues: Whether the model continues plain text, in place of answering.
+        own_images: Whether images go to the pretrained model's own processor.
+        image_tokens: The number of tokens that stand for an image, in a model that is joined to an image encoder.
+        image_processor: Turns each image into a tensor, for such a model.
+        date: The day that the chat template is told, so that the result does not depend on the clock.
+        template_options: The chat template's own variables, such as `{reasoning_effort: low}`.
+        reasoning: What happens to the reasoning of the last answer. `keep` scores it, `drop` leaves it out, and
+            `template` lets the chat template decide.
+        thinks: Whether a prompt asks for reasoning. By default the template decides.
+        checkpoint_stops: The tokens at which the pretrained checkpoint ends a text.
+        add_special_tokens: Whether a text for a vision-language model starts with the BOS token where its processor
+            adds one.
+        cuts_prompts: Whether `predict` may cut a prompt for an encoder at `max_length`.
     """
 
     def __init__(
