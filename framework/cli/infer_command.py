@@ -15,9 +15,9 @@ _TOP = 5
 
 def run(options: argparse.Namespace) -> None:
     with heavy_imports():
-        from framework.inference.files import predict_file
         from framework.inference.model import load_model
-        from framework.inference.text_pairs import reads_pairs
+        from framework.tasks.common.text_pairs import reads_pairs
+        from framework.tasks.tabular.prediction_files import predict_file
 
     model = load_model(
         options.run, device=options.device, trust=options.trust, user_dir=options.user_dir, base=options.base

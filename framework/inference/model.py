@@ -23,9 +23,7 @@ from framework.evaluation.generation import texts_of
 from framework.inference.base_models import Base, find_bases, with_bases
 from framework.inference.description import read_description, with_secrets
 from framework.inference.tensor_inputs import TensorInput, tensor_batch
-from framework.inference.text_pairs import with_texts_paired
 from framework.inference.trust import refuse_foreign_code, without_file_names
-from framework.inference.writing import generation_settings, prompt_batch, refuse_long_prompts, writing_dtype
 from framework.models.lora.adapters import Adapted, add_lora
 from framework.models.lora.options import lora_options
 from framework.step.forward import call_model, without_gradients
@@ -33,7 +31,9 @@ from framework.step.transfer import to_device, to_host
 from framework.targets.kinds import info_of, kind_of
 from framework.targets.outputs import per_sample_outputs, rows_of
 from framework.targets.scaling import scale_scores
+from framework.tasks.common.text_pairs import with_texts_paired
 from framework.tasks.language.processing.processor import ChatProcessor
+from framework.tasks.language.prompts import generation_settings, prompt_batch, refuse_long_prompts, writing_dtype
 from framework.tasks.tabular.processor import TableProcessor
 from framework.utils import devices
 from framework.utils.files import MODEL_FILE, SWEEP_FILE, RunFolder, read_json

@@ -118,7 +118,7 @@ def test_tool_calls_of_every_layout_are_rendered_as_transformers_does():
 
 
 def test_a_last_turn_that_calls_a_tool_is_the_reference_and_predict_takes_tools():
-    from framework.inference.writing import prompt_batch
+    from framework.tasks.language.prompts import prompt_batch
 
     save(CALLING, ["<call>", "</call>"])
     builder = read([{"messages": [QUESTION, call({"city": "Rome"})], "tools": TOOLS}])

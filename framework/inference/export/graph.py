@@ -13,15 +13,15 @@ import torch
 from torch import Tensor, nn
 
 from framework.errors import ConfigError, abridge
-from framework.inference.export.companions import write_companions
-from framework.inference.export.examples import example_batch
-from framework.inference.export.script_check import check_script
 from framework.inference.model import TrainedModel
 from framework.inference.tensor_inputs import batch_key, input_name
 from framework.step.forward import call_model
 from framework.targets.kinds import info_of
 from framework.targets.outputs import per_sample_outputs
 from framework.targets.scaling import SCALED
+from framework.tasks.common.companions import write_companions
+from framework.tasks.common.examples import example_batch
+from framework.tasks.common.script_check import check_script
 from framework.utils.imports import optional, require
 
 FILES = {"onnx": "model.onnx", "torch": "model.pt2"}

@@ -11,13 +11,13 @@ from torch import nn
 
 from framework.config.tree import as_list
 from framework.errors import ConfigError, abridge
-from framework.inference.export.hub_check import HubCheck
-from framework.inference.export.hub_processors import save_processors
 from framework.inference.model import TrainedModel
 from framework.models.pretrained.sources import source_of
 from framework.models.transformers_model import TransformersModel
 from framework.targets.kinds import info_of
 from framework.targets.scaling import SCALED
+from framework.tasks.common.hub_check import HubCheck
+from framework.tasks.common.hub_processors import save_processors
 from framework.tasks.language.models.base import LanguageModel
 from framework.tasks.language.models.text import CausalLM, Seq2Seq
 from framework.utils.imports import optional

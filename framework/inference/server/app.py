@@ -14,9 +14,9 @@ from framework.inference.server.batcher import Batcher, Sample
 from framework.inference.server.bodies import parse_body, read_body
 from framework.inference.server.inputs import FILE_KINDS, Kind, input_kinds, read_sample
 from framework.inference.server.limits import MOST_SAMPLES, Admission, Limits
-from framework.inference.server.prompts import PromptLimit
-from framework.inference.writing import generation_settings
 from framework.tasks.language.processing.processor import ChatProcessor
+from framework.tasks.language.prompt_limit import PromptLimit
+from framework.tasks.language.prompts import generation_settings
 from framework.utils.console import log
 from framework.utils.devices import is_out_of_memory
 from framework.utils.files import to_json

@@ -14,7 +14,7 @@ from framework.data.processors.image_io import UNREADABLE
 from framework.errors import DataError, suggest
 from framework.inference.model import TrainedModel
 from framework.inference.server.bodies import parse_json
-from framework.inference.text_pairs import reads_pairs
+from framework.tasks.common.text_pairs import reads_pairs
 from framework.tasks.language.processing.processor import ChatProcessor
 
 Kind = Literal["text", "cell", "image", "images", "file", "array", "objects"]

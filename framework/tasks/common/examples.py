@@ -13,8 +13,8 @@ from framework.data.processors.regions import RegionProcessor
 from framework.data.processors.text import TextProcessor
 from framework.errors import ConfigError
 from framework.inference.model import TrainedModel
-from framework.inference.text_pairs import reads_pairs
 from framework.targets.kinds import info_of
+from framework.tasks.common.text_pairs import reads_pairs
 from framework.tasks.tabular.column import Column
 
 _WORDS = ["the", "red", "card", "is", "not", "what", "my", "small", "house", "and", "a", "dog"]

@@ -13,15 +13,15 @@ import torch
 from torch import Tensor
 
 from framework.errors import ConfigError
-from framework.inference.export.companions import rendered
-from framework.inference.export.examples import example_image, example_samples
 from framework.inference.model import TrainedModel
-from framework.inference.text_pairs import reads_pairs
-from framework.inference.writing import generation_settings, prompt_batch
 from framework.step.forward import call_model
 from framework.targets.kinds import kind_of
+from framework.tasks.common.companions import rendered
+from framework.tasks.common.examples import example_image, example_samples
+from framework.tasks.common.text_pairs import reads_pairs
 from framework.tasks.language.processing import template_text
 from framework.tasks.language.processing.processor import ChatProcessor
+from framework.tasks.language.prompts import generation_settings, prompt_batch
 from framework.utils.files import write_text
 from framework.utils.imports import optional
 

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from framework.errors import ConfigError
-from framework.inference.export.examples import example_samples
 from framework.inference.model import TrainedModel
 from framework.targets.kinds import info_of
+from framework.tasks.common.examples import example_samples
 
 _TOLERANCE = 1e-3  # A share of the outputs' size.
 _WITH_IMAGES = 5e-2  # Pillow and torchvision resize to within a grey level of each other.

@@ -12,8 +12,8 @@ from framework.data.processors.regions import RegionProcessor
 from framework.data.processors.text import TextProcessor
 from framework.data.processors.tokenizers import Words, describe_words
 from framework.errors import ConfigError
-from framework.inference.export.companions import image_settings
 from framework.inference.model import TrainedModel
+from framework.tasks.common.companions import image_settings
 from framework.tasks.language.processing import template_text
 from framework.tasks.language.processing.processor import ChatProcessor
 from framework.utils.files import read_json, write_text

@@ -12,8 +12,8 @@ from framework.data.processors import tokenizers
 from framework.data.processors.image import ImageProcessor
 from framework.data.processors.text import TextProcessor
 from framework.inference.model import TrainedModel
-from framework.inference.text_pairs import reads_pairs
 from framework.targets.kinds import info_of
+from framework.tasks.common.text_pairs import reads_pairs
 from framework.tasks.tabular.processor import CLIP, TableProcessor
 from framework.utils.files import plain, write_json, write_text
 from framework.utils.imports import optional
