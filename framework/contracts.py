@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 if TYPE_CHECKING:
     import torch
@@ -16,6 +16,9 @@ if TYPE_CHECKING:
 # Of an item that is a tuple, the last element is under "targets", and the others are under 0, 1, ...
 Batch = Mapping[Any, Any]
 Output = Mapping[str, Any]
+Sample = dict[str, Any]  # The values of a task's columns, by name.
+Columns = Mapping[str, Any]  # By name, a list or a tensor with one entry for each sample.
+ColumnKind = Literal["text", "value", "json", "image", "images", "audio", "file"]
 
 
 class Loss(Protocol):
@@ -151,6 +154,140 @@ class UpdateRule(Protocol):
 
     def evaluate(self, model: Any, batch: Batch) -> Output | Tensor:
         """What the losses, metrics and predictions read, in an evaluation. The default calls the model."""
+
+
+@dataclass(frozen=True)
+class Column:
+    """One value of a task's samples: a column of its files, and an argument of `predict`.
+
+    Args:
+        kind: What the column holds, and so what the task gets. `text` is a string. `value` is one cell as the file
+            has it, which in CSV is a string. `json` is a list, an object or a number, also where CSV holds it as text.
+            `image` is an upright RGB picture of Pillow, and `images` a list of those. `audio` and `file` are a `Path`
+            or a file's bytes.
+        check: A function that takes the value and returns it in the form that the task wants. For a value that cannot
+            be used it raises `ValueError`, which Lockstep reports with the file and line.
+        target: Whether the column holds what is to be predicted. Such a column is absent at inference.
+    """
+
+    kind: ColumnKind
+    check: Callable[[Any], Any] | None = None
+    target: bool = False
+
+
+@dataclass(frozen=True)
+class Review:
+    """What the report says of one prediction.
+
+    Args:
+        error: How bad the prediction is. The report shows the samples with the highest errors.
+        shown: The values that stand below the sample, by name.
+        is_wrong: Whether to mark the sample as a mistake.
+        classes: The true and the predicted class names, from which the report counts precision and recall.
+        numbers: By name, a true and a predicted number, which the report plots against each other.
+    """
+
+    error: float | None = None
+    shown: Mapping[str, Any] = field(default_factory=dict)
+    is_wrong: bool = False
+    classes: tuple[Sequence[str], Sequence[str]] | None = None
+    numbers: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+
+
+class Task(Protocol):
+    """A kind of job: what its samples hold, how they become tensors, and what a prediction is.
+
+    It needs `columns`, `encode` and `decode`, and all else is optional. It is saved with the model, so the same code
+    serves training, `predict`, `infer`, the server, the report and the exports.
+    """
+
+    columns: Mapping[str, Column]  # A sample has a value for each of them.
+
+    def encode(self, sample: Sample) -> Mapping[str, Any]:
+        """Turn a sample into an item of tensors for the model and the loss. At inference, it has no targets."""
+
+    def decode(self, output: Output, batch: Batch) -> Columns:
+        """Turn the model's output into predictions: by name, a list or tensor with an entry for each `batch["id"]`."""
+
+    def check(self, sample: Sample) -> None:
+        """Raise `ValueError` for a row whose values do not fit each other. It runs once, before training."""
+
+    def info(self, rows: Iterable[Sample]) -> Mapping[str, Any]:
+        """Return values, such as `num_classes`, for the arguments that the model, losses and metrics omit.
+
+        `rows` are the training rows, without their files. A trained run does not call this again: it passes these
+        values to those arguments of the task's own constructor that have their names.
+        """
+
+    def augment(self, sample: Sample) -> Sample:
+        """Change a training sample at random, such as a picture with its boxes. Draw from torch, NumPy or `random`."""
+
+    def collate(self, items: Sequence[Mapping[str, Any]]) -> Batch:
+        """Join items into a batch, as by padding them. The default stacks tensors and numbers, and lists the rest."""
+
+    def truth(self, batch: Batch) -> Columns:
+        """Return the right answers of a labelled batch, in the form of `decode`. Prediction files hold them too."""
+
+    def review(self, row: Mapping[str, Any]) -> Review:
+        """Judge one row of a prediction file, for the report. By default, the row's `loss` is its error."""
+
+    def draw(self, sample: Sample, prediction: Mapping[str, Any] | None) -> Image:
+        """Draw a sample with its prediction, for the loggers and the report. `lockstep inspect` has no prediction."""
+
+    def example(self, size: int) -> Sample:
+        """Make up the inputs of a sample, to trace and check an export. Where inputs have a length, it is `size`.
+
+        Columns of text, images and sound need no such method.
+        """
+
+
+class Tally(Protocol):
+    """What an evaluation counts for the loggers' pictures, such as a confusion matrix."""
+
+    def state(self, output: Output, batch: Batch, indices: Sequence[int]) -> Any:
+        """Return what rank 0 needs of one micro-batch. `output` has `scores`, and the entries that metrics read."""
+
+    def merge(self, state: Any) -> None:
+        """Add the state of one micro-batch, on rank 0."""
+
+    def pictures(self) -> Mapping[str, Image]:
+        """Return the pictures of the whole split, by name."""
+
+
+class AdvancedTask(Task, Protocol):
+    """What else a task may define. Each of these replaces a default that suits most tasks."""
+
+    # With `generates`, an evaluation makes a second pass whose batches have `generation`, the settings of that name.
+    # Its predictions need a `text`, which metrics compare with the `references` of `truth`.
+    generates: bool
+    open_ended: bool  # Whether a generated text has no end to reach, so that being cut off is no fault.
+
+    def make_batch(self, samples: Sequence[Mapping[str, Any]]) -> Batch:
+        """Turn a caller's inputs into a batch, in place of reading each column and then `encode` and `collate`."""
+
+    def predict(self, model: Any, samples: Sequence[Mapping[str, Any]]) -> Columns:
+        """Predict with a `TrainedModel`, as over tiles. The default decodes `model.run(model.batch(samples))`."""
+
+    def present(self, predictions: Columns, medium: Literal["csv", "terminal"]) -> Columns:
+        """Return the predictions as a CSV file or `lockstep infer` should show them."""
+
+    def read_file(self, path: Path) -> Iterable[tuple[Any, Mapping[str, Any]]]:
+        """Yield the id and the inputs of each row, for `lockstep infer --file`."""
+
+    def tally(self) -> Tally:
+        """Return a new tally, for one evaluation."""
+
+    def check_model(self, model: nn.Module) -> None:
+        """Raise `ConfigError` for a model that could not learn the task. It runs once the model is built."""
+
+    def limit_requests(self, model: Any, max_tokens: int | None) -> Callable[[Mapping[str, Any]], None]:
+        """Return a function that raises `DataError` for a sample that the server should not pass to the model."""
+
+    def export(self, model: Any, format: str, folder: Path) -> str:
+        """Write a `TrainedModel` into `folder`, and return a sentence on how it was checked.
+
+        The default writes the formats `onnx` and `torch`.
+        """
 
 
 def methods_of(contract: type) -> tuple[str, ...]:

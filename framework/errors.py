@@ -62,6 +62,10 @@ class NewerFormat(DataError):
     """A file that a later release of Lockstep wrote."""
 
 
+class InputTooLarge(DataError):
+    """An input past a limit of the server, which answers it with the status 413."""
+
+
 class WriteError(DataError, OSError):
     """A file that the disk does not take. Like any OSError, it is made from a number, a cause and a path."""
 

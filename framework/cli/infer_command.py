@@ -2,65 +2,56 @@
 
 import argparse
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from framework.cli.generation_keys import generation_keys
+from framework.contracts import Column
 from framework.errors import ConfigError
 from framework.utils.files import to_json
 from framework.utils.imports import heavy_imports
 
-_TOP = 5
-
 
 def run(options: argparse.Namespace) -> None:
     with heavy_imports():
+        from framework.inference.files import predict_file
         from framework.inference.model import load_model
-        from framework.tasks.common.text_pairs import reads_pairs
-        from framework.tasks.tabular.prediction_files import predict_file
+        from framework.targets.outputs import rows_of, with_inline_pictures
 
     model = load_model(
         options.run, device=options.device, trust=options.trust, user_dir=options.user_dir, base=options.base
-    )
-    inputs = _inputs(options, bool(model._generation), reads_pairs(model._processors_of(options.task)))
-    generation = generation_keys(options.overrides)
+    ).for_task(options.task)
+    inputs, generation = _inputs(options, model.task.inputs), generation_keys(options.overrides)
     if options.file and inputs:
         raise ConfigError("--file holds all inputs. Give no others.")
     rows = (
-        predict_file(model, Path(options.file), options.task)
+        predict_file(model, Path(options.file), generation)
         if options.file
-        else model.predict_batch([inputs], options.task, generation)
+        else model.predict_batch([inputs], generation=generation)
     )
     for row in rows:
-        print(to_json(_shortened(row, model.info, options.task)))
+        (shown,) = rows_of(model.task.present({name: [value] for name, value in row.items()}, "terminal"))
+        print(to_json(with_inline_pictures(shown)))
 
 
-def _inputs(options: argparse.Namespace, writes: bool, takes_pairs: bool) -> dict[str, Any]:
-    inputs = {name: value for name in ("features", "audio") if (value := getattr(options, name)) is not None}
-    for name in ("image", "text"):
-        given = getattr(options, name) or []
-        if name == "text" and takes_pairs and given:
-            if len(given) != 2:
-                raise ConfigError("The model was trained on pairs of texts. Give --text twice.")
-            inputs["text_pair"] = given.pop()
-        if len(given) > 1 and (name == "text" or not writes):
-            raise ConfigError(f"--{name} is given {len(given)} times, and the model takes one.")
-        inputs |= {name: given if len(given) > 1 else given[0]} if given else {}
+def _inputs(options: argparse.Namespace, columns: Mapping[str, Column]) -> dict[str, Any]:
+    """The values of a flag such as --text fill the task's columns of that kind, in their order."""
+    inputs = {} if options.features is None else {"features": options.features}
+    for kind in ("image", "text", "audio"):
+        given = [] if (value := getattr(options, kind)) is None else value if isinstance(value, list) else [value]
+        names = [name for name, column in columns.items() if column.kind == kind]
+        lists = [name for name, column in columns.items() if column.kind == f"{kind}s"]
+        if given and lists and len(given) != len(names):
+            inputs[lists[0]] = given
+        elif given and len(names) > 1 and len(given) != len(names):
+            times = "twice" if len(names) == 2 else f"{len(names)} times"
+            raise ConfigError(f"The model reads {' and '.join(names)}. Give --{kind} {times}, in that order.")
+        elif len(given) > 1 and len(names) < 2:
+            raise ConfigError(f"--{kind} is given {len(given)} times, and the model takes one.")
+        else:
+            inputs |= dict(zip(names or [kind], given, strict=False))
     try:
         return inputs | json.loads(options.row or "{}")
     except (ValueError, TypeError, RecursionError):
         raise ConfigError("""--row takes a JSON object, as in --row '{"year": 2010, "make": "Audi"}'.""") from None
-
-
-def _shortened(row: dict[str, Any], info: Any, task: str | None) -> dict[str, Any]:
-    import torch
-
-    from framework.targets.kinds import info_of, kind_of
-
-    if (own := info_of(info, task)).get("real_targets") and "target_names" in own:
-        row.pop("scores", None)
-    elif "prediction" in row:  # Thousands of scores would bury the answer.
-        chances = kind_of(own).probabilities(torch.tensor([row.pop("scores")]))
-        best = sorted(chances, key=lambda name: -float(chances[name]))[:_TOP]
-        row["top"] = {name: round(float(chances[name]), 4) for name in best}
-    return {name: value for name, value in row.items() if "similarity" not in row or not name.endswith("_embeds")}

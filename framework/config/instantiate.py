@@ -29,7 +29,16 @@ class Deferred:
 class Component:
     """One `_target_` of the config. Making it checks all that can be known without building anything."""
 
-    def __init__(self, key: str, spec: Mapping[str, Any], error: Blame, entry_keys: EntryKeys | None = None) -> None:
+    def __init__(
+        self,
+        key: str,
+        spec: Mapping[str, Any],
+        error: Blame,
+        entry_keys: EntryKeys | None = None,
+        nested_keys: EntryKeys | None = None,
+    ) -> None:
+        """`entry_keys` is asked for this component, and `nested_keys` for those within it."""
+        self._nested_keys = nested_keys
         self._error, self.spec, self.key, self.path = error, spec, key, spec["_target_"]
         self.target: Callable[..., Any] = self._checked("_target_", locate, self.path)
         self.signature = Signature(self.target)
@@ -106,7 +115,9 @@ class Component:
         )
         if specs:
             nested = {name: arguments[name] for name, value in self._arguments.items() if _components_in(value)}
-            specs.note(built, {**self.spec, **nested, **({"_args_": positional} if positional else {})})
+            specs.note(
+                built, {**self.spec, **nested, **({"_args_": positional} if positional else {})}, self.key, self.options
+            )
         return built
 
     def _call(self, positional: list[Any], arguments: dict[str, Any]) -> Any:
@@ -134,7 +145,7 @@ class Component:
         if not self._recursive:
             return value
         if is_component(value):
-            return Component(f"{self.key}.{name}", value, self._error)
+            return Component(f"{self.key}.{name}", value, self._error, self._nested_keys, self._nested_keys)
         if isinstance(value, dict):
             return {key: self._nested(f"{name}.{key}", item) for key, item in value.items()}
         if isinstance(value, list):

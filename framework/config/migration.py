@@ -101,7 +101,23 @@ def upgraded_model(description: dict[str, Any]) -> dict[str, Any]:
     upgraded = description | {"format_version": FORMAT_VERSION, "defaulted": implied_arguments(specs, description)}
     if isinstance(generation := description.get("generation"), dict):
         upgraded["generation"] = with_values({}, implied_settings())["generation"] | generation
+    info, processors = description.get("info") or {}, description["processors"]
+    if isinstance(parts := info.get("tasks"), dict) and parts:
+        upgraded["task"] = {name: _implied_task(own, processors.get(name, {})) for name, own in parts.items()}
+    else:
+        upgraded["task"] = _implied_task(info, processors)
+    bases = (description.get("base_models") or {}).items()
+    upgraded["base_models"] = {path: own | {"key": f"model.{path}".rstrip(".")} for path, own in bases}
     return upgraded
+
+
+def _implied_task(info: Mapping[str, Any], processors: Mapping[str, Any]) -> dict[str, str]:
+    """Format 1 saved no task. Its processors and targets show which of the first tasks it was."""
+    kinds = {name: spec.get("_target_") for name, spec in processors.items()}
+    if kinds.get("text") == "framework.data.ChatProcessor":
+        return {"_target_": "framework.tasks.TextGeneration"}
+    inputs = "Tabular" if kinds.get("row") == "framework.data.TableProcessor" else ""
+    return {"_target_": f"framework.tasks.{inputs}{'Regression' if info.get('real_targets') else 'Classification'}"}
 
 
 def upgraded_state(state: dict[str, Any], data_facts: Mapping[str, Any]) -> dict[str, Any]:

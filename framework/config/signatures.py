@@ -69,7 +69,8 @@ def _import(name: str, parent: ModuleType | None) -> ModuleType:
     near = suggest(name, [*folders, "framework", *(module.name for module in pkgutil.iter_modules())])
     raise BadTarget(
         f"there is no module '{name}'. {near if near.startswith('Did') else ''}\n"
-        "For a project of your own, set env.user_dir to its folder. For a library, install it."
+        "For a project of your own, set env.user_dir to its folder (for a saved model: --user-dir). "
+        "For a library, install it."
     )
 
 

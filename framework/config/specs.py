@@ -11,9 +11,14 @@ class Specs:
 
     def __init__(self) -> None:
         self._known: dict[int, tuple[Any, dict[str, Any]]] = {}  # The object is kept, so that its id stays its own.
+        self._entries: dict[int, tuple[str, Mapping[str, Any]]] = {}
 
-    def note(self, built: Any, spec: dict[str, Any]) -> None:
-        self._known[id(built)] = built, spec
+    def note(self, built: Any, spec: dict[str, Any], key: str, options: Mapping[str, Any]) -> None:
+        self._known[id(built)], self._entries[id(built)] = (built, spec), (key, options)
+
+    def entry_of(self, built: Any) -> tuple[str | None, Mapping[str, Any]]:
+        """Return the dotted key that an object was built from, and the keys there that Lockstep reads itself."""
+        return self._entries.get(id(built), (None, {}))
 
     def describe(self, value: Any) -> Any:
         """Raises TypeError for an object that neither came from the config nor can name its arguments."""

@@ -48,6 +48,14 @@ class DatasetBuilder:
         """For inference: by the name of an input, what turns it into entries of an item. They go into `model/`."""
         return {}
 
+    def make_task(self, info: dict[str, Any]) -> Any:
+        """Return the `Task` that says what a prediction is. With None, it is a classification or a regression.
+
+        Args:
+            info: The values of `info()` or, when a trained run is evaluated, those that it stored.
+        """
+        return None
+
     def data_files(self) -> Iterable[Any]:
         """The paths of the files and folders that hold the data. A run is not resumed once they have changed."""
         return ()

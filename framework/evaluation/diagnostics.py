@@ -1,96 +1,83 @@
-"""What an evaluation keeps for people to look at: which classes are confused, and a few samples."""
+"""What an evaluation keeps for the loggers: each task's tally, a few samples to draw, and a few generated texts."""
 
-from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-from torch import Tensor
+from PIL import Image, ImageOps
 
-from framework.data.loading.batches import MicroBatch, as_list
-from framework.targets.kinds import info_of, kind_of
-from framework.utils.seeding import sample_keys
+from framework.contracts import Output, Tally
+from framework.data.loading.batches import MicroBatch
+from framework.data.loading.streams import is_stream
+from framework.data.loading.tasks import locate, sample_to_draw
+from framework.data.task_adapter import TaskAdapters
+from framework.targets.outputs import rows_of
 
-EXAMPLES, POINTS, TARGETS_PLOTTED = 12, 2000, 8
-_MOST_PAIRS, _CLASSES_FOLLOWED = 100_000, 100
-
-
-class Example(NamedTuple):
-    id: Any
-    image: Tensor
-    text: str | None
-    scores: Tensor
-    targets: Any
+_DRAWN, _TILE, _GAP, _COLUMNS = 12, 256, 8, 4
 
 
-@dataclass
-class TaskDiagnostics:
-    info: Mapping[str, Any]
-    confusion: Counter[tuple[int, int]] = field(default_factory=Counter)  # By (target, prediction).
-    examples: dict[int, Example] = field(default_factory=dict)  # By a hash of the index: the same ones each time.
-    totals: Counter[int] = field(default_factory=Counter)  # By target.
-    texts: list[dict[str, Any]] = field(default_factory=list)  # Each has its prompt, text and references.
-    points: dict[int, Any] = field(default_factory=dict)  # Targets over predictions, by a hash of the index.
-    followed: set[int] | None = None  # With very many pairs, only those among the commonest classes so far are kept.
+class Observed(NamedTuple):
+    """What a rank sends to rank 0 about one micro-batch."""
 
-    def plot(self, points: Mapping[int, Any]) -> None:
-        self.points |= points
-        if len(self.points) > 2 * POINTS:
-            self.points = {key: self.points[key] for key in sorted(self.points)[:POINTS]}
-
-    def count(self, verdicts: list[tuple[int, int]]) -> None:
-        self.totals.update(target for target, _ in verdicts)
-        self.confusion.update(pair for pair in verdicts if self.followed is None or self.followed.issuperset(pair))
-        if len(self.confusion) > _MOST_PAIRS:
-            kept = self.followed = {number for number, _ in self.totals.most_common(_CLASSES_FOLLOWED)}
-            self.confusion = Counter({pair: count for pair, count in self.confusion.items() if kept.issuperset(pair)})
+    tally: Any
+    predictions: dict[int, dict[str, Any]]  # By index, of the samples to draw.
 
 
-@dataclass
 class Diagnostics:
-    info: Mapping[str, Any]
-    tasks: dict[str | None, TaskDiagnostics] = field(default_factory=dict)
+    def __init__(self, tasks: TaskAdapters, dataset: Any) -> None:
+        self._tasks, self._dataset = tasks, dataset
+        self._tallies: dict[str | None, Tally] = {}
+        self._to_draw = set() if is_stream(dataset) else set(spread(len(dataset), _DRAWN))
+        self._predictions: dict[int, dict[str, Any]] = {}
+        self.texts: dict[str | None, list[dict[str, Any]]] = defaultdict(list)  # By the part of a mixture.
 
-    def of(self, task: str | None) -> TaskDiagnostics:
-        return self.tasks.setdefault(task, TaskDiagnostics(info_of(self.info, task)))
+    def wants_predictions(self, micro_batch: MicroBatch) -> bool:
+        task = self._tasks[micro_batch.task]
+        return task.has("draw") and not task.generates and not self._to_draw.isdisjoint(micro_batch.indices)
 
-    def verdicts(self, micro_batch: MicroBatch, output: Mapping[str, Any]) -> list[tuple[int, int]]:
-        kind = kind_of(info_of(self.info, micro_batch.task))
-        return kind.confusion(class_scores(output, len(micro_batch.indices)), micro_batch.batch.get("targets"))
+    def observe(self, micro_batch: MicroBatch, output: Output, predictions: Mapping[str, Any]) -> Observed:
+        """This runs on the rank that has the micro-batch. `predictions` may be empty unless they were wanted."""
+        tally, indices = self._tally(micro_batch.task), micro_batch.indices
+        rows = zip(indices, rows_of(predictions), strict=True) if self.wants_predictions(micro_batch) else ()
+        state = tally.state(output, micro_batch.batch, indices) if tally else None
+        return Observed(state, {int(index): row for index, row in rows if index in self._to_draw})
 
-    def points(self, micro_batch: MicroBatch, output: Mapping[str, Any]) -> dict[int, Any]:
-        """Of a regression with a few targets."""
-        info, samples = info_of(self.info, micro_batch.task), len(micro_batch.indices)
-        pair = micro_batch.batch.get("targets"), output.get("scores")
-        if not info.get("real_targets") or not all(isinstance(part, Tensor) for part in pair):
-            return {}
-        targets, scores = (part.double().flatten().numpy() for part in pair)  # type: ignore[union-attr]
-        if len(targets) != len(scores) or len(targets) != samples * len(info.get("target_names") or [0]):
-            return {}
-        rows = np.stack([part.reshape(samples, -1)[:, :TARGETS_PLOTTED] for part in (targets, scores)], 1)
-        return dict(zip(sample_keys(0, micro_batch.indices).tolist(), rows, strict=True))
+    def merge(self, task: str | None, observed: Observed) -> None:
+        if tally := self._tally(task):
+            tally.merge(observed.tally)
+        self._predictions |= observed.predictions
 
-    def consider(self, micro_batch: MicroBatch, output: Mapping[str, Any]) -> None:
-        """Only rank 0's own micro-batches are offered, so that no image has to travel."""
-        batch, scores = micro_batch.batch, class_scores(output, len(micro_batch.indices))
-        images = batch.get("image", batch.get(0))
-        if info_of(self.info, micro_batch.task).get("real_targets"):
-            return
-        if scores is None or "targets" not in batch or not isinstance(images, Tensor) or images.dim() != 4:
-            return
-        kept = self.of(micro_batch.task).examples
-        for key, row in sorted((key, row) for row, key in enumerate(sample_keys(0, micro_batch.indices).tolist())):
-            if len(kept) == EXAMPLES:
-                if key > max(kept):
-                    break
-                del kept[max(kept)]
-            text = batch["text"][row] if isinstance(batch.get("text"), list) else None
-            image, own = (values[row].detach().to("cpu", copy=True) for values in (images, scores))
-            kept[key] = Example(as_list(micro_batch.unread_ids)[row], image, text, own, batch["targets"][row])
+    def draw(self) -> dict[str, Image.Image]:
+        pictures = {task: dict(tally.pictures()) for task, tally in self._tallies.items()}
+        drawn = defaultdict(list)
+        for index, row in sorted(self._predictions.items()):
+            task = locate(self._dataset, index)[0]
+            drawn[task].append(self._tasks[task].draw(sample_to_draw(self._dataset, index), row))
+        for task, tiles in drawn.items():
+            pictures.setdefault(task, {})["samples"] = sheet_of(tiles)
+        return {_named(name, task): picture for task, own in pictures.items() for name, picture in own.items()}
+
+    def _tally(self, task: str | None) -> Tally | None:
+        if task not in self._tallies and self._tasks[task].has("tally"):
+            self._tallies[task] = self._tasks[task].own.tally()
+        return self._tallies.get(task)
 
 
-def class_scores(output: Mapping[str, Any], samples: int) -> Tensor | None:
-    scores = output.get("scores")
-    fits = isinstance(scores, Tensor) and scores.dim() == 2 and len(scores) == samples and scores.shape[1] > 1
-    return scores if fits else None
+def spread(size: int, count: int) -> list[int]:
+    """Return up to `count` indices, evenly spread over a split."""
+    return sorted({number * size // count for number in range(count)}) if size else []
+
+
+def sheet_of(pictures: Sequence[Image.Image]) -> Image.Image:
+    side, rows = _TILE + _GAP, -(-len(pictures) // _COLUMNS)
+    sheet = Image.new("RGB", (side * min(len(pictures), _COLUMNS) + _GAP, side * rows + _GAP), "white")
+    for number, picture in enumerate(pictures):
+        tile = ImageOps.contain(picture.convert("RGB"), (_TILE, _TILE), Image.Resampling.BOX)
+        sheet.paste(tile, (_GAP + side * (number % _COLUMNS), _GAP + side * (number // _COLUMNS)))
+    return sheet
+
+
+def _named(name: str, task: str | None) -> str:
+    """In a mixture, the part's name follows the picture's kind, as in `predictions/houses/price`."""
+    kind, slash, rest = name.partition("/")
+    return name if task is None else f"{kind}/{task}{slash}{rest}"

@@ -6,13 +6,17 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from framework.data.loading.batches import LocalBatch, MicroBatch, as_list
 from framework.data.loading.loaders import DataLoader
+from framework.data.loading.tasks import has_targets
+from framework.data.task_adapter import TaskAdapters
 from framework.distributed.across_ranks import masked
 from framework.distributed.backends.base import Backend
 from framework.distributed.fixed_order import FixedOrder
 from framework.errors import entry
-from framework.evaluation.diagnostics import Diagnostics, class_scores
+from framework.evaluation.diagnostics import Diagnostics, Observed
 from framework.evaluation.generation import PromptPass, Written, reads_text
 from framework.evaluation.predictions import PredictionWriter
 from framework.evaluation.sample_losses import sample_losses
@@ -22,8 +26,7 @@ from framework.step.loss_log import LossTotals, to_floats
 from framework.step.train_module import TrainModule
 from framework.step.transfer import Transfer, to_host
 from framework.step.two_passes import after_first_pass, pair_losses
-from framework.targets.kinds import info_of, kind_of
-from framework.targets.outputs import per_sample_outputs, rows_of
+from framework.targets.outputs import rows_of
 from framework.utils.process_state import evaluating
 from framework.utils.seeding import key, seed_all
 
@@ -34,8 +37,7 @@ class _Scored(NamedTuple):
     sums: dict[str, Any]
     counts: dict[str, Any]
     states: dict[str, Any]  # By metric.
-    verdicts: list[tuple[int, int]]
-    points: dict[int, Any]
+    observed: Observed
 
 
 @dataclass
@@ -45,7 +47,8 @@ class Evaluator:
     loaders: Mapping[str, DataLoader]
     metrics: Mapping[str, MetricAdapter]
     seed: int
-    info: Mapping[str, Any]
+    tasks: TaskAdapters
+    datasets: Mapping[str, Any]  # By split.
     prompts: Mapping[str, PromptPass] = field(default_factory=dict)  # By split.
     order: FixedOrder | None = None
     diagnostics: Diagnostics = field(init=False)  # Of the latest `score`, on rank 0.
@@ -57,7 +60,8 @@ class Evaluator:
 
     def score(self, split: str, safe_point: Callable[[], None]) -> dict[str, Any]:
         """The loss, each metric and `num_samples`, on every rank."""
-        totals, samples, fed, self.diagnostics = LossTotals(), 0, set[str](), Diagnostics(self.info)
+        totals, samples, fed = LossTotals(), 0, set[str]()
+        self.diagnostics = Diagnostics(self.tasks, self.datasets[split])
         for adapter in self.metrics.values():
             adapter.reset()
         with closing(
@@ -66,8 +70,7 @@ class Evaluator:
             for micro_batch in micro_batches:
                 samples += micro_batch.samples
                 totals.add(micro_batch.sums, micro_batch.counts)
-                self.diagnostics.of(micro_batch.task).count(micro_batch.verdicts)
-                self.diagnostics.of(micro_batch.task).plot(micro_batch.points)
+                self.diagnostics.merge(micro_batch.task, micro_batch.observed)
                 fed |= micro_batch.states.keys()
                 for name, state in micro_batch.states.items():
                     self.metrics[name].merge(state)
@@ -92,11 +95,17 @@ class Evaluator:
         """Write one row a sample, in the dataset's order. Return their number."""
 
         def keep(micro_batch: MicroBatch, output: Any, _: Any, batch: Any, __: int) -> Any:
-            samples, kind = len(micro_batch.indices), kind_of(info_of(self.info, micro_batch.task))
-            losses = sample_losses(self.train_module, output, batch, samples)
-            labelled = per_sample_outputs({"targets": micro_batch.batch.get("targets"), "loss": losses}, samples)
-            ids, outputs, labelled = to_host([micro_batch.unread_ids, per_sample_outputs(output, samples), labelled])
-            return as_list(ids), kind.describe(labelled.pop("targets", None)) | labelled | outputs, micro_batch.task
+            task, losses = (
+                self.tasks[micro_batch.task],
+                sample_losses(self.train_module, output, batch, len(micro_batch.indices)),
+            )
+            ids, output, batch, losses = to_host([micro_batch.unread_ids, output, micro_batch.batch, losses])
+            predictions = task.decode(output, batch, ids := as_list(ids))
+            # The model's raw outputs may be long, so they come last in a row.
+            columns = {name: values for name, values in predictions.items() if name not in output}
+            if has_targets(self.datasets[split], micro_batch.task):
+                columns |= task.truth(batch, ids)
+            return ids, columns | ({} if losses is None else {"loss": losses}) | dict(predictions), micro_batch.task
 
         coordinator = self.backend.world.coordinator
         if split in self.prompts:
@@ -114,7 +123,7 @@ class Evaluator:
         with closing(self._written(split, safe_point)) as micro_batches:
             for _, columns, task in micro_batches:
                 count += len(columns["text"])
-                shown = self.diagnostics.of(task).texts
+                shown = self.diagnostics.texts[task]
                 shown += rows_of(columns)[: self.prompts[split].examples - len(shown)]
                 for name, adapter in self.metrics.items():
                     if reads_text(adapter) and adapter.for_task in (None, task):
@@ -141,28 +150,24 @@ class Evaluator:
         adapters = {name: item for name, item in self.metrics.items() if item.for_task in (None, micro_batch.task)}
         if self.prompts:  # Texts come from the pass over those.
             adapters = {name: item for name, item in adapters.items() if not reads_text(item)}
-        outputs = {key: entry(output, key, "output") for item in adapters.values() for key in item.output_keys}
+        task, samples = self.tasks[micro_batch.task], len(micro_batch.indices)
+        wanted, predictions = [key for item in adapters.values() for key in item.output_keys], dict[str, Any]()
+        # A metric may read a column of the predictions, such as boxes or entities, in place of a raw output.
+        if (set(wanted) - output.keys() and not task.generates) or self.diagnostics.wants_predictions(micro_batch):
+            ids, whole, inputs = to_host([micro_batch.unread_ids, output, micro_batch.batch])
+            predictions |= task.decode(whole, inputs, as_list(ids))
+        outputs = {key: entry({**predictions, **output}, key, "output") for key in wanted}
         read = [item.target_key for item in adapters.values() if item.target_key is not None]
         targets = {key: entry(micro_batch.batch, key, "batch") for key in read}
-        if (scores := class_scores(output, len(micro_batch.indices))) is not None:
+        if isinstance(scores := output.get("scores"), Tensor) and scores.dim() <= 2:  # For the task's tally.
             outputs["scores"] = scores
         targets |= {key: micro_batch.batch[key] for key in ("targets", "id") if key in micro_batch.batch}
         sums, counts, output, targets = to_host([sums, counts, outputs, targets])
         to_floats([sums, counts])
-        samples = len(micro_batch.indices)
         states = {name: item.state(*item.inputs(output, targets, samples)) for name, item in adapters.items()}
         micro_batch = micro_batch._replace(batch={**micro_batch.batch, **targets})
-        if self.backend.world.coordinator.rank == 0:
-            self.diagnostics.consider(micro_batch, output)
-        return _Scored(
-            micro_batch.task,
-            len(micro_batch.indices),
-            sums,
-            counts,
-            states,
-            self.diagnostics.verdicts(micro_batch, output),
-            self.diagnostics.points(micro_batch, output),
-        )
+        observed = self.diagnostics.observe(micro_batch, output, predictions)
+        return _Scored(micro_batch.task, samples, sums, counts, states, observed)
 
     def _micro_batches(
         self, split: str, loader: DataLoader, safe_point: Callable[[], None], keep: Callable[..., Any], scored: bool

@@ -7,18 +7,20 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
+from PIL.Image import Image
+
+from framework.data.processors.image_io import open_image
+from framework.data.task_adapter import TaskAdapters
 from framework.errors import ConfigError
-from framework.targets.kinds import info_of, kind_of
 from framework.targets.outputs import rows_of
 from framework.utils.files import replacing, spreadsheet_text, to_json
 
 SUFFIXES = {"jsonl": ".jsonl", "csv": ".csv", "vqa": ".vqa.json"}
-_MOST_CLASS_COLUMNS = 100
 
 
 class PredictionWriter:
-    def __init__(self, path: Path, format: str, info: Mapping[str, Any]) -> None:
-        self.path, self._format, self._info = path, format, info
+    def __init__(self, path: Path, format: str, tasks: TaskAdapters) -> None:
+        self.path, self._format, self._tasks = path, format, tasks
         self._file: TextIO | None = None
         self._table: csv.DictWriter[str] | None = None
         self.rows = 0
@@ -33,22 +35,27 @@ class PredictionWriter:
             if self._format == "vqa":
                 self._file.write("\n]\n")
 
-    def add(self, ids: list[Any], outputs: Mapping[str, Any], task: str | None) -> None:
-        chosen = kind_of(info_of(self._info, task)).decode(outputs.get("scores"))
-        columns = {"id": ids, **({"task": [task] * len(ids)} if task else {}), **chosen}
-        rest = {name: values for name, values in outputs.items() if name != "id"}
-        if self._format == "csv" and chosen:
-            rest |= self._class_columns(rest.pop("scores"))
+    def add(self, ids: list[Any], predictions: Mapping[str, Any], task: str | None) -> None:
+        columns: Mapping[str, Any] = {"id": ids, **({"task": [task] * len(ids)} if task else {}), **predictions} | {
+            "id": ids
+        }
+        if self._format == "csv":
+            shown = self._tasks[task].present(columns, "csv")
+            # The parts of a mixture would each add other columns.
+            columns = {name: values for name, values in shown.items() if not task or name in columns}
+        elif self._format == "vqa":
+            columns = {name: columns[name] for name in ("id", "label") if name in columns}
         write = {"jsonl": self._write_json_line, "csv": self._write_cells, "vqa": self._write_answer}[self._format]
-        for row in rows_of(columns if self._format == "vqa" else columns | rest):
-            write(row)
+        for row in rows_of(columns):
+            write(row | {name: self._save(name, value) for name, value in row.items() if isinstance(value, Image)})
             self.rows += 1
 
-    def _class_columns(self, scores: Any) -> dict[str, Any]:
-        """Not in a mixture, whose tasks would each need other columns."""
-        if scores.shape[1] > _MOST_CLASS_COLUMNS or "tasks" in self._info:
-            return {}
-        return {f"p({name})": column for name, column in kind_of(self._info).probabilities(scores).items()}
+    def _save(self, column: str, picture: Image) -> str:
+        """A picture, such as a mask, becomes a PNG file. Return its path from the folder of the prediction file."""
+        path = self.path.with_name(self.path.name.partition(".")[0]) / column / f"{self.rows}.png"
+        with replacing(path) as partial:
+            picture.save(partial, "PNG")
+        return path.relative_to(self.path.parent).as_posix()
 
     def _write_json_line(self, row: dict[str, Any]) -> None:
         assert self._file
@@ -71,6 +78,16 @@ class PredictionWriter:
         is_number = isinstance(row["id"], str) and re.fullmatch(r"0|[1-9][0-9]{0,17}", row["id"])
         answer = {"question_id": int(row["id"]) if is_number else row["id"], "answer": row["label"]}
         self._file.write((",\n" if self.rows else "[\n") + to_json(answer))
+
+
+def with_saved_pictures(row: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """Return a row of a prediction file with the pictures that were saved in `folder` in place of their paths."""
+    own = dict(row)
+    for name, value in row.items():
+        if isinstance(value, str) and re.fullmatch(rf"{folder.name}/{re.escape(name)}/[0-9]+\.png", value):
+            with open_image(folder.parent / value) as picture:
+                own[name] = picture.copy()
+    return own
 
 
 def _cell(value: Any) -> Any:

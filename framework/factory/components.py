@@ -18,7 +18,7 @@ from framework.distributed.backends.base import Backend
 from framework.errors import SettingError, suggest
 from framework.factory.entry_keys import entry_keys
 from framework.losses.tensor_loss import is_torch_loss
-from framework.models.lora.options import lora_options
+from framework.models.lora.options import lora_keys, lora_options
 from framework.training.callbacks.base import HOOKS, misspelt_hooks
 from framework.utils.process_state import restoring_process_state
 from framework.utils.telemetry import without_telemetry
@@ -65,7 +65,7 @@ class Components:
             if spec.get("lr") == "auto" and spec["_target_"] in _WITH_AUTO_RATE:
                 spec = {name: value for name, value in spec.items() if name != "lr"}  # Until the model is known.
             if (text := repr((key, spec))) not in checked:
-                checked[text] = Component(key, spec, config.error, entry_keys)
+                checked[text] = Component(key, spec, config.error, entry_keys, lora_keys)
             self._components[key] = checked[text]
         for key, component in self._components.items():
             group = _kind_of(key)
@@ -76,7 +76,7 @@ class Components:
         self._refuse_forgotten_default(config.origins)
         self._refuse_ignored_training_step(config.origins)
         self._refuse_class_loss_for_generation()
-        self.lora = lora_options(self["model"].options.get("lora"))
+        self.lora = self._lora_options()
         if self.lora is not None and config.settings.training.meta_init:
             raise SettingError("training.meta_init", "would lose the weights that model.lora adapts. Turn it off.")
         self._ask_backend(config.settings.training if config.settings.run_type == "train" else None)
@@ -152,6 +152,14 @@ class Components:
         target, default = self["model"].target, self.get("losses.cross_entropy")
         if default and getattr(target, "generates", False):
             raise SettingError("model", "it writes text, and the loss is for classes. Add objective=language_model.")
+
+    def _lora_options(self) -> dict[str, Any] | None:
+        """Return those of the model or, if only parts of it have adapters, of the first such part."""
+        given = {part.key: lora_options(part.options.get("lora")) for part in self["model"].with_nested()}
+        adapted = {key: options for key, options in given.items() if options is not None}
+        if inner := [key for key in adapted if any(key.startswith(f"{outer}.") for outer in adapted)]:
+            raise SettingError(f"{inner[0]}.lora", "lies within a part that has lora already. Set one of them to null.")
+        return next(iter(adapted.values()), None)
 
     def _ask_backend(self, training: Training | None) -> None:
         backend = self["backend"].build({"world_size": 1})

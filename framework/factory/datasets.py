@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from framework.data.items import positional_inputs
 from framework.data.loading.batches import SampleReader
 from framework.data.loading.dataset_state import DatasetState
 from framework.data.loading.inspection import compare_across_ranks, first_batches
+from framework.data.task_adapter import TaskAdapters
 from framework.distributed.backends.base import World
 from framework.errors import DataError, SettingError, suggest
 from framework.factory.components import Components
@@ -37,6 +38,8 @@ class Data:
     builder: DatasetBuilder
     pretrained: Decisions
     shares: dict[str, dict[str, float]]  # The builder's `split_shares`.
+    specs: Specs  # Of the builder and its parts.
+    tasks: TaskAdapters = field(default_factory=TaskAdapters)  # They are made last, from the finished info.
 
     def with_shares(self, results: Mapping[str, Mapping[str, Any]]) -> dict[str, dict[str, Any]]:
         """Each split's scores with its shares, for `result.json`."""
@@ -144,7 +147,7 @@ def load_data(
     info = dict(builder.info() if saved_info is None else saved_info)
     processors = _described(builder.processors(), specs) if saved_info is None else {}
     shares = {} if run_type == "predict" else _shares(builder, list(readers), world)
-    return Data(readers, batches, info, processors, builder, pretrained, shares)
+    return Data(readers, batches, info, processors, builder, pretrained, shares, specs)
 
 
 def _shares(builder: DatasetBuilder, splits: Sequence[str], world: World) -> dict[str, dict[str, float]]:

@@ -6,6 +6,7 @@ from typing import Any, Literal
 from framework.config.schema import Amount
 from framework.config.signatures import Signature, is_from_torch
 from framework.losses.tensor_loss import is_torch_loss
+from framework.models.lora.options import lora_keys
 
 _BY_GROUP: dict[str, dict[str, Any]] = {
     "losses": {"weight": float, "for_task": str},
@@ -25,6 +26,6 @@ def entry_keys(key: str, target: Any, spec: Mapping[str, Any]) -> Mapping[str, A
         # A number under `weight` scales the loss. Anything else is torch's weight of each class.
         scale = {"weight": float} if isinstance(spec.get("weight"), int | float | str) else {}
         return scale | {"for_task": str, "output_key": str, "target_key": str}
-    if key == "model" and getattr(target, "accepts_lora", False) and "lora" not in Signature(target).named:
-        return {"lora": dict[str, Any] | bool | None}
+    if key == "model":
+        return lora_keys(key, target, spec)
     return _BY_GROUP.get(group, {})

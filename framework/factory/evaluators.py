@@ -15,7 +15,7 @@ from framework.factory.checks.metric_limits import refuse_outsized
 from framework.factory.checks.targets import refuse_real_targets
 from framework.factory.components import Components
 from framework.factory.datasets import Data
-from framework.factory.generation import build_prompt_passes, prompts_of
+from framework.factory.generation import build_prompt_passes, generates
 from framework.factory.loaders import build_loader
 from framework.losses.classification import CrossEntropy
 from framework.losses.contrastive import PairLoss
@@ -97,7 +97,7 @@ def missing_labels(split: str, data: Data, train_module: TrainModule, metrics: d
         ]
         needed = {getattr(reader, "target_key", None) for reader in readers}
         needed |= {"targets"} & data.keys.get("train", {}).get(task, set())
-        needed -= {"references"} if prompts_of(data.readers[split]) else set()
+        needed -= {"references"} if generates(data, split) else set()
         missing |= {str(name) for name in needed if name} - keys
     return missing
 
@@ -113,9 +113,18 @@ def build_evaluator(
     """Close it, to end its loader workers."""
     training = settings.training
     loaders = {split: build_loader(data.readers[split], training, backend, training=False) for split in splits}
+    datasets = {split: data.readers[split].dataset for split in splits}
     prompts = build_prompt_passes(splits, data, train_module.model, metrics, backend, settings)
     return Evaluator(
-        train_module, backend, loaders, metrics, training.seed, data.info, prompts, fixed_order(training, backend)
+        train_module,
+        backend,
+        loaders,
+        metrics,
+        training.seed,
+        data.tasks,
+        datasets,
+        prompts,
+        fixed_order(training, backend),
     )
 
 

@@ -9,26 +9,23 @@ from torch import nn
 from torch.utils.data import Subset
 
 from framework.config.schema import Generation, Settings
-from framework.data.loading.batches import SampleReader
-from framework.data.loading.tasks import Tasks
+from framework.data.loading.tasks import Tasks, prompts_in
 from framework.distributed.backends.base import Backend
 from framework.evaluation.generation import PromptPass, reads_text
 from framework.factory.datasets import Data
 from framework.factory.loaders import build_loader
 from framework.metrics.adapter import MetricAdapter
-from framework.tasks.language.processing.processor import ChatProcessor
 
 _LEAST_ROOM = 128
 
 
-def prompts_of(reader: SampleReader) -> Any:
-    """None unless the split is one of `dataset=chat` or `dataset=text`, or a mixture of those."""
-    prompts = getattr(reader.dataset, "prompts", None)
-    return prompts if prompts is not None and _processor_of(prompts) else None
+def generates(data: Data, split: str) -> bool:
+    """Whether the split's task generates or, in a mixture, that of every part."""
+    return all(data.tasks[name].generates for name in data.first_batches[split])
 
 
 def has_prompts(data: Data) -> bool:
-    return any(prompts_of(reader) is not None for reader in data.readers.values())
+    return any(generates(data, split) for split in data.readers)
 
 
 def room_for_answers(data: Data, generation: Generation) -> int:
@@ -39,7 +36,7 @@ def room_for_answers(data: Data, generation: Generation) -> int:
 
 def describe_generation(settings: Settings, data: Data) -> dict[str, Any]:
     """For `model/`."""
-    if not prompts_of(data.readers["train"]):
+    if not generates(data, "train"):
         return {}
     return {"generation": _resolved(settings), "precision": settings.training.precision}
 
@@ -53,13 +50,14 @@ def build_prompt_passes(
     settings: Settings,
 ) -> dict[str, PromptPass]:
     """Over all prompts for a prediction or a metric of text, and otherwise over the few that the loggers show."""
-    passes, generation, generates = {}, settings.generation, hasattr(model, "_write")
+    passes, generation = {}, settings.generation
     scoring = [name for name, adapter in metrics.items() if reads_text(adapter)]
-    logs_texts = generates and settings.run_type == "train" and any(settings.loggers.values())
+    logs_texts = getattr(model, "generates", False) and settings.run_type == "train" and any(settings.loggers.values())
     shown = generation.examples if logs_texts else 0
     for split in splits:
-        if (prompts := prompts_of(reader := data.readers[split])) is None:
+        if not generates(data, split):
             continue
+        prompts = prompts_in((reader := data.readers[split]).dataset)
         if settings.run_type == "predict":
             count = len(prompts)
         else:
@@ -70,7 +68,7 @@ def build_prompt_passes(
             own = replace(reader, dataset=_spread(prompts, count), collate=collate)
             batching = settings.training if count > shown else settings.training.model_copy(update={"num_workers": 0})
             loader = build_loader(own, batching, backend, training=False)
-            passes[split] = PromptPass(loader, _processor_of(prompts), given["max_new_tokens"], generation.examples)
+            passes[split] = PromptPass(loader, reader.dataset, data.tasks, given["max_new_tokens"], generation.examples)
     return passes
 
 
@@ -81,11 +79,6 @@ def _resolved(settings: Settings) -> dict[str, Any]:
 
 def _with_generation(collate: Callable[[Sequence[Any]], Any], generation: dict[str, Any], items: Sequence[Any]) -> Any:
     return {**collate(items), "generation": generation}
-
-
-def _processor_of(prompts: Any) -> Any:
-    first = prompts.part(next(iter(prompts.starts))) if isinstance(prompts, Tasks) else prompts
-    return processor if isinstance(processor := getattr(first, "processor", None), ChatProcessor) else None
 
 
 def _spread(prompts: Any, count: int) -> Any:

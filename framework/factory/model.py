@@ -18,14 +18,14 @@ from framework.factory.pretrained import arguments_of
 from framework.factory.starting_rate import new_parameters
 from framework.factory.surgery.layers import refuse_unregistered, set_to_train, size_lazy_layers
 from framework.factory.surgery.meta_init import building_on_meta
+from framework.factory.tasks import check_tasks
 from framework.losses.contrastive import Contrastive, SigLIP
 from framework.losses.tensor_loss import TensorLoss, is_torch_loss
-from framework.models.lora.adapters import add_lora, describe_adapters
+from framework.models.lora.adapters import add_configured_lora, describe_adapters
 from framework.models.transformers_model import TransformersModel
 from framework.step.train_module import TrainModule
 from framework.targets.kinds import info_of
 from framework.targets.scaling import scale_scores
-from framework.tasks.language.models.marks import refuse_untrained_marks
 from framework.utils.seeding import key, seed_all
 
 _OF_PAIR_LOSSES = {"temperature", "logit_bias"}
@@ -36,6 +36,7 @@ def build_train_module(
 ) -> TrainModule:
     """One rank builds first, so that pretrained weights are downloaded once and the others find them cached."""
     built: list[TrainModule] = []
+    specs = specs or Specs()
     losses = components.group("losses")
     weights = {name: float(loss.options.get("weight", 1.0)) for name, loss in losses.items()}
     tasks = {name: data.task_of(loss) for name, loss in losses.items()}
@@ -57,8 +58,7 @@ def build_train_module(
         adapters = {}
         if components.lora is not None:
             seed_all(key(settings.seed, "lora"), world.device)
-            adapters = describe_adapters(add_lora(model, components.lora))
-            refuse_untrained_marks(model, data.info)
+            adapters = describe_adapters(add_configured_lora(model, specs), model, specs)
         rule = None
         if "update_rule" in components:
             seed_all(key(settings.seed, "rule"), world.device)
@@ -72,6 +72,7 @@ def build_train_module(
             refuse_unregistered(module, f"losses.{name}")
         train_module.losses.train()
         size_lazy_layers(train_module, next(iter(data.first_batches.values())).values(), settings.seed)
+        check_tasks(train_module, data, has_weights=not settings.meta_init)
         built.append(train_module)
 
     run_first("build the model", build, world)

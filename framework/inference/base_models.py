@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from framework.config.default_arguments import with_values
 from framework.errors import ConfigError, abridge
 from framework.models.lora.base_weights import fetch_remedy
 from framework.models.pretrained.sources import cached_folder
@@ -16,6 +17,10 @@ def find_bases(records: Mapping[str, Mapping[str, Any]], named: Base, trust: boo
     """By the path of each part. One folder that is named stands for the model's own network, or for its only one."""
     if named and not records:
         raise ConfigError("base is for a model that was trained with model.lora. This one holds all its weights.")
+    # A network that a constructor of the user's builds is loaded by that constructor, wherever it looks.
+    records = {path: own for path, own in records.items() if own["key"] or own["library"] == "timm"}
+    if named and not records:
+        raise ConfigError("base cannot reach a network that the model's own code builds. Make it a part of the config.")
     if named and not isinstance(named, Mapping):
         if len(records) > 1 and "" not in records:
             raise ConfigError(
@@ -52,9 +57,8 @@ def _find(record: Mapping[str, Any], named: Any, trust: bool) -> Path:
 
 def with_bases(spec: Mapping[str, Any], records: Mapping[str, Mapping[str, Any]], folders: Mapping[str, Path]) -> Any:
     """The spec of a model whose parts load transformers' weights from those folders, under their saved configs."""
-    own = dict(spec)
+    loading: dict[str, Any] = {}
     for path, folder in folders.items():
         if records[path]["library"] == "transformers":
-            loading = {"name": str(folder), "pretrained": True}
-            own |= {path: own[path] | loading} if path else loading
-    return own
+            loading |= {f"{records[path]['key']}.name": str(folder), f"{records[path]['key']}.pretrained": True}
+    return with_values({"model": spec}, loading)["model"]

@@ -12,10 +12,12 @@ from framework.errors import ConfigError, DataError, SettingError
 from framework.utils.files import read_json
 from framework.utils.secrets import HIDDEN
 
+SPECS = ("model", "processors", "task")  # The entries that are built.
+
 
 def completed(description: dict[str, Any], config: Config, info: Mapping[str, Any]) -> dict[str, Any]:
     """What is saved. `info` is the dataset's, which fills in arguments as the pretrained checkpoints do."""
-    specs = {key: description[key] for key in ("model", "processors")}
+    specs = {key: description[key] for key in SPECS}
     # A processor has another key here than in the config, so a secret is known by its argument's name and its text.
     given = dict(texts_in(config.settings.model_dump()))
     known = {(key.rpartition(".")[2], given[key]): secret for key, secret in config.secrets.items()}
@@ -45,7 +47,7 @@ def read_description(file: Path) -> dict[str, Any]:
     saved = read_json(file)
     try:
         saved = upgraded_model(saved)
-        specs: dict[str, Any] = {key: saved[key] for key in ("model", "processors") if key in saved}
+        specs: dict[str, Any] = {key: saved[key] for key in SPECS if key in saved}
         return saved | with_changed_defaults(specs, saved.get("defaulted", {}))
     except RecursionError:
         raise DataError(f"{file} is nested too deeply to be a model.") from None

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,25 +16,23 @@ from framework.config import projects
 from framework.config.instantiate import Component
 from framework.config.schema import Generation
 from framework.config.snapshot import moved_with
+from framework.config.specs import Specs
 from framework.config.tree import as_list, dotted, is_component
-from framework.data.processors.base import collate
-from framework.errors import ConfigError, DataError, abridge, suggest
-from framework.evaluation.generation import texts_of
+from framework.contracts import Batch, Output
+from framework.data.task_adapter import TaskAdapter, TaskAdapters
+from framework.errors import ConfigError, DataError, abridge
 from framework.inference.base_models import Base, find_bases, with_bases
-from framework.inference.description import read_description, with_secrets
-from framework.inference.tensor_inputs import TensorInput, tensor_batch
+from framework.inference.description import SPECS, read_description, with_secrets
+from framework.inference.generation import generation_dtype, generation_settings
+from framework.inference.tensor_inputs import TensorInput
 from framework.inference.trust import refuse_foreign_code, without_file_names
-from framework.models.lora.adapters import Adapted, add_lora
-from framework.models.lora.options import lora_options
+from framework.models.lora.adapters import Adapted, add_configured_lora
+from framework.models.lora.options import lora_keys
 from framework.step.forward import call_model, without_gradients
 from framework.step.transfer import to_device, to_host
-from framework.targets.kinds import info_of, kind_of
-from framework.targets.outputs import per_sample_outputs, rows_of
+from framework.targets.kinds import info_of
+from framework.targets.outputs import rows_of
 from framework.targets.scaling import scale_scores
-from framework.tasks.common.text_pairs import with_texts_paired
-from framework.tasks.language.processing.processor import ChatProcessor
-from framework.tasks.language.prompts import generation_settings, prompt_batch, refuse_long_prompts, writing_dtype
-from framework.tasks.tabular.processor import TableProcessor
 from framework.utils import devices
 from framework.utils.files import MODEL_FILE, SWEEP_FILE, RunFolder, read_json
 from framework.utils.process_state import restoring_randomness
@@ -56,104 +54,125 @@ class _BaseModel(BaseModel):
     library: Literal["transformers", "timm"]
     name: str
     revision: str | None
+    key: str | None = Field(pattern=r"^model(\.|$)")
 
 
 class _Description(BaseModel):
     model: _Spec
     processors: dict[str, dict[str, Any]]
+    task: _Spec | dict[str, _Spec]
     info: _Info | None = None
     user_dir: str | list[str] | None = None
     generation: Generation | None = None
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
     inputs: dict[str, TensorInput] = {}
     adapted: dict[str, list[str]] | None = None
-    base_models: dict[Literal["", "image_encoder", "text_encoder", "audio_encoder"], _BaseModel] = {}
+    base_models: dict[str, _BaseModel] = {}
 
 
 @dataclass(frozen=True, repr=False)
 class TrainedModel:
-    module: nn.Module  # In evaluation mode.
-    info: Mapping[str, Any]  # The dataset's, at training.
-    _processors: Mapping[str, Any]
-    _device: torch.device
-    _generation: Mapping[str, Any] = field(default_factory=dict)
-    _adapted: Mapping[str, Adapted] = field(default_factory=dict)
-    _base_models: Mapping[str, Any] = field(default_factory=dict)
-    _tensor_inputs: Mapping[str, Any] = field(default_factory=dict)
-    _precision: str = "fp32"  # The run's, of a model that writes.
+    """A model that `load_model` has loaded, with the task that turns raw inputs into its predictions.
+
+    Attributes:
+        module: The `torch.nn.Module`, in evaluation mode.
+        info: The dataset's `info()` at training.
+        processors: The dataset's `processors()` at training.
+        device: The device that holds the module.
+        generation: The run's `generation` settings. They are empty unless the task generates.
+    """
+
+    module: nn.Module
+    info: Mapping[str, Any]
+    processors: Mapping[str, Any]
+    device: torch.device
+    generation: Mapping[str, Any]
+    precision: str  # The run's, which generation keeps to.
+    tasks: TaskAdapters
+    adapted: Mapping[str, Adapted]  # By the path of each part that has adapters.
+    base_models: Mapping[str, Any]
+    part: str | None = None  # The part of a mixture to which `for_task` has confined it.
 
     def predict(self, task: str | None = None, **inputs: Any) -> dict[str, Any]:
-        """One sample's row, as in a prediction file: `predict(image=PATH, text="...")`, or a table's columns."""
-        generation = inputs.pop("generation", None) if self._generation else None
+        """Predict one sample, as in `predict(image=PATH, text="...")`, and return its row as a prediction file has it.
+
+        Args:
+            task: For a model of a mixture, the name of the part that the sample belongs to.
+            **inputs: The sample's inputs or a table's columns, by name. `generation` is as for `predict_batch`.
+        """
+        generation = inputs.pop("generation", None) if self.generation else None
         return self.predict_batch([inputs], task, generation)[0]
 
     def predict_batch(
         self, samples: Sequence[Mapping[str, Any]], task: str | None = None, generation: Mapping[str, Any] | None = None
     ) -> list[dict[str, Any]]:
-        """A row for each sample's inputs, from one forward pass. `generation` changes the run's keys of that name."""
-        samples = samples.to_dict("records") if hasattr(samples, "to_dict") else samples  # A DataFrame.
+        """Predict several samples in one forward pass, and return a row for each.
+
+        Args:
+            samples: Each sample's inputs by name, or a DataFrame.
+            task: For a model of a mixture, the name of the part that the samples belong to.
+            generation: Changes to the run's settings of that name, such as `{"num_beams": 4}`.
+        """
+        samples = samples.to_dict("records") if hasattr(samples, "to_dict") else samples
         if not samples:
             return []
-        processors = self._processors_of(task)
-        if isinstance(chat := processors.get("text"), ChatProcessor):
-            return self._write(samples, chat, generation_settings(self._generation, generation or {}))
-        if generation:
-            raise ConfigError("generation is for a model that writes text, and this one does not.")
-        batch = self._batch(samples, task)
-        try:
-            batch = to_device(batch, self._device)
-            output = without_gradients(lambda: call_model(self.module, batch))
-        except (ConfigError, KeyError):
-            if "row" not in processors and (missing := (processors or self._tensor_inputs).keys() - samples[0].keys()):
-                raise ConfigError(f"The model needs {' and '.join(sorted(missing))} as well.") from None
-            raise
-        outputs = to_host(per_sample_outputs(output, len(samples)))
-        return rows_of(kind_of(info_of(self.info, task)).decode(outputs.get("scores")) | outputs)
+        model = self.for_task(task).with_generation(generation or {})
+        return rows_of(model.task.predict(model, samples))
 
-    def _batch(self, samples: Sequence[Mapping[str, Any]], task: str | None) -> dict[Any, Any]:
-        processors = self._processors_of(task)
-        for number, sample in enumerate(samples):
-            if sample.keys() != samples[0].keys() and "row" not in processors:
-                raise ConfigError(f"Sample {number} has {abridge(sample)}, and sample 0 has {abridge(samples[0])}.")
-        if self._tensor_inputs:
-            return tensor_batch(samples, self._tensor_inputs)
-        batch = collate([self._item(sample, processors) for sample in samples], processors.values())
-        return batch | ({"task": task} if task else {})
+    def batch(self, samples: Sequence[Mapping[str, Any]]) -> Batch:
+        """Return the batch that the module gets for these inputs.
 
-    def _write(
-        self, samples: Sequence[Mapping[str, Any]], processor: ChatProcessor, generation: dict[str, Any]
-    ) -> list[dict[str, Any]]:
-        batch = to_device(prompt_batch(samples, processor) | {"generation": generation}, self._device)
-        refuse_long_prompts(self.module, batch, processor)
-        with devices.autocast(self._device.type, writing_dtype(self._precision, self._device)):
-            output = to_host(without_gradients(lambda: call_model(self.module, batch)))
-        return [processor.answer_in(text) for text in texts_of(output, processor)]
+        Args:
+            samples: Each sample's inputs, by name.
+        """
+        batch = dict(self.task.make_batch(samples))
+        if self.part:
+            batch["task"] = self.part
+        if self.task.generates:
+            batch["generation"] = self.generation
+        return batch
 
-    def _processors_of(self, task: str | None) -> Mapping[str, Any]:
-        tasks = self.info.get("tasks", {})
-        if task not in (tasks or [None]):
-            problem = (
-                f"has the tasks {abridge(tasks)}. Name one of them."
-                if tasks
-                else "has no tasks. Name none, and give inputs by name, as in text=."
-            )
-            raise ConfigError(f"The model {problem}")
-        own: Mapping[str, Any] = self._processors.get(task, {}) if task else self._processors
-        return own
+    def run(self, batch: Batch) -> Output:
+        """Run the module on its device, with no gradients, and return its output on the CPU.
 
-    def _item(self, sample: Mapping[str, Any], processors: Mapping[str, Any]) -> dict[str, Any]:
-        if not processors:
-            raise ConfigError("The model's dataset saved no processors(). Call its `module` yourself instead.")
-        if isinstance(table := processors.get("row"), TableProcessor):
-            item = table(sample)
-            sample = item.pop("inputs")
-            return item | self._item(sample, {name: processors[name] for name in sample}) if sample else item
-        if not sample:
-            raise ConfigError(f"Give the model its input: {' and '.join(processors)}.")
-        sample = with_texts_paired(sample, processors)
-        for name in sample.keys() - processors.keys():
-            raise ConfigError(f"The model takes no {name}. {suggest(name, processors)}")
-        return {key: entry for name, value in sample.items() for key, entry in processors[name](value).items()}
+        Args:
+            batch: A batch such as the method `batch` returns.
+        """
+        batch, dtype = to_device(batch, self.device), generation_dtype(self.precision, self.device)
+        with devices.autocast(self.device.type, dtype if self.task.generates else None):
+            output: Output = to_host(without_gradients(lambda: call_model(self.module, batch)))
+        return output
+
+    def for_task(self, name: str | None) -> "TrainedModel":
+        """Return the same module with the info, processors and task of one part of its mixture.
+
+        Args:
+            name: The part's name, or None for a model that was trained on no mixture.
+        """
+        if name not in self.tasks:
+            if None not in self.tasks:
+                raise ConfigError(f"The model has the tasks {abridge(self.tasks)}. Name one of them.")
+            raise ConfigError("The model has no tasks. Name none, and give inputs by name, as in text=.")
+        if name is None:
+            return self
+        info, tasks = info_of(self.info, name), TaskAdapters({None: self.tasks[name]})
+        return replace(self, info=info, processors=self.processors.get(name, {}), tasks=tasks, part=name)
+
+    def with_generation(self, changes: Mapping[str, Any]) -> "TrainedModel":
+        """Return the same model with other settings for generation.
+
+        Args:
+            changes: The keys of `generation` that are to differ from the run's.
+        """
+        if self.task.generates:
+            return replace(self, generation=generation_settings(self.generation, changes))
+        if changes:
+            raise ConfigError("generation is for a model that generates text, and this one does not.")
+        return self
+
+    @property
+    def task(self) -> TaskAdapter:
+        return self.for_task(None).tasks[None]
 
 
 def load_model(
@@ -176,51 +195,58 @@ def load_model(
     _check_types(saved, file)
     if trust:
         saved = with_secrets(saved, file)
-    specs = {key: saved.get(key) for key in ("model", "processors")}
     if not trust:
-        refuse_foreign_code(specs, file)
+        refuse_foreign_code({key: saved[key] for key in SPECS}, file)
     at_training = [moved_with(str(folder), file.resolve().parent.parent) for folder in as_list(saved.get("user_dir"))]
     folders = [Path(folder).expanduser().resolve() for folder in as_list(user_dir) or at_training]
     info, bases = saved.get("info") or {}, saved.get("base_models") or {}
     base_folders = find_bases(bases, base, trust)
-    is_ours = str(saved["model"]["_target_"]).startswith("framework.models.") or saved.get("adapted")
-    lora = lora_options(saved["model"].pop("lora", None)) if is_ours else None
+    specs = Specs()
 
     def error(key: str, message: str) -> ConfigError:
-        return ConfigError(f"{file}: {key}: {message.replace('set env.user_dir', 'set user_dir (--user-dir)')}")
+        return ConfigError(f"{file}: {key}: {message}")
 
     def build(key: str, spec: Any, injected: Mapping[str, Any]) -> Any:
-        if is_component(spec):
-            return Component(key, spec, error).build(injected)
-        return {name: build(f"{key}.{name}", item, injected) for name, item in spec.items()}
+        if not is_component(spec):
+            return {name: build(f"{key}.{name}", item, injected) for name, item in spec.items()}
+        return Component(key, spec, error, lora_keys, lora_keys).build(injected, specs)
+
+    def given(values: Mapping[str, Any]) -> dict[str, Any]:
+        return dict(values) if trust else without_file_names(values)
+
+    def build_task(name: str | None, spec: Any) -> TaskAdapter:
+        own = info_of(info, name) if name else info
+        facts = {"processors": processors.get(name, {}) if name else processors, "tensor_inputs": saved.get("inputs")}
+        return TaskAdapter(build(f"task.{name}" if name else "task", spec, given(own) | facts | {"info": own}))
 
     in_reach = projects.importable([folder for folder in folders if folder.is_dir()]) if trust else nullcontext()
     with in_reach, restoring_randomness():
-        injected = info if trust else without_file_names(info)
         try:
             if "seed" in saved:  # A constructor may draw tensors that its state dict leaves out.
                 seed_all(seed_key(saved["seed"], "model"))
-            module = build("model", with_bases(saved["model"], bases, base_folders), injected)
-            processors = build("processors", specs["processors"], {})
+            module = build("model", with_bases(saved["model"], bases, base_folders), given(info))
+            processors = build("processors", saved["processors"], {})
             for path in (path for path in bases if bases[path]["library"] == "timm"):
-                module.get_submodule(path)._load_base(base_folders[path] / "model.safetensors")
+                module.get_submodule(path).load_base(base_folders[path] / "model.safetensors")
             scale_scores(module, info)
-            adapted = {} if lora is None else add_lora(module, lora, saved.get("adapted"))
+            adapted = add_configured_lora(module, specs, saved.get("adapted"))
+            by_name = {None: saved["task"]} if is_component(saved["task"]) else saved["task"]
+            tasks = TaskAdapters({name: build_task(name, spec) for name, spec in by_name.items()})
         except (TypeError, AttributeError, LookupError, RuntimeError, AssertionError) as cause:
             if trust:  # It may be a bug in the project, whose traceback helps.
                 raise
             raise DataError(f"{file} describes no model that can be built ({cause!s:.200}). Copy it again.") from cause
     load_weights(module, file.with_name(RunFolder(".").weights.name), {}, is_same_model=True)
     return TrainedModel(
-        devices.place(module.eval(), torch.device(device)),
-        info,
-        processors,
-        torch.device(device),
-        saved.get("generation") or {},
-        adapted,
-        bases,
-        saved.get("inputs") or {},
-        saved.get("precision", "fp32"),
+        module=devices.place(module.eval(), torch.device(device)),
+        info=info,
+        processors=processors,
+        device=torch.device(device),
+        generation=saved.get("generation") or {},
+        precision=saved.get("precision", "fp32"),
+        tasks=tasks,
+        adapted=adapted,
+        base_models=bases,
     )
 
 

@@ -11,6 +11,11 @@ from framework.public import PUBLIC
 # Not every public name: a saved model has no business starting a run or a download.
 _SAFE = {f"framework.models.{name}" for name in PUBLIC["framework.models"]}
 _SAFE |= {f"framework.data.{name}" for name in PUBLIC["framework.data"] if name.endswith("Processor")}
+_SAFE |= {f"framework.tasks.{name}" for name in PUBLIC["framework.tasks"]}
+# Their `name` is one of a library's own list. For any other, it is a folder or a repository on the hub.
+_NAMED_FROM_A_LIST = {
+    f"framework.models.{name}" for name in ("TimmEncoder", "TorchvisionEncoder", "TorchvisionClassifier")
+}
 _NAMING_FILES = ("name", "pretrained", "weights", "tokenizer", "options", "config", "model_class")
 
 
@@ -44,10 +49,12 @@ def names_timm_files(config: Any) -> bool:
 
 
 def _names_other_files(spec: Mapping[str, Any]) -> bool:
-    fetches = spec.get("weights") or (spec.get("name") and spec.get("pretrained", "weights" not in spec))
-    if fetches or "_args_" in spec or isinstance(spec.get("tokenizer"), str):
+    if spec.get("weights") or "_args_" in spec or isinstance(spec.get("tokenizer"), str):
         return True
-    return names_timm_files(spec.get("config"))
+    if spec["_target_"] in _NAMED_FROM_A_LIST:
+        return bool(spec.get("pretrained", "weights" not in spec))
+    # Even with `pretrained: false`, a name makes transformers read that folder's or repository's config.
+    return bool(spec.get("name")) or names_timm_files(spec.get("config"))
 
 
 def _components_in(value: Any) -> Iterator[Mapping[str, Any]]:

@@ -16,9 +16,8 @@ from framework.sweeps import states
 from framework.sweeps.ledger import SweepFolder, text_of
 from framework.sweeps.results.display import score_text
 from framework.sweeps.results.table import ResultRow, ResultTable, build_table
-from framework.targets.kinds import info_of
 from framework.utils.console import log
-from framework.utils.files import RunFolder, read_json
+from framework.utils.files import RunFolder
 from framework.utils.imports import heavy_imports
 from framework.utils.secrets import HIDDEN, without_secrets
 
@@ -89,22 +88,23 @@ def _effect(table: ResultTable, key: str) -> charts.Chart | None:
 
 def _look_at_samples(folder: RunFolder, split: str, trust: bool) -> tuple[dict[Any, errors.Errors], dict[int, Any]]:
     with heavy_imports():
+        from framework.data.loading.tasks import has_targets
         from framework.reports.predictions import config_for, predictions_file, read_rows
-        from framework.reports.samples import load_samples
+        from framework.reports.samples import loaded_data, show_samples
 
-    config, info = config_for(folder, split, trust), read_json(folder.record).get("info") or {}
+    config = config_for(folder, split, trust)
     tasks: dict[Any, errors.Errors] = {}
     losses = (str(loss["_target_"]).rpartition(".")[2] for loss in config.settings.losses.values() if loss)
     threshold = next((_THRESHOLDS[name] for name in losses if name in _THRESHOLDS), None)
-    for index, row in enumerate(read_rows(predictions_file(config))):
-        task, binary = row.get("task"), threshold is not None and errors.as_two_classes(row, threshold)
-        if task not in tasks:
-            tasks[task] = errors.Errors(bool(info_of(info, task).get("real_targets")) and not binary)
-        tasks[task].add(index, binary or row)
-    # A model that writes predicts once for each prompt, so its rows are not the split's samples.
-    worst = {index: row for own in tasks.values() for index, row in own.worst() if "prompt" not in row}
-    samples = load_samples(config, worst) if worst else {}
-    return tasks, {index: own for index, own in samples.items() if own.id == worst[index]["id"]}
+    path = predictions_file(config)
+    with loaded_data(config) as data:
+        dataset = data.readers[split].dataset
+        for position, row in enumerate(read_rows(path)):
+            name, review = row.get("task"), None if threshold is None else errors.as_two_classes(row, threshold)
+            review = review or data.tasks[name].review(row, has_targets(dataset, name))
+            tasks.setdefault(name, errors.Errors()).add(position, row, review)
+        rows = {judged.position: judged.row for own in tasks.values() for judged in own.shown()}
+        return tasks, show_samples(data, split, rows, path.parent)
 
 
 def _render(template: str, **values: Any) -> str:

@@ -3,10 +3,10 @@
 import base64
 import io
 import wave
-from bisect import bisect_right
-from collections.abc import Collection
-from contextlib import ExitStack, closing
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,16 +17,16 @@ from framework.config.resolved import Config
 from framework.data.annotations.samples import Samples
 from framework.data.loading.batches import SampleReader, as_list
 from framework.data.loading.streams import is_stream
-from framework.data.loading.tasks import Tasks
+from framework.data.loading.tasks import locate, sample_to_draw
 from framework.data.processors.audio_io import read_audio
 from framework.data.processors.image_io import read_image
 from framework.distributed.control.coordinator import Coordinator
 from framework.distributed.control.state import Limits
 from framework.distributed.topology import Topology
+from framework.evaluation.predictions import with_saved_pictures
 from framework.factory.components import Components, experiment_scope
+from framework.factory.datasets import Data
 from framework.run.job import Job
-from framework.targets.kinds import info_of
-from framework.tasks.tabular.column import Column
 from framework.utils.console import screen_output
 from framework.utils.files import read_json
 
@@ -42,8 +42,9 @@ class Shown:
     cells: dict[str, Any] = field(default_factory=dict)
 
 
-def load_samples(config: Config, indices: Collection[int]) -> dict[int, Shown]:
-    """Of the split that `config` predicts. A stream has no indices, and gives none."""
+@contextmanager
+def loaded_data(config: Config) -> Iterator[Data]:
+    """Load the split that `config` predicts, with its task."""
     split, info = config.settings.prediction.split, read_json(config.folder.record).get("info")
     with (
         experiment_scope(config),
@@ -52,17 +53,30 @@ def load_samples(config: Config, indices: Collection[int]) -> dict[int, Shown]:
         ExitStack() as teardown,
     ):
         job = Job(config, Components(config), coordinator, teardown)
-        data = job.load_data([split] if info is not None else ["train", split], job.enter_world(), info)
-        if is_stream((reader := data.readers[split]).dataset):
-            return {}
-        return {index: _shown(reader, index, data.info) for index in indices}
+        yield job.load_data([split] if info is not None else ["train", split], job.enter_world(), info)
 
 
-def _shown(reader: SampleReader, index: int, info: Any) -> Shown:
-    batch, dataset, own, task = reader.read_batch([index], 0, [index]), reader.dataset, index, None
-    if isinstance(dataset, Tasks):
-        task = list(dataset.starts)[bisect_right(list(dataset.starts.values()), index) - 1]
-        dataset, own = dataset.part(task), index - dataset.starts[task]
+def show_samples(data: Data, split: str, rows: Mapping[int, Mapping[str, Any]], folder: Path) -> dict[int, Shown]:
+    """`rows` are predictions from a file in `folder`, by position. A stream has no positions, and gives no samples."""
+    reader = data.readers[split]
+    if is_stream(reader.dataset):
+        return {}
+    shown = {}
+    for index, row in rows.items():
+        task = data.tasks[row.get("task")]
+        # Where rows with one prompt are predicted once, a prediction's position is not its sample's.
+        if index < len(reader.dataset) and not (
+            task.generates and hasattr(locate(reader.dataset, index)[1], "prompts")
+        ):
+            shown[index] = _shown(reader, index)
+            if task.has("draw"):
+                drawn = task.draw(sample_to_draw(reader.dataset, index), with_saved_pictures(row, folder / split))
+                shown[index].picture = _picture(drawn.convert("RGB"))
+    return {index: own for index, own in shown.items() if own.id == rows[index]["id"]}
+
+
+def _shown(reader: SampleReader, index: int) -> Shown:
+    batch, (_, dataset, own) = reader.read_batch([index], 0, [index]), locate(reader.dataset, index)
     shown = Shown(as_list(batch.get("id", [index]))[0])
     if isinstance(text := batch.get("text"), list) and isinstance(text[0], str):
         shown.text = text[0]
@@ -70,9 +84,10 @@ def _shown(reader: SampleReader, index: int, info: Any) -> Shown:
         shown.picture = _picture(read_image(dataset.image_source(own)[0], shown.id, shortest=_PIXELS))
     elif _is_picture(pixels := batch.get("image", batch.get(0))):
         shown.picture = _picture(_from_tensor(pixels[0]))
-    if isinstance(dataset, Samples):
-        shown.sound = _sound(dataset.sound(own)) if "audio" in batch else None
-        shown.cells = _cells(dataset, own, info_of(info, task).get("table_columns") or [])
+    if isinstance(dataset, Samples) and "audio" in batch:
+        shown.sound = _sound(dataset.sound(own))
+    if hasattr(dataset, "cells_to_show"):
+        shown.cells = dataset.cells_to_show(own)
     return shown
 
 
@@ -105,14 +120,3 @@ def _sound(source: Any) -> str:
 
 def _data_url(kind: str, file: io.BytesIO) -> str:
     return f"data:{kind};base64,{base64.b64encode(file.getvalue()).decode()}"
-
-
-def _cells(dataset: Samples, index: int, columns: list[dict[str, Any]]) -> dict[str, Any]:
-    """A date is kept as several numbers, and is left out."""
-    table, row, cells = dataset.split.table, int(dataset.split.rows[index]), {}
-    numbers, categories = (iter(table.cell(name, row) or ()) for name in ("numbers", "categories"))
-    for column in (Column(**own) for own in columns):
-        own = [next(numbers) for _ in range(column.width)]
-        if column.kind in ("number", "category"):
-            cells[column.name] = own[0] if own else next(categories)
-    return cells

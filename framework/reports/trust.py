@@ -32,7 +32,7 @@ _TAKEN = (
 _IN_THIS_PROCESS = {"num_workers": 0, "worker_start_method": None, "device": "auto"}
 _SHIPPED = {
     f"framework.{package}.{name}"
-    for package in ("data", "models", "losses", "metrics", "rules", "optim", "training")
+    for package in ("data", "models", "losses", "metrics", "rules", "tasks", "optim", "training")
     for name in PUBLIC[f"framework.{package}"]
 }
 _TORCHS = re.compile(

@@ -76,7 +76,7 @@ def evaluate(job: Job) -> Result:
     results: dict[str, Any] = {}
     if predicting:
         path = output.predictions / (split + SUFFIXES[settings.prediction.format])
-        rows = evaluator.predict(split, PredictionWriter(path, settings.prediction.format, data.info), safe_point)
+        rows = evaluator.predict(split, PredictionWriter(path, settings.prediction.format, data.tasks), safe_point)
         log.info(f"Wrote {rows:,} predictions to {path}")
     else:
         results[split] = evaluator.score(split, safe_point) | data.shares.get(split, {})

@@ -22,6 +22,7 @@ from framework.factory.datasets import Data, load_data
 from framework.factory.generation import has_prompts, room_for_answers
 from framework.factory.pretrained import decide
 from framework.factory.scales import with_scales
+from framework.factory.tasks import with_tasks
 from framework.run_folder.init_from import inherited_info, inherited_order, inherited_words, recorded_decisions
 from framework.run_folder.result import Result, describe
 from framework.run_folder.resume import binding_record
@@ -127,12 +128,13 @@ class Job:
         )
         if not data.readers:
             return data
-        if has_prompts(data):
-            self.settle("generation.max_new_tokens", lambda: room_for_answers(data, settings.generation))
         source = inherited_info(settings.checkpoint, self.config.folder) if saved_info is None else {}
         if not is_baseline:  # Its model gives the targets in their own units already.
             data = with_scales(data, self.components, source, trains=settings.run_type == "train")
-        return with_target_kinds(data, self.components)
+        data = with_tasks(with_target_kinds(data, self.components))
+        if has_prompts(data):
+            self.settle("generation.max_new_tokens", lambda: room_for_answers(data, settings.generation))
+        return data
 
     def log_to(self, folder: RunFolder) -> None:
         self.teardown.enter_context(file_output(folder.logs / f"rank{self.coordinator.rank}.log"))

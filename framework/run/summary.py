@@ -1,6 +1,7 @@
 """What was understood of the data: before training, and for `lockstep inspect`."""
 
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,13 +12,17 @@ from torch.utils.data import Subset
 from framework.contracts import Batch
 from framework.data.builder import SPLITS
 from framework.data.loading.inspection import single_samples
+from framework.data.loading.streams import is_stream
+from framework.data.loading.tasks import locate, sample_to_draw
 from framework.errors import DataError, abridge
+from framework.evaluation.diagnostics import sheet_of, spread
 from framework.factory.datasets import Data
 from framework.run.job import Job
 from framework.run_folder.result import Result
 from framework.targets.kinds import info_of
 from framework.targets.scaling import SCALED
 from framework.utils.console import log, table
+from framework.utils.files import replacing
 
 _CLASSES_SHOWN, _VALUES_SHOWN = 12, 16
 
@@ -33,7 +38,21 @@ def inspect_data(job: Job, samples: int) -> Result:
     log.info("\n".join(_overview(data, 100)))
     for split in data.readers:
         log.info("\n".join(["", *_samples(data, split, samples)]))
+        _draw_samples(data, split, samples, Path(job.config.settings.env.data_dir) / "inspect")
     return Result({}, job.config.folder.root)
+
+
+def _draw_samples(data: Data, split: str, count: int, folder: Path) -> None:
+    """Where the task draws its samples, write some as training sees them."""
+    reader, pictures = data.readers[split], []
+    for index in () if is_stream(reader.dataset) else spread(len(reader.dataset), count):
+        if (task := data.tasks[locate(reader.dataset, index)[0]]).has("draw"):
+            reader.seed_for("inspect", index)
+            pictures.append(task.draw(sample_to_draw(reader.dataset, index), None))
+    if pictures:
+        with replacing(path := folder / f"{split}.png") as partial:
+            sheet_of(pictures).save(partial, "PNG")
+        log.info(f"The samples of {split} are drawn in {path}")
 
 
 def _overview(data: Data, classes_shown: int) -> Iterator[str]:

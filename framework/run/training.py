@@ -36,6 +36,7 @@ from framework.factory.speedups.decoded_images import keep_decoded_images
 from framework.factory.speedups.frozen import precompute_frozen
 from framework.factory.speedups.speed import choose_recorder
 from framework.factory.surgery.layers import guard_batch_norm, refuse_renormalising
+from framework.factory.tasks import describe_tasks
 from framework.factory.trainers import (
     build_callbacks,
     build_early_stopping,
@@ -133,6 +134,7 @@ class TrainingRun:
         settle_precision(job, train_module, data, world)
         settle_sorting(job, train_module, data)
         description = {"model": specs.describe(train_module.model), "processors": data.processors}
+        description |= {"task": describe_tasks(data)}
         description |= {"info": data.savable_info, "user_dir": self._config.settings.env.user_dir}
         description |= {"pretrained": data.pretrained} | describe_generation(self._config.settings, data)
         description |= {"seed": self._config.settings.training.seed} | train_module.adapters

@@ -1,1 +1,1 @@
-"""Kinds of target: how labels become tensors, and scores become predictions."""
+"""Kinds of target: how labels become tensors."""

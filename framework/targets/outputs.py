@@ -1,8 +1,11 @@
 """A model's output as rows, one a sample: the same in prediction files and inference."""
 
+import base64
+import io
 from collections.abc import Mapping
 from typing import Any
 
+from PIL.Image import Image
 from torch import Tensor
 
 from framework.utils.files import plain
@@ -21,3 +24,13 @@ def per_sample_outputs(output: Mapping[str, Any], samples: int) -> dict[str, Any
 
 def rows_of(columns: Mapping[str, Any]) -> list[dict[str, Any]]:
     return [dict(zip(columns, row, strict=True)) for row in zip(*map(plain, columns.values()), strict=True)]
+
+
+def with_inline_pictures(row: Mapping[str, Any]) -> dict[str, Any]:
+    """Replace each picture in a prediction, such as a mask, by a data URL of it as PNG."""
+
+    def inline(picture: Image) -> str:
+        picture.save(file := io.BytesIO(), "PNG")
+        return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+
+    return {name: inline(value) if isinstance(value, Image) else value for name, value in row.items()}

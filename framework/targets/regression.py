@@ -23,25 +23,6 @@ class RealValues:
         named = {"target_names": self.names, "num_targets": len(self.names), "num_classes": len(self.names)}
         return {"real_targets": True} | (named if self.names else {})
 
-    def decode(self, scores: Any) -> dict[str, list[Any]]:
-        return self._columns("prediction", scores, self.names)
-
-    def describe(self, targets: Any) -> dict[str, list[Any]]:
-        return self._columns("target", targets, self.names or [""])
-
-    def probabilities(self, scores: Tensor) -> dict[Any, Tensor]:
-        return {}
-
-    def confusion(self, scores: Any, targets: Any) -> list[tuple[int, int]]:
-        return []
-
-    @staticmethod
-    def _columns(title: str, values: Any, names: Sequence[str]) -> dict[str, list[Any]]:
-        if not names or not isinstance(values, Tensor) or values.numel() != len(values) * len(names):
-            return {}
-        titles = [f"{title}({name})" for name in names] if len(names) > 1 else [title]
-        return dict(zip(titles, values.reshape(len(values), -1).T.tolist(), strict=True))
-
 
 def are_one_hot(batches: Iterable[Tensor]) -> bool:
     return all(_are_distributions(targets) and bool(((targets == 0) | (targets == 1)).all()) for targets in batches)

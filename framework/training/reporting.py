@@ -9,7 +9,6 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from framework.contracts import implements
-from framework.evaluation import plots
 from framework.evaluation.diagnostics import Diagnostics
 from framework.run_folder.history import History
 from framework.run_folder.result import describe
@@ -92,10 +91,10 @@ class RankZeroReporter(Reporter):
 
     def show(self, update: int, split: str, diagnostics: Diagnostics) -> None:
         if loggers := [logger for logger in self._loggers if implements(logger, "log_pictures")]:
-            drawn = plots.draw(diagnostics)
+            drawn = diagnostics.draw()
             for logger in loggers:
                 logger.log_pictures(update, split, drawn)
-        if texts := [text for task in diagnostics.tasks.values() for text in task.texts]:
+        if texts := [text for own in diagnostics.texts.values() for text in own]:
             for logger in (logger for logger in self._loggers if implements(logger, "log_texts")):
                 logger.log_texts(update, split, texts)
 

@@ -14,9 +14,9 @@ from framework.checkpoint.format import is_sharded
 from framework.checkpoint.weights import load_what_is_there
 from framework.contracts import RunState
 from framework.factory.layer_kinds import has_batch_norm, has_dropout
-from framework.tasks.language.processing.token_batches import UNSCORED
 from framework.utils.determinism import named_operations
 
+_IGNORED = -100  # The target that torch's losses skip, with which targets are padded.
 _SKETCH = 2048  # Values kept of each tensor.
 
 
@@ -89,7 +89,7 @@ def _data_sums(batches: Iterable[Mapping[str, Any]]) -> dict[str, float]:
         for name, value in batch.items():
             if torch.is_tensor(value) and value.dim() and value.numel():
                 rows = value.cpu().reshape(len(value), -1).double().nan_to_num()
-                rows = rows.masked_fill(rows == UNSCORED, 0)  # How far targets are padded depends on the micro-batch.
+                rows = rows.masked_fill(rows == _IGNORED, 0)  # How far targets are padded depends on the micro-batch.
                 weights = torch.arange(1, rows.shape[1] + 1, dtype=torch.float64).sin()
                 sums[name] = sums.get(name, 0.0) + float((rows @ weights).square().sum())
     return sums

@@ -164,7 +164,7 @@ def test_pretrained_encoders_give_the_librarys_outputs_from_a_file(name):
         soundfile.write(
             file, tone(440, seconds) + np.random.default_rng(0).normal(size=round(16_000 * seconds)) / 50, 16_000
         )
-    process, network = model._processors["audio"], transformers.AutoModel.from_pretrained(name).eval()
+    process, network = model.processors["audio"], transformers.AutoModel.from_pretrained(name).eval()
     extractor = transformers.AutoFeatureExtractor.from_pretrained(name)
     with torch.no_grad():
         ours = model.module.audio_encoder(collate(list(map(process, files)), [process]))

@@ -224,7 +224,7 @@ def check(name, words):
     if words[: len(SHOP)] == SHOP:
         sample = {"image": "shop/photos/0.png", "features": "shop/features/0.npz", "text": "a small one"}
         model = framework.load_model(name, device="second")
-        model.predict(**{key: value for key, value in sample.items() if key in model._processors})
+        model.predict(**{key: value for key, value in sample.items() if key in model.processors})
     on_cpu = train(f"{name}-cpu", [f"config={name}-whole/config.yaml"], "cpu")  # With what `auto` became there.
     losses = [result["val"]["loss"] for result in (whole, on_cpu)]
     return {"waits": waits, "resumed": runs.gap(name, f"{name}-whole"), "losses": losses}

@@ -5,7 +5,7 @@ from unittest import mock
 import torch
 
 import framework
-from framework.tasks.language.prompts import generation_settings
+from framework.inference.generation import generation_settings
 from tests.support.writers import FAMILY_SETTINGS, LLAMA
 
 _GREEDY = {"max_new_tokens": 12, "num_beams": 1, "do_sample": False, "temperature": 1.0, "seed": 0, "examples": 0}

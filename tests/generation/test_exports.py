@@ -17,7 +17,7 @@ from safetensors.torch import load_file
 
 import framework
 from framework.cli import lockstep
-from framework.inference.export import hub_processors
+from framework.tasks.language.processing import template_text
 from tests.support import students, writers
 from tests.support.multimodal import write_json_lines
 from tests.support.students import ANSWERS, BY_HEART, chats, save, template, train
@@ -76,7 +76,7 @@ def test_real_templates_give_the_runs_prompt_with_no_argument(family):
     text = distribution("trl").locate_file(f"trl/chat_templates/{family}.jinja").read_text(encoding="utf-8")
     save(text, sorted(set(re.findall(r"<[|｜/]?[\w▁]+[|｜]?>", text))), initializer_range=0.3)  # noqa: RUF001
     train("dataset.system='Be brief.'", *AFFIXES)
-    ours = framework.load_model("run")._processors["text"].prompt(QUESTION)["input_ids"].tolist()
+    ours = framework.load_model("run").processors["text"].prompt(QUESTION)["input_ids"].tolist()
     tokenizer = transformers.AutoTokenizer.from_pretrained(exported())
     assert tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True)["input_ids"] == ours
 
@@ -124,7 +124,7 @@ def test_adapters_on_a_base_of_half_precision_are_merged_into_the_original_weigh
 def test_an_export_that_would_answer_otherwise_is_refused(capsys):
     save(initializer_range=0.3)
     train("dataset.system=Sing.", "model.lora=true", "optimizer.lr=0.01", "training.max_updates=2")
-    with mock.patch.object(hub_processors.template_text, "with_frame", lambda text, *_: text):
+    with mock.patch.object(template_text, "with_frame", lambda text, *_: text):
         assert "its prompt is '<|turn|>user" in refusal(capsys)
     with mock.patch("peft.LoraModel.merge_and_unload", lambda self: self.unload()):
         assert "its logits differ by" in refusal(capsys)

@@ -154,7 +154,7 @@ def test_a_classifier_trains_adapters_and_its_new_layers(models, kind):
     model, sample = framework.load_model("run"), {"text": "nice small thing", "image": "shop/photos/0.png"}
     writers.write_json_lines("shop/new.jsonl", [{"photo": "0.png", "title": sample["text"]}])
     (row,) = writers.predictions("run", "dataset.val=new.jsonl")
-    assert model.predict(**{name: sample[name] for name in model._processors})["scores"] == pytest.approx(
+    assert model.predict(**{name: sample[name] for name in model.processors})["scores"] == pytest.approx(
         row["scores"], abs=1e-5
     )
     if kind == "transformers":
@@ -215,7 +215,7 @@ def test_an_export_writes_as_the_run_did(models, settings):
     train("run", *on(models / "llama", "rows.jsonl"), "model.lora=true", f"generation={settings}")
     ours, theirs = framework.load_model("run"), transformers.GenerationConfig.from_pretrained(exported("transformers"))
     for name in ("num_beams", "no_repeat_ngram_size", "do_sample", "max_new_tokens"):
-        assert getattr(theirs, name) == ours._generation[name]
+        assert getattr(theirs, name) == ours.generation[name]
     assert theirs.eos_token_id == [1, 3]
     assert not ours.module.network.use_kernels
     assert transformers.GenerationConfig.from_pretrained(exported("peft")).to_diff_dict() == theirs.to_diff_dict()

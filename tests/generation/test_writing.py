@@ -46,10 +46,10 @@ def test_draws_follow_the_models_distribution(models):
     train("run", *on(models / "gpt2", "rows.jsonl"), *STILL)
     saved, (model, tokenizer) = framework.load_model("run"), writers.load(models / "gpt2")
     scores, best = (model(**tokenizer("a cat", return_tensors="pt")).logits[0, -1].detach() / 0.5).topk(3)
-    batch = saved._processors["text"].collate(
-        [saved._processors["text"].prompt([{"role": "user", "content": "a cat"}])] * 2000
+    batch = saved.processors["text"].collate(
+        [saved.processors["text"].prompt([{"role": "user", "content": "a cat"}])] * 2000
     )
-    settings = saved._generation | {
+    settings = saved.generation | {
         "do_sample": True,
         "temperature": 0.5,
         "top_k": 3,

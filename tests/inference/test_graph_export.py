@@ -37,7 +37,7 @@ def assert_same_at_any_size(folder, model, samples):
     session = onnxruntime.InferenceSession(folder / "model.onnx")
     assert [output.name for output in session.get_outputs()] == ["scores"]
     for size in (1, 7):
-        batch = model._batch(samples[:size], None)
+        batch = model.batch(samples[:size])
         (scores,) = session.run(None, {own.name: batch[own.name].numpy() for own in session.get_inputs()})
         expected = [row["scores"] for row in model.predict_batch(samples[:size])]
         np.testing.assert_allclose(scores, expected, atol=1e-4, rtol=1e-6)
@@ -65,7 +65,7 @@ def test_a_regression_gives_the_users_units_in_both_formats():
     tables.write_fuel("FUEL")
     trained = framework.train("fuel_economy", ["dataset.root=FUEL", "training.max_updates=3"])
     model = framework.load_model(trained.save_dir)
-    columns = model._processors["row"].columns
+    columns = model.processors["row"].columns
     rows = [
         {own.name: own.values[0].upper() if own.values else own.centres[0] + n for own in columns} for n in range(7)
     ]

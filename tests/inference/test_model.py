@@ -147,6 +147,8 @@ def test_wrong_inputs_are_named(trained, infer, words, message):
         ("model", {"_target_": "framework.train", "config": "digits"}),
         ("model", {"_target_": "framework.models.multimodal.pooled.copy.sys.exit"}),
         ("model", {"_target_": "framework.models.TransformersModel", "name": "someone/else"}),
+        ("model", {"_target_": "framework.models.CausalLM", "name": "someone/else", "pretrained": False}),
+        ("task", {"_target_": "pathlib.Path.touch", "_args_": [{"_target_": "pathlib.Path", "_args_": ["ran"]}]}),
         ("model", {"_target_": "framework.models.TorchvisionClassifier", "name": "resnet18", "weights": "DEFAULT"}),
         ("processors", {"image": {"_target_": "framework.data.ImageProcessor", "eval": [{"_target_": "os.getpid"}]}}),
         ("processors", {"text": {"_target_": "framework.data.TextProcessor", "tokenizer": "someone/else"}}),

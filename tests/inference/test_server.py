@@ -92,7 +92,7 @@ def test_samples_that_wait_run_together():
     runs.train("run", "training.max_epochs=1", config=str(runs.LAB / "configs" / "plain.yaml"))
     model, sizes = framework.load_model("run", trust=True), []
     model.module.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
-    samples = [{"input_0": [number / 7] * model._tensor_inputs["input_0"]["shape"][0]} for number in range(9)]
+    samples = [{"input_0": [number / 7] * model.task.own._tensor_inputs["input_0"]["shape"][0]} for number in range(9)]
     with client_of(model) as client:
         answers = client.post("/predict", json=samples).json()
         assert sizes == [4, 4, 1]

@@ -30,7 +30,7 @@ def test_mmbt_starts_as_its_sources_and_its_export_needs_no_hub(tmp_path, start)
     texts, image = ["A giraffe, behind a café's fence.", "Two"], torch.randn(2, 3, 64, 64)
     theirs, process = (
         transformers.AutoTokenizer.from_pretrained(BERT)(texts, padding=True, return_tensors="pt"),
-        model._processors["text"],
+        model.processors["text"],
     )
     batch, length = process.collate([process(text) for text in texts]), theirs["input_ids"].shape[1]
     assert torch.equal(batch["input_ids"][:, :length], theirs["input_ids"])

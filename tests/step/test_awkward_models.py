@@ -11,8 +11,8 @@ from torch.testing import assert_close
 import framework
 from framework.data.processors.text import TextProcessor
 from framework.errors import ConfigError
-from framework.evaluation.diagnostics import TaskDiagnostics
 from framework.metrics.adapter import MetricAdapter
+from framework.tasks.classification.task import Classification
 from tests.comparison.cases import write_config
 from tests.support import runs
 from tests.support.multimodal import write_json_lines
@@ -184,9 +184,9 @@ def test_a_state_holds_no_scores_and_a_subclass_with_more_is_fed_as_before():
 
 
 def test_confusions_among_many_classes_stay_few_and_exact():
-    diagnostics = TaskDiagnostics({})
+    diagnostics = Classification({}).tally()
     for first in range(0, 150_000, 1000):
-        diagnostics.count([(0, 1), (1, 1)] * 9 + [(2 + n % 25_000, n // 25_000) for n in range(first, first + 1000)])
+        diagnostics.merge([(0, 1), (1, 1)] * 9 + [(2 + n % 25_000, n // 25_000) for n in range(first, first + 1000)])
     assert len(diagnostics.confusion) < 10_000
     assert diagnostics.confusion[0, 1] == diagnostics.totals[0] == 9 * 150
 

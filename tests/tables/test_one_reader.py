@@ -67,7 +67,7 @@ def test_each_way_to_predict_reads_each_spelling_as_training_did(capsys):
 @pytest.mark.slow
 def test_example_py_reads_what_predict_reads(monkeypatch):
     frame().to_csv("rows.csv", index=False)
-    processor = train("rows.csv")._processors["row"]
+    processor = train("rows.csv").processors["row"]
     assert lockstep.main(["export", "run", "--format", "torch", "--to", "export"]) == 0
     monkeypatch.setattr(sys, "argv", ["example.py", json.dumps(ROW)])
     row_inputs = runpy.run_path("export/example.py")["row_inputs"]

@@ -38,6 +38,7 @@ _SCHEMA = pa.schema(
         "audio_stored": pa.list_(pa.int64()),
         "numbers": pa.list_(pa.float64()),
         "categories": pa.list_(pa.string()),
+        "cells": pa.large_string(),
     }
 )
 _SUBJECTS = ("image", "features", "audio", "text")
@@ -82,6 +83,7 @@ def _chunks(rows: Iterable[AnnotatedRow]) -> Iterator[list[AnnotatedRow]]:
     for row in rows:
         chunk.append(row)
         size += len(row.image or "") + len(row.text or "") + len(row.audio or "") + len(row.text_pair or "")
+        size += len(row.cells or "")
         if len(chunk) == _CHUNK_ROWS or size > _CHUNK_BYTES:
             yield chunk
             chunk, size = [], 0

@@ -23,6 +23,7 @@ class AnnotatedRow(NamedTuple):
     audio: File | None = None
     text_pair: str | None = None
     audio_part: list[float | None] | None = None  # Its start and duration, in seconds.
+    cells: str | None = None  # As JSON, the further columns that a task declares.
 
 
 @dataclass(frozen=True)

@@ -41,6 +41,7 @@ class Problems:
         self._subject = subject
         self._lines: dict[Kind, list[str]] = {}
         self._counts: dict[Kind, int] = {}
+        self._places: set[str] = set()
 
     def __len__(self) -> int:
         return sum(self._counts.values())
@@ -49,6 +50,10 @@ class Problems:
         self._counts[kind] = self._counts.get(kind, 0) + 1
         if self._counts[kind] <= _KEPT:
             self._lines.setdefault(kind, []).append(f"  {place}: {detail:.400}")
+            self._places.add(place)
+
+    def has_place(self, place: str) -> bool:
+        return place in self._places
 
     def raise_if_any(self, full_list: Path | None) -> None:
         if not self:

@@ -59,6 +59,10 @@ class Mixture(DatasetBuilder):
     def processors(self) -> dict[str, Any]:
         return {name: member.processors() for name, member in self._members.items()}
 
+    def make_task(self, info: dict[str, Any]) -> dict[str, Any]:
+        infos = info.get("tasks", {})
+        return {name: member.make_task(infos.get(name, {})) for name, member in self._members.items()}
+
     def data_files(self) -> list[Any]:
         return [entry for member in self._members.values() for entry in declared_files(member)]
 

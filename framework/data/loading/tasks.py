@@ -10,7 +10,6 @@ from torch.utils.data import Dataset
 from framework.data.items import as_dict
 from framework.data.loading.lengths import Lengths
 from framework.data.loading.mixture_sampler import MixtureSampler, Sampling
-from framework.tasks.language.processing.processor import ChatProcessor
 
 
 class Tasks(Dataset[dict[str, Any]]):
@@ -26,8 +25,7 @@ class Tasks(Dataset[dict[str, Any]]):
         return self._bounds[-1]
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        name = self._names[bisect_right(self._bounds, index) - 1]
-        own = index - self.starts[name]
+        name, own = self.locate(index)
         return {"id": own, **as_dict(self.parts_by_task[name][own]), "task": name}
 
     @property
@@ -42,11 +40,13 @@ class Tasks(Dataset[dict[str, Any]]):
         return Lengths(measure) if any(lengths is not None for lengths in own) else None
 
     @property
-    def prompts(self) -> "Tasks | None":
-        """What text is generated from, where every task has that."""
-        own = {name: getattr(part, "prompts", None) for name, part in self.parts_by_task.items()}
-        is_whole = all(isinstance(getattr(part, "processor", None), ChatProcessor) for part in own.values())
-        return Tasks(own, self._sampling, self._weights) if own and is_whole else None
+    def prompts(self) -> "Tasks":
+        return Tasks({name: prompts_in(part) for name, part in self._parts.items()}, self._sampling, self._weights)
+
+    def locate(self, index: int) -> tuple[str, int]:
+        """Return the name of the part that holds a sample, and the sample's index there."""
+        name = self._names[bisect_right(self._bounds, index) - 1]
+        return name, index - self.starts[name]
 
     def part(self, task: str) -> Any:
         return self.parts_by_task[task]
@@ -61,3 +61,27 @@ class Tasks(Dataset[dict[str, Any]]):
     def sampler(self, batch_size: int, seed: int | None, training: bool, drop_last: bool = False) -> MixtureSampler:
         sampling = self._sampling if training else "proportional"
         return MixtureSampler(self.sizes, batch_size, seed, sampling, self._weights, drop_last)
+
+
+def prompts_in(split: Any) -> Any:
+    """Return the items to generate from. They are the split's own, unless it has `prompts`, as a chat's does."""
+    return getattr(split, "prompts", split)
+
+
+def locate(split: Any, index: int) -> tuple[str | None, Any, int]:
+    """Return the name of the mixture's part, if there is one, the dataset that holds a sample, and its index there."""
+    if not isinstance(split, Tasks):
+        return None, split, index
+    name, own = split.locate(index)
+    return name, split.part(name), own
+
+
+def has_targets(split: Any, name: str | None = None) -> bool:
+    """False for a split, or a mixture's part of it, that says it has none. Its task is then not asked for the truth."""
+    return bool(getattr(split.part(name) if name and isinstance(split, Tasks) else split, "has_targets", True))
+
+
+def sample_to_draw(split: Any, index: int) -> Any:
+    """Return what a task's `draw` gets: the sample before it is encoded or, where the dataset has none, the item."""
+    _, dataset, own = locate(split, index)
+    return dataset.sample(own) if hasattr(dataset, "sample") else dataset[own]

@@ -4,83 +4,107 @@ import io
 import logging
 import traceback
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from framework.contracts import Batch
 from framework.errors import ConfigError, abridge
+from framework.inference.export.examples import example_samples
+from framework.inference.export.scripts import write_example
 from framework.inference.model import TrainedModel
 from framework.inference.tensor_inputs import batch_key, input_name
 from framework.step.forward import call_model
-from framework.targets.kinds import info_of
 from framework.targets.outputs import per_sample_outputs
 from framework.targets.scaling import SCALED
-from framework.tasks.common.companions import write_companions
-from framework.tasks.common.examples import example_batch
-from framework.tasks.common.script_check import check_script
+from framework.utils.files import write_json
 from framework.utils.imports import optional, require
 
 FILES = {"onnx": "model.onnx", "torch": "model.pt2"}
 TOLERANCE = 1e-4
 _TRACED, _CHECKED = (3, 5), [(1, 2), (7, 40), (2, 9)]  # Samples, and the longest one's length.
-_WITH_LENGTH = {
-    **dict.fromkeys(("input_ids", "text_mask", "token_type_ids"), "tokens"),
-    **dict.fromkeys(("features", "boxes", "region_mask"), "regions"),
-    **dict.fromkeys(("audio", "audio_mask"), "frames"),
-}
 Inputs = dict[str, Tensor]
+Axes = Mapping[str, Mapping[int, str]]  # By input: the name of each free axis beside the batch's.
 Exported = Callable[[Inputs], Mapping[str, Tensor]]
+
+
+class SavedGraph(NamedTuple):
+    file: str
+    outputs: list[str]
+    description: dict[str, Any]  # What preprocessing.json says of its inputs and outputs.
+    note: str  # How well it matches the model.
 
 
 class _Graph(nn.Module):
     def __init__(self, model: nn.Module, task: str | None, outputs: list[str]) -> None:
         super().__init__()
-        self.model, self._task, self._outputs = model, task, outputs
+        self.model, self._task, self.outputs = model, task, outputs
 
     def forward(self, inputs: Inputs) -> dict[str, Tensor]:
         batch = {batch_key(name): value for name, value in inputs.items()}
         output = call_model(self.model, batch | ({"task": self._task} if self._task else {}))
-        return {name: output[name] for name in self._outputs}
+        return {name: output[name] for name in self.outputs}
 
 
 @torch.no_grad()
-def save_graph(model: TrainedModel, format: str, task: str | None, folder: Path) -> tuple[float, bool]:
-    """Return how far its outputs are from the model's, as a share of their size, and whether raw input was tried."""
-    if model._generation:
-        raise ConfigError("A model that writes needs a loop around its graph. Use --format transformers.")
+def save_graph(
+    model: TrainedModel, format: str, folder: Path, lengths: Mapping[str, str] | None = None, only: str | None = None
+) -> SavedGraph:
+    """Write the graph, its description and an example.
+
+    `lengths` names the second axis of the inputs in which that is free. If the model has the output `only`, the graph
+    has no other.
+    """
     for library in ("onnx", "onnxscript", "onnxruntime") if format == "onnx" else ():
         require(library)
-    if format == "torch" and "text" in model._processors_of(task) and _is_recurrent(model.module):
-        raise ConfigError("torch.export fixes the length of the text that an LSTM reads. Use --format onnx.")
-    batch = example_batch(model, task, *_TRACED)
-    outputs = _output_names(call_model(model.module, batch), _TRACED[0])
-    graph = _Graph(model.module, task, outputs).eval()
-    inputs = _needed_inputs(model.module, batch, outputs)
-    lengths = {name: _WITH_LENGTH[name] for name in inputs if name in _WITH_LENGTH and not model._tensor_inputs}
+    lengths, file, batch = lengths or {}, FILES[format], _example_batch(model, _TRACED)
+    outputs = _output_names(call_model(model.module, batch), _TRACED[0], only)
+    graph = _Graph(model.module, model.part, outputs).eval()
+    inputs = _needed_inputs(model.module, batch, outputs, lengths)
+    others = [_example_batch(model, size) for size in _CHECKED]
+    axes = {name: {1: lengths[name]} if name in lengths else _varying_axes(name, [batch, *others]) for name in inputs}
     with _refusing(format):
-        exported = (_to_onnx if format == "onnx" else _to_torch)(graph, inputs, lengths, folder / FILES[format])
-    gap = max(_gap(model, task, size, list(inputs), outputs, exported) for size in _CHECKED)
-    if made := write_companions(model, task, FILES[format], inputs, lengths, outputs, folder):
-        check_script(model, task, made, outputs, folder)
-    return gap, bool(made)
+        exported = (_to_onnx if format == "onnx" else _to_torch)(graph, inputs, axes, folder / file)
+    gap = max(_gap(model, other, list(inputs), outputs, exported) for other in others)
+    description = {
+        "inputs": {name: _described(value, axes[name]) for name, value in inputs.items()},
+        "outputs": outputs,
+    }
+    write_json(folder / "preprocessing.json", description)
+    first = model.batch(example_samples(model.task, 1, _TRACED[1]))
+    np.savez(folder / "example_inputs.npz", **{name: first[batch_key(name)].numpy() for name in inputs})
+    write_example("inference/export/example.py.template", {"file": file}, folder)
+    note = f"At batch sizes 1, 2 and 7, its outputs differ from the model's by {gap:.1e} of their size."
+    return SavedGraph(file, outputs, description, note)
 
 
-def _is_recurrent(module: nn.Module) -> bool:
-    return any(isinstance(part, nn.RNNBase) for part in module.modules())
+def _example_batch(model: TrainedModel, size: tuple[int, int]) -> Batch:
+    return model.batch(example_samples(model.task, *size))
 
 
-def _output_names(output: Mapping[str, Any], samples: int) -> list[str]:
+def _varying_axes(name: str, batches: list[Batch]) -> dict[int, str]:
+    shapes = [batch[batch_key(name)].shape for batch in batches]
+    return {axis: f"{name}_{axis}" for axis in range(1, len(shapes[0])) if len({own[axis] for own in shapes}) > 1}
+
+
+def _described(example: Tensor, axes: Mapping[int, str]) -> dict[str, Any]:
+    shape = ["batch", *(axes.get(axis, example.shape[axis]) for axis in range(1, example.dim()))]
+    return {"dtype": str(example.dtype).removeprefix("torch."), "shape": shape}
+
+
+def _output_names(output: Mapping[str, Any], samples: int, only: str | None) -> list[str]:
     names = [name for name, value in per_sample_outputs(output, samples).items() if isinstance(value, Tensor)]
     if not names:
         raise ConfigError(f"The model gives no tensor with a row for each sample, only {abridge(output)}.")
-    return ["scores"] if "scores" in names else names
+    return [only] if only in names else names
 
 
-def _needed_inputs(module: nn.Module, batch: dict[Any, Any], outputs: list[str]) -> Inputs:
+def _needed_inputs(module: nn.Module, batch: Batch, outputs: list[str], kept: Collection[str]) -> Inputs:
     """Those without which the model gives something else, or nothing."""
     expected, needed = call_model(module, batch), {}
 
@@ -92,7 +116,7 @@ def _needed_inputs(module: nn.Module, batch: dict[Any, Any], outputs: list[str])
             return False
 
     for key, value in batch.items():
-        if key not in _WITH_LENGTH and is_unread(key):
+        if key not in kept and is_unread(key):
             continue
         if isinstance(value, Tensor):
             needed[input_name(key)] = value
@@ -101,33 +125,35 @@ def _needed_inputs(module: nn.Module, batch: dict[Any, Any], outputs: list[str])
     return needed
 
 
-def _free_axes(inputs: Inputs, lengths: Mapping[str, str]) -> tuple[Any]:
+def _free_axes(inputs: Inputs, axes: Axes) -> tuple[Any]:
     """A length stays fixed where the model has only one, as Whisper does."""
     free, likely = torch.export.Dim.DYNAMIC, torch.export.Dim.AUTO
-    return ({name: {0: free} | ({1: likely} if name in lengths else {}) for name in inputs},)
+    return ({name: {0: free} | dict.fromkeys(axes[name], likely) for name in inputs},)
 
 
-def _to_torch(graph: nn.Module, inputs: Inputs, lengths: Mapping[str, str], path: Path) -> Exported:
-    torch.export.save(torch.export.export(graph, (inputs,), dynamic_shapes=_free_axes(inputs, lengths)), path)
+def _to_torch(graph: nn.Module, inputs: Inputs, axes: Axes, path: Path) -> Exported:
+    torch.export.save(torch.export.export(graph, (inputs,), dynamic_shapes=_free_axes(inputs, axes)), path)
     return torch.export.load(path).module()
 
 
-def _to_onnx(graph: _Graph, inputs: Inputs, lengths: Mapping[str, str], path: Path) -> Exported:
+def _to_onnx(graph: _Graph, inputs: Inputs, axes: Axes, path: Path) -> Exported:
     program = torch.onnx.export(
         graph,
         (inputs, {}),  # A dict in the last place is taken for keyword arguments.
-        dynamic_shapes=_free_axes(inputs, lengths),
+        dynamic_shapes=_free_axes(inputs, axes),
         input_names=list(inputs),
-        output_names=graph._outputs,
+        output_names=graph.outputs,
         dynamo=True,
         verbose=False,
     )
     assert program
-    axes: dict[Any, str] = {}
+    renamed: dict[Any, str] = {}
     for value in program.model.graph.inputs:
-        for axis, name in zip(value.shape or (), ("batch", lengths.get(str(value.name))), strict=False):
-            axes |= {axis: name} if name and not isinstance(axis, int) else {}
-    program.rename_axes(axes)
+        names = {0: "batch", **axes.get(str(value.name), {})}
+        renamed |= {
+            size: names[n] for n, size in enumerate(value.shape or ()) if n in names and not isinstance(size, int)
+        }
+    program.rename_axes(renamed)
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # Stack traces, with the paths of this machine.
     program.save(path)
@@ -137,20 +163,13 @@ def _to_onnx(graph: _Graph, inputs: Inputs, lengths: Mapping[str, str], path: Pa
 
     def run(given: Inputs) -> dict[str, Tensor]:
         values = session.run(None, {name: tensor.numpy() for name, tensor in given.items()})
-        return dict(zip(graph._outputs, map(torch.from_numpy, values), strict=True))
+        return dict(zip(graph.outputs, map(torch.from_numpy, values), strict=True))
 
     return run
 
 
-def _gap(
-    model: TrainedModel,
-    task: str | None,
-    size: tuple[int, int],
-    names: list[str],
-    outputs: list[str],
-    exported: Exported,
-) -> float:
-    batch, info = example_batch(model, task, *size), info_of(model.info, task)
+def _gap(model: TrainedModel, batch: Batch, names: list[str], outputs: list[str], exported: Exported) -> float:
+    info = model.info
     inputs = {name: batch[batch_key(name)] for name in names}
     shapes = abridge(f"{name} {list(value.shape)}" for name, value in inputs.items())
     try:

@@ -7,16 +7,17 @@ from contextlib import ExitStack, asynccontextmanager
 from typing import Any
 
 from fastapi import FastAPI, HTTPException, Request, Response
+from torch import nn
 
-from framework.errors import ConfigError, LockstepError
+from framework.contracts import ColumnKind
+from framework.data.column_values import FILE_KINDS
+from framework.errors import ConfigError, InputTooLarge, LockstepError
 from framework.inference.model import TrainedModel
 from framework.inference.server.batcher import Batcher, Sample
 from framework.inference.server.bodies import parse_body, read_body
-from framework.inference.server.inputs import FILE_KINDS, Kind, input_kinds, read_sample
+from framework.inference.server.inputs import read_sample
 from framework.inference.server.limits import MOST_SAMPLES, Admission, Limits
-from framework.tasks.language.processing.processor import ChatProcessor
-from framework.tasks.language.prompt_limit import PromptLimit
-from framework.tasks.language.prompts import generation_settings
+from framework.targets.outputs import with_inline_pictures
 from framework.utils.console import log
 from framework.utils.devices import is_out_of_memory
 from framework.utils.files import to_json
@@ -25,20 +26,19 @@ _MOST_WAITING = 4 * MOST_SAMPLES
 
 
 def create_app(model: TrainedModel, batch_size: int, limits: Limits, generation: Mapping[str, Any]) -> FastAPI:
-    kinds = {task: input_kinds(model, task) for task in model.info.get("tasks") or [None]}
+    parts = {name: model.for_task(name) for name in model.tasks}
+    kinds = {name: {key: own.kind for key, own in part.task.inputs.items()} for name, part in parts.items()}
     if not any(kinds.values()):
         raise ConfigError("The model's dataset saved no processors(), so nothing says what a request must hold.")
-    prompts = {
-        task: PromptLimit(model, chat, limits.max_tokens)
-        for task in kinds
-        if isinstance(chat := model._processors_of(task).get("text"), ChatProcessor)
+    checks = {
+        name: part.task.own.limit_requests(part, limits.max_tokens)
+        for name, part in parts.items()
+        if part.task.has("limit_requests")
     }
-    if generation and not model._generation:
-        raise ConfigError("generation is for a model that writes text, and this one does not.")
-    if limits.max_tokens and not prompts:
-        raise ConfigError("--max-tokens is for a model that writes text. This one cuts a text as it did in training.")
-    if generation:
-        generation_settings(model._generation, generation)
+    for part in parts.values():
+        part.with_generation(generation)  # A wrong setting is refused now, and not at the first request.
+    if limits.max_tokens and not checks:
+        raise ConfigError("--max-tokens is for a model that generates text. This one cuts a text as in training.")
     batcher = Batcher(lambda samples, task: model.predict_batch(samples, task, generation), batch_size)
     admission = Admission(limits)
 
@@ -46,8 +46,8 @@ def create_app(model: TrainedModel, batch_size: int, limits: Limits, generation:
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         with ExitStack() as hooks:
             # A GPU replays graphs, which call no hook, and whose recording an exception would spoil.
-            for part in model.module.children() if prompts and model._device.type == "cpu" else ():
-                hooks.enter_context(part.register_forward_pre_hook(batcher.stop_if_abandoned))
+            for layer in _run_at_each_token(model.module) if model.generation and model.device.type == "cpu" else ():
+                hooks.enter_context(layer.register_forward_pre_hook(batcher.stop_if_abandoned))
             yield
         batcher.close()
 
@@ -57,13 +57,13 @@ def create_app(model: TrainedModel, batch_size: int, limits: Limits, generation:
     def samples_in(request: Request, body: bytes, task: str | None) -> tuple[list[Sample], bool]:
         """Also whether they came as a list."""
         try:
-            model._processors_of(task)
+            model.for_task(task)
             given = parse_body(request, body)
             samples = [read_sample(one, kinds[task]) for one in _listed(given)]
-            for sample in samples if task in prompts else ():
-                prompts[task].check(sample)
+            for sample in samples if task in checks else ():
+                checks[task](sample)
         except LockstepError as error:
-            raise HTTPException(400, _encodable(str(error))) from None
+            raise HTTPException(413 if isinstance(error, InputTooLarge) else 400, _encodable(str(error))) from None
         return samples, isinstance(given, list)
 
     @app.get("/health")
@@ -86,6 +86,11 @@ def create_app(model: TrainedModel, batch_size: int, limits: Limits, generation:
     return app
 
 
+def _run_at_each_token(module: nn.Module) -> set[nn.Module]:
+    holders = [module, *(part for part in module.modules() if getattr(part, "generates", False))]
+    return {child for holder in holders for child in holder.children()}
+
+
 async def _rows_for(request: Request, batcher: Batcher, samples: list[Sample], task: str | None) -> list[Any]:
     """A row or an exception for each sample. The work ends when the client leaves, or when its time is up."""
     if len(batcher) + len(samples) > _MOST_WAITING:
@@ -106,7 +111,8 @@ async def _rows_for(request: Request, batcher: Batcher, samples: list[Sample], t
 
 def _as_json(rows: list[Any], is_list: bool) -> str:
     """A row at a time, since Python's encoder lets no other thread run."""
-    return f"[{', '.join(map(to_json, rows))}]" if is_list else to_json(rows[0])
+    texts = [to_json(with_inline_pictures(row)) for row in rows]
+    return f"[{', '.join(texts)}]" if is_list else texts[0]
 
 
 def _listed(given: Any) -> list[Any]:
@@ -128,12 +134,12 @@ def _encodable(text: str) -> str:
     return text.encode(errors="replace").decode()
 
 
-def _request_schema(kinds: Mapping[str | None, Mapping[str, Kind]]) -> dict[str, Any]:
+def _request_schema(kinds: Mapping[str | None, Mapping[str, ColumnKind]]) -> dict[str, Any]:
     def schema(file: dict[str, str]) -> dict[str, Any]:
-        def of(kind: Kind) -> dict[str, Any]:
+        def of(kind: ColumnKind) -> dict[str, Any]:
             if kind in FILE_KINDS:
                 return {"type": "array", "items": file} if kind == "images" else file
-            types = {"text": "string", "cell": ["string", "number", "null"]}
+            types = {"text": "string", "value": ["string", "number", "null"]}
             return {"type": types[kind]} if kind in types else {"type": "array", "items": {}}
 
         return {

@@ -5,47 +5,28 @@ import io
 import zipfile
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any, Literal
+from typing import Any
 
 from PIL import Image
 
+from framework.contracts import ColumnKind
+from framework.data.column_values import FILE_KINDS
 from framework.data.formats.cells import folded
 from framework.data.processors.image_io import UNREADABLE
 from framework.errors import DataError, suggest
-from framework.inference.model import TrainedModel
 from framework.inference.server.bodies import parse_json
-from framework.tasks.common.text_pairs import reads_pairs
-from framework.tasks.language.processing.processor import ChatProcessor
-
-Kind = Literal["text", "cell", "image", "images", "file", "array", "objects"]
-FILE_KINDS = ("image", "images", "file")
 
 _IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")  # Pillow runs a program for some others.
 _MOST_PIXELS, _MOST_UNPACKED, _MOST_IMAGES = 64_000_000, 2**28, 16
 
 
-def input_kinds(model: TrainedModel, task: str | None) -> dict[str, Kind]:
-    processors = model._processors_of(task)
-    if "row" in processors:
-        files: dict[str, Kind] = {"image": "image", "audio": "file"}
-        return {column.name: files.get(column.kind, "cell") for column in processors["row"].columns}
-    if isinstance(chat := processors.get("text"), ChatProcessor):
-        kinds: dict[str, Kind] = {"text": "text"}
-        if not chat.continues:
-            kinds |= {"messages": "objects", "tools": "objects"}
-        return kinds | ({"image": "image", "images": "images"} if chat.reads_images else {})
-    named: dict[str, Kind] = {"text": "text", "text_pair": "text", "image": "image"}
-    names = [*processors, "text_pair"] if reads_pairs(processors) else processors
-    return {name: named.get(name, "file") for name in names} or dict.fromkeys(model._tensor_inputs, "array")
-
-
-def read_sample(given: Any, kinds: Mapping[str, Kind]) -> dict[str, Any]:
+def read_sample(given: Any, kinds: Mapping[str, ColumnKind]) -> dict[str, Any]:
     """`given` holds JSON values, and the bytes of uploads. A table's row may have columns that the model ignores."""
     if not isinstance(given, Mapping):
         raise DataError(f"A sample must be a JSON object, with keys from: {', '.join(kinds)}.")
     names, sample = {folded(name): name for name in kinds}, {}
     for key, value in given.items():
-        if (name := names.get(folded(key))) is None and "cell" not in kinds.values():
+        if (name := names.get(folded(key))) is None and "value" not in kinds.values():
             raise DataError(f"The model takes no {key!r:.60}. {suggest(key[:60], kinds)}")
         if name in sample:
             raise DataError(f"{name} is given twice.")
@@ -54,13 +35,13 @@ def read_sample(given: Any, kinds: Mapping[str, Kind]) -> dict[str, Any]:
     return sample
 
 
-def _value(name: str, kind: Kind, value: Any) -> Any:
+def _value(name: str, kind: ColumnKind, value: Any) -> Any:
     if kind == "images":
         if not isinstance(value, list) or len(value) > _MOST_IMAGES:
             raise DataError(f"{name} must be a list of up to {_MOST_IMAGES} images.")
         return [_value(name, "image", one) for one in value]
     if kind in FILE_KINDS:
-        if value is None or (kind == "file" and _are_numbers(value)):
+        if value is None or (kind != "image" and _are_numbers(value)):
             return value
         content = value if isinstance(value, bytes) else _decoded(name, value)
         (_check_image if kind == "image" else _check_archive)(name, content)
@@ -68,12 +49,12 @@ def _value(name: str, kind: Kind, value: Any) -> Any:
     if isinstance(value, bytes):  # An uploaded text.
         with suppress(UnicodeError):
             value = value.decode("utf-8-sig")
-    if kind in ("array", "objects") and isinstance(value, str):  # A form's field.
+    if kind == "json" and isinstance(value, str):  # A form's field.
         with suppress(ValueError, RecursionError):
             value = parse_json(value)
-    if kind == "objects" and not isinstance(value, list):
-        raise DataError(f"{name} must be a JSON list of objects.")
-    if kind in ("text", "cell") and not isinstance(value, str if kind == "text" else str | int | float | None):
+    if isinstance(value, bytes):
+        raise DataError(f"{name} must be text in UTF-8.")
+    if kind in ("text", "value") and not isinstance(value, str if kind == "text" else str | int | float | None):
         raise DataError(f"{name} must be {'a text' if kind == 'text' else 'one value'}, not a {type(value).__name__}.")
     return value
 

@@ -157,7 +157,7 @@ class TimmEncoder(_Backbone):
         leading = getattr(self.network, "num_prefix_tokens", int(hasattr(self.network, "cls_token")))
         return _from_patches(features, leading, self._grid, pooled)
 
-    def _load_base(self, file: Path) -> None:
+    def load_base(self, file: Path) -> None:
         """For a saved model that left its pretrained weights out."""
         self.network = self._create(True, pretrained_cfg_overlay={"file": str(file)})
         note_source(self.network.parameters(), Source("timm", str(file.parent)))

@@ -8,8 +8,10 @@ from typing import Any
 
 from torch import nn
 
+from framework.config.specs import Specs
 from framework.errors import SettingError, abridge
 from framework.models.lora.base_weights import checksums, leave_out
+from framework.models.lora.options import lora_options
 from framework.models.pretrained.sources import Source, record_of, source_of
 from framework.models.transformers_model import TransformersModel
 from framework.utils.imports import optional
@@ -24,12 +26,23 @@ class Adapted:
     record: dict[str, Any] | None  # Of a base model that is left out of what is saved.
 
 
+def add_configured_lora(
+    model: nn.Module, specs: Specs, heads: Mapping[str, list[str]] | None = None
+) -> dict[str, Adapted]:
+    """Adapt the model, or those of its parts whose entries in the config have `lora`. `specs` saw it being built."""
+    adapted: dict[str, Adapted] = {}
+    for path, module in list(model.named_modules()):
+        if (options := lora_options(specs.entry_of(module)[1].get("lora"))) is not None:
+            adapted |= add_lora(module, options, heads, path)
+    return adapted
+
+
 def add_lora(
-    model: nn.Module, options: Mapping[str, Any], heads: Mapping[str, list[str]] | None = None
+    model: nn.Module, options: Mapping[str, Any], heads: Mapping[str, list[str]] | None = None, prefix: str = ""
 ) -> dict[str, Adapted]:
     """By the path of each part that has a `network`. A saved model says which those were, with their `heads`."""
-    parts: dict[str, Any] = {path: part for path, part in model.named_modules() if _has_network(part)}
-    chosen = _pretrained(parts) if heads is None else {path: parts[path] for path in heads}
+    parts: dict[str, Any] = {path: part for path, part in model.named_modules(prefix=prefix) if _has_network(part)}
+    chosen = _pretrained(parts) if heads is None else {path: parts[path] for path in heads if path in parts}
     trained = {path: part for path, part in chosen.items() if not getattr(part, "is_frozen", False)}
     if not trained:
         raise SettingError("model.lora", "has nothing to adapt, since each pretrained encoder is frozen.")
@@ -39,9 +52,10 @@ def add_lora(
     return {path: _adapt(part, options, path in trained, heads and heads[path]) for path, part in chosen.items()}
 
 
-def describe_adapters(adapted: Mapping[str, Adapted]) -> dict[str, Any]:
-    """For `model/`."""
-    bases = {path: own.record for path, own in adapted.items() if own.record}
+def describe_adapters(adapted: Mapping[str, Adapted], model: nn.Module, specs: Specs) -> dict[str, Any]:
+    """Return what `model/` records. A base model's `key` is its place in the config, or None if code built it."""
+    keys = {path: specs.entry_of(model.get_submodule(path))[0] for path in adapted}
+    bases = {path: own.record | {"key": keys[path]} for path, own in adapted.items() if own.record}
     return {"adapted": {path: own.heads for path, own in adapted.items()}, "base_models": bases}
 
 

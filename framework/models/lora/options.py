@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from framework.config.signatures import Signature
 from framework.errors import SettingError, suggest
 from framework.utils.imports import require
 
@@ -13,6 +14,14 @@ OPTIONS = (
     "target_parameters",
 )
 _FOUND_ANYWAY = ("task_type", "fan_in_fan_out")
+
+
+def lora_keys(key: str, target: Any, spec: Mapping[str, Any]) -> dict[str, Any]:
+    """Lockstep reads `lora` on the model and on those of its parts that accept it, unless the class takes it."""
+    if key.partition(".")[0] != "model" or "lora" in (signature := Signature(target)).named:
+        return {}
+    is_read = getattr(target, "accepts_lora", False) or (key == "model" and not signature.open_ended)
+    return {"lora": dict[str, Any] | bool | None} if is_read else {}
 
 
 def lora_options(given: Mapping[str, Any] | bool | None) -> dict[str, Any] | None:

@@ -4,16 +4,16 @@ import json
 import subprocess
 import sys
 import tempfile
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
+from PIL.Image import Image
 
 from framework.errors import ConfigError
+from framework.inference.export.examples import example_samples
 from framework.inference.model import TrainedModel
-from framework.targets.kinds import info_of
-from framework.tasks.common.examples import example_samples
 
 _TOLERANCE = 1e-3  # A share of the outputs' size.
 _WITH_IMAGES = 5e-2  # Pillow and torchvision resize to within a grey level of each other.
@@ -21,25 +21,25 @@ _REMEDY = "Ship the run's model/ instead, and use load_model or lockstep serve."
 
 
 def check_script(
-    model: TrainedModel, task: str | None, made: Collection[str], outputs: list[str], folder: Path
+    model: TrainedModel, arguments_of: Callable[[Mapping[str, Any]], list[str]], outputs: list[str], folder: Path
 ) -> None:
-    """`made` names the inputs that the script makes from raw ones."""
-    (sample,) = example_samples(model, task, 1, 9)
+    """`arguments_of` turns a sample into the script's command line."""
+    sample = dict(example_samples(model.task, 1, 9)[0])
+    has_image = isinstance(sample.get("image"), Image)
     with tempfile.TemporaryDirectory() as scratch:
-        if "image" in made:
+        if has_image:
             sample["image"].save(path := str(Path(scratch, "image.png")))
             sample["image"] = path
-        (expected,) = model.predict_batch([sample], task)
-        names = [name for name in ("image", "text", "text_pair") if name in sample]
-        found = _printed(folder, [json.dumps(sample)] if "row" in made else [sample[name] for name in names])
-    deviation = max(info_of(model.info, task).get("target_std") or [1])
+        (expected,) = model.predict_batch([sample])
+        found = _printed(folder, arguments_of(sample))
+    deviation = max(model.info.get("target_std") or [1])
     for name in outputs:
         ours, theirs = (torch.tensor(row[name], dtype=torch.float64) for row in (expected, found))
         if ours.dim() > 1:  # A row for each token, of which `predict` has more where it pads.
             ours = ours[: len(theirs)]
         is_alike, size = ours.numel() == theirs.numel(), ours.abs().max().clamp(min=deviation)
         gap = float((ours - theirs.view_as(ours)).abs().max() / size) if is_alike else float("inf")
-        if not gap <= (_WITH_IMAGES if "image" in made else _TOLERANCE):
+        if not gap <= (_WITH_IMAGES if has_image else _TOLERANCE):
             raise ConfigError(
                 f"From raw input, the export's {name} differ from those of `predict` by {gap:.2g} of their size.\n"
                 f"{_REMEDY}"

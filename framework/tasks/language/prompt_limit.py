@@ -5,11 +5,10 @@ import threading
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from fastapi import HTTPException
-
-from framework.errors import DataError
+from framework.errors import DataError, InputTooLarge
 from framework.inference.model import TrainedModel
 from framework.tasks.language.data.messages import as_messages
+from framework.tasks.language.models.base import language_model_in
 from framework.tasks.language.processing.processor import ChatProcessor
 
 _MOST_BY_DEFAULT = 8192
@@ -24,13 +23,15 @@ class PromptLimit:
         self.most = max_tokens or min(_tokens_read(model, processor) or _MOST_BY_DEFAULT, _MOST_BY_DEFAULT)
 
     def check(self, sample: Mapping[str, Any]) -> None:
+        if odd := [name for name in ("messages", "tools") if not isinstance(sample.get(name, []), list)]:
+            raise DataError(f"{odd[0]} must be a JSON list of objects.")
         tokens = characters = 0
         for piece in _pieces(sample):
             characters += len(piece)
             with self._in_use:
                 tokens += max(1, len(self._tokenizer.encode(piece, add_special_tokens=False, verbose=False)))
             if tokens > self.most or characters > _CHARACTERS_A_TOKEN * self.most:
-                raise HTTPException(413, f"A prompt has over {self.most:,} tokens (--max-tokens). Shorten it.")
+                raise InputTooLarge(f"A prompt has over {self.most:,} tokens (--max-tokens). Shorten it.")
         if "messages" in sample:
             _refuse_held_images(sample["messages"])
 
@@ -48,7 +49,7 @@ def _refuse_held_images(messages: Any) -> None:
 def _tokens_read(model: TrainedModel, processor: ChatProcessor) -> int | None:
     if processor.encoder.seq2seq:
         return processor.encoder.max_length
-    config = getattr(getattr(model.module, "network", None), "config", None)
+    config = getattr(getattr(language_model_in(model.module) or model.module, "network", None), "config", None)
     return getattr(config.get_text_config(), "max_position_embeddings", None) if config else None
 
 

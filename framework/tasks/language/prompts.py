@@ -1,46 +1,15 @@
-"""From what a caller gives a model that writes to a batch of prompts."""
+"""From what a caller gives a language model to a batch of prompts."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
-from pydantic import ValidationError
-from torch import nn
-
-from framework.config.schema import Generation, wrong_value
 from framework.errors import ConfigError, DataError, abridge, suggest
 from framework.tasks.language.data.messages import as_content, as_messages, as_options
 from framework.tasks.language.generation.decoding import round_size
 from framework.tasks.language.models.base import LanguageModel
 from framework.tasks.language.processing.processor import ChatProcessor
-from framework.utils.devices import PRECISIONS
 
 _INPUTS = ("text", "prompt", "messages", "image", "images")
-
-
-def generation_settings(saved: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """The run's, with the caller's changes. A choice of sampling or beams ends the other."""
-    for name in changes.keys() - Generation.model_fields.keys():
-        raise ConfigError(f"generation.{name}: unknown key. {suggest(name, Generation.model_fields, shown=24)}")
-    changes = {name: value for name, value in changes.items() if (name, value) != ("max_new_tokens", "auto")}
-    values = dict(saved) | ({"num_beams": 1} if changes.get("do_sample") else {})
-    if changes.get("do_sample") is False or changes.get("num_beams", 1) != 1:
-        values |= {"do_sample": False, "temperature": 1.0, "top_k": None, "top_p": None}
-    try:
-        settings = Generation.model_validate(values | dict(changes))
-    except ValidationError as invalid:
-        first = invalid.errors()[0]
-        raise ConfigError(f"generation.{first['loc'][0]}: {wrong_value(first['msg'], first['input'])}") from None
-    for key, message in settings.problems():
-        raise ConfigError(f"{key}: {message}")
-    return settings.model_dump() | {"synced": False}
-
-
-def writing_dtype(precision: str, device: torch.device) -> torch.dtype | None:
-    """The run's precision on a GPU that has it. Elsewhere, half precision would only be slower."""
-    if device.type != "cuda" or (precision == "bf16" and not torch.cuda.is_bf16_supported(including_emulation=False)):
-        return None
-    return PRECISIONS[precision]
 
 
 def prompt_batch(samples: Sequence[Mapping[str, Any]], processor: ChatProcessor) -> dict[str, Any]:
@@ -56,9 +25,9 @@ def prompt_batch(samples: Sequence[Mapping[str, Any]], processor: ChatProcessor)
         raise DataError(f"The prompt cannot be used: {error}.") from None
 
 
-def refuse_long_prompts(module: nn.Module, batch: Mapping[str, Any], processor: ChatProcessor) -> None:
+def refuse_long_prompts(model: LanguageModel, batch: Mapping[str, Any], processor: ChatProcessor) -> None:
     """Plain text goes on from its last tokens, but a question without its start would be another one."""
-    room = module._room(batch) if isinstance(module, LanguageModel) and not processor.continues else None
+    room = None if processor.continues else model.room_for(batch)
     longest = max(batch["text_lengths"])
     if room and longest > (kept := room - round_size(batch["generation"]["max_new_tokens"], room)):
         raise DataError(f"A prompt has {longest:,} tokens, and the model has room for {kept:,}. Shorten it.")

@@ -34,7 +34,22 @@ from framework.tasks.tabular.processor import TableProcessor, fitted
 from framework.tasks.tabular.profile import Profile, profile_of
 from framework.tasks.tabular.reading import InputReader, RowReader
 from framework.tasks.tabular.table_file import TableFile
+from framework.tasks.tabular.task import TabularClassification, TabularRegression
 from framework.utils.files import write_text
+
+
+class TableSamples(Samples):
+    table_columns: list[Column]
+
+    def cells_to_show(self, index: int) -> dict[str, Any]:
+        """Return a row's inputs, for the report. A date is kept as several numbers, and is left out."""
+        table, row, cells = self.split.table, int(self.split.rows[index]), {}
+        numbers, categories = (iter(table.cell(name, row) or ()) for name in ("numbers", "categories"))
+        for column in self.table_columns:
+            own = [next(numbers) for _ in range(column.width)]
+            if column.kind in ("number", "category"):
+                cells[column.name] = own[0] if own else next(categories)
+        return cells
 
 
 @dataclass(kw_only=True, eq=False)
@@ -79,8 +94,12 @@ class Table(Annotations):
     def info(self) -> dict[str, Any]:
         return super().info() | {"table_columns": self._processor.export_arguments()["columns"]}
 
+    def make_task(self, info: dict[str, Any]) -> Any:
+        return (TabularRegression if info.get("real_targets") else TabularClassification)(info, self.processors())
+
     def _samples(self, split: str, *arguments: Any) -> Samples:
-        samples = Samples(*arguments)
+        samples = TableSamples(*arguments)
+        samples.table_columns = self._processor.columns
         samples.columns = self._processor.encode(samples.split) if len(samples) else {}
         return samples
 

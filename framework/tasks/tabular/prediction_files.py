@@ -1,15 +1,13 @@
-"""Predictions for each row of a file, with a model of a table."""
+"""Reading the rows that a trained model of a table is to predict."""
 
 from collections.abc import Iterator, Sequence
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from framework.data.checks.problems import Problems
 from framework.data.formats.numbers import Value, is_missing
 from framework.data.formats.records import FileOptions
-from framework.errors import ConfigError
-from framework.inference.model import TrainedModel
 from framework.tasks.tabular.blocks import Faults
 from framework.tasks.tabular.column import Column, as_category
 from framework.tasks.tabular.processor import TableProcessor
@@ -17,13 +15,9 @@ from framework.tasks.tabular.profile import Profile, profile_of
 from framework.tasks.tabular.reading import InputReader, report
 from framework.tasks.tabular.table_file import TableFile
 
-_ROWS_AT_ONCE = 64
 
-
-def predict_file(model: TrainedModel, path: Path, task: str | None) -> Iterator[dict[str, Any]]:
-    """All rows are checked before the first is predicted. What the file leaves open is as in the training file."""
-    if not isinstance(table := model._processors_of(task).get("row"), TableProcessor):
-        raise ConfigError("--file is for a model of dataset=table. For others, use train with run_type=predict.")
+def checked_rows(path: Path, table: TableProcessor) -> Iterator[tuple[Any, dict[str, Any]]]:
+    """All rows are checked before the first is yielded. What the file leaves open is as in the training file."""
     problems, names = Problems("the rows"), [column.name for column in table.columns]
     profile = profile_of(file := TableFile(path, names, FileOptions()), None, problems)
     problems.raise_if_any(None)
@@ -37,11 +31,9 @@ def predict_file(model: TrainedModel, path: Path, task: str | None) -> Iterator[
     problems.raise_if_any(None)
 
     id_key = profile.find("id")
-    records = enumerate(chain.from_iterable(block.records() for block in file.blocks(problems)))
-    while chunk := list(islice(records, _ROWS_AT_ONCE)):
-        rows = [{own.name: _plain(own, record.get(own.name), path.parent) for own in written} for _, record in chunk]
-        for (index, record), prediction in zip(chunk, model.predict_batch(rows, task), strict=True):
-            yield {"id": record.get(id_key) if id_key else index} | prediction
+    for index, record in enumerate(chain.from_iterable(block.records() for block in file.blocks(problems))):
+        row = {own.name: _plain(own, record.get(own.name), path.parent) for own in written}
+        yield record.get(id_key) if id_key else index, row
 
 
 def _with_own_totals(columns: Sequence[Column], profile: Profile) -> list[str]:

@@ -13,6 +13,7 @@ from framework.data.processors.base import Item
 from framework.tasks.language.processing.processor import ChatProcessor
 from framework.tasks.language.processing.text_format import CHARACTERS
 from framework.tasks.language.processing.token_batches import UNSCORED
+from framework.tasks.language.task import TextGeneration
 
 _USUAL_LENGTH, _CHARACTERS_SHOWN = 2048, 400
 
@@ -42,6 +43,9 @@ class TokenBuilder(DatasetBuilder):
 
     def processors(self) -> dict[str, ChatProcessor]:
         return {"text": self.processor}
+
+    def make_task(self, info: dict[str, Any]) -> TextGeneration:
+        return TextGeneration(info, self.processors())
 
     def collate(self, items: Sequence[Item]) -> Item:
         return self.processor.collate(items, self.packing)

@@ -67,7 +67,7 @@ class LanguageModel(nn.Module):
         if generation_defaults is None:
             generation_defaults = checkpoint_defaults(self.network) | (language_tokens or {})
         self._balance = balance_of(self.network.config)
-        self._defaults = set_defaults(self.network, generation_defaults)
+        self.generation_defaults = set_defaults(self.network, generation_defaults)
         self._packs, self._has_said_so, self._has_warned = prepare_packing(self.network), False, False
         self._fast_writer, self._layout = FastWriter(), Layout(self.network.config.get_text_config())
         # The work of experts and images depends on the data, and a checkpointed layer reads the generator's state.
@@ -112,7 +112,7 @@ class LanguageModel(nn.Module):
 
     def forward(self, batch: Batch) -> dict[str, Any]:
         if "generation" in batch:
-            return {"tokens": self._write(batch)}
+            return {"tokens": self._generate(batch)}
         if not (self._balance and self.training):
             return self._scored(batch)
         with self._balance.recording(self.network) as router_logits:
@@ -159,22 +159,22 @@ class LanguageModel(nn.Module):
     def _with_images(self, rows: dict[str, Tensor], batch: Batch) -> dict[str, Any]:
         return rows
 
-    def _write(self, batch: Batch) -> list[list[int]]:
+    def _generate(self, batch: Batch) -> list[list[int]]:
         prompts = zip(batch["input_ids"].tolist(), batch["text_lengths"], batch["noise_key"], strict=True)
         rows = [DecodingRow(ids[:length], noise_key, []) for ids, length, noise_key in prompts]
-        own = self._defaults.get("eos_token_id", [])
+        own = self.generation_defaults.get("eos_token_id", [])
         stop_ids = [*batch["stop_ids"], *(own if isinstance(own, list) else [own])]
         device = batch["input_ids"].device
         decoder = Decoder(
             self.network,
             batch["generation"],
-            self._defaults,
+            self.generation_defaults,
             stop_ids,
             device,
             lambda own: self._prompt_inputs(own, batch),
             self._fast_writer if self._packs else None,
         )
-        if room := self._room(batch):
+        if room := self.room_for(batch):
             self._warn_of_lost_starts(
                 max(batch["text_lengths"]), room - round_size(batch["generation"]["max_new_tokens"], room)
             )
@@ -187,7 +187,7 @@ class LanguageModel(nn.Module):
             message = f"A prompt has {longest:,} tokens. The model has room for the last {kept:,}, and loses its start."
             log.warning(message, extra=EVERY_RANK)
 
-    def _room(self, batch: Batch) -> int | None:
+    def room_for(self, batch: Batch) -> int | None:
         """For a prompt and its answer together. None where a text cannot be written in rounds."""
         return _positions(self.network.config)
 
@@ -203,8 +203,14 @@ class LanguageModel(nn.Module):
             )
 
     def export_arguments(self) -> dict[str, Any]:
-        own = {"generation_defaults": self._defaults, "activation_checkpointing": False}
+        own = {"generation_defaults": self.generation_defaults, "activation_checkpointing": False}
         return transformers_zoo.saved_config(self.network.config) | own
+
+
+def language_model_in(module: nn.Module) -> LanguageModel | None:
+    """Return the module itself or, for a module of the user's, the only language model that it holds."""
+    found = [part for part in module.modules() if isinstance(part, LanguageModel)]
+    return found[0] if len(found) == 1 else None
 
 
 def _positions(config: Any) -> int | None:

@@ -89,7 +89,7 @@ class ImageToText(LanguageModel):
         numbers = (is_image.flatten().cumsum(0) - 1).clamp(min=0).view_as(is_image)
         return {"inputs_embeds": torch.where(is_image[..., None], vectors[numbers], words)}
 
-    def _room(self, batch: Batch) -> None:
+    def room_for(self, batch: Batch) -> None:
         self._refuse_overflow(max(batch["text_lengths"]), batch)
 
     def _prompt_inputs(self, prompts: dict[str, Tensor], batch: Batch) -> dict[str, Any]:

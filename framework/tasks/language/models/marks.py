@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from framework.errors import SettingError
-from framework.tasks.language.models.base import LanguageModel
+from framework.tasks.language.models.base import language_model_in
 
 _ALIKE = 0.02  # Of a usual vector's length. The end mark of SmolLM2 lies 0.14 from any other, and that of T5 0.94.
 _ROWS_AT_ONCE = 8192
@@ -16,11 +16,12 @@ _ROWS_AT_ONCE = 8192
 @torch.no_grad()
 def refuse_untrained_marks(model: nn.Module, info: Mapping[str, Any]) -> None:
     """A base model has never seen its template's marks, and gives them all the score of its other unused tokens."""
-    own = (info, *info.get("tasks", {}).values())
-    marks = {mark: number for task in own for mark, number in task.get("scored_marks", {}).items()}
-    network: Any = model.network if isinstance(model, LanguageModel) else None
-    head = network and network.get_output_embeddings()
-    if not marks or head is None or any(parameter.requires_grad for parameter in head.parameters()):
+    marks, language_model = info.get("scored_marks"), language_model_in(model)
+    if not marks or not language_model or not any(hasattr(layer, "lora_A") for layer in language_model.modules()):
+        return
+    network: Any = language_model.network
+    head = network.get_output_embeddings()
+    if head is None or any(parameter.requires_grad for parameter in head.parameters()):
         return
     numbers, pieces = torch.tensor(list(marks.values())), head.weight.split(_ROWS_AT_ONCE)
     distances = torch.cat([torch.cdist(head.weight[numbers].float(), rows.float()) for rows in pieces], 1)

@@ -35,7 +35,7 @@ class Seq2Seq(LanguageModel):
         mask = transformers_zoo.attention_mask(self.network, batch["text_mask"])
         return {"input_ids": batch["input_ids"], "attention_mask": mask, "decoder_input_ids": previous}
 
-    def _room(self, batch: Batch) -> None:
+    def room_for(self, batch: Batch) -> None:
         self._refuse_overflow(1, batch)
 
 
