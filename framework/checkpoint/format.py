@@ -51,7 +51,7 @@ class Snapshot:
         return sum(local_part(tensor).nbytes for tensor in self._tensors.values())
 
     def copy_to_host(self) -> None:
-        """After this, training may change the originals."""
+        """Copy the tensors to the CPU, so that training may go on to change the originals."""
         self._tensors = {key: tensor.to("cpu", copy=True) for key, tensor in self._tensors.items()}
 
     def write_tensors(self, folder: Path, group: Any) -> None:

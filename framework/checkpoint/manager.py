@@ -128,7 +128,7 @@ class Checkpointer:
 
 
 def _in_thread(work: Callable[[], None]) -> tuple[threading.Thread, Future[None]]:
-    """Not an executor's thread, which Python would wait for at exit, even on a disk that never answers."""
+    """Run `work` in a daemon thread. At exit, Python would wait for an executor's, even on a dead disk."""
     outcome: Future[None] = Future()
 
     def run() -> None:

@@ -19,7 +19,7 @@ Spec = Mapping[str, Any] | None
 
 
 def rule_state(rule: Any, spec: Spec) -> dict[str, Any]:
-    """That of a rule that is a module is among the weights."""
+    """Return what a checkpoint holds of an update rule. If it is a module, its state is among the weights."""
     has_own = implements(rule, "state_dict") and not isinstance(rule, nn.Module)
     return {"spec": spec, "state": rule.state_dict() if has_own else None}
 
@@ -45,7 +45,7 @@ def restore_rule(rule: Any, spec: Spec, saved: SavedState, device: torch.device)
 
 
 def restore_rule_beside(rule: Any, spec: Spec, weights: Path, device: torch.device, trusted: bool) -> None:
-    """For an evaluation of `weights`: a checkpoint, or a run's `model/`, which was exported from one."""
+    """Restore the rule for an evaluation of `weights`, which are a checkpoint or a run's `model/`."""
     if not (rule.state_dict() if hasattr(rule, "state_dict") else None):
         return
     checkpoint: Path | None = weights

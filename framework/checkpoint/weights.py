@@ -155,7 +155,7 @@ def _open(path: Path, part: str, trusted: bool) -> _CheckpointWeights | _FileWei
 
 
 def load_into(module: nn.Module, state: Mapping[str, Any], strict: bool = True) -> None:
-    """Through the module's own state dict, which also carries the version numbers that some layers insist on."""
+    """Load `state` through the module's own state dict, whose version numbers some layers insist on."""
     versioned = module.state_dict()
     versioned.clear()
     versioned.update(state)

@@ -16,6 +16,6 @@ class ConfigName:
 
     @property
     def project(self) -> Path:
-        """Where a Hydra application's script would lie, and its modules with it."""
+        """Give the folder in which a Hydra application's script and modules would lie."""
         folder = self.folders[0]
         return folder.parent if folder.name in ("conf", "config", "configs") else folder

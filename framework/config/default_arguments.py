@@ -47,7 +47,7 @@ def with_changed_defaults(values: dict[str, Any], stored: Mapping[str, Any]) -> 
 
 
 def components_in(values: Any, key: str = "") -> Iterator[tuple[str, Mapping[str, Any]]]:
-    """Each component that decides the result, at any depth, with its dotted key."""
+    """Yield each component that decides the result, at any depth, with its dotted key."""
     if is_runtime_setting(key):
         return
     if is_component(values):

@@ -50,7 +50,7 @@ class Config(BaseModel):
 
     @property
     def masked_settings(self) -> Settings:
-        """With *** for each secret: what is hashed, recorded and compared."""
+        """Give the settings with *** for each secret, as they are hashed, recorded and compared."""
         return masked_settings(self.settings, self.secrets)
 
     @property
@@ -61,7 +61,7 @@ class Config(BaseModel):
         return error_at(self.origins, key, message)
 
     def values_by_key(self) -> dict[str, Any]:
-        """Each setting by its dotted key, with the arguments that shipped components leave to their defaults."""
+        """Return each setting by its dotted key, with the default arguments of shipped components."""
         values = self.settings.model_dump()
         return left_out(values) | self.defaulted | flatten(values)
 
@@ -82,7 +82,7 @@ class Config(BaseModel):
         return self._as_yaml(self.settings.model_dump())
 
     def to_saved_yaml(self) -> str:
-        """Without what belongs to one start, so that it continues or evaluates the run from anywhere."""
+        """Leave out what belongs to one start, so that the file continues or evaluates the run from anywhere."""
         values = self.settings.model_dump(exclude={"launcher": True, "run_type": True, "checkpoint": {"resume"}})
         text = self._as_yaml({"format_version": FORMAT_VERSION, **values})
         listed = yaml.safe_dump({"defaulted": sorted(self.defaulted)}, default_flow_style=None, width=110)

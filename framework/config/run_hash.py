@@ -64,7 +64,7 @@ def digest(value: Any) -> str:
 
 
 def full_digest(value: Any) -> str:
-    """Among thousands of trials, eight digits could collide."""
+    """Return the whole hash. Among thousands of trials, eight digits could collide."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 

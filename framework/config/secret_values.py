@@ -103,7 +103,7 @@ def _overlap(first: Span, second: Span) -> bool:
 
 
 def texts_in(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
-    """Each text at any depth, with its dotted key."""
+    """Yield each text at any depth, with its dotted key."""
     if isinstance(value, str):
         yield key, value
     elif isinstance(value, Mapping | list):

@@ -17,7 +17,7 @@ SplitBy = Literal["content", "id"]
 
 @dataclass(frozen=True)
 class Fold:
-    """Of what `train` and `val` would hold together, one part in `count` is `val`. The test split stays as it is."""
+    """A fold makes `val` of one part in `count` of the training and validation data. The test split stays as it is."""
 
     count: int
     number: int
@@ -35,7 +35,7 @@ class Fold:
         return cls(folds, fold)
 
     def mask(self, size: int) -> NDArray[np.bool_]:
-        """Which of `size` shuffled samples, or groups of them, are in `val`."""
+        """Return which of `size` shuffled samples, or groups of them, are in `val`."""
         if size < self.count:
             raise SettingError(
                 "dataset.folds", f"is {self.count}, and there are only {size} samples or groups to divide."
@@ -44,7 +44,7 @@ class Fold:
         return mask
 
     def stretch(self, size: int) -> NDArray[np.bool_]:
-        """As many as `mask` chooses, side by side, so that one more sample moves few others to another fold."""
+        """Choose as many as `mask` does, side by side, so that one more sample moves few others to another fold."""
         before = sum(len(range(number, size, self.count)) for number in range(self.number))
         places = np.arange(size)
         mask: NDArray[np.bool_] = (before <= places) & (places < before + self.mask(size).sum())

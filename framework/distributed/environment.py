@@ -46,7 +46,7 @@ def without_ranks(environment: Mapping[str, str]) -> dict[str, str]:
 
 
 def unused_slurm_nodes(environment: Mapping[str, str] = os.environ) -> int:
-    """In a batch script or allocation, outside any step: how many nodes a plain command leaves idle."""
+    """Count the nodes that a plain command leaves idle in a batch script or allocation, outside any step."""
     env = _Variables(environment)
     return 0 if "SLURM_STEP_NUM_TASKS" in env else env.number("SLURM_JOB_NUM_NODES", 1) - 1
 
@@ -81,7 +81,7 @@ class _Variables(dict[str, str]):
 
 
 def _around(env: _Variables) -> Topology:
-    """By the variables of a scheduler or an MPI, leaving RANK and WORLD_SIZE aside."""
+    """Read the topology from the variables of a scheduler or an MPI, leaving RANK and WORLD_SIZE aside."""
     in_step = "SLURM_STEP_NUM_TASKS" in env and 0 <= env.number("SLURM_STEP_ID", 0) <= _LAST_ORDINARY_STEP
     if "HOROVOD_RANK" in env:
         return _horovod(env)

@@ -48,7 +48,7 @@ class FixedOrder:
         self.subtrees = [subtrees(block_of(rank, self.ranks, self.leaves), root) for rank in range(self.ranks)]
 
     def table(self, rows: Sequence[Tensor], like: Tensor) -> Tensor:
-        """For small values: every micro-batch's row, on every rank, from each rank's `rows` for its own."""
+        """Give every rank every micro-batch's row of small values. `rows` has those of this rank's micro-batches."""
         table = like.new_zeros(self.leaves, *like.shape)
         if rows:
             table[self.own.start : self.own.start + len(rows)] += torch.stack(list(rows))

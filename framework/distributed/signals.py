@@ -31,7 +31,7 @@ def handling_stop_signals(handler: Callable[[int], None]) -> Iterator[None]:
 
 
 def acknowledge(number: int, plan: str) -> None:
-    """From a signal handler, so not through logging, which it may have interrupted."""
+    """Say that a signal has come. Its handler may have interrupted logging, so this writes directly."""
     again = " Press Ctrl-C again to stop at once." if number == signal.SIGINT else ""
     with suppress(OSError):
         os.write(2, f"\nGot {signal.Signals(number).name}: {plan}.{again}\n".encode())

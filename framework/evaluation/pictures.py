@@ -17,7 +17,7 @@ _CHANNELS = (1, 3)
 
 
 def as_pictures(pictures: Any, setting: str, place: str) -> dict[str, Image.Image]:
-    """Each is a copy, in RGB. An error names the `setting`, and the `place` in the user's code."""
+    """Return an RGB copy of each picture. An error names the `setting`, and the `place` in the user's code."""
     converted = {}
     for name, value in by_name(pictures, setting, place).items():
         if isinstance(value, Image.Image):

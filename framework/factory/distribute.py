@@ -62,7 +62,7 @@ def _connect_ranks(train_module: TrainModule, backend: Backend, settings: Traini
 
 
 def _check_fixed_order(backend: Backend, settings: Training, spanning_losses: Collection[str]) -> None:
-    """Before training: refuse what cannot give the same bits at any world size, or say what holds on this backend."""
+    """Refuse what cannot give the same bits at any world size, or say what holds on this backend."""
     if not settings.orders_sums:
         return
     if not backend.orders_sums:

@@ -29,7 +29,7 @@ from framework.step.train_module import TrainModule
 
 
 class RunLength(NamedTuple):
-    """How long the run is. A number is None where a stream does not tell it."""
+    """The length of the run. A number is None where a stream does not tell it."""
 
     updates: int | None
     epochs: int | None

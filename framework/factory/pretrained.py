@@ -11,7 +11,7 @@ Decisions = dict[str, dict[str, Any]]  # By a component's key: its checkpoint's 
 
 
 def decide(model: Component, recorded: Mapping[str, Any] | None) -> Decisions:
-    """With a record, only a checkpoint that has taken another's place is asked."""
+    """Ask what each pretrained checkpoint decides. With a record, ask only one that has taken another's place."""
     decisions = {}
     for part in model.with_nested():
         before = (recorded or {}).get(part.key) if hasattr(part.target, "checkpoint_decides") else None
@@ -25,7 +25,7 @@ def decide(model: Component, recorded: Mapping[str, Any] | None) -> Decisions:
 
 
 def _naming_no_files(decision: dict[str, Any]) -> dict[str, Any]:
-    """Under `init_from`, the record may be a stranger's."""
+    """Drop the names of files, since under `init_from` the record may be a stranger's."""
     needs = {name: without_file_names(own) for name, own in decision["needs"].items()}
     return decision | {"needs": needs, "arguments": without_file_names(decision["arguments"])}
 

@@ -21,7 +21,7 @@ class TensorInput(BaseModel):
 
 
 def describe_inputs(sample: Batch) -> dict[str, Any]:
-    """For `model/`, from a batch of one sample."""
+    """Describe the model's inputs for `model/`, from a batch of one sample."""
     return {
         input_name(key): {"shape": list(value.shape[1:]), "dtype": dtype}
         for key, value in sample.items()

@@ -13,7 +13,7 @@ class Launcher:
 
     @staticmethod
     def prefork_count(workers: int) -> int:
-        """How many processes to fork before the user's code is imported, for this many workers a node."""
+        """Return how many processes to fork before the user's code is imported, for this many workers a node."""
         return 0
 
     def launch(self, config: Config, components: Components, preforked: list[PreforkedWorker]) -> Result:

@@ -100,7 +100,7 @@ class Local(Launcher):
 
 
 def _match_workers_and_gpus(config: Config, workers: int) -> None:
-    """Under SLURM, before any data is fetched. Too many GPUs are no error: a sweep may share them out."""
+    """Compare workers and GPUs before any data is fetched. Too many GPUs are no error, since a sweep shares them."""
     gpus, settings = slurm_gpus_on_node(), config.settings
     if gpus is None or gpus == workers or settings.training.device == "cpu":
         return

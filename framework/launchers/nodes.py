@@ -79,7 +79,7 @@ def refuse_outer_ranks(config: Config) -> Topology:
 
 
 def has_finished(config: Config, restarted: bool) -> bool:
-    """No worker need then start."""
+    """Return whether the run has finished already, so that no worker need start."""
     trains = config.settings.run_type == "train" and not config.diagnoses
     return trains and resume.decide(config, restarted).finished
 

@@ -71,7 +71,7 @@ class GradientCache:
         return Pairs(*map(torch.cat, zip(*self._blocks, strict=True)))
 
     def _gradient_of(self, span: slice) -> Tensor:
-        """That of one micro-batch's part of the loss, for everyone's rows."""
+        """Return the gradient of one micro-batch's part of the loss, for the rows of all ranks."""
         everyone = self._everyone._replace(rows=self._everyone.rows.detach().requires_grad_())
         loss = self._compare(Pairs(everyone.rows[span], everyone.marks[span]), everyone, *self._learned)
         return torch.autograd.grad(loss, everyone.rows)[0]

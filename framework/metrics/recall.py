@@ -49,7 +49,7 @@ class RecallAtK:
 
 
 def _ranks(queries: Tensor, query_ids: Tensor, candidates: Tensor, candidate_ids: Tensor) -> Tensor:
-    """For each query, how many wrong candidates come before its best right one."""
+    """Count, for each query, the wrong candidates that come before its best right one."""
     ranks, rows = [], max(1, _SCORES_AT_ONCE // len(candidates))
     for some, ids in zip(queries.split(rows), query_ids.split(rows), strict=True):
         scores, is_right = some @ candidates.T, ids[:, None] == candidate_ids

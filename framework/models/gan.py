@@ -37,7 +37,7 @@ class GAN(nn.Module):
         return samples
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
-        """How real each `image` looks, as a logit."""
+        """Score how real each `image` looks, as a logit."""
         return {"real_scores": self.discriminator(batch["image"])}
 
 

@@ -155,7 +155,7 @@ def _refuse_unknown_inputs(network: nn.Module, inputs: dict[str, str]) -> None:
 
 
 def _statistics(name: str) -> dict[str, Any]:
-    """For a model that takes only its architecture from the checkpoint, which then decides nothing else."""
+    """Return the images' mean and deviation, for a model that takes only its architecture from a checkpoint."""
     try:
         with fetching(name) as transformers:
             known, _ = transformers.ImageProcessingMixin.get_image_processor_dict(name)

@@ -21,7 +21,7 @@ def clip_gradients(parameters: Sequence[Tensor], limit: float) -> None:
 
 
 def gradient_norm(gradients: Sequence[Tensor]) -> Tensor:
-    """Of all together. Each way of sharding costs one collective."""
+    """Return the norm of all gradients together. Each way of sharding costs one collective."""
     alike: dict[Any, list[Tensor]] = {}
     for item in gradients:
         alike.setdefault(_sharding(item), []).append(item.coalesce().values() if item.is_sparse else item)
@@ -34,7 +34,7 @@ def _sharding(gradient: Tensor) -> tuple[Any, Any]:
 
 
 def _norm(gradients: list[Any], mesh: Any, placements: Any) -> Tensor:
-    """From the local shards, since on a mesh of two dimensions torch's own way warns on every rank."""
+    """Work from the local shards, since on a mesh of two dimensions torch's own way warns on every rank."""
     if mesh is None:
         return nn.utils.get_total_norm(gradients)
     square = nn.utils.get_total_norm([gradient.to_local() for gradient in gradients]).float().square()

@@ -27,7 +27,7 @@ def parameter_groups(
     layer_decay: float | None = None,
     multipliers: Mapping[str, float] | None = None,
 ) -> list[Group]:
-    """One group for each pair of rate and decay. The group with the optimizer's own settings, if any, is first.
+    """Make one group for each pair of rate and decay. Any group with the optimizer's own settings comes first.
 
     `multipliers` scales the rates of the parameters that it names, unless `rates` gives them one of their own.
     """

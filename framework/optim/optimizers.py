@@ -27,7 +27,7 @@ class Optimizers:
         return {name: rate for item in self.named.values() for name, rate in item.rates().items()}
 
     def gradient_norms(self, name: str) -> dict[str, Tensor]:
-        """That of one optimizer, by its name in the log, if it has gradients. Call it before they are unscaled."""
+        """Return one optimizer's norm by its name in the log, if it has gradients. Call it before they are unscaled."""
         gradients = [parameter.grad for parameter in self.named[name].parameters() if parameter.grad is not None]
         if not gradients:
             return {}

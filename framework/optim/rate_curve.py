@@ -14,7 +14,7 @@ _ROUND_DIGITS = (1, 2, 5, 10)
 
 
 def window_for(updates: int) -> int:
-    """How many updates are smoothed together. It is odd, so that a window has a middle."""
+    """Return how many updates are smoothed together. It is odd, so that a window has a middle."""
     return max(3, updates // _WINDOWS) | 1
 
 

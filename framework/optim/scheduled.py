@@ -142,7 +142,7 @@ class ScheduledOptimizer:
             )
 
     def restore_added_groups(self) -> None:
-        """Once callbacks have started, and so have added theirs again."""
+        """Restore the groups that callbacks add, once they have started and so have added them again."""
         if self._awaiting_groups:
             self.load_state_dict(*self._awaiting_groups)
         if self._awaiting_groups:

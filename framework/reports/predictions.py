@@ -46,7 +46,7 @@ def read_rows(path: Path) -> Iterator[dict[str, Any]]:
 
 
 def _is_current(path: Path, folder: RunFolder) -> bool:
-    """Not one from before the run was extended, or its data edited, nor one of a release that wrote no targets."""
+    """A file is stale if it has no targets, or if the run was extended or its data edited since."""
     if fingerprint.changed_since(folder):
         return False
     if not path.exists() or not folder.weights.exists() or path.stat().st_mtime < folder.metrics.stat().st_mtime:

@@ -79,7 +79,7 @@ class Adversarial:
         return {**output, "pictures": {"samples": output["samples"]}} if are_images else output
 
     def _find_optimizers(self, step: Step) -> dict[str, list[str]]:
-        """By the parameters that they hold, so that their names cannot be mixed up."""
+        """Find each phase's optimizers by the parameters that they hold, so that their names cannot be mixed up."""
         if idle := [name for name in step.losses if not any(name in own for own in self._losses.values())]:
             remedy = "Add it to update_rule.generator_losses or discriminator_losses, or set it to null."
             raise SettingError(f"losses.{idle[0]}", f"neither phase of the adversarial rule minimises it. {remedy}")
@@ -113,7 +113,7 @@ def _read(batch: Batch, key: str | int, setting: str) -> Any:
 
 
 def _gradient_penalty(discriminator: nn.Module, real: Tensor, fake: Tensor, condition: list[Any]) -> Tensor:
-    """For each sample, as in Gulrajani et al. (2017)."""
+    """Return each sample's penalty, as in Gulrajani et al. (2017)."""
     mix = torch.rand(len(real), *[1] * (real.dim() - 1), device=real.device)
     between = (mix * real + (1 - mix) * fake).requires_grad_()
     (gradient,) = torch.autograd.grad(discriminator(between, *condition).sum(), between, create_graph=True)

@@ -79,7 +79,7 @@ def arrange_compiling(
 
 
 def _what_pays(train_module: TrainModule, backend: Backend, data: Data, settings: Training, updates: int) -> bool | str:
-    """By the size of the whole run and not by a clock, so that one command makes one choice at any world size."""
+    """Judge by the size of the whole run and not by a clock, so that one command makes one choice at any world size."""
     spans_ranks = settings.sync_batchnorm or any(isinstance(loss, AcrossRanks) for loss in train_module.losses.values())
     if unsafe_part(train_module) or train_module.rule is not None or spans_ranks or not _can_try(backend):
         return False

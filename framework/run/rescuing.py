@@ -11,7 +11,7 @@ from framework.utils.console import EVERY_RANK, log
 
 
 def arrange_rescue(job: Job, state: TrainingState, step: StepRunner, checkpointer: Checkpointer) -> Phases:
-    """Last of a run's parts, so that it is the first to be torn down, while the state is still there."""
+    """Call this last of a run's parts, so that it is the first to be torn down, while the state is still there."""
     settings, coordinator, backend = job.config.settings, job.coordinator, step.backend
     wanted, name = settings.checkpoint.rescue, type(backend).__name__.lower()
     if coordinator.world_size == 1 or wanted is False:

@@ -12,7 +12,7 @@ from framework.run_folder.fingerprint import checksum
 
 
 def describe_setup(model: nn.Module, device: torch.device) -> dict[str, Any]:
-    """Before a backend wraps the model, which may replace its parameters."""
+    """Describe the hardware and the pretrained weights, before a backend replaces the model's parameters."""
     if device.type == "cuda":
         hardware = torch.cuda.get_device_name(device)
     elif device.type == "cpu":  # Its vector instructions decide which kernels run, and so how sums round.

@@ -13,7 +13,7 @@ from framework.step.train_module import TrainModule
 
 
 def settle_rates(job: Job, train_module: TrainModule) -> None:
-    """Before a backend wraps the model, which may replace its parameters."""
+    """Settle each optimizer's rate, before a backend wraps the model and may replace its parameters."""
     entries = job.components.group("optimizers")
     claims = claim_parameters(
         train_module, {name: as_list(entry.options["modules"]) for name, entry in entries.items()}

@@ -37,7 +37,7 @@ class StoredRun:
 
     @property
     def deciding_settings(self) -> dict[str, Any]:
-        """With what each default and each `auto` was for this run."""
+        """Give the settings that decide the result, with what each default and each `auto` was for this run."""
         values = run_hash.canonical(run_hash.plain_defaults()) | self.record["settings"] | self.record["filled"]
         return {key: value for key, value in values.items() if not run_hash.is_runtime_setting(key)}
 

@@ -53,7 +53,7 @@ def keep(folder: RunFolder, fingerprint: Mapping[str, Any]) -> None:
 
 
 def checksum(path: str) -> str:
-    """Of a file or a folder, wherever it lies."""
+    """Return a checksum of a file or a folder that does not depend on where it lies."""
     return digest(_entry(Path(path)) | {"path": None})
 
 
@@ -77,7 +77,7 @@ def refuse_changes(folder: RunFolder, now: Mapping[str, Any]) -> None:
 
 
 def changed_since(folder: RunFolder) -> dict[str, Entry]:
-    """Each change, with what is there now. It needs no dataset. Data that has been cleared away is no change."""
+    """Return each change of the data, with what is there now. Data that has been cleared away is no change."""
     changes = {}
     for before in read_json(folder.fingerprint).get("files", []):
         if (

@@ -24,7 +24,7 @@ def inherited_info(settings: Checkpoint, folder: RunFolder) -> dict[str, Any]:
 
 
 def _info_to_inherit(settings: Checkpoint, folder: RunFolder) -> dict[str, Any]:
-    """Once the run has begun it has it itself, and the other run may be gone."""
+    """Return the other run's info or, if that run is gone, the copy in this run's record."""
     return (_source_info(settings) or read_json(folder.record).get("info") or {}) if settings.init_from else {}
 
 

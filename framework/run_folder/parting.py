@@ -33,7 +33,7 @@ class Logged(NamedTuple):
 
 
 def shared_values(first: RunFolder, second: RunFolder) -> list[Logged]:
-    """In the order of their updates. A training row holds means, which compare only if they span the same updates."""
+    """Return what both runs logged, by update. Training rows hold means, so they must span the same updates."""
     ours, theirs = _rows_by_place(first), _rows_by_place(second)
     shared = []
     for place in sorted(ours.keys() & theirs.keys(), key=lambda place: (place[0], _SPLIT_ORDER.get(place[1], 3))):
@@ -46,7 +46,7 @@ def shared_values(first: RunFolder, second: RunFolder) -> list[Logged]:
 
 
 def _rows_by_place(folder: RunFolder) -> dict[tuple[int, str], tuple[Mapping[str, Any], object]]:
-    """By update and split, each row with what tells its span.
+    """Return each row, with what tells its span, by update and split.
 
     Neither mark does so alone: a run may change its interval when it continues, and the row that ended a run
     before it was extended began no new span.

@@ -32,7 +32,7 @@ def describe_start(config: Config, world_size: int) -> dict[str, Any]:
 
 
 def add_to_start(folder: RunFolder, facts: Mapping[str, Any]) -> None:
-    """For what the latest start knows only once it has built its model."""
+    """Record what the latest start knows only once it has built its model."""
     record = read_json(folder.record)
     record["starts"][-1] |= facts
     write_json(folder.record, record)

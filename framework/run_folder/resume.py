@@ -108,7 +108,7 @@ def adopt_settings(
 
 
 def data_paths(config: Config) -> list[str | None]:
-    """They do not name the run's folder, but other paths may mean other data."""
+    """Return the paths that do not name the run's folder, although other paths may mean other data."""
     return [config.settings.env.data_dir, config.settings.env.work_dir]
 
 

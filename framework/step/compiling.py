@@ -20,7 +20,7 @@ def repeated_layers(module: nn.Module) -> list[nn.Module]:
 
 
 def is_mostly_repeated_layers(model: nn.Module) -> bool:
-    """By their share of the weights, leaving out embeddings and an output layer of their shape."""
+    """Judge by the layers' share of the weights, leaving out embeddings and an output layer of their shape."""
     embeddings = {module.weight.shape for module in model.modules() if isinstance(module, nn.Embedding)}
     total = sum(parameter.numel() for parameter in model.parameters() if parameter.shape not in embeddings)
     return 2 * sum(own.numel() for layer in repeated_layers(model) for own in layer.parameters()) > total

@@ -120,7 +120,7 @@ def _described(value: Any) -> str:
 
 
 def _cause(error: Exception) -> str:
-    """With the last line of the user's own code, since no traceback is shown."""
+    """Describe the error with the last line of the user's own code, since no traceback is shown."""
     own = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(_LIBRARIES)]
     place = f" (at {own[-1].filename}:{own[-1].lineno})" if own else ""
     return f"{str(error).strip().partition(chr(10))[0].rstrip('.')}{place}."

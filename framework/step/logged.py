@@ -46,7 +46,7 @@ def logged_means(sums: Mapping[str, float]) -> dict[str, float]:
 
 
 def with_logged(ours: Mapping[str, Any], logged: Mapping[str, float]) -> dict[str, Any]:
-    """Both in one line of the log. A logged value whose name is taken becomes `log/NAME`."""
+    """Join both into one line of the log. A logged value whose name is taken becomes `log/NAME`."""
     line = dict(ours)
     for name, value in logged.items():
         while name in line or name in _OUR_NAMES:

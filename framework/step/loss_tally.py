@@ -13,7 +13,7 @@ _SUM, _COUNT = "sum ", "count "
 
 
 class LossTally:
-    """They travel with the gradients, as fp32.
+    """The losses' sums and counts travel with the gradients, as fp32.
 
     A model may report a loss for some micro-batches only, so the ranks first agree on a place for each key.
     """

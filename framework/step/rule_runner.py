@@ -54,7 +54,7 @@ class RuleRunner(StepRunner):
         seed_all(key(self._settings.seed, "rule", update, calls), self._device)
 
     def agree_on(self, call: str) -> None:
-        """Before each call's collectives, where ranks that differ would wait for ever, or sum unlike gradients."""
+        """Check that all ranks make the same call. Ranks that differ would wait for ever, or sum unlike gradients."""
         coordinator = self.backend.world.coordinator
         if coordinator.world_size == 1:
             return
@@ -133,7 +133,7 @@ class RuleStep:
 
 
 def _chosen(names: Collection[str] | None, known: Collection[str], what: str) -> list[str]:
-    """In the config's order, which orders the sums."""
+    """Return the chosen names in the config's order, which orders the sums."""
     wanted = known if names is None else [names] if isinstance(names, str) else names
     for name in wanted:
         if name not in known:

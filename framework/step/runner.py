@@ -123,7 +123,7 @@ class StepRunner:
         self.graphs = self._ordered = None
 
     def _measure_gradients(self, name: str) -> None:
-        """Before clipping, and outside any graph, so that the other updates do not pay for it."""
+        """Measure the norm before clipping, and outside any graph, so that other updates do not pay for it."""
         if self.gradient_norms is not None and self.backend.exposes_gradients:
             self.gradient_norms |= self.optimizers.gradient_norms(name)
 
@@ -167,7 +167,7 @@ class StepRunner:
     def _replays(
         self, update: int, micro_batches: list[MicroBatch], batches: list[Batch], scales: Scales
     ) -> Sequence[Callable[[], Sums] | None]:
-        """For each micro-batch, the graph that stands in for its pass, if it has one."""
+        """Return, for each micro-batch, the graph that stands in for its pass, or None."""
         if self.graphs is None:
             return [None] * len(batches)
 

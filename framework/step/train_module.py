@@ -65,7 +65,7 @@ class TrainModule(nn.Module):
         phase: str = "default",
         scored: bool = True,
     ) -> Any:
-        """With `scales`: the loss to differentiate, and the sums. Without: the output and, if `scored`, the sums.
+        """With `scales`, return the loss to differentiate and the sums. Else return the output and, if `scored`, sums.
 
         The sums include those of `output["log"]`, which `is_logged` tells from the losses.
         The batch comes first and the rule runs in here, because DDP, FSDP and XLA hook this call.

@@ -51,7 +51,7 @@ def to_host(value: Any) -> Any:
 
 
 class Transfer:
-    """On a GPU, copies an update's batches on a stream of their own, while the update before it still runs."""
+    """On a GPU, this copies an update's batches on a stream of their own, while the update before still runs."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device

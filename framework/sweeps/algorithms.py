@@ -64,7 +64,7 @@ def build(kind: str, algorithm: Mapping[str, Any]) -> Any:
 
 @contextmanager
 def quiet_optuna() -> Iterator[Any]:
-    """It would announce each study."""
+    """Keep Optuna from announcing each study."""
     optuna = optional("optuna")
     before = optuna.logging.get_verbosity()
     optuna.logging.set_verbosity(optuna.logging.ERROR)

@@ -92,7 +92,7 @@ class SweepController:
             print(f"\n{self.submitter(self.request.at_once).script(ledger.job_name, workers, jobs)}")
 
     def start(self) -> None:
-        """On SLURM, this returns once the jobs are submitted. Otherwise, once the trials have ended."""
+        """Start the trials. Return once they have ended or, on SLURM, once their jobs are submitted."""
         with self._folder.editing() as ledger:
             states.refresh(ledger, self._folder)
             if not (work := self.enter(ledger, self.planned)):

@@ -65,7 +65,7 @@ class SweepFolder:
         return RunFolder(self.root / "trials" / trial.name)
 
     def job_spec(self, trial: Trial) -> Path:
-        """All that a job needs to run the trial."""
+        """Name the file that holds all that a job needs to run the trial."""
         return self.root / "orders" / f"{trial.name}.json"
 
     def output(self, trial: Trial) -> Path:
@@ -83,7 +83,7 @@ class SweepFolder:
 
     @contextmanager
     def editing(self) -> Iterator[Ledger]:
-        """One process at a time. The ledger is saved after an error too, since jobs may have been submitted."""
+        """Let one process at a time edit the ledger. It is saved after an error too, since jobs may be queued."""
         self._refuse_foreign_files()
         try:
             self.live.mkdir(parents=True, exist_ok=True)

@@ -30,7 +30,7 @@ class Planned:
 
     @property
     def workers(self) -> int | None:
-        """On each node, if the config says."""
+        """Give the number of workers on each node, if the config sets it."""
         count = (self.config.settings.launcher or {}).get("nproc_per_node")
         return None if count is None else int(count)
 

@@ -32,7 +32,7 @@ def call(*command: str) -> str:
 
 
 def jobs_named(name: str) -> dict[str, Job]:
-    """By id, with one entry for each element of an array."""
+    """Return the jobs of this name by id, with one entry for each element of an array."""
     lines = call("squeue", "--all", "--array", "--noheader", f"--name={name}", "--format=%i|%T|%r").splitlines()
     rows = [line.strip().split("|", 2) for line in lines if line.count("|") >= 2]
     return {job: Job(state, None if reason == "None" else reason) for job, state, reason in rows}

@@ -64,7 +64,7 @@ class Space:
         return [values | repeat for repeat in self._repeats]
 
     def probes(self) -> list[Values]:
-        """Each option, and both ends of each range, so that a mistake shows before any trial runs."""
+        """Give trials for each option and both ends of each range, so that a mistake shows before any trial runs."""
         ends = {
             _name(key): range(len(law.options)) if isinstance(law, Choice) else (law.low, law.high)
             for key, law in self._laws.items()
@@ -77,7 +77,7 @@ class Space:
         return [*self.trials_at(middle), *others]
 
     def draw(self, sampler: Algorithm, maximise: bool, seen: Sequence[Observation]) -> Point:
-        """It depends on nothing else, so a search that is stopped and continued draws as an unbroken one would."""
+        """Draw from these arguments alone, so that a search that is continued draws as an unbroken one would."""
         seed = int(digest([sampler.get("seed", 0), len(seen)]), 16)
         with quiet_optuna() as optuna:
             laws = {_name(key): _distribution(optuna.distributions, law) for key, law in self._laws.items()}

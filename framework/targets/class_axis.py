@@ -15,7 +15,7 @@ class ClassAxis:
         self._of_sequences: int | None = None
 
     def find(self, scores: Sequence[int], targets: Sequence[int]) -> int:
-        """From the two shapes. Targets are class numbers or, in the shape of the scores, probabilities."""
+        """Find the axis from the two shapes. Targets are class numbers or, in the scores' shape, probabilities."""
         if self._given is not None:
             return self._given
         if len(scores) <= 2:

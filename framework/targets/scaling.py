@@ -12,7 +12,7 @@ SCALED = "scaled_targets"  # In an info. A dataset of the user's may have a `tar
 
 
 def scale_scores(model: nn.Module, info: Mapping[str, Any]) -> None:
-    """By the info's `target_mean` and `target_std`, which are saved with it and not with the weights."""
+    """Scale the scores by the info's `target_mean` and `target_std`, which are not saved with the weights."""
     tasks = info.get("tasks")
     infos = tasks if isinstance(tasks, Mapping) and tasks else {None: info}
     names = {

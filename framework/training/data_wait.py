@@ -33,7 +33,7 @@ class DataWait:
             self._spent += time.perf_counter() - self._began
 
     def take_share(self) -> float:
-        """Since the last call, on the rank that waited most: the others wait for that one. Every rank calls this."""
+        """Return the share of the rank that has waited most since the last call. Every rank calls this."""
         waits = self._coordinator.gather("time spent waiting for data", [self._waited, self._spent])
         shares = [waited / spent if spent else 0.0 for waited, spent in waits]
         rank = shares.index(max(shares))

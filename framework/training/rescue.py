@@ -82,7 +82,7 @@ class Rescue(Phases):
         return failure.kind in ("lost", "stuck") and self._coordinator.topology.local_rank < 2
 
     def save(self, failure: Failure) -> None:
-        """It raises nothing, so the first error stays the one that is shown."""
+        """Try to save the last update. This raises nothing, so the first error stays the one that is shown."""
         rank, seconds = self._coordinator.rank, self._checkpointer.settings.rescue_seconds
         speaks = failure.kind == "error" or rank == int(failure.rank == 0)
         try:
@@ -126,7 +126,7 @@ class Rescue(Phases):
         self._is_whole = False
 
     def _last_start(self) -> list[Any]:
-        """Once another job has begun in the folder, this one must write nothing there."""
+        """Identify the folder's latest start. Once another job has begun there, this one must write nothing."""
         starts = read_json(self._folder.record).get("starts", [])
         return [len(starts), *(start["time"] for start in starts[-1:])]
 

@@ -74,7 +74,7 @@ class Trainer:
             raise Interrupted(stop.exit_code - 128, f"{stop} {saved}") from None
 
     def begin(self) -> None:
-        """Once, before the first `update`."""
+        """Start the callbacks and check the model. Call this once, before the first `update`."""
         progress = self.state.progress
         self.state.callbacks.state.update, self.state.callbacks.state.epoch = progress.update, progress.last_epoch
         seed_all(key(self.settings.seed, "start"), self.state.callbacks.state.device)

@@ -62,7 +62,7 @@ class Undo:
         return [(module, name) for module, name, buffer in owned if id(buffer) in saved]
 
     def _probe(self) -> list[Tensor]:
-        """In the order of memory, so that nothing is copied but the few values."""
+        """Copy a few values of each parameter, in the order of memory, so that nothing else is copied."""
         return [
             own.detach().as_strided((count,), (own.numel() // count,)).clone()
             for own in self._probed

@@ -100,7 +100,7 @@ def number(value: float, digits: int = 4) -> str:
 
 
 def printable(text: str) -> str:
-    """For text from a run's files: the characters that a terminal would obey are spelt out."""
+    """Spell out the characters that a terminal would obey, in text from a run's files."""
     return _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)
 
 

@@ -133,7 +133,7 @@ def write_text(path: Path, text: str) -> None:
 
 
 def append(path: Path, content: bytes) -> None:
-    """All of it or none, for a file that has one writer."""
+    """Append all of `content` or none of it, to a file that has one writer."""
     with _as_write_error(path), path.open("ab", buffering=0) as file:
         end = file.tell()
         try:
@@ -177,7 +177,7 @@ def _finite(value: Any) -> Any:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """One of our own JSON files, or an empty dict if it does not exist."""
+    """Read one of our own JSON files, or return an empty dict if it does not exist."""
     try:
         content: dict[str, Any] = json.loads(path.read_bytes())
     except (FileNotFoundError, NotADirectoryError):
@@ -202,7 +202,7 @@ def is_url(text: object) -> bool:
 
 
 def walk(root: Path) -> Iterator[tuple[Path, list[str]]]:
-    """Each folder with its files, less what systems and file servers keep there for themselves."""
+    """Yield each folder with its files, less what systems and file servers keep there for themselves."""
 
     def fail(error: OSError) -> None:
         raise error

@@ -43,7 +43,7 @@ def import_training_libraries() -> None:
 
 
 def import_path() -> str:
-    """As PYTHONPATH, for a process that is to import what this one does."""
+    """Return the PYTHONPATH for a process that is to import what this one does."""
     return os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
 
 

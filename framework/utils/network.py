@@ -34,7 +34,7 @@ def own_addresses(interface: str | None = None) -> list[str]:
 
 
 def default_interface() -> str | None:
-    """That of the default route, where the system tells it."""
+    """Return the interface of the default route, if the system tells it."""
     with suppress(OSError):
         for name, destination, *_ in map(str.split, Path("/proc/net/route").read_text().splitlines()):
             if destination == "00000000":

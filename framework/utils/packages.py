@@ -11,7 +11,7 @@ from importlib.metadata import EntryPoint
 
 
 def versions() -> dict[str, str]:
-    """Each package's version, by its name. Of two installed copies, it is the one that Python imports."""
+    """Return each package's version by its name. Of two installed copies, the one that Python imports counts."""
     found: dict[str, str] = {}
     for folder, modified in _import_folders():
         found = _versions_in(folder, modified) | found

@@ -77,7 +77,7 @@ def modes_of(model: nn.Module) -> dict[nn.Module, bool]:
 
 
 def set_modes(modes: Mapping[nn.Module, bool]) -> None:
-    """Through `train()`, in which a layer may do more, as one that merges an adapter's weights does."""
+    """Set the modes through `train()`, in which a layer may do more, such as merging an adapter's weights."""
     for module, mode in modes.items():
         if module.training != mode:
             module.train(mode)

@@ -54,7 +54,7 @@ def _is_named_secret(key: str, text: str) -> bool:
 
 
 def signing(pairs: Sequence[str]) -> list[bool]:
-    """For each NAME=VALUE of a URL's query, whether it only gives access, and does not say which file is meant."""
+    """Say of each NAME=VALUE of a URL's query whether it only gives access, and does not choose the file."""
     names = [unquote(pair.partition("=")[0]).lower() for pair in pairs]
     patterns = [_SIGNING]
     if any(_SIGNING.fullmatch(name) for name in names):
@@ -65,7 +65,7 @@ def signing(pairs: Sequence[str]) -> list[bool]:
 
 
 def secret_spans(key: str, text: str) -> list[Span]:
-    """Where the text under a dotted key holds secrets, by the key's name and by their place in URLs."""
+    """Find where the text under a dotted key holds secrets, by the key's name and by their place in URLs."""
     if _is_named_secret(key, text):
         return [(0, len(text))] if text else []
     spans = []
@@ -93,7 +93,7 @@ def hide_spans(text: str, spans: Iterable[Span]) -> str:
 
 
 def masked(key: str, value: Any) -> Any:
-    """Without its secrets, and with all else. It is the same whatever they are, and in any environment."""
+    """Hide a value's secrets and nothing else. The result is the same whatever they are, in any environment."""
     if isinstance(value, Mapping):
         return {name: masked(f"{key}.{name}", item) for name, item in value.items()}
     if isinstance(value, list):
@@ -128,7 +128,7 @@ def without_known(text: str) -> str:
 
 
 def redact(text: str) -> str:
-    """For a message that is stored or sent: also without any URL's login and query."""
+    """Hide the secrets, and any URL's login and query, in a message that is stored or sent."""
     return _ANY_QUERY.sub(rf"\1{HIDDEN}", _ANY_LOGIN.sub(HIDDEN, without_known(text)))
 
 

@@ -99,11 +99,11 @@ class Draws:
         self._drawn = 0
 
     def uniform(self, *shape: int) -> Tensor:
-        """From 0 up to 1, with the shape (samples, *shape)."""
+        """Draw numbers from 0 up to 1, with the shape (samples, *shape)."""
         return self._on_device((self._bits(shape) >> np.uint64(40)).astype(np.float32) / np.float32(2**24))
 
     def integers(self, high: int, *shape: int) -> Tensor:
-        """From 0 up to `high`, which is left out, with the shape (samples, *shape)."""
+        """Draw integers from 0 up to `high`, which is left out, with the shape (samples, *shape)."""
         return self._on_device((self._bits(shape) % np.uint64(high)).astype(np.int64))
 
     def _bits(self, shape: tuple[int, ...]) -> NDArray[np.uint64]:

@@ -55,7 +55,7 @@ class SharedArrays:
         return np.ndarray(_SHAPE.unpack_from(self._map, start), np.uint8, self._map, start + _HEADER).copy()
 
     def put(self, slot: int, array: NDArray[Any]) -> None:
-        """One that does not fit is left out."""
+        """Store an array in a slot, or do nothing if it does not fit."""
         if array.dtype == np.uint8 and array.ndim == 3 and array.nbytes <= self._slot_bytes:
             start = slot * (_HEADER + self._slot_bytes)
             self._map[start + _HEADER : start + _HEADER + array.nbytes] = array.tobytes()

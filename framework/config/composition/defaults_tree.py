@@ -73,7 +73,7 @@ def walk(node: Node) -> Iterator[Node]:
 
 
 def key_of(entry: Entry) -> str:
-    """By which Hydra overrides the choice, for an entry at the top of the config."""
+    """Return the key by which Hydra overrides an entry at the top of the config."""
     default: Any = entry.default
     probe = GroupDefault(group=default.group, package=default.package, value=default.value)
     probe.update_parent("", "")
@@ -85,7 +85,7 @@ def _adds_up(entry: Entry) -> bool:
 
 
 def _takes_earlier_place(entry: Entry) -> bool:
-    """Otherwise the earlier choice is left out, and this one stays where it is."""
+    """Return whether the entry takes an earlier choice's place. If not, that is dropped and this one stays."""
     if not isinstance(entry.default, GroupDefault) or not entry.keeps_place:
         return False
     return entry.is_meant_to_override or key_of(entry).partition("/")[0] in COMPONENTS

@@ -72,7 +72,7 @@ class LoadCounter:
 
 @contextmanager
 def calling_hydra(files: Mapping[str, YamlFile], primary: YamlFile, overrides: Sequence[Override]) -> Iterator[None]:
-    """With the rules of the installed Hydra, whatever `version_base` the calling program has set.
+    """Apply the rules of the installed Hydra, whatever `version_base` the calling program has set.
 
     `files` holds those that have been loaded, by their path in Hydra.
     """

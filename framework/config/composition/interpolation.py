@@ -23,7 +23,7 @@ _REFERENCE = re.compile(
 
 
 def references(values: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, KeyPath]]:
-    """For each interpolation that names a key: where it stands, and that key."""
+    """Yield each interpolation that names a key, as its own path and that key's."""
     if isinstance(values, Mapping | list):
         for key, value in values.items() if isinstance(values, Mapping) else enumerate(values):
             yield from references(value, (*path, key))
@@ -42,7 +42,7 @@ def helper_keys(values: Mapping[str, Any], files: Iterable[YamlFile]) -> set[Any
 
 
 def reached(values: Mapping[str, Any], keys: Iterable[Any]) -> dict[KeyPath, str]:
-    """All that resolving these keys reads, with its unresolved text."""
+    """Return all that resolving these keys reads, with its unresolved text."""
     seen: dict[KeyPath, str] = {}
     paths: list[KeyPath] = [(key,) for key in keys]
     while paths:
@@ -76,7 +76,7 @@ def refuse_explosion(tree: Tree) -> None:
     most_values = max(MAX_COPIED_VALUES, 20 * _count_values(tree.values))  # A long list may be read a few times.
 
     def cost(path: KeyPath) -> tuple[int, int]:
-        """In interpolations, and in values."""
+        """Count the interpolations and the values that resolving a key takes."""
         if path not in costs:
             costs[path] = 0, 0  # A cycle, which OmegaConf names.
             node = _select(tree.values, path)

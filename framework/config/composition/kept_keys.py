@@ -123,7 +123,7 @@ def _is_entry_key(path: KeyPath, name: str, value: Any, target: str) -> bool:
 
 
 def _experiments_part(old: Replaced) -> dict[str, Any]:
-    """Without the old component's `_target_`, and without what Lockstep's own options had set."""
+    """Return the old component's keys, without its `_target_` and what Lockstep's own options had set."""
 
     def part(values: Mapping[str, Any], path: KeyPath) -> dict[str, Any]:
         own = {}

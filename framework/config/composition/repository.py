@@ -30,7 +30,7 @@ _EMPTY = OmegaConf.create()
 
 @dataclass(eq=False)
 class Entry:
-    """One of a defaults list, a choice in a file's body, or a choice on the command line."""
+    """An entry of a defaults list, a choice in a file's body, or a choice on the command line."""
 
     default: InputDefault | None  # None for `keys`.
     place: str
@@ -47,7 +47,7 @@ class Entry:
 
     @property
     def option(self) -> Any:
-        """As it is written, whatever overrides it: a name, a list of them, or None."""
+        """Give the option as it is written, whatever overrides it. It is a name, a list of names, or None."""
         return getattr(self.default, "value", None)
 
     def for_hydra(self) -> list[InputDefault]:

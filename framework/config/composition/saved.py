@@ -14,7 +14,7 @@ from framework.utils.files import RunFolder, check_format, read_json
 
 
 class SavedConfig:
-    """For any other experiment, this does nothing."""
+    """The handling of a config that a run has saved. For any other experiment, it does nothing."""
 
     def __init__(self, file: YamlFile) -> None:
         self._file = file

@@ -300,7 +300,7 @@ class TableBuilder(FromTables):
 
     @property
     def _classes(self) -> OneClass | None:
-        """Where each label is one of them, as a person's answer need not be."""
+        """Give the classes if each label must be one of them, which a person's answer need not be."""
         return self._targets if isinstance(self._targets, OneClass) and self._targets.role != "answers" else None
 
     def _fits(self, split: Split) -> bool:

@@ -67,7 +67,7 @@ class Cache:
         return PreparedTable(path)
 
     def trained_rows_file(self, source: Source, division: Any) -> Path:
-        """Its name leaves out what a trained run passes on to its evaluation, which changes no input."""
+        """Name the file of the training rows' hashes, leaving out what a trained run passes on to its evaluation."""
         options = {name: value for name, value in source.options.items() if name not in ("classes", "one_text")}
         return self._path_of(replace(source, options=options | {"division": division})).with_suffix(".trained.npz")
 

@@ -253,7 +253,7 @@ def _listed(names: str | list[str] | None) -> list[str]:
 
 
 def known_pair(present: Collection[str], text: str | None) -> tuple[str, str] | None:
-    """Among folded column names, the pair that begins with the column `text` or, without that, any pair."""
+    """Find, among folded names, the pair that begins with the column `text` or, without that, any pair."""
     if text and "text_pair" in present and text != "text_pair":
         return text, "text_pair"
     return next((pair for pair in _PAIRS if text in (None, pair[0]) and all(name in present for name in pair)), None)

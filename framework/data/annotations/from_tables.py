@@ -34,7 +34,7 @@ class FromTables(DatasetBuilder):
     check_arguments = staticmethod(check_fold_arguments)
 
     def __getstate__(self) -> dict[str, Any]:
-        """For a spawned loader worker, which calls `collate`. The sources hold closures, and can be found again."""
+        """A spawned loader worker gets a copy, to call `collate`. The sources hold closures, and can be found again."""
         return {name: value for name, value in vars(self).items() if name not in ("_sources", "_hashes")}
 
     def sources(self) -> dict[str, Source]:

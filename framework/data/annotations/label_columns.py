@@ -111,7 +111,7 @@ class TargetReader:
         layout.units = [own.unit for own in self.formats.values()]
 
     def read(self, name: str, cell: Any) -> list[float]:
-        """One target's number, or NaN."""
+        """Return one target's number in a list, or NaN if it is missing."""
         try:
             value = self.formats[name].read(cell)
         except ValueError as error:

@@ -107,7 +107,7 @@ class Samples(Dataset[dict[str, Any]]):
 
     @property
     def targets(self) -> Any:
-        """For `training.sampling=balanced`, which would otherwise read every image."""
+        """Give each sample's class, so that `training.sampling=balanced` need not read every image."""
         if self.mismatch or not isinstance(self.kind, OneClass) or self.kind.role != "label":
             return ()
         return pc.index_in(pc.list_flatten(self.split.column("labels")), pa.array(self.kind.classes)).to_numpy()

@@ -27,7 +27,7 @@ def known_part(names: Collection[str]) -> dict[str, str]:
 
 
 def unread_start(some: Sequence[Mapping[str, Any]], sound: str, unread: Sequence[str]) -> str | None:
-    """Where each row has a file of its own, such a column only says where that was cut from."""
+    """Find an unread column that says where in a shared file each row's sound starts."""
     rows = [record for record in some if isinstance(record.get(sound), str)]
     files = len({record[sound] for record in rows})
     starts = (name for name in unread if _STARTS.fullmatch(folded(name)))

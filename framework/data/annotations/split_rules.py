@@ -92,7 +92,7 @@ def _value(node: ast.expr, values: Mapping[str, Any]) -> Any:
 
 
 def _joined(node: ast.BoolOp, values: Mapping[str, Any]) -> bool | None:
-    """As in SQL: None where the outcome depends on a missing value, so that `not` cannot turn that into a match."""
+    """As in SQL, return None if the outcome depends on a missing value, so that `not` cannot make a match of it."""
     decisive, is_known = isinstance(node.op, ast.Or), True
     for item in node.values:
         if (value := _value(item, values)) is None:

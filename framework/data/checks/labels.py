@@ -62,7 +62,7 @@ def are_amounts(counts: Counts) -> bool:
 
 
 def why_not_split(counts: Counts, column: str) -> str | None:
-    """For a column of several labels a sample, in which no cell was split."""
+    """Say why a column of several labels, in which no cell was split, seems to need a separator."""
     for separator in " /+&":
         if joined := _joined(counts, re.escape(separator), fewest=2) or _sharing_parts(counts, separator):
             return f"'{column}' joins classes, as in '{joined:.40}'. Set \"dataset.label_separators='{separator}'\""

@@ -10,7 +10,7 @@ MOST_OVERLAP, MOST_CUT = 0.5, 0.25
 def overlap_share(
     split: str, share: float, example: str, key: str | None = None, check_overlap: bool | None = None
 ) -> dict[str, float]:
-    """For the held-out samples that are copies of training samples, of which `example` names one.
+    """Report the share of held-out samples that are copies of training samples. `example` names one.
 
     `key` is the setting that chose the split, by default `dataset.SPLIT`. `check_overlap` is the dataset's argument of
     that name, if it has one.

@@ -30,7 +30,7 @@ class File(NamedTuple):
 
 @dataclass
 class Selection:
-    """Which files of a folder are samples. Under `check`, what may be a mistake is refused."""
+    """This decides which files of a folder are samples. Under `check`, what may be a mistake is refused."""
 
     media: Media
     exclude: Sequence[str] = ()  # Patterns for the names of files and folders.
@@ -104,7 +104,7 @@ class Selection:
 def find_splits(
     root: Path, named: Mapping[str, str], classes: Collection[str], selection: Selection
 ) -> tuple[dict[str, list[File]], bool]:
-    """Each split's files, and whether splits have folders. `named` gives those, where the config does."""
+    """Return each split's files, and whether splits have folders. `named` has the folders that the config gives."""
     if named:
         folders = {split: Path(name).expanduser().parts for split, name in named.items()}
         places = {split: root.joinpath(*folder) for split, folder in folders.items()}
@@ -153,7 +153,7 @@ def _unwrapped(paths: list[Parts], classes: Collection[str], kept: Collection[st
 
 
 def _split_of(name: str) -> str | None:
-    """By one of its words, as in seg_train, 'Test Set' or test1."""
+    """Recognise a split by one word of a folder's name, as in seg_train, 'Test Set' or test1."""
     found = {SPLIT_NAMES[word] for word in re.findall(r"[a-z]+", name.lower()) if word in SPLIT_NAMES}
     return found.pop() if len(found) == 1 else None
 

@@ -36,7 +36,7 @@ def stored_contents(dataset: Any) -> Contents | None:
 
 
 def read_contents(dataset: Any) -> Contents | None:
-    """From every item, unless there is too much to read at each start."""
+    """Hash every item, unless there is too much to read at each start."""
     with restoring_randomness():
         seed_all(key("contents"))
         if len(dataset) > _MOST_ITEMS or not len(dataset) or not (first := _inputs(dataset[0])):

@@ -107,7 +107,7 @@ class Splits(DatasetBuilder):
         return {"classes": names, "num_classes": len(names)} if names else {}
 
     def split_shares(self) -> Shares:
-        """Only of datasets that keep their samples in memory, since reading others may take an epoch."""
+        """Measure only datasets that keep their samples in memory, since reading others may take an epoch."""
         names = [name for name in ("val", "test") if self._built.get(name) is not None and not self._is_train(name)]
         if not names or (train := stored_contents(self._built.get("train"))) is None:
             return {}

@@ -102,7 +102,7 @@ def usual_unit(cells: Iterable[str]) -> str:
 def decimal_marks(
     columns: Mapping[str, Collection[str]], separator: str | None, given: Decimal | None
 ) -> dict[str, str | None]:
-    """Each column's own, or else the `given` one, or that of the file's other numbers. None where that is unclear."""
+    """Return each column's own mark, else the `given` one, else that of the file's other numbers, or None."""
     found = {name: [own for own in map(written, cells) if own] for name, cells in columns.items()}
     shown = {name: _shown_by(own) for name, own in found.items() if 2 * len(own) >= len(columns[name])}
     usual = set(shown.values()) - {None}

@@ -60,7 +60,7 @@ def parquet_batches(path: Path, metadata: Metadata) -> Iterator[pa.RecordBatch]:
 
 
 def with_class_names(records: Records, file: Path | IO[bytes]) -> Records:
-    """For records that were read from the file as they are stored."""
+    """Put the names of classes in place of their numbers, in records that were read as they are stored."""
     from pyarrow.parquet import read_schema
 
     try:

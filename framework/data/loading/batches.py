@@ -35,7 +35,7 @@ class MicroBatch(NamedTuple):
 
 
 def task_of(batch: Batch) -> str | None:
-    """In a mixture, the name of the dataset that the batch is from."""
+    """Return the name of the dataset of a mixture that the batch is from, or None."""
     task = batch.get("task")
     return task if isinstance(task, str) else None
 

@@ -24,7 +24,7 @@ _POSTPONED = "postponed transforms"
 
 
 def can_stay_bytes(reader: SampleReader, transforms: BatchTransforms | None) -> bool:
-    """Not where a user's code would meet the images first, in a dataset, a `collate` or a batch transform."""
+    """Images cannot stay bytes if a user's dataset, `collate` or batch transform would meet them first."""
     methods = getattr(type(reader.dataset), "__getitem__", None), reader.collate
     if not all(getattr(method, "ignores_pixels", False) for method in methods):
         return False

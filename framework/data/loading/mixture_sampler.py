@@ -53,7 +53,7 @@ class MixtureSampler:
         return SampledBatch(own.epoch, samples, samples, step + 1 == self.updates_per_epoch)
 
     def _draw(self, epoch: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        """For each update of the epoch, its task, and how many of that task's came before it."""
+        """Return the task of each update of the epoch, and how many of that task's updates came before it."""
         steps, tasks = np.arange(self.updates_per_epoch), np.repeat(np.arange(len(self._quotas)), self._quotas)
         if self._in_turn:
             tasks = steps % len(self._quotas)

@@ -84,7 +84,7 @@ class BatchSampler:
 
 
 def permute(positions: NDArray[np.int64], size: int, seed: int) -> NDArray[np.int64]:
-    """Where a shuffle of range(size) sends `positions`, without making the shuffle.
+    """Return where a shuffle of range(size) sends `positions`, without making the shuffle.
 
     A Feistel network permutes the next power of four; values that land past `size` go through it again.
     NumPy's own shuffles need memory for the whole epoch, and may change between its versions.
@@ -133,7 +133,7 @@ class MicroBatchSplitter:
         return {number: micro_batches[number] for number in self._numbers(self.rank, len(micro_batches))}
 
     def accumulation_steps(self, micro_batches: list[range]) -> int:
-        """How many forward passes every rank makes."""
+        """Return how many forward passes every rank makes."""
         return len(self._numbers(0, len(micro_batches)))
 
     def _numbers(self, rank: int, count: int) -> range:

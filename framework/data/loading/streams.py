@@ -59,7 +59,7 @@ class StreamReader:
     def produce(
         self, start: Position, epochs: int | None, again: bool, worker: int, workers: int
     ) -> Iterator[Produced]:
-        """Each batch, and None after each epoch. With `again`, every epoch is the first."""
+        """Yield each batch, and None after each epoch. With `again`, every epoch is the first."""
         turns = count()
         while epochs is None or start.epoch < epochs:
             for finish in self._batches(start):
@@ -70,7 +70,7 @@ class StreamReader:
             start = Position(start.epoch + (not again))
 
     def _batches(self, start: Position) -> Iterator[Callable[[], Produced]]:
-        """For each batch that is left in the epoch, the work that makes it."""
+        """Yield, for each batch that is left in the epoch, the work that makes it."""
         spans = self.splitter.split(self.batch_size)
         own, stream, shard, stride = self.splitter.own(spans), self.reader.dataset, 0, self.batch_size
         if self.sharded:
@@ -152,7 +152,7 @@ class StreamLoader:
             local_batch = following
 
     def _kept(self, local_batch: LocalBatch | None, own: Iterator[list[MicroBatch]]) -> LocalBatch | None:
-        """Once one shard has ended, every batch is short."""
+        """Skip short batches. Once one shard has ended, every batch is short."""
         while self._drop_last and local_batch and local_batch.size < self._reader.batch_size:
             local_batch = self._agree(next(own, []))
         return local_batch

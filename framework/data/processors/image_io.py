@@ -28,7 +28,7 @@ _NOT_IMAGES = {
 def read_image(
     source: Path | bytes, sample_id: object = None, max_value: float | None = None, shortest: int | None = None
 ) -> Image.Image:
-    """From a file, or from the bytes that a table holds. A JPEG may be halved while its sides stay above `shortest`."""
+    """Read an image from a file or from bytes. A JPEG may be halved while its sides stay above `shortest`."""
     try:
         with open_image(source) as file:
             if shortest:

@@ -54,7 +54,7 @@ def _frames(content: Content, first: _Frame) -> Iterator[_Frame]:
 
 
 def _next_frame(content: Content, position: int) -> _Frame | None:
-    """After other bytes, which may look like one frame by chance, but not like three in a row."""
+    """Find the next frame after other bytes, which may look like one frame, but not like three in a row."""
     while (position := content.find(b"\xff", position + 1)) >= 0:
         first = _frame_at(content, position)
         second = first and _frame_at(content, first.end)

@@ -18,7 +18,7 @@ class Preset(BaseModel):
     crop: tuple[PositiveInt, PositiveInt]
 
     def at(self, size: int) -> "Preset":
-        """For images of another height, with the same share cropped."""
+        """Return the preset for images of another height, with the same share cropped."""
         resize, crop = (tuple(side * size // self.crop[0] for side in sides) for sides in (self.resize, self.crop))
         return self.model_copy(update={"resize": resize, "crop": crop})
 

@@ -140,7 +140,7 @@ class TextProcessor:
         return {"vocab_size": self._tokenizer.size, "pad_id": self._tokenizer.pad_id} | words
 
     def export_arguments(self) -> dict[str, Any]:
-        """With the whole tokenizer in place of its name, so that no download is needed."""
+        """Give the whole tokenizer in place of its name, so that a saved model needs no download."""
         tokenizer = self._tokenizer.saved if isinstance(self._tokenizer, Pretrained) else None
         lengths = {"max_length": self._max_length, "buckets": self.buckets, "padding": self.padding}
         return {"tokenizer": tokenizer, "words": self._words, "mask_probability": 0.0, "pairs": self.pairs} | lengths

@@ -53,13 +53,13 @@ class Words:
 
 
 def describe_words(words: Sequence[str]) -> dict[str, Any]:
-    """All that another program needs to encode a text as `Words` does."""
+    """Return all that another program needs to encode a text as `Words` does."""
     ids = {"pad_id": Words.pad_id, "unknown_id": Words.unknown_id, "start_id": Words.start_id}
     return ids | {"word_pattern": _WORD.pattern, "word_ids": Words(words).word_ids}
 
 
 class Pretrained:
-    """From a name on the hub, a folder, or what `saved` held."""
+    """A tokenizer of transformers, from a name on the hub, a folder, or what `saved` held."""
 
     def __init__(self, source: str | Mapping[str, Any]) -> None:
         self.saved = _fetch(source) if isinstance(source, str) else dict(source)

@@ -87,7 +87,7 @@ def download(remote: Remote, file: IO[bytes]) -> None:
 
 
 def with_version(remote: Remote) -> Remote:
-    """Where the server gives none, the file is read, and its hash serves."""
+    """Give the file a version. If the server has none, the file is read, and its hash serves."""
 
     def hashed(system: Any, path: str) -> str:
         digest = hashlib.sha256()

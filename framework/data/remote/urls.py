@@ -27,7 +27,7 @@ def shown(url: str) -> str:
 
 
 def identity(url: str) -> list[str]:
-    """All that can change the content: the place, the user and the query. Renewing a signature leaves it the same."""
+    """Return what can change the content: the place, the user and the query, without any signature."""
     login = found[1] if (found := _LOGIN.search(url)) else ""
     is_token = is_web(url) and ":" not in login
     pairs = [pair for pair in split_query(url)[1][1:].split("&") if pair]

@@ -42,7 +42,7 @@ def places_of(root: str, names: Sequence[str], key: str) -> list[str]:
 
 
 def list_shards(places: Sequence[str], key: str) -> list[tuple[int, Remote]]:
-    """Each with the number of its place: in the order of `places`, and sorted within each."""
+    """List the shards with the numbers of their places, in the order of `places` and sorted within each."""
     urls = list(filter(is_url, places))
     listings = dict(zip(urls, at_once(list_files, urls), strict=True))
     numbers: dict[Remote, int] = {}

@@ -41,7 +41,7 @@ class World:
 
     @property
     def dp_rank(self) -> int:
-        """It decides which samples this rank gets."""
+        """Give the data-parallel rank, which decides the samples that this process gets."""
         return self.rank // self.tp_size
 
     @property
@@ -116,7 +116,7 @@ class Backend:
         return train_module
 
     def begin_training(self, wrapped: nn.Module, optimizer: Optimizer, training: Training) -> nn.Module:
-        """Once the weights and the optimizer's state have been restored. Return what to call for a training pass."""
+        """Return what to call for a training pass, once the weights and the optimizer's state have been restored."""
         return wrapped
 
     def check_model(self, forward: Callable[[], object]) -> None:
@@ -138,7 +138,7 @@ class Backend:
         loss.backward()
 
     def finish_backward(self) -> None:
-        """After an update's last micro-batch: leave every rank with the sum, not the mean, of all gradients."""
+        """Leave every rank with the sum, not the mean, of all gradients, after an update's last micro-batch."""
         trainable = [parameter for parameter in self._summed_at_once if parameter.requires_grad]
         self._flat = by_phase = self._flat or {}
         if self._phase not in by_phase or list(map(id, trainable)) != list(map(id, by_phase[self._phase].parameters)):
@@ -190,7 +190,7 @@ class Backend:
         return from_sums.collect(value, [source], True, self.world, self.all_reduce)[0]
 
     def abort(self) -> None:
-        """After a failure, from any thread: release whatever waits for another rank."""
+        """Release whatever waits for another rank. Any thread may call this after a failure."""
 
     def teardown(self, failed: bool) -> None:
         """Undo `setup` and `wrap`, however far they got."""

@@ -80,7 +80,7 @@ class ProcessGroupBackend(Backend):
         dist.all_gather(list(whole.split(len(part))), part, self._group)
 
     def on_any_rank(self, flags: list[bool]) -> list[bool]:
-        """For each flag, whether any rank has it set. A rank that has them all set does not wait for the device."""
+        """Return whether any rank has each flag set. A rank that has them all set does not wait for the device."""
         counts = torch.tensor(flags, dtype=torch.int32).to(self.world.device, non_blocking=True)
         self.all_reduce(counts)
         return flags if all(flags) else [count > 0 for count in counts.tolist()]

@@ -43,7 +43,7 @@ class RendezvousAddress:
         return self.one_machine or bool(self.address and is_loopback(self.address[0]))
 
     def host(self) -> tuple[socket.socket, Endpoint]:
-        """On rank 0: start listening, on one interface, and say where."""
+        """Start listening on one interface, and say where. Rank 0 calls this."""
         given, address = self._given_token(), self._own_address()
         try:
             listener = listen(address, self.address[1] if self.address else 0)
@@ -73,7 +73,7 @@ class RendezvousAddress:
         return Endpoint([host, *published.hosts], port, published.token)
 
     def lacking_token(self) -> ConfigError:
-        """For a rank that has reached a rank 0, and is not let in."""
+        """Explain why a rank that has reached a rank 0 is not let in."""
         if self._given_token():
             return ConfigError(f"Rank 0, at {self}, has another token. Set {TOKEN_VARIABLE} alike on every node.")
         return ConfigError(

@@ -38,7 +38,7 @@ class Listener(Protocol):
 
 
 class LocalClient:
-    """For a lone worker: the server is a function call away, and nothing listens on any port."""
+    """The client of a lone worker. The server is a function call away, and nothing listens on any port."""
 
     addresses = ("127.0.0.1", "127.0.0.1")
 

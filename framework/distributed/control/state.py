@@ -214,7 +214,7 @@ SAME_PATH = "Every rank must take the same path through barriers and sharded mod
 
 
 def _release_with(values: list[Any]) -> Message:
-    """By their text, since 1, 1.0 and True are equal."""
+    """Group equal values by their text, since 1, 1.0 and True compare as equal."""
     runs = (list(equal) for _, equal in itertools.groupby(values, repr))
     return {"type": "release", "runs": [[run[0], len(run)] for run in runs]}
 

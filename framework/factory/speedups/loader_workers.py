@@ -29,7 +29,7 @@ def given_workers(settings: Training) -> int | None:
 
 
 def loader_workers(reader: SampleReader, settings: Training, world: World, training: bool) -> int:
-    """It may read a few batches."""
+    """Return the number of loader processes. To choose it, this may read a few batches."""
     if (wanted := given_workers(settings)) is not None:
         return wanted
     dataset, spare = reader.dataset, min(_MOST, world.placement.cores - 1)

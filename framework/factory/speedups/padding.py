@@ -19,7 +19,7 @@ def has_lengths(reader: SampleReader) -> bool:
 
 
 def gains_from_sorting(reader: SampleReader, model: nn.Module, settings: Training, mixes_samples: bool) -> bool:
-    """Only where nothing can compare the samples of a micro-batch, since sorting changes which those are.
+    """Sort only if nothing can compare the samples of a micro-batch, since sorting changes which those are.
 
     A causal model packs its samples. Sorted, the first micro-batch would only need more memory than the others.
     """

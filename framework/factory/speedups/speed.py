@@ -78,7 +78,7 @@ def _to_channels_last(module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
 
 
 def can_fuse(optimizer: type | Any, arguments: Mapping[str, Any], parameters: Iterable[Tensor]) -> bool:
-    """Not SGD: its fused step fails on a parameter whose first gradient comes late, or after a skipped step."""
+    """Only Adam is fused. SGD's fused step fails if a first gradient comes late, or after a skipped step."""
     if optimizer not in (torch.optim.Adam, torch.optim.AdamW) or arguments.keys() & {"foreach", "differentiable"}:
         return False
     parameters = list(parameters)

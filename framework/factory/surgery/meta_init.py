@@ -88,7 +88,7 @@ Lineage = list[tuple[Any, nn.Module]]  # A module, then its ancestors, each with
 
 
 def _lineages(root: nn.Module) -> dict[nn.Module, Lineage]:
-    """For the modules of transformers' models, in a copy that stays on the meta device."""
+    """Find the lineage of each module of a transformers model, in a copy that stays on the meta device."""
     found: dict[nn.Module, Lineage] = {}
 
     def visit(module: nn.Module, twin: nn.Module | None, above: Lineage) -> None:

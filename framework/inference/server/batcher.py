@@ -45,7 +45,7 @@ class Batcher:
             self._waiting = deque(item for item in self._waiting if not item.answer.done())
 
     def stop_if_abandoned(self, *_: object) -> None:
-        """For the model to call between its steps."""
+        """Stop if nobody waits for the answers any more. The model calls this between its steps."""
         if (group := getattr(self._running, "group", None)) and all(item.answer.done() for item in group):
             raise _Abandoned
 

@@ -39,7 +39,7 @@ async def read_body(request: Request, admission: Admission, place: Place) -> byt
 
 
 def parse_body(request: Request, body: bytes) -> Any:
-    """For a thread of its own. `curl -d` calls JSON a form, so the content decides."""
+    """Parse a body, in a thread of its own. `curl -d` calls JSON a form, so the content decides."""
     kind = request.headers.get("content-type", "").partition(";")[0].strip().lower()
     is_form = kind == "application/x-www-form-urlencoded" and not body.lstrip().startswith((b"{", b"["))
     if is_form and body.count(b"&") >= _MOST_FIELDS:

@@ -23,7 +23,7 @@ class Limits:
 
 @dataclass(eq=False)
 class Place:
-    """Of one request that is in hand."""
+    """The place that one request takes up while the server handles it."""
 
     deadline: asyncio.Timeout
     size: int = 0

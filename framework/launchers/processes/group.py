@@ -67,7 +67,7 @@ class WorkerGroup:
         shutil.rmtree(self._mailbox.folder, ignore_errors=True)
 
     def await_ready(self) -> None:
-        """Until every worker has done its imports, or one has ended; `wait` will then say why."""
+        """Wait until every worker has done its imports, or one has ended; `wait` will then say why."""
         while not all(self._mailbox.read("ready", local_rank) for local_rank in range(self._size)):
             if any(process.poll() is not None for process in self._processes):
                 return

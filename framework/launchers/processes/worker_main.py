@@ -57,7 +57,7 @@ class _Worker:
         return 0
 
     def _adopt_rank(self) -> None:
-        """Before the user's modules are imported if it is known by then, since some libraries read it on import."""
+        """Set the rank's variables, if they are known, before the user's modules import libraries that read them."""
         if assignment := self._mailbox.read("assignment", self._local_rank):
             os.environ.update(Topology(**assignment["topology"]).variables())
 

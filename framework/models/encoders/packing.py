@@ -37,7 +37,7 @@ def run_packed(network: Any, input_ids: Tensor, mask: Tensor, token_type_ids: Te
 
 
 def _first_fit(lengths: list[int], width: int) -> tuple[list[int], int]:
-    """Where each text starts, counted through all rows, and the number of rows. The longest are placed first."""
+    """Return where each text starts, counted through all rows, and the number of rows. The longest go first."""
     starts, used = [0] * len(lengths), list[int]()
     for text in sorted(range(len(lengths)), key=lambda text: -lengths[text]):
         row = next((row for row, taken in enumerate(used) if taken + lengths[text] <= width), len(used))

@@ -17,7 +17,7 @@ _IN_BF16 = "checksum_in_bf16"
 
 
 def checksums(tensors: Collection[Tensor]) -> dict[str, str]:
-    """As they are held, and in bf16: a GPU holds a frozen base in that, and a CPU in fp32."""
+    """Hash the tensors as they are and in bf16, since a GPU holds a frozen base in bf16 and a CPU in fp32."""
     exact = _checksum(tensors)
     if all(tensor.dtype == torch.bfloat16 for tensor in tensors):
         return {"checksum": exact, _IN_BF16: exact}

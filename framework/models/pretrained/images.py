@@ -65,7 +65,7 @@ def _without_processor(name: str, config: Any) -> Wanted:
 
 
 def _statistics(processor: Any) -> Wanted:
-    """For pixels from 0 to 1, whatever the library scales them to."""
+    """Return the mean and deviation for pixels from 0 to 1, whatever the library scales them to."""
     scale = 255 * processor.rescale_factor if getattr(processor, "do_rescale", False) else 255
     mean, std = (processor.image_mean, processor.image_std) if getattr(processor, "do_normalize", False) else (0, 1)
     return {name: (np.broadcast_to(own, 3) / scale).tolist() for name, own in (("mean", mean), ("std", std))}

@@ -53,7 +53,7 @@ def note_stored_weights(network: Any, name: str) -> None:
 
 
 def _files_of(utilities: Any, name: str) -> list[str]:
-    """As transformers chooses them, and from its cache."""
+    """Return the files of weights that transformers would choose, from its cache."""
 
     def fetch(file: str) -> str | None:
         with suppress(OSError):

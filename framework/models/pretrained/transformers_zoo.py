@@ -47,7 +47,7 @@ def make_config(name: str | None, settings: Mapping[str, Any] | None, defaults: 
 
 
 def derived_config(name: str | None, settings: Mapping[str, Any] | None, defaults: Mapping[str, Any]) -> Any:
-    """As `make_config`, but a new model's other settings, such as the size of a head, follow from those given."""
+    """Work as `make_config` does, but derive a new model's other settings, such as a head's size, from those given."""
     config = make_config(name, settings, defaults)
     if name or "transformers_version" in (settings or {}):
         return config
@@ -103,7 +103,7 @@ def saved_config(config: Any) -> dict[str, Any]:
 
 
 def text_needs(name: str | None, settings: Mapping[str, Any] | None, defaults: Mapping[str, Any]) -> Needs:
-    """Its own tokenizer, and no more tokens than it has positions for."""
+    """Ask for the model's own tokenizer, and for no more tokens than it has positions for."""
     config = make_config(name, settings, defaults).get_text_config()
     # RoBERTa's positions begin at 2.
     most = (
@@ -124,7 +124,7 @@ def attention_mask(network: Any, mask: Tensor) -> Tensor:
 
 
 def additive_mask(mask: Tensor, dtype: torch.dtype) -> Tensor:
-    """From a mask of each text's tokens, or of its pairs of tokens."""
+    """Turn a mask of each text's tokens, or of its pairs of tokens, into numbers to add."""
     return (~mask.reshape(mask.shape[0], 1, -1, mask.shape[-1])).to(dtype) * _MASKED
 
 

@@ -54,7 +54,7 @@ def restoring(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:
 
 
 def copies_of(tensors: Iterable[Tensor]) -> list[Tensor]:
-    """They stay on the device, since bringing a model's state to the host takes seconds."""
+    """Copy the tensors on their device, since bringing a model's state to the host takes seconds."""
     return [tensor.detach().clone() for tensor in tensors]
 
 

@@ -34,7 +34,7 @@ class Graphs:
         self.gave_up = False
 
     def replays_for(self, passes: Sequence[Pass | None]) -> list[Callable[[], Sums] | None]:
-        """For each pass of an update, what to call in its place. None runs eagerly."""
+        """Return what to call in place of each pass of an update. None runs eagerly."""
         replays: list[Callable[[], Sums] | None] = [None] * len(passes)
         try:
             if not self.gave_up:

@@ -19,11 +19,11 @@ class ModuleState:
         self._changes_in_a_row = 0
 
     def trained(self) -> Hashable:
-        """Which parameters get gradients. The phases of an update rule differ in that, and each has its graphs."""
+        """Return which parameters get gradients. An update rule's phases differ in that, and each has its graphs."""
         return tuple([parameter.requires_grad for parameter in self.parameters])
 
     def has_changed(self) -> bool:
-        """Since the last call: a mode, a number such as a rate of dropout, a layer, or the memory behind a tensor."""
+        """Return whether a mode, a number, a layer or a tensor's memory has changed since the last call."""
         before, self._hooks = self._hooks, self._count_hooks()
         if self._hooks > before:
             raise ReplayMismatch("a hook has been added to the model, and a replay would not call it")

@@ -90,7 +90,7 @@ class SlurmOptions(BaseModel):
 
     @property
     def warning(self) -> int:
-        """At most a quarter of the time limit, or a short job would be warned as it starts."""
+        """Warn at most a quarter of the time limit ahead, or a short job would be warned as it starts."""
         return (
             min(self.warning_seconds, max(1, seconds_of(self.time) // 4))
             if self.time and seconds_of(self.time)

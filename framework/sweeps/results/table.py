@@ -29,7 +29,7 @@ class ResultRow:
 
     @property
     def is_final(self) -> bool:
-        """Not once a seed is pruned: the mean of those that were spared would flatter the setting."""
+        """A setting with a pruned seed is not final, since the mean of the others would flatter it."""
         return bool(self.states["finished"] and not self.states["pruned"])
 
     def scores(self, name: str) -> list[float]:

@@ -30,12 +30,12 @@ class Column(BaseModel):
 
     @property
     def input(self) -> str:
-        """Its name among a model's needs."""
+        """Give the column's name among a model's needs."""
         return self.kind if self.kind in ("text", "image", "audio") else "row"
 
     @property
     def width(self) -> int:
-        """How many numbers it gives."""
+        """Count the numbers that the column gives."""
         return {"number": 1, "date": len(dates.PARTS)}.get(self.kind, 0)
 
     def read(self, cell: Any) -> Any:

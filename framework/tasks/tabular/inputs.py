@@ -51,7 +51,7 @@ def read_inputs(columns: Sequence[Column], keys: Sequence[str], block: Block, fa
 
 
 def read_numbers(cells: Cells, format: NumberFormat, read: Callable[[Any], Any], faults: Faults) -> Numbers:
-    """One column, (rows, 1). `read` gives a list of one number for each cell that is not plain."""
+    """Read a column as an array of (rows, 1). `read` gives a list of one number for each cell that is not plain."""
     plain = np.full(len(cells.values), np.nan)
     if format.unit != "%" and (texts := cells.texts) is not None:
         texts = pc.if_else(pc.match_substring_regex(texts, _PLAIN_NUMBERS[format.decimal]), texts, None)

@@ -23,7 +23,7 @@ class Leak(NamedTuple):
 
 
 def leaks(columns: Sequence[Column], train: Split) -> Iterator[tuple[str, Leak]]:
-    """Each column's name, with the evidence."""
+    """Yield the name of each column that leaks the target, with the evidence."""
     chosen, role = np.zeros(len(train.table), bool), train.table.layout.label_role
     chosen[train.rows[:: 1 + len(train) // _MOST_ROWS]] = True
     some = Split(train.table, chosen)

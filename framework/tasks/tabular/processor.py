@@ -35,7 +35,7 @@ class TableProcessor:
         self._categories = [column for column in self.columns if column.kind == "category"]
 
     def __call__(self, row: Mapping[str, Any]) -> dict[str, Any]:
-        """Under `inputs` is what other processors take: the row's text, image and sound."""
+        """Encode a row. Its text, image and sound are under `inputs`, for other processors to take."""
         given = {folded(str(name)): cell for name, cell in row.items()}
         if missing := [column.name for column in self.columns if folded(column.name) not in given]:
             raise DataError(f"The row has no {abridge(missing)}. For a value that is not known, give None or null.")
@@ -48,7 +48,7 @@ class TableProcessor:
         return {name: values[0] for name, values in entries.items()} | {"inputs": cells.inputs}
 
     def encode(self, split: Split) -> dict[str, Tensor]:
-        """All rows at once."""
+        """Encode all rows of a split at once."""
         numbers = np.zeros((len(split), len(self._categories)), np.int64)
         for place, (known, cells) in enumerate(zip(self._numbers, categories_of(split), strict=True)):
             coded = cells.combine_chunks().dictionary_encode()

@@ -39,7 +39,7 @@ class InputReader:
         ]
 
     def totals_in(self, block: Block) -> Iterator[tuple[int, str]]:
-        """Each row that looks like the totals of the others, with the column that says so."""
+        """Yield each row that looks like the totals of the others, with the column that says so."""
         for name, total in self._totals.items():
             is_total = np.array([isinstance(cell, str) and cell.strip() == total for cell in block[name].listed()])
             yield from ((row, name) for row in np.flatnonzero(is_total[block[name].codes]).tolist())

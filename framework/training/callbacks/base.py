@@ -52,7 +52,7 @@ class Callbacks:
         self._may_stop = any(getattr(callback, "may_stop", True) for callback in callbacks.values())
 
     def close(self) -> None:
-        """One callback's failure leaves no other open."""
+        """Close every callback, even if one of them fails."""
         with ExitStack() as closing:
             for callback in self._callbacks.values():
                 if hasattr(callback, "close"):
@@ -87,7 +87,7 @@ class Callbacks:
             set_modes(modes)
 
     def after_validation(self, values: Mapping[str, Any]) -> None:
-        """In the middle of training, where the weights that were scored have to be put in place again."""
+        """Call `after_evaluation` in the middle of training, with the weights that were scored in place again."""
         if not self.has("after_evaluation"):
             return
         with self.evaluation_weights_in_place() as replaced:

@@ -69,7 +69,7 @@ def _full(dtype: torch.dtype) -> torch.dtype:
 
 
 def _has_average(name: str, buffer: Tensor) -> bool:
-    """Not a mask of -inf, a queue that grows, or the vectors of a spectral norm, which must keep a length of 1."""
+    """Leave out a mask of -inf, a queue that grows, and a spectral norm's vectors, whose length must stay 1."""
     return bool(buffer.numel() and buffer.isfinite().all()) and not name.endswith(
         ("._u", "._v", "weight_u", "weight_v")
     )

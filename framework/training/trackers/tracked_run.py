@@ -39,7 +39,7 @@ class Outbox:
             write_json(self._root / f"{update:012}-{media.kind}.json", content)
 
     def drain(self) -> Iterator[Media]:
-        """Each is removed when the next is asked for."""
+        """Yield what waits here. Each item is removed when the next is asked for."""
         for path in sorted(self._root.glob("[0-9]*.json")):
             content = read_json(path)
             pictures = {
@@ -85,12 +85,12 @@ class TrackedRun:
 
     @property
     def record(self) -> Path:
-        """It holds the id under which the tracker knows this run."""
+        """Name the file that holds the id under which the tracker knows this run."""
         return self.home / "run.json"
 
     @property
     def complete(self) -> Path:
-        """It exists once the tracker has all of a finished run."""
+        """Name the file that exists once the tracker has all of a finished run."""
         return self.home / "complete"
 
     @property

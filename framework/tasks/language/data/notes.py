@@ -34,7 +34,7 @@ def tell_of_rows(name: str, split: Split, max_length: int, by_characters: bool) 
 
 
 def unknown_share(name: str, split: Split, is_allowed: bool) -> dict[str, float]:
-    """For the rows whose answers hold the tokenizer's unknown token, as T5's does for Chinese or a brace."""
+    """Report the share of answers that hold the unknown token, as T5's do for Chinese or a brace."""
     rows = rows_with("is_unknown", split)
     if (share := len(rows) / len(split)) > MOST_CUT and not is_allowed:
         raise SettingError(

@@ -133,7 +133,7 @@ class _Drawing:
 
 
 def _padded(texts: list[list[int]], on_the_left: bool) -> dict[str, Tensor]:
-    """With a row's own first token, so that a penalty on repetition sees no token that the row lacks."""
+    """Pad with a row's own first token, so that a penalty on repetition sees no token that the row lacks."""
     width, side = max(map(len, texts)), "left" if on_the_left else "right"
     mask = pad_sequence([torch.ones(len(text), dtype=torch.long) for text in texts], True, 0, side)
     fill = [text[:1] * (width - len(text)) for text in texts]
@@ -142,7 +142,7 @@ def _padded(texts: list[list[int]], on_the_left: bool) -> dict[str, Tensor]:
 
 
 def checkpoint_defaults(network: Any) -> dict[str, Any]:
-    """Its special tokens and penalties hold. Whether to sample, and how long to write, is the config's to say."""
+    """Take a checkpoint's special tokens and penalties. The config decides on sampling and on the length."""
     names = [f"{kind}_token_id" for kind in ("bos", "eos", "decoder_start", "forced_bos", "forced_eos")]
     names += ["suppress_tokens", "bad_words_ids", "early_stopping", *_PASSED_ON[1:]]
     own = network.generation_config

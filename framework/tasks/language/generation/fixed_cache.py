@@ -39,7 +39,7 @@ class FixedCache:
 
 @dataclass
 class PromptAttention:
-    """For whole prompts, which fill the cache's first columns."""
+    """Attention for whole prompts, which fill the cache's first columns."""
 
     cache: FixedCache
     is_text: Tensor | None  # None where no row is padded.
@@ -67,7 +67,7 @@ class PromptAttention:
 
 @dataclass
 class TokenAttention:
-    """For one more token a row, at the column `place`."""
+    """Attention for one more token a row, at the column `place`."""
 
     cache: FixedCache
     is_text: Tensor
@@ -89,7 +89,7 @@ class TokenAttention:
         return output.reshape(rows, 1, heads, width)
 
     def _mask(self, window: int | None, dtype: torch.dtype) -> Tensor:
-        """As numbers to add, which each layer would otherwise make anew."""
+        """Return the mask as numbers to add, which each layer would otherwise make anew."""
         seen = self.is_text
         if window:
             seen = seen & (torch.arange(seen.shape[1], device=seen.device) > self.place - window)

@@ -41,7 +41,7 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Rules:
-    """Each has the meaning that it has for transformers' `generate`."""
+    """Each of these rules has the meaning that it has for transformers' `generate`."""
 
     stop_ids: tuple[int, ...]
     suppressed: tuple[int, ...]
@@ -76,7 +76,7 @@ class Chooser:
 
 
 def _among(tokens: Tensor, counts: Tensor, vocabulary: int) -> Tensor:
-    """For each row and each token of the vocabulary, whether it is one of the row's `tokens` that count."""
+    """Mark, for each row, the tokens of the vocabulary that are among the row's `tokens` that count."""
     found = tokens.new_zeros(len(tokens), vocabulary + 1, dtype=torch.bool)
     return found.scatter_(1, tokens.masked_fill(~counts, vocabulary).clamp(max=vocabulary), True)[:, :-1]
 

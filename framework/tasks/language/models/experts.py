@@ -24,7 +24,7 @@ class Balance:
 
     @contextmanager
     def recording(self, network: Any) -> Iterator[list[Tensor]]:
-        """Each layer's router logits. They are kept from the network's head, which would compute its own loss."""
+        """Collect each layer's router logits, and keep them from the head, which would compute its own loss."""
         logits: list[Tensor] = []
 
         def ask(_: nn.Module, arguments: Any, options: dict[str, Any]) -> Any:

@@ -42,7 +42,7 @@ class Layout:
         return _with_unscored(arranged) if fixed_shapes else arranged
 
     def _has_kernel(self, lengths: Sequence[int], dtype: torch.dtype, device: torch.device) -> bool:
-        """Without it, a GPU computes padding faster than it makes a call for each sample."""
+        """Without the kernel for packed samples, a GPU computes padding faster than it makes a call for each sample."""
         if (device, dtype) not in self._problems:
             problem = self._problems[device, dtype] = kernel_problem(self._config, lengths, dtype, device)
             if problem and min(lengths) < max(lengths):
@@ -92,7 +92,7 @@ def _padded(
 
 
 def round_up(size: int, least_step: int, steps: int) -> int:
-    """To one of `steps` sizes between two powers of two, which lie at least `least_step` apart."""
+    """Round up to one of `steps` sizes between two powers of two, which lie at least `least_step` apart."""
     step = max(least_step, 2 ** (size.bit_length() - 1) // steps) if size else least_step
     return max(1, -(-size // step)) * step
 

@@ -73,7 +73,7 @@ class ChatTemplate:
         return self._rendered(messages, opens_answer)
 
     def prompt(self, messages: Sequence[Message]) -> str:
-        """It ends as it does in training, where some templates would open a thought that no answer has."""
+        """Render a prompt that ends as in training, although some templates would open a thought that no answer has."""
         options = self._options_of(messages)
         if options.get("enable_thinking") is not False or self._opening == "same":
             return self.render(messages, True)
@@ -124,7 +124,7 @@ class ChatTemplate:
         ].strip()
 
     def standalone(self, thinks: bool | None) -> dict[str, str]:
-        """By name, templates that give this one's prompts with no argument."""
+        """Return, by name, templates that give this one's prompts with no argument."""
         options = ({} if thinks is None else {"enable_thinking": thinks}) | dict(self.options)
         texts = self._texts
         if options.get("enable_thinking") is False and self._opening != "same":
@@ -237,7 +237,7 @@ class ChatTemplate:
         return Span(turn, start, len(before), following if following > len(before) else 2**62)
 
     def _start_after_previous(self, messages: Sequence[Message], turn: int, whole: str) -> int | None:
-        """Where `whole` stops following the prompt, from the turn before on. Earlier ones may differ in the two."""
+        """Find where `whole` stops following the prompt, from the turn before on, since earlier turns may differ."""
         marked = _changed(messages, turn - 1, content=STAND_IN)
         _, found, after = self.render(marked).partition(STAND_IN)
         if not found or not whole.endswith(after):
@@ -282,7 +282,7 @@ def _with_call_marked(messages: Sequence[Message], turn: int, number: int) -> li
 
 
 def with_tags(message: Message) -> Message:
-    """With its reasoning in its text, as the models write it whose templates have no place for it."""
+    """Put a message's reasoning into its text, as models do whose templates have no place for it."""
     if "reasoning_content" not in message:
         return message
     rest = {key: value for key, value in message.items() if key != "reasoning_content"}

@@ -88,7 +88,7 @@ class ChatEncoder:
         return {number: token.content for number, token in added.items() if token.content.strip()}
 
     def encode(self, messages: Sequence[Message]) -> Encoded:
-        """They end with the assistant's."""
+        """Encode messages whose last one is the assistant's."""
         longest = _CHARACTERS_A_TOKEN * self.max_length
         messages = [message | {"content": message["content"][:longest]} for message in messages]
         if self.seq2seq:
@@ -133,7 +133,7 @@ class ChatEncoder:
         return self.add_special_tokens and not (first and text.startswith(first))
 
     def opening(self, text: str, marked: bool = True) -> list[int]:
-        """With what the tokenizer puts before a text, and never empty."""
+        """Encode a text with what the tokenizer puts before it. The result is never empty."""
         tokens = self.backend.encode(text, add_special_tokens=marked)
         ids, is_added = tokens.ids, tokens.special_tokens_mask
         ends = marked and text and is_added[-1:] == [1] and ids[-1] == self.format.tokenizer.eos_token_id

@@ -147,7 +147,7 @@ class ChatProcessor:
         return [self.format.tokenizer.eos_token_id] if self.continues else self.encoder.stop_ids
 
     def framed(self, messages: Sequence[Message], images: int) -> list[Message]:
-        """With the system prompt, the text around each question, a mark for each image, and the template's mode."""
+        """Add the system prompt, the text around each question, a mark for each image, and the template's mode."""
         options = messages[0].get("options", {})
         own = list(map(self._framed_turn, messages))
         if self.system and own[0]["role"] != "system":

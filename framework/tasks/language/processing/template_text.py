@@ -37,7 +37,7 @@ def with_defaults(template: str, options: Mapping[str, Any]) -> str:
 
 
 def opening_as_in_training(template: str, also_with_tools: bool, takes_parts: bool) -> str:
-    """Its prompt is all that stands before an answer without reasoning in a whole conversation."""
+    """Return a template whose prompt is all that stands before an answer without reasoning in training."""
     answer = {"role": "assistant", "content": [{"type": "text", "text": STAND_IN}] if takes_parts else STAND_IN}
     condition = "add_generation_prompt and not enable_thinking" + ("" if also_with_tools else " and not tools")
     body = template.removesuffix("\n")  # Jinja drops a template's last line break.
@@ -50,7 +50,7 @@ def opening_as_in_training(template: str, also_with_tools: bool, takes_parts: bo
 
 
 def with_frame(template: str, system: str | None, prefix: str, suffix: str, takes_parts: bool) -> str:
-    """It adds the system prompt where there is none, and the affixes around each of the user's turns."""
+    """Make the template add the system prompt if there is none, and the affixes around each of the user's turns."""
     if not (system or prefix or suffix):
         return template
 
@@ -82,12 +82,12 @@ def with_frame(template: str, system: str | None, prefix: str, suffix: str, take
 
 
 def without_frame(template: str) -> str:
-    """For a run that starts from an export and has affixes of its own, which would otherwise be added twice."""
+    """Undo `with_frame`, since a run that starts from an export would otherwise add its affixes twice."""
     return re.sub(f"{re.escape(_FRAME_START)}.*?{re.escape(_FRAME_END)}", "", template, flags=re.DOTALL)
 
 
 def plain_template(before: str, after: str, end: str) -> str:
-    """For a model that has none: a prompt between the tokenizer's marks, and then its answer with the end mark."""
+    """Make a template for a model that has none, with the tokenizer's marks around the prompt and after the answer."""
     return (
         f"{_PLAIN}{{{{ {literal(before)} }}}}{{% for message in messages %}}{{{{ message.content }}}}"
         f"{{{{ {literal(end)} if message.role == 'assistant' else {literal(after)} }}}}{{% endfor %}}"
