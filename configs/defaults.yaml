@@ -72,7 +72,7 @@ training:
 checkpoint:
   resume: auto         # auto continues a run; force does so despite changes; false moves the old run aside.
   baseline: false      # true: an evaluation scores the model as it is before training, even where a run exists.
-  init_from: null      # Weights to start from or to evaluate: a run folder, a checkpoint or a .safetensors file.
+  init_from: null      # Weights to start from or to evaluate: a run, a checkpoint, a .safetensors or a .ckpt file.
   init_mapping: {}     # Take only these submodules, as {name there: name here}. Empty takes all.
   max_to_keep: 2       # The newest checkpoints, besides the best. null keeps all.
   background: auto     # Write from a copy while training goes on. auto: on a GPU, or for a state up to 64 MB.

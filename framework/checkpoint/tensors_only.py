@@ -1,4 +1,4 @@
-"""Reading a checkpoint's two pickles without running anything that they name.
+"""Reading a checkpoint's two pickles, or a `.ckpt` file, without running anything that they name.
 
 torch's `weights_only` refuses a whole file for one object, and a checkpoint may hold any in a callback's state.
 """
@@ -82,8 +82,21 @@ class _Unpickler(pickle.Unpickler):
 
 
 def read_state(path: Path) -> dict[str, Any]:
-    """What `torch.save` wrote."""
-    with _explaining(path), zipfile.ZipFile(path) as archive:
+    with _explaining(path):
+        state = _read_saved(path)
+        return {**state, "evaluated": dict(state["evaluated"])}
+
+
+def read_ckpt(path: Path) -> dict[str, Any]:
+    """Return the state dict in a file that Lightning saved, or that holds a state dict alone."""
+    with _explaining(path, "a whole .ckpt file"):
+        state = _read_saved(path)
+        return dict(state.get("state_dict", state))
+
+
+def _read_saved(path: Path) -> Any:
+    """Read what `torch.save` wrote."""
+    with zipfile.ZipFile(path) as archive:
         (folder,) = {name.partition("/")[0] for name in archive.namelist()}
 
         class WithStorages(_Unpickler):
@@ -94,8 +107,7 @@ def read_state(path: Path) -> dict[str, Any]:
         if any(member.compress_type != zipfile.ZIP_STORED for member in archive.infolist()):
             raise ValueError("it is compressed")
         with archive.open(f"{folder}/data.pkl") as file:
-            state = WithStorages(file, {}).load()
-        return {**state, "evaluated": dict(state["evaluated"])}
+            return WithStorages(file, {}).load()
 
 
 def tensor_reader(folder: Path) -> Any:
@@ -140,8 +152,8 @@ def _holds_unread(value: Any) -> bool:
 
 
 @contextmanager
-def _explaining(path: Path) -> Iterator[None]:
+def _explaining(path: Path, what: str = "part of a Lockstep checkpoint") -> Iterator[None]:
     try:
         yield
     except Exception as error:  # A damaged pickle can raise any.
-        raise DataError(f"{path} is not part of a Lockstep checkpoint ({error!s:.100}). Copy it again.") from None
+        raise DataError(f"{path} is not {what} ({error!s:.100}). Copy it again.") from None

@@ -12,7 +12,7 @@ from torch.nn.parameter import is_lazy
 
 from framework.checkpoint.extra_state import read_extras
 from framework.checkpoint.format import SavedState, dtype_of, is_sharded, shape_of
-from framework.checkpoint.tensors_only import readable
+from framework.checkpoint.tensors_only import read_ckpt, readable
 from framework.errors import ConfigError, DataError, abridge, suggest
 
 LOSS_WEIGHTS = "losses.safetensors"
@@ -53,6 +53,19 @@ class _FileWeights:
             else _shard_like(self._file.get_tensor(source), like[name])
             for name, source in sources.items()
         }
+
+
+class _CkptWeights:
+    def __init__(self, path: Path) -> None:
+        self._entries = read_ckpt(path)
+        self.shapes = {name: shape_of(value) for name, value in self._entries.items()}
+
+    def dtype_of(self, name: str) -> torch.dtype:
+        return dtype_of(self._entries[name])
+
+    def read(self, sources: Mapping[str, str], like: Mapping[str, Any]) -> dict[str, Any]:
+        wanted = readable({name: self._entries[source] for name, source in sources.items()})
+        return {name: _shard_like(own, like[name]) if torch.is_tensor(own) else own for name, own in wanted.items()}
 
 
 def _shard_like(whole: Tensor, like: Any) -> Tensor:
@@ -150,8 +163,10 @@ def load_what_is_there(module: nn.Module, path: Path, part: str = "model", trust
     load_into(module, source.read({name: name for name in own if name in source.shapes}, own), strict=False)
 
 
-def _open(path: Path, part: str, trusted: bool) -> _CheckpointWeights | _FileWeights:
-    return _CheckpointWeights(path, part, trusted) if path.is_dir() else _FileWeights(path)
+def _open(path: Path, part: str, trusted: bool) -> _CheckpointWeights | _FileWeights | _CkptWeights:
+    if path.is_dir():
+        return _CheckpointWeights(path, part, trusted)
+    return _CkptWeights(path) if path.suffix == ".ckpt" else _FileWeights(path)
 
 
 def load_into(module: nn.Module, state: Mapping[str, Any], strict: bool = True) -> None:

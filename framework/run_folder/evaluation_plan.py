@@ -125,7 +125,7 @@ def find_weights(source: Path) -> Path:
     if (is_unfinished or not exported) and (newest := store.newest_whole()):
         best = read_json(newest / MANIFEST).get("best_update")
         return (best != update_of(newest) and store.at(best)) or newest
-    if exported or (source.suffix == ".safetensors" and source.is_file()):
+    if exported or (source.suffix in (".safetensors", ".ckpt") and source.is_file()):
         return [*exported, source][0]
     if (source / MANIFEST).is_file():
         if problem := damage(source):
@@ -137,7 +137,7 @@ def find_weights(source: Path) -> Path:
         raise ConfigError(f"{run.root} has no checkpoint yet. Train it first.\n{FOR_A_BASELINE}")
     if not source.exists():
         problem = f"there is no {source}."
-    elif source.suffix in (".pt", ".pth", ".bin", ".ckpt"):
+    elif source.suffix in (".pt", ".pth", ".bin"):
         problem = (
             f"{source} is a pickle, which could run code. Load it in the model's constructor, or convert it with "
             "safetensors.torch.save_file."
