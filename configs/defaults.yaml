@@ -1,111 +1,198 @@
 # Every key, with its default. An experiment file lies over this one, and the command line over both.
 # A component is a `_target_` and its constructor's arguments; `model=NAME` takes one from the group configs/model/.
+# The comment above each key is its meaning in the reference, which `make docs` writes.
 
 defaults:
+  # Any torch optimizer. The options are `adamw`, `adam` and `sgd`.
   - optimizer: adamw
-  - backend: auto      # auto, single, ddp, fsdp, horovod, deepspeed, xla
-  - launcher: local    # local, static, elastic, horovod, ray
+  # How the workers share the training: `auto`, `single`, `ddp`, `fsdp`, `horovod`, `deepspeed` or `xla`.
+  - backend: auto
+  # How the workers are started: `local`, `static`, `elastic`, `horovod` or `ray`.
+  - launcher: local
 
-run_type: train        # train, val, test or predict
+# Whether the command trains, scores a split, or writes predictions.
+run_type: train
 
-dataset: null          # framework.data.Splits over any torch datasets, or a framework.DatasetBuilder.
-model: null            # Any torch.nn.Module. It takes a tuple's inputs or a dict, and gives a tensor or a dict.
-scheduler: null        # Any torch scheduler. Its `interval` says whether it is stepped each `update` or each `epoch`.
-update_rule: null      # A step of one's own. null makes one backward pass, and steps each optimizer.
-optimizers: {}         # More, by name, each with its `modules`, `scheduler` and `clip_norm`. `optimizer` gets the rest.
+# The data. It is a shipped dataset, `framework.data.Splits` over any torch datasets, or a builder of your own.
+dataset: null
+# Any `torch.nn.Module`. It takes a tuple's inputs or a dict, and gives a tensor or a dict.
+model: null
+# Any torch scheduler. Its `interval` says whether it is stepped after each `update` or each `epoch`.
+scheduler: null
+# A training step of your own. Without one, an update makes one backward pass and steps each optimizer.
+update_rule: null
+# More optimizers by name, each with its `modules`, `scheduler` and `clip_norm`. `optimizer` trains the rest.
+optimizers: {}
 
 parameter_groups:
-  no_decay: false      # true: no weight decay on biases and normalisation layers.
-  lr: {}               # A rate for each submodule, such as {encoder: 1e-5}. The longest matching name wins.
-  layer_decay: null    # Such as 0.75: each layer's rate is this share of the rate of the layer above it.
-  head_lr_multiplier: null   # Such as 20: where pretrained weights are trained, new layers get this many times the rate.
-  frozen_until: {}     # The epochs for which each submodule stays frozen, such as {image_encoder: 2}.
+  # Whether biases and normalisation layers are left out of weight decay.
+  no_decay: false
+  # A learning rate for each submodule, such as `{encoder: 1e-5}`. The longest matching name wins.
+  lr: {}
+  # Each layer's rate is this share of the rate of the layer above it, such as 0.75.
+  layer_decay: null
+  # Where pretrained weights are trained, new layers such as a head get this many times the rate.
+  head_lr_multiplier: null
+  # The number of epochs for which each submodule stays frozen, such as `{image_encoder: 2}`.
+  frozen_until: {}
 
-# Maps from a name to a component. null removes an entry.
+# The losses by name, which are added up. In this map and those below it, `null` removes an entry.
 losses:
   cross_entropy: {_target_: framework.losses.CrossEntropy}
+# The metrics by name, which each evaluation reports.
 metrics:
   accuracy: {_target_: framework.metrics.Accuracy}
-batch_transforms: {}   # For training batches alone, such as MixUp.
+# Changes to each training batch, such as MixUp, by name.
+batch_transforms: {}
+# The callbacks by name.
 callbacks: {}
+# The loggers by name.
 loggers:
   tensorboard: {_target_: framework.training.TensorBoard}
 
 training:
+  # The seed of all randomness in the run.
   seed: 0
-  batch_size: 32              # Samples in one update, over all ranks.
-  micro_batch_size: null      # Samples in one forward pass. null gives each rank one micro-batch of the batch.
-  max_updates: null           # Set this or max_epochs. With both, the earlier one ends the run.
+  # The number of samples in one update, over all workers.
+  batch_size: 32
+  # Samples in one forward pass. null gives each rank one micro-batch of the batch.
+  micro_batch_size: null
+  # The run ends after this many updates. Set this key or `max_epochs`; with both, the earlier one ends it.
+  max_updates: null
+  # The run ends after this many passes over the training split.
   max_epochs: null
-  max_minutes: null           # Save and exit with code 142 after this long; the same command goes on.
-  sampling: shuffle           # shuffle, sequential, weighted (by dataset.weights) or balanced (by class).
-  drop_last: false            # Leave out an epoch's last batch in training, if it is short.
-  sort_by_length: auto        # Sort an update's samples before they are cut into micro-batches, to pad less.
-  fixed_shapes: auto          # Pad texts to a few lengths, so that CUDA graphs can replay them. auto: on a GPU.
-  precompute_frozen: false    # Run a frozen encoder once a sample, and not once an epoch.
-  num_workers: auto           # Loader processes a rank. auto: on a GPU that lacks the data, the spare cores.
-  worker_start_method: null   # fork or spawn. null: fork on Linux, spawn elsewhere.
-  device: auto                # auto, cpu, cuda, or mps for Apple's GPU, which auto leaves alone
-  precision: auto             # fp32, bf16, or fp16 with a loss scaler. auto: bf16 on a GPU that has it, else fp32.
-  tf32: auto                  # TensorFloat-32: true, false, or in convolutions alone. auto: on a GPU that has it.
-  deterministic: auto         # auto takes deterministic kernels where they exist. true: same bits at any world size.
-  fixed_order: true           # false: deterministic=true only refuses other kernels, and sums take any order.
-  cpu_threads: auto           # Torch's threads in each worker. auto: its share of the cores, or 1 under a fixed order.
-  compile: auto               # true, layers or max-autotune. auto: a shipped model on a GPU, if the run is long enough.
-  cuda_graph: auto            # auto replays the updates of a model that says graph_safe; true, those of any.
-  channels_last: auto         # For convolutions. auto: if the model says channels_last, as most shipped ones do.
-  clip_norm: null             # Clip the norm of each optimizer's gradients to this.
-  sync_batchnorm: false       # BatchNorm over the whole batch. Needs one micro-batch a rank.
-  batchnorm_statistics: all_ranks   # Whose micro-batches make the running statistics: all_ranks or rank_zero.
-  meta_init: false            # Build the model with no memory, then fill it module by module: for fsdp.
-  log_interval: 50            # Intervals count updates.
-  evaluation_interval: null   # null: after each epoch.
-  evaluate_at_start: false    # Also validate at update 0, for the logs alone.
-  checkpoint_interval: 1000   # A run also saves at its end, when it is interrupted, and at each new best.
-  checkpoint_minutes: 30      # Also save when this long has passed since the last save.
+  # The run saves and exits with code 142 after this many minutes. The same command continues it.
+  max_minutes: null
+  # The order of the training samples. `weighted` follows `dataset.weights`, and `balanced` evens out the classes.
+  sampling: shuffle
+  # Whether training leaves out the last batch of an epoch if it is short.
+  drop_last: false
+  # Whether an update's samples are sorted before they are cut into micro-batches, to need less padding.
+  sort_by_length: auto
+  # Whether texts are padded to a few lengths, so that CUDA graphs can replay them. `auto` does so on a GPU.
+  fixed_shapes: auto
+  # Whether a frozen encoder runs once for each sample, in place of once in each epoch.
+  precompute_frozen: false
+  # The number of data loader processes of each worker. `auto` takes the spare cores, on a GPU that lacks the data.
+  num_workers: auto
+  # How loader processes are started. By default they are forked on Linux, and spawned elsewhere.
+  worker_start_method: null
+  # The device. `auto` takes a CUDA GPU if there is one. Apple's GPU must be asked for, as `mps`.
+  device: auto
+  # Mixed precision. `auto` is `bf16` on a GPU that has it, and else `fp32`. `fp16` comes with a loss scaler.
+  precision: auto
+  # Whether TensorFloat-32 is used, everywhere or in convolutions alone. `auto` uses it on a GPU that has it.
+  tf32: auto
+  # `auto` takes deterministic kernels wherever they exist. `true` refuses all others, and gives the same bits on any
+  # number of workers.
+  deterministic: auto
+  # With `false`, `deterministic=true` only refuses other kernels, and sums are added in any order.
+  fixed_order: true
+  # The number of torch's threads in each worker. `auto` is its share of the cores, or 1 under `deterministic=true`.
+  cpu_threads: auto
+  # Whether `torch.compile` is used. `auto` compiles a shipped model on a GPU, if the run is long enough to gain.
+  compile: auto
+  # Whether updates are replayed as CUDA graphs. `auto` does so for a model that declares `graph_safe`.
+  cuda_graph: auto
+  # The memory format of convolutions. `auto` follows the model's attribute `channels_last`.
+  channels_last: auto
+  # Gradient clipping. The norm of each optimizer's gradients is limited to this value.
+  clip_norm: null
+  # Whether BatchNorm normalises over the whole batch. It needs one micro-batch for each worker.
+  sync_batchnorm: false
+  # Whose micro-batches make BatchNorm's running statistics.
+  batchnorm_statistics: all_ranks
+  # Whether the model is built with no memory, and then filled module by module. It is meant for `fsdp`.
+  meta_init: false
+  # The number of updates between two logged training losses.
+  log_interval: 50
+  # The number of updates between two validations. By default there is one after each epoch.
+  evaluation_interval: null
+  # Whether the run also validates at update 0. That score is only logged.
+  evaluate_at_start: false
+  # The number of updates between two checkpoints. A run also saves at its end, when it is interrupted, and at each new
+  # best.
+  checkpoint_interval: 1000
+  # The run also saves when this many minutes have passed since its last checkpoint.
+  checkpoint_minutes: 30
   early_stop:
-    patience: null            # Stop after this many evaluations with no improvement. null turns it off.
-    metric: loss              # loss, or a name under metrics; measured on val.
-    mode: auto                # min or max. auto asks the metric, and minimises a loss.
-    min_delta: 0.0            # A smaller gain is no improvement.
+    # The run stops after this many validations with no improvement, and keeps the best weights. `null` turns that off.
+    patience: null
+    # The validation value that is watched: `loss`, or a name under `metrics`.
+    metric: loss
+    # Whether lower or higher is better. `auto` asks the metric, and minimises a loss.
+    mode: auto
+    # A gain that is no larger than this is no improvement.
+    min_delta: 0.0
 
 checkpoint:
-  resume: auto         # auto continues a run; force does so despite changes; false moves the old run aside.
-  baseline: false      # true: an evaluation scores the model as it is before training, even where a run exists.
-  init_from: null      # Weights to start from or to evaluate: a run, a checkpoint, a .safetensors or a .ckpt file.
-  init_mapping: {}     # Take only these submodules, as {name there: name here}. Empty takes all.
-  max_to_keep: 2       # The newest checkpoints, besides the best. null keeps all.
-  background: auto     # Write from a copy while training goes on. auto: on a GPU, or for a state up to 64 MB.
-  rescue: auto         # When a rank is lost, a survivor saves its last update. auto: everywhere but over NCCL.
-  rescue_seconds: 120  # The most that a failed job may take for that.
+  # `auto` continues the run in the folder. `force` does so despite changes, and `false` moves the old run aside.
+  resume: auto
+  # Whether an evaluation scores the model as it is before training, even where a trained run exists.
+  baseline: false
+  # Weights to start from or to evaluate: a run folder, a checkpoint or a file of weights.
+  init_from: null
+  # The submodules to take from there, as `{name there: name here}`. By default all are taken.
+  init_mapping: {}
+  # How many of the newest checkpoints are kept, besides the best. `null` keeps all.
+  max_to_keep: 2
+  # Whether checkpoints are written from a copy while training goes on. `auto` does so on a GPU, or for up to 64 MB.
+  background: auto
+  # Whether a survivor saves the last update when a worker is lost. `auto` does so everywhere but over NCCL.
+  rescue: auto
+  # The longest that a failed job may take for that.
+  rescue_seconds: 120
 
-generation:                    # For a model that writes. A null penalty is the pretrained checkpoint's own, if any.
-  max_new_tokens: auto         # auto: enough for 99% of the training answers, and at least 128.
+generation:
+  # The most tokens in a generated text. `auto` is enough for 99% of the training answers, and at least 128.
+  max_new_tokens: auto
+  # The fewest tokens in a generated text.
   min_new_tokens: null
-  num_beams: 1                 # 1 takes the likeliest token at each step.
-  length_penalty: null         # For beams: a text's score is divided by its length to this power.
+  # The number of beams. With one, the likeliest token is taken at each step.
+  num_beams: 1
+  # Under beam search, a text's score is divided by its length to this power. By default it is the checkpoint's own.
+  length_penalty: null
+  # A value above 1 makes tokens less likely that have occurred before. By default it is the checkpoint's own.
   repetition_penalty: null
+  # No sequence of this many tokens may occur twice. By default it is the checkpoint's own.
   no_repeat_ngram_size: null
-  do_sample: false             # Draw each token. The draws are keyed by the prompt and the seed.
+  # Whether each token is drawn at random. The draws depend only on the prompt and the seed.
+  do_sample: false
+  # The scores are divided by this number before a token is drawn.
   temperature: 1.0
+  # Only this many of the likeliest tokens are drawn from.
   top_k: null
+  # Only the likeliest tokens that together have this probability are drawn from.
   top_p: null
-  seed: null                   # null: training.seed.
-  val_prompts: null            # Write texts for only this many prompts of val, spread over it. null: for all.
-  examples: 4                  # Texts that the loggers get at each evaluation.
+  # The seed of the draws. By default it is `training.seed`.
+  seed: null
+  # A validation generates texts for only this many prompts, spread over the split. By default it takes all.
+  val_prompts: null
+  # The number of generated texts that the loggers get at each evaluation.
+  examples: 4
 
 prediction:
-  split: test          # The split that run_type=predict reads.
-  format: jsonl        # jsonl, csv, or vqa for the VQA challenge's server.
+  # The split that `run_type=predict` reads.
+  split: test
+  # The format of the prediction file. `vqa` is that of the VQA challenge's server.
+  format: jsonl
 
 distributed:
-  heartbeat_timeout: 60   # Seconds of silence after which a rank counts as dead or frozen.
-  timeout: 1800           # Seconds after which a live rank counts as stuck, or a missing one as never coming.
-  prepare_on: global      # global: rank 0 prepares the data. node: the first rank of each node does.
+  # The seconds of silence after which a worker counts as dead or frozen.
+  heartbeat_timeout: 60
+  # The seconds after which a live worker counts as stuck, or a missing one as never coming.
+  timeout: 1800
+  # Whether the data is prepared by rank 0 alone, or by the first rank of each node.
+  prepare_on: global
 
 env:
-  save_dir: null       # The run folder, on a disk that all nodes share. null: runs/<config name>-<hash of settings>.
-  data_dir: ${oc.env:LOCKSTEP_DATA_DIR,'~/.cache/lockstep'}   # Where downloads go.
-  shard_cache_gb: 50   # The most that dataset=shards keeps there of remote or compressed shards.
-  user_dir: null       # A project folder, or a list of them.
-  work_dir: null       # What relative paths refer to. null: where the command runs.
+  # The run folder, on a disk that all nodes share. By default it is `runs/NAME-HASH`, with a hash of the settings.
+  save_dir: null
+  # The folder for downloads and prepared data.
+  data_dir: ${oc.env:LOCKSTEP_DATA_DIR,'~/.cache/lockstep'}
+  # The most gigabytes of remote or compressed shards that `dataset=shards` keeps there.
+  shard_cache_gb: 50
+  # The folder of a project of your own, or a list of such folders.
+  user_dir: null
+  # The folder from which relative paths start. By default it is where the command runs.
+  work_dir: null

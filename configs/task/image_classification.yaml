@@ -13,6 +13,6 @@ parameter_groups:
   no_decay: true
   head_lr_multiplier: 20
 training:
-  max_epochs: 5
+  max_epochs: 10
   clip_norm: 1.0
   early_stop: {patience: 2}

@@ -12,6 +12,7 @@ parameter_groups:
   no_decay: true
   head_lr_multiplier: 20
 training:
-  max_epochs: 5
+  batch_size: 16
+  max_epochs: 10
   clip_norm: 1.0
   early_stop: {patience: 2}

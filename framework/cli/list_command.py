@@ -33,17 +33,17 @@ def _show(heading: str, files: dict[str, Path]) -> None:
     if files:
         print(heading)
         for name, file in sorted(files.items()):
-            print(f"  {name:15} {_description(file)}".rstrip())
+            print(f"  {name:15} {description_of(file)}".rstrip())
 
 
 def _show_tasks(files: dict[str, Path]) -> None:
     print("Tasks")
     for name, file in sorted(files.items()):
         command = next((line for line in _header(file) if line.startswith("train ")), f"train task={name}")
-        print(f"  {command}\n      {_description(file)}".rstrip())
+        print(f"  {command}\n      {description_of(file)}".rstrip())
 
 
-def _description(file: Path) -> str:
+def description_of(file: Path) -> str:
     return next((line for line in _header(file) if not line.startswith(("train ", "@package"))), "")
 
 
