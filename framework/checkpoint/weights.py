@@ -68,19 +68,6 @@ class _CkptWeights:
         return {name: _shard_like(own, like[name]) if torch.is_tensor(own) else own for name, own in wanted.items()}
 
 
-class _CkptWeights:
-    def __init__(self, path: Path) -> None:
-        self._entries = read_ckpt(path)
-        self.shapes = {name: shape_of(value) for name, value in self._entries.items()}
-
-    def dtype_of(self, name: str) -> torch.dtype:
-        return dtype_of(self._entries[name])
-
-    def read(self, sources: Mapping[str, str], like: Mapping[str, Any]) -> dict[str, Any]:
-        wanted = readable({name: self._entries[source] for name, source in sources.items()})
-        return {name: _shard_like(own, like[name]) if torch.is_tensor(own) else own for name, own in wanted.items()}
-
-
 def _shard_like(whole: Tensor, like: Any) -> Tensor:
     if getattr(like, "layout", torch.strided) != torch.strided:  # A file holds a sparse tensor as a dense one.
         return whole.to_sparse(layout=like.layout)
