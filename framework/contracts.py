@@ -129,7 +129,7 @@ class Callback(Protocol):
 class Step(Protocol):
     """What an update rule drives. Each call covers all micro-batches of the update, on all ranks."""
 
-    number: int  # Of the update, from 1.
+    number: int  # The first update has the number 1.
     model: nn.Module
     losses: Sequence[str]  # Their names.
     optimizers: Mapping[str, Optimizer]

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from framework.run_folder import comparison
-from framework.run_folder.comparison import Row, StoredRun
+from framework.run_folder.comparison import Difference, StoredRun
 from framework.run_folder.parting import Logged, shared_values
 from framework.utils.console import number, printable, table
 from framework.utils.files import RunFolder, read_json
@@ -38,7 +38,7 @@ def _heading(run: StoredRun) -> str:
     return f"{run.name}: {run.folder.root} ({state})"
 
 
-def _section(title: str, rows: Sequence[Row], notes: Sequence[str] = ()) -> str:
+def _section(title: str, rows: Sequence[Difference], notes: Sequence[str] = ()) -> str:
     if not rows and not notes:
         return f"{title}: no difference."
     lines = [table([("", "A", "B"), *rows])] if rows else []
@@ -81,7 +81,7 @@ def _ending(first: StoredRun, second: StoredRun) -> str:
     return f"{_section('Results', rows)}\n\nThe final weights {'have the same bytes' if are_same else 'differ'}."
 
 
-def _row(name: str, first: object, second: object) -> Row:
+def _row(name: str, first: object, second: object) -> Difference:
     if not (isinstance(first, float) and isinstance(second, float)):
         return name, f"{first!s:.40}", f"{second!s:.40}"
     if number(first) != number(second):

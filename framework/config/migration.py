@@ -70,7 +70,7 @@ def unused_metrics(record: Mapping[str, Any]) -> list[str]:
 
 
 def upgraded_record(record: dict[str, Any]) -> dict[str, Any]:
-    """Of run.json, or of a trial in a sweep's ledger."""
+    """Return run.json, or a trial of a sweep's ledger, in today's format."""
     if record.get("format_version") != 1:
         return record
     unused = tuple(f"metrics.{name}." for name in unused_metrics(record))
@@ -94,7 +94,7 @@ def upgraded_record(record: dict[str, Any]) -> dict[str, Any]:
 
 
 def upgraded_model(description: dict[str, Any]) -> dict[str, Any]:
-    """Of model.json."""
+    """Return model.json in today's format."""
     if description.get("format_version") != 1:
         return description
     specs = {key: description.get(key) for key in ("model", "processors")}
@@ -121,7 +121,7 @@ def _implied_task(info: Mapping[str, Any], processors: Mapping[str, Any]) -> dic
 
 
 def upgraded_state(state: dict[str, Any], data_facts: Mapping[str, Any]) -> dict[str, Any]:
-    """Of a checkpoint's state.pt. Only that of format 1 has `last_rate`. `data_facts` are today's."""
+    """Return a checkpoint's state in today's format, given today's `data_facts`. Only format 1 has `last_rate`."""
     if "last_rate" not in state["progress"]:
         return state
     progress, facts = dict(state["progress"]), dict(state["data_facts"])
@@ -136,7 +136,7 @@ def upgraded_state(state: dict[str, Any], data_facts: Mapping[str, Any]) -> dict
 
 
 def upgraded_ledger(ledger: dict[str, Any]) -> dict[str, Any]:
-    """Of sweep.json."""
+    """Return sweep.json in today's format."""
     if ledger.get("format_version") != 1 or not isinstance(ledger.get("trials"), list):
         return ledger
     trials = [upgraded_record(trial | {"format_version": 1}) for trial in ledger["trials"]]

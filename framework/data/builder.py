@@ -30,7 +30,7 @@ class DatasetBuilder:
     collate_may_reorder = False  # Whether `collate` is a script's, which may sort a batch by length.
 
     def augments(self, split: str) -> bool:
-        """Not when the training split is predicted."""
+        """Return whether the split is augmented. The training split is not while it is predicted."""
         return split == "train" and self.run_type == "train"
 
     def prepare_data(self) -> None:

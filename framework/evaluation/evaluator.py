@@ -51,7 +51,7 @@ class Evaluator:
     datasets: Mapping[str, Any]  # By split.
     prompts: Mapping[str, PromptPass] = field(default_factory=dict)  # By split.
     order: FixedOrder | None = None
-    diagnostics: Diagnostics = field(init=False)  # Of the latest `score`, on rank 0.
+    diagnostics: Diagnostics = field(init=False)  # They come from the latest `score`, on rank 0.
     _open: dict[DataLoader, Generator[LocalBatch, None, None]] = field(default_factory=dict)
 
     def close(self) -> None:

@@ -35,7 +35,7 @@ class PromptPass:
     tasks: TaskAdapters
     max_new_tokens: int
     examples: int
-    unfinished_share: float = 0.0  # Of the latest pass's texts, those that max_new_tokens ended.
+    unfinished_share: float = 0.0  # max_new_tokens ended this share of the latest pass's texts.
     _has_warned: bool = False
 
     def read(self, batch: Batch, output: Mapping[str, Any], task: str | None) -> Written:

@@ -87,7 +87,7 @@ class Components:
         self.code = projects.code_in_use(config.user_projects) if known is None else {}
 
     def for_settled(self, config: Config) -> "Components":
-        """Those of the same config, once it has more of its values. Only what has changed is checked again."""
+        """Return the components once the config has more of its values. Only what has changed is checked again."""
         components = Components(config, self._checked)
         components.code = self.code
         return components
@@ -191,7 +191,7 @@ def _hooks_problem(target: type, hooks: tuple[str, ...], what: str) -> str | Non
 
 @contextmanager
 def experiment_scope(config: Config) -> Iterator[None]:
-    """Where the config's relative paths and project modules mean what they should. Leaving it undoes that."""
+    """Make the config's relative paths and project modules mean what they should, until the block ends."""
     work_dir = str(config.settings.env.work_dir)
     is_far_away = config.project_copies is not None and not os.path.isdir(work_dir)
     with (

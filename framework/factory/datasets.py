@@ -32,7 +32,8 @@ from framework.utils.seeding import key, seed_all
 @dataclass(frozen=True)
 class Data:
     readers: dict[str, SampleReader]  # The splits that exist and are not empty.
-    first_batches: dict[str, dict[str | None, Batch]]  # Of one sample, by split and task; None outside a mixture.
+    # Each holds one sample. They go by split and task, which is None outside a mixture.
+    first_batches: dict[str, dict[str | None, Batch]]
     info: dict[str, Any]
     processors: dict[str, Any]  # As specs.
     builder: DatasetBuilder
@@ -56,7 +57,7 @@ class Data:
 
     @property
     def savable_info(self) -> dict[str, Any] | None:
-        """None if JSON would not give it back unchanged."""
+        """Return the info, or None if JSON would not give it back unchanged."""
         try:
             saved: dict[str, Any] = json.loads(json.dumps(self.info, allow_nan=False))
         except (TypeError, ValueError):
@@ -123,7 +124,7 @@ def load_data(
         return builder
 
     def prepare() -> None:
-        preparer = make_builder()  # Of its own, so that rank 0 loads with no state that the others lack.
+        preparer = make_builder()  # It is a separate builder, so that rank 0 loads with no state that the others lack.
         if type(preparer).prepare_data is not DatasetBuilder.prepare_data:
             with _data_lock(Path(injected["data_dir"]), type(preparer).__name__):
                 preparer.prepare_data()

@@ -35,7 +35,7 @@ def room_for_answers(data: Data, generation: Generation) -> int:
 
 
 def describe_generation(settings: Settings, data: Data) -> dict[str, Any]:
-    """For `model/`."""
+    """Return what `model/` records of text generation."""
     if not generates(data, "train"):
         return {}
     return {"generation": _resolved(settings), "precision": settings.training.precision}
@@ -82,7 +82,7 @@ def _with_generation(collate: Callable[[Sequence[Any]], Any], generation: dict[s
 
 
 def _spread(prompts: Any, count: int) -> Any:
-    """Of a mixture, that many of each task."""
+    """Choose `count` prompts that are evenly spread, or that many of each task of a mixture."""
     if isinstance(prompts, Tasks):
         return Tasks({task: _spread(prompts.part(task), count) for task in prompts.starts}, "proportional", None)
     return (

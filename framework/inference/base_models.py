@@ -28,8 +28,8 @@ def find_bases(records: Mapping[str, Mapping[str, Any]], named: Base, trust: boo
             )
         named = {records["" if "" in records else next(iter(records))]["name"]: named}
     folders: Mapping[str, Any] = named if isinstance(named, Mapping) else {}
-    for name in folders.keys() - set(_names(records)):
-        raise ConfigError(f"The model has no base model '{name}', only {abridge(_names(records))}.")
+    if unknown := folders.keys() - set(_names(records)):
+        raise ConfigError(f"The model has no base model '{min(unknown)}', only {abridge(_names(records))}.")
     return {path: _find(record, folders.get(record["name"]), trust) for path, record in records.items()}
 
 

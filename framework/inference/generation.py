@@ -13,7 +13,8 @@ from framework.utils.devices import PRECISIONS
 
 def generation_settings(saved: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     """Return the run's settings with the caller's changes. A choice of sampling or beams ends the other."""
-    for name in changes.keys() - Generation.model_fields.keys():
+    if unknown := [name for name in changes if name not in Generation.model_fields]:
+        name = unknown[0]
         raise ConfigError(f"generation.{name}: unknown key. {suggest(name, Generation.model_fields, shown=24)}")
     changes = {name: value for name, value in changes.items() if (name, value) != ("max_new_tokens", "auto")}
     values = dict(saved) | ({"num_beams": 1} if changes.get("do_sample") else {})
@@ -24,7 +25,8 @@ def generation_settings(saved: Mapping[str, Any], changes: Mapping[str, Any]) ->
     except ValidationError as invalid:
         first = invalid.errors()[0]
         raise ConfigError(f"generation.{first['loc'][0]}: {wrong_value(first['msg'], first['input'])}") from None
-    for key, message in settings.problems():
+    if problem := next(iter(settings.problems()), None):
+        key, message = problem
         raise ConfigError(f"{key}: {message}")
     return settings.model_dump() | {"synced": False}
 

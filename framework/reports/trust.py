@@ -43,7 +43,7 @@ _NEVER_OPENED = {"classes", "words", "target_names", "table_columns", "system", 
 
 
 def harmless_config(folder: RunFolder, overrides: list[str]) -> Config:
-    """Or a refusal that says what would need --trust."""
+    """Compose the run's config, or raise an error that says what would need --trust."""
     file = read_yaml(folder.config).as_primary()
     content = {key: value for key, value in file.content.items() if key in _TAKEN}
     record = read_json(folder.record)
@@ -100,7 +100,7 @@ def _in_mapping(spec: Mapping[Any, Any], key: str) -> Iterator[str]:
 
 
 def _is_default_url(target: str, name: str, value: Any) -> bool:
-    """Such as the source of a shipped dataset."""
+    """Return whether a URL is an argument's own default, such as the source of a shipped dataset."""
     if not isinstance(value, str) or not _URL.match(value):
         return False
     parameter = Signature(locate(target)).named.get(name)

@@ -159,7 +159,7 @@ def announce(splits: dict[str, Any], folder: RunFolder) -> Result:
 
 
 def _listed(values: Mapping[str, Any]) -> str:
-    """As a command would set them."""
+    """Show the values as a command would set them."""
     shown = {
         key: own if isinstance(own, str) else json.dumps(own, separators=(",", ":")) for key, own in values.items()
     }

@@ -86,7 +86,7 @@ def _classes(info: Mapping[str, Any]) -> list[Any]:
 
 
 def _counts(dataset: Any, classes: int) -> list[int] | None:
-    """Only where no sample has to be read."""
+    """Count the samples of each class, but only where none has to be read."""
     if hasattr(dataset, "samples_by_class"):
         return list(dataset.samples_by_class)
     whole, rows = (dataset.dataset, dataset.indices) if type(dataset) is Subset else (dataset, slice(None))

@@ -80,7 +80,7 @@ class TrainingRun:
         self._job, self._coordinator = job, job.coordinator
         self._folder = job.config.folder
         self._status: StatusWriter | None = None  # On rank 0.
-        self._fingerprint: dict[str, Any] = {}  # Of the data; only rank 0 takes it.
+        self._fingerprint: dict[str, Any] = {}  # Only rank 0 takes the data's fingerprint.
         self._digest = ""
 
     @property

@@ -14,7 +14,7 @@ from framework.run_folder.status import read_status
 from framework.utils.files import RunFolder, read_json
 from framework.utils.secrets import without_secrets
 
-Row = tuple[str, str, str]  # A name, and its value in each run.
+Difference = tuple[str, str, str]  # A name, and its value in each run.
 
 _ABSENT = "-"
 _WIDTH = 40
@@ -52,7 +52,7 @@ class StoredRun:
         return {key: own[0] if len(own) == 1 else ", then ".join(map(str, own)) for key, own in turns.items()}
 
 
-def differing_settings(first: StoredRun, second: StoredRun) -> list[Row]:
+def differing_settings(first: StoredRun, second: StoredRun) -> list[Difference]:
     ours, theirs = first.deciding_settings, second.deciding_settings
     replaced = tuple(
         key.removesuffix("_target_")
@@ -68,14 +68,14 @@ def differing_settings(first: StoredRun, second: StoredRun) -> list[Row]:
     return _rows(ours, theirs, keys, _secret_keys(first, second))
 
 
-def differing_code(first: StoredRun, second: StoredRun) -> list[Row]:
+def differing_code(first: StoredRun, second: StoredRun) -> list[Difference]:
     """The checksums of each project's files, the state of its repository, and Lockstep's own source."""
     files = _rows(first.record["code"], second.record["code"])
     ours, theirs = first.of_starts("git", "lockstep_source"), second.of_starts("git", "lockstep_source")
     return files + _rows(ours, theirs, ours.keys() & theirs.keys())
 
 
-def differing_data(first: StoredRun, second: StoredRun) -> tuple[list[Row], list[str]]:
+def differing_data(first: StoredRun, second: StoredRun) -> tuple[list[Difference], list[str]]:
     """What the dataset told the model and which weights it began with; and sentences on the files."""
     ours, theirs = (run_hash.flatten(run.record.get("info") or {}) for run in (first, second))
     rows = _rows(ours, theirs, ours.keys() & theirs.keys())
@@ -89,7 +89,7 @@ def differing_data(first: StoredRun, second: StoredRun) -> tuple[list[Row], list
     ]
 
 
-def differing_versions(first: StoredRun, second: StoredRun) -> list[Row]:
+def differing_versions(first: StoredRun, second: StoredRun) -> list[Difference]:
     ours, theirs = (
         {"release": run.record.get("release")}
         | {key.removeprefix("packages."): value for key, value in run.of_starts("python", "packages").items()}
@@ -99,7 +99,7 @@ def differing_versions(first: StoredRun, second: StoredRun) -> list[Row]:
     return _rows(ours, theirs, ours.keys() & theirs.keys())
 
 
-def differing_setup(first: StoredRun, second: StoredRun) -> list[Row]:
+def differing_setup(first: StoredRun, second: StoredRun) -> list[Difference]:
     """The machines, and the settings that only say how to run."""
     ours, theirs = (
         {key: value for key, value in public_settings(run.folder).items() if run_hash.is_runtime_setting(key)}
@@ -120,7 +120,7 @@ def _rows(
     theirs: Mapping[str, Any],
     keys: Collection[str] | None = None,
     secret: Collection[str] = (),
-) -> list[Row]:
+) -> list[Difference]:
     rows = []
     for key in sorted({*ours, *theirs} if keys is None else keys):
         if ours.get(key) != theirs.get(key):

@@ -50,7 +50,7 @@ def rows_among(theirs: Sequence[Any], ours: Sequence[Any]) -> list[int] | None:
 class OneClass:
     """A target is a class's number."""
 
-    role = "label"  # Of the column that holds such targets.
+    role = "label"  # The column with this role holds such targets.
 
     def __init__(self, classes: Sequence[Any] = ()) -> None:
         self.classes = list(classes)

@@ -28,7 +28,7 @@ class Probe:
     def __init__(self, folder: str, stop_at: int, keep_weights: bool, follow: str | None) -> None:
         self._folder, self._stop_at, self._keep_weights, self._follow = Path(folder), stop_at, keep_weights, follow
         self._gradients: list[Tensor] = []  # Before each step of this update.
-        self._digests: list[str] = []  # Of all their bits.
+        self._digests: list[str] = []  # Each covers all their bits.
 
     def before_step(self, run: RunState) -> None:
         own = {parameter for group in run.optimizers[run.stepping].param_groups for parameter in group["params"]}

@@ -16,7 +16,7 @@ from framework.data.annotations.rows import AnnotatedRow
 from framework.data.checks.problems import Origin
 from framework.data.formats.layout import File, Layout, Stored
 
-VERSION = 6  # Of the cache. It is part of a cache's name, so a new one only makes the annotations be read again.
+VERSION = 6  # It is part of a cache's name, so a new version only makes the annotations be read again.
 
 _SCHEMA = pa.schema(
     {

@@ -43,5 +43,5 @@ class Source:
 
     @property
     def folders(self) -> dict[str, Path]:
-        """Where the paths of each role start."""
+        """Give the folder from which the paths of each role start."""
         return {"image": self.images, "features": self.features, "audio": self.audio or self.images}

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from framework.errors import DataError
 from framework.utils.files import write_text
 
-SHOWN = 5  # Of each kind.
+SHOWN = 5  # This many problems of each kind are shown.
 _KEPT = 100_000
 PLACES_A_PART = 2**36
 
@@ -19,7 +19,8 @@ class Origin(NamedTuple):
 
     name: str
     unit: str = "line"
-    parts: Sequence[Sequence[str]] = ()  # Of several files, each one's name and unit. A place then says which.
+    # With several files, this has each one's name and unit, and a place says which file.
+    parts: Sequence[Sequence[str]] = ()
 
     def at(self, number: int | None) -> str:
         if number is None:

@@ -23,7 +23,7 @@ _IN_CHECKPOINTS = (["gate", "gate_proj", "up_proj", "down_proj"], ["gate", "w1",
 class Adapted:
     peft_model: Any  # It wraps the part's network, and is no part of the model. None where no target lies in it.
     heads: list[str]  # The network's layers that are trained whole.
-    record: dict[str, Any] | None  # Of a base model that is left out of what is saved.
+    record: dict[str, Any] | None  # It finds a base model that is left out of what is saved.
 
 
 def add_configured_lora(
@@ -101,7 +101,7 @@ def _scaling(network: nn.Module) -> dict[str, list[float]]:
 
 
 def _new_parameters(part: Any, source: Source | None) -> set[nn.Parameter]:
-    """Those that the checkpoint lacks, and a classifier's last layers."""
+    """Return the parameters that the checkpoint lacks, and a classifier's last layers."""
     own = set(part.network.parameters())
     new = {parameter for parameter in own if source and not source_of(parameter)}
     return new | (own - set(part.network.base_model.parameters()) if isinstance(part, TransformersModel) else set())

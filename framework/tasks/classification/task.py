@@ -61,7 +61,7 @@ class Classification(ScoringTask):
         error = figures.get("loss")  # An ignored target has none.
         if "loss" not in row and "confidence" in figures:
             error = figures["confidence"] if is_wrong else -figures["confidence"]
-        if not several:  # Of people's answers, the one that the model gave is as right as the commonest.
+        if not several:  # Among people's answers, the one that the model gave is as right as the commonest.
             true = true[:1] if is_wrong else predicted
         return Review(error, shown, is_wrong, (true, predicted) if true or several else None)
 

@@ -9,7 +9,8 @@ from torch import nn
 from framework.errors import SettingError
 from framework.tasks.language.models.base import language_model_in
 
-_ALIKE = 0.02  # Of a usual vector's length. The end mark of SmolLM2 lies 0.14 from any other, and that of T5 0.94.
+# This is a share of a usual vector's length. The end mark of SmolLM2 lies 0.14 from any other, and that of T5 0.94.
+_ALIKE = 0.02
 _ROWS_AT_ONCE = 8192
 
 
