@@ -61,6 +61,19 @@ _PAIRS = (
 )  # fmt: skip
 
 
+def candidate_names(usual: Mapping[str, Sequence[str]], named: Mapping[str, Any]) -> dict[str, list[str]]:
+    """Return the folded names that each role's column may have: the config's, or else the usual ones that are free."""
+    own = {role: [folded(name) for name in _listed(names)] for role, names in named.items()}
+    taken = set(chain.from_iterable(own.values()))
+    return {role: [name for name in names if name not in taken] for role, names in usual.items()} | own
+
+
+def match_columns(candidates: Mapping[str, list[str]], names: Iterable[str]) -> tuple[dict[str, str], dict[str, str]]:
+    """Return a file's columns by their folded names, and by their roles. A role takes its first candidate."""
+    present = {folded(name): name for name in reversed(list(names))}
+    return present, {role: present[name] for role, own in candidates.items() for name in own[::-1] if name in present}
+
+
 class Columns:
     """Names match whatever their case, and a space or a hyphen matches an underscore."""
 
@@ -70,18 +83,13 @@ class Columns:
         self._required, self._labels = set(required), labels
         if odd := [role for role, name in named.items() if isinstance(name, list) and role not in LABEL_ROLES[:2]]:
             raise ValueError(f"columns.{odd[0]} takes one column. Only label and labels take a column for each class.")
-        own = {role: [folded(name) for name in _listed(names)] for role, names in self._named.items()}
-        taken = {name for names in own.values() for name in names}
-        self._names_labels = any(own.get(role) for role in LABEL_ROLES)
-        usual = _USUAL_NAMES
+        self._names_labels = any(self._named.get(role) for role in LABEL_ROLES)
+        usual = {role: () if self._names_labels and role in LABEL_ROLES else own for role, own in _USUAL_NAMES.items()}
         if "audio" in self._required:
             others = [name for name in _NAMES_OF_SOUND if name not in usual["image"]]
             images = {} if "image" in self._required else {"image": ()}
             usual = usual | images | {"audio": _NAMES_OF_SOUND if images else tuple(others)}
-        self._candidates = {
-            role: [name for name in names if name not in taken and not (self._names_labels and role in LABEL_ROLES)]
-            for role, names in usual.items()
-        } | own
+        self._candidates = candidate_names(usual, self._named)
 
     def trust(self, classes: Sequence[str]) -> None:
         """These are classes, though one be called NA."""
@@ -95,13 +103,7 @@ class Columns:
 
     def find(self, names: Iterable[str]) -> dict[str, str]:
         """Role -> column."""
-        present = {folded(name): name for name in reversed(list(names))}
-        found = {
-            role: present[name]
-            for role, candidates in self._candidates.items()
-            for name in reversed(candidates)
-            if name in present
-        }
+        present, found = match_columns(self._candidates, names)
         if "audio" in found and "start" not in self._named and self._needs_input:  # To a table, these are inputs.
             part = known_part([name for name in present if present[name] not in found.values()])
             found |= {role: present[name] for role, name in part.items() if role not in self._named}

@@ -3,10 +3,10 @@
 import hashlib
 import json
 import unicodedata
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -42,12 +42,17 @@ _SCHEMA = pa.schema(
     }
 )
 _SUBJECTS = ("image", "features", "audio", "text")
-_CHUNK_ROWS, _CHUNK_BYTES = 16_384, 2**26
+_CHUNK_BYTES = 2**26
+
+T = TypeVar("T")
 
 
 def write_table(path: Path, rows: Iterable[AnnotatedRow], layout: Layout) -> None:
-    batches = (as_batch(dict(zip(AnnotatedRow._fields, zip(*own, strict=True), strict=True))) for own in _chunks(rows))
-    write_batches(path, batches, layout)
+    def size_of(row: AnnotatedRow) -> int:
+        return sum(map(len, filter(None, (row.image, row.text, row.audio, row.text_pair, row.cells))))
+
+    columns = (zip(*chunk, strict=True) for chunk in in_chunks(rows, size_of))
+    write_batches(path, (as_batch(dict(zip(AnnotatedRow._fields, own, strict=True))) for own in columns), layout)
 
 
 def write_with_files(path: Path, table: "PreparedTable", files: Mapping[str, Mapping[str, str]]) -> None:
@@ -78,13 +83,13 @@ def write_batches(path: Path, batches: Iterable[pa.RecordBatch], layout: Layout,
         writer.write_batch(pa.RecordBatch.from_pylist([], schema), custom_metadata={"layout": about})
 
 
-def _chunks(rows: Iterable[AnnotatedRow]) -> Iterator[list[AnnotatedRow]]:
+def in_chunks(rows: Iterable[T], size_of: Callable[[T], int], most_rows: int = 16_384) -> Iterator[list[T]]:
+    """Yield lists of rows that are small enough to hold in memory."""
     chunk, size = [], 0
     for row in rows:
         chunk.append(row)
-        size += len(row.image or "") + len(row.text or "") + len(row.audio or "") + len(row.text_pair or "")
-        size += len(row.cells or "")
-        if len(chunk) == _CHUNK_ROWS or size > _CHUNK_BYTES:
+        size += size_of(row)
+        if len(chunk) == most_rows or size > _CHUNK_BYTES:
             yield chunk
             chunk, size = [], 0
     if chunk:

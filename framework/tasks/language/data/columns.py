@@ -5,7 +5,7 @@ from itertools import chain, islice
 from typing import Any, Literal, NamedTuple
 
 from framework.data.annotations.checks import DUPLICATE_ID
-from framework.data.annotations.columns import BAD_CELL
+from framework.data.annotations.columns import BAD_CELL, FIRST_ROWS, candidate_names, match_columns
 from framework.data.checks.problems import Kind, Problems
 from framework.data.formats.cells import as_flag, as_id, as_split, as_text, folded
 from framework.data.formats.layout import Layout, Records
@@ -20,7 +20,7 @@ Role = Literal[
 Named = dict[Role, str | None]
 Record = Mapping[str, Any]
 
-_USUAL_NAMES = {
+_USUAL_NAMES: dict[str, tuple[str, ...]] = {
     "id": ("id", "question_id"),
     "messages": ("messages", "conversations", "conversation"),
     "system": ("system", "system_prompt"),
@@ -33,7 +33,6 @@ _USUAL_NAMES = {
     "tools": ("tools", "functions"),
     "template_options": ("chat_template_kwargs",),
 }
-_FIRST_ROWS = 1000
 
 MISSING_COLUMN = Kind(
     "Missing columns",
@@ -61,20 +60,16 @@ class ChatColumns:
     def __init__(self, named: Named, reads_images: bool) -> None:
         self._named = {"image" if role == "images" else str(role): name for role, name in named.items()}
         self._reads_images = reads_images
-        own = {role: [folded(name)] if name else [] for role, name in self._named.items()}
-        taken = set(chain.from_iterable(own.values()))
-        usual = {role: [name for name in names if name not in taken] for role, names in _USUAL_NAMES.items()}
-        self._candidates: dict[str, list[str]] = (
-            usual | ({"messages": []} if own.get("prompt") or own.get("completion") else {}) | own
-        )
+        names_a_turn = self._named.get("prompt") or self._named.get("completion")
+        usual = {**_USUAL_NAMES, "messages": ()} if names_a_turn else _USUAL_NAMES
+        self._candidates = candidate_names(usual, self._named)
 
     def score(self, header: list[str]) -> int:
         return len(self.find(header))
 
     def find(self, names: Iterable[str]) -> dict[str, str]:
         """Role -> column."""
-        present = {folded(name): name for name in reversed(list(names))}
-        found = {role: present[name] for role, own in self._candidates.items() for name in own[::-1] if name in present}
+        present, found = match_columns(self._candidates, names)
         if "messages" in found:
             ignored = {"history", "prompt", "input"} | ({"completion"} - self._named.keys())
             return {role: found[role] for role in found if role not in ignored}
@@ -87,7 +82,7 @@ class ChatColumns:
 
     def conversations(self, records: Records, layout: Layout, problems: Problems) -> Iterator[Conversation]:
         """A list of completions gives a conversation for each."""
-        first = list(islice(records, _FIRST_ROWS))
+        first = list(islice(records, FIRST_ROWS))
         if not first or not self._has_columns(
             list(dict.fromkeys(key for _, own in first for key in own)), layout, problems
         ):

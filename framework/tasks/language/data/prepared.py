@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from framework.data.annotations.cache import Cache
-from framework.data.annotations.prepared import PreparedTable, subject_id, write_batches
+from framework.data.annotations.prepared import PreparedTable, in_chunks, subject_id, write_batches
 from framework.data.annotations.rows import Source
 from framework.data.checks.images import BAD_IMAGE, image_problems
 from framework.data.checks.paths import FileFinder
@@ -60,7 +60,6 @@ _SCHEMA = pa.schema(
         "split": pa.string(),
     }
 )
-_CHUNK_ROWS, _CHUNK_BYTES = 4096, 2**26
 
 
 class ChatCache(Cache):
@@ -72,7 +71,8 @@ class ChatCache(Cache):
         find = FileFinder(source.images, SUFFIXES)
         conversations: Any = source.read(layout, problems)
         rows = (self._row(one, find, layout.origin.at(one.place), problems) for one in conversations)
-        write_batches(path, _batches(filter(None, rows)), layout, _SCHEMA)
+        chunks = in_chunks(filter(None, rows), _size_of, most_rows=4096)
+        write_batches(path, (pa.RecordBatch.from_pylist(chunk, _SCHEMA) for chunk in chunks), layout, _SCHEMA)
         self._refresh_files(table := PreparedTable(path), source)
         self._check_images(table, source.images, problems)
         return table
@@ -186,13 +186,5 @@ def _hashed(text: str) -> int:
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest()) >> 1
 
 
-def _batches(rows: Iterable[dict[str, Any]]) -> Iterator[pa.RecordBatch]:
-    chunk, size = [], 0
-    for row in rows:
-        chunk.append(row)
-        size += len(row["messages"]) + sum(len(image.get("bytes", "")) for image in row["images"])
-        if len(chunk) == _CHUNK_ROWS or size > _CHUNK_BYTES:
-            yield pa.RecordBatch.from_pylist(chunk, _SCHEMA)
-            chunk, size = [], 0
-    if chunk:
-        yield pa.RecordBatch.from_pylist(chunk, _SCHEMA)
+def _size_of(row: dict[str, Any]) -> int:
+    return len(row["messages"]) + sum(len(image.get("bytes", "")) for image in row["images"])
