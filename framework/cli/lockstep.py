@@ -89,7 +89,7 @@ def _parser() -> argparse.ArgumentParser:
     report.add_argument("--trust", action="store_true", help="let the run's config name code, URLs and folders")
     infer = commands.add_parser("infer", help="print a trained model's prediction for one sample, as JSON")
     infer.add_argument("run", metavar="FOLDER", help="a finished run, or a copy of its model/")
-    infer.add_argument("--image", metavar="FILE", action="append", help="a model that writes takes several")
+    infer.add_argument("--image", metavar="FILE", action="append", help="a model that generates text takes several")
     infer.add_argument("--text", action="append")
     infer.add_argument("--features", metavar="FILE", help="region features, as .npy or .npz")
     infer.add_argument("--audio", metavar="FILE")
@@ -114,7 +114,7 @@ def _parser() -> argparse.ArgumentParser:
     serve.add_argument("--timeout", type=count, default=120, help="seconds for one request (default: 120)")
     for command in (infer, serve):
         command.add_argument("--device", default="cpu", choices=("cpu", "cuda", "mps"))
-        command.add_argument("overrides", nargs="*", metavar="generation.KEY=VALUE", help="for a model that writes")
+        command.add_argument("overrides", nargs="*", metavar="generation.KEY=VALUE", help="for text generation")
     for command in (infer, export, serve):
         command.add_argument("--base", metavar="FOLDER", help="the base model of model.lora, if it is not in the cache")
         command.add_argument(

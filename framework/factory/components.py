@@ -151,7 +151,7 @@ class Components:
     def _refuse_class_loss_for_generation(self) -> None:
         target, default = self["model"].target, self.get("losses.cross_entropy")
         if default and getattr(target, "generates", False):
-            raise SettingError("model", "it writes text, and the loss is for classes. Add objective=language_model.")
+            raise SettingError("model", "it generates text, but the loss is for classes. Add objective=language_model.")
 
     def _lora_options(self) -> dict[str, Any] | None:
         """Return those of the model or, if only parts of it have adapters, of the first such part."""

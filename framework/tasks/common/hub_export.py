@@ -57,7 +57,7 @@ class ScoringExport(HubExport):
         self._samples = [example_samples(model.task, 1, size)[0] for size in (3, 600)] if model.task.inputs else []
         self._batches = [model.batch([sample]) for sample in self._samples]
         self._outputs = [call_model(model.module, batch) for batch in self._batches]
-        return {"task": self._pipeline, "writes": False, "inputs": list(model.task.inputs) if names else []}
+        return {"task": self._pipeline, "generates": False, "inputs": list(model.task.inputs) if names else []}
 
     def compare(self, loaded: Any, folder: Path) -> None:
         for sample, batch, output in zip(self._samples, self._batches, self._outputs, strict=True):

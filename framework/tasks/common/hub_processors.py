@@ -34,12 +34,16 @@ def _tokenizer(processor: TextProcessor, has_mask: bool) -> Any:
     else:
         backend, saved = _of_words(arguments["words"]), {"pad_id": Words.pad_id, "mask_id": Words.mask_id}
     ids = {"pad_token": saved["pad_id"], "mask_token": saved["mask_id"]}
-    has_types = bool(processor.pairs and saved.get("has_types"))
+    inputs = {
+        "input_ids": True,
+        "token_type_ids": processor.pairs and saved.get("has_types"),
+        "attention_mask": has_mask,
+    }
     return optional("transformers").PreTrainedTokenizerFast(
         tokenizer_object=backend,
         model_max_length=arguments["max_length"],
         padding_side="left" if arguments["padding"] == "left" else "right",
-        model_input_names=["input_ids", *["token_type_ids"] * has_types, *["attention_mask"] * has_mask],
+        model_input_names=[name for name, is_given in inputs.items() if is_given],
         **{name: backend.id_to_token(number) for name, number in ids.items() if number is not None},
     )
 

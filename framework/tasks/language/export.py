@@ -79,21 +79,21 @@ class GenerationExport(HubExport):
         batch["generation"] = generation_settings(model.generation, self._changes)
         if "tokens" not in (output := model.run({**batch, "task": model.part} if model.part else batch)):
             refuse("the model gives no `tokens` to compare with")
-        (self._written,) = output["tokens"]
+        (self._expected,) = output["tokens"]
         self._logits = self._logits_of(self.holder.network)
-        values = {"task": task, "writes": True, "has_template": self._has_template, "adds_marks": self._adds_marks}
+        values = {"task": task, "generates": True, "has_template": self._has_template, "adds_marks": self._adds_marks}
         return values | {"inputs": ["text", "image"] if self._image else ["text"]}
 
     def compare(self, loaded: Any, folder: Path) -> None:
         network, tokenizer = (loaded.model, loaded.tokenizer) if self._pipeline else loaded
-        prompt, written = self._generated(network, tokenizer) if self._is_seq2seq else self._piped(loaded)
+        prompt, tokens = self._generated(network, tokenizer) if self._is_seq2seq else self._piped(loaded)
         if prompt != self._prompt:
             refuse(f"its prompt is {tokenizer.decode(prompt)!r:.300}, and not {self._decode(self._prompt)!r:.300}")
         compare_tensors("logits", self._logits, self._logits_of(network), TOLERANCE)
         stops = network.generation_config.eos_token_id
-        written = written[: next((place for place, token in enumerate(written) if token in stops), None)]
-        if (written, tokenizer.decode(written)) != (self._written, self._decode(self._written)):
-            refuse(f"it writes {tokenizer.decode(written)!r}, and not {self._decode(self._written)!r}")
+        tokens = tokens[: next((place for place, token in enumerate(tokens) if token in stops), None)]
+        if (tokens, tokenizer.decode(tokens)) != (self._expected, self._decode(self._expected)):
+            refuse(f"it generates {tokenizer.decode(tokens)!r}, and not {self._decode(self._expected)!r}")
 
     def _logits_of(self, network: Any) -> Tensor:
         """A few tokens could hide a small change of the weights."""
@@ -151,7 +151,7 @@ def _plain_templates(processor: ChatProcessor) -> dict[str, str]:
 
 
 def _keep_in_texts(marks: Collection[str], folder: Path) -> None:
-    """transformers drops special tokens from what a model writes, and these are part of its answers."""
+    """transformers drops special tokens from what a model generates, and these are part of its answers."""
     if not marks or not (folder / "tokenizer.json").exists():
         return
     definition, settings = read_json(folder / "tokenizer.json"), read_json(folder / "tokenizer_config.json")

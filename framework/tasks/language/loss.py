@@ -1,4 +1,4 @@
-"""The loss of a model that writes."""
+"""The loss of a model that generates text."""
 
 from torch import Tensor, nn
 

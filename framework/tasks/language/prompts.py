@@ -37,13 +37,13 @@ def _item(sample: Mapping[str, Any], processor: ChatProcessor) -> dict[str, Any]
     options = as_options(sample.get("tools"))
     sample = {name: value for name, value in sample.items() if name != "tools" or processor.continues}
     inputs = _INPUTS[: 5 if processor.reads_images else 2 if processor.continues else 3]
-    for name in sample.keys() - set(inputs):
+    if unknown := [name for name in sample if name not in inputs]:
+        name = unknown[0]
         raise ConfigError(f"The model takes no {name}. {suggest(name, inputs)}")
     texts = [name for name in _INPUTS[:3] if name in sample]
     if not sample or len(texts) > 1:
-        raise ConfigError(
-            f"Give the model one of {abridge(inputs)}" + ", or a text and images" * processor.reads_images + "."
-        )
+        also = ", or a text and images" if processor.reads_images else ""
+        raise ConfigError(f"Give the model one of {abridge(inputs)}{also}.")
     given = sample.get("images", sample.get("image"))
     images = list(given) if isinstance(given, list | tuple) else [] if given is None else [given]
     if "messages" not in sample:

@@ -192,7 +192,7 @@ class Chat(TokenBuilder, FromTables):
         return None if share is None else bool(share >= 0.5)
 
     def _scored_marks(self) -> dict[str, int]:
-        """The added tokens that the model is taught to write."""
+        """The added tokens that the model is taught to generate."""
         numbers = pc.list_flatten(next(iter(self._tables.values())).columns["marks"]).unique().to_pylist()
         tokenizer, marks = self.processor.format.tokenizer, self.processor.encoder.marks
         unknown = {tokenizer.unk_token_id} - {tokenizer.eos_token_id}

@@ -105,7 +105,7 @@ class ExactMatch(TextMetric):
 
 
 class AnswerAccuracy(TextMetric):
-    """The official VQA accuracy of a written answer, with each reference as one person's."""
+    """The official VQA accuracy of a generated answer, with each reference as one person's."""
 
     def compute(self) -> float:
         return fmean(float(SoftTargets([text])(references)) for text, references in self._pairs())

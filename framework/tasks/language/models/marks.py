@@ -1,4 +1,4 @@
-"""Finding a mark of the chat template that a model with a frozen last layer could never learn to write."""
+"""Finding a mark of the chat template that a model with a frozen last layer could never learn to generate."""
 
 from collections.abc import Mapping
 from typing import Any

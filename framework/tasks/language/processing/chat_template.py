@@ -115,7 +115,7 @@ class ChatTemplate:
         return before[len(opening) :].strip()
 
     def around_reasoning(self) -> tuple[str, str]:
-        """What a model that thinks writes before its reasoning, and between that and its answer."""
+        """What a model that thinks generates before its reasoning, and between that and its answer."""
         question = QUESTION | {"options": {"enable_thinking": True}}
         whole = self.render([question, ANSWER | {"content": STAND_IN, "reasoning_content": _THOUGHT}])
         before, _, rest = whole.partition(_THOUGHT)
@@ -211,7 +211,7 @@ class ChatTemplate:
 
     def _answer_span(self, messages: Sequence[Message], turn: int, whole: str) -> Span:
         before, found, after = self.render(_changed(messages, turn, content=STAND_IN)).partition(STAND_IN)
-        # All that the model must write after the opening is scored, such as a space before the first word.
+        # All that the model must generate after the opening is scored, such as a space before the first word.
         start = None
         if turn and whole.startswith(opening := self.render(messages[:turn], True)):
             start = len(opening)

@@ -141,7 +141,7 @@ class ChatEncoder:
         return ids[: len(ids) - bool(ends)] or [self._end_id if first is None else first]
 
     def early_stop(self, messages: Sequence[Message], encoded: Encoded) -> str | None:
-        """A token that would end the writing in the middle of a scored answer."""
+        """A token that would end generation in the middle of a scored answer."""
         stops = {number: self.marks[number] for number in self._every_stop if number in self.marks}
         for message in messages[-1:] if self.seq2seq else messages:
             if message["role"] == "assistant" and message.get("weight", 1):
@@ -173,7 +173,7 @@ class ChatEncoder:
         return {*self.stop_ids, *self.checkpoint_stops}
 
     def _end_mark(self, tokens: _Tokens, span: Span) -> int:
-        """The mark after an answer's text. A call of tools has marks inside, and ends where the writing would stop."""
+        """The mark after an answer's text. A call of tools has marks inside, and ends where generation would stop."""
         ids, position = tokens.ids, bisect_left(tokens.starts, span.end)
         if span.limit is None:
             while position < len(ids) and not self.backend.decode([ids[position]], False).strip():

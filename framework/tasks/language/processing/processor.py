@@ -1,4 +1,4 @@
-"""Conversations and their images as items, and written tokens as text."""
+"""Conversations and their images as items, and generated tokens as text."""
 
 import os
 import zlib
@@ -183,7 +183,7 @@ class ChatProcessor:
         return item | {"input_ids": ids[:length], "targets": targets, "per_token": per_token}
 
     def prompt(self, messages: Sequence[Message], images: Sequence[Any] = ()) -> dict[str, Any]:
-        """The item from which an answer is written."""
+        """The item from which an answer is generated."""
         if self.continues:
             return self.continuation(self.encoder.opening(messages[-1]["content"]))
         text, ids = self.encoder.prompt(self.framed(messages, len(images)))

@@ -136,7 +136,7 @@ class TextFormat:
 
 
 def checkpoint_stops(name: str) -> list[int]:
-    """The tokens at which a pretrained model stops writing, as `generate` finds them."""
+    """The tokens at which a pretrained model stops generating, as `generate` finds them."""
     with fetching(name) as transformers:
         try:
             config = transformers.GenerationConfig.from_pretrained(name)

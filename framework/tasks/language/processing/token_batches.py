@@ -1,4 +1,4 @@
-"""Joining the items of a model that writes. Lengths and positions come with them, so that no GPU is asked."""
+"""Joining the items of a language model. Lengths and positions come with them, so that no GPU is asked."""
 
 from collections.abc import Sequence
 from typing import Any
