@@ -23,7 +23,7 @@ from framework.step.runner import StepRunner
 from framework.step.train_module import TrainModule
 from framework.training.callbacks.base import Callbacks
 from framework.training.early_stop import Best, EarlyStopping
-from framework.training.thawing import Thawing
+from framework.training.unfreezing import Unfreezing
 from framework.utils.recorder import Recorder
 
 
@@ -71,13 +71,13 @@ def build_runner(
     return runner
 
 
-def build_thawing(components: Components, train_module: TrainModule, backend: Backend) -> Thawing | None:
+def build_unfreezing(components: Components, train_module: TrainModule, backend: Backend) -> Unfreezing | None:
     if not components.frozen_until:
         return None
     if not backend.can_freeze:
         problem = f"{type(backend).__name__} would still step the frozen parameters. Use backend=ddp or fsdp."
         raise SettingError("parameter_groups.frozen_until", problem)
-    return Thawing(train_module.model, components.frozen_until)
+    return Unfreezing(train_module.model, components.frozen_until)
 
 
 def build_early_stopping(settings: EarlyStop, metrics: Mapping[str, MetricAdapter]) -> EarlyStopping:

@@ -41,7 +41,7 @@ from framework.factory.trainers import (
     build_callbacks,
     build_early_stopping,
     build_runner,
-    build_thawing,
+    build_unfreezing,
     refuse_watching_without_val,
 )
 from framework.inference.description import completed
@@ -209,7 +209,7 @@ class TrainingRun:
         arrange_compiling(job, train_module, backend, data, transforms, length.updates)
         settings = self._config.settings.training
         guard_batch_norm(train_module.model, short_batches(data.readers["train"], settings), settings, world.dp_size)
-        thawing = build_thawing(job.components, train_module, backend)
+        unfreezing = build_unfreezing(job.components, train_module, backend)
         state = self._build_state(train_module, data, metrics, length, backend)
         if "val" not in scored:
             refuse_watching_without_val(state.early_stopping, state.optimizers)
@@ -241,7 +241,7 @@ class TrainingRun:
             data_wait=DataWait(self._coordinator, slow_data_remedy(data.readers["train"], settings, world)),
             coordinator=self._coordinator,
             started_at=self._config.started_at,
-            thawing=thawing,
+            unfreezing=unfreezing,
             should_prune=self._pruner("val" in scored),
             phases=arrange_rescue(job, state, step, checkpointer),
         )

@@ -18,11 +18,11 @@ from framework.step.runner import StepRunner
 from framework.training.data_wait import DataWait
 from framework.training.early_stop import watched_value
 from framework.training.first_update import FirstUpdateCheck
-from framework.training.handover import HandoverCheck
 from framework.training.reporting import Reporter
 from framework.training.rescue import Phases
+from framework.training.saved_model_check import SavedModelCheck
 from framework.training.state import TrainingState
-from framework.training.thawing import Thawing
+from framework.training.unfreezing import Unfreezing
 from framework.utils.console import log
 from framework.utils.seeding import key, seed_all
 
@@ -49,7 +49,7 @@ class Trainer:
     data_wait: DataWait
     coordinator: Coordinator
     started_at: float
-    thawing: Thawing | None = None
+    unfreezing: Unfreezing | None = None
     should_prune: Callable[[], bool] | None = None  # Rank 0 alone calls it, after each validation.
     phases: Phases = field(default_factory=Phases)
     validations: dict[int, dict[str, Any]] = field(default_factory=dict)  # The latest and the best, by update.
@@ -59,7 +59,7 @@ class Trainer:
     _latest: MicroBatch | None = None  # One micro-batch of the latest update, for the check of `model/`.
 
     def __post_init__(self) -> None:
-        self._check_handover = HandoverCheck(self.state.train_module, self.state.attributes, self.step.backend)
+        self._check_saved_model = SavedModelCheck(self.state.train_module, self.state.attributes, self.step.backend)
 
     def run(self) -> None:
         """Train to the end, and save. An agreed stop saves too, and raises `Interrupted`."""
@@ -81,7 +81,7 @@ class Trainer:
         self.state.callbacks.call("on_start")
         for item in self.state.optimizers.named.values():
             item.restore_added_groups()
-        self._check_handover(None)
+        self._check_saved_model(None)
 
     def _train(self) -> None:
         progress = self.state.progress
@@ -102,7 +102,7 @@ class Trainer:
                 self.data_wait.end_update()
                 if progress.update == 1:
                     check()
-                    self._check_handover(self._latest)
+                    self._check_saved_model(self._latest)
                 if progress.update % self.settings.log_interval == 0:
                     self._log_training(new_window=True)
                 self._validate_if_due()
@@ -130,8 +130,8 @@ class Trainer:
         run.update, run.epoch = progress.update + 1, progress.epoch
         run.batches = local_batch.for_callbacks
         self._latest = local_batch.micro_batches[0]
-        if self.thawing:
-            self.thawing.before_update(progress.epoch, progress.batch_in_epoch == 0)
+        if self.unfreezing:
+            self.unfreezing.before_update(progress.epoch, progress.batch_in_epoch == 0)
         if progress.batch_in_epoch == 0 and not state.epoch_begun:
             self.phases.begin_change()
             self._call_keyed("on_epoch_start")
@@ -215,7 +215,7 @@ class Trainer:
             state.losses.settle()
             # Rank 0 knows of a bad loss, which says more than the bad weights that follow from it.
             self.coordinator.barrier("losses checked")
-            self._check_handover(self._latest)  # Before every save, since any checkpoint may become `model/`.
+            self._check_saved_model(self._latest)  # Before every save, since any checkpoint may become `model/`.
             with self.checkpointer.backend.plain_state():
                 refuse_non_finite_weights(state.train_module)
                 best = state.early_stopping.best.update

@@ -10,7 +10,7 @@ from framework.utils.console import log
 from framework.utils.process_state import set_modes
 
 
-class Thawing:
+class Unfreezing:
     """A frozen part learns nothing, drops nothing out, and keeps its BatchNorm statistics."""
 
     def __init__(self, model: nn.Module, until: Mapping[str, int]) -> None:
@@ -33,15 +33,15 @@ class Thawing:
             return
         self._epoch = epoch
 
-        def is_due(thaw: int) -> bool:
-            """What thawed earlier is left as callbacks have set it since."""
-            return epoch < thaw or (0 < thaw == epoch and begins_epoch)
+        def is_due(until: int) -> bool:
+            """What was unfrozen earlier is left as callbacks have set it since."""
+            return epoch < until or (0 < until == epoch and begins_epoch)
 
-        for parameter, thaw in self._parameters.items():
-            if is_due(thaw):
-                parameter.requires_grad_(epoch >= thaw)
-        set_modes({module: epoch >= thaw for module, thaw in self._modules.items() if is_due(thaw)})
-        for part in (part for part, thaw in self._until.items() if thaw == epoch and is_due(thaw)):
+        for parameter, until in self._parameters.items():
+            if is_due(until):
+                parameter.requires_grad_(epoch >= until)
+        set_modes({module: epoch >= until for module, until in self._modules.items() if is_due(until)})
+        for part in (part for part, until in self._until.items() if until == epoch and is_due(until)):
             log.info(f"{part} trains from here on.")
 
     def _epoch_of(self, name: str) -> int:

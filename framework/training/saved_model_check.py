@@ -23,7 +23,7 @@ from framework.utils.seeding import seed_all
 _TOLERANCE = 1e-5  # This is a share of an output's norm.
 
 
-class HandoverCheck:
+class SavedModelCheck:
     def __init__(self, train_module: TrainModule, attributes: Attributes, backend: Backend) -> None:
         self._root, self._model = train_module, train_module.model
         self._attributes, self._world = attributes, backend.world
@@ -96,15 +96,15 @@ class HandoverCheck:
     def _outputs_depend_on(self, changes: Changes, micro_batch: MicroBatch) -> bool:
         trained, again = self._outputs(micro_batch, {}), self._outputs(micro_batch, {})
         try:
-            handed_over = self._outputs(micro_batch, changes)
+            as_saved = self._outputs(micro_batch, changes)
         except (TypeError, AttributeError, LookupError, ValueError, ArithmeticError, AssertionError):
             return True  # It cannot even run without them.
-        if [item.shape for item in trained] != [item.shape for item in handed_over]:
+        if [item.shape for item in trained] != [item.shape for item in as_saved]:
             return True
         # A GPU's kernels may round otherwise from one pass to the next.
         return any(
             bool((theirs - own).norm() > _TOLERANCE * own.norm() + 10 * (repeated - own).norm())
-            for own, repeated, theirs in zip(trained, again, handed_over, strict=True)
+            for own, repeated, theirs in zip(trained, again, as_saved, strict=True)
         )
 
     def _outputs(self, micro_batch: MicroBatch, undone: Changes) -> list[Tensor]:
