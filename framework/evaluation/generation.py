@@ -41,7 +41,7 @@ class PromptPass:
     def read(self, batch: Batch, output: Mapping[str, Any], task: str | None) -> Written:
         own, ids = self.tasks[task], batch["id"]
         truth = own.truth(batch, ids) if has_targets(self.dataset, task) else {}
-        columns = {"prompt": batch.get("prompt", ids), **own.decode(output, batch, ids), **truth}
+        columns = {"prompt": batch.get("prompt") or list(map(str, ids)), **own.decode(output, batch, ids), **truth}
         columns.setdefault("references", [[] for _ in ids])
         if "text" not in columns:
             raise own.error("decode", f"gave only {abridge(columns)}. A task that generates must give a `text`.")
