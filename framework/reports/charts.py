@@ -51,7 +51,7 @@ class Chart:
             axes.set_xscale("log" if _is_wide(xs) and not self.has_lines else "linear")
             axes.set_yscale("log" if _is_wide(ys) and not self.title.startswith("lr") else "linear")
         for axis, values in ((axes.xaxis, xs), (axes.yaxis, ys)):
-            axis.set_major_formatter("{x:.6g}")
+            axis.set_major_formatter("{x:,.7g}")
             if axis.get_scale() == "linear":
                 is_whole = all(isinstance(value, int) for value in values)
                 axis.get_major_locator().set_params(nbins=5, integer=is_whole, min_n_ticks=1)

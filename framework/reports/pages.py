@@ -9,6 +9,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from framework.errors import LockstepError, abridge
 from framework.reports import charts, errors
+from framework.reports.pictures import picture_rows
 from framework.reports.runs import MOST_CURVES, Run, curves_of_one, curves_of_several
 from framework.run_folder import fingerprint
 from framework.run_folder.public_settings import public_settings, public_text
@@ -16,7 +17,7 @@ from framework.sweeps import states
 from framework.sweeps.ledger import SweepFolder, text_of
 from framework.sweeps.results.display import score_text
 from framework.sweeps.results.table import ResultRow, ResultTable, build_table
-from framework.utils.console import log
+from framework.utils.console import log, number
 from framework.utils.files import RunFolder
 from framework.utils.imports import heavy_imports
 from framework.utils.secrets import HIDDEN, without_secrets
@@ -39,7 +40,8 @@ def run_page(folder: RunFolder, split: str | None, trust: bool) -> str:
         note = f"The report shows no samples. {error}"
     if note := note and public_text(folder, note):
         log.warning(note)
-    return _render("run.html", run=run, charts=curves_of_one(run), split=split, tasks=tasks, samples=samples, note=note)
+    logged = {"charts": curves_of_one(run), "pictures": picture_rows(folder)}
+    return _render("run.html", run=run, **logged, split=split, tasks=tasks, samples=samples, note=note)
 
 
 def comparison_page(folders: Sequence[RunFolder]) -> str:
@@ -120,7 +122,7 @@ def _render(template: str, **values: Any) -> str:
 def _shown(value: Any) -> str:
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return "-"
-    return f"{value:.{4 if abs(value) < 1e3 else 7}g}" if isinstance(value, float) else _exact(value)
+    return number(value) if isinstance(value, float) else _exact(value)
 
 
 def _exact(value: Any) -> str:

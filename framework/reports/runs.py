@@ -14,7 +14,7 @@ from framework.run_folder.public_settings import public_settings, public_text
 from framework.run_folder.status import read_status
 from framework.utils.files import RunFolder, read_json
 
-MOST_CURVES, _MOST_CHARTS = 8, 24
+MOST_CURVES, _MOST_CHARTS = 8, 36
 _NO_SCORES = ("update", "split", "num_samples")
 
 
@@ -53,9 +53,12 @@ class Run:
 
 
 def curves_of_one(run: Run) -> list[Chart]:
-    names = sorted(dict.fromkeys([*run.metrics("train"), *run.metrics("val")]), key=lambda name: name.startswith("lr"))
+    names = sorted(dict.fromkeys([*run.metrics("train"), *run.metrics("val")]), key=_is_about_steps)
     splits = list(enumerate(("train", "val")))
-    charts = (line_chart(name, [Series(split, run.curve(name, split), n) for n, split in splits]) for name in names)
+    charts = [line_chart(name, [Series(split, run.curve(name, split), n) for n, split in splits]) for name in names]
+    speeds = read_history(run.folder.speed)
+    for name in dict.fromkeys(name for row in speeds for name in _numbers(row)):
+        charts.append(line_chart(name, [Series("", [(row["update"], row[name]) for row in speeds if name in row])]))
     return list(filter(None, charts))[:_MOST_CHARTS]
 
 
@@ -67,6 +70,10 @@ def curves_of_several(runs: Sequence[Run]) -> list[Chart]:
         for split, name in pairs
     )
     return list(filter(None, charts))[:_MOST_CHARTS]
+
+
+def _is_about_steps(name: str) -> bool:
+    return name.partition("/")[0] in ("lr", "grad_norm")
 
 
 def _numbers(values: dict[str, Any]) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from rich.text import Text
 from framework.errors import abridge
 from framework.sweeps.ledger import SweepFolder, text_of
 from framework.sweeps.results.table import ResultRow, ResultTable
+from framework.utils.console import number
 
 MAX_ROWS = 50
 _MAX_CAUSES = 20
@@ -47,7 +48,7 @@ def score_text(row: ResultRow, name: str) -> str:
     mean, deviation = row.summary(name)
     if mean is None:
         return "not finite" if row.scores(name) else "-"
-    text = f"{mean:.4g}" + ("" if deviation is None else f" ± {deviation:.2g}")
+    text = number(mean) + ("" if deviation is None else f" ± {number(deviation, 2)}")
     return text if row.is_final else f"({text})"
 
 
