@@ -55,8 +55,9 @@ training:
   seed: 0
   # The number of samples in one update, over all workers.
   batch_size: 32
-  # Samples in one forward pass. null gives each rank one micro-batch of the batch.
-  micro_batch_size: null
+  # The samples in one forward pass. auto takes the most that fit in memory and give each worker some work.
+  # null gives each worker one micro-batch, however many workers there are.
+  micro_batch_size: auto
   # The run ends after this many updates. Set this key or `max_epochs`; with both, the earlier one ends it.
   max_updates: null
   # The run ends after this many passes over the training split.

@@ -36,7 +36,7 @@ class EarlyStop(Section):
 class Training(Section):
     seed: Whole
     batch_size: Count
-    micro_batch_size: Count | None
+    micro_batch_size: Count | Literal["auto"] | None
     max_updates: Count | None
     max_epochs: Count | None
     max_minutes: Amount | None
@@ -66,6 +66,11 @@ class Training(Section):
     checkpoint_interval: Count | None
     checkpoint_minutes: Amount | None
     early_stop: EarlyStop
+
+    @property
+    def known_micro_batch_size(self) -> int | None:
+        """None stands for one micro-batch a rank, and so does `auto` until it is settled."""
+        return None if self.micro_batch_size == "auto" else self.micro_batch_size
 
     @property
     def compiles(self) -> bool:

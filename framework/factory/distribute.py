@@ -11,7 +11,8 @@ from framework.distributed.backends.base import Backend, World
 from framework.distributed.fixed_order import fixed_order
 from framework.distributed.sync_batchnorm import synchronise_batch_norms
 from framework.errors import SettingError
-from framework.factory.layer_kinds import has_batch_norm, has_dropout
+from framework.factory.components import Components
+from framework.factory.layer_kinds import has_dropout, noise_in
 from framework.factory.speedups.speed import use_channels_last, use_fixed_shapes, wants_channels_last
 from framework.factory.surgery.meta_init import Materialiser
 from framework.factory.surgery.recurrent import adapt_recurrent_layers
@@ -23,7 +24,8 @@ def distribute(train_module: TrainModule, backend: Backend, settings: Training, 
     """Return the module to call for a training pass."""
     if settings.orders_sums and backend.orders_sums:
         backend.keep_passes_local()
-    _connect_ranks(train_module, backend, settings, run_type)
+    if settings.sync_batchnorm and run_type == "train" and backend.world.dp_size > 1:
+        synchronise_batch_norms(train_module, backend.all_reduce)
     adapt_recurrent_layers(train_module, backend.world.device, settings.precision)
     fill = Materialiser(train_module, settings.seed) if settings.meta_init else lambda _: None
     channels_last = wants_channels_last(train_module.model, settings)
@@ -38,10 +40,10 @@ def distribute(train_module: TrainModule, backend: Backend, settings: Training, 
     return backend.wrap(train_module, materialise)
 
 
-def _connect_ranks(train_module: TrainModule, backend: Backend, settings: Training, run_type: str) -> None:
-    """Give the modules that work on the whole batch their way to the other ranks."""
+def connect_ranks(train_module: TrainModule, backend: Backend, settings: Training, run_type: str) -> None:
+    """Once the micro-batches are known: give the losses that work on the whole batch their way to the other ranks."""
     world = backend.world
-    spans = MicroBatchSplitter(settings.micro_batch_size, 0, world.dp_size).split(settings.batch_size)
+    spans = MicroBatchSplitter(settings.known_micro_batch_size, 0, world.dp_size).split(settings.batch_size)
     losses = {f"losses.{name}": loss for name, loss in train_module.losses.items() if isinstance(loss, AcrossRanks)}
     synchronises = settings.sync_batchnorm and run_type == "train"
     if run_type == "train":
@@ -57,8 +59,6 @@ def _connect_ranks(train_module: TrainModule, backend: Backend, settings: Traini
     if world.dp_size > 1:
         for loss in losses.values():
             loss.connect(RankGroup(backend.all_reduce, world.dp_rank, world.dp_size, max(map(len, spans))))
-        if synchronises:
-            synchronise_batch_norms(train_module, backend.all_reduce)
 
 
 def _check_fixed_order(backend: Backend, settings: Training, spanning_losses: Collection[str]) -> None:
@@ -76,7 +76,7 @@ def _check_fixed_order(backend: Backend, settings: Training, spanning_losses: Co
     by_rank = "makes one micro-batch a rank, so training.deterministic=true could not keep the bits at any world size."
     if settings.sync_batchnorm:
         raise SettingError("training.sync_batchnorm", f"{by_rank} Turn it off. {unordered}")
-    if spanning_losses and settings.compiles and (settings.micro_batch_size or 0) < settings.batch_size:
+    if spanning_losses and settings.compiles and (settings.known_micro_batch_size or 0) < settings.batch_size:
         message = f"under training.deterministic=true, {min(spanning_losses)} runs each micro-batch twice, and "
         raise SettingError(
             "training.compile", f"{message}compiled passes could drop out other units. Turn it off. {unordered}"
@@ -86,23 +86,17 @@ def _check_fixed_order(backend: Backend, settings: Training, spanning_losses: Co
 
 
 def warn_of_layout_dependence(
-    train_module: TrainModule, settings: Training, world: World, has_own_transform: bool
+    train_module: TrainModule, components: Components, settings: Training, world: World
 ) -> None:
-    world_size = world.dp_size
+    """For the two settings under which a saved config does not fix the micro-batches or their masks."""
     if world.tp_size > 1 and has_dropout(train_module):
         log.warning("The model has dropout. Inside a split layer, its masks depend on backend.tensor_parallel.")
-    if world_size == 1 or settings.micro_batch_size is not None:
+    if world.dp_size == 1 or settings.micro_batch_size is not None:
         return
-    causes = {
-        "dropout": has_dropout(train_module),
-        "BatchNorm": has_batch_norm(train_module) and not settings.sync_batchnorm,
-        "gradient hooks": any(own._backward_hooks for own in train_module.parameters()),  # noqa: SLF001 - Torch cannot list hooks.
-        "an update rule that draws noise": getattr(train_module.rule, "draws_noise", False),
-        "a batch transform of your own": has_own_transform,
-    }
-    size = -(-settings.batch_size // world_size)
-    remedy = f"Set training.micro_batch_size={size} to get this run's result on any number."
-    if settings.sync_batchnorm:  # It allows no fixed size.
-        remedy = "To avoid that, turn dropout off."
-    if kinds := [name for name, holds in causes.items() if holds]:
+    kinds = [kind for kind in noise_in(train_module, components) if kind != "BatchNorm" or not settings.sync_batchnorm]
+    size = -(-settings.batch_size // world.dp_size)
+    remedy = f"Set training.micro_batch_size={size}, in place of null, to get this run's result on any number."
+    if settings.sync_batchnorm:
+        remedy = "That is because training.sync_batchnorm makes one micro-batch a rank."
+    if kinds:
         log.warning(f"The model has {' and '.join(kinds)}, so its result depends on the number of workers. {remedy}")

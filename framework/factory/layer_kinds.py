@@ -5,6 +5,21 @@ from typing import Any
 from torch import nn
 
 from framework.distributed.sync_batchnorm import BATCH_NORMS
+from framework.factory.components import Components
+from framework.step.train_module import TrainModule
+
+
+def noise_in(root: TrainModule, components: Components) -> list[str]:
+    """What is known to give another result with other micro-batches."""
+    transforms = components.group("batch_transforms").values()
+    causes = {
+        "dropout": has_dropout(root),
+        "BatchNorm": has_batch_norm(root),
+        "gradient hooks": any(own._backward_hooks for own in root.parameters()),  # noqa: SLF001 - Torch cannot list hooks.
+        "an update rule that draws noise": getattr(root.rule, "draws_noise", False),
+        "a batch transform of your own": any(not entry.path.startswith("framework.") for entry in transforms),
+    }
+    return [name for name, holds in causes.items() if holds]
 
 
 def has_batch_norm(model: nn.Module) -> bool:

@@ -104,7 +104,7 @@ def _loader(
         one_thread=order is not None and torch.get_num_threads() > 1,
     )
     splitter = MicroBatchSplitter(
-        settings.micro_batch_size, world.dp_rank, world.dp_size, order.leaves if order else None
+        settings.known_micro_batch_size, world.dp_rank, world.dp_size, order.leaves if order else None
     )
     drop_last = training and settings.drop_last
     if drop_last and (fewest := min(_sizes(reader), default=settings.batch_size)) < settings.batch_size:

@@ -32,6 +32,11 @@ class Elastic(Launcher):
         self._requested, self._max_restarts = nproc_per_node, max_restarts
 
     @staticmethod
+    def most_nodes(max_nodes: int) -> int:
+        """`training.micro_batch_size: auto` gives each rank work at this size."""
+        return max_nodes
+
+    @staticmethod
     def prefork_count(workers: int) -> int:
         return ELASTIC_STARTS * workers
 

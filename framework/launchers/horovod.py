@@ -49,6 +49,11 @@ class Horovod(Launcher):
     def check_arguments() -> None:
         require("horovod")
 
+    @staticmethod
+    def most_workers(workers: int | None = None, hosts: dict[str, int] | None = None) -> int:
+        """`training.micro_batch_size: auto` gives each rank work at this size."""
+        return workers or sum((hosts or {}).values())
+
     def launch(self, config: Config, components: Components, preforked: list[PreforkedWorker]) -> Result:
         outer = refuse_outer_ranks(config)
         workers = self._workers or self._min_workers or workers_for(None, config.settings.training, components)

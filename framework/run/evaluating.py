@@ -11,11 +11,14 @@ from framework.checkpoint.weights import load_for_evaluation
 from framework.data.builder import SPLITS
 from framework.errors import ConfigError, Interrupted, abridge
 from framework.evaluation.predictions import SUFFIXES, PredictionWriter
-from framework.factory.distribute import distribute
+from framework.factory.distribute import connect_ranks, distribute
 from framework.factory.evaluators import build_evaluator, build_metrics, missing_labels
+from framework.factory.generation import generates
 from framework.factory.model import build_train_module
+from framework.factory.trial_passes import TrialPasses
 from framework.run.baseline import build_baseline
 from framework.run.job import Job, announce
+from framework.run.micro_batches import settle_micro_batches
 from framework.run.speed_settings import settle_for_device, settle_precision
 from framework.run_folder.evaluation_plan import EvaluationPlan, find_weights, plan_evaluation
 from framework.run_folder.init_from import has_other_classes, refuse_other_meanings
@@ -58,10 +61,13 @@ def evaluate(job: Job) -> Result:
         )
     job.log_to(output)
     backend = job.start_backend(world)
-    distribute(train_module, backend, settings.training, settings.run_type)
+    wrapped = distribute(train_module, backend, settings.training, settings.run_type)
     if plan.source:
         _load(job, train_module, Path(plan.source), backend.world.device, plan.is_own and config.trusts_checkpoints)
-    batching = settings.training
+    only_writes = predicting and generates(data, split)
+    trial = TrialPasses(train_module, wrapped, backend, data, None, scored=not predicting)
+    batching = settle_micro_batches(job, trial, [] if only_writes else [split])
+    connect_ranks(train_module, backend, batching, settings.run_type)
     if predicting and data.may_reorder and any("id" not in keys for keys in data.keys[split].values()):
         batching = batching.model_copy(update={"micro_batch_size": 1})  # Only then is each row's sample known.
     evaluator = build_evaluator(

@@ -79,7 +79,8 @@ def _choices(job: Job, device: torch.device) -> dict[str, Any]:
         choices["training.cpu_threads"] = 1
     if not on_cuda or job.config.settings.run_type != "train":
         choices["training.compile"] = False
-    if (settings.micro_batch_size or settings.batch_size) >= settings.batch_size:
+    is_open = settings.micro_batch_size == "auto" and job.config.settings.run_type == "train"
+    if not is_open and (settings.known_micro_batch_size or settings.batch_size) >= settings.batch_size:
         choices["training.sort_by_length"] = False
     if not has_bf16 or _is_all_shipped(job):
         choices["training.precision"] = "bf16" if has_bf16 else "fp32"

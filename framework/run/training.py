@@ -20,7 +20,7 @@ from framework.distributed.backends.base import Backend, World
 from framework.errors import DataError, LockstepError, SettingError
 from framework.factory.data_files import fingerprint_of
 from framework.factory.datasets import Data
-from framework.factory.distribute import distribute, warn_of_layout_dependence
+from framework.factory.distribute import connect_ranks, distribute, warn_of_layout_dependence
 from framework.factory.evaluators import build_evaluator, build_metrics, labelled_splits
 from framework.factory.generation import describe_generation
 from framework.factory.loaders import (
@@ -44,12 +44,14 @@ from framework.factory.trainers import (
     build_unfreezing,
     refuse_watching_without_val,
 )
+from framework.factory.trial_passes import TrialPasses
 from framework.inference.description import completed
 from framework.inference.tensor_inputs import describe_inputs
 from framework.metrics.adapter import MetricAdapter
 from framework.run.compiling import arrange_compiling
 from framework.run.finished import show_finished
 from framework.run.job import Job, announce
+from framework.run.micro_batches import report_idle_ranks, settle_micro_batches, settle_whole_batches
 from framework.run.rescuing import arrange_rescue
 from framework.run.setup_record import describe_setup
 from framework.run.speed_settings import settle_for_device, settle_precision, settle_sorting
@@ -132,7 +134,7 @@ class TrainingRun:
             add_to_start(self._folder, describe_setup(train_module.model, world.device))
         settle_rates(job, train_module)
         settle_precision(job, train_module, data, world)
-        settle_sorting(job, train_module, data)
+        settle_whole_batches(job, train_module)
         description = {"model": specs.describe(train_module.model), "processors": data.processors}
         description |= {"task": describe_tasks(data)}
         description |= {"info": data.savable_info, "user_dir": self._config.settings.env.user_dir}
@@ -203,6 +205,12 @@ class TrainingRun:
         keep_decoded_images(data.readers, settings, world, job.teardown)
         keep_on_device(data.readers.values(), settings, world, job.teardown)
         transforms = build_batch_transforms(job.components, data.info, settings)
+        trial = TrialPasses(train_module, wrapped, backend, data, transforms, scored=True)
+        settle_micro_batches(job, trial, ["train", *scored])
+        settle_sorting(job, train_module, data)
+        settings = self._config.settings.training
+        connect_ranks(train_module, backend, settings, "train")
+        recorder = recorder and choose_recorder(train_module, backend, settings)  # A loss may span micro-batches now.
         loader = build_loader(data.readers["train"], settings, backend, training=True, transforms=transforms)
         length = RunLength.of(settings, loader.updates_per_epoch)
         settle_warmups(job, length)
@@ -222,6 +230,7 @@ class TrainingRun:
             job.on_settled = functools.partial(self._adopt_settings, data)
             self._adopt_settings(data)
             fingerprint.keep(self._folder, self._fingerprint)
+        report_idle_ranks(job, world, continues=state.progress.update > 0)
         state.optimizers.enter_training_mode()
         if not state.limit_reached(settings):
             precompute_frozen(train_module, data.readers["train"], settings, backend)
@@ -343,9 +352,7 @@ class TrainingRun:
             f"Workers: {world_size}, nodes: {world.placement.nodes}, backend: {type(backend).__name__.lower()}, "
             f"device: {world.device.type}, threads a worker: {torch.get_num_threads()}."
         )
-        transforms = self._job.components.group("batch_transforms").values()
-        has_own = any(not entry.path.startswith("framework.") for entry in transforms)
-        warn_of_layout_dependence(train_module, self._config.settings.training, world, has_own)
+        warn_of_layout_dependence(train_module, self._job.components, self._config.settings.training, world)
 
     def _end_pruned(self, trainer: Trainer) -> Result:
         update = trainer.state.progress.update

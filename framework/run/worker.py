@@ -15,12 +15,13 @@ from framework.distributed.control.server import room_for_connections
 from framework.distributed.control.state import Limits
 from framework.distributed.signals import acknowledge, handling_stop_signals
 from framework.distributed.topology import Topology
-from framework.errors import ConfigError, DataError, Failure, Interrupted, LockstepError, SettingError
+from framework.errors import ConfigError, DataError, Failure, Interrupted, LockstepError
 from framework.factory.components import Components
 from framework.run.deadline import FINISHED_TEARDOWN_SECONDS, Deadline
 from framework.run.doctor import diagnose
 from framework.run.evaluating import evaluate
 from framework.run.job import Job
+from framework.run.micro_batches import out_of_memory
 from framework.run.range_test import run_range_test
 from framework.run.summary import inspect_data
 from framework.run.training import TrainingRun
@@ -89,22 +90,10 @@ def _work(job: Job) -> Result:
         if job.config.range_test:
             return run_range_test(job, *job.config.range_test)
         return TrainingRun(job).run() if job.config.settings.run_type == "train" else evaluate(job)
-    except RuntimeError as error:
+    except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise
-        raise _out_of_memory(job, error) from error
-
-
-def _out_of_memory(job: Job, error: RuntimeError) -> SettingError:
-    training = job.config.settings.training
-    size = min(training.micro_batch_size or training.batch_size, training.batch_size)
-    size = size if training.micro_batch_size else -(-size // job.coordinator.world_size)
-    remedy = "Try training.precision=bf16, or several GPUs with backend=fsdp."
-    if size > 1:
-        remedy = f"Set training.micro_batch_size={size // 2}; each update keeps its {training.batch_size} samples."
-    cause = ". ".join(str(error).split(". ")[:2])
-    message = f"rank {job.coordinator.rank} ran out of memory, with micro-batches of {size}: {cause:.200}.\n{remedy}"
-    return SettingError("training.micro_batch_size", message)
+        raise out_of_memory(job, error) from error
 
 
 def _shared_settings(config: Config) -> dict[str, object]:

@@ -26,7 +26,7 @@ _INSTANCE_NORMS = (nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
 class RunningStatistics:
     def __init__(self, root: nn.Module, backend: Backend, settings: Training) -> None:
         self._backend, ranks = backend, backend.world.dp_size
-        self._rows = len(MicroBatchSplitter(settings.micro_batch_size, 0, ranks).split(settings.batch_size))
+        self._rows = len(MicroBatchSplitter(settings.known_micro_batch_size, 0, ranks).split(settings.batch_size))
         is_needed = self._rows > 1 and settings.batchnorm_statistics == "all_ranks"
         # A layer that spans the ranks has seen their samples already.
         spanning = (AcrossRanks, nn.SyncBatchNorm) if ranks > 1 else ()

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+RUNS_SIDE_BY_SIDE = "LOCKSTEP_RUNS_SIDE_BY_SIDE"  # A variable: so many runs share this one's machine or GPU.
+
 _ROOT, _OWN_GROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 

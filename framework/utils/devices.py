@@ -48,7 +48,12 @@ def activate(device: torch.device, undo: ExitStack) -> None:
     if getattr(module, "is_initialized", bool)():  # Asking before that would start the driver on GPU 0.
         undo.callback(torch.accelerator.set_device_index, torch.accelerator.current_device_index())
     torch.accelerator.set_device_index(device.index)
-    if hasattr(module, "get_rng_state"):
+    keep_generator(device, undo)
+
+
+def keep_generator(device: torch.device, undo: ExitStack) -> None:
+    """Have `undo` put back the state of an accelerator's generator."""
+    if hasattr(module := _module(device.type), "get_rng_state"):
         undo.callback(module.set_rng_state, module.get_rng_state(device), device)
 
 
@@ -146,7 +151,7 @@ def release_memory(device: torch.device) -> None:
 
 def is_out_of_memory(error: BaseException) -> bool:
     marks = ("MPS backend out of memory", "DefaultCPUAllocator: can't allocate memory")
-    return isinstance(error, torch.OutOfMemoryError) or any(mark in str(error) for mark in marks)
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(mark in str(error) for mark in marks)
 
 
 def _module(kind: str) -> Any:

@@ -68,7 +68,7 @@ class Verification:
         self._may_vary = False  # Whether the first trial has met a kernel that is not deterministic.
         settings = self._settings = config.settings.training
         # Fixed micro-batches for all trials, so that what they leave of a difference is a fault and not a known limit.
-        pinned = settings.micro_batch_size or -(-settings.batch_size // workers)
+        pinned = settings.known_micro_batch_size or -(-settings.batch_size // workers)
         compiles = settings.compile not in ("auto", False)
         cannot_accumulate = settings.sync_batchnorm or (compiles and _has_loss_across_ranks(components))
         self._micro = None if cannot_accumulate else pinned
@@ -102,7 +102,11 @@ class Verification:
                 return
 
     def _all(self) -> Iterator[Finding]:
-        workers, micro = self._workers, self._micro
+        workers, micro, whole = self._workers, self._micro, None
+        is_open = micro is not None and not self._settings.known_micro_batch_size
+        if micro and self._settings.micro_batch_size == "auto":
+            whole = replace(self._trials, workers=1 if self.too_few_gpus else workers).chosen_size(workers)
+            micro = self._micro = whole if self._settings.orders_sums else min(micro, whole or micro)
         if self.too_few_gpus:  # The full run would have the GPU, and so one update is made there.
             replace(self._trials, workers=1).run("on-gpu", 1, [1], micro)
             self._trials = self._trials.with_values_of("on-gpu")
@@ -115,8 +119,8 @@ class Verification:
         yield self._exact("1 process, twice", reference, again, UNSEEDED_DATA, UNSEEDED_MODEL)
         resumed = trials.run("resumed", 1, interrupted, micro)
         yield self._exact("1 process, interrupted", reference, resumed, STATEFUL_DATA, MISSING_STATE)
-        if micro and not self._settings.micro_batch_size:
-            yield self._cut(reference, trials.run("whole", 1, straight, None, follow="reference"))
+        if is_open and whole != micro:
+            yield self._cut(reference, whole, trials.run("whole", 1, straight, whole, follow="reference"))
         check, follow = f"{workers} processes against 1", None if self.has_fixed_order else "reference"
         try:
             spread = trials.run("spread", workers, straight, micro, follow)
@@ -134,18 +138,19 @@ class Verification:
             return Finding(check, "ok", difference)
         return Finding(check, "FAULT", difference, if_data if difference.data_differs else otherwise)
 
-    def _cut(self, reference: Trace, whole: Trace) -> Finding:
-        micro_batches = len(MicroBatchSplitter(self._micro, 0, 1).split(self._settings.batch_size))
-        check, difference = (
-            f"1 micro-batch against {micro_batches}",
-            compare(reference, whole, self._recut, same_layout=False),
-        )
+    def _cut(self, reference: Trace, larger: int | None, whole: Trace) -> Finding:
+        batch_size = self._settings.batch_size
+        few, many = (len(MicroBatchSplitter(size, 0, 1).split(batch_size)) for size in (larger, self._micro))
+        check = f"1 micro-batch against {many}" if few == 1 else f"{few} micro-batches against {many}"
+        difference = compare(reference, whole, self._recut, same_layout=False)
         if difference.update is None:
             return Finding(check, "ok", difference)
-        if math.isclose(difference.scale, 1 / micro_batches, rel_tol=0.05) and micro_batches > 1:
+        if math.isclose(difference.scale, few / many, rel_tol=0.05) and many > few:
             return Finding(check, "FAULT", difference, MEAN_LOSS)
         layers = " and ".join(self._layers(reference)) or SAMPLE_COUPLING
         remedy = f"Set training.micro_batch_size={self._micro} for one result at any world size."
+        if self._settings.micro_batch_size == "auto":
+            remedy += " Without that, a run keeps the size that it began with, and so does a copy of its saved config."
         return Finding(check, "warning", difference, f"{layers}, with no training.micro_batch_size. {remedy}")
 
     def _layout(self, check: str, reference: Trace, spread: Trace) -> Finding:

@@ -19,6 +19,7 @@ from framework.errors import Interrupted
 from framework.launchers.processes.prefork import PreforkedWorker
 from framework.launchers.start import start
 from framework.utils import devices
+from framework.utils.cgroups import RUNS_SIDE_BY_SIDE
 from framework.utils.files import RunFolder
 from framework.utils.process_state import restoring_process_state
 
@@ -35,7 +36,9 @@ class Trials:
     preforked: list[PreforkedWorker]
     replaces_backend: bool
 
-    def run(self, name: str, workers: int, stops: list[int], micro: int | None, follow: str | None = None) -> Trace:
+    def run(
+        self, name: str, workers: int, stops: list[int], micro: int | str | None, follow: str | None = None
+    ) -> Trace:
         """Train until each of `stops` in turn, saving there and starting afresh."""
         for stop in stops:
             probe = {"_target_": "framework.verify.probe.Probe", "folder": str(self.folder / name), "stop_at": stop}
@@ -50,6 +53,14 @@ class Trials:
             trace.setdefault(int(path.stem.split("-")[0]), []).append(torch.load(path))
         return trace
 
+    def chosen_size(self, workers: int) -> int | None:
+        """What `training.micro_batch_size: auto` becomes in one process that leaves room for as many `workers`."""
+        with restoring_process_state():
+            if not devices.count(self.config.settings.training.device):
+                os.environ[RUNS_SIDE_BY_SIDE] = str(workers)
+            self.run("sizing", 1, [1], "auto")
+        return self.with_values_of("sizing").config.settings.training.known_micro_batch_size
+
     def with_values_of(self, name: str) -> "Trials":
         """Trials in which each `auto` is what it became in the named one."""
         record = recorded.read_record(RunFolder(self.folder / name / "run"))
@@ -59,7 +70,7 @@ class Trials:
         checkpoint = CheckpointStore(self.folder / name / "run" / "checkpoints").newest_first()[0]
         return SavedState(checkpoint).metadata["stream_world_size"] is not None
 
-    def _variant(self, name: str, workers: int, micro: int | None, probe: dict[str, Any]) -> Config:
+    def _variant(self, name: str, workers: int, micro: int | str | None, probe: dict[str, Any]) -> Config:
         values = self.config.settings.model_dump()
         values |= {"run_type": "train", "loggers": {}}
         values["launcher"] = {"_target_": "framework.launchers.Local", "nproc_per_node": workers}

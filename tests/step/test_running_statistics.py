@@ -49,7 +49,9 @@ def on_ranks(model, updates, size):
 
         own = copy.deepcopy(model)
         backend = SimpleNamespace(world=SimpleNamespace(dp_size=size), all_reduce=all_reduce)
-        settings = SimpleNamespace(micro_batch_size=4, batch_size=4 * MICRO_BATCHES, batchnorm_statistics="all_ranks")
+        settings = SimpleNamespace(
+            known_micro_batch_size=4, batch_size=4 * MICRO_BATCHES, batchnorm_statistics="all_ranks"
+        )
         statistics = RunningStatistics(own, backend, settings)
         for batches in updates:
             with statistics.in_order() as keep:

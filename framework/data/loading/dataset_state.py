@@ -14,13 +14,13 @@ class DatasetState:
     """Of a dataset and those inside it. Splits may share one, so they share `epochs` too."""
 
     def __init__(self, dataset: Any = None, epochs: dict[int, int] | None = None) -> None:
-        parts = list(_parts(dataset))
+        self.parts = parts = list(_parts(dataset))
         self._as_loaded = [(part, dict(vars(part))) for part in parts if hasattr(part, "__dict__")]
         self._with_epochs = [part for part in parts if callable(getattr(part, "set_epoch", None))]
         self._epochs = {} if epochs is None else epochs
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"_with_epochs": self._with_epochs, "_epochs": {}, "_as_loaded": []}
+        return {"_with_epochs": self._with_epochs, "_epochs": {}, "_as_loaded": [], "parts": []}
 
     def set_epoch(self, epoch: int, seed: int) -> None:
         for part in self._with_epochs:

@@ -69,6 +69,7 @@ class Backend:
 
     max_world_size: int | None = None
     shards_state = False  # Whether each rank holds, and must save, a part of the state.
+    shards_optimizer = False  # Whether each rank holds only a part of the optimizer's state.
     shards_passes = False  # Whether a forward pass holds collectives, so that all ranks must decode equally long.
     verifiable = True  # Whether `lockstep verify` can run it on several workers, and read its gradients.
     exposes_gradients = True  # Whether `finish_backward` leaves them in each parameter's `grad`.

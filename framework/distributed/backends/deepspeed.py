@@ -28,6 +28,7 @@ class DeepSpeed(ProcessGroupBackend):
     """`stage` 1 shards the optimizer's state, 2 the gradients too, and 3 the parameters too."""
 
     keeps_strides = verifiable = can_freeze = False
+    shards_optimizer = True
     _engine: Any = None
     _state: ZeroState | None = None
 
@@ -137,8 +138,9 @@ class DeepSpeed(ProcessGroupBackend):
 
     def _config(self, training: Training) -> dict[str, Any]:
         """Lockstep splits the batch and scales the losses itself. Autocast runs inside the model."""
+        size = training.known_micro_batch_size or -(-training.batch_size // self.world.size)
         return {
-            "train_micro_batch_size_per_gpu": training.micro_batch_size or -(-training.batch_size // self.world.size),
+            "train_micro_batch_size_per_gpu": size,
             "gradient_accumulation_steps": 1,
             "gradient_clipping": training.clip_norm or 0.0,
             "zero_optimization": {"stage": self._stage},

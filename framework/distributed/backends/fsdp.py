@@ -32,7 +32,7 @@ class FSDP(ProcessGroupBackend):
     The ranks form `replicas` copies of the model. In each, groups of `tensor_parallel` ranks split its layers.
     """
 
-    shards_state = shards_passes = True
+    shards_state = shards_passes = shards_optimizer = True
     keeps_strides = False
     _used: UsedParameters | None = None
     _meshes: Meshes | None = None

@@ -23,6 +23,6 @@ def gains_from_sorting(reader: SampleReader, model: nn.Module, settings: Trainin
 
     A causal model packs its samples. Sorted, the first micro-batch would only need more memory than the others.
     """
-    is_cut = (settings.micro_batch_size or settings.batch_size) < settings.batch_size
+    is_cut = (settings.known_micro_batch_size or settings.batch_size) < settings.batch_size
     treats_samples_apart = declares(model, "graph_safe") and not has_batch_norm(model) and not mixes_samples
     return is_cut and treats_samples_apart and has_lengths(reader) and not hasattr(model, "graph_inputs")

@@ -44,7 +44,7 @@ def _graph_problem(train_module: TrainModule, backend: Backend, settings: Traini
     causes = [f"losses.{name}" for name, loss in train_module.losses.items() if isinstance(loss, AcrossRanks)]
     if settings.sync_batchnorm:
         causes.insert(0, "training.sync_batchnorm")
-    if causes and (settings.micro_batch_size or settings.batch_size) < settings.batch_size:
+    if causes and (settings.known_micro_batch_size or settings.batch_size) < settings.batch_size:
         return f"{causes[0]} spans the micro-batches"
     # Under a fixed order, a batch of one micro-batch stays on one rank.
     if causes and backend.world.size > 1 and not (settings.orders_sums and backend.orders_sums):

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from framework.errors import ConfigError
 from framework.sweeps import slurm_queue
+from framework.utils.cgroups import RUNS_SIDE_BY_SIDE
 
 T = TypeVar("T")
 
@@ -29,9 +30,11 @@ def machine_slots(
 ) -> list[Slot]:
     """By default, as many as have a GPU, or else a core, for each of `workers`. More than that share."""
     count = min(trials, at_once or max(1, len(gpus or cores) // workers))
+    sharing = -(-count * min(workers, len(gpus)) // len(gpus)) if gpus else count
+    shared = {RUNS_SIDE_BY_SIDE: str(sharing)} if sharing > 1 else {}
     return [
         Slot(
-            {"CUDA_VISIBLE_DEVICES": ",".join(_share(gpus, number, workers))} if gpus else {},
+            shared | ({"CUDA_VISIBLE_DEVICES": ",".join(_share(gpus, number, workers))} if gpus else {}),
             _share(cores, number, max(workers, len(cores) // count)),
         )
         for number in range(count)

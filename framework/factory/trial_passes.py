@@ -1,0 +1,187 @@
+"""Passes that are run only to learn about a model: what memory it needs, and whether it treats samples apart."""
+
+import math
+import random
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+
+from framework.contracts import Batch, implements
+from framework.data.loading.longest import batch_of, bytes_in, longest_sample
+from framework.data.loading.streams import is_stream
+from framework.data.loading.transforms import BatchTransforms
+from framework.distributed.backends.base import Backend
+from framework.factory.datasets import Data
+from framework.step.train_module import TrainModule
+from framework.step.transfer import tensors_in, to_device
+from framework.utils import devices, memory
+from framework.utils.console import FILE_ONLY, log
+from framework.utils.memory_meter import MemoryMeter
+from framework.utils.process_state import evaluating, restoring_randomness, scratch_buffers
+from framework.utils.seeding import seed_all
+from framework.utils.snapshots import restoring_attributes
+
+
+class Case(NamedTuple):
+    split: str
+    longest: int  # The sample's index.
+    nbytes: int
+    trains: bool
+
+
+class TrialPasses:
+    """All ranks call each method together. Nothing is left in the model, the data or the generators."""
+
+    def __init__(
+        self,
+        root: TrainModule,
+        wrapped: nn.Module,
+        backend: Backend,
+        data: Data,
+        transforms: BatchTransforms | None,
+        scored: bool,
+    ) -> None:
+        self.root, self.backend, self.data, self._transforms = root, backend, data, transforms
+        self._world, self._is_wrapped, self._scored = backend.world, wrapped is not root, scored
+        # Only an update rule knows the names of its phases, so its evaluation stands in for them.
+        self._has_phases = implements(root.rule, "update") and implements(root.rule, "forward")
+        self._meter: MemoryMeter | None = None
+        self.cases: list[Case] = []
+
+    def find_longest(self, splits: Sequence[str], trains: bool) -> None:
+        """A split that is only evaluated is tried if it has a longer sample than training has."""
+
+        def find() -> list[Case]:
+            cases: list[Case] = []
+            for split in splits:
+                reader = self.data.readers[split]
+                for task in self.data.first_batches[split]:
+                    index = longest_sample(reader, task)
+                    case = Case(split, index, bytes_in(batch_of(reader, [index])), trains and split == "train")
+                    if case.trains or all(case.nbytes > other.nbytes for other in cases):
+                        cases.append(case)
+            return cases
+
+        def found() -> list[Case]:
+            with self._leaving_no_trace():
+                try:
+                    return find()
+                except Exception as error:  # A bad sample is reported where the run comes to it.
+                    log.info(f"The longest samples could not be found: {error!r}", extra=FILE_ONLY)
+                    return [Case(split, 0, 0, trains and split == "train") for split in splits[:1]]
+
+        with self._world.coordinator.no_timeout():
+            self.cases = [Case(*own) for own in self._world.coordinator.on_rank_zero("longest samples", found)]
+
+    def peak(self, size: int, limit: float) -> float:
+        """The most bytes that a micro-batch of the longest samples takes on any rank. Infinite if that is too many.
+
+        A model that cannot run at all counts as 0: the run meets the same error, and says more about it.
+        """
+        # A sharded pass cannot be broken off, since the other ranks wait for this one inside it.
+        can_recover, device, own = not self.backend.shards_state, self._world.device, 0.0
+        self._meter = self._meter or MemoryMeter(device, self.root.parameters(), limit if can_recover else math.inf)
+        for case in self.cases if can_recover or not self._has_phases else ():
+            try:
+                with self._leaving_no_trace():
+                    own = max(own, self._measure(self._meter, case, size, limit))
+            except Exception as error:
+                if not can_recover:
+                    raise
+                log.info(f"A trial of {size} samples of {case.split} failed: {error!r:.300}", extra=FILE_ONLY)
+                # Some libraries report a lack of memory as an error of their own.
+                if devices.is_out_of_memory(error) or self._meter.peak > limit / 4:
+                    own = math.inf
+        devices.release_memory(device)
+        if device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats(device)
+        peak = max(map(float, self._world.coordinator.gather("memory of a trial", str(own))))
+        log.info(f"A micro-batch of {size} takes {peak / 2**20:,.0f} MB.", extra=FILE_ONLY)
+        return peak
+
+    def treats_samples_apart(self) -> bool:
+        """Whether a pass draws no random number, and the losses of four samples are those of two pairs."""
+        case, device = self.cases[0], self._world.device
+        reader = self.data.readers[case.split]
+        if self._has_phases or is_stream(reader.dataset):
+            return False
+        first_task = next(iter(self.data.first_batches[case.split]))
+        span = range(len(reader.dataset)) if first_task is None else reader.dataset.indices_of(first_task)
+        indices = [span[len(span) * number // 4] for number in range(4)]
+
+        def draws() -> list[float]:
+            return [torch.rand(1).item(), torch.rand(1, device=device).item(), np.random.rand(), random.random()]
+
+        def total(own: list[int]) -> float:
+            with self._leaving_no_trace(), torch.no_grad(), self._in_mode_of(case):
+                batch = to_device(batch_of(reader, own), device)
+                seed_all(0, device)
+                untouched = draws()
+                seed_all(0, device)
+                scales = dict.fromkeys(self.root.loss_weights, 1.0) if case.trains else None
+                _, sums = self.root(batch, device.type, len(own), scales, scored=self._scored)
+                return sum(map(float, sums.values())) if draws() == untouched else math.nan
+
+        try:
+            whole, pairs = total(indices), total(indices[:2]) + total(indices[2:])
+            is_apart = math.isclose(whole, pairs, rel_tol=1e-2 if self.root.dtype else 1e-5)
+        except Exception:
+            if self.backend.shards_state:
+                raise
+            is_apart = False
+        return all(self._world.coordinator.gather("samples apart", is_apart))
+
+    def _measure(self, meter: MemoryMeter, case: Case, size: int, limit: float) -> int:
+        root, backend, device = self.root, self.backend, self._world.device
+        batch = to_device(self._batch(case, size), device)
+        backend.check_model(lambda: root(batch, device.type, size, scored=False))
+        with memory.refusing_allocations(limit if device.type == "cpu" else math.inf), self._in_mode_of(case), meter:
+            if not case.trains:
+                root(batch, device.type, size, scored=self._scored)
+            elif self._has_phases:
+                outputs = tensors_in(root(batch, device.type, size, scored=False)[0])
+                self._backward(sum(own.float().sum() for own in outputs if own.requires_grad))
+            else:
+                self._backward(root(batch, device.type, size, dict.fromkeys(root.loss_weights, 1.0))[0])
+        if case.trains and backend.shards_state:
+            backend.finish_backward()  # It forgets which parameters the pass has used.
+        return meter.peak * (3 if case.trains and self._has_phases else 1)
+
+    def _batch(self, case: Case, size: int) -> Batch:
+        reader = self.data.readers[case.split]
+        batch = batch_of(reader, [case.longest] * size)
+        if case.trains and self._transforms:
+            return self._transforms(batch, lambda: batch_of(reader, [case.longest]), (1,), 0)
+        return batch
+
+    def _backward(self, loss: Any) -> None:
+        if self._is_wrapped:  # DDP would take backward() for an update's.
+            torch.autograd.grad(loss, [own for own in self.root.parameters() if own.requires_grad], allow_unused=True)
+        else:
+            loss.backward()
+
+    @contextmanager
+    def _in_mode_of(self, case: Case) -> Iterator[None]:
+        with ExitStack() as stack:
+            if not case.trains:
+                stack.enter_context(evaluating(self.root))
+            yield
+
+    @contextmanager
+    def _leaving_no_trace(self) -> Iterator[None]:
+        root, readers = self.root, self.data.readers.values()
+        holders = [*root.modules(), *root.parameters(), root.rule, self.data.builder]
+        holders += [part for reader in readers for part in reader.state.parts]
+        holders += self._transforms.named.values() if self._transforms else ()
+        with ExitStack() as undo:
+            undo.enter_context(restoring_randomness())
+            devices.keep_generator(self._world.device, undo)
+            undo.enter_context(restoring_attributes(holders))
+            undo.enter_context(scratch_buffers(root))
+            undo.enter_context(torch.compiler.set_stance("force_eager"))  # For parts that the model has compiled.
+            undo.callback(root.zero_grad)
+            yield

@@ -1,0 +1,214 @@
+"""`training.micro_batch_size: auto`. All ranks call these together, and come to one size.
+
+A trial measures a small micro-batch, and goes on to a larger one only as far as that measure shows to be safe. So
+it does not rely on running out of memory, which kills a process on a CPU and cannot be undone in a sharded pass.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+from framework.config import recorded
+from framework.config.schema import Training
+from framework.data.loading.sampler import MicroBatchSplitter
+from framework.distributed.across_ranks import AcrossRanks
+from framework.distributed.backends.base import World
+from framework.errors import SettingError
+from framework.factory.layer_kinds import has_batch_norm, noise_in
+from framework.factory.loaders import short_batches
+from framework.factory.memory_budget import Budget, can_measure, memory_budget
+from framework.factory.trial_passes import TrialPasses
+from framework.run.job import Job
+from framework.run_folder.resume import binding_record
+from framework.step.train_module import TrainModule
+from framework.utils.activity import doing
+from framework.utils.console import log
+
+KEY = "training.micro_batch_size"
+# Under deterministic=true the world size may not count, so a batch is cut for this many workers. BatchNorm keeps
+# at least as many samples.
+_DETERMINISTIC_PIECES = 8
+_MOST_GROWTH = 8  # From one trial to the next, since a loss that compares samples grows faster than their number.
+_QUICK_BYTES = 2**26  # On a CPU, a larger pass would delay the start, and is not tried if it plainly fits.
+_ONE_SAMPLE_REMEDY = (
+    "Use activation checkpointing (activation_checkpointing=true under model or backend), LoRA (model.lora=true), "
+    "several GPUs with backend=fsdp, or shorter samples."
+)
+
+
+def settle_whole_batches(job: Job, train_module: TrainModule) -> None:
+    """Before the backend wraps the model. Some settings need one micro-batch a rank, however many ranks there are."""
+    settings = job.config.settings.training
+    spans_ranks = any(isinstance(loss, AcrossRanks) for loss in train_module.losses.values())
+    if settings.sync_batchnorm or (settings.compiles and spans_ranks):
+        job.settle(KEY, lambda: None)
+
+
+@doing("finding the micro-batch size")
+def settle_micro_batches(job: Job, trial: TrialPasses, splits: Sequence[str]) -> Training:
+    """Return the settings with the size to use. One that Lockstep chose at an earlier start is checked again."""
+    settings, root, world = job.config.settings.training, trial.root, trial.backend.world
+    trains, earlier = job.config.settings.run_type == "train", settings.known_micro_batch_size
+    if settings.micro_batch_size is None or (earlier and not _was_chosen(job, earlier)):
+        return settings
+    is_exact = trains and settings.orders_sums
+    wanted = _without_memory(job, root, world, is_exact)
+    sizes = _even_cuts(wanted, by_halves=is_exact)
+    keeps_pairs = trains and has_batch_norm(root)
+    if keeps_pairs:
+        sizes = _without_lone_samples(
+            sizes, [settings.batch_size, *short_batches(trial.data.readers["train"], settings)]
+        )
+    size = earlier or sizes[-1]
+    if can_measure(world) and splits:
+        budget = memory_budget(job.components, root, trial.backend, settings, trains)
+        trial.find_longest(splits, trains)
+        # An update's samples are all held at once, and those of the next may have arrived.
+        held = 2 * math.ceil(settings.batch_size / world.dp_size) * max(case.nbytes for case in trial.cases)
+        planned = budget.planned - min(held, budget.planned / 2)
+        peak = functools.cache(lambda size: trial.peak(size, budget.most))
+        quick = _QUICK_BYTES if world.device.type == "cpu" else math.inf
+
+        def choose() -> int:
+            # With no room for headroom, it takes the largest that needs hardly more than the smallest.
+            fitting = _largest_fitting(sizes, peak, planned, quick)
+            fitting = fitting or _largest_fitting(sizes, peak, min(1.1 * peak(sizes[0]), budget.most), quick)
+            if not fitting:
+                raise _too_large(sizes[0], budget)
+            return fitting
+
+        if not earlier:
+            size = choose()
+            if is_exact and size < sizes[-1] and budget.depends_on_layout:
+                problem = "under training.deterministic=true, auto cannot go by memory that the workers share."
+                raise SettingError(KEY, f"{problem} Here {size} fits: set {KEY}={size}.")
+        else:
+            steps = [own for own in _even_cuts(earlier, by_halves=True) if own >= min(sizes[0], earlier)]
+            fits = _largest_fitting(steps, peak, budget.most, quick) == earlier or peak(earlier) <= budget.most
+            is_open = not trains or (KEY in job.config.settled and not is_exact and not noise_in(root, job.components))
+            if (not fits and not trains) or (
+                (not fits or earlier > sizes[-1]) and is_open and trial.treats_samples_apart()
+            ):
+                size = choose()
+            elif not fits:
+                problem = f"the run began with micro-batches of {earlier}, which do not fit in the memory here."
+                raise SettingError(KEY, f"{problem}\n{_how_to_change(job, choose())}")
+    if size != earlier and (trains or not earlier):
+        one_a_rank = not is_exact and size >= wanted  # Sorted by length, the first rank would get all the long ones.
+        unsorted = {"training.sort_by_length": False} if one_a_rank and settings.sort_by_length == "auto" else {}
+        job.take_choices({KEY: size, **unsorted})
+    return job.config.settings.training.model_copy(update={"micro_batch_size": size})
+
+
+def report_idle_ranks(job: Job, world: World, continues: bool) -> None:
+    settings = job.config.settings.training
+    count = len(MicroBatchSplitter(settings.known_micro_batch_size, 0, world.dp_size).split(settings.batch_size))
+    size = settings.batch_size // world.dp_size
+    # Where even micro-batches leave a rank over, smaller ones would make no update shorter.
+    is_wasteful = not size or (settings.known_micro_batch_size or 0) > math.ceil(settings.batch_size / world.dp_size)
+    if count >= world.dp_size or not (continues or is_wasteful):
+        return
+    if not size:
+        remedy = f"Start fewer workers, or a run with a training.batch_size of at least {world.dp_size}."
+    else:
+        size = size if settings.batch_size % world.dp_size == 0 or not is_wasteful else size + 1
+        remedy = _how_to_change(job, size) if continues else f"To use them, set {KEY}={size}."
+    idle, pieces = (world.dp_size - count) * world.tp_size, "micro-batch" if count == 1 else "micro-batches"
+    say = log.warning if continues else log.info
+    say(f"{idle} of {world.size} workers will idle, since an update has {count} {pieces}. {remedy}")
+
+
+def out_of_memory(job: Job, error: BaseException) -> SettingError:
+    """For an allocation that has failed in the course of a run."""
+    settings = job.config.settings.training
+    size = settings.known_micro_batch_size or math.ceil(settings.batch_size / job.coordinator.world_size)
+    size, cause = min(size, settings.batch_size), ". ".join(str(error).split(". ")[:2]).rstrip(".")
+    problem = f"rank {job.coordinator.rank} ran out of memory, with micro-batches of {size}: {cause:.200}."
+    if size == 1:
+        remedy = f"Not even one sample fits. {_ONE_SAMPLE_REMEDY}"
+    elif job.config.settings.run_type == "train" and binding_record(job.config):
+        remedy = _how_to_change(job, size // 2)
+    else:
+        remedy = f"Set {KEY}={size // 2}; each update keeps its {settings.batch_size} samples."
+    return SettingError(KEY, f"{problem}\n{remedy}")
+
+
+def _was_chosen(job: Job, size: int) -> bool:
+    """At an earlier start. A size that the user set is never tried or changed."""
+
+    def is_recorded() -> bool:
+        return bool(binding_record(job.config).get("filled", {}).get(KEY, recorded.AUTO) == size)
+
+    return job.coordinator.on_rank_zero("who chose the micro-batch size", is_recorded)
+
+
+def _without_memory(job: Job, root: TrainModule, world: World, is_exact: bool) -> int:
+    """The size if memory were no limit."""
+    batch_size = job.config.settings.training.batch_size
+    if is_exact:
+        least = min(batch_size, _DETERMINISTIC_PIECES) if has_batch_norm(root) else 1
+        return max(least, math.ceil(batch_size / _DETERMINISTIC_PIECES))
+    launcher = job.components["launcher"]
+    workers = (launcher.ask("most_nodes") or 0) * job.coordinator.topology.local_size or launcher.ask("most_workers")
+    return math.ceil(batch_size / max(world.dp_size, (workers or 0) // world.tp_size))
+
+
+def _even_cuts(size: int, by_halves: bool) -> list[int]:
+    """In rising order. A size between two of these would need as many passes as the smaller, and more memory."""
+    pieces = [2**power for power in range(size.bit_length() + 1)] if by_halves else range(1, size + 1)
+    return sorted({math.ceil(size / count) for count in pieces})
+
+
+def _without_lone_samples(sizes: list[int], batches: list[int]) -> list[int]:
+    """BatchNorm may fail on a micro-batch of one. Each size that leaves one gives way to the next that does not."""
+
+    def next_without(size: int) -> int:
+        larger = range(max(size, 2), batches[0] + 1)
+        return next((own for own in larger if all(rest == 1 or rest % own != 1 for rest in batches)), size)
+
+    return sorted(set(map(next_without, sizes)))
+
+
+def _largest_fitting(sizes: list[int], peak: Callable[[int], float], budget: float, quick: float) -> int | None:
+    """It tries a size that is expected to fit, or else the next above its first, to learn how the memory grows."""
+    fitting: list[int] = []
+    size = next((own for own in sizes if own > 1), 1)  # Many models cannot take one sample.
+    while True:
+        if peak(size) <= budget:
+            fitting.append(size)
+        elif not (sizes := [own for own in sizes if own < size]):
+            return None
+        if not fitting:
+            size = sizes[-1]
+            continue
+        before, best = [0, *fitting][-2:]
+        reach = best * budget / max(peak(best), 1)  # If all of the memory grew with the samples.
+        if best == size < sizes[-1] <= reach / 4:  # The largest plainly fits.
+            if peak(best) * sizes[-1] / best > quick:
+                return sizes[-1]
+            size = sizes[-1]
+            continue
+        if before:  # Gradients do not grow, and may be most of it.
+            growth = max(peak(best) - peak(before), 1) / (best - before)
+            reach = max(reach, min(2 * best, best + (budget - peak(best)) / growth))
+        elif peak(best) > budget / 2 and (following := [own for own in sizes if best < own <= 2 * best]):
+            reach = max(reach, following[0])
+        if not (larger := [own for own in sizes if best < own <= min(reach, _MOST_GROWTH * best)]):
+            return best
+        size = larger[-1] if best == size else larger[len(larger) // 2]
+
+
+def _too_large(size: int, budget: Budget) -> SettingError:
+    what = "one sample does" if size == 1 else f"{size} samples, the fewest that BatchNorm can take here, do"
+    if budget.most <= 0:
+        room = f"The optimizer's state alone needs {-budget.most / 2**20:,.0f} MB more than a worker has."
+    else:
+        room = f"Beside the weights and the optimizer's state, a worker has {budget.most / 2**20:,.0f} MB."
+    return SettingError(KEY, f"{what} not fit in memory. {room}\n{_ONE_SAMPLE_REMEDY}")
+
+
+def _how_to_change(job: Job, size: int) -> str:
+    return (
+        f"To go on with micro-batches of {size}, which changes dropout's masks and BatchNorm's batches: "
+        f"train config={job.config.folder.root} {KEY}={size} checkpoint.resume=force"
+    )
