@@ -18,7 +18,7 @@ def groups(controller: str) -> list[Path]:
 
 
 def cpu_quotas() -> Iterator[float]:
-    """In cores. The affinity mask does not show them."""
+    """Yield each limit on CPU time, in cores. The affinity mask does not show them."""
     for controller, files in (("", ["cpu.max"]), ("cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"])):
         for group in groups(controller):
             with suppress(OSError, ValueError):  # No such group, or no limit.

@@ -11,7 +11,7 @@ from framework.utils.seeding import key, seed_all
 
 
 class DatasetState:
-    """Of a dataset and those inside it. Splits may share one, so they share `epochs` too."""
+    """The state of a dataset and of those inside it. Splits may share one, so they share `epochs` too."""
 
     def __init__(self, dataset: Any = None, epochs: dict[int, int] | None = None) -> None:
         self.parts = parts = list(_parts(dataset))
@@ -39,7 +39,7 @@ class DatasetState:
 
 
 def _parts(dataset: Any, depth: int = 0) -> Iterator[Any]:
-    """As `Subset`, `ConcatDataset` and most wrappers hold them."""
+    """Yield a dataset and those inside it, as `Subset`, `ConcatDataset` and most wrappers hold them."""
     if dataset is None or depth > 8:
         return
     yield dataset
