@@ -34,7 +34,8 @@ class Loss(Protocol):
 class Metric(Protocol):
     """It sees a whole split, in order, on rank 0. Early stopping reads an attribute `higher_is_better`."""
 
-    def update(self, output: Any, targets: Any) -> None: ...
+    def update(self, output: Any, targets: Any) -> None:
+        """Count one micro-batch. A metric that needs no targets takes `output` alone."""
 
     def compute(self) -> Any:
         """A number, or several by name."""
@@ -54,7 +55,10 @@ class Logger(Protocol):
     def log(self, update: int, split: str, values: Mapping[str, Any]) -> None: ...
 
     def log_pictures(self, update: int, split: str, pictures: Mapping[str, Image]) -> None:
-        """Optional: after each evaluation of a classifier."""
+        """Optional: those of `run.log_pictures`, and after each evaluation those that it gave."""
+
+    def log_speed(self, update: int, figures: Mapping[str, float]) -> None:
+        """Optional: each line of `speed.jsonl`."""
 
     def log_texts(self, update: int, split: str, texts: Sequence[Mapping[str, Any]]) -> None:
         """Optional: after each evaluation of text generation. Each has its `prompt`, `text` and `references`."""
@@ -74,6 +78,7 @@ class RunState:
     world_size: int
     total_updates: int | None
     coordinator: Any  # Lockstep's own link between the ranks. A callback uses `barrier` and `request_stop`.
+    logged: Any  # It keeps what `log` and `log_pictures` are given.
     update: int = 0  # From 1: the update being made, or the last one made.
     epoch: int = 0  # From 0: the epoch of that update.
     _batches: list[Batch] | Callable[[], list[Batch]] = field(default_factory=list)
@@ -92,6 +97,24 @@ class RunState:
     @batches.setter
     def batches(self, batches: list[Batch] | Callable[[], list[Batch]]) -> None:
         self._batches = batches
+
+    def log(self, values: Mapping[str, Any]) -> None:
+        """Add values to the next training line or, in `after_evaluation`, to the line of that evaluation.
+
+        Args:
+            values: Numbers, or tensors of one number, by name. Each is averaged over the ranks that give it, and then
+                over the updates since the line before.
+        """
+        self.logged.add_values(self.update, values)
+
+    def log_pictures(self, pictures: Mapping[str, Any]) -> None:
+        """Keep pictures in the run's folder, and show them in each logger and in the report.
+
+        Args:
+            pictures: By name, PIL images, matplotlib figures, or tensors of shape [H, W], [C, H, W] or [N, C, H, W].
+                If several ranks give one name, the lowest rank's picture is kept.
+        """
+        self.logged.add_pictures(self.update, pictures)
 
     def request_stop(self) -> None:
         """End training after this update, on every rank. One rank's request is enough."""

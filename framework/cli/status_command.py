@@ -76,7 +76,7 @@ def _show_table(folders: list[RunFolder]) -> None:
     statuses = [read_status(folder) for folder in folders]
     scores = [_scores(folder, status) for folder, status in zip(folders, statuses, strict=True)]
     of_val = dict.fromkeys(name for own in scores for name in own if name.startswith("val "))
-    names = ["train loss", *list(of_val)[:_MOST_SCORES]]
+    names = ["train loss", *sorted(of_val, key=lambda name: "/" in name)[:_MOST_SCORES]]
     rows = [["run", "state", "update", "time left", *names]]
     for folder, status, own in zip(folders, statuses, scores, strict=True):
         shown = [number(own[name]) if name in own else "-" for name in names]

@@ -57,7 +57,9 @@ def _train(arguments: Sequence[str], owns_process: bool) -> int | None:
 
     # Each import waits until it is needed: --help takes neither, and a mistake in the config needs no torch.
     from framework.config.composition.compose import compose, compose_unchecked
-    from framework.utils.console import show_warnings, table
+    from framework.distributed.environment import read_topology
+    from framework.utils.activity import doing
+    from framework.utils.console import screen_output, show_warnings, table
 
     if options.info:
         listed = compose_unchecked(experiment, overrides).defaults_list
@@ -70,7 +72,7 @@ def _train(arguments: Sequence[str], owns_process: bool) -> int | None:
         print(config.to_yaml(), end="")
         return None
 
-    with heavy_imports():
+    with screen_output(is_main_process=read_topology().rank == 0), doing("importing PyTorch"), heavy_imports():
         from framework.launchers.start import start, start_as_command
 
     (start_as_command if owns_process else start)(config)

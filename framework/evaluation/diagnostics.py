@@ -30,6 +30,7 @@ class Diagnostics:
         self._to_draw = set() if is_stream(dataset) else set(spread(len(dataset), _DRAWN))
         self._predictions: dict[int, dict[str, Any]] = {}
         self.texts: dict[str | None, list[dict[str, Any]]] = defaultdict(list)  # By the part of a mixture.
+        self.pictures: dict[str, Image.Image] = {}  # The user's own, by name.
 
     def wants_predictions(self, micro_batch: MicroBatch) -> bool:
         task = self._tasks[micro_batch.task]

@@ -18,15 +18,18 @@ from framework.distributed.fixed_order import FixedOrder
 from framework.errors import entry
 from framework.evaluation.diagnostics import Diagnostics, Observed
 from framework.evaluation.generation import PromptPass, Written, reads_text
+from framework.evaluation.pictures import as_pictures
 from framework.evaluation.predictions import PredictionWriter
 from framework.evaluation.sample_losses import sample_losses
 from framework.metrics.adapter import MetricAdapter
 from framework.step.forward import without_gradients
+from framework.step.logged import logged_means, with_logged
 from framework.step.loss_log import LossTotals, to_floats
 from framework.step.train_module import TrainModule
 from framework.step.transfer import Transfer, to_host
 from framework.step.two_passes import after_first_pass, pair_losses
 from framework.targets.outputs import rows_of
+from framework.utils.activity import doing
 from framework.utils.process_state import evaluating
 from framework.utils.seeding import key, seed_all
 
@@ -38,6 +41,7 @@ class _Scored(NamedTuple):
     counts: dict[str, Any]
     states: dict[str, Any]  # By metric.
     observed: Observed
+    pictures: dict[str, Any]
 
 
 @dataclass
@@ -52,6 +56,7 @@ class Evaluator:
     prompts: Mapping[str, PromptPass] = field(default_factory=dict)  # By split.
     order: FixedOrder | None = None
     diagnostics: Diagnostics = field(init=False)  # They come from the latest `score`, on rank 0.
+    _pictured: set[str] = field(default_factory=set)  # The names of those that this rank has given in this pass.
     _open: dict[DataLoader, Generator[LocalBatch, None, None]] = field(default_factory=dict)
 
     def close(self) -> None:
@@ -59,9 +64,10 @@ class Evaluator:
             self._open.popitem()[1].close()
 
     def score(self, split: str, safe_point: Callable[[], None]) -> dict[str, Any]:
-        """The loss, each metric and `num_samples`, on every rank."""
+        """The loss, each metric, each logged value and `num_samples`, on every rank."""
         totals, samples, fed = LossTotals(), 0, set[str]()
         self.diagnostics = Diagnostics(self.tasks, self.datasets[split])
+        self._pictured.clear()
         for adapter in self.metrics.values():
             adapter.reset()
         with closing(
@@ -71,6 +77,7 @@ class Evaluator:
                 samples += micro_batch.samples
                 totals.add(micro_batch.sums, micro_batch.counts)
                 self.diagnostics.merge(micro_batch.task, micro_batch.observed)
+                self.diagnostics.pictures = micro_batch.pictures | self.diagnostics.pictures
                 fed |= micro_batch.states.keys()
                 for name, state in micro_batch.states.items():
                     self.metrics[name].merge(state)
@@ -82,10 +89,11 @@ class Evaluator:
                 shares["unfinished_share"] = share
 
         def compute() -> dict[str, Any]:
-            values: dict[str, Any] = totals.means(self.train_module.loss_weights) if totals.sums else {}
+            values: dict[str, Any] = totals.means(self.train_module.loss_weights)
             for name, adapter in self.metrics.items():
                 values |= adapter.compute(name) if name in fed else {}
-            return values | _means_over_tasks(values, self.metrics) | shares | {"num_samples": samples}
+            values |= _means_over_tasks(values, self.metrics) | shares
+            return with_logged(values, logged_means(totals.sums)) | {"num_samples": samples}
 
         coordinator = self.backend.world.coordinator
         with coordinator.no_timeout():
@@ -156,6 +164,7 @@ class Evaluator:
         if (set(wanted) - output.keys() and not task.generates) or self.diagnostics.wants_predictions(micro_batch):
             ids, whole, inputs = to_host([micro_batch.unread_ids, output, micro_batch.batch])
             predictions |= task.decode(whole, inputs, as_list(ids))
+        pictures = self._new_pictures(output)
         outputs = {key: entry({**predictions, **output}, key, "output") for key in wanted}
         read = [item.target_key for item in adapters.values() if item.target_key is not None]
         targets = {key: entry(micro_batch.batch, key, "batch") for key in read}
@@ -167,18 +176,29 @@ class Evaluator:
         states = {name: item.state(*item.inputs(output, targets, samples)) for name, item in adapters.items()}
         micro_batch = micro_batch._replace(batch={**micro_batch.batch, **targets})
         observed = self.diagnostics.observe(micro_batch, output, predictions)
-        return _Scored(micro_batch.task, samples, sums, counts, states, observed)
+        return _Scored(micro_batch.task, samples, sums, counts, states, observed, pictures)
+
+    def _new_pictures(self, output: Mapping[str, Any]) -> dict[str, Any]:
+        """Each name in `output["pictures"]` is shown from the first micro-batch that has it."""
+        if not isinstance(given := output.get("pictures"), Mapping):
+            return {}
+        new = {name: picture for name, picture in given.items() if name not in self._pictured}
+        self._pictured.update(new)
+        return as_pictures(new, "model", 'output["pictures"]')
 
     def _micro_batches(
         self, split: str, loader: DataLoader, safe_point: Callable[[], None], keep: Callable[..., Any], scored: bool
     ) -> Generator[Any, None, None]:
         """On rank 0, what `keep` takes from each micro-batch of the split, in order. Other ranks get nothing."""
         transfer = Transfer(self.backend.world.device)
-        with evaluating(self.train_module), closing(self._one_pass(loader)) as local_batches:
+        name, done = f"evaluating {split}" if scored else f"predicting for {split}", 0
+        with evaluating(self.train_module), closing(self._one_pass(loader)) as local_batches, doing(name) as activity:
+            activity.detail = lambda: f"{done:,} samples done"
             for step, local_batch in enumerate(local_batches):
                 safe_point()
                 kept = self._run(local_batch, transfer(local_batch.micro_batches), (split, step), keep, scored)
                 everyone = {number: value for own in self.backend.gather(kept) for number, value in own.items()}
+                done += local_batch.size
                 yield from (everyone[number] for number in sorted(everyone))
 
     def _run(

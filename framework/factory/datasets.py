@@ -25,6 +25,7 @@ from framework.factory.components import Components
 from framework.factory.pretrained import Decisions, needs_of
 from framework.losses.regression import Regression
 from framework.losses.tensor_loss import is_regression
+from framework.utils.activity import doing
 from framework.utils.console import EVERY_RANK, log
 from framework.utils.seeding import key, seed_all
 
@@ -123,6 +124,7 @@ def load_data(
         builder.needed_splits, builder.run_type = splits, run_type
         return builder
 
+    @doing("preparing the data")
     def prepare() -> None:
         preparer = make_builder()  # It is a separate builder, so that rank 0 loads with no state that the others lack.
         if type(preparer).prepare_data is not DatasetBuilder.prepare_data:

@@ -26,11 +26,13 @@ from framework.models.transformers_model import TransformersModel
 from framework.step.train_module import TrainModule
 from framework.targets.kinds import info_of
 from framework.targets.scaling import scale_scores
+from framework.utils.activity import doing
 from framework.utils.seeding import key, seed_all
 
 _OF_PAIR_LOSSES = {"temperature", "logit_bias"}
 
 
+@doing("building the model")
 def build_train_module(
     components: Components, data: Data, settings: Training, world: World, specs: Specs | None = None
 ) -> TrainModule:

@@ -8,7 +8,7 @@ from torch import nn
 
 from framework.config.schema import EarlyStop, Training
 from framework.contracts import RunState, implements
-from framework.distributed.backends.base import Backend, World
+from framework.distributed.backends.base import Backend
 from framework.errors import SettingError
 from framework.factory.components import Components
 from framework.factory.speedups.speed import unsafe_part
@@ -22,6 +22,7 @@ from framework.step.rule_runner import RuleRunner
 from framework.step.runner import StepRunner
 from framework.step.train_module import TrainModule
 from framework.training.callbacks.base import Callbacks
+from framework.training.callbacks.logged import CallbackLog
 from framework.training.early_stop import Best, EarlyStopping
 from framework.training.unfreezing import Unfreezing
 from framework.utils.recorder import Recorder
@@ -32,10 +33,11 @@ def build_callbacks(
     info: Mapping[str, Any],
     train_module: TrainModule,
     optimizers: Optimizers,
-    world: World,
+    backend: Backend,
     save_dir: Path,
     total_updates: int | None,
 ) -> Callbacks:
+    world, entries = backend.world, components.group("callbacks")
     run = RunState(
         model=train_module.model,
         optimizer=optimizers.first,
@@ -47,8 +49,9 @@ def build_callbacks(
         world_size=world.size,
         total_updates=total_updates,
         coordinator=world.coordinator,
+        logged=CallbackLog(backend, has_callbacks=bool(entries)),
     )
-    return Callbacks({name: item.build(info) for name, item in components.group("callbacks").items()}, run)
+    return Callbacks({name: item.build(info) for name, item in entries.items()}, run)
 
 
 def build_runner(

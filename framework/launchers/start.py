@@ -15,8 +15,10 @@ from framework.launchers.processes.prefork import ELASTIC_STARTS, PreforkedWorke
 from framework.public import PUBLIC
 from framework.run.deadline import limit_exit
 from framework.run_folder.result import Result
+from framework.utils.activity import doing
 from framework.utils.console import log, screen_output
 from framework.utils.imports import heavy_imports, import_training_libraries
+from framework.utils.library_warnings import warning_once
 
 
 def train(config: Experiment, overrides: Overrides = ()) -> Result:
@@ -32,9 +34,11 @@ def train(config: Experiment, overrides: Overrides = ()) -> Result:
 
 def start(config: Config, preforked: list[PreforkedWorker] | None = None, owns_process: bool = False) -> Result:
     with experiment_scope(config), screen_output(is_main_process=not config.quiet):
-        for warning in config.warnings if read_topology().rank == 0 else ():
-            log.warning(warning)
-        components = Components(config)
+        is_first = read_topology().rank == 0
+        with screen_output(is_first and not config.quiet), warning_once(is_first), doing("importing the code"):
+            for warning in config.warnings:
+                log.warning(warning)
+            components = Components(config)
         launcher = components["launcher"].build()
         if owns_process and config.settings.run_type == "train" and getattr(launcher, "runs_in_process", False):
             with heavy_imports():  # This process may be a worker, and would else pay for them again when it exits.

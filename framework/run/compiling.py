@@ -22,6 +22,7 @@ from framework.step.compiling import compiled_layers, is_mostly_repeated_layers,
 from framework.step.cuda_graphs.inputs import shape_of
 from framework.step.train_module import TrainModule
 from framework.step.transfer import Transfer, tensors_in, to_device, to_host
+from framework.utils.activity import doing
 from framework.utils.console import log
 from framework.utils.determinism import AttentionInOrder
 from framework.utils.process_state import evaluating, restoring_randomness, scratch_buffers
@@ -63,7 +64,7 @@ def arrange_compiling(
             undo.callback(train_module.stop_compiling)
         if wanted == "layers" or (wanted and settings.compile == "auto"):
             log.info("Compiling the model. This takes up to a few minutes.")
-            with job.coordinator.no_timeout():
+            with job.coordinator.no_timeout(), doing("compiling"):
                 own = _first_pass(train_module, backend, data, settings, transforms, wanted == "layers", undo)
             problem = next(filter(None, job.coordinator.gather("compiled", own)), None)
             if problem and settings.compile != "auto":

@@ -24,6 +24,7 @@ from framework.run_folder.evaluation_plan import EvaluationPlan, find_weights, p
 from framework.run_folder.init_from import has_other_classes, refuse_other_meanings
 from framework.run_folder.result import Result
 from framework.step.train_module import TrainModule
+from framework.utils.activity import doing
 from framework.utils.console import log
 from framework.utils.files import RunFolder, read_json, write_json, write_text
 
@@ -74,6 +75,7 @@ def evaluate(job: Job) -> Result:
         [split], data, train_module, metrics, backend, settings.model_copy(update={"training": batching})
     )
     job.teardown.callback(evaluator.close)
+    job.announce_choices()
 
     def safe_point() -> None:
         if signal_number := coordinator.safe_point():
@@ -99,6 +101,7 @@ def evaluate(job: Job) -> Result:
     return announce(results, output)
 
 
+@doing("loading the weights")
 def _load(job: Job, train_module: TrainModule, source: Path, device: torch.device, trusted: bool) -> None:
     """A run that is still training may prune the checkpoint while it is read; there is then a newer one."""
     for attempts_left in reversed(range(_LOAD_ATTEMPTS)):

@@ -5,7 +5,7 @@ import json
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -28,6 +28,7 @@ from framework.run_folder.result import Result, describe
 from framework.run_folder.resume import binding_record
 from framework.run_folder.shared_choices import shared_choice
 from framework.utils import devices
+from framework.utils.activity import doing
 from framework.utils.console import file_output, log
 from framework.utils.files import RunFolder
 
@@ -41,7 +42,9 @@ class Job:
     allow: Callable[[Failure, float], None] = lambda failure, seconds: None  # The time left to end, after a failure.
     stops_at_safe_points: bool = False  # Until then there is nothing to save, and a signal stops the rank at once.
     on_settled: Callable[[], None] = lambda: None  # For a run that has written its config already.
+    _unannounced: dict[str, Any] | None = field(default_factory=dict)  # Choices; None once the run is set up.
 
+    @doing("waiting for the workers")
     def enter_world(self) -> World:
         """Wait for every rank to start, and take this rank's share of its machine."""
         placement = find_placement(self.coordinator)
@@ -80,9 +83,18 @@ class Job:
 
     def take_choices(self, values: Mapping[str, Any]) -> None:
         """For values of `auto` on which the ranks have agreed."""
-        log.info(f"Chosen for auto: {_listed(values)}.")
+        if self._unannounced is None:
+            log.info(f"Chosen for auto: {_listed(values)}.")
+        else:
+            self._unannounced |= values
         self._take(values)
         self.on_settled()
+
+    def announce_choices(self) -> None:
+        """Name all that has been chosen so far in one line. A later choice is named as it is made."""
+        if self._unannounced:
+            log.info(f"Chosen for auto: {_listed(self._unannounced)}.")
+        self._unannounced = None
 
     def _recall(self) -> None:
         """A run that has begun keeps its recorded value for each key that the command leaves to Lockstep."""
@@ -102,6 +114,7 @@ class Job:
         self.config = self.config.with_settled(values)
         self.components = self.components.for_settled(self.config)
 
+    @doing("loading the data")
     def load_data(
         self,
         splits: Sequence[str],
@@ -139,6 +152,7 @@ class Job:
     def log_to(self, folder: RunFolder) -> None:
         self.teardown.enter_context(file_output(folder.logs / f"rank{self.coordinator.rank}.log"))
 
+    @doing("connecting the workers")
     def start_backend(self, world: World) -> Backend:
         """After the data is prepared and the model built: no process group exists while one rank works alone."""
         backend: Backend = self.components["backend"].build({"world_size": self.coordinator.world_size})

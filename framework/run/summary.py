@@ -21,7 +21,7 @@ from framework.run.job import Job
 from framework.run_folder.result import Result
 from framework.targets.kinds import info_of
 from framework.targets.scaling import SCALED
-from framework.utils.console import log, table
+from framework.utils.console import log, number, table
 from framework.utils.files import replacing
 
 _CLASSES_SHOWN, _VALUES_SHOWN = 12, 16
@@ -69,7 +69,7 @@ def _overview(data: Data, classes_shown: int) -> Iterator[str]:
         of_task = f" of {task}" if task else ""
         if info.get(SCALED):
             scales = zip(info["target_names"], info["target_mean"], info["target_std"], strict=True)
-            shown: Any = (f"{name} (mean {mean:.4g}, deviation {deviation:.3g})" for name, mean, deviation in scales)
+            shown: Any = (f"{name} (mean {number(mean)}, deviation {number(std, 3)})" for name, mean, std in scales)
             yield f"Targets{of_task}: {abridge(shown, classes_shown)}."
         if classes := _classes(info):
             counts: Any = info.get("class_counts") or _counts(train if task is None else train.part(task), len(classes))
@@ -126,9 +126,9 @@ def _described(value: Any) -> str:
     if value.dtype == torch.bool and value.numel() > 1:
         return f"{kind}, {int(value.sum()):,} true"
     if value.numel() > _VALUES_SHOWN and (value.is_floating_point() or value.dim() > 2):
-        return f"{kind}, from {value.double().min():.3g} to {value.double().max():.3g}"
+        return f"{kind}, from {number(value.double().min().item(), 3)} to {number(value.double().max().item(), 3)}"
     numbers = value.flatten()[:_VALUES_SHOWN].tolist()
-    shown = " ".join(f"{number:.4g}" if isinstance(number, float) else str(number) for number in numbers)
+    shown = " ".join(number(own) if isinstance(own, float) else str(own) for own in numbers)
     return f"{kind}: {shown} ..." if value.numel() > _VALUES_SHOWN else f"{kind}: {shown}"
 
 

@@ -1,6 +1,7 @@
 """`run_type=train`, in one worker."""
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -59,7 +60,6 @@ from framework.run.starting_values import settle_rates, settle_warmups
 from framework.run.summary import summarise_data
 from framework.run_folder import fingerprint, resume
 from framework.run_folder.evaluation_plan import find_weights
-from framework.run_folder.history import History
 from framework.run_folder.init_from import refuse_other_meanings
 from framework.run_folder.lock import RunLock
 from framework.run_folder.provenance import add_to_start
@@ -68,11 +68,13 @@ from framework.run_folder.status import StatusWriter, report_for_rank_zero
 from framework.step.loss_log import LossLog
 from framework.step.train_module import TrainModule
 from framework.training.data_wait import DataWait
+from framework.training.display import Display
 from framework.training.finalize import finalize
 from framework.training.reporting import RankZeroReporter, Reporter
 from framework.training.state import TrainingState
 from framework.training.trackers.loggers import Tracker
 from framework.training.trainer import Pruned, Trainer
+from framework.utils.activity import doing
 from framework.utils.console import log
 from framework.utils.files import write_json
 
@@ -186,6 +188,7 @@ class TrainingRun:
         resume.record_start(config, self._job.components.code, coordinator.world_size)
         return lock.token
 
+    @doing("checking the data")
     def _check_data(self, data: Data) -> None:
         self._fingerprint = fingerprint_of(data, self._job.components["dataset"])
         continues = bool(CheckpointStore(self._folder.checkpoints).newest_first())
@@ -224,6 +227,7 @@ class TrainingRun:
             if settings.evaluate_at_start:
                 raise SettingError("training.evaluate_at_start", "needs a val split with labels, and there is none.")
         checkpointer = self._build_checkpointer(backend)
+        job.announce_choices()
         self._describe(train_module, backend)
         self._restore(state, checkpointer.find(self._folder), loader.updates_per_epoch)
         if self._status:
@@ -246,7 +250,7 @@ class TrainingRun:
             step=step,
             evaluator=evaluator,
             checkpointer=checkpointer,
-            reporter=self._reporter(state),
+            reporter=self._reporter(state, length),
             data_wait=DataWait(self._coordinator, slow_data_remedy(data.readers["train"], settings, world)),
             coordinator=self._coordinator,
             started_at=self._config.started_at,
@@ -281,7 +285,7 @@ class TrainingRun:
         )
         self._job.teardown.callback(optimizers.release)
         callbacks = build_callbacks(
-            components, data.info, train_module, optimizers, world, self._folder.root, length.updates
+            components, data.info, train_module, optimizers, backend, self._folder.root, length.updates
         )
         self._job.teardown.callback(callbacks.close)
         # Under a fixed order, any number of workers read a stream as one does.
@@ -307,6 +311,7 @@ class TrainingRun:
         self._job.teardown.callback(checkpointer.close)
         return checkpointer
 
+    @doing("loading the checkpoint")
     def _restore(self, state: TrainingState, checkpoint: Path | None, updates_per_epoch: int | None) -> None:
         settings = self._config.settings.checkpoint
         if checkpoint:
@@ -328,14 +333,14 @@ class TrainingRun:
             if self._status:
                 add_to_start(self._folder, {"init_from": fingerprint.checksum(weights)})
 
-    def _reporter(self, state: TrainingState) -> Reporter:
+    def _reporter(self, state: TrainingState, length: RunLength) -> Reporter:
         if self._status is None:
             return Reporter()
-        update = state.progress.update
-        history = History(self._folder.metrics, update)
-        reporter = RankZeroReporter(
-            history, self._status, update, state.callbacks.state.total_updates, self._config.quiet
-        )
+        update, epochs = state.progress.update, self._config.settings.training.max_epochs
+        if length.updates and length.updates_per_epoch:
+            epochs = math.ceil(length.updates / length.updates_per_epoch)
+        display = Display(length.updates, epochs, self._config.quiet)
+        reporter = RankZeroReporter(self._folder, self._status, state.progress, length.updates, display)
         self._job.teardown.callback(reporter.close)
         for part in self._job.components.group("loggers").values():
             logger = part.build({"save_dir": self._folder.root, "first_update": update + 1})

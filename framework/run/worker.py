@@ -26,9 +26,11 @@ from framework.run.range_test import run_range_test
 from framework.run.summary import inspect_data
 from framework.run.training import TrainingRun
 from framework.run_folder.result import Result
+from framework.utils.activity import doing
 from framework.utils.console import screen_output, show_error
 from framework.utils.determinism import explaining_refusals
 from framework.utils.devices import is_out_of_memory
+from framework.utils.library_warnings import warning_once
 from framework.utils.secrets import hiding
 
 
@@ -52,6 +54,7 @@ def run_worker(
     with (
         screen_output(is_main_process=topology.rank == 0 and not config.quiet),
         hiding(config.secret_texts),
+        warning_once(on_screen=topology.rank == 0),
         room_for_connections(topology.world_size),
         closing(Deadline(on_fatal_error, tell_launcher)) as deadline,
         closing(Coordinator(topology, limits, rendezvous, _shared_settings(config))) as coordinator,
@@ -81,6 +84,7 @@ def run_worker(
             return result
 
 
+@doing("setting up")
 def _work(job: Job) -> Result:
     if job.config.diagnoses:
         return diagnose(job)

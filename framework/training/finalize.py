@@ -10,7 +10,10 @@ from framework.checkpoint.rule_state import restore_rule_beside
 from framework.checkpoint.store import damage, update_of
 from framework.checkpoint.weights import load_for_evaluation
 from framework.errors import SettingError
+from framework.run_folder.history import read_history
+from framework.step.logged import logged_means, with_logged
 from framework.training.trainer import Trainer
+from framework.utils.activity import doing
 from framework.utils.console import log
 from framework.utils.files import RunFolder
 
@@ -21,7 +24,7 @@ def finalize(trainer: Trainer, folder: RunFolder, description: Mapping[str, Any]
     if "val" in trainer.evaluator.loaders and state.progress.evaluated_at != last:
         with state.callbacks.evaluation_weights_in_place():
             trainer.validations[last] = _evaluate(trainer, "val")
-    with coordinator.no_timeout():
+    with coordinator.no_timeout(), doing("writing the model"):
         chosen = Path(coordinator.on_rank_zero("export", lambda: _export(trainer, folder, description)))
     is_last = update_of(chosen) == last
     if not is_last:
@@ -34,21 +37,36 @@ def finalize(trainer: Trainer, folder: RunFolder, description: Mapping[str, Any]
     results = {}
     with state.callbacks.evaluation_weights_in_place() if is_last else nullcontext():
         if "val" in trainer.evaluator.loaders:
-            results["val"] = trainer.validations.get(update_of(chosen)) or trainer.evaluator.score(
-                "val", trainer.safe_point
-            )
+            results["val"] = trainer.validations.get(update_of(chosen)) or _validate_again(trainer, folder, chosen)
         if "test" in trainer.evaluator.loaders:
             results["test"] = _evaluate(trainer, "test")
         state.callbacks.call("on_end")
+    logged = state.callbacks.logged
+    after_last_line = {} if state.losses.window.sums else logged_means(logged.window.sums)
+    if values := with_logged({}, after_last_line | logged.take_values()):
+        results["end"] = values
+        trainer.reporter.log(last, "end", values, quiet=True)
+    trainer.pass_on_pictures("end")
     return results
 
 
 def _evaluate(trainer: Trainer, split: str) -> dict[str, Any]:
     values = trainer.evaluator.score(split, trainer.safe_point)
-    trainer.reporter.log(trainer.state.progress.update, split, values, quiet=True)
-    trainer.reporter.show(trainer.state.progress.update, split, trainer.evaluator.diagnostics)
     trainer.state.callbacks.after_evaluation(split, values)
+    values = with_logged(values, trainer.state.callbacks.logged.take_values())
+    trainer.report_evaluation(split, values, quiet=True)
     return values
+
+
+def _validate_again(trainer: Trainer, folder: RunFolder, checkpoint: Path) -> dict[str, Any]:
+    """An earlier start validated these weights. What callbacks logged then is in the history."""
+
+    def logged_line() -> dict[str, Any]:
+        rows = {(row.pop("update"), row.pop("split")): row for row in read_history(folder.metrics)}
+        return rows.get((update_of(checkpoint), "val"), {})
+
+    values = trainer.evaluator.score("val", trainer.safe_point)
+    return trainer.coordinator.on_rank_zero("earlier validation", logged_line) | values
 
 
 def _export(trainer: Trainer, folder: RunFolder, description: Mapping[str, Any]) -> str:

@@ -1,7 +1,6 @@
 """After a failure, a rank that holds the whole state of its last complete update saves it."""
 
 import copy
-import math
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -12,7 +11,8 @@ from framework.checkpoint.manager import Checkpointer, refuse_non_finite_weights
 from framework.checkpoint.rescued import rescue_lock, write_alone
 from framework.checkpoint.store import update_of
 from framework.errors import Failure, LockstepError
-from framework.step.loss_log import LossTotals
+from framework.step.logged import with_logged
+from framework.step.loss_log import LossTotals, bad_loss
 from framework.step.loss_tally import LossTally, OrderedTally
 from framework.step.runner import StepRunner
 from framework.training.state import TrainingState
@@ -49,6 +49,7 @@ class Rescue(Phases):
         self._undo = Undo(state.train_module)
         self._tally = OrderedTally(step.order) if step.order else LossTally(step.backend)
         step.tally, step.on_step = self._tally, self._before_step
+        state.callbacks.logged.settles_each_update = True
         self._window = copy.deepcopy(state.losses.window)
         self._rows = list(state.unlogged_rows)  # Rank 0 may not have written these rows of the last update.
         self._is_whole, self._is_in_passes, self._has_bad_loss = True, False, False
@@ -66,8 +67,8 @@ class Rescue(Phases):
         self._tally.add_to(self._window)
         self._rows = []
         if state.progress.update % self._log_interval == 0 and self._window.sums:
-            self._has_bad_loss |= not _is_finite(self._window)
-            self._rows = [("train", self._window.means(state.train_module.loss_weights) | state.last_rates)]
+            self._has_bad_loss |= bool(bad_loss(self._window.sums))
+            self._rows = [("train", state.training_values(self._window))]
             self._window = LossTotals()
         self._is_whole, self._is_in_passes = True, False
 
@@ -97,7 +98,7 @@ class Rescue(Phases):
         state, store, update = self._state, self._checkpointer.store, self._state.progress.update
         if not self._is_whole or (self._is_in_passes and not self._undo.restore()):
             raise LockstepError("the next one has changed a part of its state")
-        if self._has_bad_loss or not _is_finite(self._window):
+        if self._has_bad_loss or bad_loss(self._window.sums):
             raise LockstepError("a loss was not finite")
         with suppress(LockstepError):
             self._checkpointer.wait()
@@ -117,7 +118,13 @@ class Rescue(Phases):
     def _state_dict(self) -> dict[str, Any]:
         state, run = self._state, self._state.callbacks.state
         run.update, run.epoch = state.progress.update, state.progress.last_epoch
-        own = {"rows": self._rows, "epoch_begun": state.epoch_begun}
+        logged = state.callbacks.logged
+        logged.settle()
+        rows = [
+            (split, with_logged(values, logged.close_window(run.update)) if split == "train" else values)
+            for split, values in self._rows
+        ]
+        own = {"rows": rows, "epoch_begun": state.epoch_begun}
         return state.state_dict() | {"window": asdict(self._window), "rescued": own}
 
     def _before_step(self) -> None:
@@ -129,7 +136,3 @@ class Rescue(Phases):
         """Identify the folder's latest start. Once another job has begun there, this one must write nothing."""
         starts = read_json(self._folder.record).get("starts", [])
         return [len(starts), *(start["time"] for start in starts[-1:])]
-
-
-def _is_finite(totals: LossTotals) -> bool:
-    return all(map(math.isfinite, totals.sums.values()))

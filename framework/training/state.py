@@ -15,6 +15,7 @@ from framework.config.schema import Training
 from framework.data.loading.loaders import Position
 from framework.errors import ConfigError, abridge
 from framework.optim.optimizers import Optimizers
+from framework.step.logged import logged_means, with_logged
 from framework.step.loss_log import LossLog, LossTotals
 from framework.step.train_module import TrainModule
 from framework.training.attributes import Attributes
@@ -63,6 +64,7 @@ class TrainingState:
     rule_spec: dict[str, Any] | None
     progress: Progress = field(default_factory=Progress)
     last_rates: dict[str, float] = field(default_factory=dict)  # The log shows the last update's rates.
+    last_norms: dict[str, float] = field(default_factory=dict)  # Of its gradients, if a line ends with it.
     # Only a rescued checkpoint has these: whether `on_epoch_start` has run for the next update, and log lines.
     epoch_begun: bool = False
     unlogged_rows: list[tuple[str, dict[str, Any]]] = field(default_factory=list)
@@ -82,6 +84,11 @@ class TrainingState:
         }
         return next((name for name, is_reached in limits.items() if is_reached), None)
 
+    def training_values(self, window: LossTotals) -> dict[str, Any]:
+        """A training line, but for what callbacks have logged."""
+        ours = window.means(self.train_module.loss_weights) | self.last_rates | self.last_norms
+        return with_logged(ours, logged_means(window.sums))
+
     def state_dict(self) -> dict[str, Any]:
         weights = self.train_module.state_dict()
         stand_ins = {f"model.{name}": tensor for name, tensor in self.callbacks.evaluation_weights().items()}
@@ -98,6 +105,8 @@ class TrainingState:
             "switches": self._switches.state_dict(),
             "attributes": self.attributes.state_dict(),
             "rates": self.last_rates,
+            "gradient_norms": self.last_norms,
+            "logged": self.callbacks.logged.window.sums,
             "evaluated": {**weights, **stand_ins},  # The same tensors again, which are stored once.
             "progress": asdict(self.progress),
             "best": asdict(self.early_stopping.best),
@@ -145,6 +154,8 @@ class TrainingState:
         kept = metadata["on_host"].get("callbacks")
         self.callbacks.load_state_dict(put_on(device, saved.read(metadata["callbacks"], template), kept))
         self.losses.window = LossTotals(**metadata["window"])
+        self.last_norms = metadata.get("gradient_norms", {})
+        self.callbacks.logged.window = LossTotals(metadata.get("logged", {}))
         if rescued := metadata.get("rescued"):
             self.epoch_begun, self.unlogged_rows = rescued["epoch_begun"], rescued["rows"]
         if self.early_stopping.is_on and metadata["watched"] == self.early_stopping.settings.metric:

@@ -14,6 +14,8 @@ from framework.data.loading.loaders import DataLoader
 from framework.distributed.control.coordinator import SAVE_ONLY, Coordinator
 from framework.errors import Interrupted
 from framework.evaluation.evaluator import Evaluator
+from framework.step.logged import logged_means, with_logged
+from framework.step.loss_log import to_floats
 from framework.step.runner import StepRunner
 from framework.training.data_wait import DataWait
 from framework.training.early_stop import watched_value
@@ -21,8 +23,10 @@ from framework.training.first_update import FirstUpdateCheck
 from framework.training.reporting import Reporter
 from framework.training.rescue import Phases
 from framework.training.saved_model_check import SavedModelCheck
+from framework.training.speed import Speedometer
 from framework.training.state import TrainingState
 from framework.training.unfreezing import Unfreezing
+from framework.utils.activity import doing
 from framework.utils.console import log
 from framework.utils.seeding import key, seed_all
 
@@ -60,6 +64,7 @@ class Trainer:
 
     def __post_init__(self) -> None:
         self._check_saved_model = SavedModelCheck(self.state.train_module, self.state.attributes, self.step.backend)
+        self._speed = Speedometer(self.step.backend.world, self.state.progress.update)
 
     def run(self) -> None:
         """Train to the end, and save. An agreed stop saves too, and raises `Interrupted`."""
@@ -79,6 +84,8 @@ class Trainer:
         self.state.callbacks.state.update, self.state.callbacks.state.epoch = progress.update, progress.last_epoch
         seed_all(key(self.settings.seed, "start"), self.state.callbacks.state.device)
         self.state.callbacks.call("on_start")
+        if progress.update:
+            self.state.callbacks.logged.forget()  # An unbroken run has not called the hook here.
         for item in self.state.optimizers.named.values():
             item.restore_added_groups()
         self._check_saved_model(None)
@@ -105,6 +112,8 @@ class Trainer:
                     self._check_saved_model(self._latest)
                 if progress.update % self.settings.log_interval == 0:
                     self._log_training(new_window=True)
+                elif progress.update >= self._speed.due_at and not self.state.limit_reached(self.settings):
+                    self._preview_training()
                 self._validate_if_due()
                 if self.settings.checkpoint_interval and progress.update % self.settings.checkpoint_interval == 0:
                     self._save_due = True
@@ -123,6 +132,18 @@ class Trainer:
         elif pause:
             raise AgreedStop(pause, "Reached training.max_minutes." if pause == TIME_LIMIT else "")
 
+    def report_evaluation(self, split: str, values: dict[str, Any], quiet: bool = False) -> None:
+        """Once the callbacks have seen it. Every rank calls this."""
+        update, diagnostics = self.state.progress.update, self.evaluator.diagnostics
+        self.reporter.log(update, split, values, quiet)
+        diagnostics.pictures |= self.state.callbacks.logged.take_pictures().get(update, {})
+        self.reporter.show(update, split, diagnostics)
+
+    def pass_on_pictures(self, split: str) -> None:
+        """Those that callbacks have logged. Every rank calls this."""
+        for update, pictures in self.state.callbacks.logged.take_pictures().items():
+            self.reporter.log_pictures(update, split, pictures)
+
     def update(self, local_batch: LocalBatch) -> None:
         """Make one update, with its callbacks and schedules."""
         state, progress, callbacks = self.state, self.state.progress, self.state.callbacks
@@ -138,13 +159,17 @@ class Trainer:
             state.epoch_begun = True
         self.phases.begin_update()
         before_step = callbacks.before_step if callbacks.has("before_step") else None
+        ends_line = run.update % self.settings.log_interval == 0 or run.update in (1, run.total_updates)
+        self.step.gradient_norms = {} if ends_line else None
         losses = self.step.run(run.update, local_batch, before_step)
         self.phases.begin_change()
         progress.advance(local_batch.ends_epoch)
         state.epoch_begun = False
         self._unsaved = True
         callbacks.call("after_update")
-        state.last_rates = state.optimizers.rates()
+        state.last_rates, state.last_norms = state.optimizers.rates(), self.step.gradient_norms or {}
+        if state.last_norms:
+            to_floats([state.last_norms])
         state.optimizers.advance_schedules(progress.update, progress.epoch, local_batch.ends_epoch)
         if local_batch.ends_epoch:
             self._call_keyed("on_epoch_end")
@@ -153,8 +178,11 @@ class Trainer:
         progress.stop_requested = callbacks.own_vote
         self.phases.end_update()
         state.losses.add(losses)  # This and the vote may wait for other ranks, so the state is whole by now.
-        progress.stop_requested = callbacks.want_stop()
-        self.reporter.note_update(progress.update, local_batch.size)
+        progress.stop_requested, is_urgent = callbacks.vote()
+        if is_urgent:
+            self._settle_callbacks()
+        self._speed.add(local_batch)
+        self.reporter.note_update()
 
     def _call_keyed(self, hook: str) -> None:
         callbacks = self.state.callbacks
@@ -163,14 +191,32 @@ class Trainer:
             callbacks.call(hook)
 
     def _log_training(self, new_window: bool) -> None:
-        losses, progress = self.state.losses, self.state.progress
-        losses.settle()
+        state, update, logged = self.state, self.state.progress.update, self.state.callbacks.logged
+        self._settle()
         self.reporter.note_data_wait(self.data_wait.take_share())
-        if losses.window.sums:
-            values = losses.window.means(self.state.train_module.loss_weights) | self.state.last_rates
-            self.reporter.log(progress.update, "train", values)
+        self.reporter.note_speed(self._speed.read(update))
+        own = logged.close_window(update) if new_window else logged_means(logged.window.sums)
+        if state.losses.window.sums:
+            self.reporter.log(update, "train", with_logged(state.training_values(state.losses.window), own))
         if new_window:
-            losses.start_window()
+            state.losses.start_window()
+
+    def _preview_training(self) -> None:
+        """The next line as it stands. Looking at it changes none of its digits."""
+        state = self.state
+        self._settle()
+        self.reporter.note_speed(self._speed.read(state.progress.update))
+        own = logged_means(state.callbacks.logged.window.sums)
+        if state.losses.window.sums:
+            self.reporter.preview(with_logged(state.training_values(state.losses.window), own))
+
+    def _settle(self) -> None:
+        self.state.losses.settle()
+        self._settle_callbacks()
+
+    def _settle_callbacks(self) -> None:
+        self.state.callbacks.logged.settle()
+        self.pass_on_pictures("train")
 
     def _validate_at_start(self) -> None:
         """Early stopping, schedulers and callbacks do not see it, so that the run ends as it would without."""
@@ -178,15 +224,20 @@ class Trainer:
         self.reporter.show(0, "val", self.evaluator.diagnostics)
 
     def _validate_if_due(self) -> None:
-        state, progress = self.state, self.state.progress
-        if not progress.evaluation_due or "val" not in self.evaluator.loaders:
+        if not self.state.progress.evaluation_due or "val" not in self.evaluator.loaders:
             return
-        state.losses.settle()
+        self._preview_training()
+        with self._speed.paused():
+            self._validate()
+
+    def _validate(self) -> None:
+        state, progress = self.state, self.state.progress
         with state.callbacks.evaluation_weights_in_place():
             values = self.evaluator.score("val", self.safe_point)
-        self.reporter.log(progress.update, "val", values)
-        self.reporter.show(progress.update, "val", self.evaluator.diagnostics)
         self.phases.begin_change()
+        seed_all(key(self.settings.seed, "evaluated", progress.update), state.callbacks.state.device)
+        state.callbacks.after_validation(values)  # First, so that what it logs can be watched.
+        values = with_logged(values, state.callbacks.logged.take_values())
         state.early_stopping.observe(progress.update, values)
         best = state.early_stopping.best.update
         self.validations = {update: old for update, old in self.validations.items() if update == best}
@@ -194,12 +245,11 @@ class Trainer:
         for item in state.optimizers.named.values():
             if item.scheduler and item.watches_validation:
                 item.scheduler.step(watched_value(values, item.plateau_metric, f"{item.scheduler_key}.metric"))
-        seed_all(key(self.settings.seed, "evaluated", progress.update), state.callbacks.state.device)
-        state.callbacks.after_validation(values)
         progress.evaluation_due, progress.evaluated_at, self._unsaved = False, progress.update, True
         progress.stop_requested |= state.callbacks.own_vote
         self.phases.end_validation(values)
-        progress.stop_requested |= state.callbacks.want_stop()
+        self.report_evaluation("val", values)
+        progress.stop_requested |= state.callbacks.vote()[0]
         if best == progress.update:
             self._save()
         if state.early_stopping.exhausted:
@@ -209,10 +259,11 @@ class Trainer:
             self._save(last=True)
             raise Pruned
 
+    @doing("saving a checkpoint")
     def _save(self, last: bool = False) -> None:
         self._save_due, state = False, self.state
         if self._unsaved:
-            state.losses.settle()
+            self._settle()
             # Rank 0 knows of a bad loss, which says more than the bad weights that follow from it.
             self.coordinator.barrier("losses checked")
             self._check_saved_model(self._latest)  # Before every save, since any checkpoint may become `model/`.

@@ -26,11 +26,16 @@ class _Screen(logging.Handler):
     def __init__(self, is_main_process: bool) -> None:
         super().__init__()
         self.addFilter(lambda record: getattr(record, "screen", is_main_process))
+        self._warnings: set[str] = set()
 
     def emit(self, record: logging.LogRecord) -> None:
-        # The streams are looked up late, because a progress bar or a notebook replaces them.
-        warning, _Screen.last_line_time = record.levelno >= logging.WARNING, time.monotonic()
+        if warning := record.levelno >= logging.WARNING:
+            if record.getMessage() in self._warnings:
+                return
+            self._warnings.add(record.getMessage())
+        _Screen.last_line_time = time.monotonic()
         with suppress(OSError):  # A closed terminal must not end the run before it saves.
+            # The streams are looked up late, because a progress bar or a notebook replaces them.
             stream = sys.stderr if warning else sys.stdout
             message = without_known(record.getMessage())  # A sweep and SLURM keep this output in files.
             line, encoding = f"Warning: {message}" if warning else message, getattr(stream, "encoding", None) or "utf-8"

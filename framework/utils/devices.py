@@ -1,5 +1,7 @@
 """The one module that knows how devices differ. CUDA graphs and NCCL, which exist for CUDA alone, are apart."""
 
+import resource
+import sys
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
@@ -143,6 +145,13 @@ def memory(device: torch.device) -> int:
     """In bytes. 0 for a device that has none of its own, or does not say."""
     describe: Callable[..., Any] | None = getattr(_module(device.type), "get_device_properties", None)
     return int(describe(device).total_memory) if describe else 0
+
+
+def peak_memory(device: torch.device) -> int:
+    """In bytes: the most that tensors have taken of a GPU or, on any other device, this process of the host."""
+    if device.type != "cpu" and (allocated := getattr(_module(device.type), "max_memory_allocated", None)):
+        return int(allocated(device))
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def release_memory(device: torch.device) -> None:

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from framework.errors import ConfigError
+from framework.utils.activity import doing
 from framework.utils.imports import optional
 
 
@@ -33,7 +34,8 @@ def quiet_transformers() -> Iterator[Any]:
 @contextmanager
 def explaining_downloads(name: str) -> Iterator[None]:
     try:
-        yield
+        with doing(f"downloading or loading {name}"):
+            yield
     except (OSError, ValueError) as error:
         reason = str(error).strip().splitlines()[0].rstrip(".")
         raise ConfigError(

@@ -77,7 +77,8 @@ def test_digits_reaches_097_and_shows_a_progress_bar_on_a_terminal():
                 screen += os.read(reader, 65536)
     os.close(reader)
     assert process.returncode == 0
-    assert re.search(r"━.*loss [\d.]+ +[\d,]+ samples/s +data \d+% +\d:\d\d:\d\d left", screen.decode())
+    shown = re.sub(r"\x1b\[[\d;?]*\w", "", screen.decode())
+    assert re.search(r"epoch +\d+/\d+ .*━.* \d:\d\d:\d\d left\s+loss [\d.]+ .*\s+[\d,.]+ samples/s .* data \d+%", shown)
     (run,) = Path("runs").iterdir()
     assert runs.result(run)["test"]["accuracy"] >= 0.97
 
@@ -86,7 +87,8 @@ def test_without_a_terminal_progress_is_plain_lines(capsys):
     runs.train(Path("run"))
     output = capsys.readouterr().out
     assert re.search(
-        r"^update 14/50  train  loss [\d.]+  lr 0.1  [\d,]+ samples/s  data \d+%  \d:\d\d:\d\d left$",
+        r"^update 14/50  epoch 2/7  train  loss [\d.]+  lr 0.1  grad_norm [\d.]+  "
+        r"[\d,.]+ samples/s  [\d.]+ GB peak  data \d+%  \d:\d\d:\d\d left$",
         output,
         re.MULTILINE,
     )

@@ -1,6 +1,7 @@
 """What `auto` became, and each default, is part of a run from its first start."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -48,7 +49,7 @@ def saved(folder):
 def test_auto_is_chosen_once_and_then_part_of_the_run(choices, capsys):
     command = [*EXPERIMENT, "env.save_dir=run"]
     framework.train("digits", [*command, "training.max_updates=2"])
-    assert f"Chosen for auto: {KEY}=true." in capsys.readouterr().out
+    assert re.search(rf"Chosen for auto: .*{KEY}=true[,.]", capsys.readouterr().out)
     assert saved("run")["training"]["tf32"] is True
     for experiment, overrides in (
         ("digits", [*command, "training.max_updates=3"]),

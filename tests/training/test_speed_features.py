@@ -114,7 +114,7 @@ def test_each_log_line_has_the_wait_for_data_and_a_long_one_draws_one_hint(tmp_p
     monkeypatch.setattr(data_wait, "time", type("Clock", (), {"perf_counter": lambda: next(clock)}))
     runs.train(tmp_path / "run")
     output = capsys.readouterr().out
-    assert re.findall(r"train .* data (\d+)%", output) == ["50"] * 8
+    assert re.findall(r"train .* data (\d+)%", runs.log_of(tmp_path / "run")) == ["50"] * 8
     assert output.count("Hint: Training waits for data 50% of the time. Try training.num_workers=2") == 1
     assert "data" not in str(runs.history(tmp_path / "run"))
 

@@ -27,7 +27,7 @@ _INSTEAD = "Use backend=ddp or fsdp."
 class DeepSpeed(ProcessGroupBackend):
     """`stage` 1 shards the optimizer's state, 2 the gradients too, and 3 the parameters too."""
 
-    keeps_strides = verifiable = can_freeze = False
+    keeps_strides = verifiable = can_freeze = exposes_gradients = False
     shards_optimizer = True
     _engine: Any = None
     _state: ZeroState | None = None

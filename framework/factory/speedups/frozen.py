@@ -15,11 +15,13 @@ from framework.models.encoders.base import Encoder
 from framework.step.train_module import TrainModule
 from framework.step.transfer import to_device
 from framework.utils import devices
+from framework.utils.activity import doing
 from framework.utils.console import log
 
 _AT_ONCE = 32  # Always the same samples together, so that a vector's rounding depends on neither ranks nor resumes.
 
 
+@doing("running the frozen encoders")
 def precompute_frozen(root: TrainModule, reader: SampleReader, settings: Training, backend: Backend) -> None:
     """Every rank calls this, once the weights are in place. Evaluations run the encoders themselves."""
     if not settings.precompute_frozen:

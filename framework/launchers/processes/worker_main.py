@@ -17,6 +17,7 @@ from framework.launchers.processes.mailbox import Mailbox
 from framework.run.deadline import limit_exit
 from framework.utils.console import show_error
 from framework.utils.imports import heavy_imports, import_training_libraries
+from framework.utils.library_warnings import warning_once
 
 
 class _Worker:
@@ -35,7 +36,8 @@ class _Worker:
             config = self._mailbox.read_config()
             self._adopt_rank()
             with experiment_scope(config):
-                components = Components(config)
+                with warning_once(on_screen=False):  # The launcher has imported the same code.
+                    components = Components(config)
                 self._mailbox.write("ready", self._local_rank, {"pid": os.getpid()})
                 assignment = self._await_assignment()
                 self._adopt_rank()

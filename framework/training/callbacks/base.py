@@ -13,6 +13,7 @@ from torch import Tensor
 from framework.contracts import Callback, RunState, declares, implements, methods_of
 from framework.errors import SettingError, suggest
 from framework.optim import modes
+from framework.training.callbacks.logged import CallbackLog
 from framework.utils.process_state import modes_of, set_modes
 
 HOOKS = methods_of(Callback)
@@ -42,6 +43,7 @@ def _names_in(code: CodeType) -> set[Any]:
 class Callbacks:
     def __init__(self, callbacks: Mapping[str, Any], state: RunState) -> None:
         self._callbacks, self.state = callbacks, state
+        self.logged: CallbackLog = state.logged
         self._hooks = {
             hook: [getattr(item, hook) for item in callbacks.values() if implements(item, hook)] for hook in HOOKS
         }
@@ -108,9 +110,15 @@ class Callbacks:
         stateful = (item for item in self._callbacks.values() if hasattr(item, "state_dict"))
         return not all(declares(item, "same_state_on_all_ranks", method="state_dict") for item in stateful)
 
-    def want_stop(self) -> bool:
-        """Ranks vote, so that the stop falls on the same update at any world size. It costs no wait for the device."""
-        return self._may_stop and any(self.state.coordinator.gather("callbacks' vote to stop", self.own_vote))
+    def vote(self) -> tuple[bool, bool]:
+        """Whether any rank wants to stop, and whether any has logged something that cannot wait for the next line.
+
+        So a stop falls on the same update at any world size. It costs no wait for the device.
+        """
+        if not self._may_stop and not self.logged.is_in_use:
+            return False, False
+        votes = self.state.coordinator.gather("callbacks' vote to stop", [self.own_vote, self.logged.is_urgent])
+        return any(stop for stop, _ in votes), any(is_urgent for _, is_urgent in votes)
 
     def state_dict(self) -> dict[str, Any]:
         return {name: item.state_dict() for name, item in self._callbacks.items() if hasattr(item, "state_dict")}

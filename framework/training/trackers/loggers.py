@@ -15,6 +15,7 @@ from pydantic import NonNegativeFloat
 
 from framework.training.trackers import uploader
 from framework.training.trackers.tracked_run import Outbox
+from framework.utils.activity import doing
 from framework.utils.console import log
 from framework.utils.files import RunFolder, read_json
 from framework.utils.imports import import_path, require
@@ -65,7 +66,8 @@ class Tracker:
         try:
             with suppress(BrokenPipeError):
                 self._to_uploader.write(b".")
-            self._process.wait(seconds)
+            with doing(f"uploading to {self._name}"):
+                self._process.wait(seconds)
             self._check()
         except subprocess.TimeoutExpired:
             self._check()

@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 
 from framework.distributed.environment import read_topology
+from framework.utils.console import last_line_time
 
 
 def record(event, **details):
@@ -40,6 +41,11 @@ def _act(action):
         atexit.register(time.sleep, 1000)
     elif action == "barrier":
         dist.barrier()
+    elif action == "await":  # Two lines on the screen, since the first may have been under way.
+        for _ in range(2):
+            before, deadline = last_line_time(), time.monotonic() + 30
+            while last_line_time() == before and time.monotonic() < deadline:
+                time.sleep(0.01)
     elif action.startswith("sleep"):
         time.sleep(float(action.removeprefix("sleep")))
     else:
