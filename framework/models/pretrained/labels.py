@@ -30,6 +30,6 @@ def match_head(network: Any, name: str, classes: Sequence[Any]) -> None:
             parameter.copy_(parameter[rows])
     elif theirs:
         pairs = abridge((f"{ours} for {own}" for ours, own in zip(classes, theirs, strict=True)), 4)
-        log.warning(f"The head of {name} has other classes, and starts with {pairs}. Order them in dataset.classes.")
+        log.warning(f"The head of {name} has other classes, and starts with {pairs}. dataset.classes sets this order.")
     network.config.id2label = dict(enumerate(map(str, classes)))
     network.config.label2id = {str(label): number for number, label in enumerate(classes)}
