@@ -183,10 +183,15 @@ def load_model(
     user_dir: str | os.PathLike[str] | None = None,
     base: Base = None,
 ) -> TrainedModel:
-    """Load a finished run, or a copy of its `model/`.
+    """Load a trained model for prediction.
 
-    With `trust`, it may name any code, such as a project's. That is sought in `user_dir`, or where it was at training.
-    The base model of `model.lora` comes from the folder `base`, or from the hub's cache.
+    Args:
+        path: A finished run's folder, or a copy of its `model/`.
+        device: The device on which it runs.
+        trust: Whether the model may name any code, such as a project's. Give it only for a folder that you trust.
+        user_dir: The project's folder, if it has moved since training.
+        base: The folder of the base model under LoRA, or a map from names to folders. By default it comes from the
+            hub's cache.
     """
     if (kind := torch.device(device).type) in ("cuda", "mps") and not devices.accelerator(kind):
         raise ConfigError(f"The device is {device}, but no such GPU is visible. Leave it out, to use the CPU.")

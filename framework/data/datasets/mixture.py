@@ -19,7 +19,15 @@ _ONE_FOR_ALL = ("words", "vocab_size", "pad_id")  # The tasks share a text encod
 
 
 class Mixture(DatasetBuilder):
-    """A batch's `task` is its dataset's name. `info()` has each task's own under `tasks`, and what all have alike."""
+    """Trains on several datasets. Each batch comes from one of them, whose name is the batch's `task`.
+
+    `info()` has each dataset's own values under `tasks`, and those that all have alike at the top.
+
+    Args:
+        datasets: The datasets by name, each with a `_target_`.
+        sampling: How the datasets share the updates of an epoch.
+        weights: The share of each dataset, under `sampling=weighted`.
+    """
 
     def __init__(
         self,

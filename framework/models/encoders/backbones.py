@@ -43,7 +43,17 @@ def _from_patches(tokens: Tensor, leading: int, grid: int | None, pooled: Tensor
 
 
 class TorchvisionEncoder(_Backbone):
-    """Tokens are the last map's cells, or a vision transformer's patches. `weights` names pretrained ones."""
+    """Encodes an image with a model of torchvision. Its tokens are the last map's cells, or a transformer's patches.
+
+    Args:
+        image_shape: The channels, height and width of an image. The dataset fills it in.
+        name: The model's name in torchvision, such as `resnet50`.
+        weights: The pretrained weights, such as `DEFAULT`. With `null`, the model starts from scratch.
+        options: Further arguments for torchvision's builder.
+        grid: If set, the tokens are averaged down to a square with this many on a side.
+        frozen: Whether to keep the encoder as it is. It then learns nothing, has no dropout, and keeps its BatchNorm
+            statistics.
+    """
 
     graph_safe = channels_last = True
 
@@ -91,7 +101,18 @@ class TorchvisionEncoder(_Backbone):
 
 
 class TimmEncoder(_Backbone):
-    """Tokens are the last map's cells, or a vision transformer's patches. `options` go to `timm.create_model`."""
+    """Encodes an image with a model of timm. Its tokens are the last map's cells, or a transformer's patches.
+
+    Args:
+        image_shape: The channels, height and width of an image. The dataset fills it in.
+        name: The model's name in timm, such as `resnet50.a1_in1k`.
+        pretrained: Whether to load the weights of `name`. Otherwise only its architecture is taken.
+        options: Further arguments for `timm.create_model`.
+        grid: If set, the tokens are averaged down to a square with this many on a side.
+        frozen: Whether to keep the encoder as it is. It then learns nothing, has no dropout, and keeps its BatchNorm
+            statistics.
+        pooling: Whether the last map is pooled by its mean, or in the model's own way.
+    """
 
     graph_safe = channels_last = True
 

@@ -54,15 +54,25 @@ class TableSamples(Samples):
 
 @dataclass(kw_only=True, eq=False)
 class Table(Annotations):
-    """Every column but `target`, `id` and those in `ignore` is an input. `kinds` overrules the kind that is found."""
+    """Reads a table in which the target is predicted from all other columns.
+
+    Args:
+        target: The column to predict, or a list of columns of numbers.
+        ignore: The columns that are no inputs.
+        kinds: The kind of each column that was not recognised rightly, such as `{zip: category}`.
+        splits: A rule for each held-out split, such as `{test: id % 5 == 0}`.
+        day_first: Whether `03/04/2020` is in April. Set it only if no date in the file shows that.
+        resist_outliers: Whether a column that mostly holds one value is scaled without its outliers.
+        table_columns: The columns of a trained run. Lockstep fills it in.
+    """
 
     target: str | list[str]
     ignore: str | list[str] = field(default_factory=list)
     kinds: dict[str, ColumnKind] = field(default_factory=dict)
     splits: Rules = field(default_factory=dict)
     day_first: bool | None = None
-    resist_outliers: bool = True  # Whether a column that mostly holds one value is scaled without its outliers.
-    table_columns: list[dict[str, Any]] | None = None  # Those of a trained run.
+    resist_outliers: bool = True
+    table_columns: list[dict[str, Any]] | None = None
 
     def __post_init__(self) -> None:
         if roles := self.columns.keys() - {"id", "split", "labels"}:

@@ -20,11 +20,26 @@ _USUAL_LENGTH, _CHARACTERS_SHOWN = 2048, 400
 
 @dataclass(kw_only=True, eq=False)
 class TokenBuilder(DatasetBuilder):
+    """The base of the datasets of language models.
+
+    Args:
+        data_dir: The folder for downloads and prepared data. Lockstep fills it in from `env.data_dir`.
+        model_needs: The inputs that the model reads, and how it wants them processed. Lockstep fills it in.
+        root: The folder from which relative paths start.
+        tokenizer: A tokenizer on the hub or in a folder, or `characters`. By default it is the model's own.
+        characters: The characters of a trained run. Lockstep fills it in.
+        max_length: The most tokens in a sample. By default it is the model's number of positions, up to 2,048.
+        packing: Whether the samples of a micro-batch are laid end to end, in place of being padded.
+        val_fraction: The share of the training samples that is held out for validation, if no validation split is
+            given.
+        test_fraction: The share of the training samples that is held out for testing, if no other split is given.
+    """
+
     data_dir: str
     model_needs: dict[str, dict[str, Any]] = field(default_factory=dict)
     root: str = "."
     tokenizer: str | None = None
-    characters: list[str] | None = None  # Those of a trained run.
+    characters: list[str] | None = None
     max_length: PositiveInt | None = None
     packing: bool = True
     val_fraction: Fraction = 0.1

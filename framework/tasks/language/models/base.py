@@ -31,7 +31,24 @@ _WITH_EXPERTS = ("mixtral", "qwen3_moe")
 
 
 class LanguageModel(nn.Module):
-    """Gives `token_loss`, the sum over a micro-batch's scored tokens; or, for a batch of prompts, `tokens`."""
+    """The base of models that generate text.
+
+    It gives `token_loss`, the sum over a micro-batch's scored tokens. For a batch of prompts, it gives `tokens`.
+
+    Args:
+        name: The model on the hub or in a folder. Without it, a new model of `config.model_type` is built.
+        pretrained: Whether to load the weights of `name`. Otherwise only its architecture is taken.
+        config: Changes to the model's config in transformers, such as `{num_hidden_layers: 2}`.
+        dtype: The type in which the weights are held. `auto` takes `bfloat16` for a frozen base model in a run that
+            computes in it.
+        activation_checkpointing: Whether each layer is computed again in the backward pass, to save memory. It is also
+            called gradient checkpointing.
+        generation_defaults: The checkpoint's own settings for generation. Lockstep fills it in.
+        vocab_size: The size of the tokenizer's vocabulary. The dataset fills it in.
+        pad_id: The id of the padding token. The dataset fills it in.
+        eos_id: The id of the token that ends a text. The dataset fills it in.
+        language_tokens: The tokens that start a text in the target language. The dataset fills it in.
+    """
 
     accepts_lora = generates = True
     _model_class: ClassVar[str] = "AutoModelForCausalLM"

@@ -17,7 +17,13 @@ from framework.tasks.language.models.text import refuse_other_than_causal
 
 
 class ImageToText(LanguageModel):
-    """The vision-language model `name` or, with an `image_encoder`, a causal model that reads its vectors."""
+    """Runs a pretrained vision-language model, or joins an image encoder to a causal language model.
+
+    Args:
+        image_encoder: The encoder whose vectors the causal model `name` reads. Without it, `name` is a vision-language
+            model.
+        image_tokens: The number of tokens to which that encoder's output is averaged down.
+    """
 
     _has_only_text = False
 

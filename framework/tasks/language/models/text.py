@@ -8,7 +8,8 @@ from framework.tasks.language.models.base import LanguageModel
 
 
 class CausalLM(LanguageModel):
-    """The causal model `name`, from the hub or a folder. Without a name, a new one of `config.model_type`, or GPT-2."""
+    """Runs a causal language model of transformers. A new model is a GPT-2, unless `config.model_type` names another.
+    """
 
     @classmethod
     def _check_kind(cls, config: Any) -> None:
@@ -16,7 +17,9 @@ class CausalLM(LanguageModel):
 
 
 class Seq2Seq(LanguageModel):
-    """An encoder and a decoder. Without a name, a new one of `config.model_type`, or T5."""
+    """Runs a language model that has an encoder and a decoder. A new model is a T5, unless `config.model_type` names
+    another.
+    """
 
     _model_class, _new_type = "AutoModelForSeq2SeqLM", "t5"
 
