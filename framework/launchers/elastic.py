@@ -17,7 +17,14 @@ from framework.run_folder.result import Result
 
 
 class Elastic(Launcher):
-    """Trains while at least `min_nodes` are present. Every node runs the same command."""
+    """Trains while nodes come and go. Every node runs the same command.
+
+    Args:
+        max_nodes: The most nodes that take part.
+        min_nodes: The fewest nodes with which training goes on.
+        nproc_per_node: The number of workers on each node. By default there is one for each GPU, or one on a CPU.
+        max_restarts: How many times the workers are started again after a failure.
+    """
 
     def __init__(
         self,

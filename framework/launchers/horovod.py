@@ -28,7 +28,15 @@ from framework.utils.imports import import_path, require
 
 
 class Horovod(Launcher):
-    """Runs horovodrun. With `min_workers` or `discovery_script` the job is elastic; `arguments` go to horovodrun."""
+    """Starts the workers with horovodrun.
+
+    Args:
+        workers: The number of workers. By default it is the sum of the hosts' slots.
+        hosts: The number of slots on each host, by its name.
+        min_workers: The fewest workers with which training goes on. It makes the job elastic.
+        discovery_script: A script that prints the hosts that are present. It makes the job elastic.
+        arguments: Further words for horovodrun.
+    """
 
     def __init__(
         self,

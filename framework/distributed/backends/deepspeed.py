@@ -25,7 +25,12 @@ _INSTEAD = "Use backend=ddp or fsdp."
 
 
 class DeepSpeed(ProcessGroupBackend):
-    """`stage` 1 shards the optimizer's state, 2 the gradients too, and 3 the parameters too."""
+    """Trains with DeepSpeed's ZeRO.
+
+    Args:
+        stage: Stage 1 shards the optimizer's state, 2 the gradients too, and 3 the parameters too.
+        transport: The library that carries tensors between ranks. `auto` takes NCCL on GPUs and gloo on CPUs.
+    """
 
     keeps_strides = verifiable = can_freeze = exposes_gradients = False
     shards_optimizer = True

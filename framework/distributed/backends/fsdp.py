@@ -27,9 +27,17 @@ from framework.utils.process_state import RandomState, restoring_randomness, scr
 
 
 class FSDP(ProcessGroupBackend):
-    """Trains with `fully_shard`. Each of `shard_modules` is gathered only while it runs; the rest, for a whole pass.
+    """Shards the parameters, gradients and optimizer state over the ranks, with `fully_shard`.
 
-    The ranks form `replicas` copies of the model. In each, groups of `tensor_parallel` ranks split its layers.
+    Args:
+        shard_modules: The modules that are gathered only while they run, by class name or pattern. The rest is gathered
+            for a whole pass.
+        activation_checkpointing: Whether those modules are computed again in the backward pass, to save memory.
+        transport: The library that carries tensors between ranks. `auto` takes NCCL on GPUs and gloo on CPUs.
+        tensor_parallel: The number of ranks that split each layer between them.
+        tensor_plan: How each layer is split, such as `{blocks.*.up: colwise}`. By default it is a transformers model's
+            own plan.
+        replicas: The number of copies of the model. Each is sharded over its own ranks.
     """
 
     shards_state = shards_passes = shards_optimizer = True

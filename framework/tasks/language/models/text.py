@@ -8,8 +8,7 @@ from framework.tasks.language.models.base import LanguageModel
 
 
 class CausalLM(LanguageModel):
-    """Runs a causal language model of transformers. A new model is a GPT-2, unless `config.model_type` names another.
-    """
+    """Runs a causal language model of transformers. A new model is a GPT-2, unless `config` names another type."""
 
     @classmethod
     def _check_kind(cls, config: Any) -> None:
