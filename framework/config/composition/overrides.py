@@ -13,8 +13,6 @@ from framework.config.tree import KeyPath, is_component
 from framework.config.yaml_file import MAX_DEPTH
 from framework.errors import ConfigError
 
-Overrides = Sequence["str | Override"] | Mapping[str, Any]
-
 
 @dataclass(frozen=True)
 class Override:
@@ -46,6 +44,9 @@ class Override:
     @property
     def line(self) -> str:
         return self.text or f"{self.prefix}{self.key}={self.value}"
+
+
+Overrides = Sequence[str | Override] | Mapping[str, Any]
 
 
 def parse_overrides(overrides: Overrides) -> list[Override]:
