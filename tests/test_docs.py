@@ -23,6 +23,7 @@ import framework
 from framework.cli import lockstep, train
 from framework.cli.arguments import split_experiment
 from framework.config import projects
+from framework.config.composition.compose import compose
 from framework.data.annotations.builder import TableBuilder
 from framework.public import PUBLIC
 from tests.support import docs, runs
@@ -294,3 +295,6 @@ def test_each_task_has_a_page_that_starts_with_its_line(option):
     assert docs.commands(page)[0].startswith(re.search(r"^# (train .*)", option.read_text(), re.MULTILINE)[1])
     headings = re.findall(r"^## (.*)", page.read_text(), re.MULTILINE)
     assert headings[:3] == ["The rows that it reads", "What it reports", "Main keys"]
+    settings = compose(None, shlex.split(docs.commands(page)[0])[1:]).settings
+    assert f"| `training.max_epochs` | {settings.training.max_epochs} |" in page.read_text()
+    assert "name" not in settings.model or f"| `model.name` | `{settings.model['name']}` |" in page.read_text()
