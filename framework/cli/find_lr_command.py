@@ -113,4 +113,7 @@ def _report(
         print(f"The loss falls, and rises again above {rates[turn]:.1e}. Train at about a tenth of that:\n")
     else:
         print(f"The loss does not clearly fall, and rises above {rates[turn]:.1e}. Train at a tenth of that or less:\n")
+    if key == rate_curve.UNKNOWN_KEY:
+        print(f"  Set the rate of the model's own optimizer to {rate:g}, and scale any others with it.")
+        return
     print(f"  {shlex.join(f'{name}={own * rate / reference:.3g}' for name, own in configured.items())}")

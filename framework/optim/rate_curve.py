@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 from statistics import median
 
+UNKNOWN_KEY = "the learning rate"  # Stands for the key of a rate that is written in the model's own code.
 _WINDOWS = 16  # In the whole test. Over the default range, each spans about a factor of three.
 _ROUND_DIGITS = (1, 2, 5, 10)
 

@@ -39,7 +39,7 @@ def shared_values(first: RunFolder, second: RunFolder) -> list[Logged]:
     for place in sorted(ours.keys() & theirs.keys(), key=lambda place: (place[0], _SPLIT_ORDER.get(place[1], 3))):
         (own, own_span), (other, other_span) = ours[place], theirs[place]
         for name in own:
-            is_of_one_update = name.partition("/")[0] == "lr"
+            is_of_one_update = name.partition("/")[0] in ("lr", "grad_norm")
             if name in other and name not in ("update", "split") and (own_span == other_span or is_of_one_update):
                 shared.append(Logged(*place, name, own[name], other[name]))
     return shared

@@ -75,6 +75,8 @@ class Table(Annotations):
     table_columns: list[dict[str, Any]] | None = None
 
     def __post_init__(self) -> None:
+        if self.train is None:
+            raise ValueError("a table's columns are learnt from its training file. Name that in dataset.train.")
         if roles := self.columns.keys() - {"id", "split", "labels"}:
             raise ValueError(f"columns.{min(roles)} is not for a table. See target and kinds.")
         super().__post_init__()
