@@ -122,7 +122,9 @@ def _render(template: str, **values: Any) -> str:
 def _shown(value: Any) -> str:
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return "-"
-    return number(value) if isinstance(value, float) else _exact(value)
+    if not isinstance(value, float):
+        return _exact(value)
+    return f"{value:,.7g}" if 1e3 <= abs(value) < 1e7 else number(value)  # A target keeps its cents.
 
 
 def _exact(value: Any) -> str:

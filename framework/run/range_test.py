@@ -14,7 +14,7 @@ from framework.run.job import Job
 from framework.run.training import TrainingRun
 from framework.run_folder.result import Result
 from framework.training.trainer import Trainer
-from framework.utils.console import log
+from framework.utils.console import log, number
 
 _RATE_OF_MODEL = re.compile(r"model\.(.*[._])?(lr|learning_rate)(_\w+)?")
 _LINES = 10  # The whole range prints this many lines of progress.
@@ -50,7 +50,7 @@ def run_range_test(job: Job, lowest: float, highest: float, updates: int) -> Res
                 break
             losses.append(loss)
             if update % (updates // _LINES) == 0:
-                log.info(f"update {update:>{len(str(updates))}}/{updates}  rate {rate:.1e}  loss {loss:.4g}")
+                log.info(f"update {update:>{len(str(updates))}}/{updates}  rate {rate:.1e}  loss {number(loss)}")
             if has_diverged(losses, window):
                 break
     curve = {"rates": rates[: len(losses)], "losses": losses}

@@ -16,7 +16,7 @@ _SECONDS_BETWEEN_READINGS = 5.0
 
 
 class Speedometer:
-    """It also says when the screen is next due a loss: after updates 1, 2, 4 and so on, and then every few seconds."""
+    """It also says when the screen is next due a loss: after updates 1, 4, 16 and so on, and then every few seconds."""
 
     def __init__(self, world: World, update: int) -> None:
         self._world, self._first_update, self._read_at_update = world, update, update
@@ -49,9 +49,9 @@ class Speedometer:
         if any(tokens):
             self._figures["tokens_per_second"] = sum(tokens) / world.tp_size / seconds
         self._figures["peak_memory_gb"] = max(peaks) / 1e9
-        # Each reading waits for the device, so even the slowest updates get one only every other time.
-        in_time = max(2, int(_SECONDS_BETWEEN_READINGS * (update - self._read_at_update) / seconds))
-        self.due_at = update + min(update - self._first_update, in_time)
+        # Each reading waits for the device, so even the slowest updates get one only every third time.
+        in_time = max(3, int(_SECONDS_BETWEEN_READINGS * (update - self._read_at_update) / seconds))
+        self.due_at = update + min(3 * (update - self._first_update), in_time)
         self._read_at_update, self._began, self._samples, self._tokens = update, now, 0, 0
         return self._figures
 

@@ -92,7 +92,7 @@ def test_a_regression_shows_its_rows_and_a_sound_can_be_heard():
     page, written = report(trained.save_dir), runs.json_lines(trained.save_dir / "predictions" / "val.jsonl")
     assert sum(row["loss"] for row in written) / len(written) == pytest.approx(trained["val"]["loss"], rel=1e-5)
     worst = max(written, key=lambda row: abs(row["target"] - row["prediction"]))
-    assert page.after("Worst samples", 2) == ["true", f"{worst['target']:.7g}"]
+    assert page.after("Worst samples", 2) == ["true", f"{worst['target']:,.7g}"]
     assert page.after("town")[0] in {house["town"].casefold() for house in houses}
     tables.write_sounds("sounds")
     trained = framework.train(

@@ -317,7 +317,7 @@ def test_an_update_that_neither_logs_nor_saves_reads_no_computed_value(run):
         "training.max_updates=10",
         EMA,
     )
-    assert set(+ReadsOfComputedValues.counts) == {1, 2, 4, 7, 10}  # The first three are for the screen.
+    assert set(+ReadsOfComputedValues.counts) == {1, 4, 7, 10}  # The first two are for the screen.
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from framework.data.processors.audio import AudioProcessor
 from framework.data.processors.audio_io import seconds_of
 from framework.data.processors.text import TextProcessor
 from framework.errors import SettingError, abridge
-from framework.utils.console import log
+from framework.utils.console import log, number
 
 _TEXTS_TRIED = 1000
 _ADDED_TOKENS = 8  # More than a tokenizer puts around a text or a pair.
@@ -82,7 +82,8 @@ def _subject(table: PreparedTable) -> str:
 
 def sounds_note(train: Samples) -> str:
     lengths = _lengths(train)
-    return f"Sounds: from {lengths.min():.2g} to {lengths.max():.3g} seconds, among {len(lengths)} of them."
+    shortest, longest = number(float(lengths.min()), 2), number(float(lengths.max()), 3)
+    return f"Sounds: from {shortest} to {longest} seconds, among {len(lengths)} of them."
 
 
 def cut_sounds(split: str, samples: Samples, processor: AudioProcessor) -> dict[str, float]:

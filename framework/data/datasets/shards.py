@@ -28,6 +28,7 @@ from framework.data.shards.samples import ShardSamples
 from framework.data.shards.store import ShardStore
 from framework.errors import DataError, SettingError, abridge
 from framework.run_folder.fingerprint import Summed
+from framework.utils.console import number
 from framework.utils.files import is_url, write_text
 
 Names = str | list[str]
@@ -190,7 +191,7 @@ class Shards(NamedColumns):
         at_once = 2 * max(self.shards_at_once, self.shuffle_buffer * len(whole) // len(table) + 1)
         needed = sum(sorted(whole)[-at_once:]) / 1e9
         if needed > self.shard_cache_gb and (table.has("image_stored") or table.has("audio_stored")):
-            problem = f"the shards that are read at once take up to {needed:.2g} GB."
+            problem = f"the shards that are read at once take up to {number(needed, 2)} GB."
             raise SettingError(
                 "env.shard_cache_gb", f"{problem} Raise it, or lower dataset.shards_at_once and shuffle_buffer."
             )
