@@ -17,7 +17,7 @@ from framework.distributed.backends.base import Backend
 from framework.distributed.fixed_order import FixedOrder
 from framework.errors import entry
 from framework.evaluation.diagnostics import Diagnostics, Observed
-from framework.evaluation.generation import PromptPass, Written, reads_text
+from framework.evaluation.generation import Generated, PromptPass, reads_text
 from framework.evaluation.pictures import as_pictures
 from framework.evaluation.predictions import PredictionWriter
 from framework.evaluation.sample_losses import sample_losses
@@ -83,8 +83,8 @@ class Evaluator:
                     self.metrics[name].merge(state)
         shares = {}
         if split in self.prompts:
-            written, of_text = self._score_texts(split, safe_point)
-            samples, fed = written if of_text else samples, fed | of_text
+            generated, of_text = self._score_texts(split, safe_point)
+            samples, fed = generated if of_text else samples, fed | of_text
             if of_text and (share := self.prompts[split].unfinished_share):
                 shares["unfinished_share"] = share
 
@@ -117,7 +117,7 @@ class Evaluator:
 
         coordinator = self.backend.world.coordinator
         if split in self.prompts:
-            outputs = self._written(split, safe_point)
+            outputs = self._generated(split, safe_point)
         else:
             outputs = self._micro_batches(split, self.loaders[split], safe_point, keep, scored=False)
         with writer.open(coordinator.rank == 0), closing(outputs):
@@ -128,7 +128,7 @@ class Evaluator:
     def _score_texts(self, split: str, safe_point: Callable[[], None]) -> tuple[int, set[str]]:
         """Return the number of texts, and the metrics that got some."""
         count, fed = 0, set[str]()
-        with closing(self._written(split, safe_point)) as micro_batches:
+        with closing(self._generated(split, safe_point)) as micro_batches:
             for _, columns, task in micro_batches:
                 count += len(columns["text"])
                 shown = self.diagnostics.texts[task]
@@ -139,16 +139,16 @@ class Evaluator:
                         fed.add(name)
         return count, fed
 
-    def _written(self, split: str, safe_point: Callable[[], None]) -> Generator[Any, None, None]:
+    def _generated(self, split: str, safe_point: Callable[[], None]) -> Generator[Any, None, None]:
         prompts, unfinished, total = self.prompts[split], 0, 0
 
-        def keep(micro_batch: MicroBatch, output: Any, *_: Any) -> Written:
+        def keep(micro_batch: MicroBatch, output: Any, *_: Any) -> Generated:
             return prompts.read(micro_batch.batch, to_host(output), micro_batch.task)
 
         with closing(self._micro_batches(split, prompts.loader, safe_point, keep, scored=False)) as micro_batches:
-            for written in micro_batches:
-                unfinished, total = unfinished + written.unfinished, total + len(written.ids)
-                yield written.ids, written.columns, written.task
+            for generated in micro_batches:
+                unfinished, total = unfinished + generated.unfinished, total + len(generated.ids)
+                yield generated.ids, generated.columns, generated.task
         prompts.note_unfinished(unfinished, total, split)
 
     def _score_micro_batch(

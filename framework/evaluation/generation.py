@@ -15,7 +15,7 @@ from framework.utils.console import log
 _NOTABLE = 0.05  # A share of the texts.
 
 
-class Written(NamedTuple):
+class Generated(NamedTuple):
     """A micro-batch of prompts."""
 
     task: str | None
@@ -38,7 +38,7 @@ class PromptPass:
     unfinished_share: float = 0.0  # max_new_tokens ended this share of the latest pass's texts.
     _has_warned: bool = False
 
-    def read(self, batch: Batch, output: Mapping[str, Any], task: str | None) -> Written:
+    def read(self, batch: Batch, output: Mapping[str, Any], task: str | None) -> Generated:
         own, ids = self.tasks[task], batch["id"]
         truth = own.truth(batch, ids) if has_targets(self.dataset, task) else {}
         columns = {"prompt": batch.get("prompt") or list(map(str, ids)), **own.decode(output, batch, ids), **truth}
@@ -46,8 +46,8 @@ class PromptPass:
         if "text" not in columns:
             raise own.error("decode", f"gave only {abridge(columns)}. A task that generates must give a `text`.")
         tokens = () if own.open_ended else output.get("tokens", ())
-        unfinished = sum(len(written) >= self.max_new_tokens for written in tokens)
-        return Written(task, ids, columns, unfinished)
+        unfinished = sum(len(generated) >= self.max_new_tokens for generated in tokens)
+        return Generated(task, ids, columns, unfinished)
 
     def note_unfinished(self, unfinished: int, total: int, split: str) -> None:
         self.unfinished_share = unfinished / total if total else 0.0

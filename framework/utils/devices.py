@@ -100,7 +100,7 @@ def seed(device: torch.device, value: int) -> None:
 
 
 def has_streams(device: torch.device) -> bool:
-    """And with them, pinned memory."""
+    """Return whether the device has streams, and with them pinned memory."""
     return device.type not in _COPIED_AT_ONCE and hasattr(_module(device.type), "Stream")
 
 
@@ -142,7 +142,7 @@ def synchronize(device: torch.device) -> None:
 
 
 def memory(device: torch.device) -> int:
-    """In bytes. 0 for a device that has none of its own, or does not say."""
+    """Return the device's memory in bytes, or 0 if it has none of its own or does not say."""
     describe: Callable[..., Any] | None = getattr(_module(device.type), "get_device_properties", None)
     return int(describe(device).total_memory) if describe else 0
 

@@ -11,7 +11,7 @@ import torch
 
 import framework
 from framework.models.lora.adapters import add_lora
-from framework.tasks.language.generation import fast_generator as fast_writer
+from framework.tasks.language.generation import fast_generator
 from framework.tasks.language.generation.decoding import Decoder
 from framework.tasks.language.generation.sampling import Sampling
 from framework.tasks.language.models.packing import PACKABLE
@@ -33,13 +33,13 @@ class CountingRecorder(TapeRecorder):
 @pytest.fixture
 def tape(monkeypatch):
     recorder = CountingRecorder()
-    monkeypatch.setattr(fast_writer, "recorder_for", lambda device: recorder)
+    monkeypatch.setattr(fast_generator, "recorder_for", lambda device: recorder)
     return recorder
 
 
 @pytest.fixture
 def said(monkeypatch):
-    monkeypatch.setattr(fast_writer.log, "info", (lines := []).append)
+    monkeypatch.setattr(fast_generator.log, "info", (lines := []).append)
     return lines
 
 
@@ -81,13 +81,13 @@ def test_a_finished_row_costs_no_more_work():
 
 
 def test_graphs_serve_many_batches_and_shrink_with_them(tape, monkeypatch):
-    monkeypatch.setattr(fast_writer, "_FEWEST_ROWS", 4)
-    monkeypatch.setattr(fast_writer, "_FEWEST_COLUMNS", 32)
+    monkeypatch.setattr(fast_generator, "_FEWEST_ROWS", 4)
+    monkeypatch.setattr(fast_generator, "_FEWEST_COLUMNS", 32)
     model, long = tiny("mistral"), {"max_new_tokens": 40}
     for texts in (prompts(8), prompts(7, 5, seed=1), prompts(2, 12, seed=2)):
         assert write_fast(model, texts, **long) == each_alone(model, texts, **long)
-    assert tape.recordings == len(model._fast_writer._replays) <= 4
-    assert {(8, 32), (4, 32), (4, 64)} <= model._fast_writer._replays.keys()
+    assert tape.recordings == len(model._fast_generator._replays) <= 4
+    assert {(8, 32), (4, 32), (4, 64)} <= model._fast_generator._replays.keys()
 
 
 @pytest.mark.parametrize("dtype", [None, torch.bfloat16])
@@ -108,7 +108,7 @@ def test_graphs_see_changed_weights_and_are_freed_for_training(tape, dtype):
         assert before != changed == written_by(copy.deepcopy(model))
         model.network.model.embed_tokens.weight.data = -model.network.model.embed_tokens.weight
         assert changed != written_by(model) == written_by(copy.deepcopy(model))
-        memory = weakref.ref(model._fast_writer._batch)
+        memory = weakref.ref(model._fast_generator._batch)
     assert memory() is None
     assert {parameter.dtype for parameter in model.parameters()} == {torch.float32}
 
@@ -117,7 +117,7 @@ def test_no_weight_is_cast_for_each_token(tape):
     model = tiny()
     with torch.autocast("cpu", torch.bfloat16):
         write_fast(model, prompts(3), min_new_tokens=2)
-    (replay,) = model._fast_writer._replays.values()
+    (replay,) = model._fast_generator._replays.values()
     cast = [arguments[0] for operation, arguments, *_ in replay.__self__.steps if "_to_copy" in str(operation)]
     assert cast
     assert not any(isinstance(tensor, torch.nn.Parameter) for tensor in cast)
@@ -138,7 +138,7 @@ def test_a_sampled_text_is_the_same_in_any_batch_and_on_any_path(request):
     assert write_fast(model, texts, **options) == expected != write_fast(model, texts, seed=1, **options)
     request.getfixturevalue("tape")
     assert write_fast(model, texts, **options) == expected
-    model._fast_writer.write = lambda *_: None
+    model._fast_generator.generate = lambda *_: None
     assert write(model, texts, **options) == expected
 
 
@@ -210,5 +210,5 @@ def test_models_that_read_images_write_the_same_on_either_path(models, tmp_path,
     samples = [{"text": "a cat", "images": ["0-0.png"]}, {"text": "far", "images": ["1-0.png", "1-1.png"]}]
     with mock.patch.object(saved.module.network, "generate", side_effect=AssertionError):
         written = saved.predict_batch(samples)
-    saved.module._fast_writer.write = lambda *_: None
+    saved.module._fast_generator.generate = lambda *_: None
     assert written == saved.predict_batch(samples)

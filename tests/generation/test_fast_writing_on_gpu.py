@@ -22,7 +22,7 @@ SAMPLED = {"do_sample": True, "top_k": 300, "top_p": 0.9, "repetition_penalty": 
 def test_graphs_write_what_generate_writes(kind):
     model, texts = tiny(kind).cuda(), prompts(40)
     assert write_fast(model, texts, max_new_tokens=30)[-4:] == each_alone(model, texts[-4:], max_new_tokens=30)
-    assert model._fast_writer._replays
+    assert model._fast_generator._replays
 
 
 def test_experts_write_the_same_on_either_path():
@@ -78,4 +78,4 @@ def test_a_loaded_model_writes_in_its_runs_precision(models):
     rows = model.predict_batch([{"messages": messages[:-1]} for messages in chats])
     assert [row["text"] for row in rows] == [row["text"] for row in predictions("run")]
     assert dtypes == {torch.bfloat16}
-    assert model.module._fast_writer._replays
+    assert model.module._fast_generator._replays

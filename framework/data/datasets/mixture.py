@@ -130,7 +130,7 @@ class Mixture(DatasetBuilder):
             yield split, task, share
 
     def _get_ready(self) -> None:
-        """Those that make a vocabulary from their texts get one from the texts of all."""
+        """Give the tasks that make a vocabulary a shared one, from the texts of them all."""
         if self._is_ready:
             return
         self._is_ready = True

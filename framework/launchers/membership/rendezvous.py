@@ -108,7 +108,7 @@ class Rendezvous:
             (self._nodes / self._name).unlink()
 
     def remove(self) -> None:
-        """After `close`, once the run has finished, so that no node is on its way. The last to leave clears up."""
+        """Remove the files after `close`, once the run has finished and no node is on its way. The last one does it."""
         with suppress(OSError):
             for name, node in self._sightings(lambda _: True).items():
                 if name == self._name or node.age > _SILENCE:

@@ -128,7 +128,7 @@ class TimmEncoder(_Backbone):
     ) -> None:
         super().__init__()
         self.check_arguments(name, options)
-        self._pooling = pooling  # Of a map. A vision transformer always pools in its own way.
+        self._pooling = pooling  # It applies to a feature map. A vision transformer always pools in its own way.
         timm, options, self._grid = optional("timm"), dict(options or {}), grid
         known = timm.get_pretrained_cfg(name)
         if known and known.fixed_input_size and list(known.input_size) != list(image_shape):

@@ -1,4 +1,4 @@
-"""What the datasets of models that write share: the tokenizer, the length, and how a sample is shown."""
+"""What the datasets for text generation share: the tokenizer, the length, and how a sample is shown."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field

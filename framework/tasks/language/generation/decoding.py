@@ -1,4 +1,4 @@
-"""Writing tokens, with the fast writer or with transformers' `generate`, so that a row's text depends on no other."""
+"""Text generation, by the fast generator or by transformers' `generate`. No row's text depends on another's."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils.rnn import pad_sequence
 
 from framework.models.pretrained import transformers_zoo
-from framework.tasks.language.generation.fast_generator import FastWriter, Prompts
+from framework.tasks.language.generation.fast_generator import FastGenerator, Prompts
 from framework.tasks.language.generation.sampling import Rules, Sampling
 from framework.utils import devices
 from framework.utils.pretrained import quiet_transformers
@@ -30,7 +30,7 @@ Inputs = Callable[[dict[str, Tensor]], dict[str, Any]]
 class DecodingRow:
     prompt: list[int]
     noise_key: int
-    written: list[int]
+    generated: list[int]
     is_done: bool = False
 
 
@@ -42,10 +42,10 @@ class Decoder:
     stop_ids: Sequence[int]
     device: torch.device
     inputs: Inputs
-    fast: FastWriter | None  # None for a network that it does not fit.
+    fast: FastGenerator | None  # None for a network that it does not fit.
 
-    def write(self, rows: list[DecodingRow], positions: int | None) -> None:
-        """A text that would outgrow the model's positions is written in rounds, each from its last tokens."""
+    def generate(self, rows: list[DecodingRow], positions: int | None) -> None:
+        """A text that would outgrow the model's positions is generated in rounds, each from its last tokens."""
         most = self.settings["max_new_tokens"]
         fits = [not positions or len(row.prompt) + most <= positions for row in rows]
         self._rounds([row for row, own in zip(rows, fits, strict=True) if own], most, None)
@@ -54,28 +54,28 @@ class Decoder:
             self._rounds([row for row, own in zip(rows, fits, strict=True) if not own], step, max(1, positions - step))
 
     def _rounds(self, rows: list[DecodingRow], step: int, context: int | None) -> None:
-        for written in range(0, self.settings["max_new_tokens"], step):
+        for generated in range(0, self.settings["max_new_tokens"], step):
             rows = [row for row in rows if not row.is_done]
             if not self._on_any_rank(bool(rows)):
                 return
             own = rows or [DecodingRow([0], 0, [])]  # This rank has to join the others' gathers.
-            count = min(step, self.settings["max_new_tokens"] - written)
-            for row, tokens in zip(own, self._round(own, context, written, count), strict=True):
+            count = min(step, self.settings["max_new_tokens"] - generated)
+            for row, tokens in zip(own, self._round(own, context, generated, count), strict=True):
                 end = next((place for place, token in enumerate(tokens) if token in self.stop_ids), None)
-                row.written += tokens[:end]
+                row.generated += tokens[:end]
                 row.is_done = end is not None
 
-    def _round(self, rows: list[DecodingRow], context: int | None, written: int, count: int) -> list[list[int]]:
-        texts = [(row.prompt + row.written)[-context if context else 0 :] for row in rows]
+    def _round(self, rows: list[DecodingRow], context: int | None, generated: int, count: int) -> list[list[int]]:
+        texts = [(row.prompt + row.generated)[-context if context else 0 :] for row in rows]
         padded = _padded(texts, not self.network.config.is_encoder_decoder)
         inputs = self.inputs({name: devices.send(own, self.device) for name, own in padded.items()})
         keys = torch.tensor([key(self.settings["seed"], "generate", row.noise_key) for row in rows])
-        prompts = Prompts(inputs, len(set(map(len, texts))) > 1, devices.send(keys, self.device), written)
+        prompts = Prompts(inputs, len(set(map(len, texts))) > 1, devices.send(keys, self.device), generated)
         options = dict(self.defaults) | {name: own for name in _PASSED_ON if (own := self.settings[name]) is not None}
         needs_generate = options["num_beams"] > 1 or self.settings["synced"] or options.keys() & _ONLY_GENERATE_HAS
         fast = None if needs_generate else self.fast
         with sdpa_kernel(_KERNELS):
-            tokens = fast.write(self.network, prompts, self._rules(options), count) if fast else None
+            tokens = fast.generate(self.network, prompts, self._rules(options), count) if fast else None
             return tokens or self._generate(prompts, options, count)
 
     def _rules(self, options: Mapping[str, Any]) -> Rules:
@@ -94,12 +94,12 @@ class Decoder:
 
     def _generate(self, prompts: Prompts, options: dict[str, Any], count: int) -> list[list[int]]:
         start = 1 if self.network.config.is_encoder_decoder else prompts.inputs["input_ids"].shape[1]
-        if (fewest := (self.settings["min_new_tokens"] or 0) - prompts.written) > 0:
+        if (fewest := (self.settings["min_new_tokens"] or 0) - prompts.generated) > 0:
             options["min_new_tokens"] = min(fewest, count)
         options |= {"max_new_tokens": count, "do_sample": False, "synced_gpus": self.settings["synced"]}
         options |= {"eos_token_id": list(self.stop_ids), "pad_token_id": self.stop_ids[0], "use_cache": True}
         sampling = self._sampling()
-        choosers = [_Drawing(sampling, prompts.keys, prompts.written - start)] if sampling else []
+        choosers = [_Drawing(sampling, prompts.keys, prompts.generated - start)] if sampling else []
         with quiet_transformers() as library:
             output = self.network.generate(
                 **prompts.inputs, **options, logits_processor=library.LogitsProcessorList(choosers)
@@ -120,7 +120,7 @@ def round_size(max_new_tokens: int, positions: int) -> int:
 
 @dataclass
 class _Drawing:
-    """Leaves `generate` only the token that the fast writer would draw."""
+    """Leaves `generate` only the token that the fast generator would draw."""
 
     sampling: Sampling
     keys: Tensor

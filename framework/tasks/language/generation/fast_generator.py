@@ -1,4 +1,4 @@
-"""Writing with a cache of fixed size and, on a GPU, one CUDA graph a token.
+"""Text generation with a cache of fixed size and, on a GPU, one CUDA graph a token.
 
 A token of a small model costs the GPU less time than Python needs to ask for it. So each step is recorded, for a few
 numbers of rows and columns, and the host looks at the tokens only now and then. A CPU runs the same steps, unrecorded.
@@ -29,14 +29,14 @@ class Prompts:
     inputs: Mapping[str, Tensor]  # For the network, padded on the left.
     is_padded: bool
     keys: Tensor  # They seed each row's noise.
-    written: int  # Tokens that earlier rounds gave each text.
+    generated: int  # Tokens that earlier rounds gave each text.
 
 
 class _Unfit(Exception):
     pass
 
 
-class FastWriter:
+class FastGenerator:
     """Keeps its graphs and their memory from batch to batch, until `release`."""
 
     def __init__(self) -> None:
@@ -48,13 +48,13 @@ class FastWriter:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A graph cannot be copied, so a model's copy starts without them."""
-        return FastWriter, ()
+        return FastGenerator, ()
 
     def release(self) -> None:
         self._weights = self._batch = self._recorder = None
         self._replays = {}
 
-    def write(self, network: Any, prompts: Prompts, rules: Rules, count: int) -> list[list[int]] | None:
+    def generate(self, network: Any, prompts: Prompts, rules: Rules, count: int) -> list[list[int]] | None:
         """Up to `count` tokens a row, with any that follow its stop token. None leaves the batch to `generate`."""
         device = prompts.keys.device
         is_whole = all(type(own) is nn.Parameter and own.numel() for own in network.parameters())  # Not sharded.
@@ -64,7 +64,7 @@ class FastWriter:
             with torch.inference_mode(False), torch.no_grad():
                 self._check(network, rules, device)
                 with self._prepared(network, device):
-                    return self._write(network, prompts, rules, count)
+                    return self._generate(network, prompts, rules, count)
         except _Unfit as reason:
             log.info(f"Texts are written by transformers' generate, which is slower: {reason}.")
             self._has_given_up = True
@@ -104,10 +104,10 @@ class FastWriter:
         _compare(found, expected, "with a cache of fixed size")
         self._is_checked = True
 
-    def _write(self, network: Any, prompts: Prompts, rules: Rules, count: int) -> list[list[int]]:
+    def _generate(self, network: Any, prompts: Prompts, rules: Rules, count: int) -> list[list[int]]:
         total, width = prompts.inputs["input_ids"].shape
         batch = self._room_for(total, width + count, rules, prompts.keys.device)
-        batch.start(network, prompts.inputs, prompts.is_padded, prompts.keys, prompts.written)
+        batch.start(network, prompts.inputs, prompts.is_padded, prompts.keys, prompts.generated)
         texts: list[list[int]] = [[] for _ in range(total)]
         unfinished = dict(enumerate(texts))  # By their rows in the batch.
         seen, made, rows, stops = 0, 1, total, set(rules.stop_ids)

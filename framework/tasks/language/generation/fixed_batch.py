@@ -25,26 +25,28 @@ class FixedBatch:
         self._unused = torch.ones(1, 1, 1, 1, dtype=torch.bool, device=device)
         self._chooser: Chooser | None = None
 
-    def start(self, network: Any, inputs: Mapping[str, Tensor], is_padded: bool, keys: Tensor, written: int) -> Tensor:
-        """Read the prompts, and write each one's first token. `written` are the tokens of earlier rounds."""
+    def start(
+        self, network: Any, inputs: Mapping[str, Tensor], is_padded: bool, keys: Tensor, generated: int
+    ) -> Tensor:
+        """Read the prompts, and generate each one's first token. `generated` counts the tokens of earlier rounds."""
         rows, width = inputs["input_ids"].shape
         self._cache.clear()
         self.tokens.zero_()[:rows, :width] = inputs["input_ids"]
         self._starts.fill_(width - 1)[:rows] = width - inputs["attention_mask"].sum(1, keepdim=True)
         self._keys[:rows] = keys
         self._place.fill_(width - 1)
-        self._number.fill_(written)
+        self._number.fill_(generated)
         is_text = self._is_text(rows, width)
         given = {name: value for name, value in inputs.items() if name != "input_ids" or "inputs_embeds" not in inputs}
         given["position_ids"] = (self._columns[:width] - self._starts[:rows]).clamp(min=0)
-        return self._write(network, given, PromptAttention(self._cache, is_text if is_padded else None), is_text)
+        return self._next_token(network, given, PromptAttention(self._cache, is_text if is_padded else None), is_text)
 
     def advance(self, network: Any, rows: int, columns: int) -> Tensor:
-        """Write one more token in each of the first `rows`, whose texts lie within the first `columns`."""
+        """Generate one more token in each of the first `rows`, whose texts lie within the first `columns`."""
         is_text = self._is_text(rows, columns)
         given = {"input_ids": self.tokens[:rows].index_select(1, self._place)}
         given["position_ids"] = self._place - self._starts[:rows]
-        return self._write(network, given, TokenAttention(self._cache, is_text, self._place), is_text)
+        return self._next_token(network, given, TokenAttention(self._cache, is_text, self._place), is_text)
 
     def take_back(self) -> None:
         """Undo one `advance`."""
@@ -59,7 +61,7 @@ class FixedBatch:
     def _is_text(self, rows: int, columns: int) -> Tensor:
         return (self._columns[:columns] >= self._starts[:rows]) & (self._columns[:columns] <= self._place)
 
-    def _write(self, network: Any, inputs: dict[str, Tensor], attend: Any, is_text: Tensor) -> Tensor:
+    def _next_token(self, network: Any, inputs: dict[str, Tensor], attend: Any, is_text: Tensor) -> Tensor:
         inputs = inputs | {"attention_mask": self._unused}
         scores: Tensor = network(**inputs, attend=attend, use_cache=False, logits_to_keep=1).logits[:, -1]
         rows, columns = is_text.shape

@@ -1,4 +1,4 @@
-"""What the models that write share."""
+"""What the models that generate text share."""
 
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
@@ -18,7 +18,7 @@ from framework.tasks.language.generation.decoding import (
     round_size,
     set_defaults,
 )
-from framework.tasks.language.generation.fast_generator import FastWriter
+from framework.tasks.language.generation.fast_generator import FastGenerator
 from framework.tasks.language.models.experts import balance_of
 from framework.tasks.language.models.layout import Layout
 from framework.tasks.language.models.packing import prepare_packing
@@ -86,7 +86,7 @@ class LanguageModel(nn.Module):
         self._balance = balance_of(self.network.config)
         self.generation_defaults = set_defaults(self.network, generation_defaults)
         self._packs, self._has_said_so, self._has_warned = prepare_packing(self.network), False, False
-        self._fast_writer, self._layout = FastWriter(), Layout(self.network.config.get_text_config())
+        self._fast_generator, self._layout = FastGenerator(), Layout(self.network.config.get_text_config())
         # The work of experts and images depends on the data, and a checkpointed layer reads the generator's state.
         is_fixed_work = given.model_type not in _WITH_EXPERTS and self._has_only_text and not activation_checkpointing
         self.graph_safe = self._packs and is_fixed_work and type(self).forward is LanguageModel.forward
@@ -124,7 +124,7 @@ class LanguageModel(nn.Module):
 
     def train(self, mode: bool = True) -> Self:
         if mode:  # Training needs the memory that an evaluation's graphs and cache hold.
-            self._fast_writer.release()
+            self._fast_generator.release()
         return super().train(mode)
 
     def forward(self, batch: Batch) -> dict[str, Any]:
@@ -169,7 +169,7 @@ class LanguageModel(nn.Module):
         return {"token_loss": token_loss(self.network, inputs, arranged["scored"], arranged["targets"])}
 
     def _padded_inputs(self, batch: Batch) -> dict[str, Any]:
-        """For a network that cannot be packed."""
+        """Return the inputs of a network that cannot be packed."""
         rows = {"input_ids": batch["input_ids"], **batch.get("per_token", {})}
         return self._with_images(rows, batch) | {"attention_mask": batch["text_mask"].long()}
 
@@ -189,14 +189,14 @@ class LanguageModel(nn.Module):
             stop_ids,
             device,
             lambda own: self._prompt_inputs(own, batch),
-            self._fast_writer if self._packs else None,
+            self._fast_generator if self._packs else None,
         )
         if room := self.room_for(batch):
             self._warn_of_lost_starts(
                 max(batch["text_lengths"]), room - round_size(batch["generation"]["max_new_tokens"], room)
             )
-        decoder.write(rows, room)
-        return [row.written for row in rows]
+        decoder.generate(rows, room)
+        return [row.generated for row in rows]
 
     def _warn_of_lost_starts(self, longest: int, kept: int) -> None:
         if longest > kept and not self._has_warned:
@@ -205,7 +205,7 @@ class LanguageModel(nn.Module):
             log.warning(message, extra=EVERY_RANK)
 
     def room_for(self, batch: Batch) -> int | None:
-        """For a prompt and its answer together. None where a text cannot be written in rounds."""
+        """Return the positions for a prompt and its answer, or None if a text cannot be generated in rounds."""
         return _positions(self.network.config)
 
     def _prompt_inputs(self, prompts: dict[str, Tensor], batch: Batch) -> dict[str, Any]:

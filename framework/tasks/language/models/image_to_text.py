@@ -1,4 +1,4 @@
-"""Models that read images and text, and write text."""
+"""Models that read images and text, and generate text."""
 
 import math
 from typing import Any
@@ -79,7 +79,7 @@ class ImageToText(LanguageModel):
 
     @property
     def image_input_modules(self) -> list[nn.Module]:
-        """Those that a batch with no image skips."""
+        """Give the modules that a batch with no image skips."""
         if self.image_encoder is not None:
             return [self.image_encoder, self.projection]
         text = {*self.network.get_decoder().modules(), self.network.get_output_embeddings()}

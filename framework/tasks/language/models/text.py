@@ -1,4 +1,4 @@
-"""Models that read text, and write text."""
+"""Models that read text, and generate text."""
 
 from typing import Any
 
@@ -50,4 +50,4 @@ def refuse_other_than_causal(config: Any) -> None:
         raise ValueError(f"a {kind} reads images itself. Use model=image_to_text, with no image_encoder.")
     is_encoder = type(config) in library.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
     if is_encoder or type(config) not in library.MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise ValueError(f"a {kind} is no causal model, so it cannot write. Name one such as a GPT-2 or a Llama.")
+        raise ValueError(f"a {kind} is no causal model, so it cannot generate. Name one such as a GPT-2 or a Llama.")

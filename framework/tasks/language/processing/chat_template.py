@@ -191,7 +191,7 @@ class ChatTemplate:
 
     @cached_property
     def _strips_tags(self) -> bool:
-        """As DeepSeek-R1's does, which is meant for the history of a conversation, even in the last answer."""
+        """The template of DeepSeek-R1 strips reasoning from the last answer too, and not only from earlier turns."""
         question = QUESTION | {"options": {"enable_thinking": True}}
         return _THOUGHT not in self._applied([question, with_tags(ANSWER | {"reasoning_content": _THOUGHT})], False)
 
