@@ -145,6 +145,9 @@ class Callback(Protocol):
 
     def after_evaluation(self, run: RunState, split: str, values: Mapping[str, Any]) -> None: ...
 
+    def after_epoch(self, run: RunState) -> None:
+        """After an epoch and its evaluation. What `run.log` is given here has a line of its own, named `epoch`."""
+
     def on_end(self, run: RunState) -> None:
         """After the last evaluation of a run that finishes."""
 

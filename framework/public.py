@@ -121,6 +121,7 @@ PUBLIC: dict[str, dict[str, str]] = {
         "Adversarial": "framework.rules.adversarial",
         "Distillation": "framework.rules.distillation",
     },
+    "framework.lightning": {"set_up": "framework.lightning.integration"},
     "framework.metrics": {
         "Accuracy": "framework.metrics.accuracy",
         "VQAAccuracy": "framework.metrics.accuracy",

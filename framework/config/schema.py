@@ -1,6 +1,6 @@
 """The keys and types of a config. Their defaults and meanings are in configs/defaults.yaml."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
@@ -217,12 +217,9 @@ def _keys(section: type[Section]) -> Iterator[str]:
 
 
 def _inconsistencies(settings: Settings) -> Iterator[tuple[str, str]]:
-    optional = ["scheduler", "update_rule"]
-    if any(settings.optimizers.values()):
-        optional.append("optimizer")
-    for key in COMPONENTS:
-        if getattr(settings, key) is None and key not in optional:
-            yield key, f"is not set. Choose one with {key}=NAME (see `lockstep list`), or give it a _target_."
+    # A model of the user's own may bring these parts, which shows only once it has been imported.
+    is_shipped = str((settings.model or {}).get("_target_", "framework.")).startswith("framework.")
+    yield from missing_parts(settings, () if is_shipped else ("dataset", "optimizer", "losses", "metrics"))
     yield from _optimizer_problems(settings)
     yield from settings.generation.problems()
     for key, spec in components_of(settings).items():
@@ -234,13 +231,26 @@ def _inconsistencies(settings: Settings) -> Iterator[tuple[str, str]]:
         yield "training.max_epochs", "the run has no end. Set training.max_epochs or training.max_updates."
     if settings.checkpoint.baseline and settings.run_type == "train":
         yield "checkpoint.baseline", "scores a model with no training. Add run_type=val, test or predict."
-    if not any(settings.losses.values()) and settings.run_type == "train":
-        yield "losses", "is empty, so there is nothing to minimise. Add a loss."
     for name in settings.metrics.keys() & {"loss", "num_samples", "update", "split"}:
         yield f"metrics.{name}", "this name is taken in the run's logs. Choose another."
+
+
+def missing_parts(settings: Settings, brought: Collection[str]) -> Iterator[tuple[str, str]]:
+    """Yield each key that a run needs and the config lacks, with its message. The model has `brought` some itself."""
+    optional = ["scheduler", "update_rule", *brought]
+    if any(settings.optimizers.values()):
+        optional.append("optimizer")
+    for key in COMPONENTS:
+        if getattr(settings, key) is None and key not in optional:
+            yield key, f"is not set. Choose one with {key}=NAME (see `lockstep list`), or give it a _target_."
+    if not any(settings.losses.values()) and settings.run_type == "train" and "losses" not in brought:
+        yield "losses", "is empty, so there is nothing to minimise. Add a loss."
+    if "metrics" in brought:
+        return
     # A loss or metric may report several values, as `name/part`.
+    watchers = {"training.early_stop": settings.training.early_stop.model_dump(), **_schedulers(settings)}
     watchable = ["loss", *(name for name, spec in settings.metrics.items() if spec)]
-    for key, spec in {"training.early_stop": training.early_stop.model_dump(), **_schedulers(settings)}.items():
+    for key, spec in watchers.items():
         name = str(spec.get("metric", "loss"))
         # A logged value is not known before the run, and nothing but `mode` could say which way is better for it.
         if name.partition("/")[0] not in watchable and spec.get("mode", "auto") == "auto":

@@ -16,6 +16,10 @@ class Specs:
     def note(self, built: Any, spec: dict[str, Any], key: str, options: Mapping[str, Any]) -> None:
         self._known[id(built)], self._entries[id(built)] = (built, spec), (key, options)
 
+    def include(self, other: "Specs") -> None:
+        self._known |= other._known  # noqa: SLF001 - It is of this class.
+        self._entries |= other._entries  # noqa: SLF001 - It is of this class.
+
     def entry_of(self, built: Any) -> tuple[str | None, Mapping[str, Any]]:
         """Return the dotted key that an object was built from, and the keys there that Lockstep reads itself."""
         return self._entries.get(id(built), (None, {}))

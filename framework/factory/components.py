@@ -10,16 +10,18 @@ from framework.config import projects, run_hash
 from framework.config.default_arguments import with_changed_defaults
 from framework.config.instantiate import Component
 from framework.config.resolved import Config
-from framework.config.schema import Training, components_of
+from framework.config.schema import Training, components_of, missing_parts
 from framework.config.tree import COMPONENT_MAPS, COMPONENTS, locating_settings
 from framework.contracts import UpdateRule, implements, methods_of
 from framework.data.builder import DatasetBuilder
 from framework.distributed.backends.base import Backend
 from framework.errors import SettingError, suggest
 from framework.factory.entry_keys import entry_keys
+from framework.lightning.integration import LightningData, LightningSteps
 from framework.losses.tensor_loss import is_torch_loss
 from framework.models.lora.options import lora_keys, lora_options
 from framework.training.callbacks.base import HOOKS, misspelt_hooks
+from framework.training.integration import Integration
 from framework.utils.process_state import restoring_process_state
 from framework.utils.telemetry import without_telemetry
 
@@ -34,6 +36,7 @@ _INJECTED = {
     "launcher": (),
     "loggers": ("save_dir", "first_update"),
 }
+_INTEGRATIONS = (LightningSteps, LightningData, Integration)  # The first that applies serves a config.
 _WITH_AUTO_RATE = ("torch.optim.Adam", "torch.optim.AdamW")
 _METHODS: dict[str, tuple[str, ...]] = {
     "dataset": ("load",),
@@ -56,6 +59,11 @@ def _specs_in(values: Mapping[str, Any]) -> dict[str, Any]:
 class Components:
     def __init__(self, config: Config, known: dict[str, Component] | None = None) -> None:
         """A sweep's trials share `known`, the components that have been checked. These are not for a run."""
+        self.integration = next(kind for kind in _INTEGRATIONS if kind.applies(config))
+        self.config = config = self.integration.adapt(config)
+        self._brought = self.integration.stands_in_for(config)
+        if missing := next(missing_parts(config.settings, self._brought), None):
+            raise config.error(*missing)
         self._components: dict[str, Component] = {}
         self._checked = checked = {} if known is None else known
         values = with_changed_defaults(config.settings.model_dump(), config.defaulted)
@@ -69,12 +77,12 @@ class Components:
             self._components[key] = checked[text]
         for key, component in self._components.items():
             group = _kind_of(key)
-            if inspect.isclass(component.target):
+            if inspect.isclass(component.target) and key not in self._brought:
                 self._check_contract(group, component)
             if group in _INJECTED:
                 component.require(_INJECTED[group])
+        self._components.setdefault("dataset", self["model"])  # It brings its own data.
         self._refuse_forgotten_default(config.origins)
-        self._refuse_ignored_training_step(config.origins)
         self._refuse_class_loss_for_generation()
         self.lora = self._lora_options()
         if self.lora is not None and config.settings.training.meta_init:
@@ -137,16 +145,6 @@ class Components:
             if is_torch_loss(loss.target) and not loss.options.keys() & {"output_key", "target_key", "for_task"}:
                 remedy = "Set losses.cross_entropy=null or, for their sum, losses.cross_entropy.weight=1."
                 raise SettingError(loss.key, f"would be added to the default loss, cross_entropy.\n{remedy}")
-
-    def _refuse_ignored_training_step(self, origins: Mapping[str, str]) -> None:
-        """A LightningModule has its loss there, and the default loss would take its place unasked."""
-        names_a_loss = any(key.startswith("losses.") for key in origins)
-        if hasattr(self["model"].target, "training_step") and "update_rule" not in self and not names_a_loss:
-            raise SettingError(
-                "losses",
-                f"{self['model'].path}.training_step is not called: forward() and `losses` take its place.\n"
-                "Name its loss under losses or, if that is cross-entropy, set losses.cross_entropy.weight=1.",
-            )
 
     def _refuse_class_loss_for_generation(self) -> None:
         target, default = self["model"].target, self.get("losses.cross_entropy")

@@ -25,6 +25,7 @@ from framework.factory.components import Components
 from framework.factory.pretrained import Decisions, needs_of
 from framework.losses.regression import Regression
 from framework.losses.tensor_loss import is_regression
+from framework.training.integration import Integration
 from framework.utils.activity import doing
 from framework.utils.console import EVERY_RANK, log
 from framework.utils.seeding import key, seed_all
@@ -38,6 +39,7 @@ class Data:
     info: dict[str, Any]
     processors: dict[str, Any]  # As specs.
     builder: DatasetBuilder
+    integration: Integration
     pretrained: Decisions
     shares: dict[str, dict[str, float]]  # The builder's `split_shares`.
     specs: Specs  # Of the builder and its parts.
@@ -91,6 +93,7 @@ def run_first(name: str, function: Callable[[], None], world: World) -> None:
 
 def load_data(
     components: Components,
+    integration: Integration,
     splits: Sequence[str],
     world: World,
     *,
@@ -120,7 +123,7 @@ def load_data(
                 own |= real
             else:
                 of_tasks[f"dataset.datasets.{task}"] = by_task.get(f"dataset.datasets.{task}", {}) | real
-        builder = component.build(own, specs, of_tasks)
+        builder = integration.dataset(lambda: component.build(own, specs, of_tasks))
         builder.needed_splits, builder.run_type = splits, run_type
         return builder
 
@@ -150,7 +153,7 @@ def load_data(
     info = dict(builder.info() if saved_info is None else saved_info)
     processors = _described(builder.processors(), specs) if saved_info is None else {}
     shares = {} if run_type == "predict" else _shares(builder, list(readers), world)
-    return Data(readers, batches, info, processors, builder, pretrained, shares, specs)
+    return Data(readers, batches, info, processors, builder, integration, pretrained, shares, specs)
 
 
 def _shares(builder: DatasetBuilder, splits: Sequence[str], world: World) -> dict[str, dict[str, float]]:

@@ -112,10 +112,11 @@ def build_evaluator(
 ) -> Evaluator:
     """Close it, to end its loader workers."""
     training = settings.training
-    loaders = {split: build_loader(data.readers[split], training, backend, training=False) for split in splits}
+    batches = {split: data.integration.evaluation_batches(split, training, backend.world.dp_size) for split in splits}
+    loaders = {split: build_loader(data.readers[split], batches[split], backend, training=False) for split in splits}
     datasets = {split: data.readers[split].dataset for split in splits}
     prompts = build_prompt_passes(splits, data, train_module.model, metrics, backend, settings)
-    return Evaluator(
+    return data.integration.evaluator(
         train_module,
         backend,
         loaders,
@@ -140,7 +141,7 @@ def labelled_splits(data: Data, train_module: TrainModule, metrics: dict[str, Me
                 f"The dataset's items have no '{name}'. {suggest(name, present)}\n"
                 f"Rename the entry, or set target_key on the losses and metrics that read it. {OTHER_OBJECTIVE}"
             )
-    others = [split for split in data.readers if split != "train"]
+    others = [split for split in data.readers if split != "train" and data.integration.scores(split)]
     for split in others:
         if missing[split]:
             log.info(f"The {split} split has no {abridge(missing[split])}, so it is not scored. Use run_type=predict.")

@@ -70,7 +70,7 @@ def _state_bytes(
     local = (own.to_local() if hasattr(own, "to_local") else own for own in train_module.parameters())
     trained = sum(own.nbytes for own in local if own.requires_grad)
     optimizers = [part for part in (components.get("optimizer"), *components.group("optimizers").values()) if part]
-    copies = [_state_copies(part) for part in optimizers]
+    copies = [_state_copies(part) for part in optimizers] or [None]  # The model may build its own.
     known = [own or 0 for own in copies]
     certain, most = min(known, default=0), max((2 if own is None else own for own in copies), default=0)
     likely = 2 + most - certain  # The gradients of earlier micro-batches, and what a step needs for a moment.

@@ -39,7 +39,7 @@ def build_train_module(
     """One rank builds first, so that pretrained weights are downloaded once and the others find them cached."""
     built: list[TrainModule] = []
     specs = specs or Specs()
-    losses = components.group("losses")
+    losses, integration = components.group("losses"), data.integration
     weights = {name: float(loss.options.get("weight", 1.0)) for name, loss in losses.items()}
     tasks = {name: data.task_of(loss) for name, loss in losses.items()}
     _refuse_unlike_tasks(components["model"], data)
@@ -49,7 +49,8 @@ def build_train_module(
     def build() -> None:
         seed_all(key(settings.seed, "model"), world.device)
         with building_on_meta() if settings.meta_init else nullcontext():
-            model = components["model"].build(data.info, specs, arguments_of(data.pretrained))
+            arguments = arguments_of(data.pretrained)
+            model = integration.model(lambda: components["model"].build(data.info, specs, arguments), specs)
         if not isinstance(model, nn.Module):
             raise SettingError("model._target_", f"gave a {type(model).__name__}, which is no torch.nn.Module.")
         if isinstance(model, TransformersModel) and "model" in data.pretrained:
@@ -61,14 +62,16 @@ def build_train_module(
         if components.lora is not None:
             seed_all(key(settings.seed, "lora"), world.device)
             adapters = describe_adapters(add_configured_lora(model, specs), model, specs)
-        rule = None
+        rule = integration.rule
         if "update_rule" in components:
             seed_all(key(settings.seed, "rule"), world.device)
             rule = _build_rule(components["update_rule"], data.info)
-        train_module = TrainModule(model, modules, weights, settings.precision, tasks, rule)
+        modules, all_weights = modules | integration.losses, weights | dict.fromkeys(integration.losses, 1.0)
+        train_module = TrainModule(model, modules, all_weights, settings.precision, tasks, rule)
         train_module.adapters = adapters
         train_module.head_parameters = [] if adapters else new_parameters(model)  # A backend may replace them.
-        set_to_train(model)  # A rule's modules keep their modes: one may be a teacher.
+        if not integration.keeps_modes:
+            set_to_train(model)  # A rule's modules keep their modes: one may be a teacher.
         refuse_unregistered(model, "model")
         for name, module in modules.items():
             refuse_unregistered(module, f"losses.{name}")

@@ -26,6 +26,7 @@ from framework.optim.groups import Group, claim_parameters, parameter_groups
 from framework.optim.optimizers import Optimizers
 from framework.optim.scheduled import DEFAULT, ScheduledOptimizer
 from framework.step.train_module import TrainModule
+from framework.training.integration import Integration
 
 
 class RunLength(NamedTuple):
@@ -51,7 +52,25 @@ def build_optimizers(
     length: RunLength,
     metrics: Mapping[str, MetricAdapter],
     backend: Backend,
+    integration: Integration,
 ) -> Optimizers:
+    named = integration.optimizers(settings, length.updates_per_epoch, backend)
+    if named is None:
+        named = _from_config(components, train_module, grouping, settings, length, metrics, backend)
+    refuse_closures(named, train_module, settings, backend)
+    scaler = torch.amp.GradScaler(backend.world.device.type, enabled=settings.precision == "fp16")
+    return Optimizers(train_module, named, scaler)
+
+
+def _from_config(
+    components: Components,
+    train_module: TrainModule,
+    grouping: ParameterGroups,
+    settings: Training,
+    length: RunLength,
+    metrics: Mapping[str, MetricAdapter],
+    backend: Backend,
+) -> dict[str, ScheduledOptimizer]:
     """Each of `optimizers` takes its `modules`, and `optimizer` takes the rest."""
     entries = components.group("optimizers")
     patterns = {name: as_list(entry.options["modules"]) for name, entry in entries.items()}
@@ -80,9 +99,7 @@ def build_optimizers(
             name, entry, scheduler, own, length, clip_norm, shared, _plateau_mode(scheduler, metrics)
         )
     refuse_unfed_plateaus(named)
-    refuse_closures(named, train_module, settings, backend)
-    scaler = torch.amp.GradScaler(backend.world.device.type, enabled=settings.precision == "fp16")
-    return Optimizers(train_module, named, scaler)
+    return named
 
 
 def _plateau_mode(scheduler: Component | None, metrics: Mapping[str, MetricAdapter]) -> dict[str, str]:

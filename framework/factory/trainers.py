@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from torch import nn
 
@@ -11,6 +10,7 @@ from framework.contracts import RunState, implements
 from framework.distributed.backends.base import Backend
 from framework.errors import SettingError
 from framework.factory.components import Components
+from framework.factory.datasets import Data
 from framework.factory.speedups.speed import unsafe_part
 from framework.metrics.adapter import MetricAdapter, higher_is_better
 from framework.optim.optimizers import Optimizers
@@ -24,13 +24,14 @@ from framework.step.train_module import TrainModule
 from framework.training.callbacks.base import Callbacks
 from framework.training.callbacks.logged import CallbackLog
 from framework.training.early_stop import Best, EarlyStopping
+from framework.training.integration import Integration
 from framework.training.unfreezing import Unfreezing
 from framework.utils.recorder import Recorder
 
 
 def build_callbacks(
     components: Components,
-    info: Mapping[str, Any],
+    data: Data,
     train_module: TrainModule,
     optimizers: Optimizers,
     backend: Backend,
@@ -38,6 +39,8 @@ def build_callbacks(
     total_updates: int | None,
 ) -> Callbacks:
     world, entries = backend.world, components.group("callbacks")
+    callbacks = data.integration.callbacks(optimizers)
+    callbacks |= {name: item.build(data.info) for name, item in entries.items()}
     run = RunState(
         model=train_module.model,
         optimizer=optimizers.first,
@@ -49,9 +52,9 @@ def build_callbacks(
         world_size=world.size,
         total_updates=total_updates,
         coordinator=world.coordinator,
-        logged=CallbackLog(backend, has_callbacks=bool(entries)),
+        logged=CallbackLog(backend, has_callbacks=bool(callbacks)),
     )
-    return Callbacks({name: item.build(info) for name, item in entries.items()}, run)
+    return Callbacks(callbacks, run)
 
 
 def build_runner(
@@ -61,11 +64,12 @@ def build_runner(
     optimizers: Optimizers,
     backend: Backend,
     settings: Training,
+    integration: Integration,
 ) -> StepRunner:
     kind = RuleRunner if implements(train_module.rule, "update") else StepRunner
     if kind is StepRunner and any(item.needs_closure for item in optimizers.named.values()):
-        return ClosureRunner(train_module, wrapped, optimizers, backend, settings)
-    runner, world = kind(train_module, wrapped, optimizers, backend, settings), backend.world
+        return integration.runner(ClosureRunner)(train_module, wrapped, optimizers, backend, settings)
+    runner, world = integration.runner(kind)(train_module, wrapped, optimizers, backend, settings), backend.world
     if recorder:
         runner.graphs = Graphs(recorder, train_module, optimizers, world, is_exact=settings.deterministic is True)
     elif settings.cuda_graph == "auto" and world.device.type == "cuda" and (unsafe := unsafe_part(train_module)):

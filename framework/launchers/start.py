@@ -43,7 +43,7 @@ def start(config: Config, preforked: list[PreforkedWorker] | None = None, owns_p
         if owns_process and config.settings.run_type == "train" and getattr(launcher, "runs_in_process", False):
             with heavy_imports():  # This process may be a worker, and would else pay for them again when it exits.
                 import_training_libraries()
-        result: Result = launcher.launch(config, components, [] if preforked is None else preforked)
+        result: Result = launcher.launch(components.config, components, [] if preforked is None else preforked)
         return result
 
 

@@ -63,6 +63,7 @@ def evaluate(job: Job) -> Result:
     job.log_to(output)
     backend = job.start_backend(world)
     wrapped = distribute(train_module, backend, settings.training, settings.run_type)
+    data.integration.on_placed(backend)
     if plan.source:
         _load(job, train_module, Path(plan.source), backend.world.device, plan.is_own and config.trusts_checkpoints)
     only_writes = predicting and generates(data, split)

@@ -45,6 +45,9 @@ class Job:
     _unannounced: dict[str, Any] | None = field(default_factory=dict)  # Choices; None once the run is set up.
 
     @doing("waiting for the workers")
+    def __post_init__(self) -> None:
+        self.config = self.components.integration.adapt(self.config)
+
     def enter_world(self) -> World:
         """Wait for every rank to start, and take this rank's share of its machine."""
         placement = find_placement(self.coordinator)
@@ -128,8 +131,10 @@ class Job:
             pretrained = self.coordinator.on_rank_zero(
                 "pretrained", lambda: decide(self.components["model"], recorded_decisions(self.config))
             )
+        parts = {key: self.components[key] for key in ("model", "dataset")}
         data = load_data(
             self.components,
+            self.components.integration(self.config, parts, world, self.teardown),
             splits,
             world,
             seed=settings.training.seed,
@@ -141,6 +146,9 @@ class Job:
         )
         if not data.readers:
             return data
+        if values := data.integration.settings_from_data(data.readers):
+            log.info(f"As the dataset's loader has them: {_listed(values)}.")
+            self._take(values)
         source = inherited_info(settings.checkpoint, self.config.folder) if saved_info is None else {}
         if not is_baseline:  # Its model gives the targets in their own units already.
             data = with_scales(data, self.components, source, trains=settings.run_type == "train")

@@ -205,6 +205,7 @@ class TrainingRun:
         world = replace(world, tp_size=backend.world.tp_size)
         recorder = choose_recorder(train_module, backend, settings)
         wrapped = distribute(train_module, backend, settings, "train")
+        data.integration.on_placed(backend)
         keep_decoded_images(data.readers, settings, world, job.teardown)
         keep_on_device(data.readers.values(), settings, world, job.teardown)
         transforms = build_batch_transforms(job.components, data.info, settings)
@@ -239,7 +240,7 @@ class TrainingRun:
         if not state.limit_reached(settings):
             precompute_frozen(train_module, data.readers["train"], settings, backend)
         wrapped = backend.begin_training(wrapped, state.optimizers.first, settings)
-        step = build_runner(recorder, train_module, wrapped, state.optimizers, backend, settings)
+        step = build_runner(recorder, train_module, wrapped, state.optimizers, backend, settings, data.integration)
         job.teardown.callback(step.close)
         evaluator = build_evaluator(scored, data, train_module, metrics, backend, self._config.settings)
         job.teardown.callback(evaluator.close)
@@ -281,11 +282,11 @@ class TrainingRun:
         components, settings, world = self._job.components, self._config.settings, backend.world
         training = settings.training
         optimizers = build_optimizers(
-            components, train_module, settings.parameter_groups, training, length, metrics, backend
+            components, train_module, settings.parameter_groups, training, length, metrics, backend, data.integration
         )
         self._job.teardown.callback(optimizers.release)
         callbacks = build_callbacks(
-            components, data.info, train_module, optimizers, backend, self._folder.root, length.updates
+            components, data, train_module, optimizers, backend, self._folder.root, length.updates
         )
         self._job.teardown.callback(callbacks.close)
         # Under a fixed order, any number of workers read a stream as one does.

@@ -68,7 +68,7 @@ def check_components(planned: list[Planned], nodes: int, default_workers: int, m
                     components = Components(trial.config, known)
                     refuse_unimportable(trial.config)
                     check_world(nodes * (trial.workers or default_workers), components)
-                ranking = ranking or _ranking(trial.config, metric, components)
+                ranking = ranking or _ranking(metric, components)
     assert ranking
     return ranking
 
@@ -99,15 +99,17 @@ def _check_settings(config: Config) -> None:
         )
 
 
-def _ranking(config: Config, wanted: str | None, components: Any) -> Ranking:
+def _ranking(wanted: str | None, components: Any) -> Ranking:
     """Early stopping's metric if that is on, or else the first metric, or else the loss."""
-    stopping, metrics = config.settings.training.early_stop, components.group("metrics")
+    stopping, metrics = components.config.settings.training.early_stop, components.group("metrics")
     mode, _, name = (wanted or "").rpartition(":")
     if not wanted and stopping.patience:
         mode, name = stopping.mode.replace("auto", ""), stopping.metric
     name = name or next(iter(metrics), "loss")
     owner = name.partition("/")[0]
-    if owner not in ("loss", *metrics) or mode not in ("", "min", "max"):
+    # What the user's own code logs is not known before the run, so it needs its direction.
+    may_be_logged = mode and (components.group("callbacks") or not components["model"].path.startswith("framework."))
+    if (owner not in ("loss", *metrics) and not may_be_logged) or mode not in ("", "min", "max"):
         raise ConfigError(f"metric: '{wanted}' is not NAME, min:NAME or max:NAME. {suggest(name, ['loss', *metrics])}")
     if mode or owner == "loss":
         return Ranking(metric=name, maximise=mode == "max")

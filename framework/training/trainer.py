@@ -175,6 +175,8 @@ class Trainer:
             self._call_keyed("on_epoch_end")
         interval = self.settings.evaluation_interval
         progress.evaluation_due = progress.update % interval == 0 if interval else local_batch.ends_epoch
+        if not (progress.evaluation_due and "val" in self.evaluator.loaders):
+            self._finish_epoch()
         progress.stop_requested = callbacks.own_vote
         self.phases.end_update()
         state.losses.add(losses)  # This and the vote may wait for other ranks, so the state is whole by now.
@@ -183,6 +185,15 @@ class Trainer:
             self._settle_callbacks()
         self._speed.add(local_batch)
         self.reporter.note_update()
+
+    def _finish_epoch(self) -> None:
+        """If the last update has ended one."""
+        progress, callbacks = self.state.progress, self.state.callbacks
+        if progress.batch_in_epoch == 0 and callbacks.has("after_epoch"):
+            callbacks.logged.settle()  # What was logged until now belongs to the training line.
+            self._call_keyed("after_epoch")
+            if values := with_logged({}, callbacks.logged.take_values()):
+                self.reporter.log(progress.update, "epoch", values)
 
     def _call_keyed(self, hook: str) -> None:
         callbacks = self.state.callbacks
@@ -245,6 +256,7 @@ class Trainer:
         for item in state.optimizers.named.values():
             if item.scheduler and item.watches_validation:
                 item.scheduler.step(watched_value(values, item.plateau_metric, f"{item.scheduler_key}.metric"))
+        self._finish_epoch()
         progress.evaluation_due, progress.evaluated_at, self._unsaved = False, progress.update, True
         progress.stop_requested |= state.callbacks.own_vote
         self.phases.end_validation(values)

@@ -242,7 +242,7 @@ class FromLightning(nn.Linear):
 
 def test_the_default_loss_does_not_replace_a_training_step_unasked():
     model = own(FromLightning, in_features=8, out_features=4)
-    with pytest.raises(framework.ConfigError, match="training_step is not called"):
+    with pytest.raises(framework.ConfigError, match=r"training_step\(\) is not called"):
         train(own(Points), model)
     train(own(Points), model, {"losses.cross_entropy.weight": 1})
 

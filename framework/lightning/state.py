@@ -1,0 +1,221 @@
+"""What a module keeps beside its weights: lists of outputs, counters, buffers of its own, and torchmetrics' states."""
+
+import copy
+import io
+import operator
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torchmetrics import Metric, MetricCollection
+
+from framework.lightning.classes import MODULE, is_subclass
+from framework.training.attributes import buffers_of
+
+# Larger values are taken for constants, such as a vocabulary, since each step would have to copy them.
+_LARGEST_TENSOR, _LARGEST_DICT = 2**20, 1000
+_LONGEST_SEARCHED = 64  # The items of a longer list are not looked into.
+_NOT_STATE = {*vars(nn.Module()), "_hparams", "_hparams_initial", "_trainer"}
+ABSENT: Any = object()
+
+Path = tuple[Any, ...]  # A holder's name, an attribute's, and then keys and positions inside it.
+
+
+class Change(NamedTuple):
+    kind: Literal["set", "add", "extend", "delete"]
+    path: Path
+    value: Any
+    before: Any = ABSENT
+
+
+class ModuleState:
+    def __init__(self, module: nn.Module) -> None:
+        self._module, self._package = module, type(module).__module__.partition(".")[0]
+        self.holders: dict[str, dict[str, Any]] = {}
+        self.metrics: dict[str, Any] = {}  # With collections of them.
+        self._built: dict[str, dict[str, Any]] = {}
+        self.find_parts()
+
+    def find_parts(self) -> None:
+        """A hook may have made new metrics."""
+        modules = dict(self._module.named_modules())
+        for name, own in list(modules.items()):
+            if is_subclass(type(own), MODULE):
+                self.holders |= {name: vars(own), f"{name}:buffers": buffers_of(own)}
+                for key, value in _attributes(vars(own)).items():
+                    modules |= _metrics_in(value, f"{name}.{key}")
+        self.metrics = {name: own for name, own in modules.items() if isinstance(own, Metric | MetricCollection)}
+        for metric in self.metrics.values():
+            metric.distributed_available_fn = _has_no_other_ranks  # Each rank has seen every sample.
+
+    @contextmanager
+    def on_copies(self) -> Iterator[list[Change]]:
+        """Let a step work on copies. Afterwards the state is as it was, and the list has the attributes' changes."""
+        metrics = [vars(metric) for metric in self.metrics.values()]
+        originals = [(holder, dict(holder)) for holder in (*self.holders.values(), *metrics)]
+        before = {name: _attributes(holder) for name, holder in self.holders.items()}
+        for name, holder in self.holders.items():
+            holder.update({key: self._copied(value) for key, value in before[name].items()})
+        for holder in metrics:
+            for key in holder.keys() & {*holder.get("_defaults", ()), "_groups"}:
+                value = holder[key]
+                holder[key] = value.clone() if isinstance(value, Tensor) else self._copied(value)
+        changes: list[Change] = []
+        try:
+            yield changes
+            for name, holder in self.holders.items():
+                changes += self._differences((name,), before[name], _attributes(holder), is_holder=True)
+        finally:
+            for holder, values in originals:
+                holder.clear()
+                holder.update(values)
+
+    def apply(self, change: Change) -> None:
+        name, *inner, last = change.path
+        holder: Any = self.holders[name]
+        for key in inner:
+            holder = self._entries(holder[key])
+        if change.kind == "extend":
+            holder[last].extend(change.value)
+        elif change.kind == "add":
+            holder[last] = (holder.get(last, 0) if isinstance(holder, dict) else holder[last]) + change.value
+        elif change.kind == "delete":
+            del holder[last]
+        else:
+            holder[last] = change.value
+
+    def note_as_built(self) -> None:
+        """A checkpoint holds what has changed since now, and every small buffer."""
+        self._built = {
+            name: {key: self._copied(value) for key, value in _attributes(holder).items()}
+            for name, holder in self._all_holders().items()
+            if not name.endswith(":buffers")
+        }
+
+    def state_dict(self) -> dict[str, dict[str, Any]]:
+        state = {}
+        for name, holder in self._all_holders().items():
+            built = self._built.get(name, {})
+            state[name] = {
+                key: dict(value) if isinstance(value, dict) else value  # A defaultdict may hold a lambda.
+                for key, value in _attributes(holder).items()
+                if any(self._differences((), built.get(key, ABSENT), value)) and self._is_data(value)
+                if not (name.endswith(":buffers") and value is not None and value.numel() > _LARGEST_TENSOR)
+            }
+        return state
+
+    def load_state_dict(self, saved: Mapping[str, Mapping[str, Any]]) -> None:
+        holders = self._all_holders()
+        for name in saved.keys() & holders.keys():
+            for key, value in saved[name].items():
+                if isinstance(value, dict) and isinstance(own := holders[name].get(key), dict):
+                    own.clear()
+                    dict.update(own, value)
+                else:
+                    holders[name][key] = value
+
+    def _all_holders(self) -> dict[str, dict[str, Any]]:
+        return self.holders | {f"{name}:metric": vars(metric) for name, metric in self.metrics.items()}
+
+    def _is_helper(self, value: Any) -> bool:
+        """An object from the module's own package, such as a running mean. A dataset is none."""
+        kind = type(value)
+        if kind.__module__.partition(".")[0] != self._package or kind.__new__ is not object.__new__:
+            return False
+        is_other = isinstance(value, nn.Module) or hasattr(kind, "__getitem__") or hasattr(kind, "__iter__")
+        return hasattr(value, "__dict__") and not is_other and not hasattr(kind, "state_dict")
+
+    def _entries(self, value: Any) -> Any:
+        return vars(value) if self._is_helper(value) else value
+
+    def _copied(self, value: Any, depth: int = 4) -> Any:
+        if isinstance(value, Tensor):
+            is_small = type(value) is Tensor and value.layout == torch.strided and value.numel() <= _LARGEST_TENSOR
+            return value.clone() if is_small and not value.requires_grad else value
+        if type(value) is list:
+            is_searched = depth and len(value) <= _LONGEST_SEARCHED
+            return [self._copied(item, depth - 1) for item in value] if is_searched else list(value)
+        if depth and (self._is_helper(value) or (isinstance(value, dict) and len(value) <= _LARGEST_DICT)):
+            twin = copy.copy(value)
+            for key, item in self._entries(value).items():
+                self._entries(twin)[key] = self._copied(item, depth - 1)
+            return twin
+        is_small = isinstance(value, np.ndarray) and value.size <= _LARGEST_TENSOR and value.dtype != object
+        return copy.copy(value) if is_small or isinstance(value, deque | set) else value
+
+    def _differences(self, path: Path, before: Any, now: Any, is_holder: bool = False) -> Iterator[Change]:
+        if before is now:
+            return
+        is_alike = type(before) is type(now)
+        if is_alike and (isinstance(now, dict) or self._is_helper(now)):
+            before, now = self._entries(before), self._entries(now)
+            yield from (Change("delete", (*path, key), None) for key in before if key not in now)
+            for key, item in now.items():
+                if key not in before and not is_holder and type(item) in (int, float):  # As in a Counter.
+                    yield Change("set", (*path, key), item, 0)
+                else:
+                    yield from self._differences((*path, key), before.get(key, ABSENT), item)
+        elif is_alike and type(now) is list and len(now) >= len(before):
+            if not all(map(operator.is_, before, now)):
+                for position, (old, item) in enumerate(zip(before, now, strict=False)):
+                    yield from self._differences((*path, position), old, item)
+            if len(now) > len(before):
+                yield Change("extend", path, now[len(before) :])
+        elif not is_same(before, now):
+            yield Change("set", path, now, before)
+
+    def _is_data(self, value: Any, depth: int = 6) -> bool:
+        """Anything else, such as an open file, is made again by the hooks that a resume calls."""
+        if self._is_helper(value) or isinstance(value, dict):
+            return depth > 0 and all(self._is_data(item, depth - 1) for item in self._entries(value).values())
+        if isinstance(value, list | tuple | set | deque):
+            return depth > 0 and all(self._is_data(item, depth - 1) for item in value)
+        is_plain = value is None or isinstance(value, Tensor | np.ndarray | np.generic | int | float | str | bytes)
+        return is_plain and not isinstance(value, nn.Parameter)
+
+
+def is_same(first: Any, second: Any) -> bool:
+    if first is second or type(first) is not type(second):
+        return first is second
+    if isinstance(first, Tensor):
+        return first.dtype == second.dtype and first.device == second.device and torch.equal(first, second)
+    if isinstance(first, np.ndarray):
+        return np.array_equal(first, second)
+    if isinstance(first, deque | tuple):
+        return len(first) == len(second) and all(map(is_same, first, second))
+    return isinstance(first, int | float | str | set | np.generic) and bool(first == second)
+
+
+def to_bytes(value: Any) -> bytes:
+    torch.save(value, file := io.BytesIO())
+    return file.getvalue()
+
+
+def from_bytes(content: bytes, device: torch.device) -> Any:
+    """Read what a rank of this job or its own checkpoint wrote. A tensor that was on the CPU stays there."""
+
+    def place(storage: Any, location: str) -> Any:
+        return torch.serialization.default_restore_location(storage, "cpu" if location == "cpu" else str(device))
+
+    return torch.load(io.BytesIO(content), map_location=place, weights_only=False)
+
+
+def _attributes(holder: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in holder.items() if key not in _NOT_STATE}
+
+
+def _metrics_in(value: Any, name: str) -> dict[str, nn.Module]:
+    """Those in a plain list or dict, where torch does not look."""
+    if not isinstance(value, dict | list) or len(value) > _LONGEST_SEARCHED:
+        return {}
+    items = value.items() if isinstance(value, dict) else enumerate(value)
+    metrics = {f"{name}.{key}": item for key, item in items if isinstance(item, Metric | MetricCollection)}
+    return {inner: own for key, item in metrics.items() for inner, own in item.named_modules(prefix=key)}
+
+
+def _has_no_other_ranks() -> bool:
+    return False

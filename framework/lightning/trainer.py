@@ -1,0 +1,123 @@
+"""What a module finds under `self.trainer` and `self.logger`."""
+
+import math
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from framework.errors import SettingError, suggest
+from framework.utils.files import RunFolder
+
+
+class MissingAttribute(SettingError, AttributeError):
+    """It is an AttributeError too, so that a module may ask with `hasattr`."""
+
+
+class Trainer:
+    """It describes one process, since the module sees whole batches and whole splits on any number of workers."""
+
+    world_size = num_devices = num_nodes = accumulate_grad_batches = 1
+    sanity_checking = fast_dev_run = barebones = should_stop = is_last_batch = False
+    progress_bar_callback = None
+    current_epoch = global_step = global_rank = local_rank = 0
+    max_epochs = max_steps = -1
+    gradient_clip_val: float | None = None
+    loop = ""  # The one that is running: "train", "val", "test" or "predict".
+    datamodule: Any = None
+    lightning_module: Any = None
+    logger: Any = None
+    default_root_dir = log_dir = "."
+
+    def __init__(self) -> None:
+        self.optimizers: list[Any] = []
+        self.lr_scheduler_configs: list[Any] = []
+        self.callback_metrics: dict[str, Any] = {}
+        self.logged_metrics = self.callback_metrics
+        self.strategy = SimpleNamespace(
+            _lightning_optimizers=self.optimizers, all_gather=_unchanged, reduce=_unchanged, barrier=_unchanged
+        )
+        self.count_batches: Callable[[], float] = lambda: math.inf
+        self.find_loader: Callable[[str], Any] = lambda split: None
+        self.on_log: Callable[..., None] = _unchanged
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy of the module, or of the data module in a loader's process, takes nothing of the run along."""
+        return {}
+
+    def __getattr__(self, name: str) -> Any:
+        known = [own for own in dir(self) if not own.startswith("_")]
+        raise MissingAttribute("model", f"Lockstep has no self.trainer.{name}. {suggest(name, known)}")
+
+    def log(self, *arguments: Any, **options: Any) -> None:
+        """Takes the place of the module's `log`."""
+        vars(self).get("on_log", _unchanged)(*arguments, **options)
+
+    @property
+    def num_training_batches(self) -> float:
+        return self.count_batches()
+
+    @property
+    def estimated_stepping_batches(self) -> float:
+        by_epochs = self.max_epochs * self.count_batches() if self.max_epochs > 0 else math.inf
+        if (updates := min(by_epochs, self.max_steps if self.max_steps > 0 else math.inf)) == math.inf:
+            problem = "is needed for self.trainer.estimated_stepping_batches, since the training data has no length."
+            raise SettingError("training.max_updates", problem)
+        return updates
+
+    is_global_zero = property(lambda self: self.global_rank == 0)
+    model = property(lambda self: self.lightning_module)
+    loggers = property(lambda self: [self.logger])
+    training = property(lambda self: self.loop == "train")
+    validating = property(lambda self: self.loop == "val")
+    testing = property(lambda self: self.loop == "test")
+    predicting = property(lambda self: self.loop == "predict")
+    evaluating = property(lambda self: self.loop in ("val", "test"))
+    train_dataloader = property(lambda self: self.find_loader("train"))
+    val_dataloaders = property(lambda self: self.find_loader("val"))
+    test_dataloaders = property(lambda self: self.find_loader("test"))
+
+
+class Logger:
+    """Like Lightning's TensorBoardLogger, it gives rank 0 a SummaryWriter, and the others one that writes nothing."""
+
+    name, version = "lockstep", ""
+
+    def __init__(self, folder: Path, writes: bool) -> None:
+        self.log_dir = self.save_dir = str(folder)
+        self.writes = writes
+        self._writer: Any = None
+
+    def __getattr__(self, name: str) -> Any:
+        problem = "It has log_metrics(), log_dir, and TensorBoard's writer as `experiment`."
+        raise MissingAttribute("model", f"Lockstep has no self.logger.{name}. {problem}")
+
+    @property
+    def experiment(self) -> Any:
+        if not self.writes:
+            return _NoWriter()
+        if self._writer is None:
+            from torch.utils.tensorboard import SummaryWriter
+
+            self._writer = SummaryWriter(str(RunFolder(self.log_dir).tensorboard / "module"))
+        return self._writer
+
+    def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
+        for name, value in metrics.items():
+            self.experiment.add_scalar(name, value, step)
+
+    def log_hyperparams(self, params: Any, metrics: Any = None) -> None:
+        self.experiment.add_text("hyperparameters", str(params))
+
+    def close(self) -> None:
+        if self._writer is not None:
+            self._writer.close()
+
+
+class _NoWriter:
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        return _unchanged
+
+
+def _unchanged(value: Any = None, *arguments: Any, **options: Any) -> Any:
+    return value

@@ -1,0 +1,94 @@
+"""Finding out how `training_step` on a batch follows from the same step on the batch's parts."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import accumulate, islice
+
+import torch
+
+from framework.contracts import Batch
+from framework.data.loading.batches import SampleReader
+from framework.data.loading.streams import is_stream, stream_items
+from framework.lightning.journal import Key, Record
+from framework.lightning.merging import LOSS, Merger, Trial
+from framework.lightning.state import is_same
+from framework.lightning.steps import Steps
+from framework.lightning.target_counts import TargetCounts, divisors_for
+from framework.step.transfer import to_device
+from framework.utils.process_state import modes_of, restoring_randomness, scratch_buffers, set_modes
+from framework.utils.seeding import seed_all
+
+_PARTS = (2, 3, 4)  # Unequal, so that their weights show.
+_REPEATS = 5  # Of a step that draws random numbers.
+
+
+class PartsTrial:
+    def __init__(self, steps: Steps, reader: SampleReader, batch_size: int) -> None:
+        self._steps, self._reader, self._device = steps, reader, steps.module.device
+        dataset, count = reader.dataset, min(sum(_PARTS), batch_size)
+        if is_stream(dataset):
+            self._items = list(islice(stream_items(reader, dataset, 0, 0), count))
+        else:
+            indices = list(range(0, len(dataset), max(1, len(dataset) // count)))[:count]
+            self._items = indices if reader.whole_batches else [reader.read(index, 0, index) for index in indices]
+        count = len(self._items)
+        self._sizes = _PARTS if count == sum(_PARTS) else (count // 2, count - count // 2)
+
+    def run(self) -> tuple[Merger, list[Key]]:
+        """Return how to join the parts, and what cannot be joined exactly."""
+        try:
+            return self._learn(in_evaluation_mode=True)  # So that neither dropout nor BatchNorm hides the answer.
+        except Exception:  # A detector, for one, gives its loss only in training mode.
+            return self._learn(in_evaluation_mode=False)
+
+    def _learn(self, in_evaluation_mode: bool) -> tuple[Merger, list[Key]]:
+        merger = Merger()
+        with self._leaving_no_trace(in_evaluation_mode):
+            trials = [self._trial(merger, seed) for seed in range(2)]
+            if not is_same(trials[0][0].events[LOSS], trials[1][0].events[LOSS]):
+                trials += [self._trial(merger, seed) for seed in range(2, _REPEATS)]
+        return merger, merger.learn(trials, 2e-5 if self._device.type == "cpu" else 2e-3)  # A GPU may use TF32.
+
+    def _trial(self, merger: Merger, seed: int) -> Trial:
+        total, ends = len(self._items), list(accumulate(self._sizes))
+        spans = [slice(end - size, end) for size, end in zip(self._sizes, ends, strict=True)]
+        whole = self._record(slice(0, total), seed, counts := TargetCounts(total))
+        merger.counts_targets |= not counts.is_by_sample
+        counters = [TargetCounts(size) for size in self._sizes]
+        parts = [self._record(span, seed, counter) for span, counter in zip(spans, counters, strict=True)]
+        if merger.counts_targets:
+            found = [counter.counts for counter in counters]
+            counters = [TargetCounts(size, divisors_for(found, size / total)) for size in self._sizes]
+            parts = [self._record(span, seed, counter) for span, counter in zip(spans, counters, strict=True)]
+        return whole, parts
+
+    def _record(self, span: slice, seed: int, counts: TargetCounts) -> Record:
+        seed_all(seed * 100 + span.start, self._device)
+        batch = to_device(self._batch(self._items[span]), self._device)
+        return self._steps.train_on(batch, span.stop - span.start, counts, is_part=True)[1]
+
+    def _batch(self, items: list[int]) -> Batch:
+        if self._reader.whole_batches:
+            with restoring_randomness():
+                return self._reader.read_batch(items, 0, items)
+        return self._reader.join(copy.deepcopy(items))  # A collate_fn may write to its items.
+
+    @contextmanager
+    def _leaving_no_trace(self, in_evaluation_mode: bool) -> Iterator[None]:
+        steps, trainer, module = self._steps, self._steps.trainer, self._steps.module
+        with ExitStack() as undo:
+            # A position of 0 would not show whether it adds up over the parts.
+            changes = [(steps, "batch_idx", 1), (trainer, "current_epoch", 1), (trainer, "global_step", 1)]
+            for owner, name, value in (*changes, (trainer, "should_stop", False), (trainer.logger, "writes", False)):
+                undo.callback(setattr, owner, name, getattr(owner, name))
+                setattr(owner, name, value)
+            undo.callback(set_modes, modes_of(module))
+            for layer in module.modules():
+                if layer is not module and (in_evaluation_mode or hasattr(layer, "track_running_stats")):
+                    layer.training = False
+            undo.enter_context(restoring_randomness())
+            undo.enter_context(scratch_buffers(module))
+            undo.enter_context(torch.compiler.set_stance("force_eager"))
+            undo.enter_context(torch.set_grad_enabled(not in_evaluation_mode))
+            yield
