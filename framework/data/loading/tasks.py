@@ -41,7 +41,7 @@ class Tasks(Dataset[dict[str, Any]]):
 
     @property
     def prompts(self) -> "Tasks":
-        return Tasks({name: prompts_in(part) for name, part in self._parts.items()}, self._sampling, self._weights)
+        return Tasks({name: prompts_in(part) for name, part in self.parts_by_task.items()}, self._sampling, self._weights)
 
     def locate(self, index: int) -> tuple[str, int]:
         """Return the name of the part that holds a sample, and the sample's index there."""
@@ -65,7 +65,7 @@ class Tasks(Dataset[dict[str, Any]]):
 
 def prompts_in(split: Any) -> Any:
     """Return the items to generate from. They are the split's own, unless it has `prompts`, as a chat's does."""
-    return getattr(split, "prompts", split)
+    return split.prompts if "prompts" in dir(split) else split  # getattr would hide an error within the property.
 
 
 def locate(split: Any, index: int) -> tuple[str | None, Any, int]:
