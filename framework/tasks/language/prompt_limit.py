@@ -7,8 +7,8 @@ from typing import Any
 
 from framework.errors import DataError, InputTooLarge
 from framework.inference.model import TrainedModel
-from framework.tasks.language.data.messages import as_messages
 from framework.tasks.language.models.base import language_model_in
+from framework.tasks.language.processing.messages import as_messages
 from framework.tasks.language.processing.processor import ChatProcessor
 
 _MOST_BY_DEFAULT = 8192

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from framework.errors import ConfigError, DataError, abridge, suggest
-from framework.tasks.language.data.messages import as_content, as_messages, as_options
 from framework.tasks.language.generation.decoding import round_size
 from framework.tasks.language.models.base import LanguageModel
+from framework.tasks.language.processing.messages import as_content, as_messages, as_options
 from framework.tasks.language.processing.processor import ChatProcessor
 
 _INPUTS = ("text", "prompt", "messages", "image", "images")

@@ -10,8 +10,15 @@ from framework.data.checks.problems import Kind, Problems
 from framework.data.formats.cells import as_flag, as_id, as_split, as_text, folded
 from framework.data.formats.layout import Layout, Records
 from framework.errors import abridge
-from framework.tasks.language.data.messages import Images, UnknownRole, as_content, as_images, as_messages, as_options
 from framework.tasks.language.processing.chat_template import Message
+from framework.tasks.language.processing.messages import (
+    Images,
+    UnknownRole,
+    as_content,
+    as_images,
+    as_messages,
+    as_options,
+)
 
 Role = Literal[
     "id", "messages", "system", "history", "prompt", "input", "completion", "image", "images", "split",
