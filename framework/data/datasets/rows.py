@@ -81,7 +81,9 @@ class Rows(FromTables):
         self._names = {name: own for name in known if (own := self.columns.get(name, name))}
         # The first image and the first sound get the prepared table's own checks, and decide which rows are copies.
         inputs = self._task.inputs.items()
-        self._media = {own.kind: name for name, own in reversed(inputs) if own.kind in ("image", "audio")}
+        self._media: dict[str, str] = {
+            own.kind: name for name, own in reversed(inputs) if own.kind in ("image", "audio")
+        }
 
     def records(self, path: Path, layout: Layout, problems: Problems) -> Records:
         """Yield each line's number and its cells by name. A subclass reads another format here, such as CoNLL."""

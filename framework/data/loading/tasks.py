@@ -41,7 +41,9 @@ class Tasks(Dataset[dict[str, Any]]):
 
     @property
     def prompts(self) -> "Tasks":
-        return Tasks({name: prompts_in(part) for name, part in self.parts_by_task.items()}, self._sampling, self._weights)
+        return Tasks(
+            {name: prompts_in(part) for name, part in self.parts_by_task.items()}, self._sampling, self._weights
+        )
 
     def locate(self, index: int) -> tuple[str, int]:
         """Return the name of the part that holds a sample, and the sample's index there."""

@@ -2,7 +2,7 @@
 
 import io
 import wave
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,11 @@ _RATE = 16_000
 
 def example_samples(task: TaskAdapter, count: int, size: int) -> list[Mapping[str, Any]]:
     """The first sample has `size` words, regions or tenths of a second. The others have fewer, and get padded."""
-    makers = {"text": example_text, "image": lambda _: example_image(), "audio": example_sound}
+    makers: dict[str, Callable[[int], Any]] = {
+        "text": example_text,
+        "image": lambda _: example_image(),
+        "audio": example_sound,
+    }
     if odd := [name for name, column in task.inputs.items() if column.kind not in makers]:
         task.require("example", f", which an export needs to make up a value of '{odd[0]}'")
 
