@@ -129,27 +129,27 @@ class Callback(Protocol):
     """Each hook is optional, and runs on every rank. `state_dict()` and `load_state_dict(state)` let it resume."""
 
     def on_start(self, run: RunState) -> None:
-        """At each start, after `load_state_dict`."""
+        """This runs at each start, after `load_state_dict`."""
 
     def on_epoch_start(self, run: RunState) -> None:
-        """Before an epoch's first update. A resume in mid-epoch does not call it again."""
+        """This runs before an epoch's first update. A resume in mid-epoch does not call it again."""
 
     def before_step(self, run: RunState) -> None:
-        """Before each optimizer's step, with its gradients summed, unscaled and clipped."""
+        """This runs before each optimizer's step, with its gradients summed, unscaled and clipped."""
 
     def after_update(self, run: RunState) -> None:
-        """After the optimizers' steps, before the schedulers'."""
+        """This runs after the optimizers' steps, and before the schedulers'."""
 
     def on_epoch_end(self, run: RunState) -> None:
-        """After an epoch's last update, before its evaluation."""
+        """This runs after an epoch's last update, and before its evaluation."""
 
     def after_evaluation(self, run: RunState, split: str, values: Mapping[str, Any]) -> None: ...
 
     def after_epoch(self, run: RunState) -> None:
-        """After an epoch and its evaluation. What `run.log` is given here has a line of its own, named `epoch`."""
+        """This runs after an epoch and its evaluation. What it gives `run.log` has its own line, named `epoch`."""
 
     def on_end(self, run: RunState) -> None:
-        """After the last evaluation of a run that finishes."""
+        """This runs after the last evaluation of a run that finishes."""
 
 
 class Step(Protocol):

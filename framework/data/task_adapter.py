@@ -184,7 +184,7 @@ def _signature_of(method: str) -> str:
 
 
 class TaskAdapters(dict[str | None, TaskAdapter]):
-    """By the name of a mixture's part. `None` stands for a dataset that is no mixture."""
+    """The adapters go by the name of a mixture's part. `None` stands for a dataset that is no mixture."""
 
     def __missing__(self, name: str | None) -> TaskAdapter:
         """A dataset of the user's may put any `task` into its batches."""

@@ -42,7 +42,7 @@ class Data:
     integration: Integration
     pretrained: Decisions
     shares: dict[str, dict[str, float]]  # The builder's `split_shares`.
-    specs: Specs  # Of the builder and its parts.
+    specs: Specs  # They describe the builder and its parts.
     tasks: TaskAdapters = field(default_factory=TaskAdapters)  # They are made last, from the finished info.
 
     def with_shares(self, results: Mapping[str, Mapping[str, Any]]) -> dict[str, dict[str, Any]]:

@@ -88,7 +88,7 @@ def _check_fixed_order(backend: Backend, settings: Training, spanning_losses: Co
 def warn_of_layout_dependence(
     train_module: TrainModule, components: Components, settings: Training, world: World
 ) -> None:
-    """For the two settings under which a saved config does not fix the micro-batches or their masks."""
+    """Warn of the two settings under which a saved config does not fix the micro-batches or their masks."""
     if world.tp_size > 1 and has_dropout(train_module):
         log.warning("The model has dropout. Inside a split layer, its masks depend on backend.tensor_parallel.")
     if world.dp_size == 1 or settings.micro_batch_size is not None:

@@ -14,7 +14,7 @@ Base = str | os.PathLike[str] | Mapping[str, str | os.PathLike[str]] | None
 
 
 def find_bases(records: Mapping[str, Mapping[str, Any]], named: Base, trust: bool) -> dict[str, Path]:
-    """By the path of each part. One folder that is named stands for the model's own network, or for its only one."""
+    """Return each part's base model by its path. A lone named folder is for the model's own or only network."""
     if named and not records:
         raise ConfigError("base is for a model that was trained with model.lora. This one holds all its weights.")
     # A network that a constructor of the user's builds is loaded by that constructor, wherever it looks.

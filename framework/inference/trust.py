@@ -35,7 +35,7 @@ def refuse_foreign_code(specs: dict[str, Any], file: Path) -> None:
 
 
 def without_file_names(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Of a folder's values that fill the arguments which a spec leaves out, such as its dataset's info."""
+    """Drop the names of files from values that fill a spec's open arguments, such as a dataset's info."""
     return {name: value for name, value in values.items() if name not in _NAMING_FILES}
 
 

@@ -64,7 +64,7 @@ class Loaders(DatasetBuilder):
         self._config, self._module, self._for_steps = config, module, for_steps
         self._owners = [owner for owner in (data_module, module) if owner is not None]
         self._loaders: dict[str, DataLoader[Any] | None] = {}
-        self.stages: list[str] = []  # Those that have been set up.
+        self.stages: list[str] = []  # These have been set up.
 
     def prepare_data(self) -> None:
         for owner in self._owners:

@@ -19,7 +19,7 @@ from framework.lightning.state import is_same
 LOSS: Key = ("loss",)
 _NOISE = 10  # A random step may be off by this many times the spread among its repeats.
 
-Trial = tuple[Record, list[Record]]  # Of the whole, and of its parts.
+Trial = tuple[Record, list[Record]]  # It has the record of the whole, and those of its parts.
 
 
 class UnlikeParts(Exception):

@@ -209,7 +209,7 @@ def _attributes(holder: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _metrics_in(value: Any, name: str) -> dict[str, nn.Module]:
-    """Those in a plain list or dict, where torch does not look."""
+    """Find the metrics in a plain list or dict, where torch does not look."""
     if not isinstance(value, dict | list) or len(value) > _LONGEST_SEARCHED:
         return {}
     items = value.items() if isinstance(value, dict) else enumerate(value)

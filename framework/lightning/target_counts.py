@@ -36,5 +36,5 @@ class TargetCounts(TorchFunctionMode):
 
 
 def divisors_for(counts: Sequence[Sequence[float]], share: float) -> list[float]:
-    """From every part's counts. The parts' losses are then weighted by their `share` of the samples, like any mean."""
+    """Work out divisors from every part's counts. Each part's loss is then weighted by its `share` of the samples."""
     return [share * sum(own[turn] for own in counts if turn < len(own)) for turn in range(max(map(len, counts)))]

@@ -27,7 +27,7 @@ from framework.utils.seeding import key, seed_all
 
 
 class Runner(StepRunner):
-    reader: SampleReader  # Of the training split.
+    reader: SampleReader  # It reads the training split.
     accepts_parts = False  # Whether the config has set the size of a step's batch itself.
 
     def run(self, update: int, local_batch: LocalBatch, before_step: BeforeStep) -> list[MicroBatchLoss]:
@@ -145,7 +145,7 @@ class Hooks:
         steps.state.find_parts()
 
     def end(self) -> None:
-        """Before the test, as in Lightning."""
+        """End training before the test, as Lightning does."""
         if self.last_values is not None or not self.has_started:
             return
         steps = self.steps

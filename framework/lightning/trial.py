@@ -20,7 +20,7 @@ from framework.utils.process_state import modes_of, restoring_randomness, scratc
 from framework.utils.seeding import seed_all
 
 _PARTS = (2, 3, 4)  # Unequal, so that their weights show.
-_REPEATS = 5  # Of a step that draws random numbers.
+_REPEATS = 5  # A step that draws random numbers is tried this often.
 
 
 class PartsTrial:

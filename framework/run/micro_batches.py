@@ -37,7 +37,7 @@ _ONE_SAMPLE_REMEDY = (
 
 
 def settle_whole_batches(job: Job, train_module: TrainModule) -> None:
-    """Before the backend wraps the model. Some settings need one micro-batch a rank, however many ranks there are."""
+    """Settle one micro-batch a rank where a setting needs that. Call it before the backend wraps the model."""
     settings = job.config.settings.training
     spans_ranks = any(isinstance(loss, AcrossRanks) for loss in train_module.losses.values())
     if settings.sync_batchnorm or (settings.compiles and spans_ranks):
@@ -134,7 +134,7 @@ def out_of_memory(job: Job, error: BaseException) -> SettingError:
 
 
 def _was_chosen(job: Job, size: int) -> bool:
-    """At an earlier start. A size that the user set is never tried or changed."""
+    """Return whether an earlier start chose the size. A size that the user set is never tried or changed."""
 
     def is_recorded() -> bool:
         return bool(binding_record(job.config).get("filled", {}).get(KEY, recorded.AUTO) == size)
@@ -154,7 +154,7 @@ def _without_memory(job: Job, root: TrainModule, world: World, is_exact: bool) -
 
 
 def _even_cuts(size: int, by_halves: bool) -> list[int]:
-    """In rising order. A size between two of these would need as many passes as the smaller, and more memory."""
+    """Return the sizes that cut a batch evenly, rising. Any other needs as many passes as the next smaller one."""
     pieces = [2**power for power in range(size.bit_length() + 1)] if by_halves else range(1, size + 1)
     return sorted({math.ceil(size / count) for count in pieces})
 

@@ -134,7 +134,7 @@ def _text(values: Mapping[str, Any], key: str, secret: Collection[str]) -> str:
 
 
 def _shortened(first: str, second: str) -> tuple[str, str]:
-    """Around the place at which two long texts begin to differ."""
+    """Cut two long texts down to the place at which they begin to differ."""
     if max(len(first), len(second)) <= 2 * _WIDTH:
         return first, second
     alike = next((place for place, (own, other) in enumerate(zip_longest(first, second)) if own != other), 0)

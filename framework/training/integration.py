@@ -38,7 +38,7 @@ class Integration:
 
     @classmethod
     def stands_in_for(cls, config: Config) -> Collection[str]:
-        """Those of `dataset`, `optimizer`, `losses` and `metrics` that need not follow Lockstep's own contracts."""
+        """Name those of `dataset`, `optimizer`, `losses` and `metrics` that need not follow Lockstep's contracts."""
         return ()
 
     def __init__(self, config: Config, parts: Mapping[str, Component], world: World, teardown: ExitStack) -> None:
@@ -76,7 +76,7 @@ class Integration:
     def optimizers(
         self, settings: Training, updates_per_epoch: int | None, backend: Backend
     ) -> dict[str, ScheduledOptimizer] | None:
-        """None leaves them to the config."""
+        """Return the optimizers, or None to leave them to the config."""
         return None
 
     def callbacks(self, optimizers: Optimizers) -> dict[str, Any]:

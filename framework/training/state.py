@@ -64,7 +64,7 @@ class TrainingState:
     rule_spec: dict[str, Any] | None
     progress: Progress = field(default_factory=Progress)
     last_rates: dict[str, float] = field(default_factory=dict)  # The log shows the last update's rates.
-    last_norms: dict[str, float] = field(default_factory=dict)  # Of its gradients, if a line ends with it.
+    last_norms: dict[str, float] = field(default_factory=dict)  # They are kept if that update ends a line.
     # Only a rescued checkpoint has these: whether `on_epoch_start` has run for the next update, and log lines.
     epoch_begun: bool = False
     unlogged_rows: list[tuple[str, dict[str, Any]]] = field(default_factory=list)

@@ -133,14 +133,14 @@ class Trainer:
             raise AgreedStop(pause, "Reached training.max_minutes." if pause == TIME_LIMIT else "")
 
     def report_evaluation(self, split: str, values: dict[str, Any], quiet: bool = False) -> None:
-        """Once the callbacks have seen it. Every rank calls this."""
+        """Report an evaluation, once the callbacks have seen it. Every rank calls this."""
         update, diagnostics = self.state.progress.update, self.evaluator.diagnostics
         self.reporter.log(update, split, values, quiet)
         diagnostics.pictures |= self.state.callbacks.logged.take_pictures().get(update, {})
         self.reporter.show(update, split, diagnostics)
 
     def pass_on_pictures(self, split: str) -> None:
-        """Those that callbacks have logged. Every rank calls this."""
+        """Give the loggers the pictures that callbacks have logged. Every rank calls this."""
         for update, pictures in self.state.callbacks.logged.take_pictures().items():
             self.reporter.log_pictures(update, split, pictures)
 

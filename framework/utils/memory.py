@@ -20,7 +20,7 @@ _STACK_BYTES = 2**24  # A new thread reserves this much at most, and uses little
 
 
 def available_memory() -> int:
-    """For all processes of the job on this machine."""
+    """Return the bytes that all processes of the job on this machine may still take."""
     return min([int(psutil.virtual_memory().available), *(limit - used for limit, used in _groups())])
 
 

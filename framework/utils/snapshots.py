@@ -25,7 +25,7 @@ def restoring_attributes(holders: Iterable[Any]) -> Iterator[None]:
         seen: set[int] = set()
         for holder in holders:
             # Lockstep's own parts keep only caches and open files, which must stay as they are.
-            if not type(holder).__module__.startswith("framework."):
+            if not _is_locksteps(type(holder)):
                 is_plain = hasattr(holder, "__dict__") and not isinstance(holder, Tensor)
                 _remember(vars(holder) if is_plain else holder, _DEPTH, seen, undo)
         yield
@@ -58,10 +58,15 @@ def _remember(value: Any, depth: int, seen: set[int], undo: ExitStack) -> None:
         _remember(item, depth - 1, seen, undo)
 
 
+def _is_locksteps(kind: type) -> bool:
+    """Ask only which package defines the class, so that moving a module within it changes nothing."""
+    return kind.__module__.partition(".")[0] == __name__.partition(".")[0]
+
+
 def _is_users(kind: type) -> bool:
     """A library's object, such as an image that has since read its file, could break if it were put back."""
     file = getattr(sys.modules.get(kind.__module__), "__file__", None)
-    if file is None or kind.__module__.startswith("framework."):
+    if file is None or _is_locksteps(kind):
         return kind.__module__ == "__main__"
     return not file.startswith(_STANDARD_LIBRARY) and "-packages/" not in file
 

@@ -14,7 +14,7 @@ from framework.utils.imports import optional
 
 @dataclass(kw_only=True, eq=False)
 class EasyVQA(TableBuilder):
-    """From the package `easy-vqa`. Its test split is kept, and `val_fraction` of the training images are held out."""
+    """The data of the package `easy-vqa`. Its test split is kept, and `val_fraction` of the images are held out."""
 
     def sources(self) -> dict[str, Source]:
         data = Path(optional("easy_vqa").__file__).with_name("data")

@@ -257,7 +257,7 @@ class RowSamples(Dataset[dict[str, Any]]):
             yield {name: read_value(name, columns[name], cell) for name, cell in cells if name in columns}
 
     def paths(self) -> list[str]:
-        """Those of the files that the rows name."""
+        """Return the paths of the files that the rows name."""
         names = [name for name, column in self.task.columns.items() if column.kind in FILE_KINDS]
         found: dict[str, None] = {}
         for cells in map(self._cells, range(len(self)) if names else ()):

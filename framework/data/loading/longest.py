@@ -39,7 +39,7 @@ def longest_sample(reader: SampleReader, task: str | None) -> int:
 
 
 def batch_of(reader: SampleReader, indices: Sequence[int]) -> Batch:
-    """As the first epoch has these samples. An index may be given several times."""
+    """Read these samples as the first epoch has them. An index may be given several times."""
     if not is_stream(reader.dataset):
         return reader.read_batch(indices, 0, indices)
     items = list(islice(stream_items(reader, reader.dataset, 0, 0), max(indices) + 1))

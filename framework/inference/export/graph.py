@@ -105,7 +105,7 @@ def _output_names(output: Mapping[str, Any], samples: int, only: str | None) -> 
 
 
 def _needed_inputs(module: nn.Module, batch: Batch, outputs: list[str], kept: Collection[str]) -> Inputs:
-    """Those without which the model gives something else, or nothing."""
+    """Return the inputs without which the model gives something else, or nothing."""
     expected, needed = call_model(module, batch), {}
 
     def is_unread(key: Any) -> bool:
@@ -217,7 +217,7 @@ def _refusing(format: str) -> Iterator[None]:
 
 
 def _first_line(error: BaseException) -> str:
-    """Of the first cause, with the line of the model that led to it."""
+    """Describe the first cause, with the line of the model that led to it."""
     while error.__cause__:
         error = error.__cause__
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "forward"]

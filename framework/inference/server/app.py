@@ -55,7 +55,7 @@ def create_app(model: TrainedModel, batch_size: int, limits: Limits, generation:
     app.state.admission = admission
 
     def samples_in(request: Request, body: bytes, task: str | None) -> tuple[list[Sample], bool]:
-        """Also whether they came as a list."""
+        """Return a request's samples, and whether they came as a list."""
         try:
             model.for_task(task)
             given = parse_body(request, body)

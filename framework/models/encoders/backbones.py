@@ -179,7 +179,7 @@ class TimmEncoder(_Backbone):
         return _from_patches(features, leading, self._grid, pooled)
 
     def load_base(self, file: Path) -> None:
-        """For a saved model that left its pretrained weights out."""
+        """Load the pretrained weights that a saved model left out."""
         self.network = self._create(True, pretrained_cfg_overlay={"file": str(file)})
         note_source(self.network.parameters(), Source("timm", str(file.parent)))
         self.train().freeze_if(self.is_frozen)

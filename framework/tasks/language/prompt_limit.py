@@ -54,7 +54,7 @@ def _tokens_read(model: TrainedModel, processor: ChatProcessor) -> int | None:
 
 
 def _pieces(sample: Mapping[str, Any]) -> Iterator[str]:
-    """Of all that a template may print. That includes the keys of a tool's schema."""
+    """Yield the pieces of all that a template may print. That includes the keys of a tool's schema."""
     waiting = list(sample.values())
     while waiting:
         value = waiting.pop()

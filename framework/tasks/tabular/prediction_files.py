@@ -43,7 +43,7 @@ def _with_own_totals(columns: Sequence[Column], profile: Profile) -> list[str]:
 
 
 def _plain(column: Column, cell: Any, folder: Path) -> Any:
-    """In a form that does not depend on how this file writes it."""
+    """Return a cell in a form that does not depend on how this file writes it."""
     if column.width and is_missing(cell):
         return None
     if column.width:

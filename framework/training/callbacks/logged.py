@@ -63,7 +63,7 @@ class CallbackLog:
         return {name: value for (_, name), value in sorted(self._means_over_ranks().items())}
 
     def take_pictures(self) -> dict[int, dict[str, Image]]:
-        """By update, and whole only on rank 0. Of several ranks that give one name, the lowest counts."""
+        """Return the pictures by update; only rank 0 gets all. If several ranks give one name, the lowest counts."""
         if not self._has_callbacks:
             return {}
         own, self._pictures = self._pictures, {}
@@ -81,7 +81,7 @@ class CallbackLog:
         return by_update
 
     def _means_over_ranks(self) -> dict[tuple[int, str], float]:
-        """By update and name. The mean is exact, so a value that all ranks share has the same bits on any number."""
+        """Return exact means by update and name, so a value that all ranks share has the same bits on any number."""
         if not self._has_callbacks:
             return {}
         to_floats(values for _, values in self._values)
