@@ -5,7 +5,7 @@ READY := $(VENV)/.installed
 # The tests start Python hundreds of times, and each start would compile its imports anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: train lint install engines gpu-wheels test-gpu test-all test-lowest test-lowest-base test-lowest-onnx
+.PHONY: train docs lint install engines gpu-wheels test-gpu test-all test-lowest test-lowest-base test-lowest-onnx
 .PHONY: test test-slow test-models test-install test-cluster test-benchmarks test-changed-benchmarks test-engines
 
 train: $(READY)
@@ -95,6 +95,11 @@ gpu-wheels: $(READY)
 	$(BIN)/python -m pip wheel --quiet --no-deps -c .whl/versions.txt -w .whl antlr4-python3-runtime
 	$(BIN)/python -m pip download --quiet --no-deps -c .whl/versions.txt -d .whl --only-binary=:all: \
 		--python-version $(GPU_PYTHON) --platform manylinux2014_x86_64 $(GPU_WHEELS)
+
+# Writes docs/reference/ from the source, and builds the searchable site: open site/index.html.
+docs: $(READY)
+	$(BIN)/python -m tools.reference
+	$(BIN)/mkdocs build --quiet
 
 lint: $(READY)
 	$(BIN)/ruff check .
