@@ -22,56 +22,74 @@ ColumnKind = Literal["text", "value", "json", "image", "images", "audio", "file"
 
 
 class Loss(Protocol):
-    """A `torch.nn.Module`. Lockstep divides its sums by its counts, both taken over the whole update."""
+    """A loss is a `torch.nn.Module`. Lockstep divides its sums by its counts, both taken over the whole update."""
 
     def forward(self, output: Output, batch: Batch) -> Tensor | Mapping[str, Tensor]:
-        """The sum over a micro-batch, or several sums by name."""
+        """Return the sum over a micro-batch, or several sums by name."""
 
     def count(self, batch: Batch) -> Tensor | float | None:
-        """Optional: the divisor of that sum. None means the number of samples."""
+        """Return what that sum is divided by. Without this method, or with None, it is the number of samples."""
 
 
 class Metric(Protocol):
-    """It sees a whole split, in order, on rank 0. Early stopping reads an attribute `higher_is_better`."""
+    """A metric sees a whole split, in order, on rank 0. Early stopping reads its attribute `higher_is_better`."""
 
     def update(self, output: Any, targets: Any) -> None:
         """Count one micro-batch. A metric that needs no targets takes `output` alone."""
 
     def compute(self) -> Any:
-        """A number, or several by name."""
+        """Return a number, or several by name."""
 
-    def reset(self) -> None: ...
+    def reset(self) -> None:
+        """Forget all that was counted."""
 
     def state(self) -> Any:
-        """Optional, with `merge`: what `update` has kept. A rank then sends this, and not a micro-batch's outputs."""
+        """Return what `update` has kept. With this optional method and `merge`, ranks send that in place of outputs."""
 
     def merge(self, state: Any) -> None:
         """Add the state of one micro-batch. They come in the split's order."""
 
 
 class Logger(Protocol):
-    """It runs on rank 0."""
+    """A logger gets a run's values, on rank 0. It needs `log` and `close`, and the other methods are optional."""
 
-    def log(self, update: int, split: str, values: Mapping[str, Any]) -> None: ...
+    def log(self, update: int, split: str, values: Mapping[str, Any]) -> None:
+        """Record the values of one line of `metrics.jsonl`."""
 
     def log_pictures(self, update: int, split: str, pictures: Mapping[str, Image]) -> None:
-        """Optional: those of `run.log_pictures`, and after each evaluation those that it gave."""
+        """Record the pictures of `run.log_pictures`, or of an evaluation."""
 
     def log_speed(self, update: int, figures: Mapping[str, float]) -> None:
-        """Optional: each line of `speed.jsonl`."""
+        """Record the figures of one line of `speed.jsonl`."""
 
     def log_texts(self, update: int, split: str, texts: Sequence[Mapping[str, Any]]) -> None:
-        """Optional: after each evaluation of text generation. Each has its `prompt`, `text` and `references`."""
+        """Record an evaluation's generated texts. Each has its `prompt`, `text` and `references`."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Finish writing, since the run has ended."""
 
 
 @dataclass
 class RunState:
-    """The argument of every callback hook."""
+    """What every hook of a callback gets.
+
+    Attributes:
+        model: The model, with no wrapper around it.
+        optimizer: The optimizer of the key `optimizer` or, where that is null, the first of `optimizers`.
+        device: This worker's device.
+        save_dir: The run folder.
+        rank: This worker's number, counted from 0.
+        world_size: The number of workers.
+        total_updates: The length of the run, or None if a stream does not tell it.
+        update: The update that is being made, or the last one made, counted from 1.
+        epoch: The epoch of that update, counted from 0.
+        optimizers: All optimizers by name. That of the key `optimizer` has the name `default`.
+        stepping: In `before_step`, the name of the optimizer that is about to step.
+        rule: The update rule, if the run has one.
+    """
 
     model: nn.Module
-    optimizer: Optimizer  # That of the key `optimizer` or, where that is null, the first of `optimizers`.
+    optimizer: Optimizer
     device: torch.device
     save_dir: Path
     rank: int
@@ -79,17 +97,17 @@ class RunState:
     total_updates: int | None
     coordinator: Any  # Lockstep's own link between the ranks. A callback uses `barrier` and `request_stop`.
     logged: Any  # It keeps what `log` and `log_pictures` are given.
-    update: int = 0  # From 1: the update being made, or the last one made.
-    epoch: int = 0  # From 0: the epoch of that update.
+    update: int = 0
+    epoch: int = 0
     _batches: list[Batch] | Callable[[], list[Batch]] = field(default_factory=list)
     stop_requested: bool = False
-    optimizers: Mapping[str, Optimizer] = field(default_factory=dict)  # By name; `optimizer` is "default".
-    stepping: str = "default"  # In `before_step`: the name of the optimizer that is about to step.
+    optimizers: Mapping[str, Optimizer] = field(default_factory=dict)
+    stepping: str = "default"
     rule: Any = None
 
     @property
     def batches(self) -> list[Batch]:
-        """This rank's micro-batches of that update. Images come back from the device only if they are asked for."""
+        """Return this rank's micro-batches of that update. Images come back from the device only when asked for."""
         if callable(self._batches):
             self._batches = self._batches()
         return self._batches
@@ -126,7 +144,7 @@ class RunState:
 
 
 class Callback(Protocol):
-    """Each hook is optional, and runs on every rank. `state_dict()` and `load_state_dict(state)` let it resume."""
+    """A callback's hooks are optional, and run on every rank. `state_dict` and `load_state_dict` let it resume."""
 
     def on_start(self, run: RunState) -> None:
         """This runs at each start, after `load_state_dict`."""
@@ -143,7 +161,8 @@ class Callback(Protocol):
     def on_epoch_end(self, run: RunState) -> None:
         """This runs after an epoch's last update, and before its evaluation."""
 
-    def after_evaluation(self, run: RunState, split: str, values: Mapping[str, Any]) -> None: ...
+    def after_evaluation(self, run: RunState, split: str, values: Mapping[str, Any]) -> None:
+        """Runs after each evaluation, with the values that it measured."""
 
     def after_epoch(self, run: RunState) -> None:
         """This runs after an epoch and its evaluation. What it gives `run.log` has its own line, named `epoch`."""
@@ -153,11 +172,18 @@ class Callback(Protocol):
 
 
 class Step(Protocol):
-    """What an update rule drives. Each call covers all micro-batches of the update, on all ranks."""
+    """What an update rule drives. Each call covers all micro-batches of the update, on all ranks.
 
-    number: int  # The first update has the number 1.
+    Attributes:
+        number: The update's number, counted from 1.
+        model: The model.
+        losses: The names of the losses.
+        optimizers: The optimizers by name.
+    """
+
+    number: int
     model: nn.Module
-    losses: Sequence[str]  # Their names.
+    losses: Sequence[str]
     optimizers: Mapping[str, Optimizer]
 
     def backward(
@@ -170,16 +196,16 @@ class Step(Protocol):
 
 
 class UpdateRule(Protocol):
-    """Each method is optional. A rule that holds modules is a `torch.nn.Module`."""
+    """An update rule is a training step of your own. Each method is optional. With modules, it is an `nn.Module`."""
 
     def update(self, step: Step) -> None:
         """Make the same calls on every rank. The default is one `backward`, then `apply` for each optimizer."""
 
     def forward(self, model: Any, batch: Batch, phase: str) -> Output | Tensor:
-        """What the losses read, for one micro-batch in training. The default calls the model."""
+        """Return what the losses read, for one micro-batch in training. The default calls the model."""
 
     def evaluate(self, model: Any, batch: Batch) -> Output | Tensor:
-        """What the losses, metrics and predictions read, in an evaluation. The default calls the model."""
+        """Return what the losses, metrics and predictions read in an evaluation. The default calls the model."""
 
 
 @dataclass(frozen=True)

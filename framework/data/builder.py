@@ -37,15 +37,15 @@ class DatasetBuilder:
         """Download or write files. Runs on one rank, in an instance of its own: keep nothing on `self`."""
 
     def load(self, split: str) -> Dataset[Any] | None:
-        """The "train", "val" or "test" split, or None if there is none. Only read files here."""
+        """Return the split `train`, `val` or `test`, or None if there is none. Only read files here."""
         raise NotImplementedError(f"{type(self).__name__} must define load(split).")
 
     def info(self) -> dict[str, Any]:
-        """Values, such as `num_classes`, for the arguments that the config omits. Runs after `load`."""
+        """Return values, such as `num_classes`, for the arguments that the config omits. It runs after `load`."""
         return {}
 
     def processors(self) -> Mapping[str, Any]:
-        """For inference: by the name of an input, what turns it into entries of an item. They go into `model/`."""
+        """Return what turns each raw input into entries of an item, by its name. They are saved for inference."""
         return {}
 
     def make_task(self, info: dict[str, Any]) -> Any:
@@ -57,22 +57,22 @@ class DatasetBuilder:
         return None
 
     def data_files(self) -> Iterable[Any]:
-        """The paths of the files and folders that hold the data. A run is not resumed once they have changed."""
+        """Return the paths of the files and folders that hold the data. A run is not resumed once they have changed."""
         return ()
 
     def split_shares(self) -> Mapping[str, Mapping[str, float]]:
-        """By split, named shares of its samples that `result.json` should give, such as `{"test": {"cut_share": 0.1}}`.
+        """Return shares of each split's samples for `result.json`, such as `{"test": {"cut_share": 0.1}}`.
 
         Runs on rank 0 alone, after `load` and before training or scoring, so it may refuse the data.
         """
         return {}
 
     def reading_notes(self) -> list[str]:
-        """Lines for the summary before a run."""
+        """Return lines for the summary before a run."""
         return []
 
     def sample_as_text(self, batch: Mapping[Any, Any]) -> list[tuple[str, str]]:
-        """Names and descriptions that show a batch of one sample better than its tensors do."""
+        """Return names and descriptions that show a batch of one sample better than its tensors do."""
         return []
 
     @ignores_pixels
