@@ -162,7 +162,7 @@ class Callback(Protocol):
         """This runs after an epoch's last update, and before its evaluation."""
 
     def after_evaluation(self, run: RunState, split: str, values: Mapping[str, Any]) -> None:
-        """Runs after each evaluation, with the values that it measured."""
+        """This runs after each evaluation, with the values that it measured."""
 
     def after_epoch(self, run: RunState) -> None:
         """This runs after an epoch and its evaluation. What it gives `run.log` has its own line, named `epoch`."""
