@@ -153,3 +153,37 @@ def test_the_rate_for_digits_trains_to_within_a_point_of_the_best_in_a_grid(caps
     grid = [typed, *(f"optimizer.lr={rate}" for rate in (1e-3, 5e-3, 2e-2))]
     scores = [framework.train("digits", [word, "loggers.tensorboard=null"])["val"]["accuracy"] for word in grid]
     assert scores[0] >= max(scores) - 0.01
+
+
+LIGHTNING = """
+import lightning, torch
+
+class Line(lightning.LightningModule):
+    def __init__(self, lr=0.01, scale=1.0):
+        super().__init__()
+        self.layer, self.rate = torch.nn.Linear(2, 2), lr * scale
+
+    def training_step(self, batch):
+        return torch.nn.functional.mse_loss(self.layer(batch[0]), batch[1])
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.SGD(self.parameters(), self.rate)
+        warmup = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda update: min(1, update / 1000))
+        return [optimizer], [{"scheduler": warmup, "interval": "step"}]
+"""
+
+
+@pytest.mark.slow
+def test_a_lightning_modules_own_rate_is_raised_without_its_warm_up(capsys):
+    Path("mine").mkdir()
+    Path("mine/parts.py").write_text(LIGHTNING)
+    words = [f"dataset={{_target_:framework.data.Splits,train:{{_target_:{__name__}.Rows}}}}", "env.user_dir=mine"]
+    words += ["model={_target_:mine.parts.Line}", "training.max_epochs=1", *SHORT]
+    code, *curve = find(*words)
+    key, rate = capsys.readouterr().out.split()[-1].split("=")
+    assert (code, key, Path("runs").exists()) == (0, "model.lr", False)
+    inputs = nn.functional.pad(torch.stack([row for row, _ in Rows()]), (0, 1), value=1)
+    limit = 2 / torch.linalg.eigvalsh(inputs.T @ inputs / len(inputs)).max()  # Gradient descent diverges above it.
+    assert limit / 20 < float(rate) < limit / 2
+    assert find(*words, "model.scale=2") == (0, *curve)
+    assert f"own optimizer to {rate}," in capsys.readouterr().out

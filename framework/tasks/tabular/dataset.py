@@ -66,6 +66,7 @@ class Table(Annotations):
         table_columns: The columns of a trained run. Lockstep fills it in.
     """
 
+    train: str  # The columns are learnt from it, so no evaluation can do without.
     target: str | list[str]
     ignore: str | list[str] = field(default_factory=list)
     kinds: dict[str, ColumnKind] = field(default_factory=dict)
@@ -75,8 +76,6 @@ class Table(Annotations):
     table_columns: list[dict[str, Any]] | None = None
 
     def __post_init__(self) -> None:
-        if self.train is None:
-            raise ValueError("a table's columns are learnt from its training file. Name that in dataset.train.")
         if roles := self.columns.keys() - {"id", "split", "labels"}:
             raise ValueError(f"columns.{min(roles)} is not for a table. See target and kinds.")
         super().__post_init__()
