@@ -2,6 +2,7 @@
 
 import math
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -14,7 +15,8 @@ from framework.distributed.fixed_order import FixedOrder, OrderedSum
 from tests.comparison.cases import write_config
 from tests.step import cases
 from tests.support import runs
-from tests.support.launches import lab_command
+from tests.support.launches import await_update, lab_command
+from tests.support.multimodal import write_csv
 from tests.support.ranks import assert_finished, run_jobs
 
 EXACT = ["training.deterministic=true", "training.log_interval=3"]
@@ -34,6 +36,8 @@ CASES = {
     "contrastive": PAIRED,
     "contrastive in one piece": [*PAIRED, "training.micro_batch_size=21"],
     "two micro-batches": [*FULL, "training.micro_batch_size=11"],
+    "logged values": [*SEVEN, "model={_target_:lab.logged.Telling,rare:false}"],
+    "chosen size": [*FULL, "training.micro_batch_size=auto", "model.norm=false"],
     "hooks": [*SEVEN, "model={_target_:lab.parts.Hooked}"],
     "fp16": [*FULL, "training.precision=fp16"],
     "graphs": [*FULL, "training.cuda_graph=true"],
@@ -105,12 +109,33 @@ def on_one_process(folder, words):
     return runs.train(folder, *overrides, config=configs[0] if configs else runs.NOISY).save_dir
 
 
+def text_jobs(folder):
+    """A tiny GPT, and a mixture of two tasks."""
+    words = [f"{name} number {number}" for number in range(30) for name in ("cat", "dog", "fish")]
+    (folder / "input.txt").write_text("\n".join(words))
+    write_csv(folder / "kinds.csv", [{"text": f"a {text}", "label": text[:3]} for text in words])
+    write_csv(folder / "parity.csv", [{"text": f"the {text}", "label": int(text[-1]) % 2} for text in words])
+    short = [*EXACT, "training.batch_size=12", "training.micro_batch_size=2", "training.max_updates=6", "loggers=null"]
+    gpt = ["config=shakespeare", f"dataset.root={folder}", "generation.max_new_tokens=4"]
+    gpt += [f"model.config.{word}" for word in ("n_layer=1", "n_embd=16", "n_positions=16", "resid_pdrop=0.1")]
+    tasks = {
+        name: {"_target_": "framework.data.Annotations", "train": f"{folder}/{name}.csv"}
+        for name in ("kinds", "parity")
+    }
+    mixture = {"defaults": [{"model": "text_only"}, {"model/text_encoder": "bag_of_words"}]}
+    mixture["dataset"] = {"_target_": "framework.data.Mixture", "datasets": tasks}
+    (folder / "tasks.yaml").write_text(yaml.safe_dump(mixture))
+    short.append(f"env.data_dir={folder}/data")
+    return {"gpt": [*gpt, *short], "mixture": [f"config={folder}/tasks.yaml", *short]}
+
+
 @pytest.fixture(scope="module")
 def lab(tmp_path_factory):
     folder = tmp_path_factory.mktemp("fixed-order")
     jobs = CASES | {
         name: [f"config={write_config(name, folder)}", *EXACT, "training.micro_batch_size=1"] for name in KINDS
     }
+    jobs |= text_jobs(folder)
     more = {"buckets": [*FULL, "backend=ddp", "backend.bucket_mb=1e-4"], "fsdp": [*FULL, "backend=fsdp"]}
     more |= {f"moved {name}": [*CASES[name], "fault=TERM:*:train:5"] for name in ("full", "stream")}
     return folder, jobs, run_jobs(folder, 3, jobs | more)
@@ -118,7 +143,7 @@ def lab(tmp_path_factory):
 
 @pytest.mark.slow
 @pytest.mark.xdist_group("fixed order")
-@pytest.mark.parametrize("name", [*CASES, *KINDS])
+@pytest.mark.parametrize("name", [*CASES, *KINDS, "gpt", "mixture"])
 def test_three_ranks_have_the_bits_of_one_process(lab, tmp_path, name):
     folder, jobs, outcomes = lab
     assert_finished(outcomes[name])
@@ -137,13 +162,42 @@ def test_a_run_keeps_its_bits_on_another_layout_and_fsdp_says_that_it_does_not(l
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("more", [[], ["update_rule._target_=lab.rules.TwoSteps"]], ids=["one pass", "two passes"])
-def test_a_rescued_run_goes_on_with_fewer_workers_to_the_same_bits(start, warm, tmp_path, more):
-    words, run = [*SEVEN, *BRANCHING, *more, "training.log_interval=4"], tmp_path / "run"
+def test_a_rescued_run_goes_on_with_fewer_workers_to_the_same_bits(start, warm, tmp_path):
+    words = [*SEVEN, *BRANCHING, "update_rule._target_=lab.rules.TwoSteps", "training.log_interval=4"]
+    run = tmp_path / "run"
     killed = lab_command(start, run, *words, "launcher.nproc_per_node=4", program=[warm], fault="KILL:0:train:7")
     assert "has saved update 7." in killed.expect(1, deadline=120)
     lab_command(start, run, *words, "launcher.nproc_per_node=2", program=[warm]).expect(0)
     runs.assert_same_bits(run, on_one_process(tmp_path / "one", words))
+
+
+@pytest.mark.slow
+def test_an_elastic_run_loses_a_node_and_gains_one_and_keeps_its_bits(start, warm, tmp_path):
+    words, run = [*FULL, "training.max_updates=40"], tmp_path / "run"
+    words += ["callbacks.pace={_target_:lab.parts.Pace,seconds:0}"]
+    elastic = [*words, "launcher=elastic", "launcher.min_nodes=2", "launcher.max_nodes=3"]
+
+    def node():
+        return lab_command(start, run, *elastic, program=[warm], env={"LAB_PACE": 0.3})
+
+    nodes = [node() for _ in range(3)]
+    await_update(run, 3, nodes[1], world_size=3)
+    nodes.pop(0).kill()
+    await_update(run, 0, nodes[0], since=time.time(), world_size=2)
+    nodes.append(node())
+    await_update(run, 0, nodes[0], since=time.time(), world_size=3)
+    for running in nodes:
+        running.expect(0)
+    runs.assert_same_bits(run, on_one_process(tmp_path / "one", words))
+
+
+@pytest.mark.slow
+def test_ranks_leave_the_exchange_when_one_freezes_in_it(start, warm, tmp_path):
+    words = [*SEVEN, "launcher.nproc_per_node=3", "distributed.heartbeat_timeout=3"]
+    words += ["backend={_target_:lab.backends.FailsToGather}"]
+    command = lab_command(start, tmp_path / "run", *words, program=[warm], fault="STOP:1:gather:5")
+    assert "has saved update 4." in command.expect(1, deadline=120)
+    command.assert_leaves_nothing()
 
 
 @pytest.mark.parametrize("words", [FULL, [*SEVEN, *BRANCHING], PLAIN], ids=["full", "unused", "class weights"])

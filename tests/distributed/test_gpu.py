@@ -15,6 +15,7 @@ from tests.support.ranks import assert_finished, run_jobs
 pytestmark = pytest.mark.gpu
 
 CUDA = ["training.device=cuda", "training.deterministic=true", "training.max_updates=12", *runs.FULL_PRECISION]
+CUDA += ["training.fixed_order=false"]
 
 
 class Keeper:
@@ -77,6 +78,16 @@ def test_two_gloo_ranks_on_one_card_agree_with_one_and_tear_down(tmp_path):
     assert not any(rank["left"] for ranks in outcomes.values() for rank in ranks)
     runs.train(tmp_path / "one", *CUDA)
     assert runs.gap(tmp_path / "one", tmp_path / "ddp") < 1e-5
+
+
+def test_two_gloo_ranks_on_one_card_have_the_bits_of_one_under_a_fixed_order(tmp_path):
+    ordered = [*CUDA, "training.fixed_order=true", "training.micro_batch_size=2", "training.clip_norm=0.5"]
+    jobs = {"eager": [*ordered, "training.cuda_graph=false"], "graphs": [*ordered, "training.cuda_graph=true"]}
+    shared = ["backend=ddp", "backend.transport=gloo"]
+    outcomes = run_jobs(tmp_path, 2, {name: [*words, *shared] for name, words in jobs.items()})
+    for name, words in jobs.items():
+        assert_finished(outcomes[name])
+        runs.assert_same_bits(tmp_path / name, runs.train(tmp_path / f"one-{name}", *words).save_dir)
 
 
 RECURRENT = "model={_target_:tests.devices.parts.Recurrent,dropout:0.5}"

@@ -55,6 +55,17 @@ def test_the_same_command_continues_a_run_whose_folder_has_another_name_by_now(n
     assert list(Path("runs").iterdir()) == [folder.relative_to(Path.cwd())]
 
 
+def test_a_run_that_set_deterministic_keeps_its_order_of_sums(capsys):
+    folder = restore("average")
+    config, record = folder / "config.yaml", json.loads((folder / "run.json").read_text())
+    config.write_text(config.read_text().replace("deterministic: false", "deterministic: true"))
+    record["settings"]["training.deterministic"] = True
+    (folder / "run.json").write_text(json.dumps(record))
+    assert_ends_as_it_would_have("average", framework.train(folder), capsys)
+    saved = yaml.safe_load(config.read_text())["training"]
+    assert (saved["deterministic"], saved["fixed_order"], saved["cpu_threads"]) == (True, False, "auto")
+
+
 def test_another_experiment_does_not_take_an_older_run():
     folder = restore("average")
     for change in ("training.seed=1", "model.dropout=0.3", "optimizer.lr=0.5", "model=convnet"):

@@ -14,6 +14,7 @@ from tests.support import runs
 ADAM = ["optimizer={_target_:torch.optim.AdamW,lr:0.02}", "scheduler=warmup_cosine"]
 # Epochs of three batches, the last of them short: two shapes.
 BASE = [*ADAM, "dataset.size=36", "training.max_updates=18", "training.clip_norm=0.5", "training.deterministic=true"]
+BASE += ["training.fixed_order=false"]  # As by default. test_fixed_order.py has graphs under a fixed order.
 GRAPH, EAGER = "training.cuda_graph=true", "training.cuda_graph=false"
 
 

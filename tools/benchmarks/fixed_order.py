@@ -2,8 +2,8 @@
 
     python tools/benchmarks/fixed_order.py --banking77 BANKING77 [WORKLOAD ...]
 
-Both have eight micro-batches an update, and one thread a rank. The last contender shows what cutting the batch costs.
-The contenders take turns in one pair of processes, and each round starts with another.
+Both have eight micro-batches an update, and one thread a rank.
+The two take turns in one pair of processes, and each round starts with another.
 """
 
 import argparse
@@ -34,7 +34,6 @@ def contenders(batch_size: int) -> dict[str, list[str]]:
     return {
         "any order": [cut],
         "fixed order": [cut, "training.deterministic=true"],
-        "one micro-batch a rank": [f"training.micro_batch_size={batch_size // RANKS}"],
     }
 
 

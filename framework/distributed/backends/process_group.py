@@ -77,7 +77,17 @@ class ProcessGroupBackend(Backend):
         dist.all_to_all_single(received, sent, sizes, [len(sent) // len(sizes)] * len(sizes), self._group)
 
     def all_gather(self, whole: Tensor, part: Tensor) -> None:
-        dist.all_gather(list(whole.split(len(part))), part, self._group)
+        places, own = list(whole.split(len(part))), self.world.dp_rank
+        if not part.is_cpu:
+            dist.all_gather(places, part, self._group)
+            return
+        # Gloo's all_gather goes through a fresh copy of the whole, which takes three times as long.
+        others = {self._counterpart(rank): place for rank, place in enumerate(places) if rank != own}
+        transfers: list[Any] = [dist.irecv(place, rank, self._group) for rank, place in others.items()]
+        transfers += [dist.isend(part, rank, self._group) for rank in others]
+        places[own].copy_(part)
+        for transfer in transfers:
+            transfer.wait()
 
     def on_any_rank(self, flags: list[bool]) -> list[bool]:
         """Return whether any rank has each flag set. A rank that has them all set does not wait for the device."""

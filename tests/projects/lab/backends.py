@@ -1,9 +1,9 @@
 """A third party's backend, from the public names alone."""
 
 import torch
-from lab.faults import record
+from lab.faults import record, strike
 
-from framework.distributed import Backend
+from framework.distributed import DDP, Backend
 
 
 class OverBarriers(Backend):
@@ -18,3 +18,11 @@ class OverBarriers(Backend):
     def teardown(self, failed):
         record("own teardown", failed=failed)
         super().teardown(failed)
+
+
+class FailsToGather(DDP):
+    """A fault strikes in the middle of the fixed order's exchange."""
+
+    def all_gather(self, whole, part):
+        strike("gather", self.world.coordinator.update)
+        super().all_gather(whole, part)
