@@ -62,13 +62,13 @@ def class_in(spec: Mapping[str, Any] | None, name: str) -> type | None:
     if path.startswith("framework."):
         return None
     with suppress(BadTarget):  # The check of the component reports it.
-        kind = locate(path)
+        kind: Any = locate(path)
         if not isinstance(kind, type):
             owner = locate(path.rpartition(".")[0])
             kind = owner if isinstance(owner, type) else getattr(kind, "__annotations__", {}).get("return")
             kind = getattr(owner, kind, None) if isinstance(kind, str) else kind
         if is_subclass(kind, name):
-            return kind  # type: ignore[return-value]
+            return kind
     return None
 
 

@@ -33,7 +33,7 @@ _RESERVED = ("update", "split", "num_samples")
 
 class StepEvaluator(Evaluator):
     before_test: Callable[[], None]
-    watched: str  # Early stopping's metric, which may be any name in `trainer.callback_metrics`.
+    watched = ""  # Early stopping's metric, which may be any name in `trainer.callback_metrics`.
 
     def score(self, split: str, safe_point: Callable[[], None]) -> dict[str, Any]:
         steps: Steps = self.train_module.rule
@@ -69,7 +69,8 @@ class StepEvaluator(Evaluator):
         with writer.open(coordinator.rank == 0), self._loop("predict"):
             for record in self._records(split, "predict", safe_point):
                 if coordinator.rank == 0:
-                    writer.add(*to_host(record.events[OUTPUT]), None)
+                    ids, columns = to_host(record.events[OUTPUT])
+                    writer.add(ids, columns, None)
             self.train_module.rule.call("on_predict_epoch_end")
         return coordinator.on_rank_zero(f"predictions of {split}", lambda: writer.rows)
 
@@ -159,4 +160,4 @@ def _columns(output: Any, samples: int) -> dict[str, Any]:
     if odd := columns.keys() - per_sample_outputs(columns, samples).keys():
         problem = f"predict_step() gives {min(odd)!r} with no row for each of the batch's {samples} samples."
         raise SettingError("model", f"{problem} Return tensors or lists whose first axis is the batch's.")
-    return detached(columns)  # type: ignore[no-any-return]
+    return detached(columns)

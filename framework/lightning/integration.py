@@ -121,7 +121,8 @@ class LightningData(Integration):
     def describe(self, module: Any, specs: Specs) -> None:
         """`model/` has to set the module up too, if that has built or changed its layers."""
         if _shapes(module) != self._first_shapes:
-            spec = {"_target_": "framework.lightning.set_up", "module": specs.describe(module)}
+            spec: dict[str, Any] = {"_target_": "framework.lightning.set_up", "module": specs.describe(module)}
+            spec["seed"] = self.config.settings.training.seed
             if (data_module := self.trainer.datamodule) is not None:
                 spec["data_module"] = self.specs.describe(data_module) | {"_partial_": True}
             specs.note(module, spec, "model", {})
@@ -136,12 +137,12 @@ class LightningData(Integration):
         values = self.config.values_by_key()
         if self.loaders and (loader := self.loaders.loader("train")) is not None:
             values |= self.loaders.training_settings()
-            dataset = loader.sampler if hasattr(loader.sampler, "__len__") else loader.dataset
+            dataset: Any = loader.sampler if hasattr(loader.sampler, "__len__") else loader.dataset
         else:
             dataset = self.readers["train"].dataset if "train" in self.readers else None
         if not hasattr(dataset, "__len__"):
             return math.inf
-        batches = len(dataset) / values["training.batch_size"]  # type: ignore[arg-type]
+        batches = len(dataset) / values["training.batch_size"]
         return math.floor(batches) if values["training.drop_last"] else math.ceil(batches)
 
     def stages(self) -> list[str]:
@@ -243,13 +244,15 @@ class LightningSteps(LightningData):
             if self.config.settings.run_type == "predict" and self.loaders.collate_may_reorder:
                 size = 1  # Only then is each row's sample known.
         elif self._has_own_micro_batch_size:
-            size = min(size, settings.micro_batch_size or size)
+            size = min(size, settings.known_micro_batch_size or size)
         changes = {"batch_size": size * ranks, "micro_batch_size": size, "deterministic": "auto"}
         return settings.model_copy(update=changes)
 
     def evaluator(self, *arguments: Any) -> Evaluator:
         evaluator = StepEvaluator(*arguments)
-        evaluator.before_test, evaluator.watched = self._hooks.end, self.config.settings.training.early_stop.metric
+        evaluator.before_test, stopping = self._hooks.end, self.config.settings.training.early_stop
+        if stopping.patience and stopping.metric != "loss":  # The training loss must not pass for the validation's.
+            evaluator.watched = stopping.metric
         return evaluator
 
     @property
@@ -264,32 +267,34 @@ class LightningSteps(LightningData):
             self.rule.module.to(backend.world.device)  # Only its own `to` tells it `self.device`.
 
 
-def set_up(module: nn.Module, data_module: Callable[[], Any] | None = None) -> nn.Module:
+def set_up(module: nn.Module, data_module: Callable[[], Any] | None = None, seed: int = 0) -> nn.Module:
     """Give a saved LightningModule the layers that it builds in `setup` or `configure_model`.
 
     Args:
         module: The module, as its constructor has left it.
         data_module: Builds the run's data module, which is set up only if the module asks its trainer for it.
+        seed: The run's seed, so that `setup` draws what it drew in training.
     """
     own: Any = module
     own.trainer = _TrainerForLoading()
-    own.trainer.lightning_module, own.trainer.build_data_module = module, data_module
-    set_up_stage(module, "fit", 0)
+    own.trainer.lightning_module, own.trainer.build_data_module, own.trainer.seed = module, data_module, seed
+    set_up_stage(module, "fit", seed)
     own.trainer = None
     return module
 
 
 class _TrainerForLoading(Trainer):
     build_data_module: Any = None
+    seed = 0
 
     @functools.cached_property
-    def datamodule(self) -> Any:  # type: ignore[override]
+    def datamodule(self) -> Any:
         if self.build_data_module is None:
             return None
         data_module = self.build_data_module()
         data_module.trainer = self
         data_module.prepare_data()
-        set_up_stage(data_module, "fit", 0)
+        set_up_stage(data_module, "fit", self.seed)
         return data_module
 
 

@@ -182,8 +182,8 @@ def set_up_stage(owner: Any, stage: str, seed: int) -> None:
     try:
         owner.setup(stage=stage)
     except AttributeError as error:
-        if owner.trainer.global_rank and error.obj is owner and defines(owner, "prepare_data"):
-            problem = f"{type(owner).__name__} has no '{error.name}' on rank {owner.trainer.global_rank}."
+        if (rank := owner.trainer.global_rank) and error.obj is owner and defines(owner, "prepare_data"):
+            problem = f"{type(owner).__name__} has no '{error.name}' on rank {rank}."
             raise SettingError(
                 "dataset", f"{problem} prepare_data() runs on rank 0 alone: set it in setup()."
             ) from None

@@ -42,7 +42,8 @@ class Merger:
                 return type(first)(item for own in parts for item in own)
             columns = enumerate(zip(*parts, strict=True))
             return type(first)(self.merge((*path, position), column, sizes) for position, column in columns)
-        if isinstance(way, int) or (way is None and getattr(first, "ndim", 0) and path[:2] != ("state", "add")):
+        has_rows = getattr(first, "ndim", 0) > 0 and path[:2] != ("state", "add")
+        if isinstance(way, int) or (way is None and has_rows):
             try:
                 return (torch.cat if isinstance(first, Tensor) else np.concatenate)(list(parts), way or 0)
             except (RuntimeError, ValueError, TypeError):

@@ -45,10 +45,21 @@ class PartsTrial:
     def _learn(self, in_evaluation_mode: bool) -> tuple[Merger, list[Key]]:
         merger = Merger()
         with self._leaving_no_trace(in_evaluation_mode):
+            before = self._writes()
             trials = [self._trial(merger, seed) for seed in range(2)]
+            written = [name for name, count in self._writes().items() if count != before.get(name, count)]
             if not is_same(trials[0][0].events[LOSS], trials[1][0].events[LOSS]):
                 trials += [self._trial(merger, seed) for seed in range(2, _REPEATS)]
-        return merger, merger.learn(trials, 2e-5 if self._device.type == "cpu" else 2e-3)  # A GPU may use TF32.
+        unexplained = merger.learn(trials, 2e-5 if self._device.type == "cpu" else 2e-3)  # A GPU may use TF32.
+        return merger, unexplained + [("state", "set", ("", name)) for name in written]
+
+    def _writes(self) -> dict[str, tuple[int, ...]]:
+        """What moves when a step changes something that no record holds, and so would change it once for each part."""
+        module, trainer = self._steps.module, self._steps.trainer
+        tensors = {**dict(module.named_parameters()), **dict(module.named_buffers(recurse=False))}
+        found = {name: (own._version, own.data_ptr()) for name, own in tensors.items()}  # noqa: SLF001 - It counts in-place writes.
+        steps = tuple(getattr(config.scheduler, "last_epoch", 0) for config in trainer.lr_scheduler_configs)
+        return {**found, "lr_schedulers()": steps}
 
     def _trial(self, merger: Merger, seed: int) -> Trial:
         total, ends = len(self._items), list(accumulate(self._sizes))

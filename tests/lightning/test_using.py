@@ -103,7 +103,11 @@ def test_each_half_works_without_the_other(tmp_path):
 
 
 def test_a_config_that_names_a_loss_still_means_forward(tmp_path):
-    train(tmp_path / "named", "Classifier", **{"losses.cross_entropy.weight": 1})
+    """So does a run that began with the default loss, as the last release let it."""
+    result = train(
+        tmp_path / "named", "Classifier", **{"losses.cross_entropy._target_": "framework.losses.CrossEntropy"}
+    )
+    assert train(tmp_path / "named", "Classifier") == result
     assert "accuracy" in runs.result(tmp_path / "named")["val"]
     assert "training_step() is not called" in runs.log_of(tmp_path / "named")
 
@@ -137,6 +141,11 @@ def test_init_from_reads_a_ckpt_and_runs_none_of_it(tmp_path):
 def contrastive(self, batch, batch_idx):
     features = self(batch[0])
     return F.cross_entropy(features @ features.T, torch.arange(len(features)))
+
+
+def writes_to_a_weight(self, batch, batch_idx):
+    self.net.bias.data = 0.9 * self.net.bias.data
+    return Plain.training_step(self, batch, batch_idx)
 
 
 def noisy_sum(self, batch, batch_idx):
@@ -193,6 +202,7 @@ WEIGHTED = loader(batch_size=5, sampler=data.WeightedRandomSampler(torch.arange(
         (WEIGHTED, {}, "sampler WeightedRandomSampler.*training.sampling=weighted"),
         (loader(batch_sampler=[[0, 1]]), {}, "batch_sampler list"),
         ({"train_dataloader": lambda self: {"a": data.DataLoader(SAMPLES)}}, {}, "gives a dict"),
+        ({"training_step": writes_to_a_weight}, CUT, "self.net.bias is neither"),
         ({"training_step": contrastive}, CUT, "neither a mean nor a sum.*training.micro_batch_size=10"),
     ],
 )
