@@ -27,9 +27,11 @@ def warning_once(on_screen: bool) -> Iterator[None]:
         log.info(text, extra=FILE_ONLY)
         return on_screen
 
-    def show_once(message: Any, category: type[Warning], filename: str, lineno: int, *rest: Any) -> None:
+    def show_once(
+        message: Any, category: type[Warning], filename: str, lineno: int, file: Any = None, line: Any = None
+    ) -> None:
         if is_shown(f"{filename}:{lineno}: {category.__name__}: {message}"):
-            show_warning(message, category, filename, lineno, *rest)
+            show_warning(message, category, filename, lineno, file, line)
 
     def record_once(*arguments: Any, **named: Any) -> logging.LogRecord:
         """A library makes its own handlers when it is imported, so there is none yet to give a filter."""

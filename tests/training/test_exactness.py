@@ -135,6 +135,7 @@ def outcomes(lab):
 def assert_like_logs(first, second, tolerance=1e-5):
     assert [row.keys() for row in runs.history(first)] == [row.keys() for row in runs.history(second)]
     for ours, theirs in zip(runs.history(first), runs.history(second), strict=True):
+        assert ours.pop("grad_norm", 0) == pytest.approx(theirs.pop("grad_norm", 0), rel=10 * tolerance)  # Of any size.
         assert ours == pytest.approx(theirs, abs=tolerance)
 
 
