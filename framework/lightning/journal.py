@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
-from torchmetrics import MetricCollection
+from torch import Tensor, nn
 
 from framework.lightning.logged import Entry
 from framework.lightning.state import Change, ModuleState, Path
@@ -47,7 +46,7 @@ class Journal:
             with self._state.on_copies() as changes:
                 for name, metric in self._state.metrics.items():
                     # A collection's `items` hands one member's state to those that share it.
-                    methods = ("items",) if isinstance(metric, MetricCollection) else ()
+                    methods = ("items",) if isinstance(metric, nn.ModuleDict) else ()
                     for method in ("forward", "update", "reset", "compute", *methods):
                         vars(metric)[method] = functools.partial(self._call, name, method, getattr(metric, method))
                 yield record

@@ -11,7 +11,6 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torchmetrics import Metric, MetricCollection
 
 from framework.lightning.classes import MODULE, is_subclass
 from framework.training.attributes import buffers_of
@@ -48,7 +47,7 @@ class ModuleState:
                 self.holders |= {name: vars(own), f"{name}:buffers": buffers_of(own)}
                 for key, value in _attributes(vars(own)).items():
                     modules |= _metrics_in(value, f"{name}.{key}")
-        self.metrics = {name: own for name, own in modules.items() if isinstance(own, Metric | MetricCollection)}
+        self.metrics = {name: own for name, own in modules.items() if is_metric(own)}
         for metric in self.metrics.values():
             metric.distributed_available_fn = _has_no_other_ranks  # Each rank has seen every sample.
 
@@ -178,6 +177,13 @@ class ModuleState:
         return is_plain and not isinstance(value, nn.Parameter)
 
 
+def is_metric(value: Any) -> bool:
+    """Whether it is a torchmetrics object, or a collection of them."""
+    from torchmetrics import Metric, MetricCollection  # It takes seconds, which only Lightning's users have paid.
+
+    return isinstance(value, Metric | MetricCollection)
+
+
 def is_same(first: Any, second: Any) -> bool:
     if first is second or type(first) is not type(second):
         return first is second
@@ -213,7 +219,7 @@ def _metrics_in(value: Any, name: str) -> dict[str, nn.Module]:
     if not isinstance(value, dict | list) or len(value) > _LONGEST_SEARCHED:
         return {}
     items = value.items() if isinstance(value, dict) else enumerate(value)
-    metrics = {f"{name}.{key}": item for key, item in items if isinstance(item, Metric | MetricCollection)}
+    metrics = {f"{name}.{key}": item for key, item in items if is_metric(item)}
     return {inner: own for key, item in metrics.items() for inner, own in item.named_modules(prefix=key)}
 
 

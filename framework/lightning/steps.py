@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torchmetrics import Metric
 
 from framework.contracts import Batch, Output
 from framework.distributed.backends.base import Backend
@@ -18,7 +17,7 @@ from framework.lightning.journal import Journal, Key, Record, detached
 from framework.lightning.loaders import as_collated
 from framework.lightning.logged import Entry, Totals, as_number, reduction_of
 from framework.lightning.merging import LOSS, Merger, UnlikeParts
-from framework.lightning.state import Change, ModuleState, Path, from_bytes, to_bytes
+from framework.lightning.state import Change, ModuleState, Path, from_bytes, is_metric, to_bytes
 from framework.lightning.target_counts import TargetCounts
 from framework.lightning.trainer import Trainer
 
@@ -243,7 +242,7 @@ class Steps:
             problem = "is called outside training, validation and testing, where Lightning refuses it too."
             raise SettingError("model", f"self.log({name!r}) {problem}")
         metric = None
-        if isinstance(value, Metric):
+        if is_metric(value):
             metric = next((key for key, own in self.state.metrics.items() if own is value), None)
             if metric is None:
                 raise SettingError("model", f"the metric logged as {name!r} must be an attribute of the module.")

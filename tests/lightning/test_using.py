@@ -2,6 +2,8 @@
 
 import os
 import pickle
+import subprocess
+import sys
 
 import lightning as L
 import pytest
@@ -110,6 +112,13 @@ def test_a_config_that_names_a_loss_still_means_forward(tmp_path):
     assert train(tmp_path / "named", "Classifier") == result
     assert "accuracy" in runs.result(tmp_path / "named")["val"]
     assert "training_step() is not called" in runs.log_of(tmp_path / "named")
+
+
+def test_the_engine_imports_neither_lightning_nor_torchmetrics():
+    script = "import sys, framework.launchers.start; print(*sys.modules)"
+    imported = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True, timeout=200)
+    assert "framework.lightning.steps" in imported.stdout.split()
+    assert not {"lightning", "pytorch_lightning", "torchmetrics"} & set(imported.stdout.split())
 
 
 class Planted:
