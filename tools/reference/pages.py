@@ -29,6 +29,7 @@ TITLES = {
     "framework.losses": "Losses",
     "framework.metrics": "Metrics",
     "framework.rules": "Update rules",
+    "framework.lightning": "Saved Lightning modules",
     "framework.optim": "Schedulers",
     "framework.training": "Callbacks and loggers",
     "framework.distributed": "Backends",
