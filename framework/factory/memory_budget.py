@@ -13,6 +13,7 @@ from framework.distributed.backends.base import Backend, World
 from framework.factory.components import Components
 from framework.step.train_module import TrainModule
 from framework.utils import cgroups, memory
+from framework.utils.imports import import_training_libraries
 
 # Allocators waste some memory, and a kernel may take more than its result. A GPU's allocator wastes less.
 _USED_SHARE = {"cpu": 0.75, "mps": 0.75, "cuda": 0.85}
@@ -34,6 +35,8 @@ def memory_budget(
 ) -> Budget:
     """All ranks call this, and get the smallest of their budgets."""
     world = backend.world
+    if trains:
+        import_training_libraries()  # They take some hundred megabytes, which must not count as free.
     room, fair_room, is_shared = _room(world)
     certain, likely = _state_bytes(components, train_module, backend, settings) if trains else (0.0, 0.0)
     own = [_USED_SHARE[world.device.type] * fair_room - certain - likely, room - certain, is_shared]

@@ -51,6 +51,7 @@ class TrialPasses:
         self._has_phases = implements(root.rule, "update") and implements(root.rule, "forward")
         self._meter: MemoryMeter | None = None
         self.cases: list[Case] = []
+        self.peaks: dict[int, float] = {}  # By size.
 
     def find_longest(self, splits: Sequence[str], trains: bool) -> None:
         """A split that is only evaluated is tried if it has a longer sample than training has."""
@@ -82,6 +83,8 @@ class TrialPasses:
 
         A model that cannot run at all counts as 0: the run meets the same error, and says more about it.
         """
+        if size in self.peaks:
+            return self.peaks[size]
         # A sharded pass cannot be broken off, since the other ranks wait for this one inside it.
         can_recover, device, own = not self.backend.shards_state, self._world.device, 0.0
         self._meter = self._meter or MemoryMeter(device, self.root.parameters(), limit if can_recover else math.inf)
@@ -99,7 +102,7 @@ class TrialPasses:
         devices.release_memory(device)
         if device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(device)
-        peak = max(map(float, self._world.coordinator.gather("memory of a trial", str(own))))
+        peak = self.peaks[size] = max(map(float, self._world.coordinator.gather("memory of a trial", str(own))))
         log.info(f"A micro-batch of {size} takes {peak / 2**20:,.0f} MB.", extra=FILE_ONLY)
         return peak
 

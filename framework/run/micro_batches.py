@@ -8,7 +8,6 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 
-from framework.config import recorded
 from framework.config.schema import Training
 from framework.data.loading.sampler import MicroBatchSplitter
 from framework.distributed.across_ranks import AcrossRanks
@@ -25,6 +24,7 @@ from framework.utils.activity import doing
 from framework.utils.console import log
 
 KEY = "training.micro_batch_size"
+_NEED = "micro_batch_bytes"
 # Under deterministic=true the world size may not count, so a batch is cut for this many workers. BatchNorm keeps
 # at least as many samples.
 _DETERMINISTIC_PIECES = 8
@@ -49,50 +49,25 @@ def settle_micro_batches(job: Job, trial: TrialPasses, splits: Sequence[str]) ->
     """Return the settings with the size to use. One that Lockstep chose at an earlier start is checked again."""
     settings, root, world = job.config.settings.training, trial.root, trial.backend.world
     trains, earlier = job.config.settings.run_type == "train", settings.known_micro_batch_size
-    if settings.micro_batch_size is None or (earlier and not _was_chosen(job, earlier)):
+    if settings.micro_batch_size is None or (needed := _recorded_need(job, earlier) if earlier else math.inf) is None:
         return settings
     is_exact = trains and settings.orders_sums
     wanted = _without_memory(job, root, world, is_exact)
     sizes = _even_cuts(wanted, by_halves=is_exact)
-    keeps_pairs = trains and has_batch_norm(root)
-    if keeps_pairs:
-        sizes = _without_lone_samples(
-            sizes, [settings.batch_size, *short_batches(trial.data.readers["train"], settings)]
-        )
+    if trains and has_batch_norm(root):
+        batches = [settings.batch_size, *short_batches(trial.data.readers["train"], settings)]
+        sizes = _without_lone_samples(sizes, batches)
     size = earlier or sizes[-1]
     if can_measure(world) and splits:
         budget = memory_budget(job.components, root, trial.backend, settings, trains)
-        trial.find_longest(splits, trains)
-        # An update's samples are all held at once, and those of the next may have arrived.
-        held = 2 * math.ceil(settings.batch_size / world.dp_size) * max(case.nbytes for case in trial.cases)
-        planned = budget.planned - min(held, budget.planned / 2)
-        peak = functools.cache(lambda size: trial.peak(size, budget.most))
-        quick = _QUICK_BYTES if world.device.type == "cpu" else math.inf
-
-        def choose() -> int:
-            # With no room for headroom, it takes the largest that needs hardly more than the smallest.
-            fitting = _largest_fitting(sizes, peak, planned, quick)
-            fitting = fitting or _largest_fitting(sizes, peak, min(1.1 * peak(sizes[0]), budget.most), quick)
-            if not fitting:
-                raise _too_large(sizes[0], budget)
-            return fitting
-
-        if not earlier:
-            size = choose()
-            if is_exact and size < sizes[-1] and budget.depends_on_layout:
-                problem = "under training.deterministic=true, auto cannot go by memory that the workers share."
-                raise SettingError(KEY, f"{problem} Here {size} fits: set {KEY}={size}.")
-        else:
-            steps = [own for own in _even_cuts(earlier, by_halves=True) if own >= min(sizes[0], earlier)]
-            fits = _largest_fitting(steps, peak, budget.most, quick) == earlier or peak(earlier) <= budget.most
-            is_open = not trains or (KEY in job.config.settled and not is_exact and not noise_in(root, job.components))
-            if (not fits and not trains) or (
-                (not fits or earlier > sizes[-1]) and is_open and trial.treats_samples_apart()
-            ):
-                size = choose()
-            elif not fits:
-                problem = f"the run began with micro-batches of {earlier}, which do not fit in the memory here."
-                raise SettingError(KEY, f"{problem}\n{_how_to_change(job, choose())}")
+        may_change = not trains or (KEY in job.config.settled and not is_exact and not noise_in(root, job.components))
+        # Most runs continue where they began, and then read no sample for a trial.
+        if not trains or needed > budget.planned or (may_change and size > sizes[-1]):
+            trial.find_longest(splits, trains)
+            size = _tried_size(job, trial, budget, sizes, may_change)
+        if is_exact and not earlier and size < sizes[-1] and budget.depends_on_layout:
+            problem = "under training.deterministic=true, auto cannot go by memory that the workers share."
+            raise SettingError(KEY, f"{problem} Here {size} fits: set {KEY}={size}.")
     if size != earlier and (trains or not earlier):
         one_a_rank = not is_exact and size >= wanted  # Sorted by length, the first rank would get all the long ones.
         unsorted = {"training.sort_by_length": False} if one_a_rank and settings.sort_by_length == "auto" else {}
@@ -133,13 +108,54 @@ def out_of_memory(job: Job, error: BaseException) -> SettingError:
     return SettingError(KEY, f"{problem}\n{remedy}")
 
 
-def _was_chosen(job: Job, size: int) -> bool:
-    """Return whether an earlier start chose the size. A size that the user set is never tried or changed."""
+def describe_need(job: Job, trial: TrialPasses) -> dict[str, list[float]]:
+    """For the record of this start: the size, and the bytes that a pass takes at most."""
+    size = job.config.settings.training.known_micro_batch_size or 0
+    bounds = [peak * max(1, size / tried) for tried, peak in trial.peaks.items() if 0 < peak < math.inf]
+    return {_NEED: [size, math.ceil(min(bounds))]} if bounds else {}
 
-    def is_recorded() -> bool:
-        return bool(binding_record(job.config).get("filled", {}).get(KEY, recorded.AUTO) == size)
 
-    return job.coordinator.on_rank_zero("who chose the micro-batch size", is_recorded)
+def _recorded_need(job: Job, size: int) -> float | None:
+    """The bytes of a pass, as an earlier start found them. None for a size that the user set, which is never tried."""
+
+    def read() -> str | None:
+        record = binding_record(job.config)
+        if record.get("filled", {}).get(KEY) != size:
+            return None
+        needs = dict(start[_NEED] for start in record["starts"] if _NEED in start)
+        return str(needs.get(size, math.inf))  # JSON has no infinity.
+
+    need = job.coordinator.on_rank_zero("recorded micro-batch size", read)
+    return None if need is None else float(need)
+
+
+def _tried_size(job: Job, trial: TrialPasses, budget: Budget, sizes: list[int], may_change: bool) -> int:
+    """`may_change` says that nothing known speaks against another size than an earlier start's."""
+    settings, world = job.config.settings.training, trial.backend.world
+    # An update's samples are all held at once, and those of the next may have arrived.
+    held = 2 * math.ceil(settings.batch_size / world.dp_size) * max(case.nbytes for case in trial.cases)
+    planned = budget.planned - min(held, budget.planned / 2)
+    peak = functools.partial(trial.peak, limit=budget.most)
+    quick = _QUICK_BYTES if world.device.type == "cpu" else math.inf
+
+    def choose() -> int:
+        # With no room for headroom, it takes the largest that needs hardly more than the smallest.
+        fitting = _largest_fitting(sizes, peak, planned, quick)
+        fitting = fitting or _largest_fitting(sizes, peak, min(1.1 * peak(sizes[0]), budget.most), quick)
+        if not fitting:
+            raise _too_large(sizes[0], budget)
+        return fitting
+
+    if not (earlier := settings.known_micro_batch_size):
+        return choose()
+    steps = [own for own in _even_cuts(earlier, by_halves=True) if own >= min(sizes[0], earlier)]
+    if _largest_fitting(steps, peak, budget.most, quick) == earlier or peak(earlier) <= budget.most:
+        leaves_ranks_idle = earlier > sizes[-1]
+        return choose() if leaves_ranks_idle and may_change and trial.treats_samples_apart() else earlier
+    if job.config.settings.run_type != "train" or (may_change and trial.treats_samples_apart()):
+        return choose()
+    problem = f"the run began with micro-batches of {earlier}, which do not fit in the memory here."
+    raise SettingError(KEY, f"{problem}\n{_how_to_change(job, choose())}")
 
 
 def _without_memory(job: Job, root: TrainModule, world: World, is_exact: bool) -> int:

@@ -52,7 +52,7 @@ from framework.metrics.adapter import MetricAdapter
 from framework.run.compiling import arrange_compiling
 from framework.run.finished import show_finished
 from framework.run.job import Job, announce
-from framework.run.micro_batches import report_idle_ranks, settle_micro_batches, settle_whole_batches
+from framework.run.micro_batches import describe_need, report_idle_ranks, settle_micro_batches, settle_whole_batches
 from framework.run.rescuing import arrange_rescue
 from framework.run.setup_record import describe_setup
 from framework.run.speed_settings import settle_for_device, settle_precision, settle_sorting
@@ -235,6 +235,7 @@ class TrainingRun:
             job.on_settled = functools.partial(self._adopt_settings, data)
             self._adopt_settings(data)
             fingerprint.keep(self._folder, self._fingerprint)
+            add_to_start(self._folder, describe_need(job, trial))
         report_idle_ranks(job, world, continues=state.progress.update > 0)
         state.optimizers.enter_training_mode()
         if not state.limit_reached(settings):

@@ -18,7 +18,7 @@ class MemoryMeter(TorchDispatchMode):
     """
 
     def __init__(self, device: torch.device, guarded: Iterable[Tensor], limit: float) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._device_type, self._limit, self._guarded = device.type, limit, set(_storages(list(guarded)))
         # Kept from one pass to the next, since FSDP empties and refills the storages of its first pass.
         self._storages: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
@@ -27,10 +27,10 @@ class MemoryMeter(TorchDispatchMode):
 
     def __enter__(self) -> Any:
         self.peak = self._at_most = 0
-        return super().__enter__()  # type: ignore[no-untyped-call]
+        return super().__enter__()
 
     def __exit__(self, *error: Any) -> None:
-        super().__exit__(*error)  # type: ignore[no-untyped-call]
+        super().__exit__(*error)
         while self._originals:
             storage, original = self._originals.popitem()
             storage.copy_(original)
@@ -41,7 +41,7 @@ class MemoryMeter(TorchDispatchMode):
         kwargs = kwargs or {}
         written = args[:1] if operation.overloadpacket.__name__.endswith("_") else [kwargs.get("out")]
         for storage in self._guarded.intersection(_storages(written)).difference(self._originals):
-            self._originals[storage] = storage.clone()  # type: ignore[no-untyped-call]
+            self._originals[storage] = storage.clone()
         result = operation(*args, **kwargs)
         for storage in set(_storages([result])).difference(_storages([*args, *kwargs.values()])):
             if storage.device.type == self._device_type:

@@ -42,7 +42,8 @@ def _remember(value: Any, depth: int, seen: set[int], undo: ExitStack) -> None:
     elif isinstance(value, Tensor | np.ndarray):
         _remember_numbers(value, undo)
     elif isinstance(value, torch.Generator | np.random.RandomState):
-        undo.callback(value.set_state, value.get_state())
+        generator: Any = value
+        undo.callback(generator.set_state, generator.get_state())
     elif isinstance(value, np.random.Generator):
         undo.callback(setattr, value.bit_generator, "state", value.bit_generator.state)
     elif type(value) is random.Random:
@@ -73,10 +74,14 @@ def _is_users(kind: type) -> bool:
 
 def _remember_numbers(values: Any, undo: ExitStack) -> None:
     if type(values) is np.ndarray and values.size <= _MOST_NUMBERS and values.flags.writeable:
-        before = values.copy()
-        undo.callback(lambda: values.tobytes() == before.tobytes() or np.copyto(values, before))
+        undo.callback(_copy_back_array, values, values.copy())
     elif type(values) is Tensor and values.layout == torch.strided and values.numel() <= _MOST_NUMBERS:
         undo.callback(_copy_back, values.detach(), values.detach().clone())
+
+
+def _copy_back_array(array: Any, before: Any) -> None:
+    if array.tobytes() != before.tobytes():
+        np.copyto(array, before)
 
 
 def _copy_back(tensor: Tensor, before: Tensor) -> None:

@@ -8,6 +8,7 @@ import pytest
 import yaml
 
 import framework
+from framework.cli import lockstep
 from framework.run.micro_batches import _largest_fitting
 from framework.utils import cgroups
 from tests.support import runs
@@ -70,6 +71,13 @@ def test_a_cgroups_limit_and_the_optimizers_state_count(tmp_path, monkeypatch):
     train("sgd", *words, "optimizer.momentum=0")
     train("adam", *words, "optimizer={_target_:torch.optim.Adam}")
     assert (size_of("sgd"), size_of("adam")) == (32, 22)
+
+
+def test_verify_takes_the_size_that_auto_chooses_and_still_finds_a_mean_loss(capsys):
+    words = [f"{KEY}=auto", "model.dropout=0", "losses.cross_entropy._target_=lab.parts.MeanLoss"]
+    assert lockstep.main(["verify", "--updates=2", f"config={runs.NOISY}", *words]) == 1
+    output = " ".join(capsys.readouterr().out.split())
+    assert "FAULT: 1 micro-batch against 2, first at update 1 Likely cause: a loss returns a mean" in output
 
 
 def test_a_sweeps_trials_leave_each_other_their_share(monkeypatch):

@@ -12,7 +12,6 @@ from framework.data.loading.batches import SampleReader
 from framework.data.loading.lengths import Lengths
 from framework.data.loading.sampler import permute
 from framework.data.loading.streams import is_stream, stream_items
-from framework.data.shards.samples import ShardSamples
 
 _SECONDS = 1.0  # For reading samples whose sizes differ.
 _ALIKE, _SECONDS_IF_ALIKE = 32, 0.1  # After so many of one size, or so long, all are taken to have it.
@@ -29,7 +28,7 @@ def longest_sample(reader: SampleReader, task: str | None) -> int:
     lengths: Any = getattr(part, "lengths", None)
     if isinstance(lengths, Sized) and len(lengths) == len(part):
         return first + int(np.argmax(np.asarray(lengths)))
-    if isinstance(part, ShardSamples):  # A sample from anywhere may cost a download.
+    if hasattr(part, "prefetch_from_shards"):  # A sample from anywhere may cost a download.
         order = list(range(min(len(part), _MOST_READ_IN_ORDER)))
     else:
         order = permute(np.arange(min(len(part), _MOST_READ)), len(part), 0).tolist()
