@@ -55,8 +55,8 @@ class OrderedPasses:
 
         yield after_pass
         for parameters, total in groups:
-            for parameter, gradient in zip(parameters, total.finish(), strict=True):
-                parameter.grad = gradient
+            for trained, gradient in zip(parameters, total.finish(), strict=True):
+                trained.grad = gradient
         self._write(buffers, kept)
         if self._order.ranks > 1 and (self._places or self._order.leaves == 1):
             self._order.backend.share_buffers()

@@ -26,6 +26,7 @@ TOOLS = {
         r"[34] faults struck in \d trials, of which 0 failed",
     ),
     "tools/benchmarks/coordinator.py": (["--seconds=3"], r"\| 1,024 \| [\d,]+ \|"),
+    "tools/benchmarks/fixed_order.py": (["convnet", "--rounds=1", "--scale=0.1"], r"convnet \| fixed order \| \d+ \|"),
     "tools/benchmarks/rescue_cost.py": (["--scale=0.01", "--cases=1"], r"MLP on digits \| [\d.]+ \|"),
     "tools/benchmarks/loading_memory.py": (["--width=64", "--layers=2", "--cases=1"], r"Into shards \| 2 \| -?\d+ "),
     "tools/benchmarks/annotations.py": (["2000"], r"each rank loads +[\d.]+ s .* adds \d+ MB"),
