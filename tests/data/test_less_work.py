@@ -126,7 +126,7 @@ def test_a_draft_is_only_as_small_as_the_steps_allow(steps, width):
     exif[0x0112] = 6
     Image.radial_gradient("L").resize((3200, 2400)).convert("RGB").save("large.jpg", exif=exif)
     full, draft = (framework.data.ImageProcessor(96, train=steps, draft=draft) for draft in (False, True))
-    assert draft._read(Path("large.jpg"), None, training=True).width == width
+    assert draft.read_file(Path("large.jpg"), None, training=True).width == width
     assert (draft("large.jpg")["image"] - full("large.jpg")["image"]).abs().max() < 0.05
     assert draft.export_arguments()["draft"]
 
