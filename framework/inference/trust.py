@@ -49,7 +49,8 @@ def names_timm_files(config: Any) -> bool:
 
 
 def _names_other_files(spec: Mapping[str, Any]) -> bool:
-    if spec.get("weights") or "_args_" in spec or isinstance(spec.get("tokenizer"), str):
+    # A partial gets its arguments later, and one that stands in for a processor gets a text as its `name`.
+    if spec.get("weights") or spec.keys() & {"_args_", "_partial_"} or isinstance(spec.get("tokenizer"), str):
         return True
     if spec["_target_"] in _NAMED_FROM_A_LIST:
         return bool(spec.get("pretrained", "weights" not in spec))

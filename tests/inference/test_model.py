@@ -152,6 +152,7 @@ def test_wrong_inputs_are_named(trained, infer, words, message):
         ("model", {"_target_": "framework.models.TorchvisionClassifier", "name": "resnet18", "weights": "DEFAULT"}),
         ("processors", {"image": {"_target_": "framework.data.ImageProcessor", "eval": [{"_target_": "os.getpid"}]}}),
         ("processors", {"text": {"_target_": "framework.data.TextProcessor", "tokenizer": "someone/else"}}),
+        ("processors", {"text": {"_target_": "framework.models.TransformersEncoder", "_partial_": True}}),
     ],
 )
 def test_a_folder_that_names_other_code_or_files_is_refused(trained, infer, place, spec):
