@@ -167,7 +167,11 @@ class Evaluator:
         pictures = self._new_pictures(output)
         outputs = {key: entry({**predictions, **output}, key, "output") for key in wanted}
         read = [item.target_key for item in adapters.values() if item.target_key is not None]
-        targets = {key: entry(micro_batch.batch, key, "batch") for key in read}
+        truth: Mapping[str, Any] = {}
+        if set(read) - micro_batch.batch.keys():  # So it may read a column of the truth, in place of the batch's.
+            ids, inputs = to_host([micro_batch.unread_ids, micro_batch.batch])
+            truth = task.truth(inputs, as_list(ids))
+        targets = {key: entry({**truth, **micro_batch.batch}, key, "batch") for key in read}
         if isinstance(scores := output.get("scores"), Tensor) and scores.dim() <= 2:  # For the task's tally.
             outputs["scores"] = scores
         targets |= {key: micro_batch.batch[key] for key in ("targets", "id") if key in micro_batch.batch}

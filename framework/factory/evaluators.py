@@ -1,12 +1,14 @@
 """The metrics, and the evaluator that feeds them."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from torch import nn
 
 from framework.config.instantiate import Component
 from framework.config.schema import Settings
+from framework.data.loading.tasks import has_targets
 from framework.distributed.backends.base import Backend
 from framework.distributed.fixed_order import fixed_order
 from framework.errors import OTHER_OBJECTIVE, ConfigError, SettingError, abridge, suggest
@@ -91,11 +93,11 @@ def missing_labels(split: str, data: Data, train_module: TrainModule, metrics: d
     """The keys that scoring reads and that the split's items lack."""
     missing = set()
     for task, keys in data.keys[split].items():
-        readers = [
-            *(item for item in metrics.values() if item.for_task == task),
-            *train_module.losses_for(task).values(),
-        ]
-        needed = {getattr(reader, "target_key", None) for reader in readers}
+        needed = {item.target_key for item in metrics.values() if item.for_task == task} - keys - {None}
+        if needed and has_targets(data.readers[split].dataset, task):  # A metric may read a column of the truth.
+            with suppress(KeyError):  # A dataset need not say that it has no targets.
+                needed -= data.tasks[task].truth(data.first_batches[split][task], [0]).keys()
+        needed |= {getattr(loss, "target_key", None) for loss in train_module.losses_for(task).values()}
         needed |= {"targets"} & data.keys.get("train", {}).get(task, set())
         needed -= {"references"} if generates(data, split) else set()
         missing |= {str(name) for name in needed if name} - keys

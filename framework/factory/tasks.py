@@ -1,12 +1,14 @@
 """The dataset's task: making it, trying it before training, and describing it for `model/`."""
 
 import inspect
+import json
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from framework.config.instantiate import Component
 from framework.config.specs import public_path
-from framework.contracts import Batch, Columns
+from framework.contracts import Batch, Output, Sample
 from framework.data.loading.batches import SampleReader, as_list
 from framework.data.loading.streams import is_stream
 from framework.data.loading.tasks import has_targets, locate, sample_to_draw
@@ -19,10 +21,15 @@ from framework.step.train_module import TrainModule
 from framework.targets.kinds import info_of
 from framework.targets.outputs import rows_of
 from framework.tasks.defaults import default_task
+from framework.utils.files import plain
 from framework.utils.process_state import evaluating, restoring_randomness
 
 _SHIPPED = {f"framework.tasks.{name}" for name in PUBLIC["framework.tasks"]}
 _TRIED = 3  # Samples.
+_FORGOTTEN = (
+    "learns something that a trained model would not have: built again without that call, the task {}.\n"
+    "Return each such value from info(), as JSON can hold it, and give the constructor an argument of the same name."
+)
 
 
 def with_tasks(data: Data) -> Data:
@@ -59,28 +66,53 @@ def check_tasks(train_module: TrainModule, data: Data, has_weights: bool) -> Non
         if public_path(type(task.own)) not in _SHIPPED and not task.generates:
             indices = range(len(reader.dataset)) if name is None else reader.dataset.indices_of(name)
             with restoring_randomness(), evaluating(train_module):
-                _try_task(task, train_module, reader, list(indices[:_TRIED]))
+                _try_task(task, train_module, reader, list(indices[:_TRIED]), data)
 
 
-def _try_task(task: TaskAdapter, train_module: TrainModule, reader: SampleReader, indices: list[int]) -> None:
-    def decoded(batch: Batch, ids: list[Any]) -> Columns | None:
+def _try_task(
+    task: TaskAdapter, train_module: TrainModule, reader: SampleReader, indices: list[int], data: Data
+) -> None:
+    def run(batch: Batch, samples: int) -> Output | None:
         try:
-            output, _ = without_gradients(lambda: train_module(batch, "cpu", len(ids), scored=False))
+            output: Output = without_gradients(lambda: train_module(batch, "cpu", samples, scored=False))[0]
         except Exception:
             return None  # The model may need its own device. A real fault of it shows in the first update.
-        return task.decode(output, batch, ids)
+        return output
 
     batch = reader.read_batch(indices, 0, indices)
     ids, (name, dataset, own) = as_list(batch.get("id", indices)), locate(reader.dataset, indices[0])
-    if (predictions := decoded(batch, ids)) is not None:
-        is_labelled = has_targets(dataset)
+    if (output := run(batch, len(ids))) is not None:
+        predictions, is_labelled = task.decode(output, batch, ids), has_targets(dataset)
         row = rows_of({"id": ids, **predictions, **(task.truth(batch, ids) if is_labelled else {})})[0]
         task.review(row, is_labelled)
         if task.has("draw"):
             task.draw(sample_to_draw(reader.dataset, indices[0]), row)
-    if hasattr(dataset, "sample") and not task.has("make_batch"):  # At inference, a sample has no targets.
-        inputs = {key: value for key, value in dataset.sample(own).items() if key in task.inputs}
-        decoded({**task.collate([{**task.encode(inputs), "id": 0}]), **({"task": name} if name else {})}, [0])
+    if not hasattr(dataset, "sample") or task.has("make_batch"):
+        return
+
+    def answers(asked: TaskAdapter, sample: Sample) -> list[Any]:
+        with restoring_randomness():
+            inputs = {key: value for key, value in sample.items() if key in asked.inputs}  # As at inference.
+            batch = {**asked.collate([{**asked.encode(inputs), "id": 0}]), **({"task": name} if name else {})}
+            predictions = None if (output := run(batch, 1)) is None else asked.decode(output, batch, [0])
+            return [asked.encode(sample), predictions]
+
+    sample = dataset.sample(own)
+    now = answers(task, dict(sample))
+    # What `info` has left on the task is gone in a trained model, unless its constructor gets it back.
+    if task.has("info") and (key := data.specs.entry_of(task.own)[0]):
+        saved = Component(key, data.specs.describe(task.own), SettingError)
+        try:
+            later = answers(TaskAdapter(saved.build(info_of(data.savable_info or {}, name))), dict(sample))
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            raise task.error("info", _FORGOTTEN.format(f"fails with {error!r:.200}")) from error
+        if _as_text(later) != _as_text(now):
+            raise task.error("info", _FORGOTTEN.format("encodes or decodes a sample differently"))
+
+
+def _as_text(value: Any) -> str:
+    """Tensors, NaN and other objects cannot be compared with ==."""
+    return json.dumps(plain(value), default=lambda other: type(other).__name__)
 
 
 def _parts(data: Data) -> list[str]:

@@ -136,7 +136,8 @@ def _meaning(targets: Any, info: Mapping[str, Any]) -> str:
     classes = _classes(info) if "classes" in info else []
     if not isinstance(targets, Tensor) or targets.layout != torch.strided or not classes:
         return ""
-    if targets.shape == (1, len(classes)):
+    # Larger whole numbers are classes, one for each token, and only by chance as many as there are classes.
+    if targets.shape == (1, len(classes)) and (targets.is_floating_point() or targets.max() <= 1):
         numbers = targets[0].nonzero().flatten().tolist()
     else:
         numbers = targets.flatten().tolist() if targets.numel() == 1 and not targets.is_floating_point() else []

@@ -184,6 +184,78 @@ def test_a_task_may_predict_pictures_from_a_csv_with_an_unlabelled_test_file(cap
     assert np.array_equal(Image.open(io.BytesIO(base64.b64decode(row["mask"].partition(",")[2]))), truth[23])
 
 
+TAGS = """
+import torch, framework, framework.data
+
+class Tags:
+    columns = {"words": framework.Column("json"), "tags": framework.Column("json", target=True)}
+    def __init__(self, classes=None, vocabulary=()): self.classes, self.vocabulary = classes, vocabulary
+    def info(self, rows):
+        rows = list(rows)
+        self.classes, self.vocabulary = (sorted({x for row in rows for x in row[key]}) for key in ("tags", "words"))
+        return {"classes": self.classes, "vocabulary": self.vocabulary}
+    def encode(self, sample):
+        item = {"known": torch.tensor([int(word in self.vocabulary) for word in sample["words"]])}
+        if "tags" in sample:
+            item["targets"] = torch.tensor([self.classes.index(tag) for tag in sample["tags"]])
+        return item
+    def named(self, rows): return [[self.classes[number] for number in row] for row in rows]
+    def decode(self, output, batch): return {"tags": self.named(output["scores"].argmax(1))}
+    def truth(self, batch): return {"true_tags": self.named(batch["targets"])}
+
+class Net(torch.nn.Embedding):
+    def __init__(self): super().__init__(2, 3)
+    def forward(self, batch): return super().forward(batch["known"]).transpose(1, 2)
+
+class Places:
+    output_key, target_key = "tags", "true_tags"
+    def reset(self): self.count = 0
+    def update(self, tags, true_tags): self.count += sum(row.count("place") for row in true_tags)
+    def compute(self): return self.count
+
+class Conll(framework.data.Rows):
+    def records(self, path, layout, problems):
+        for number, block in enumerate(path.read_text().split("\\n\\n")):
+            words, tags = zip(*map(str.split, block.splitlines()))
+            yield 4 * number + 1, {"words": words, "tags": tags}
+"""
+TAGGING = [
+    "dataset={_target_:tags.parts.Conll,train:train.conll,test:test.conll,task:{_target_:tags.parts.Tags}}",
+    *("model._target_=tags.parts.Net", "env.user_dir=tags", "env.save_dir=run", "training.max_updates=1"),
+    *("losses.cross_entropy=null", "losses.tags._target_=torch.nn.CrossEntropyLoss"),
+    *("metrics.accuracy=null", "metrics.places._target_=tags.parts.Places"),
+]
+
+
+@pytest.fixture
+def tagging():
+    Path("tags").mkdir()
+    Path("tags/parts.py").write_text(TAGS)
+    for name, numbers in {"train": range(20), "test": range(20, 23)}.items():
+        Path(f"{name}.conll").write_text("\n\n".join(f"Ann name\nin other\nRoom{n} place" for n in numbers))
+
+
+def test_a_metric_may_read_the_truth_of_a_format_of_ones_own(tagging, capsys):
+    assert train.main(TAGGING) == 0
+    assert runs.result("run")["test"]["places"] == 3
+    assert re.search(r"targets +int64 \[1, 3\]: 0 1 2\n", capsys.readouterr().out)  # They are no row of flags.
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new", "message"),
+    [
+        ("test.conll", "Room21 place", "Room21 room", r"test.conll:5: ValueError: 'room' is not in list"),
+        ("tags/parts.py", ', "vocabulary": self.vocabulary', "", r"Tags.info\(\) learns .* a sample differently"),
+        ("tags/parts.py", '"classes": self.classes, ', "", r"Tags.info\(\) learns .* fails with TypeError"),
+    ],
+)
+def test_what_would_go_wrong_only_after_training_is_refused_before(tagging, capsys, file, old, new, message):
+    Path(file).write_text(Path(file).read_text().replace(old, new))
+    assert train.main(TAGGING) == 2
+    assert re.search(message, capsys.readouterr().err)
+    assert not Path("run/checkpoints").exists()
+
+
 SPEECH = """
 import torch, framework
 

@@ -32,6 +32,10 @@ from framework.errors import DataError, abridge, suggest
 from framework.run_folder.fingerprint import Listed
 
 MISSING_COLUMN = Kind("Missing columns", "Rename yours, or name it as in dataset.columns.NAME=yours.")
+NOT_ENCODED = Kind(
+    "Held-out rows that the task cannot encode",
+    "They may hold a value, such as a class, that no training row has. Let encode() handle it, or correct the rows.",
+)
 _BYTES = "$base64"  # JSON has no bytes, and a cell of Parquet may hold a whole file.
 
 
@@ -103,8 +107,8 @@ class Rows(FromTables):
         if all(len(table) for table in self._tables.values()):
             self._learn()
             for name, table in self._tables.items():
-                self._check_rows(self._samples(name, Split(table)), problems)
-        problems.raise_if_any(self._cache.folder / f"problems-{digest(self._sources['train'].name)}.txt")
+                self._check_rows(name, self._samples(name, Split(table)), problems)
+        problems.raise_if_any(self._problems_file)
         if self.run_type == "train":
             self._remember_training_rows()
 
@@ -192,17 +196,17 @@ class Rows(FromTables):
         content = _to_json(inputs) if inputs else None
         return AnnotatedRow(place, identity, text=content, split=split, cells=_to_json(cells), **media)
 
-    def _check_rows(self, samples: "RowSamples", problems: Problems) -> None:
+    def _check_rows(self, source: str, samples: "RowSamples", problems: Problems) -> None:
         """Open each row's files, and let the task compare its values. A table that has passed is not checked again."""
-        columns, table, before = self._task.columns.items(), samples.split.table, len(problems)
+        columns, table = self._task.columns.items(), samples.split.table
         checks_files = any(
             own.kind in FILE_KINDS and (own.check or name not in self._media.values()) for name, own in columns
         )
         settings = {name: own for name, own in getattr(self.task, "__dict__", {}).items() if _is_plain(own)}
         passed = table.path.with_suffix(f".{digest(repr([settings, self._info]))}.checked")
-        if passed.exists() or not (checks_files or self._task.has("check")):
+        if passed.exists():
             return
-        for row in range(len(samples)):
+        for row in range(len(samples)) if checks_files or self._task.has("check") else ():
             try:
                 sample = samples.read(row)
                 if self._task.has("check"):
@@ -210,9 +214,25 @@ class Rows(FromTables):
             except ValueError as error:
                 if not problems.has_place(table.place_of(row)):
                     problems.add(BAD_ROW, table.place_of(row), str(error))
-        if len(problems) == before and table.path.exists():
+        if self._task.has("info") and not problems:
+            self._check_held_out(source, problems)
+        if not problems and table.path.exists():
             with suppress(OSError):
                 passed.touch()
+
+    def _check_held_out(self, source: str, problems: Problems) -> None:
+        """The task has learnt from the training rows alone, and a test row would fail only after the last epoch."""
+        if "train" in self.needed_splits and (train := self._split("train")):
+            self._samples("train", train)[0]  # If no row can be encoded, the task's own traceback helps most.
+        for split in self.needed_splits:
+            if split == "train" or self._source_split(split) != source or not (rows := self._split(split)):
+                continue
+            samples = self._samples(source, rows)
+            for index, row in enumerate(rows.rows):
+                try:
+                    samples[index]
+                except (LookupError, ValueError) as error:
+                    problems.add(NOT_ENCODED, rows.table.place_of(int(row)), f"{type(error).__name__}: {error}")
 
 
 @dataclass
