@@ -24,7 +24,8 @@ def with_older_run(config: Config) -> Config:
             env = config.settings.env.model_copy(update={"save_dir": str(folder.root)})
             settings = config.settings.model_copy(update={"env": env})
             return config.model_copy(update={"settings": settings, "older_run": None})
-        if differs_only_in_shipped_values(record, config) and _was_begun_with(record, config.command):
+        is_near = differs_only_in_shipped_values(record, config) and _was_begun_with(record, config.command)
+        if is_near or _repeats_shipped_experiment(record, config):
             config = config.model_copy(update={"older_run": str(folder.root)})
     return config
 
@@ -49,11 +50,19 @@ def _older_runs(own: RunFolder) -> Iterator[tuple[RunFolder, dict[str, Any]]]:
             yield RunFolder(path), record
 
 
+def _repeats_shipped_experiment(record: Mapping[str, Any], config: Config) -> bool:
+    """Whether the very command that began the run now gives other settings, such as another model."""
+    words = _deciding_words(config.command)
+    is_shipped = config.origins[""].startswith(_SHIPPED)
+    return is_shipped and bool(words and record["starts"]) and words == _deciding_words(record["starts"][0]["command"])
+
+
+def _deciding_words(command: list[str]) -> dict[str, str]:
+    pairs = (word.lstrip("+~").partition("=") for word in command[1:])
+    return {key: value for key, equals, value in pairs if equals and not run_hash.is_runtime_setting(key)}
+
+
 def _was_begun_with(record: Mapping[str, Any], command: list[str]) -> bool:
     """False if the run's first command set a key that this one does not mention."""
-
-    def keys(words: list[str]) -> set[str]:
-        named = (word.partition("=")[0].lstrip("+~") for word in words[1:] if "=" in word)
-        return {key for key in named if not run_hash.is_runtime_setting(key)}
-
-    return not record["starts"] or keys(record["starts"][0]["command"]) <= keys(command)
+    first = record["starts"][0]["command"] if record["starts"] else []
+    return _deciding_words(first).keys() <= _deciding_words(command).keys()

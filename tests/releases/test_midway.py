@@ -84,6 +84,16 @@ def test_the_same_command_never_starts_over_in_silence_when_a_shipped_option_has
     assert compose(None, midway.words("average")).folder.root == new != folder
 
 
+def test_the_same_command_never_starts_over_in_silence_when_a_shipped_experiment_has_another_model(monkeypatch):
+    folder = restore("average").rename(Path("runs/digits-00000000").absolute())
+    record = json.loads((folder / "run.json").read_text())
+    record["starts"][0]["command"] = ["train", "config=digits"]  # As if that had been an MLP.
+    (folder / "run.json").write_text(json.dumps(record))
+    for words, older_run in ((["launcher.nproc_per_node=2"], str(folder)), (["training.seed=1"], None)):
+        monkeypatch.setattr("sys.argv", ["train", "config=digits", *words])
+        assert compose("digits", words).older_run == older_run
+
+
 def test_the_same_command_never_starts_over_in_silence_when_an_option_now_keeps_a_key():
     Path("config.yaml").write_text("optimizer: {lr: 0.02}")  # In 0.1.0, optimizer=adam dropped this rate.
     folder = restore("average")
