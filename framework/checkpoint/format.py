@@ -17,6 +17,7 @@ from torch.nn.parameter import is_lazy
 
 from framework.checkpoint.tensors_only import read_state, tensor_reader
 from framework.utils.files import flush_to_disk
+from framework.utils.sharded import is_sharded, local_part
 
 METADATA_FILE = "state.pt"
 _REFERENCE = "lockstep.tensor"
@@ -24,14 +25,6 @@ _REFERENCE = "lockstep.tensor"
 Keys = tuple[str, ...]
 # The tensor whose device and sharding a saved one should take, if any.
 Template = Callable[[Keys], Tensor | None]
-
-
-def is_sharded(tensor: Tensor) -> bool:
-    return hasattr(tensor, "placements")
-
-
-def local_part(tensor: Any) -> Tensor:
-    return tensor.to_local() if is_sharded(tensor) else tensor
 
 
 class Snapshot:

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from framework.checkpoint.format import Snapshot, local_part
+from framework.checkpoint.format import Snapshot
 from framework.checkpoint.rescued import after_any_rescue
 from framework.checkpoint.store import MANIFEST, CheckpointStore, checksum
 from framework.config.schema import Checkpoint
@@ -21,6 +21,7 @@ from framework.errors import LockstepError, full_disk
 from framework.utils.devices import fetch
 from framework.utils.files import RunFolder, read_json, refresh
 from framework.utils.memory import available_memory
+from framework.utils.sharded import local_part
 
 _SMALL_STATE = 64 * 2**20  # Bytes. On a CPU, the copy of a larger one would take memory from the model.
 

@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from framework.checkpoint.extra_state import read_extras
-from framework.checkpoint.format import SavedState, dtype_of, is_sharded, shape_of
+from framework.checkpoint.format import SavedState, dtype_of, shape_of
 from framework.checkpoint.tensors_only import read_ckpt, readable
 from framework.errors import ConfigError, DataError, abridge, suggest
+from framework.utils.sharded import is_sharded
 
 LOSS_WEIGHTS = "losses.safetensors"
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from framework.errors import SettingError
 from framework.step.logged import by_name, described
+from framework.utils.sharded import whole
 
 _MOST_IN_GRID = 64
 _LEAST_SIDE = 256  # In pixels. A viewer would blur a smaller picture as it enlarges it.
@@ -42,7 +43,7 @@ def as_images(value: Any) -> Tensor | None:
         value = torch.from_numpy(value.copy())
     if not isinstance(value, Tensor) or value.dim() not in (2, 3, 4) or not value.numel():
         return None
-    images = value.detach()[(None,) * (4 - value.dim())]
+    images: Tensor = whole(value).detach()[(None,) * (4 - value.dim())]
     if images.shape[1] in _CHANNELS:
         return images
     return images.movedim(3, 1) if images.shape[3] in _CHANNELS else None

@@ -14,6 +14,7 @@ from framework.factory.components import Components
 from framework.step.train_module import TrainModule
 from framework.utils import cgroups, memory
 from framework.utils.imports import import_training_libraries
+from framework.utils.sharded import local_part
 
 # Allocators waste some memory, and a kernel may take more than its result. A GPU's allocator wastes less.
 _USED_SHARE = {"cpu": 0.75, "mps": 0.75, "cuda": 0.85}
@@ -70,8 +71,7 @@ def _state_bytes(
     components: Components, train_module: TrainModule, backend: Backend, settings: Training
 ) -> tuple[float, float]:
     """What training will certainly allocate beside a pass, and what it is likely to allocate beyond that."""
-    local = (own.to_local() if hasattr(own, "to_local") else own for own in train_module.parameters())
-    trained = sum(own.nbytes for own in local if own.requires_grad)
+    trained = sum(local_part(own).nbytes for own in train_module.parameters() if own.requires_grad)
     optimizers = [part for part in (components.get("optimizer"), *components.group("optimizers").values()) if part]
     copies = [_state_copies(part) for part in optimizers] or [None]  # The model may build its own.
     known = [own or 0 for own in copies]

@@ -2,6 +2,7 @@
 
 import math
 import random
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from framework.data.loading.streams import is_stream
 from framework.data.loading.transforms import BatchTransforms
 from framework.distributed.backends.base import Backend
 from framework.factory.datasets import Data
+from framework.step.logged import is_logged
 from framework.step.train_module import TrainModule
 from framework.step.transfer import tensors_in, to_device
 from framework.utils import devices, memory
@@ -87,7 +89,7 @@ class TrialPasses:
             return self.peaks[size]
         # A sharded pass cannot be broken off, since the other ranks wait for this one inside it.
         can_recover, device, own = not self.backend.shards_state, self._world.device, 0.0
-        self._meter = self._meter or MemoryMeter(device, self.root.parameters(), limit if can_recover else math.inf)
+        self._meter = self._meter or MemoryMeter(device, _tensors_of(self.root), limit if can_recover else math.inf)
         for case in self.cases if can_recover or not self._has_phases else ():
             try:
                 with self._leaving_no_trace():
@@ -127,7 +129,8 @@ class TrialPasses:
                 seed_all(0, device)
                 scales = dict.fromkeys(self.root.loss_weights, 1.0) if case.trains else None
                 _, sums = self.root(batch, device.type, len(own), scales, scored=self._scored)
-                return sum(map(float, sums.values())) if draws() == untouched else math.nan
+                loss = sum(float(value) for key, value in sums.items() if not is_logged(key))
+                return loss if draws() == untouched else math.nan
 
         try:
             whole, pairs = total(indices), total(indices[:2]) + total(indices[2:])
@@ -185,6 +188,13 @@ class TrialPasses:
             devices.keep_generator(self._world.device, undo)
             undo.enter_context(restoring_attributes(holders))
             undo.enter_context(scratch_buffers(root))
-            undo.enter_context(torch.compiler.set_stance("force_eager"))  # For parts that the model has compiled.
+            if "torch._dynamo" in sys.modules:  # Otherwise nothing is compiled, and the import would take seconds.
+                undo.enter_context(torch.compiler.set_stance("force_eager"))
             undo.callback(root.zero_grad)
             yield
+
+
+def _tensors_of(root: nn.Module) -> list[torch.Tensor]:
+    """Return the parameters, and the tensors in plain attributes, which may be too large to copy before each pass."""
+    attributes = (value for module in root.modules() for value in vars(module).values())
+    return [*root.parameters(), *(value for value in attributes if isinstance(value, torch.Tensor))]

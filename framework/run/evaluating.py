@@ -93,7 +93,7 @@ def evaluate(job: Job) -> Result:
     def record() -> None:
         if output.root != config.folder.root:
             # A run may be trained in the folder later, and a baseline's config must not come to mean that.
-            own = config if plan.source else config.with_settled({"checkpoint.baseline": True})
+            own = job.config if plan.source else job.config.with_settled({"checkpoint.baseline": True})
             write_text(output.config, own.to_yaml())
         if results:
             write_json(output.result, read_json(output.result) | results)

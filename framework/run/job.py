@@ -41,6 +41,7 @@ class Job:
     teardown: ExitStack  # Unwinds after a failure has been reported, so that the cause arrives before its echoes.
     allow: Callable[[Failure, float], None] = lambda failure, seconds: None  # The time left to end, after a failure.
     stops_at_safe_points: bool = False  # Until then there is nothing to save, and a signal stops the rank at once.
+    runs_passes: bool = False  # Until then, a lack of memory is not due to the size of a micro-batch.
     on_settled: Callable[[], None] = lambda: None  # For a run that has written its config already.
     _unannounced: dict[str, Any] | None = field(default_factory=dict)  # Choices; None once the run is set up.
 

@@ -6,6 +6,7 @@ it does not rely on running out of memory, which kills a process on a CPU and ca
 
 import functools
 import math
+import shlex
 from collections.abc import Callable, Sequence
 
 from framework.config.schema import Training
@@ -47,11 +48,12 @@ def settle_whole_batches(job: Job, train_module: TrainModule) -> None:
 @doing("finding the micro-batch size")
 def settle_micro_batches(job: Job, trial: TrialPasses, splits: Sequence[str]) -> Training:
     """Return the settings with the size to use. One that Lockstep chose at an earlier start is checked again."""
+    job.runs_passes = True
     settings, root, world = job.config.settings.training, trial.root, trial.backend.world
     trains, earlier = job.config.settings.run_type == "train", settings.known_micro_batch_size
     if settings.micro_batch_size is None or (needed := _recorded_need(job, earlier) if earlier else math.inf) is None:
         return settings
-    is_exact = trains and settings.orders_sums
+    is_exact = settings.orders_sums
     wanted = _without_memory(job, root, world, is_exact)
     sizes = _even_cuts(wanted, by_halves=is_exact)
     if trains and has_batch_norm(root):
@@ -60,12 +62,12 @@ def settle_micro_batches(job: Job, trial: TrialPasses, splits: Sequence[str]) ->
     size = earlier or sizes[-1]
     if can_measure(world) and splits:
         budget = memory_budget(job.components, root, trial.backend, settings, trains)
-        may_change = not trains or (KEY in job.config.settled and not is_exact and not noise_in(root, job.components))
+        may_change = not is_exact and (not trains or (KEY in job.config.settled and not noise_in(root, job.components)))
         # Most runs continue where they began, and then read no sample for a trial.
         if not trains or needed > budget.planned or (may_change and size > sizes[-1]):
             trial.find_longest(splits, trains)
             size = _tried_size(job, trial, budget, sizes, may_change)
-        if is_exact and not earlier and size < sizes[-1] and budget.depends_on_layout:
+        if is_exact and trains and not earlier and size < sizes[-1] and budget.depends_on_layout:
             problem = "under training.deterministic=true, auto cannot go by memory that the workers share."
             raise SettingError(KEY, f"{problem} Here {size} fits: set {KEY}={size}.")
     if size != earlier and (trains or not earlier):
@@ -98,6 +100,10 @@ def out_of_memory(job: Job, error: BaseException) -> SettingError:
     settings = job.config.settings.training
     size = settings.known_micro_batch_size or math.ceil(settings.batch_size / job.coordinator.world_size)
     size, cause = min(size, settings.batch_size), ". ".join(str(error).split(". ")[:2]).rstrip(".")
+    if not job.runs_passes:
+        problem = f"rank {job.coordinator.rank} ran out of memory before any pass: {cause:.200}."
+        remedy = "No batch size helps. Shard a large model with backend=fsdp and training.meta_init=true"
+        return SettingError("model", f"{problem}\n{remedy}, or load less data at once.")
     problem = f"rank {job.coordinator.rank} ran out of memory, with micro-batches of {size}: {cause:.200}."
     if size == 1:
         remedy = f"Not even one sample fits. {_ONE_SAMPLE_REMEDY}"
@@ -220,11 +226,12 @@ def _too_large(size: int, budget: Budget) -> SettingError:
         room = f"The optimizer's state alone needs {-budget.most / 2**20:,.0f} MB more than a worker has."
     else:
         room = f"Beside the weights and the optimizer's state, a worker has {budget.most / 2**20:,.0f} MB."
-    return SettingError(KEY, f"{what} not fit in memory. {room}\n{_ONE_SAMPLE_REMEDY}")
+    regardless = f"If there is more room than Lockstep can see, such as swap space, set {KEY}={size}."
+    return SettingError(KEY, f"{what} not fit in memory. {room}\n{_ONE_SAMPLE_REMEDY}\n{regardless}")
 
 
 def _how_to_change(job: Job, size: int) -> str:
     return (
         f"To go on with micro-batches of {size}, which changes dropout's masks and BatchNorm's batches: "
-        f"train config={job.config.folder.root} {KEY}={size} checkpoint.resume=force"
+        f"train config={shlex.quote(str(job.config.folder.root))} {KEY}={size} checkpoint.resume=force"
     )

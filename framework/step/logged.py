@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from framework.errors import SettingError
+from framework.utils.sharded import whole
 
 _SUM, _COUNT = "log.sum/", "log.count/"  # The name of a loss cannot hold a dot.
 _OUR_NAMES = ("update", "split", "num_samples", "loss", "lr", "grad_norm")
@@ -66,7 +67,7 @@ def by_name(values: Any, setting: str, place: str) -> Mapping[str, Any]:
 def one_number(value: Any, setting: str, place: str) -> Any:
     """A float, or a copy of a tensor, since the original may be a buffer that changes before it is read."""
     if isinstance(value, Tensor) and value.numel() == 1 and not value.is_complex():
-        return value.detach().reshape(()).to(torch.promote_types(value.dtype, torch.float32), copy=True)
+        return whole(value).detach().reshape(()).to(torch.promote_types(value.dtype, torch.float32), copy=True)
     if isinstance(value, np.ndarray | np.generic) and value.size == 1:
         value = value.item()
     if isinstance(value, Real):

@@ -57,9 +57,11 @@ class RunningStatistics:
 
         yield keep
         self._backend.all_reduce(table)
-        changes, calls = table[:, : len(start)], table[:, len(start) :].long()
         if self._layout is None or self._layout.described != _describe(self.layers):
             self._layout = _Layout(self.layers, start)
+        # A frozen layer takes no steps. What a pass copies into it counts once, or each copy would overshoot further.
+        table[1:] *= self._layout.is_training
+        changes, calls = table[:, : len(start)], table[:, len(start) :].long()
         total = self._layout.total_change(changes, calls, counted)
         self._write(start + total, counted + calls.sum(0) * self._layout.keeps_count)
 
@@ -95,6 +97,8 @@ class _Layout:
         self._layer_of, self._last_columns = placed(torch.repeat_interleave(widths)), placed(widths.cumsum(0) - 1)
         self._decays = placed([1 - (layer.momentum or 0) for layer in layers], like.dtype)
         self._is_cumulative = placed([layer.momentum is None for layer in layers])
+        trains = placed([layer.training for layer in layers], like.dtype)
+        self.is_training = torch.cat([trains.index_select(0, self._layer_of), trains])  # For each column.
         self.keeps_count = placed([not isinstance(layer, _INSTANCE_NORMS) for layer in layers])
 
     def total_change(self, changes: Tensor, calls: Tensor, counted: Tensor) -> Tensor:
@@ -111,9 +115,9 @@ class _Layout:
         return terms[0]
 
 
-def _describe(layers: list[Any]) -> list[tuple[float | None, int]]:
+def _describe(layers: list[Any]) -> list[tuple[float | None, int, bool]]:
     """A callback or an update rule may change these."""
-    return [(layer.momentum, len(layer.running_mean)) for layer in layers]
+    return [(layer.momentum, len(layer.running_mean), layer.training) for layer in layers]
 
 
 def _has_statistics(layer: Any) -> bool:

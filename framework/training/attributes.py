@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from framework.checkpoint.format import is_sharded
+from framework.utils.sharded import is_sharded
 
 _LARGEST_COPIED = 2**20  # Elements of a tensor. A larger one is known by its sum.
 _LONGEST = 1000  # Items of a list or dict.

@@ -25,6 +25,11 @@ class MemoryMeter(TorchDispatchMode):
         self._originals: dict[UntypedStorage, UntypedStorage] = {}
         self.peak = self._at_most = 0
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """A trial compiles nothing. Hiding this class from the compiler would import that, which takes seconds."""
+        return False
+
     def __enter__(self) -> Any:
         self.peak = self._at_most = 0
         return super().__enter__()

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from framework.checkpoint.export import save_tensors
-from framework.checkpoint.format import is_sharded
 from framework.checkpoint.weights import load_what_is_there
 from framework.contracts import RunState
 from framework.factory.layer_kinds import has_batch_norm, has_dropout
 from framework.utils.determinism import named_operations
+from framework.utils.sharded import whole
 
 _IGNORED = -100  # The target that torch's losses skip, with which targets are padded.
 _SKETCH = 2048  # Values kept of each tensor.
@@ -62,7 +62,8 @@ def _trained(run: RunState) -> nn.Module:
 
 
 def _whole(tensor: Any) -> Tensor:
-    return (tensor.full_tensor() if is_sharded(tensor) else tensor).detach().cpu().contiguous()
+    joined: Tensor = whole(tensor)
+    return joined.detach().cpu().contiguous()
 
 
 def _flat(tensor: Tensor) -> Tensor:

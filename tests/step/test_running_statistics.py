@@ -75,6 +75,25 @@ def test_they_are_those_of_a_plain_loop_with_the_same_bits_at_any_world_size():
     assert all(runs.gap(first, other) == 0 for other in others)
 
 
+class Follower(nn.Module):
+    """A teacher that takes its student's statistics in each pass, as in mean-teacher training."""
+
+    def __init__(self):
+        super().__init__()
+        self.student, self.teacher = nn.BatchNorm1d(3), nn.BatchNorm1d(3).eval()
+
+    def forward(self, values, number):
+        self.teacher.load_state_dict(self.student.state_dict())
+        self.student(values)
+
+
+def test_statistics_that_a_pass_copies_into_a_frozen_layer_are_not_taken_for_its_own_steps():
+    updates = [3 + torch.randn(MICRO_BATCHES, 4, 3, generator=torch.Generator().manual_seed(0))] * 4
+    (earlier,), (found, _) = on_ranks(Follower(), updates[:-1], 1), on_ranks(Follower(), updates, 2)
+    for name in ("running_mean", "running_var", "num_batches_tracked"):
+        torch.testing.assert_close(found[f"teacher.{name}"], earlier[f"student.{name}"])
+
+
 @pytest.mark.parametrize("more", [[], ["training.cuda_graph=true"]])
 def test_a_run_keeps_what_torch_keeps_in_one_process(tmp_path, more):
     words = ["model.norm=true", "dataset.size=100", "training.batch_size=16", "training.max_updates=8", *more]

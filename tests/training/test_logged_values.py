@@ -152,19 +152,21 @@ def test_a_gan_shows_its_samples():
 @pytest.mark.slow
 @pytest.mark.ranks
 def test_ranks_give_the_values_and_pictures_of_one_process(reference, tmp_path):
-    sharded = [MODEL, "training.max_updates=30", "backend=fsdp"]
-    exact = [*JOB, "training.deterministic=true"]
-    for outcomes in run_jobs(tmp_path, 3, {"ddp": JOB, "fsdp": sharded, "exact": exact}).values():
-        assert_finished(outcomes)
+    exact, lonely = [*JOB, "training.deterministic=true"], "callbacks.teller={_target_:lab.logged.Lonely}"
+    jobs = {"ddp": JOB, "fsdp": [*JOB, "backend=fsdp"], "exact": exact}
+    jobs["lonely"] = [lonely, "backend=fsdp", "distributed.timeout=30"]
+    outcomes = run_jobs(tmp_path, 3, jobs)
+    assert_finished(outcomes["ddp"] + outcomes["fsdp"] + outcomes["exact"])
+    assert all("a sharded tensor, which every rank must log" in own["error"] for own in outcomes["lonely"]), outcomes
     runs.train("alone", *exact)
     assert runs.history(tmp_path / "exact") == runs.history("alone")
     runs.assert_same_history(tmp_path / "ddp", reference)
-    assert pictures(tmp_path / "ddp") == pictures(reference)
+    assert pictures(tmp_path / "ddp") == pictures(tmp_path / "fsdp") == pictures(reference)
     for update, row in rows(reference, "train").items():
         assert rows(tmp_path / "ddp", "train")[update]["tenth"] == row["tenth"]
         found = rows(tmp_path / "fsdp", "train")[update]
         assert found == pytest.approx({name: row[name] for name in found}, abs=1e-4)
-        assert "grad_norm" in found
+        assert found.keys() == row.keys()
 
 
 @pytest.mark.slow

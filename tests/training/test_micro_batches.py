@@ -1,6 +1,7 @@
 """`training.micro_batch_size: auto`. The memory limits are real ones, on the process's address space."""
 
 import shutil
+import sys
 from pathlib import Path
 
 import psutil
@@ -12,6 +13,7 @@ from framework.cli import lockstep
 from framework.run.micro_batches import _largest_fitting
 from framework.utils import cgroups
 from tests.support import runs
+from tests.support.processes import Command
 from tests.support.ranks import assert_finished, run_jobs
 
 HUNGRY = str(runs.LAB / "configs" / "hungry.yaml")
@@ -91,6 +93,13 @@ def test_where_one_sample_does_not_fit_the_error_names_the_remedies():
         train("run", limited(200), "model.width=4000000")
 
 
+def test_a_model_that_does_not_fit_is_not_blamed_on_the_micro_batch():
+    with pytest.raises(framework.LockstepError, match=r"ran out of memory before any pass(.|\n)*meta_init") as caught:
+        train("run", "model.habit='too large'")
+    assert caught.value.exit_code == 2
+    assert KEY not in str(caught.value)
+
+
 def test_the_trial_leaves_no_trace_in_a_model_or_a_dataset_that_remembers():
     words = [*SMALL[1:], "model={_target_:lab.hungry.Remembering}", "dataset.counts=true", "dataset.size=60"]
     train("auto", *words)
@@ -102,8 +111,8 @@ def test_the_trial_leaves_no_trace_in_a_model_or_a_dataset_that_remembers():
 @pytest.mark.slow
 def test_on_a_smaller_device_only_a_run_without_noise_chooses_again():
     words = ["model.width=16384"]
-    stop_early("plain", *words)
-    train("plain", *words, limited(150))
+    stop_early("plain", *words, "model.habit=logs")
+    train("plain", *words, "model.habit=logs", limited(150))
     assert size_of("plain") < 64
     for number, noise in enumerate(["model.dropout=0.1", "model.habit=draws", "model.habit=centres"]):
         stop_early(run := f"noisy{number}", *words, noise)
@@ -123,11 +132,24 @@ def test_an_evaluation_takes_a_smaller_size_and_leaves_the_runs_own():
     assert size_of("run") == 8
 
 
+@pytest.mark.slow
+def test_the_trial_of_an_evaluation_does_not_import_the_compiler(tmp_path):
+    train(run := tmp_path / "run", *SMALL)
+    code = (
+        "import sys, framework; framework.train(sys.argv[1], ['run_type=val']); print('torch._dynamo' in sys.modules)"
+    )
+    output = Command([sys.executable, "-c", code, run / "config.yaml"], tmp_path).expect(0, 120)
+    assert output.split()[-1] == "False"
+    assert "A micro-batch of 12 takes" in runs.log_of(run)
+
+
 def test_under_deterministic_a_batch_has_eight_pieces_and_batch_norm_gets_no_lone_sample():
     words = ["model.width=2", "training.deterministic=true"]
     train("plain", *words)
     train("norm", *words, "model.norm=true", "dataset.size=81")  # The last batch has 17.
     assert (size_of("plain"), size_of("norm")) == (8, 10)
+    scored = train("scored", *words, "run_type=val", "checkpoint.init_from=plain")
+    assert size_of(scored.save_dir) == 8
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ from framework.errors import RunFailed
 from framework.evaluation.pictures import as_pictures
 from framework.step.logged import as_sums, by_name, logged_means, one_number
 from framework.step.loss_log import MAX_PENDING_UPDATES, LossTotals, to_floats
+from framework.utils.sharded import is_sharded
 
 
 class CallbackLog:
@@ -31,12 +32,12 @@ class CallbackLog:
         self.settles_each_update = False  # A rescue asks for this, since a rank that dies takes its values along.
 
     def add_values(self, update: int, values: Mapping[str, Any]) -> None:
-        given = by_name(values, "callbacks", "run.log()").items()
+        given = self._given(values, "run.log()").items()
         numbers = {name: one_number(value, "callbacks", f"'{name}' in run.log()") for name, value in given}
         self._values.append((update, numbers))
 
     def add_pictures(self, update: int, pictures: Mapping[str, Any]) -> None:
-        converted = as_pictures(pictures, "callbacks", "run.log_pictures()")
+        converted = as_pictures(self._given(pictures, "run.log_pictures()"), "callbacks", "run.log_pictures()")
         self._pictures |= {(update, name): picture for name, picture in converted.items()}
 
     def forget(self) -> None:
@@ -79,6 +80,13 @@ class CallbackLog:
         for update, name in sorted(own):
             by_update.setdefault(update, {})[name] = own[update, name]
         return by_update
+
+    def _given(self, values: Any, place: str) -> Mapping[str, Any]:
+        """A rank that joined a sharded tensor alone would meet the others in the wrong collective."""
+        given = by_name(values, "callbacks", place)
+        if names := [name for name, value in given.items() if is_sharded(value)]:
+            self._coordinator.barrier(f"{names[0]} in {place} is a sharded tensor, which every rank must log")
+        return given
 
     def _means_over_ranks(self) -> dict[tuple[int, str], float]:
         """Return exact means by update and name, so a value that all ranks share has the same bits on any number."""

@@ -58,6 +58,8 @@ class Hungry(nn.Module):
         self.body, self.head = nn.Linear(8, 16, bias=False), nn.Linear(16, 3)
         self.noise = nn.Sequential(*[nn.BatchNorm1d(16)] * norm, nn.Dropout(dropout))
         self.width, self.habit = width, habit
+        if habit == "too large":
+            raise torch.OutOfMemoryError("CUDA out of memory.")
         if ballast:
             self.ballast = nn.Parameter(torch.zeros(ballast))
 
@@ -70,7 +72,10 @@ class Hungry(nn.Module):
             features = nn.functional.dropout(features, 0.5, self.training)
         if self.habit == "centres":
             features = features - features.mean(0)
-        return self.head(self.noise(features))
+        scores = self.head(self.noise(features))
+        if self.habit in ("centres", "logs"):  # The first would hide a loss that does not add up, the second fake one.
+            return {"scores": scores, "log": {"told": 1e9 if self.habit == "centres" else len(scores)}}
+        return scores
 
 
 class Remembering(Hungry):
@@ -78,6 +83,7 @@ class Remembering(Hungry):
         super().__init__(width=2, dropout=0.2, norm=True)
         self.shift, self.teacher = nn.Parameter(torch.zeros(8)), nn.Parameter(torch.zeros(8), requires_grad=False)
         self.calls, self.sizes, self.generator = 0, [], torch.Generator().manual_seed(0)
+        self.bank = torch.zeros(50_000)  # It has a place for each sample, as in temporal ensembling.
 
     def forward(self, batch):
         if self.training:
@@ -87,7 +93,8 @@ class Remembering(Hungry):
             self.calls += 1
             self.sizes.append(len(batch["x"]))
             extra = self.calls / 10 + sum(self.sizes) / 100 + torch.rand((), generator=self.generator)
-            batch = {"x": batch["x"] + extra}
+            self.bank[batch["id"]] += 1
+            batch = {"x": batch["x"] + extra + self.bank.sum() / 100}
         return super().forward({"x": batch["x"] - self.shift + self.teacher})
 
 

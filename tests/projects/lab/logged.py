@@ -44,7 +44,7 @@ class Teller:
         run.log({"epoch": run.epoch})
 
     def after_update(self, run):
-        run.log({"tenth": 0.1 * run.update, "weight": run.model.head.bias.detach()[0]})
+        run.log({"tenth": 0.1 * run.update, "weight": run.model.head.weight.norm()})
         if run.rank == run.world_size - 1:
             run.log({"last": torch.tensor(run.update)})
             if run.update % 10 == 0:
@@ -54,9 +54,16 @@ class Teller:
         strike("evaluated", run.update)
         run.log({"distance": abs(run.update - 20)})
         run.log_pictures({"grid": torch.full((3, 1, 2, 2), 1.0 - run.rank)})
+        run.log_pictures({"shape": torch.ones_like(run.model.head.weight)})
 
     def on_end(self, run):
         run.log({"final": 16520.4})
+
+
+class Lonely:
+    def after_update(self, run):
+        if run.rank == 0:
+            run.log({"weight": run.model.head.weight.sum()})
 
 
 class Recorder:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel, parallelize_module
@@ -17,6 +17,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, Ro
 from framework.distributed.backends.support.plan_check import PlanCheck
 from framework.distributed.mesh import divisors
 from framework.errors import SettingError, abridge, suggest
+from framework.utils.sharded import local_part
 
 # By transformers' names. The last is for a small layer between two split ones, such as a norm of each head.
 _SUMMED = "replicated_with_grad_allreduce"
@@ -50,7 +51,7 @@ class TensorPlan:
         group = self._mesh.get_group()
         for module in (module for module, style in self._styles.items() if style == _SUMMED):
             for parameter in (own for own in module.parameters() if own.grad is not None):
-                dist.all_reduce(_local(parameter.grad), group=group)
+                dist.all_reduce(local_part(parameter.grad), group=group)
         if not self._is_checked:
             self._is_checked = True
             self._refuse_partial_gradients(root, group)
@@ -78,7 +79,7 @@ class TensorPlan:
         whole = {name: own.grad for name, own in root.named_parameters() if own not in split and own.grad is not None}
         if not whole:
             return
-        norms = torch.stack([torch.linalg.vector_norm(_local(gradient)).float() for gradient in whole.values()])
+        norms = torch.stack([torch.linalg.vector_norm(local_part(gradient)).float() for gradient in whole.values()])
         dist.all_reduce(extremes := torch.stack([norms, -norms]), dist.ReduceOp.MAX, group)
         differs = (extremes.sum(0) > 1e-2 * extremes[0] + 1e-6 * extremes[0].max()).tolist()
         if odd := [name.removeprefix("model.") for name, own in zip(whole, differs, strict=True) if own]:
@@ -87,11 +88,6 @@ class TensorPlan:
                 f"the ranks get different gradients for {abridge(odd[::-1], 3)}, so the plan does not fit the model. "
                 f"Follow each colwise layer by a rowwise one, and give a layer between them the style {_SUMMED}.",
             )
-
-
-def _local(tensor: Any) -> Tensor:
-    own: Tensor = tensor.to_local() if hasattr(tensor, "placements") else tensor
-    return own
 
 
 def _matching(root: nn.Module, pattern: str) -> list[nn.Module]:
