@@ -71,7 +71,8 @@ def _test_settings(config: Config, scratch: Path, updates: int) -> tuple[Setting
     values["run_type"], values["env"]["save_dir"] = "train", str(scratch)
     values["parameter_groups"]["frozen_until"] = {}  # The rate must suit all that will be trained.
     values["checkpoint"]["rescue"] = False
-    values["training"] |= {"max_updates": updates, "max_epochs": None}
+    # The updates end first. A model may still need a number of epochs, to build a schedule of its own.
+    values["training"] |= {"max_updates": updates, "max_epochs": updates}
     return Settings.model_validate(values), peak_keys
 
 

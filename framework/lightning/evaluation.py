@@ -4,6 +4,7 @@ Batches are not cut here. Each rank runs one whole batch of the loader, and all 
 that sets an attribute or reads a metric may depend on the batch before it, so the batches after it are run again.
 """
 
+import copy
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
@@ -125,7 +126,8 @@ class StepEvaluator(Evaluator):
         steps, device, name = self.train_module.rule, self.backend.world.device, LOOPS[loop]
 
         def run() -> Any:
-            batch = steps.placed(to_device(item.batch, device))
+            # A step may write to its batch, and all but a round's first may be run again.
+            batch = steps.placed(to_device(copy.deepcopy(item.batch) if item.number else item.batch, device))
             steps.call(f"on_{name}_batch_start", batch, index)
             with autocast(device.type, self.train_module.dtype):
                 if loop == "predict" and not defines(steps.module, "predict_step") and _has_target(item):
@@ -137,7 +139,8 @@ class StepEvaluator(Evaluator):
 
         seed_all(key(self.seed, "evaluate", loop, index), device)
         steps.batch_idx = index
-        record: Record = steps.recorded(len(item.indices), run)
+        with steps.trainer.logger.for_own_batch():
+            record: Record = steps.recorded(len(item.indices), run)
         return record
 
 

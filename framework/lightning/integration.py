@@ -78,8 +78,7 @@ class LightningData(Integration):
         trainer.max_epochs, trainer.max_steps = training.max_epochs or -1, training.max_updates or -1
         trainer.gradient_clip_val = training.clip_norm
         trainer.default_root_dir = trainer.log_dir = str(config.folder.root)
-        # A run has claimed its folder by now. `inspect` and `find-lr` have not, and must leave nothing there.
-        trainer.logger = Logger(config.folder.root, world.rank == 0 and config.folder.root.exists())
+        trainer.logger = Logger(config.folder.root, world.rank)
         trainer.count_batches = self._count_batches
         self.trainer = trainer
         teardown.callback(self._close)

@@ -163,6 +163,11 @@ class Loaders(DatasetBuilder):
         if type(sampler) is data.SubsetRandomSampler:
             dataset = Subset(dataset, [int(index) for index in sampler.indices])
         elif type(sampler) is data.WeightedRandomSampler and sampling in ("weighted", "balanced"):
+            if not sampler.replacement or len(sampler) != len(dataset):
+                remedy = (
+                    f"Give it num_samples={len(dataset)} and replacement=True, which is how an epoch is drawn here."
+                )
+                raise self._refusal(split, f"has a WeightedRandomSampler that draws in another way. {remedy}")
             dataset = Subset(dataset, range(len(dataset)))
             dataset.weights = sampler.weights.numpy()
         elif not (is_shuffle or type(sampler) is data.SequentialSampler) or len(sampler) != len(dataset):

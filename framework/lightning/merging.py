@@ -49,9 +49,13 @@ class Merger:
             except (RuntimeError, ValueError, TypeError):
                 raise UnlikeParts from None
         if all(map(is_numeric, parts)) and len({getattr(own, "shape", ()) for own in parts}) == 1:
+            differ = not all(is_same(own, first) for own in parts)
+            if way is None and differ and min(sizes) > 1 and path[0] != "log" and not _adds_up(path, first):
+                # The trial saw only zeros, as of right answers. A count leaves them by whole numbers.
+                way = self.ways[path] = "mean" if any(_flat(own).frac().any() for own in parts) else "sum"
             if way == "sum" or (way is None and _adds_up(path, first)):
                 return sum(parts[1:], first)
-            if not all(is_same(own, first) for own in parts):
+            if differ:
                 return sum(own * (size / sum(sizes)) for own, size in zip(parts, sizes, strict=True))
         elif not all(is_same(own, first) for own in parts):
             raise UnlikeParts

@@ -3,6 +3,7 @@
 import copy
 import io
 import operator
+import random
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -19,6 +20,8 @@ from framework.training.attributes import buffers_of
 _LARGEST_TENSOR, _LARGEST_DICT = 2**20, 1000
 _LONGEST_SEARCHED = 64  # The items of a longer list are not looked into.
 _NOT_STATE = {*vars(nn.Module()), "_hparams", "_hparams_initial", "_trainer"}
+_PLAIN = Tensor | np.ndarray | np.generic | int | float | str | bytes | None
+_GENERATORS = torch.Generator, np.random.Generator, np.random.RandomState, random.Random
 ABSENT: Any = object()
 
 Path = tuple[Any, ...]  # A holder's name, an attribute's, and then keys and positions inside it.
@@ -45,6 +48,8 @@ class ModuleState:
         for name, own in list(modules.items()):
             if is_subclass(type(own), MODULE):
                 self.holders |= {name: vars(own), f"{name}:buffers": buffers_of(own)}
+                if isinstance(own.hparams, dict):
+                    self.holders[f"{name}:hparams"] = own.hparams
                 for key, value in _attributes(vars(own)).items():
                     modules |= _metrics_in(value, f"{name}.{key}")
         self.metrics = {name: own for name, own in modules.items() if is_metric(own)}
@@ -87,13 +92,17 @@ class ModuleState:
         else:
             holder[last] = change.value
 
-    def note_as_built(self) -> None:
-        """A checkpoint holds what has changed since now, and every small buffer."""
-        self._built = {
-            name: {key: self._copied(value) for key, value in _attributes(holder).items()}
-            for name, holder in self._all_holders().items()
-            if not name.endswith(":buffers")
-        }
+    @contextmanager
+    def starting(self) -> Iterator[None]:
+        """A checkpoint holds every small buffer, what changes later, and what changes here, as it does in a resume."""
+        holders = {name: own for name, own in self._all_holders().items() if not name.endswith(":buffers")}
+        for name, holder in holders.items():
+            self._built[name] = {key: self._copied(value) for key, value in _attributes(holder).items()}
+        yield
+        for name, holder in holders.items():
+            for change in list(self._differences((), self._built[name], _attributes(holder))):
+                self._built[name].pop(change.path[0], None)
+        self.find_parts()
 
     def state_dict(self) -> dict[str, dict[str, Any]]:
         state = {}
@@ -102,7 +111,8 @@ class ModuleState:
             state[name] = {
                 key: dict(value) if isinstance(value, dict) else value  # A defaultdict may hold a lambda.
                 for key, value in _attributes(holder).items()
-                if any(self._differences((), built.get(key, ABSENT), value)) and self._is_data(value)
+                if isinstance(value, _GENERATORS)
+                or (any(self._differences((), built.get(key, ABSENT), value)) and self._is_data(value))
                 if not (name.endswith(":buffers") and value is not None and value.numel() > _LARGEST_TENSOR)
             }
         return state
@@ -121,12 +131,14 @@ class ModuleState:
         return self.holders | {f"{name}:metric": vars(metric) for name, metric in self.metrics.items()}
 
     def _is_helper(self, value: Any) -> bool:
-        """An object from the module's own package, such as a running mean. A dataset is none."""
-        kind = type(value)
-        if kind.__module__.partition(".")[0] != self._package or kind.__new__ is not object.__new__:
+        """An object such as a running mean. One from another package must hold only data. A dataset is none."""
+        kind: Any = type(value)
+        if kind.__new__ is not object.__new__ or isinstance(value, nn.Module) or not hasattr(value, "__dict__"):
             return False
-        is_other = isinstance(value, nn.Module) or hasattr(kind, "__getitem__") or hasattr(kind, "__iter__")
-        return hasattr(value, "__dict__") and not is_other and not hasattr(kind, "state_dict")
+        if any(hasattr(kind, name) for name in ("__getitem__", "__iter__", "__getattr__", "__del__", "state_dict")):
+            return False
+        is_own = kind.__module__.partition(".")[0] == self._package
+        return is_own or all(isinstance(own, _PLAIN | list | tuple | dict | deque) for own in vars(value).values())
 
     def _entries(self, value: Any) -> Any:
         return vars(value) if self._is_helper(value) else value
@@ -173,8 +185,7 @@ class ModuleState:
             return depth > 0 and all(self._is_data(item, depth - 1) for item in self._entries(value).values())
         if isinstance(value, list | tuple | set | deque):
             return depth > 0 and all(self._is_data(item, depth - 1) for item in value)
-        is_plain = value is None or isinstance(value, Tensor | np.ndarray | np.generic | int | float | str | bytes)
-        return is_plain and not isinstance(value, nn.Parameter)
+        return isinstance(value, _PLAIN) and not isinstance(value, nn.Parameter)
 
 
 def is_metric(value: Any) -> bool:
@@ -188,9 +199,10 @@ def is_same(first: Any, second: Any) -> bool:
     if first is second or type(first) is not type(second):
         return first is second
     if isinstance(first, Tensor):
-        return first.dtype == second.dtype and first.device == second.device and torch.equal(first, second)
+        is_alike = (first.shape, first.dtype, first.device) == (second.shape, second.dtype, second.device)
+        return is_alike and (torch.equal(first, second) or torch.allclose(first, second, 0, 0, equal_nan=True))
     if isinstance(first, np.ndarray):
-        return np.array_equal(first, second)
+        return np.array_equal(first, second, equal_nan=first.dtype.kind == second.dtype.kind == "f")
     if isinstance(first, deque | tuple):
         return len(first) == len(second) and all(map(is_same, first, second))
     return isinstance(first, int | float | str | set | np.generic) and bool(first == second)

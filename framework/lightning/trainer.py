@@ -1,7 +1,8 @@
 """What a module finds under `self.trainer` and `self.logger`."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -83,9 +84,12 @@ class Logger:
 
     name, version = "lockstep", ""
 
-    def __init__(self, folder: Path, writes: bool) -> None:
+    def __init__(self, folder: Path, rank: int) -> None:
         self.log_dir = self.save_dir = str(folder)
-        self.writes = writes
+        # A run has claimed its folder by now. `inspect` and `find-lr` have not, and must leave nothing there.
+        self._has_folder = folder.exists()
+        self.writes = self._has_folder and rank == 0
+        self._events = RunFolder(folder).tensorboard / (f"module-{rank}" if rank else "module")
         self._writer: Any = None
 
     def __getattr__(self, name: str) -> Any:
@@ -99,8 +103,17 @@ class Logger:
         if self._writer is None:
             from torch.utils.tensorboard import SummaryWriter
 
-            self._writer = SummaryWriter(str(RunFolder(self.log_dir).tensorboard / "module"))
+            self._writer = SummaryWriter(str(self._events))
         return self._writer
+
+    @contextmanager
+    def for_own_batch(self) -> Iterator[None]:
+        """Any rank writes during a step of an evaluation, since no other rank sees that batch."""
+        writes, self.writes = self.writes, self._has_folder
+        try:
+            yield
+        finally:
+            self.writes = writes
 
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
         for name, value in metrics.items():

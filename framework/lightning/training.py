@@ -1,5 +1,6 @@
 """A module's training hooks, in Lightning's order: a runner for those of a batch, and a callback for the others."""
 
+import copy
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -86,8 +87,9 @@ class Runner(StepRunner):
         """A forward pass of its own, since the step makes its targets itself and no part knows the others' counts."""
         self._seed_pass(update, item)
         counts, root = TargetCounts(len(item.indices)), self.train_module
+        batch = to_device(copy.deepcopy(item.batch), self._device)  # A step may write to its batch.
         with scratch_buffers(root), autocast(self._device.type, root.dtype), torch.no_grad():
-            root.rule.train_on(to_device(item.batch, self._device), len(item.indices), counts)
+            root.rule.train_on(batch, len(item.indices), counts)
         return counts.counts
 
     def _learn_to_merge(self, samples: int) -> None:
@@ -98,7 +100,7 @@ class Runner(StepRunner):
             f"smaller parts, set training.micro_batch_size={samples}."
         )
         try:
-            merger, unexplained = PartsTrial(steps, self.reader, size).run()
+            merger, unexplained = PartsTrial(steps, self.reader, size).run(looks_ahead=not self.accepts_parts)
         except Exception as error:
             if isinstance(error, LockstepError) or is_out_of_memory(error):
                 raise
@@ -137,12 +139,11 @@ class Hooks:
     def start(self) -> None:
         """A resume calls this before it loads the checkpoint, which so undoes what the hooks do to the weights."""
         steps, self.has_started = self.steps, True
-        steps.state.note_as_built()
         seed_all(key(self.seed, "start"), steps.module.device)
         steps.trainer.loop = "train"
-        steps.call("on_fit_start")
-        steps.call("on_train_start")
-        steps.state.find_parts()
+        with steps.state.starting():
+            steps.call("on_fit_start")
+            steps.call("on_train_start")
 
     def end(self) -> None:
         """End training before the test, as Lightning does."""

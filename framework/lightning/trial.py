@@ -1,11 +1,13 @@
 """Finding out how `training_step` on a batch follows from the same step on the batch's parts."""
 
 import copy
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import accumulate, islice
+from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from framework.contracts import Batch
 from framework.data.loading.batches import SampleReader
@@ -23,6 +25,16 @@ _PARTS = (2, 3, 4)  # Unequal, so that their weights show.
 _REPEATS = 5  # A step that draws random numbers is tried this often.
 
 
+class _WithoutNoise(TorchFunctionMode):
+    """Gives every normal draw one value, so that a VAE's noise cannot hide how its loss adds up."""
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func in (torch.randn, torch.randn_like, torch.Tensor.normal_):
+            result.detach().fill_(0.5)
+        return result
+
+
 class PartsTrial:
     def __init__(self, steps: Steps, reader: SampleReader, batch_size: int) -> None:
         self._steps, self._reader, self._device = steps, reader, steps.module.device
@@ -35,8 +47,19 @@ class PartsTrial:
         count = len(self._items)
         self._sizes = _PARTS if count == sum(_PARTS) else (count // 2, count - count // 2)
 
-    def run(self) -> tuple[Merger, list[Key]]:
-        """Return how to join the parts, and what cannot be joined exactly."""
+    def run(self, looks_ahead: bool) -> tuple[Merger, list[Key]]:
+        """Return how to join the parts, and what cannot be joined exactly. A loss may gain a term after a warm-up."""
+        merger, unexplained = self._at(1, 1)  # A position of 0 would not show whether it adds up over the parts.
+        if looks_ahead:
+            with suppress(Exception):  # The end may be unknown, or the step may need what a hook has yet to make.
+                last = int(self._steps.trainer.estimated_stepping_batches) - 1
+                late, more = self._at(int(last // self._steps.trainer.num_training_batches), last)
+                merger = Merger(late.ways | merger.ways, late.counts_targets or merger.counts_targets)
+                unexplained += more
+        return merger, unexplained
+
+    def _at(self, epoch: int, update: int) -> tuple[Merger, list[Key]]:
+        self._position = {"current_epoch": epoch, "global_step": update}
         try:
             return self._learn(in_evaluation_mode=True)  # So that neither dropout nor BatchNorm hides the answer.
         except Exception:  # A detector, for one, gives its loss only in training mode.
@@ -77,7 +100,8 @@ class PartsTrial:
     def _record(self, span: slice, seed: int, counts: TargetCounts) -> Record:
         seed_all(seed * 100 + span.start, self._device)
         batch = to_device(self._batch(self._items[span]), self._device)
-        return self._steps.train_on(batch, span.stop - span.start, counts, is_part=True)[1]
+        with _WithoutNoise():
+            return self._steps.train_on(batch, span.stop - span.start, counts, is_part=True)[1]
 
     def _batch(self, items: list[int]) -> Batch:
         if self._reader.whole_batches:
@@ -89,11 +113,15 @@ class PartsTrial:
     def _leaving_no_trace(self, in_evaluation_mode: bool) -> Iterator[None]:
         steps, trainer, module = self._steps, self._steps.trainer, self._steps.module
         with ExitStack() as undo:
-            # A position of 0 would not show whether it adds up over the parts.
-            changes = [(steps, "batch_idx", 1), (trainer, "current_epoch", 1), (trainer, "global_step", 1)]
+            changes = [(steps, "batch_idx", 1), *((trainer, name, value) for name, value in self._position.items())]
             for owner, name, value in (*changes, (trainer, "should_stop", False), (trainer.logger, "writes", False)):
                 undo.callback(setattr, owner, name, getattr(owner, name))
                 setattr(owner, name, value)
+            # A step may thaw layers or set a rate once it has reached a position.
+            for parameter in module.parameters():
+                undo.callback(parameter.requires_grad_, parameter.requires_grad)
+            for group in (group for optimizer in trainer.optimizers for group in optimizer.param_groups):
+                undo.callback(group.update, dict(group))
             undo.callback(set_modes, modes_of(module))
             for layer in module.modules():
                 if layer is not module and (in_evaluation_mode or hasattr(layer, "track_running_stats")):

@@ -169,7 +169,10 @@ class Line(lightning.LightningModule):
     def configure_optimizers(self):
         optimizer = torch.optim.SGD(self.parameters(), self.rate)
         warmup = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda update: min(1, update / 1000))
-        return [optimizer], [{"scheduler": warmup, "interval": "step"}]
+        cycle = torch.optim.lr_scheduler.OneCycleLR(
+            optimizer, self.rate, epochs=self.trainer.max_epochs, steps_per_epoch=9, cycle_momentum=False
+        )
+        return [optimizer], [{"scheduler": warmup, "interval": "step"}, cycle]
 """
 
 

@@ -116,3 +116,5 @@ def test_three_workers_across_resumes(expected, tmp_path):
         assert [outcomes[f"{name}#{start}"][0]["code"] for start in range(2)] == [143, 143], outcomes[f"{name}#0"]
         assert_finished(outcomes[f"{name}#2"])
         assert_like_lightning(tmp_path / name, *expected[name])
+    written = b"".join(file.read_bytes() for file in (tmp_path / "SummedLoss" / "tensorboard").glob("module*/events*"))
+    assert all(f"batch {index}".encode() in written for index in range(5))

@@ -158,7 +158,7 @@ def writes_to_a_weight(self, batch, batch_idx):
 
 
 def noisy_sum(self, batch, batch_idx):
-    return (self(batch[0]) + 0.1 * torch.randn(len(batch[0]), 3)).square().sum()
+    return (self(batch[0]) + 0.1 * torch.rand(len(batch[0]), 3)).square().sum()
 
 
 def test_a_random_sum_is_known_for_a_sum(tmp_path):
@@ -167,6 +167,95 @@ def test_a_random_sum_is_known_for_a_sum(tmp_path):
     train(tmp_path / "cut", model, None, **{"training.micro_batch_size": 2})
     losses = [runs.history(tmp_path / run)[-1]["loss"] for run in ("whole", "cut")]
     assert losses[1] == pytest.approx(losses[0], rel=0.1)
+
+
+def writes_to_its_batch(self, batch, batch_idx):
+    batch[0] /= 2
+    return F.cross_entropy(self(batch[0]), batch[1], ignore_index=2)  # Its targets are counted in a pass of their own.
+
+
+def thaws_itself(self, batch, batch_idx):
+    if self.current_epoch:
+        self.net.bias.requires_grad_(True)
+        self.optimizers().param_groups[0]["lr"] = 0.5
+    return Plain.training_step(self, batch, batch_idx)
+
+
+def make_foreign_meter(self):
+    from lit.modules import AverageMeter
+
+    self.meter = AverageMeter()
+
+
+def reads_meter(self, batch, batch_idx):
+    loss = Plain.training_step(self, batch, batch_idx) / (1 + self.meter.count)
+    self.meter.update(1, len(batch[0]))
+    return loss
+
+
+def counts_from_zero(self, batch, batch_idx):
+    self.counts.append((batch[1] < self.limit).float().sum())
+    return Plain.training_step(self, batch, batch_idx)
+
+
+def log_counts(self):
+    self.limit = 1
+    self.log("count", sum(self.counts))
+
+
+@pytest.mark.parametrize(
+    "methods",
+    [
+        {"training_step": writes_to_its_batch},
+        {"training_step": thaws_itself, "on_fit_start": lambda self: self.net.bias.requires_grad_(False)},
+        {"training_step": counts_from_zero, "on_train_epoch_end": log_counts, "limit": 0}
+        | {"on_fit_start": lambda self: setattr(self, "counts", [])},
+        {"training_step": reads_meter, "on_fit_start": make_foreign_meter},
+        {"setup": lambda self, stage: self.register_buffer("mask", torch.tensor([1, torch.nan]), persistent=False)}
+        | {"on_train_epoch_end": lambda self: self.log("size", float(len(self.mask)))},
+    ],
+)
+def test_a_cut_batch_gives_what_the_whole_one_does(methods, tmp_path):
+    train(tmp_path / "whole", variant(**methods), None)
+    train(tmp_path / "cut", variant(**methods), None, **CUT)
+    assert runs.gap(tmp_path / "whole", tmp_path / "cut") < 1e-6
+    runs.assert_same_history(tmp_path / "cut", tmp_path / "whole")
+
+
+class Annealed(Plain):
+    def __init__(self):
+        super().__init__()
+        self.hparams.scale, self.is_warming_up = 1.0, False
+        self.noise = torch.Generator().manual_seed(0)
+
+    def on_train_start(self):
+        make_foreign_meter(self)
+        self.is_warming_up = True
+
+    def training_step(self, batch, batch_idx):
+        batch[0] += torch.randn(6, generator=self.noise)
+        return reads_meter(self, batch, batch_idx) * self.hparams.scale * (0.1 if self.is_warming_up else 1)
+
+    def on_train_epoch_end(self):
+        self.hparams.scale, self.is_warming_up = 3 * self.hparams.scale, False
+
+
+def test_a_resume_keeps_hparams_generators_and_what_the_first_hooks_would_set_again(tmp_path):
+    model, stops = {"_target_": f"{__name__}.Annealed"}, {"_target_": "lit.stops.Stops", "update": 3}
+    train(tmp_path / "straight", model, None)
+    with pytest.raises(framework.Interrupted):
+        train(tmp_path / "resumed", model, None, **{"callbacks.stops": stops})
+    framework.train(tmp_path / "resumed" / "config.yaml")
+    assert runs.gap(tmp_path / "resumed", tmp_path / "straight") == 0
+
+
+def noisy_mean_and_sum(self, batch, batch_idx):
+    means = self(batch[0])
+    return (means + torch.randn_like(means)).square().mean() + 0.01 * means.square().sum()
+
+
+def contrastive_later(self, batch, batch_idx):
+    return (contrastive if self.global_step > 2 else Plain.training_step)(self, batch, batch_idx)
 
 
 def loader(**options):
@@ -191,6 +280,7 @@ def plateau(self):
 
 
 WEIGHTED = loader(batch_size=5, sampler=data.WeightedRandomSampler(torch.arange(20.0), 20))
+FEWER = loader(batch_size=5, sampler=data.WeightedRandomSampler(torch.arange(20.0), 10))
 
 
 @pytest.mark.parametrize(
@@ -209,6 +299,9 @@ WEIGHTED = loader(batch_size=5, sampler=data.WeightedRandomSampler(torch.arange(
         ({"on_train_start": lambda self: self.trainer.profiler}, {}, "no self.trainer.profiler"),
         ({"on_train_end": lambda self: nn.init.zeros_(self.net.bias)}, {}, "wrote to net.bias"),
         (WEIGHTED, {}, "sampler WeightedRandomSampler.*training.sampling=weighted"),
+        (FEWER, {"training.sampling": "weighted"}, "num_samples=20 and replacement=True"),
+        ({"training_step": contrastive_later}, CUT, "the loss is neither a mean nor a sum"),
+        ({"training_step": noisy_mean_and_sum}, CUT, "the loss is neither a mean nor a sum"),
         (loader(batch_sampler=[[0, 1]]), {}, "batch_sampler list"),
         ({"train_dataloader": lambda self: {"a": data.DataLoader(SAMPLES)}}, {}, "gives a dict"),
         ({"training_step": writes_to_a_weight}, CUT, "self.net.bias is neither"),

@@ -287,6 +287,8 @@ class SummedLoss(Classifier):
         return loss
 
     def validation_step(self, batch, batch_idx):
+        batch[0] /= 2
+        self.logger.experiment.add_text(f"batch {batch_idx}", "seen", self.global_step)
         self.worst = max(0.9 * self.worst, F.cross_entropy(self(batch[0]), batch[1]).item())
 
     def on_validation_epoch_end(self):
