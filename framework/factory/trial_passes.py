@@ -1,5 +1,6 @@
 """Passes that are run only to learn about a model: what memory it needs, and whether it treats samples apart."""
 
+import copy
 import math
 import random
 import sys
@@ -16,6 +17,7 @@ from framework.data.loading.longest import batch_of, bytes_in, longest_sample
 from framework.data.loading.streams import is_stream
 from framework.data.loading.transforms import BatchTransforms
 from framework.distributed.backends.base import Backend
+from framework.distributed.sync_batchnorm import BATCH_NORMS
 from framework.factory.datasets import Data
 from framework.step.logged import is_logged
 from framework.step.train_module import TrainModule
@@ -52,6 +54,9 @@ class TrialPasses:
         # Only an update rule knows the names of its phases, so its evaluation stands in for them.
         self._has_phases = implements(root.rule, "update") and implements(root.rule, "forward")
         self._meter: MemoryMeter | None = None
+        # No micro-batch has more samples than its split, however large the batch size is.
+        datasets = [reader.dataset for reader in data.readers.values()]
+        self._most_samples = max(sys.maxsize if is_stream(own) else len(own) for own in datasets)
         self.cases: list[Case] = []
         self.peaks: dict[int, float] = {}  # By size.
 
@@ -85,7 +90,7 @@ class TrialPasses:
 
         A model that cannot run at all counts as 0: the run meets the same error, and says more about it.
         """
-        if size in self.peaks:
+        if (size := min(size, self._most_samples)) in self.peaks:
             return self.peaks[size]
         # A sharded pass cannot be broken off, since the other ranks wait for this one inside it.
         can_recover, device, own = not self.backend.shards_state, self._world.device, 0.0
@@ -107,6 +112,31 @@ class TrialPasses:
         peak = self.peaks[size] = max(map(float, self._world.coordinator.gather("memory of a trial", str(own))))
         log.info(f"A micro-batch of {size} takes {peak / 2**20:,.0f} MB.", extra=FILE_ONLY)
         return peak
+
+    def takes_lone_samples(self) -> bool:
+        """Whether each BatchNorm gets several values a channel from one sample, as it does from an image."""
+        if self.backend.shards_state:  # A failed pass cannot be left, and the first must be one that is measured.
+            return False
+        root, device = self.root, self._world.device
+        norms = [module for module in root.modules() if isinstance(module, BATCH_NORMS) and module.training]
+        positions: dict[nn.Module, int] = {}  # The fewest that each layer has seen.
+
+        def note(norm: nn.Module, inputs: Any) -> None:
+            found = math.prod(inputs[0].shape[2:]) if inputs else 1
+            positions[norm] = min(found, positions.get(norm, found))
+
+        try:
+            with ExitStack() as hooks:
+                for norm in norms:
+                    hooks.enter_context(norm.register_forward_pre_hook(note))
+                # In training mode, a layer would fail on what this pass looks for.
+                with self._leaving_no_trace(), evaluating(root), MemoryMeter(device, _tensors_of(root), math.inf):
+                    for batch in self.data.first_batches["train"].values():
+                        root(to_device(copy.deepcopy(batch), device), device.type, 1, scored=False)
+        except Exception:
+            positions.clear()
+        takes = all(positions.get(norm, 1) > 1 for norm in norms)
+        return all(self._world.coordinator.gather("lone samples", takes))
 
     def treats_samples_apart(self) -> bool:
         """Whether a pass draws no random number, and the losses of four samples are those of two pairs."""

@@ -56,7 +56,7 @@ def settle_micro_batches(job: Job, trial: TrialPasses, splits: Sequence[str]) ->
     is_exact = settings.orders_sums
     wanted = _without_memory(job, root, world, is_exact)
     sizes = _even_cuts(wanted, by_halves=is_exact)
-    if trains and has_batch_norm(root):
+    if trains and has_batch_norm(root) and (earlier or not can_measure(world) or not trial.takes_lone_samples()):
         batches = [settings.batch_size, *short_batches(trial.data.readers["train"], settings)]
         sizes = _without_lone_samples(sizes, batches)
     size = earlier or sizes[-1]
@@ -177,7 +177,10 @@ def _without_memory(job: Job, root: TrainModule, world: World, is_exact: bool) -
 
 def _even_cuts(size: int, by_halves: bool) -> list[int]:
     """Return the sizes that cut a batch evenly, rising. Any other needs as many passes as the next smaller one."""
-    pieces = [2**power for power in range(size.bit_length() + 1)] if by_halves else range(1, size + 1)
+    if by_halves:
+        return sorted({math.ceil(size / 2**power) for power in range(size.bit_length() + 1)})
+    few = range(1, math.isqrt(size) + 2)  # Either the pieces or their samples are that few.
+    pieces = {*few, *(math.ceil(size / samples) for samples in few)}
     return sorted({math.ceil(size / count) for count in pieces})
 
 

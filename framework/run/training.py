@@ -337,6 +337,7 @@ class TrainingRun:
 
     def _reporter(self, state: TrainingState, length: RunLength) -> Reporter:
         if self._status is None:
+            self._job.teardown.enter_context(doing("training"))  # On rank 0, the display says so.
             return Reporter()
         update, epochs = state.progress.update, self._config.settings.training.max_epochs
         if length.updates and length.updates_per_epoch:

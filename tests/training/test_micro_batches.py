@@ -1,5 +1,6 @@
 """`training.micro_batch_size: auto`. The memory limits are real ones, on the process's address space."""
 
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -141,6 +142,19 @@ def test_the_trial_of_an_evaluation_does_not_import_the_compiler(tmp_path):
     output = Command([sys.executable, "-c", code, run / "config.yaml"], tmp_path).expect(0, 120)
     assert output.split()[-1] == "False"
     assert "A micro-batch of 12 takes" in runs.log_of(run)
+
+
+@pytest.mark.slow
+def test_batch_norm_over_positions_takes_a_lone_sample():
+    words = ["model.norm=spatial", "dataset.size=3", "training.batch_size=2"]
+    train("run", *words, *ONE, "model.width=1300000", limited(400))
+    assert size_of("run") == 1
+
+
+def test_a_batch_size_beyond_the_data_is_tried_only_with_as_many_samples_as_there_are():
+    train("run", "model.width=2", f"training.batch_size={10**9}", *ONE)
+    assert size_of("run") == 10**9
+    assert max(map(int, re.findall(r"A micro-batch of (\d+) takes", runs.log_of("run")))) == 64
 
 
 def test_under_deterministic_a_batch_has_eight_pieces_and_batch_norm_gets_no_lone_sample():

@@ -56,7 +56,9 @@ class Hungry(nn.Module):
     def __init__(self, width=2**16, dropout=0.0, norm=False, habit=None, ballast=0):
         super().__init__()
         self.body, self.head = nn.Linear(8, 16, bias=False), nn.Linear(16, 3)
-        self.noise = nn.Sequential(*[nn.BatchNorm1d(16)] * norm, nn.Dropout(dropout))
+        self.noise = nn.Sequential(*[nn.BatchNorm1d(16)] * bool(norm), nn.Dropout(dropout))
+        if norm == "spatial":  # It gets four values a channel from one sample, as after a convolution.
+            self.noise = nn.Sequential(nn.Unflatten(1, (4, 4)), nn.BatchNorm1d(4), nn.Flatten())
         self.width, self.habit = width, habit
         if habit == "too large":
             raise torch.OutOfMemoryError("CUDA out of memory.")
