@@ -42,6 +42,7 @@ JOBS = {
         SHORT,
         "callbacks.pace={_target_:lab.parts.Pace,seconds:0.05}",
         "training.checkpoint_minutes=0.002",
+        "training.deterministic=true",  # As in "clean", with which it is compared.
         "checkpoint.max_to_keep=null",
     ],
 }
