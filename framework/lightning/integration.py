@@ -15,6 +15,7 @@ from framework.config.schema import Training
 from framework.config.specs import Specs
 from framework.data.builder import DatasetBuilder
 from framework.data.loading.batches import SampleReader
+from framework.data.loading.loaders import DataLoader
 from framework.distributed.backends.base import Backend, World
 from framework.errors import SettingError, abridge
 from framework.evaluation.evaluator import Evaluator
@@ -35,6 +36,7 @@ from framework.lightning.settings import has_own_loaders, is_set, runs_steps, wi
 from framework.lightning.steps import Steps
 from framework.lightning.trainer import Logger, Trainer
 from framework.lightning.training import Hooks, Runner, RunnerWithClosure
+from framework.lightning.whole_batches import SwitchingLoader
 from framework.losses.model_loss import ModelLoss
 from framework.optim.optimizers import Optimizers
 from framework.optim.scheduled import DEFAULT, ScheduledOptimizer
@@ -45,6 +47,7 @@ from framework.utils.console import log
 from framework.utils.seeding import key, seed_all
 
 _TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
+_PRECISIONS = {"bf16": "bf16-mixed", "fp16": "16-mixed"}
 
 
 class LightningData(Integration):
@@ -79,7 +82,8 @@ class LightningData(Integration):
         trainer.gradient_clip_val = training.clip_norm
         trainer.default_root_dir = trainer.log_dir = str(config.folder.root)
         trainer.logger = Logger(config.folder.root, world.rank)
-        trainer.count_batches = self._count_batches
+        trainer.count_batches, trainer.strategy.root_device = self._count_batches, world.device
+        trainer.precision, trainer.run_type = _PRECISIONS.get(training.precision, "32-true"), config.settings.run_type
         self.trainer = trainer
         teardown.callback(self._close)
 
@@ -209,6 +213,11 @@ class LightningSteps(LightningData):
             return super().stages()
         return ["fit", *({self.config.settings.run_type} & {"test", "predict"})]
 
+    def train_loader(self, build: Callable[[Training], DataLoader], settings: Training) -> DataLoader:
+        whole = settings.model_copy(update={"micro_batch_size": settings.batch_size})
+        self._loader = SwitchingLoader(build(settings), functools.partial(build, whole))
+        return self._loader
+
     def optimizers(
         self, settings: Training, updates_per_epoch: int | None, backend: Backend
     ) -> dict[str, ScheduledOptimizer] | None:
@@ -228,6 +237,7 @@ class LightningSteps(LightningData):
         def build(*arguments: Any) -> StepRunner:
             runner = (RunnerWithClosure if kind is ClosureRunner else Runner)(*arguments)
             runner.reader, runner.accepts_parts = self.readers["train"], self._has_own_micro_batch_size
+            runner.loader = self._loader
             return runner
 
         return build

@@ -28,6 +28,7 @@ class Record:
     samples: int
     events: dict[Key, Any] = field(default_factory=dict)
     reads_state: bool = False  # Whether what it did may depend on the batches before it.
+    operations: int = 0  # In the graph of a part's loss.
 
 
 class Journal:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from framework.lightning.journal import Key, Record, is_numeric
-from framework.lightning.state import is_same
+from framework.training.attributes import is_same
 
 LOSS: Key = ("loss",)
 _NOISE = 10  # A random step may be off by this many times the spread among its repeats.
@@ -31,6 +31,8 @@ class Merger:
     # By an event's key and the path inside its value: "mean", "sum", "each" item apart, or the axis of the samples.
     ways: dict[Key, str | int] = field(default_factory=dict)
     counts_targets: bool = False  # Whether the loss has a mean over tokens or over class weights.
+    needs_whole: bool = False  # Whether the parts do not add up, so that batches are no longer cut.
+    tried: set[Any] = field(default_factory=set)  # The switches and the sizes of graphs that a trial has covered.
 
     def merge(self, path: Key, parts: Sequence[Any], sizes: Sequence[int]) -> Any:
         first, way = parts[0], self.ways.get(path)

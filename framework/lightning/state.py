@@ -14,15 +14,21 @@ import torch
 from torch import Tensor, nn
 
 from framework.lightning.classes import MODULE, is_subclass
-from framework.training.attributes import buffers_of
+from framework.training.attributes import (
+    ABSENT,
+    LARGEST_COPIED,
+    LONGEST,
+    buffers_of,
+    is_only_attributes,
+    is_same,
+    mapped,
+    restoring,
+)
 
-# Larger values are taken for constants, such as a vocabulary, since each step would have to copy them.
-_LARGEST_TENSOR, _LARGEST_DICT = 2**20, 1000
 _LONGEST_SEARCHED = 64  # The items of a longer list are not looked into.
 _NOT_STATE = {*vars(nn.Module()), "_hparams", "_hparams_initial", "_trainer"}
 _PLAIN = Tensor | np.ndarray | np.generic | int | float | str | bytes | None
 _GENERATORS = torch.Generator, np.random.Generator, np.random.RandomState, random.Random
-ABSENT: Any = object()
 
 Path = tuple[Any, ...]  # A holder's name, an attribute's, and then keys and positions inside it.
 
@@ -60,23 +66,18 @@ class ModuleState:
     def on_copies(self) -> Iterator[list[Change]]:
         """Let a step work on copies. Afterwards the state is as it was, and the list has the attributes' changes."""
         metrics = [vars(metric) for metric in self.metrics.values()]
-        originals = [(holder, dict(holder)) for holder in (*self.holders.values(), *metrics)]
         before = {name: _attributes(holder) for name, holder in self.holders.items()}
-        for name, holder in self.holders.items():
-            holder.update({key: self._copied(value) for key, value in before[name].items()})
-        for holder in metrics:
-            for key in holder.keys() & {*holder.get("_defaults", ()), "_groups"}:
-                value = holder[key]
-                holder[key] = value.clone() if isinstance(value, Tensor) else self._copied(value)
-        changes: list[Change] = []
-        try:
+        with restoring([*self.holders.values(), *metrics]):
+            for name, holder in self.holders.items():
+                holder.update({key: self._copied(value) for key, value in before[name].items()})
+            for holder in metrics:
+                for key in holder.keys() & {*holder.get("_defaults", ()), "_groups"}:
+                    value = holder[key]
+                    holder[key] = value.clone() if isinstance(value, Tensor) else self._copied(value)
+            changes: list[Change] = []
             yield changes
             for name, holder in self.holders.items():
                 changes += self._differences((name,), before[name], _attributes(holder), is_holder=True)
-        finally:
-            for holder, values in originals:
-                holder.clear()
-                holder.update(values)
 
     def apply(self, change: Change) -> None:
         name, *inner, last = change.path
@@ -113,7 +114,7 @@ class ModuleState:
                 for key, value in _attributes(holder).items()
                 if isinstance(value, _GENERATORS)
                 or (any(self._differences((), built.get(key, ABSENT), value)) and self._is_data(value))
-                if not (name.endswith(":buffers") and value is not None and value.numel() > _LARGEST_TENSOR)
+                if not (name.endswith(":buffers") and value is not None and value.numel() > LARGEST_COPIED)
             }
         return state
 
@@ -133,9 +134,8 @@ class ModuleState:
     def _is_helper(self, value: Any) -> bool:
         """An object such as a running mean. One from another package must hold only data. A dataset is none."""
         kind: Any = type(value)
-        if kind.__new__ is not object.__new__ or isinstance(value, nn.Module) or not hasattr(value, "__dict__"):
-            return False
-        if any(hasattr(kind, name) for name in ("__getitem__", "__iter__", "__getattr__", "__del__", "state_dict")):
+        methods = ("__getitem__", "__iter__", "__getattr__", "state_dict")
+        if not is_only_attributes(value) or any(hasattr(kind, name) for name in methods):
             return False
         is_own = kind.__module__.partition(".")[0] == self._package
         return is_own or all(isinstance(own, _PLAIN | list | tuple | dict | deque) for own in vars(value).values())
@@ -144,18 +144,19 @@ class ModuleState:
         return vars(value) if self._is_helper(value) else value
 
     def _copied(self, value: Any, depth: int = 4) -> Any:
+        """A large value is taken for a constant, such as a vocabulary, since each step would have to copy it."""
         if isinstance(value, Tensor):
-            is_small = type(value) is Tensor and value.layout == torch.strided and value.numel() <= _LARGEST_TENSOR
+            is_small = type(value) is Tensor and value.layout == torch.strided and value.numel() <= LARGEST_COPIED
             return value.clone() if is_small and not value.requires_grad else value
-        if type(value) is list:
-            is_searched = depth and len(value) <= _LONGEST_SEARCHED
-            return [self._copied(item, depth - 1) for item in value] if is_searched else list(value)
-        if depth and (self._is_helper(value) or (isinstance(value, dict) and len(value) <= _LARGEST_DICT)):
+        if type(value) is list and (not depth or len(value) > _LONGEST_SEARCHED):
+            return list(value)
+        if depth and (type(value) is list or (isinstance(value, dict) and len(value) <= LONGEST)):
+            return mapped(value, lambda item: self._copied(item, depth - 1))
+        if depth and self._is_helper(value):
             twin = copy.copy(value)
-            for key, item in self._entries(value).items():
-                self._entries(twin)[key] = self._copied(item, depth - 1)
+            vars(twin).update(self._copied(vars(value), depth))
             return twin
-        is_small = isinstance(value, np.ndarray) and value.size <= _LARGEST_TENSOR and value.dtype != object
+        is_small = isinstance(value, np.ndarray) and value.size <= LARGEST_COPIED and value.dtype != object
         return copy.copy(value) if is_small or isinstance(value, deque | set) else value
 
     def _differences(self, path: Path, before: Any, now: Any, is_holder: bool = False) -> Iterator[Change]:
@@ -193,19 +194,6 @@ def is_metric(value: Any) -> bool:
     from torchmetrics import Metric, MetricCollection  # It takes seconds, which only Lightning's users have paid.
 
     return isinstance(value, Metric | MetricCollection)
-
-
-def is_same(first: Any, second: Any) -> bool:
-    if first is second or type(first) is not type(second):
-        return first is second
-    if isinstance(first, Tensor):
-        is_alike = (first.shape, first.dtype, first.device) == (second.shape, second.dtype, second.device)
-        return is_alike and (torch.equal(first, second) or torch.allclose(first, second, 0, 0, equal_nan=True))
-    if isinstance(first, np.ndarray):
-        return np.array_equal(first, second, equal_nan=first.dtype.kind == second.dtype.kind == "f")
-    if isinstance(first, deque | tuple):
-        return len(first) == len(second) and all(map(is_same, first, second))
-    return isinstance(first, int | float | str | set | np.generic) and bool(first == second)
 
 
 def to_bytes(value: Any) -> bytes:

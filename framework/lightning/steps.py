@@ -20,6 +20,7 @@ from framework.lightning.merging import LOSS, Merger, UnlikeParts
 from framework.lightning.state import Change, ModuleState, Path, from_bytes, is_metric, to_bytes
 from framework.lightning.target_counts import TargetCounts
 from framework.lightning.trainer import Trainer
+from framework.lightning.writes import undoing_writes
 
 PART = "lightning.part"  # The entry of a micro-batch that belongs to an update. Any other pass leaves no trace.
 OUTPUT: Key = ("output",)
@@ -62,10 +63,11 @@ class Steps:
     def forward(self, model: Any, batch: Batch, phase: str) -> Output:
         part = batch.get(PART)
         counting = TargetCounts(part.samples, part.divisors) if part and part.divisors else nullcontext()
-        loss, record = self.train_on(
-            batch, part.samples if part else 1, counting, part and part.samples < part.batch_size
-        )
+        is_cut = part and part.samples < part.batch_size
+        with nullcontext() if part else undoing_writes(self.module):
+            loss, record = self.train_on(batch, part.samples if part else 1, counting, is_cut)
         if part:
+            record.operations = _count_operations(loss) if is_cut else 0
             self.records[part.number] = record
         if loss is None:  # No parameter gets a gradient, so the optimizer leaves them all alone.
             return {"loss": torch.zeros((), device=self.module.device, requires_grad=True)}
@@ -281,11 +283,22 @@ def of_all_ranks(backend: Backend, own: dict[int, Any]) -> list[Any]:
 
 
 def described(path: Key) -> str:
+    if path[0] == "written":
+        return f"self.{path[1]}"
     if path[0] == "log":
         return repr(path[1].name)
     if path[0] in ("metric", "state"):
         return f"self.{path[1] if path[0] == 'metric' else path[2][1]}"
     return f"the {path[0]}"
+
+
+def _count_operations(loss: Tensor | None) -> int:
+    seen, pending = set(), [None if loss is None else loss.grad_fn]
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            pending += [before for before, _ in node.next_functions]
+    return len(seen)
 
 
 def _takes_index(step: Any) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NoReturn
 
 from framework.errors import SettingError, suggest
 from framework.utils.files import RunFolder
@@ -13,6 +13,13 @@ from framework.utils.files import RunFolder
 
 class MissingAttribute(SettingError, AttributeError):
     """It is an AttributeError too, so that a module may ask with `hasattr`."""
+
+
+class _Part(SimpleNamespace):
+    """A part of the trainer, which names what it lacks as the trainer does."""
+
+    def __getattr__(self, name: str) -> Any:
+        raise MissingAttribute("model", f"Lockstep has no self.trainer.{vars(self).get('_name')}.{name}.")
 
 
 class Trainer:
@@ -25,6 +32,7 @@ class Trainer:
     max_epochs = max_steps = -1
     gradient_clip_val: float | None = None
     loop = ""  # The one that is running: "train", "val", "test" or "predict".
+    run_type, precision = "train", "32-true"
     datamodule: Any = None
     lightning_module: Any = None
     logger: Any = None
@@ -35,11 +43,11 @@ class Trainer:
         self.lr_scheduler_configs: list[Any] = []
         self.callback_metrics: dict[str, Any] = {}
         self.logged_metrics = self.callback_metrics
-        self.strategy = SimpleNamespace(
-            _lightning_optimizers=self.optimizers, all_gather=_unchanged, reduce=_unchanged, barrier=_unchanged
-        )
+        self.callbacks: list[Any] = []  # Lightning's own kind, of which a run has none.
+        alone = dict.fromkeys(("all_gather", "reduce", "barrier"), _unchanged)
+        self.strategy = _Part(_name="strategy", _lightning_optimizers=self.optimizers, **alone)
         self.count_batches: Callable[[], float] = lambda: math.inf
-        self.find_loader: Callable[[str], Any] = lambda split: None
+        self.find_loader: Callable[[str], Any] = _no_loader
         self.on_log: Callable[..., None] = _unchanged
 
     def __getstate__(self) -> dict[str, Any]:
@@ -66,6 +74,24 @@ class Trainer:
             raise SettingError("training.max_updates", problem)
         return updates
 
+    @property
+    def state(self) -> Any:
+        """Lightning's enums are equal to these strings."""
+        function = self.loop if self.loop in ("test", "predict") else self.run_type
+        function = {"train": "fit", "val": "validate"}.get(function, function)
+        return _Part(_name="state", fn=function, stage={"val": "validate", "": None}.get(self.loop, self.loop))
+
+    def _batches_of(self, split: str) -> list[float]:
+        if self.find_loader is _no_loader:
+            raise SettingError(
+                "model", f"self.trainer.num_{split}_batches needs a {split}_dataloader(), not a dataset."
+            )
+        if (loader := self.find_loader(split)) is None:
+            return []
+        return [len(loader) if hasattr(loader.dataset, "__len__") else math.inf]
+
+    num_val_batches = property(lambda self: self._batches_of("val"))
+    num_test_batches = property(lambda self: self._batches_of("test"))
     is_global_zero = property(lambda self: self.global_rank == 0)
     model = property(lambda self: self.lightning_module)
     loggers = property(lambda self: [self.logger])
@@ -103,7 +129,7 @@ class Logger:
         if self._writer is None:
             from torch.utils.tensorboard import SummaryWriter
 
-            self._writer = SummaryWriter(str(self._events))
+            self._writer = type("SummaryWriter", (SummaryWriter,), {"__getattr__": _refuse})(str(self._events))
         return self._writer
 
     @contextmanager
@@ -129,7 +155,17 @@ class Logger:
 
 class _NoWriter:
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        return _unchanged
+        is_known = name.startswith("add_") or name in ("flush", "close", "get_logdir", "log_dir")
+        return _unchanged if is_known else _refuse(self, name)
+
+
+def _refuse(writer: Any, name: str) -> NoReturn:
+    problem = "It is TensorBoard's SummaryWriter. Give numbers to self.log(), which reaches every logger."
+    raise MissingAttribute("model", f"Lockstep has no self.logger.experiment.{name}. {problem}")
+
+
+def _no_loader(split: str) -> None:
+    return None
 
 
 def _unchanged(value: Any = None, *arguments: Any, **options: Any) -> Any:

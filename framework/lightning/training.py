@@ -1,6 +1,7 @@
 """A module's training hooks, in Lightning's order: a runner for those of a batch, and a callback for the others."""
 
 import copy
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -9,14 +10,17 @@ import torch
 
 from framework.contracts import RunState
 from framework.data.loading.batches import LocalBatch, MicroBatch, SampleReader
+from framework.data.loading.streams import is_stream
 from framework.errors import LockstepError, SettingError, abridge
 from framework.lightning.classes import defines
-from framework.lightning.journal import Key
+from framework.lightning.journal import Key, Record
 from framework.lightning.merging import LOSS, Merger
 from framework.lightning.optimizers import ConfiguredOptimizer, Schedules
 from framework.lightning.steps import BATCH, OUTPUT, PART, Part, Steps, described, of_all_ranks
 from framework.lightning.target_counts import TargetCounts, divisors_for
-from framework.lightning.trial import PartsTrial
+from framework.lightning.trial import DRAW, PartsTrial, switches
+from framework.lightning.whole_batches import SwitchingLoader
+from framework.lightning.writes import share_unsaved_buffers
 from framework.step.closure_runner import ClosureRunner
 from framework.step.loss_log import MicroBatchLoss
 from framework.step.runner import BeforeStep, StepRunner
@@ -29,6 +33,7 @@ from framework.utils.seeding import key, seed_all
 
 class Runner(StepRunner):
     reader: SampleReader  # It reads the training split.
+    loader: SwitchingLoader
     accepts_parts = False  # Whether the config has set the size of a step's batch itself.
 
     def run(self, update: int, local_batch: LocalBatch, before_step: BeforeStep) -> list[MicroBatchLoss]:
@@ -40,11 +45,18 @@ class Runner(StepRunner):
             self.on_step()  # A rescue cannot undo what this hook does.
             seed_all(key(self._settings.seed, "batch", update), self._device)
             steps.start_batch(None)
+        has_tried = _is_cut(local_batch) and self._try_if_due()
+        if _is_cut(local_batch) and self._merger.needs_whole:
+            local_batch = self.loader.switch()
 
         def commit() -> None:
             if steps.records:
-                records, steps.records = steps.records, {}
-                events.update(steps.commit(of_all_ranks(self.backend, records)))
+                records, steps.records = of_all_ranks(self.backend, steps.records), {}
+                if len(records) > 1 and not self.accepts_parts:
+                    self._check_new_terms(records, has_tried)
+                elif steps.merger and steps.merger.needs_whole and self.backend.world.size > 1:
+                    share_unsaved_buffers(steps.module, self.backend)
+                events.update(steps.commit(records))
 
         def after_passes(name: str) -> None:
             commit()
@@ -69,12 +81,9 @@ class Runner(StepRunner):
     def _marked(self, update: int, local_batch: LocalBatch) -> LocalBatch:
         """Each micro-batch, with its place in the whole batch."""
         steps, size, counts = self.train_module.rule, local_batch.size, None
-        if len(local_batch.micro_batches[0].indices) < size:
-            if steps.merger is None:
-                self._learn_to_merge(len(local_batch.micro_batches[0].indices))
-            if steps.merger.counts_targets:
-                own = {item.number: self._count_targets(update, item) for item in local_batch.micro_batches}
-                counts = of_all_ranks(self.backend, own)
+        if _is_cut(local_batch) and steps.merger.counts_targets:
+            own = {item.number: self._count_targets(update, item) for item in local_batch.micro_batches}
+            counts = of_all_ranks(self.backend, own)
 
         def marked(item: MicroBatch) -> MicroBatch:
             samples = len(item.indices)
@@ -92,33 +101,82 @@ class Runner(StepRunner):
             root.rule.train_on(batch, len(item.indices), counts)
         return counts.counts
 
-    def _learn_to_merge(self, samples: int) -> None:
-        steps, size, ranks = self.train_module.rule, self._settings.batch_size, self.backend.world.dp_size
-        remedy = (
-            f"To give each step {size} samples, as each of Lightning's processes has, set "
-            f"training.micro_batch_size={size} training.batch_size={size * ranks}. To train on the mean loss of "
-            f"smaller parts, set training.micro_batch_size={samples}."
-        )
+    @property
+    def _merger(self) -> Merger:
+        merger: Merger = self.train_module.rule.merger
+        return merger
+
+    @functools.cached_property
+    def _trial(self) -> PartsTrial:
+        return PartsTrial(self.train_module.rule, self.reader, self._settings.batch_size)
+
+    def _try_if_due(self) -> bool:
+        """Run the trial before the first cut, and again when the module has changed. Return whether it has run."""
+        steps = self.train_module.rule
+        if steps.merger and (self.accepts_parts or steps.merger.needs_whole):
+            return False
+        if not (new := self.backend.share(switches(steps) - (steps.merger.tried if steps.merger else set()), 0)):
+            return False
+        if cause := self._learn_to_merge():
+            dataset, size = self.reader.dataset, self._settings.batch_size
+            if steps.batch_idx and is_stream(dataset) and hasattr(dataset, "shard") and self.backend.world.size > 1:
+                raise self._too_late(cause)  # Its shards cannot be joined in the middle of an epoch.
+            log.info(
+                f"In training_step(), {cause}, so each step now gets the whole batch, and more workers add no speed. "
+                f"To give each worker a batch of its own, as Lightning does, set training.micro_batch_size={size} "
+                f"training.batch_size={size * self.backend.world.dp_size}."
+            )
+        self._merger.tried |= new
+        return True
+
+    def _check_new_terms(self, records: list[Record], has_tried: bool) -> None:
+        """A term that nothing has announced shows in the size of the graph, before the optimizer has used it."""
+        before, new = self._merger, {record.operations for record in records} - self._merger.tried
+        if new and not has_tried:
+            cause, now = self._learn_to_merge(), self._merger
+            if cause or (now.ways.get(LOSS), now.counts_targets) != (before.ways.get(LOSS), before.counts_targets):
+                raise self._too_late(cause or "the loss adds up in another way than before")
+        self._merger.tried |= new
+
+    def _too_late(self, cause: str) -> SettingError:
+        problem = f"from update {self.train_module.rule.trainer.global_step + 1} on, in training_step(), {cause}."
+        remedy = f"set training.micro_batch_size={self._settings.batch_size} checkpoint.resume=force."
+        return SettingError("training.micro_batch_size", f"{problem}\nTo go on with whole batches, {remedy}")
+
+    def _learn_to_merge(self) -> str:
+        """Return why a batch must stay whole, or an empty string."""
+        steps, cause = self.train_module.rule, ""
+        old = steps.merger or Merger()
         try:
-            merger, unexplained = PartsTrial(steps, self.reader, size).run(looks_ahead=not self.accepts_parts)
+            merger, unexplained = self._trial.again() if steps.merger else self._trial.run(not self.accepts_parts)
         except Exception as error:
             if isinstance(error, LockstepError) or is_out_of_memory(error):
                 raise
-            if not self.accepts_parts:
-                problem = f"training_step() fails on a part of a batch: {type(error).__name__}: {error!s:.200}"
-                raise SettingError("training.micro_batch_size", f"{problem}\n{remedy}") from error
-            merger, unexplained = Merger(), []
-        merger, unexplained = self.backend.share((merger, unexplained), 0)
-        deciding = [path for path in unexplained if path == LOSS or path[:2] in (("state", "add"), ("state", "set"))]
-        if deciding and not self.accepts_parts:
-            problem = f"in training_step(), {described(deciding[0])} is neither a mean nor a sum over the samples"
-            raise SettingError(
-                "training.micro_batch_size", f"{problem}, so a batch cannot be cut into parts.\n{remedy}"
-            )
+            merger, unexplained, cause = Merger(), [], f"a part of a batch raises {type(error).__name__}"
+        merger, unexplained, cause = self.backend.share((merger, unexplained, cause), 0)
+        # A running sum that has grown would now fail by its rounding alone.
+        unexplained = [path for path in unexplained if path == LOSS or path not in old.ways]
+        cause = "" if self.accepts_parts else next(filter(None, map(_against_cutting, unexplained)), cause)
         merger.ways |= dict.fromkeys(unexplained, "mean")
-        if names := sorted({described(path) for path in unexplained}):
+        names = sorted({described(path) for path in unexplained if path != DRAW and path[0] != "written"})
+        if names and not cause:
             log.info(f"A batch is cut into parts, and the mean over its parts is taken of {abridge(names)}.")
-        steps.merger = merger
+        ways = merger.ways | old.ways | {LOSS: merger.ways.get(LOSS, old.ways.get(LOSS, "mean"))}
+        steps.merger = Merger(ways, merger.counts_targets or old.counts_targets, bool(cause), old.tried)
+        return cause
+
+
+def _is_cut(local_batch: LocalBatch) -> bool:
+    return len(local_batch.micro_batches[0].indices) < local_batch.size
+
+
+def _against_cutting(path: Key) -> str:
+    if path == DRAW:
+        return "a random draw serves the whole batch"
+    if path[0] == "written":
+        return f"{described(path)} is changed"
+    decides = path == LOSS or path[:2] in (("state", "add"), ("state", "set"))
+    return f"{described(path)} is neither a mean nor a sum over the samples" if decides else ""
 
 
 class RunnerWithClosure(Runner, ClosureRunner):

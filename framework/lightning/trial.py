@@ -1,11 +1,14 @@
 """Finding out how `training_step` on a batch follows from the same step on the batch's parts."""
 
 import copy
+import math
+import random
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import accumulate, islice
 from typing import Any
 
+import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
@@ -14,24 +17,31 @@ from framework.data.loading.batches import SampleReader
 from framework.data.loading.streams import is_stream, stream_items
 from framework.lightning.journal import Key, Record
 from framework.lightning.merging import LOSS, Merger, Trial
-from framework.lightning.state import is_same
 from framework.lightning.steps import Steps
 from framework.lightning.target_counts import TargetCounts, divisors_for
+from framework.lightning.writes import changed_buffers, undoing_writes
 from framework.step.transfer import to_device
+from framework.training.attributes import holders_of, is_same, restoring
 from framework.utils.process_state import modes_of, restoring_randomness, scratch_buffers, set_modes
 from framework.utils.seeding import seed_all
 
 _PARTS = (2, 3, 4)  # Unequal, so that their weights show.
 _REPEATS = 5  # A step that draws random numbers is tried this often.
+DRAW: Key = ("random draw",)  # One for the whole batch, as in mixup. Each part would make its own.
 
 
 class _WithoutNoise(TorchFunctionMode):
     """Gives every normal draw one value, so that a VAE's noise cannot hide how its loss adds up."""
 
+    draws_for_batch = False
+
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if func in (torch.randn, torch.randn_like, torch.Tensor.normal_):
             result.detach().fill_(0.5)
+        name = getattr(func, "__name__", "")
+        is_single = name in ("rand", "randint", "uniform_", "bernoulli", "multinomial") and result.numel() == 1
+        self.draws_for_batch |= is_single or name in ("randperm", "_sample_dirichlet")
         return result
 
 
@@ -47,6 +57,11 @@ class PartsTrial:
         count = len(self._items)
         self._sizes = _PARTS if count == sum(_PARTS) else (count // 2, count - count // 2)
 
+    def again(self) -> tuple[Merger, list[Key]]:
+        """As `run`, at the position that training has reached."""
+        trainer = self._steps.trainer
+        return self._at(trainer.current_epoch, trainer.global_step, self._steps.batch_idx)
+
     def run(self, looks_ahead: bool) -> tuple[Merger, list[Key]]:
         """Return how to join the parts, and what cannot be joined exactly. A loss may gain a term after a warm-up."""
         merger, unexplained = self._at(1, 1)  # A position of 0 would not show whether it adds up over the parts.
@@ -58,7 +73,8 @@ class PartsTrial:
                 unexplained += more
         return merger, unexplained
 
-    def _at(self, epoch: int, update: int) -> tuple[Merger, list[Key]]:
+    def _at(self, epoch: int, update: int, batch_idx: int = 1) -> tuple[Merger, list[Key]]:
+        self._batch_idx = batch_idx
         self._position = {"current_epoch": epoch, "global_step": update}
         try:
             return self._learn(in_evaluation_mode=True)  # So that neither dropout nor BatchNorm hides the answer.
@@ -66,23 +82,26 @@ class PartsTrial:
             return self._learn(in_evaluation_mode=False)
 
     def _learn(self, in_evaluation_mode: bool) -> tuple[Merger, list[Key]]:
-        merger = Merger()
+        merger, self._draws_for_batch = Merger(), False
         with self._leaving_no_trace(in_evaluation_mode):
-            before = self._writes()
             trials = [self._trial(merger, seed) for seed in range(2)]
-            written = [name for name, count in self._writes().items() if count != before.get(name, count)]
             if not is_same(trials[0][0].events[LOSS], trials[1][0].events[LOSS]):
                 trials += [self._trial(merger, seed) for seed in range(2, _REPEATS)]
         unexplained = merger.learn(trials, 2e-5 if self._device.type == "cpu" else 2e-3)  # A GPU may use TF32.
-        return merger, unexplained + [("state", "set", ("", name)) for name in written]
+        unexplained += [DRAW] if self._draws_for_batch else []
+        return merger, unexplained + [("written", name) for name in self._writes()]
 
-    def _writes(self) -> dict[str, tuple[int, ...]]:
-        """What moves when a step changes something that no record holds, and so would change it once for each part."""
-        module, trainer = self._steps.module, self._steps.trainer
-        tensors = {**dict(module.named_parameters()), **dict(module.named_buffers(recurse=False))}
-        found = {name: (own._version, own.data_ptr()) for name, own in tensors.items()}  # noqa: SLF001 - It counts in-place writes.
-        steps = tuple(getattr(config.scheduler, "last_epoch", 0) for config in trainer.lr_scheduler_configs)
-        return {**found, "lr_schedulers()": steps}
+    def _writes(self) -> list[str]:
+        """What a step in training mode changes outside its record, and so would change once for each part."""
+        module, count = self._steps.module, len(self._items)
+        schedulers = [config.scheduler for config in self._steps.trainer.lr_scheduler_configs]
+        buffers, positions = dict(module.named_buffers()), [getattr(own, "last_epoch", 0) for own in schedulers]
+        with self._leaving_no_trace(in_evaluation_mode=False) as weights:
+            self._record(slice(0, count), 0, TargetCounts(count))
+            written = changed_buffers(module, buffers)
+            if positions != [getattr(own, "last_epoch", 0) for own in schedulers]:
+                written.append("lr_schedulers()")
+        return weights + written
 
     def _trial(self, merger: Merger, seed: int) -> Trial:
         total, ends = len(self._items), list(accumulate(self._sizes))
@@ -100,8 +119,12 @@ class PartsTrial:
     def _record(self, span: slice, seed: int, counts: TargetCounts) -> Record:
         seed_all(seed * 100 + span.start, self._device)
         batch = to_device(self._batch(self._items[span]), self._device)
-        with _WithoutNoise():
-            return self._steps.train_on(batch, span.stop - span.start, counts, is_part=True)[1]
+        before = random.getstate(), np.random.get_state()
+        with _WithoutNoise() as noise:
+            record = self._steps.train_on(batch, span.stop - span.start, counts, is_part=True)[1]
+        has_drawn = before[0] != random.getstate() or not is_same(before[1], np.random.get_state())
+        self._draws_for_batch |= has_drawn or (noise.draws_for_batch and record.samples > 1)
+        return record
 
     def _batch(self, items: list[int]) -> Batch:
         if self._reader.whole_batches:
@@ -110,10 +133,10 @@ class PartsTrial:
         return self._reader.join(copy.deepcopy(items))  # A collate_fn may write to its items.
 
     @contextmanager
-    def _leaving_no_trace(self, in_evaluation_mode: bool) -> Iterator[None]:
+    def _leaving_no_trace(self, in_evaluation_mode: bool) -> Iterator[list[str]]:
         steps, trainer, module = self._steps, self._steps.trainer, self._steps.module
         with ExitStack() as undo:
-            changes = [(steps, "batch_idx", 1), *((trainer, name, value) for name, value in self._position.items())]
+            changes = [(steps, "batch_idx", self._batch_idx), *((trainer, *item) for item in self._position.items())]
             for owner, name, value in (*changes, (trainer, "should_stop", False), (trainer.logger, "writes", False)):
                 undo.callback(setattr, owner, name, getattr(owner, name))
                 setattr(owner, name, value)
@@ -122,6 +145,9 @@ class PartsTrial:
                 undo.callback(parameter.requires_grad_, parameter.requires_grad)
             for group in (group for optimizer in trainer.optimizers for group in optimizer.param_groups):
                 undo.callback(group.update, dict(group))
+            for scheduler in (config.scheduler for config in trainer.lr_scheduler_configs):
+                undo.callback(scheduler.load_state_dict, copy.deepcopy(scheduler.state_dict()))
+            undo.enter_context(restoring(holders_of(module.modules())))
             undo.callback(set_modes, modes_of(module))
             for layer in module.modules():
                 if layer is not module and (in_evaluation_mode or hasattr(layer, "track_running_stats")):
@@ -130,4 +156,16 @@ class PartsTrial:
             undo.enter_context(scratch_buffers(module))
             undo.enter_context(torch.compiler.set_stance("force_eager"))
             undo.enter_context(torch.set_grad_enabled(not in_evaluation_mode))
-            yield
+            yield undo.enter_context(undoing_writes(module))
+
+
+def switches(steps: Steps) -> set[tuple[Any, ...]]:
+    """The epoch, and the rough size of each number of the module, by which a hook may have switched a term on."""
+    layers = {name: own for name, own in steps.module.named_modules() if name not in steps.state.metrics}
+    found: set[tuple[Any, ...]] = {("epoch", steps.trainer.current_epoch)}
+    for name, holder in ({name: vars(own) for name, own in layers.items()} | steps.state.holders).items():
+        for key, value in holder.items():
+            number = value.item() if type(value) is torch.Tensor and not value.dim() else value
+            if isinstance(number, int | float | np.floating):
+                found.add((name, key, math.frexp(number)[1] // 3 if number else None))
+    return found

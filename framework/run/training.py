@@ -215,7 +215,10 @@ class TrainingRun:
         settings = self._config.settings.training
         connect_ranks(train_module, backend, settings, "train")
         recorder = recorder and choose_recorder(train_module, backend, settings)  # A loss may span micro-batches now.
-        loader = build_loader(data.readers["train"], settings, backend, training=True, transforms=transforms)
+        loader = data.integration.train_loader(
+            lambda own: build_loader(data.readers["train"], own, backend, training=True, transforms=transforms),
+            settings,
+        )
         length = RunLength.of(settings, loader.updates_per_epoch)
         settle_warmups(job, length)
         arrange_compiling(job, train_module, backend, data, transforms, length.updates)

@@ -2,8 +2,8 @@
 
 import copy
 from collections import deque
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,11 +12,11 @@ from torch import Tensor, nn
 
 from framework.utils.sharded import is_sharded
 
-_LARGEST_COPIED = 2**20  # Elements of a tensor. A larger one is known by its sum.
-_LONGEST = 1000  # Items of a list or dict.
+LARGEST_COPIED = 2**20  # Elements of a tensor. A larger one is known by its sum.
+LONGEST = 1000  # Items of a list or dict.
 _NOT_THE_MODELS = {*vars(nn.Module()), "precomputed"}  # The last is Lockstep's switch on a frozen encoder.
 _SEQUENCES = (list, tuple, deque)
-_ABSENT = object()
+ABSENT: Any = object()
 _LIBRARIES = ("builtins", "torch", "transformers", "peft", "timm", "framework")  # Their objects hold settings.
 
 Changes = dict[str, list[str]]  # By a module's name, the names of its attributes.
@@ -46,7 +46,7 @@ class Attributes:
         found = {}
         for name, module in self._modules.items():
             now = _values_of(module)
-            changed = [key for key, value in self._built[name].items() if not _is_same(value, now.get(key, _ABSENT))]
+            changed = [key for key, value in self._built[name].items() if not is_same(value, now.get(key, ABSENT))]
             # Engines add attributes of their own, so a new one counts only as a tensor, or over one of the class.
             new = [key for key in now if key not in self._names[name]]
             changed += [key for key in new if isinstance(now[key], Tensor) or _is_plain(_default_of(module, key))]
@@ -54,17 +54,8 @@ class Attributes:
                 found[name] = changed
         return found
 
-    @contextmanager
-    def leaving_no_trace(self) -> Iterator[None]:
-        """Afterwards each module has the very attributes and buffers that it had before."""
-        holders = [holder for module in self._modules.values() for holder in (vars(module), buffers_of(module))]
-        before = [dict(holder) for holder in holders]
-        try:
-            yield
-        finally:
-            for holder, values in zip(holders, before, strict=True):
-                holder.clear()
-                holder.update(values)
+    def leaving_no_trace(self) -> AbstractContextManager[None]:
+        return restoring(holders_of(self._modules.values()))
 
     def undo(self, changes: Changes) -> None:
         """Put back the constructor's values. Call it inside `leaving_no_trace`."""
@@ -102,6 +93,23 @@ class Attributes:
                     setattr(module, key, value)
 
 
+@contextmanager
+def restoring(holders: Iterable[dict[str, Any]]) -> Iterator[None]:
+    """Afterwards each dict has the very entries that it had before."""
+    before = [(holder, dict(holder)) for holder in holders]
+    try:
+        yield
+    finally:
+        for holder, values in before:
+            holder.clear()
+            holder.update(values)
+
+
+def holders_of(modules: Iterable[nn.Module]) -> list[dict[str, Any]]:
+    """The dicts of the modules' attributes and buffers."""
+    return [holder for module in modules for holder in (vars(module), buffers_of(module))]
+
+
 def buffers_of(module: nn.Module) -> dict[str, Tensor | None]:
     """The very dict in which a module keeps its own buffers."""
     return module._buffers  # noqa: SLF001 - named_buffers() leaves out those that are None.
@@ -123,7 +131,7 @@ def _values_of(module: nn.Module) -> dict[str, Any]:
 
 
 def _default_of(module: nn.Module, key: str) -> Any:
-    return getattr(type(module), key, _ABSENT)
+    return getattr(type(module), key, ABSENT)
 
 
 def _is_plain(value: Any, depth: int = 3) -> bool:
@@ -131,21 +139,25 @@ def _is_plain(value: Any, depth: int = 3) -> bool:
         is_dense = value.layout == torch.strided and not value.is_meta and not is_sharded(value)
         return is_dense and not isinstance(value, nn.Parameter) and not nn.parameter.is_lazy(value)
     if isinstance(value, np.ndarray):
-        return value.size <= _LARGEST_COPIED and value.dtype != object
+        return value.size <= LARGEST_COPIED and value.dtype != object
     if isinstance(value, dict) or type(value) in _SEQUENCES:
         items = value.values() if isinstance(value, dict) else value
-        return depth > 0 and len(value) <= _LONGEST and all(_is_plain(item, depth - 1) for item in items)
+        return depth > 0 and len(value) <= LONGEST and all(_is_plain(item, depth - 1) for item in items)
     if _is_helper(value):
         return _is_plain(vars(value), depth)
     return value is None or isinstance(value, int | float | str | np.generic)
 
 
+def is_only_attributes(value: Any) -> bool:
+    """Whether a copy of an object's attributes is a copy of the object, which it is not for a handle or a layer."""
+    kind: Any = type(value)
+    is_special = kind.__new__ is not object.__new__ or hasattr(kind, "__del__") or isinstance(value, nn.Module)
+    return hasattr(value, "__dict__") and not is_special
+
+
 def _is_helper(value: Any) -> bool:
     """An object of the user's own class, such as one that keeps a running mean."""
-    kind: Any = type(value)
-    if kind.__new__ is not object.__new__ or hasattr(kind, "__del__") or isinstance(value, nn.Module):
-        return False  # It may hold more than its attributes, such as a handle.
-    return hasattr(value, "__dict__") and kind.__module__.partition(".")[0] not in _LIBRARIES
+    return is_only_attributes(value) and type(value).__module__.partition(".")[0] not in _LIBRARIES
 
 
 def _is_view_of_weights(value: Any, model: nn.Module) -> bool:
@@ -156,14 +168,16 @@ def _is_view_of_weights(value: Any, model: nn.Module) -> bool:
     return any(item.untyped_storage().data_ptr() == value.untyped_storage().data_ptr() for item in weights)
 
 
-def _mapped(value: Any, function: Any) -> Any:
+def mapped(value: Any, function: Any) -> Any:
+    """Copy a container or a simple object, with `function` applied to each of its items."""
     if isinstance(value, dict):
         other = copy.copy(value)
-        other.update({key: function(item) for key, item in value.items()})
+        for key, item in value.items():  # A Counter's update() would add.
+            other[key] = function(item)
         return other
     if _is_helper(value):
         twin = object.__new__(type(value))
-        vars(twin).update(_mapped(vars(value), function))
+        vars(twin).update(mapped(vars(value), function))
         return twin
     if isinstance(value, deque):
         return deque(map(function, value), value.maxlen)
@@ -172,34 +186,39 @@ def _mapped(value: Any, function: Any) -> Any:
 
 def _kept(value: Any) -> Any:
     if not isinstance(value, Tensor):
-        return _mapped(value, _kept)
-    return value.detach().clone() if value.numel() <= _LARGEST_COPIED else _Large(value, _total(value))
+        return mapped(value, _kept)
+    return value.detach().clone() if value.numel() <= LARGEST_COPIED else _Large(value, _total(value))
 
 
 def _restored(kept: Any) -> Any:
     if isinstance(kept, _Large):  # Zeros show as well as its first values whether the outputs depend on it.
-        return kept.tensor if _is_same(kept, kept.tensor) else torch.zeros_like(kept.tensor)
-    return kept.clone() if isinstance(kept, Tensor) else _mapped(kept, _restored)
+        return kept.tensor if is_same(kept, kept.tensor) else torch.zeros_like(kept.tensor)
+    return kept.clone() if isinstance(kept, Tensor) else mapped(kept, _restored)
 
 
 def _total(tensor: Tensor) -> Tensor:
     return tensor.detach().nan_to_num(0, 0, 0).sum()
 
 
-def _is_same(kept: Any, now: Any) -> bool:
+def is_same(kept: Any, now: Any, depth: int = 8) -> bool:
+    """Compare by value, with NaN equal to itself in arrays. `depth` ends the search in objects that hold each other."""
     if isinstance(kept, _Large):
         return _is_alike(kept.tensor, now) and torch.equal(kept.total, _total(now))
+    if kept is now or not depth:
+        return kept is now
     if isinstance(kept, Tensor):
-        return _is_alike(kept, now) and torch.equal(kept, now)
+        return _is_alike(kept, now) and (torch.equal(kept, now) or torch.allclose(kept, now, 0, 0, equal_nan=True))
     if type(kept) is not type(now):
         return False
+    if isinstance(kept, np.ndarray):
+        return np.array_equal(kept, now, equal_nan=kept.dtype.kind == now.dtype.kind == "f")
     if _is_helper(kept):
-        return _is_same(vars(kept), vars(now))
+        kept, now = vars(kept), vars(now)
     if isinstance(kept, dict):
-        return kept.keys() == now.keys() and all(_is_same(item, now[key]) for key, item in kept.items())
-    if type(kept) in _SEQUENCES:
-        return len(kept) == len(now) and all(map(_is_same, kept, now))
-    return bool(np.array_equal(kept, now) if isinstance(kept, np.ndarray) else kept is now or kept == now)
+        return kept.keys() == now.keys() and all(is_same(item, now[key], depth - 1) for key, item in kept.items())
+    if isinstance(kept, _SEQUENCES):
+        return len(kept) == len(now) and all(is_same(old, new, depth - 1) for old, new in zip(kept, now, strict=True))
+    return isinstance(kept, int | float | str | bytes | set | np.generic) and bool(kept == now)
 
 
 def _is_alike(kept: Tensor, now: Any) -> bool:

@@ -12,6 +12,7 @@ from framework.config.schema import Training
 from framework.config.specs import Specs
 from framework.data.builder import DatasetBuilder
 from framework.data.loading.batches import SampleReader
+from framework.data.loading.loaders import DataLoader
 from framework.distributed.backends.base import Backend, World
 from framework.errors import SettingError
 from framework.evaluation.evaluator import Evaluator
@@ -72,6 +73,9 @@ class Integration:
 
     def on_placed(self, backend: Backend) -> None:
         """Once the backend has put the model on its device."""
+
+    def train_loader(self, build: Callable[[Training], DataLoader], settings: Training) -> DataLoader:
+        return build(settings)
 
     def optimizers(
         self, settings: Training, updates_per_epoch: int | None, backend: Backend

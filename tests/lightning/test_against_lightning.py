@@ -1,4 +1,4 @@
-"""Ten modules end with the weights and the logged values of one real Lightning process."""
+"""Modules end with the weights and the logged values of one real Lightning process."""
 
 import json
 import sys
@@ -38,7 +38,13 @@ CASES = {
     "FineTuning": POINTS,
     "MeanTeacher": POINTS,
     "Regressor": STREAM,
+    "Quantised": POINTS,
+    "Shrinking": POINTS,
+    "LateTerm": POINTS,
+    "Mixup": POINTS,
+    "Masked": STREAM,
 }
+WHOLE = {"Quantised", "Shrinking", "LateTerm", "Mixup", "Masked"}  # Their batches cannot be cut.
 STOPS = "callbacks.stops._target_=lit.stops.Stops"
 OURS = {"update", "split", "loss", "lr", "num_samples", "grad_norm"}
 
@@ -116,5 +122,6 @@ def test_three_workers_across_resumes(expected, tmp_path):
         assert [outcomes[f"{name}#{start}"][0]["code"] for start in range(2)] == [143, 143], outcomes[f"{name}#0"]
         assert_finished(outcomes[f"{name}#2"])
         assert_like_lightning(tmp_path / name, *expected[name])
+        assert ("now gets the whole batch" in runs.log_of(tmp_path / name)) == (name in WHOLE), name
     written = b"".join(file.read_bytes() for file in (tmp_path / "SummedLoss" / "tensorboard").glob("module*/events*"))
     assert all(f"batch {index}".encode() in written for index in range(5))

@@ -4,15 +4,18 @@ import os
 import pickle
 import subprocess
 import sys
+from collections import Counter
 
 import lightning as L
 import pytest
 import torch
+from lightning.pytorch.trainer.states import RunningStage, TrainerFn
 from torch import nn
 from torch.nn import functional as F
 from torch.utils import data
 
 import framework
+from framework.training.attributes import is_same, mapped
 from tests.support import runs
 from tests.support.processes import ROOT
 
@@ -258,6 +261,45 @@ def contrastive_later(self, batch, batch_idx):
     return (contrastive if self.global_step > 2 else Plain.training_step)(self, batch, batch_idx)
 
 
+def contrastive_once(self, batch, batch_idx):
+    return (contrastive if (self.current_epoch, batch_idx) == (0, 1) else Plain.training_step)(self, batch, batch_idx)
+
+
+def mixup(self, batch, batch_idx):
+    (x, y), share = batch, torch.distributions.Beta(1.0, 1.0).sample()
+    scores = self(share * x + (1 - share) * x.roll(1, 0))
+    return share * F.cross_entropy(scores, y) + (1 - share) * F.cross_entropy(scores, y.roll(1, 0))
+
+
+@pytest.mark.parametrize("step", [contrastive, contrastive_later, noisy_mean_and_sum, writes_to_a_weight, mixup])
+def test_a_step_whose_parts_do_not_add_up_gets_whole_batches(step, tmp_path):
+    train(tmp_path / "whole", variant(training_step=step), None)
+    train(tmp_path / "cut", variant(training_step=step), None, **CUT)
+    assert runs.gap(tmp_path / "whole", tmp_path / "cut") < 1e-6
+    assert runs.log_of(tmp_path / "cut").count("now gets the whole batch") == 1
+    assert "now gets the whole batch" not in runs.log_of(tmp_path / "whole")
+
+
+def test_the_trainer_describes_the_run(tmp_path):
+    seen = []
+
+    def note(self, *arguments):
+        own = self.trainer
+        assert (own.state.fn, own.state.stage) == (TrainerFn.FITTING, RunningStage.VALIDATING)
+        seen.append((own.precision, own.callbacks, own.num_val_batches, own.strategy.root_device))
+
+    train(tmp_path, variant(validation_step=note), **{"training.precision": "bf16"})
+    assert seen[0] == ("bf16-mixed", [], [5], torch.device("cpu"))
+
+
+def test_values_are_compared_and_copied_in_one_way():
+    first, second = ({"counts": Counter(a=2), "mask": torch.tensor([torch.nan])} for _ in range(2))
+    first["self"], second["self"] = first, second
+    assert not is_same(first, second)  # It ends, although they hold themselves.
+    assert is_same(first["mask"], second["mask"])
+    assert is_same(mapped(first["counts"], int), second["counts"])
+
+
 def loader(**options):
     return {"train_dataloader": lambda self: data.DataLoader(SAMPLES, **options)}
 
@@ -300,12 +342,11 @@ FEWER = loader(batch_size=5, sampler=data.WeightedRandomSampler(torch.arange(20.
         ({"on_train_end": lambda self: nn.init.zeros_(self.net.bias)}, {}, "wrote to net.bias"),
         (WEIGHTED, {}, "sampler WeightedRandomSampler.*training.sampling=weighted"),
         (FEWER, {"training.sampling": "weighted"}, "num_samples=20 and replacement=True"),
-        ({"training_step": contrastive_later}, CUT, "the loss is neither a mean nor a sum"),
-        ({"training_step": noisy_mean_and_sum}, CUT, "the loss is neither a mean nor a sum"),
+        ({"training_step": contrastive_once}, CUT, "from update 2 on.*the loss is neither.*micro_batch_size=10"),
+        ({"on_train_start": lambda self: self.trainer.strategy.launcher}, {}, "no self.trainer.strategy.launcher"),
+        ({"on_train_start": lambda self: self.logger.experiment.log({})}, {}, "no self.logger.experiment.log"),
         (loader(batch_sampler=[[0, 1]]), {}, "batch_sampler list"),
         ({"train_dataloader": lambda self: {"a": data.DataLoader(SAMPLES)}}, {}, "gives a dict"),
-        ({"training_step": writes_to_a_weight}, CUT, "self.net.bias is neither"),
-        ({"training_step": contrastive}, CUT, "neither a mean nor a sum.*training.micro_batch_size=10"),
     ],
 )
 def test_what_is_not_done_is_refused_by_name(methods, overrides, message, tmp_path):

@@ -1,4 +1,4 @@
-"""Ten modules in the styles of Lightning's tutorials and of lightning-hydra-template. None knows of Lockstep.
+"""Modules in the styles of Lightning's tutorials and of lightning-hydra-template. None knows of Lockstep.
 
 Each constructor seeds torch, so that Lightning and Lockstep start from the same weights.
 """
@@ -365,6 +365,72 @@ class MeanTeacher(Classifier):
         optimizer = super().configure_optimizers()
         scheduler = lr_scheduler.CosineAnnealingLR(optimizer, 9)
         return [optimizer], [{"scheduler": scheduler, "interval": "step", "frequency": 2}]
+
+
+class Codebook(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("codes", torch.eye(3))
+        self.register_buffer("usage", torch.zeros(3), persistent=False)
+
+    def forward(self, z):
+        chosen = F.one_hot(torch.cdist(z, self.codes).argmin(1), 3).float()
+        if self.training:
+            self.codes.data.lerp_(chosen.T @ z.detach() / (chosen.sum(0)[:, None] + 1), 0.2)
+            self.usage.lerp_(chosen.mean(0), 0.2)
+        return z + (chosen @ self.codes - z).detach() - self.usage
+
+
+class Quantised(Classifier):
+    """A layer keeps a moving average in its own buffer, as in a VQ-VAE."""
+
+    def __init__(self):
+        super().__init__()
+        self.net.append(Codebook())
+
+
+class Shrinking(Classifier):
+    def training_step(self, batch, batch_idx):
+        self.net[0].weight.data.mul_(0.95)
+        return super().training_step(batch, batch_idx)
+
+
+class LateTerm(Classifier):
+    """In the middle of an epoch, a hook switches on a term that compares the samples."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = 0.0
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        self.weight = 0.5 if self.global_step >= 6 else 0.0
+
+    def training_step(self, batch, batch_idx):
+        return super().training_step(batch, batch_idx) + self.weight * self(batch[0]).mean(0).square().sum()
+
+
+class Mixup(Classifier):
+    def training_step(self, batch, batch_idx):
+        torch.manual_seed(self.global_step)  # So that Lightning draws the same.
+        (x, y), share, order = batch, torch.distributions.Beta(1.0, 1.0).sample(), torch.randperm(len(batch[0]))
+        scores = self(share * x + (1 - share) * x[order])
+        return share * F.cross_entropy(scores, y) + (1 - share) * F.cross_entropy(scores, y[order])
+
+
+class Masked(pl.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = mlp()
+
+    def training_step(self, batch, batch_idx):
+        losses, mask = (self.net(batch["x"]) - batch["y"][:, None]).square(), batch["x"][:, :3] > -0.5
+        return (losses * mask).sum() / mask.sum()
+
+    def validation_step(self, batch, batch_idx):
+        self.log("val_loss", self.training_step(batch, batch_idx), batch_size=len(batch["x"]))
+
+    def configure_optimizers(self):
+        return optim.SGD(self.parameters(), lr=0.1)
 
 
 class AverageMeter:
