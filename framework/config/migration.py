@@ -113,10 +113,13 @@ def upgraded_model(description: dict[str, Any]) -> dict[str, Any]:
 
 def _implied_task(info: Mapping[str, Any], processors: Mapping[str, Any]) -> dict[str, str]:
     """Format 1 saved no task. Its processors and targets show which of the first tasks it was."""
-    kinds = {name: spec.get("_target_") for name, spec in processors.items()}
-    if kinds.get("text") == "framework.data.ChatProcessor":
+    # A project's subclass has another name, and may not be imported here. It saved what the shipped processor saves.
+    text, row = processors.get("text", {}), processors.get("row", {})
+    if text.get("_target_") == "framework.data.ChatProcessor" or {"seq2seq", "continues"} <= text.keys():
         return {"_target_": "framework.tasks.TextGeneration"}
-    inputs = "Tabular" if kinds.get("row") == "framework.data.TableProcessor" else ""
+    columns = row.get("columns") if isinstance(row.get("columns"), list) else []
+    has_columns = columns and all(isinstance(own, dict) and {"name", "kind"} <= own.keys() for own in columns)
+    inputs = "Tabular" if row.get("_target_") == "framework.data.TableProcessor" or has_columns else ""
     return {"_target_": f"framework.tasks.{inputs}{'Regression' if info.get('real_targets') else 'Classification'}"}
 
 

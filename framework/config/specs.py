@@ -24,6 +24,10 @@ class Specs:
         """Return the dotted key that an object was built from, and the keys there that Lockstep reads itself."""
         return self._entries.get(id(built), (None, {}))
 
+    def as_configured(self, built: Any) -> Any:
+        """Return the spec that the config gave for an object, without the object's own `export_arguments()`."""
+        return self.describe(self._known[id(built)][1])
+
     def describe(self, value: Any) -> Any:
         """Raises TypeError for an object that neither came from the config nor can name its arguments."""
         exports = hasattr(value, "export_arguments")

@@ -43,22 +43,23 @@ def distribute(train_module: TrainModule, backend: Backend, settings: Training, 
 def connect_ranks(train_module: TrainModule, backend: Backend, settings: Training, run_type: str) -> None:
     """Once the micro-batches are known: give the losses that work on the whole batch their way to the other ranks."""
     world = backend.world
-    spans = MicroBatchSplitter(settings.known_micro_batch_size, 0, world.dp_size).split(settings.batch_size)
+    splitter = MicroBatchSplitter(settings.known_micro_batch_size, 0, world.dp_size)
+    count, largest = splitter.count(settings.batch_size), max(splitter.lengths(settings.batch_size))
     losses = {f"losses.{name}": loss for name, loss in train_module.losses.items() if isinstance(loss, AcrossRanks)}
     synchronises = settings.sync_batchnorm and run_type == "train"
     if run_type == "train":
         _check_fixed_order(backend, settings, losses)
     if fixed_order(settings, backend):
         return  # Its passes hold no collectives.
-    if len(spans) > world.dp_size and synchronises:
-        message = f"needs one micro-batch a rank, and there are {len(spans)} for {world.dp_size}."
+    if count > world.dp_size and synchronises:
+        message = f"needs one micro-batch a rank, and there are {count} for {world.dp_size}."
         raise SettingError("training.sync_batchnorm", f"{message} Set training.micro_batch_size=null.")
-    if len(spans) > world.dp_size and losses and settings.compiles and run_type == "train":
+    if count > world.dp_size and losses and settings.compiles and run_type == "train":
         message = f"{min(losses)} runs each micro-batch twice, and compiled passes could drop out other units."
         raise SettingError("training.compile", f"{message} Turn it off, or set training.micro_batch_size=null.")
     if world.dp_size > 1:
         for loss in losses.values():
-            loss.connect(RankGroup(backend.all_reduce, world.dp_rank, world.dp_size, max(map(len, spans))))
+            loss.connect(RankGroup(backend.all_reduce, world.dp_rank, world.dp_size, largest))
 
 
 def _check_fixed_order(backend: Backend, settings: Training, spanning_losses: Collection[str]) -> None:
@@ -75,7 +76,7 @@ def _check_fixed_order(backend: Backend, settings: Training, spanning_losses: Co
     unordered = "For the same bits at one world size only, set training.fixed_order=false."
     by_rank = "makes one micro-batch a rank, so training.deterministic=true could not keep the bits at any world size."
     if settings.sync_batchnorm:
-        raise SettingError("training.sync_batchnorm", f"{by_rank} Turn it off. {unordered}")
+        raise SettingError("training.sync_batchnorm", f"{by_rank} Set training.sync_batchnorm=false. {unordered}")
     if spanning_losses and settings.compiles and (settings.known_micro_batch_size or 0) < settings.batch_size:
         message = f"under training.deterministic=true, {min(spanning_losses)} runs each micro-batch twice, and "
         raise SettingError(

@@ -149,6 +149,11 @@ def short_batches(reader: SampleReader, settings: Training) -> list[int]:
     return [rest for size in reached if (rest := size % settings.batch_size)]
 
 
+def largest_batch(reader: SampleReader, settings: Training) -> int:
+    """A batch size above the size of the data gives batches of all of it."""
+    return min(settings.batch_size, max(_sizes(reader), default=settings.batch_size))
+
+
 def _sizes(reader: SampleReader) -> list[int]:
     if isinstance(reader.dataset, Tasks):
         return list(reader.dataset.sizes.values())

@@ -27,7 +27,7 @@ from framework.utils.process_state import evaluating, restoring_randomness
 _SHIPPED = {f"framework.tasks.{name}" for name in PUBLIC["framework.tasks"]}
 _TRIED = 3  # Samples.
 _FORGOTTEN = (
-    "learns something that a trained model would not have: built again without that call, the task {}.\n"
+    "learns something that a trained run would not have: built again without that call, the task {}.\n"
     "Return each such value from info(), as JSON can hold it, and give the constructor an argument of the same name."
 )
 
@@ -99,9 +99,12 @@ def _try_task(
 
     sample = dataset.sample(own)
     now = answers(task, dict(sample))
-    # What `info` has left on the task is gone in a trained model, unless its constructor gets it back.
-    if task.has("info") and (key := data.specs.entry_of(task.own)[0]):
-        saved = Component(key, data.specs.describe(task.own), SettingError)
+    if not task.has("info") or not (key := data.specs.entry_of(task.own)[0]):
+        return
+    # What `info` has left on the task is gone later, unless its constructor gets it back. `model/` builds it with
+    # its `export_arguments()`, and an evaluation from the config alone.
+    for spec in (data.specs.describe(task.own), data.specs.as_configured(task.own)):
+        saved = Component(key, spec, SettingError)
         try:
             later = answers(TaskAdapter(saved.build(info_of(data.savable_info or {}, name))), dict(sample))
         except (AttributeError, LookupError, TypeError, ValueError) as error:

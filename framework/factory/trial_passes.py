@@ -4,6 +4,7 @@ import copy
 import math
 import random
 import sys
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
@@ -16,11 +17,14 @@ from framework.contracts import Batch, implements
 from framework.data.loading.longest import batch_of, bytes_in, longest_sample
 from framework.data.loading.streams import is_stream
 from framework.data.loading.transforms import BatchTransforms
+from framework.distributed.across_ranks import AcrossRanks
 from framework.distributed.backends.base import Backend
 from framework.distributed.sync_batchnorm import BATCH_NORMS
+from framework.errors import LockstepError, SettingError
 from framework.factory.datasets import Data
+from framework.factory.layer_kinds import has_batch_norm, has_dropout
 from framework.step.logged import is_logged
-from framework.step.train_module import TrainModule
+from framework.step.train_module import TrainModule, loss_name
 from framework.step.transfer import tensors_in, to_device
 from framework.utils import devices, memory
 from framework.utils.console import FILE_ONLY, log
@@ -92,7 +96,7 @@ class TrialPasses:
         """
         if (size := min(size, self._most_samples)) in self.peaks:
             return self.peaks[size]
-        # A sharded pass cannot be broken off, since the other ranks wait for this one inside it.
+        # One rank cannot break off a sharded pass, since the other ranks wait for this one inside it.
         can_recover, device, own = not self.backend.shards_state, self._world.device, 0.0
         self._meter = self._meter or MemoryMeter(device, _tensors_of(self.root), limit if can_recover else math.inf)
         for case in self.cases if can_recover or not self._has_phases else ():
@@ -100,9 +104,7 @@ class TrialPasses:
                 with self._leaving_no_trace():
                     own = max(own, self._measure(self._meter, case, size, limit))
             except Exception as error:
-                if not can_recover:
-                    raise
-                log.info(f"A trial of {size} samples of {case.split} failed: {error!r:.300}", extra=FILE_ONLY)
+                self._recover(error, f"{size} samples of {case.split}")
                 # Some libraries report a lack of memory as an error of their own.
                 if devices.is_out_of_memory(error) or self._meter.peak > limit / 4:
                     own = math.inf
@@ -115,7 +117,7 @@ class TrialPasses:
 
     def takes_lone_samples(self) -> bool:
         """Whether each BatchNorm gets several values a channel from one sample, as it does from an image."""
-        if self.backend.shards_state:  # A failed pass cannot be left, and the first must be one that is measured.
+        if self.backend.shards_state:  # Its first pass must be one that is measured.
             return False
         root, device = self.root, self._world.device
         norms = [module for module in root.modules() if isinstance(module, BATCH_NORMS) and module.training]
@@ -165,11 +167,70 @@ class TrialPasses:
         try:
             whole, pairs = total(indices), total(indices[:2]) + total(indices[2:])
             is_apart = math.isclose(whole, pairs, rel_tol=1e-2 if self.root.dtype else 1e-5)
-        except Exception:
-            if self.backend.shards_state:
-                raise
+        except Exception as error:
+            self._recover(error, "four samples")
             is_apart = False
         return all(self._world.coordinator.gather("samples apart", is_apart))
+
+    def comparing_losses(self, limit: float) -> list[str]:
+        """The losses that clearly change when a batch is cut. The shipped ones that span micro-batches do not."""
+        found: list[str] = []
+        # Lightning's steps have a check of their own.
+        tasks = () if self._has_phases or self.data.integration.rule is not None else self.data.first_batches["train"]
+        for task in tasks:
+            try:
+                found += self._comparing_losses(task, limit if self._world.device.type == "cpu" else math.inf)
+            except Exception as error:
+                self._recover(error, "four samples")
+        return sorted({name for own in self._world.coordinator.gather("comparing losses", found) for name in own})
+
+    def _comparing_losses(self, task: str | None, limit: float) -> list[str]:
+        root, device, reader = self.root, self._world.device, self.data.readers["train"]
+        names = [name for name, loss in root.losses_for(task).items() if not isinstance(loss, AcrossRanks)]
+        if is_stream(reader.dataset):
+            span = range(3)
+        else:
+            span = range(len(reader.dataset)) if task is None else reader.dataset.indices_of(task)
+        # Dropout and BatchNorm would hide the answer, and are off in an evaluation.
+        case = Case("train", 0, 0, trains=not (has_dropout(root) or has_batch_norm(root)))
+
+        def losses(*batches: list[int]) -> Counter[str]:
+            totals = Counter[str]()
+            for own in batches:
+                with self._leaving_no_trace(), torch.no_grad(), self._in_mode_of(case):
+                    batch = to_device(batch_of(reader, own), device)
+                    seed_all(0, device)
+                    scales = dict.fromkeys(names, 1.0) if case.trains else None
+                    # The meter undoes what a pass writes to a weight.
+                    with memory.refusing_allocations(limit), MemoryMeter(device, _tensors_of(root), math.inf):
+                        sums = root(batch, device.type, len(own), scales)[1]
+                for key in (key for key in sums if not is_logged(key)):
+                    totals.update({loss_name(key): float(sums[key])})
+            return totals
+
+        if not names:
+            return []
+        with self._leaving_no_trace():  # Each batch gets the longest of the three, so that all are padded alike.
+            indices = [span[len(span) * number // 3] for number in range(3)]
+            first, second, longest = sorted(indices, key=lambda index: bytes_in(batch_of(reader, [index])))
+        whole, pairs = losses([longest, first, longest, second]), losses([longest, first], [longest, second])
+        # A small term, such as one that balances experts, does not count.
+        differing = [name for name in names if not math.isclose(whole[name], pairs[name], rel_tol=0.01, abs_tol=1e-6)]
+        # Random draws make a difference too, but then so does the order of the samples.
+        turned = losses([second, longest, first, longest]) if differing else whole
+        return [name for name in differing if math.isclose(whole[name], turned[name], rel_tol=1e-5)]
+
+    def _recover(self, error: Exception, what: str) -> None:
+        """A trial may fail where training would not, as on copies of one sample."""
+        log.info(f"A trial of {what} failed: {error!r:.300}", extra=FILE_ONLY)
+        if self.backend.shards_state:
+            if devices.is_out_of_memory(error) or isinstance(error, LockstepError):
+                raise error
+            # All ranks have the same batch. If only some have failed, the job stops here.
+            self._world.coordinator.barrier(f"a trial pass failed with {type(error).__name__}")
+        if not self.backend.abandon_pass():
+            problem = f"a trial of {what} failed, and this backend cannot go on after that: {error!r:.300}"
+            raise SettingError("training.micro_batch_size", f"{problem}\nA number or null needs no trial.") from error
 
     def _measure(self, meter: MemoryMeter, case: Case, size: int, limit: float) -> int:
         root, backend, device = self.root, self.backend, self._world.device

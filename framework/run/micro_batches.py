@@ -15,7 +15,7 @@ from framework.distributed.across_ranks import AcrossRanks
 from framework.distributed.backends.base import World
 from framework.errors import SettingError
 from framework.factory.layer_kinds import has_batch_norm, noise_in
-from framework.factory.loaders import short_batches
+from framework.factory.loaders import largest_batch, short_batches
 from framework.factory.memory_budget import Budget, can_measure, memory_budget
 from framework.factory.trial_passes import TrialPasses
 from framework.run.job import Job
@@ -54,7 +54,9 @@ def settle_micro_batches(job: Job, trial: TrialPasses, splits: Sequence[str]) ->
     if settings.micro_batch_size is None or (needed := _recorded_need(job, earlier) if earlier else math.inf) is None:
         return settings
     is_exact = settings.orders_sums
-    wanted = _without_memory(job, root, world, is_exact)
+    samples = largest_batch(trial.data.readers["train"], settings) if trains else settings.batch_size
+    wanted = _without_memory(job, root, world, is_exact, samples)
+    share = settings.batch_size if is_exact else wanted  # The most that one worker could take at once.
     sizes = _even_cuts(wanted, by_halves=is_exact)
     if trains and has_batch_norm(root) and (earlier or not can_measure(world) or not trial.takes_lone_samples()):
         batches = [settings.batch_size, *short_batches(trial.data.readers["train"], settings)]
@@ -67,9 +69,15 @@ def settle_micro_batches(job: Job, trial: TrialPasses, splits: Sequence[str]) ->
         if not trains or needed > budget.planned or (may_change and size > sizes[-1]):
             trial.find_longest(splits, trains)
             size = _tried_size(job, trial, budget, sizes, may_change)
+        if trains and not earlier and size < samples:
+            size = _kept_for_comparisons(trial, budget, size, share, samples)
         if is_exact and trains and not earlier and size < sizes[-1] and budget.depends_on_layout:
             problem = "under training.deterministic=true, auto cannot go by memory that the workers share."
             raise SettingError(KEY, f"{problem} Here {size} fits: set {KEY}={size}.")
+    if trains and not earlier and size < min(samples, share) and has_batch_norm(root):
+        log.info(f"BatchNorm normalises over micro-batches of {size}, not the batch of {samples}. {KEY} changes that.")
+    if is_exact and samples < settings.batch_size and world.dp_size > 1:
+        log.info(f"Workers may idle, since a batch has only {samples} samples. Set training.batch_size={samples}.")
     if size != earlier and (trains or not earlier):
         one_a_rank = not is_exact and size >= wanted  # Sorted by length, the first rank would get all the long ones.
         unsorted = {"training.sort_by_length": False} if one_a_rank and settings.sort_by_length == "auto" else {}
@@ -79,7 +87,7 @@ def settle_micro_batches(job: Job, trial: TrialPasses, splits: Sequence[str]) ->
 
 def report_idle_ranks(job: Job, world: World, continues: bool) -> None:
     settings = job.config.settings.training
-    count = len(MicroBatchSplitter(settings.known_micro_batch_size, 0, world.dp_size).split(settings.batch_size))
+    count = MicroBatchSplitter(settings.known_micro_batch_size, 0, world.dp_size).count(settings.batch_size)
     size = settings.batch_size // world.dp_size
     # Where even micro-batches leave a rank over, smaller ones would make no update shorter.
     is_wasteful = not size or (settings.known_micro_batch_size or 0) > math.ceil(settings.batch_size / world.dp_size)
@@ -152,7 +160,13 @@ def _tried_size(job: Job, trial: TrialPasses, budget: Budget, sizes: list[int], 
             raise _too_large(sizes[0], budget)
         return fitting
 
-    if not (earlier := settings.known_micro_batch_size):
+    earlier, backend = settings.known_micro_batch_size, trial.backend
+    # ZeRO shards gradients and weights only once training begins, so a trial cannot show that nothing fits.
+    shards_later = job.config.settings.run_type == "train" and backend.shards_optimizer and not backend.shards_state
+    if shards_later and peak(sizes[0]) > budget.most:
+        log.info(f"The model does not fit before it is sharded, so auto cannot measure it. A larger {KEY} may fit.")
+        return earlier or sizes[0]
+    if not earlier:
         return choose()
     steps = [own for own in _even_cuts(earlier, by_halves=True) if own >= min(sizes[0], earlier)]
     if _largest_fitting(steps, peak, budget.most, quick) == earlier or peak(earlier) <= budget.most:
@@ -164,15 +178,34 @@ def _tried_size(job: Job, trial: TrialPasses, budget: Budget, sizes: list[int], 
     raise SettingError(KEY, f"{problem}\n{_how_to_change(job, choose())}")
 
 
-def _without_memory(job: Job, root: TrainModule, world: World, is_exact: bool) -> int:
-    """The size if memory were no limit."""
+def _kept_for_comparisons(trial: TrialPasses, budget: Budget, size: int, share: int, samples: int) -> int:
+    """Return a worker's whole `share` in place of `size`, if a loss compares the samples with each other."""
+    # A sharded pass that runs out of memory ends the job, and the check runs four samples.
+    is_tight = trial.backend.shards_state and size == 1
+    if is_tight or not (names := trial.comparing_losses(budget.most)):
+        return size
+    cause = f"losses.{names[0]} changes when a batch is cut, as one does that compares samples or returns a mean"
+    if size < share and trial.peak(share, budget.most) > budget.most:
+        problem = f"{cause}, and {min(share, samples)} samples do not fit in memory at once."
+        remedy = f"To take the loss over micro-batches of {size}, set {KEY}={size}."
+        raise SettingError(KEY, f"{problem}\n{remedy} Or save memory. {_ONE_SAMPLE_REMEDY}")
+    if (size := max(size, share)) < samples:
+        log.warning(f"{cause}. It sees each worker's {size} samples alone. For all {samples}, set {KEY}={samples}.")
+    else:
+        log.info(f"{cause}, so one worker runs each batch whole.")
+    return size
+
+
+def _without_memory(job: Job, root: TrainModule, world: World, is_exact: bool, samples: int) -> int:
+    """The size if memory were no limit. `samples` is the most that a batch really has."""
     batch_size = job.config.settings.training.batch_size
     if is_exact:
         least = min(batch_size, _DETERMINISTIC_PIECES) if has_batch_norm(root) else 1
         return max(least, math.ceil(batch_size / _DETERMINISTIC_PIECES))
     launcher = job.components["launcher"]
     workers = (launcher.ask("most_nodes") or 0) * job.coordinator.topology.local_size or launcher.ask("most_workers")
-    return math.ceil(batch_size / max(world.dp_size, (workers or 0) // world.tp_size))
+    shares = max(world.dp_size, (workers or 0) // world.tp_size)
+    return math.ceil(samples / shares) if shares > 1 else batch_size
 
 
 def _even_cuts(size: int, by_halves: bool) -> list[int]:

@@ -26,7 +26,8 @@ _INSTANCE_NORMS = (nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
 class RunningStatistics:
     def __init__(self, root: nn.Module, backend: Backend, settings: Training) -> None:
         self._backend, ranks = backend, backend.world.dp_size
-        self._rows = len(MicroBatchSplitter(settings.known_micro_batch_size, 0, ranks).split(settings.batch_size))
+        self._rows = MicroBatchSplitter(settings.known_micro_batch_size, 0, ranks).count(settings.batch_size)
+        self._has_fixed_rows = settings.orders_sums  # Their number must not follow that of the ranks.
         is_needed = self._rows > 1 and settings.batchnorm_statistics == "all_ranks"
         # A layer that spans the ranks has seen their samples already.
         spanning = (AcrossRanks, nn.SyncBatchNorm) if ranks > 1 else ()
@@ -41,13 +42,15 @@ class RunningStatistics:
         self._layout: _Layout | None = None
 
     @contextmanager
-    def in_order(self) -> Iterator[Callable[[MicroBatch], None]]:
+    def in_order(self, passes: int) -> Iterator[Callable[[MicroBatch], None]]:
         """Every rank enters this around its passes, and calls what it yields after each. Nothing waits for a GPU."""
         if not self.layers:
             yield lambda _: None
             return
         start, counted = self._read()
-        table = start.new_zeros(self._rows, len(start) + len(counted))
+        # A batch size may be far above the size of the data.
+        rows = self._rows if self._has_fixed_rows else min(self._rows, passes * self._backend.world.dp_size)
+        table = start.new_zeros(rows, len(start) + len(counted))
 
         def keep(micro_batch: MicroBatch) -> None:
             if not micro_batch.filler:

@@ -231,7 +231,7 @@ def test_the_number_of_threads_is_recorded_and_kept_whatever_the_process_has(tmp
 @pytest.mark.parametrize(
     ("word", "message"),
     [
-        ("training.sync_batchnorm=true", r"(?s)training\.sync_batchnorm.*training\.fixed_order=false"),
+        ("training.sync_batchnorm=true", r"(?s)training\.sync_batchnorm=false.*training\.fixed_order=false"),
         ("training.micro_batch_size=null", r"(?s)training\.micro_batch_size.*training\.fixed_order=false"),
         ("model._target_=lab.parts.Unpooling", r"training\.deterministic.*max_unpooling.* has no deterministic kernel"),
     ],

@@ -8,6 +8,7 @@ import pytest
 
 import framework
 from framework.cli import lockstep, train
+from framework.config.migration import upgraded_model
 from tests.releases import stored
 from tests.support import runs
 
@@ -16,6 +17,15 @@ from tests.support import runs
 def expected(request, tmp_path):
     shutil.copytree(stored.HERE / f"format-{request.param}", tmp_path, dirs_exist_ok=True)
     return json.loads(Path("expected.json").read_text())
+
+
+@pytest.mark.parametrize(("run", "name"), [("chat", "text"), ("text", "text"), ("table", "row")])
+def test_a_subclass_of_a_shipped_processor_implies_the_same_task(run, name):
+    saved = json.loads((stored.HERE / "format-1-midway" / "ends" / run / "model" / "model.json").read_text())
+    task = upgraded_model(saved)["task"]
+    saved["processors"][name]["_target_"] = "project.OwnProcessor"
+    assert upgraded_model(saved)["task"] == task
+    assert task["_target_"].startswith(("framework.tasks.TextGeneration", "framework.tasks.Tabular"))
 
 
 def test_a_run_is_shown_evaluated_and_extended(expected, capsys):

@@ -50,11 +50,11 @@ def on_ranks(model, updates, size):
         own = copy.deepcopy(model)
         backend = SimpleNamespace(world=SimpleNamespace(dp_size=size), all_reduce=all_reduce)
         settings = SimpleNamespace(
-            known_micro_batch_size=4, batch_size=4 * MICRO_BATCHES, batchnorm_statistics="all_ranks"
+            known_micro_batch_size=4, batch_size=4 * MICRO_BATCHES, batchnorm_statistics="all_ranks", orders_sums=False
         )
         statistics = RunningStatistics(own, backend, settings)
         for batches in updates:
-            with statistics.in_order() as keep:
+            with statistics.in_order(MICRO_BATCHES) as keep:
                 for number in range(rank, len(batches), size):
                     own(batches[number], number)
                     keep(MicroBatch(number, {}, []))

@@ -247,6 +247,12 @@ def test_a_metric_may_read_the_truth_of_a_format_of_ones_own(tagging, capsys):
         ("test.conll", "Room21 place", "Room21 room", r"test.conll:5: ValueError: 'room' is not in list"),
         ("tags/parts.py", ', "vocabulary": self.vocabulary', "", r"Tags.info\(\) learns .* a sample differently"),
         ("tags/parts.py", '"classes": self.classes, ', "", r"Tags.info\(\) learns .* fails with TypeError"),
+        (
+            "tags/parts.py",
+            ', "vocabulary": self.vocabulary}',
+            '}\n    def export_arguments(self): return {"vocabulary": self.vocabulary}',
+            r"Tags.info\(\) learns .* a sample differently",
+        ),
     ],
 )
 def test_what_would_go_wrong_only_after_training_is_refused_before(tagging, capsys, file, old, new, message):

@@ -11,6 +11,8 @@ import yaml
 
 import framework
 from framework.cli import lockstep
+from framework.factory.memory_budget import Budget
+from framework.run import micro_batches
 from framework.run.micro_batches import _largest_fitting
 from framework.utils import cgroups
 from tests.support import runs
@@ -22,6 +24,7 @@ KEY = "training.micro_batch_size"
 SMALL = ["model.width=2", "training.batch_size=12", "training.max_updates=8"]
 NOISY = [*SMALL, "model.dropout=0.3", "model.norm=true", "dataset.size=60"]
 ONE = ["training.max_updates=1"]
+IN_BATCH = "losses={in_batch:{_target_:lab.hungry.InBatch}}"
 STOP = "TERM:*:train:1"
 
 
@@ -162,8 +165,29 @@ def test_under_deterministic_a_batch_has_eight_pieces_and_batch_norm_gets_no_lon
     train("plain", *words)
     train("norm", *words, "model.norm=true", "dataset.size=81")  # The last batch has 17.
     assert (size_of("plain"), size_of("norm")) == (8, 10)
+    assert "BatchNorm normalises over micro-batches of 10, not the batch of 64" in runs.log_of("norm")
     scored = train("scored", *words, "run_type=val", "checkpoint.init_from=plain")
     assert size_of(scored.save_dir) == 8
+
+
+def test_a_loss_that_compares_samples_keeps_its_batch_or_exits_with_the_key():
+    words = [IN_BATCH, "model.dropout=0.3", "model.norm=true", "dataset.longest=3"]
+    train("exact", *words, "model.width=2", "training.deterministic=true")
+    assert size_of("exact") == 64
+    with pytest.raises(framework.ConfigError, match=rf"in_batch changes(.|\n)*64 samples do not fit(.|\n)*{KEY}=\d"):
+        train("tight", *words, "model.width=16384", limited(150))
+
+
+def test_random_draws_and_padding_are_not_taken_for_a_comparison():
+    words = ["model.width=2", "model.habit=draws", "dataset.size=21", "dataset.longest=3", "training.batch_size=16"]
+    train("run", *words, *ONE, "training.deterministic=true")
+    assert size_of("run") == 2
+
+
+def test_a_backend_that_shards_after_the_trial_is_not_refused_for_it(monkeypatch):
+    monkeypatch.setattr(micro_batches, "memory_budget", lambda *_: Budget(0, 1, False))
+    train("run", *SMALL, "backend={_target_:lab.hungry.ShardsLater}")
+    assert size_of("run") == 1
 
 
 @pytest.mark.parametrize(
@@ -215,6 +239,30 @@ def test_on_two_ranks(tmp_path):
     for name, words in {"idle": NOISY, "busy": SMALL}.items():
         train(tmp_path / f"{name}-unbroken", *words)
         assert runs.gap(tmp_path / name, tmp_path / f"{name}-unbroken") < 1e-5
+
+
+@pytest.mark.slow
+@pytest.mark.ranks
+def test_failed_trials_full_batches_and_compared_samples_on_two_ranks(tmp_path):
+    small, jobs = [f"config={HUNGRY}", *SMALL, "training.max_updates=3"], {}
+    sharded = [*small, "backend=fsdp", "backend.shard_modules=[Linear]"]
+    jobs["forward"] = [*sharded, "model.habit='needs distinct samples'"]
+    jobs["backward"] = [*sharded, "model.habit='fails backward'"]
+    jobs["by-hand"] = [*sharded, f"{KEY}=6"]
+    jobs["full"] = [*small, f"training.batch_size={10**9}", "model.norm=true"]
+    jobs["all"] = [*small, "training.batch_size=64", "model.norm=true"]
+    jobs["compared"] = [*sharded, IN_BATCH]
+    jobs["one-fails"] = [*sharded, "model.habit='fails on one worker'"]
+    outcomes = run_jobs(tmp_path, 2, jobs, deadline=240)
+    assert all(own["code"] and "ValueError" in own["error"] for own in outcomes.pop("one-fails"))
+    for outcome in outcomes.values():
+        assert_finished(outcome)
+    for name in ("forward", "backward"):
+        assert "A trial of 2 samples of train failed" in runs.log_of(tmp_path / name)
+        assert runs.gap(tmp_path / name, tmp_path / "by-hand") == 0
+    assert size_of(tmp_path / "full") == 32
+    assert runs.gap(tmp_path / "full", tmp_path / "all") == 0
+    assert "It sees each worker's 6 samples alone" in runs.log_of(tmp_path / "compared")
 
 
 @pytest.mark.slow

@@ -128,6 +128,16 @@ class MicroBatchSplitter:
             bounds = [-(-size * number // count) for number in range(count + 1)]
         return [range(start, stop) for start, stop in pairwise(bounds)]
 
+    def count(self, size: int) -> int:
+        """The length of `split`. A batch size that stands for all of the data may be too large to list."""
+        return -(-size // self.micro_batch_size) if self.micro_batch_size else min(self.world_size, size)
+
+    def lengths(self, size: int) -> set[int]:
+        """The sizes that occur in `split`."""
+        if self.micro_batch_size:
+            return {min(size, self.micro_batch_size), size % self.micro_batch_size} - {0}
+        return set(map(len, self.split(size)))
+
     def own(self, micro_batches: list[range]) -> dict[int, range]:
         """This rank's micro-batches, by their number in the batch."""
         return {number: micro_batches[number] for number in self._numbers(self.rank, len(micro_batches))}

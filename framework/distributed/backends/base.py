@@ -123,9 +123,13 @@ class Backend:
     def check_model(self, forward: Callable[[], object]) -> None:
         """Check once that the wrapped model computes alike. Each pass of training or evaluation calls this first."""
         if (check := self._model_check) and self._train_module:
-            self._model_check = None
             with evaluating(self._train_module), restoring_randomness():  # So that there is no dropout.
                 check(forward)
+            self._model_check = None
+
+    def abandon_pass(self) -> bool:
+        """Undo what a pass that failed on every rank has left, and return whether another can follow."""
+        return not self.shards_state
 
     def begin_phase(self, phase: str) -> None:
         """Note an update rule's phase before its backward pass. Phases may train and run different modules."""

@@ -132,6 +132,14 @@ class FSDP(ProcessGroupBackend):
         super().begin_phase(phase)
         self._call_order.begin_phase(phase)
 
+    def abandon_pass(self) -> bool:
+        assert self._used
+        if not (reset := getattr(self._train_module, "reset_iter_state", None)):  # Not in torch 2.9.
+            return False
+        reset()
+        self._used.forget()
+        return True
+
     def finish_backward(self) -> None:
         assert self._used
         self._used.drop_unused_gradients(self.on_any_rank)

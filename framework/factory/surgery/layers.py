@@ -115,7 +115,7 @@ def refuse_renormalising(model: nn.Module, world_size: int) -> None:
 def guard_batch_norm(model: nn.Module, last_batches: Sequence[int], settings: Training, world_size: int) -> None:
     """BatchNorm fails on one value a channel. The first pass shows whether a lone sample would give it that."""
     splitter = MicroBatchSplitter(settings.known_micro_batch_size, 0, 1 if settings.sync_batchnorm else world_size)
-    sizes = {size: set(map(len, splitter.split(size))) for size in (*last_batches, settings.batch_size)}
+    sizes = {size: splitter.lengths(size) for size in (*last_batches, settings.batch_size)}
     if settings.compile in (True, "max-autotune") or not (lone := [size for size, own in sizes.items() if 1 in own]):
         return
     if settings.batch_size in lone:

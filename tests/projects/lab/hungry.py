@@ -69,6 +69,12 @@ class Hungry(nn.Module):
         features = self.body(batch["x"])
         if self.habit == "small second GPU" and read_topology().rank == 1 and len(features) > 4:
             raise torch.OutOfMemoryError("CUDA out of memory.")
+        if self.habit == "fails on one worker" and read_topology().rank == 1:
+            raise ValueError("This worker lacks a file.")
+        if self.habit == "needs distinct samples" and len(set(batch["id"].tolist())) < len(features):
+            raise ValueError("The batch has no negatives.")
+        if self.habit == "fails backward" and features.requires_grad and len(set(batch["id"].tolist())) < len(features):
+            features.register_hook(lambda _: 1 / 0)
         features = (features[..., None] * torch.linspace(0, 1, self.width)).tanh().mean(3).sum(1)
         if self.habit == "draws":
             features = nn.functional.dropout(features, 0.5, self.training)
@@ -98,6 +104,20 @@ class Remembering(Hungry):
             self.bank[batch["id"]] += 1
             batch = {"x": batch["x"] + extra + self.bank.sum() / 100}
         return super().forward({"x": batch["x"] - self.shift + self.teacher})
+
+
+class InBatch(nn.Module):
+    """Each sample has to pick itself out of the batch."""
+
+    def forward(self, output, batch):
+        scores = output["scores"]
+        return nn.functional.cross_entropy(scores @ scores.T, torch.arange(len(scores)), reduction="sum")
+
+
+class ShardsLater(Single):
+    """To `auto` it looks like DeepSpeed, which needs less memory in training than in a trial."""
+
+    shards_optimizer = True
 
 
 def _limited(backend):

@@ -72,6 +72,9 @@ class UsedParameters:
                 parameter.register_post_accumulate_grad_hook(lambda _, name=name: self._used.add(name))
                 self._watched.add(name)
 
+    def forget(self) -> None:
+        self._used.clear()
+
     def drop_unused_gradients(self, on_any_rank: Callable[[list[bool]], list[bool]]) -> None:
         used_here = [name in self._used or not parameter.requires_grad for name, parameter in self._sharded.items()]
         self._used.clear()
