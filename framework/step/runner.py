@@ -57,6 +57,7 @@ class StepRunner:
         self.tally: LossTally | None = None
         self.gradient_norms: dict[str, Any] | None = None  # An update fills it, if it is given a dict.
         self.on_step: Callable[[], None] = lambda: None  # Called before an optimizer changes anything.
+        self._known_scales: tuple[object, Scales] = None, {}
         self._key: tuple[int, ...] = ()  # What a later call of one update appends to its random keys.
 
     def run(self, update: int, local_batch: LocalBatch, before_step: BeforeStep) -> list[MicroBatchLoss]:
@@ -90,9 +91,10 @@ class StepRunner:
             for item, batch in zip(real, batches, strict=False)
         ]
         scales, micro_batches = self._scales(names, counts, local_batch.size), local_batch.micro_batches
-        with ExitStack() as stack:
-            stack.enter_context(self._first_pass(update, micro_batches, batches, scales))
-            after_pass = [stack.enter_context(self._statistics.in_order(len(micro_batches)))]
+        with self._first_pass(update, micro_batches, batches, scales), ExitStack() as stack:
+            after_pass = []
+            if self._statistics.layers:
+                after_pass.append(stack.enter_context(self._statistics.in_order(len(micro_batches))))
             if self._ordered:
                 after_pass.append(stack.enter_context(self._ordered.summing(phase)))
             sums = self._accumulate(update, micro_batches, batches, scales, after_pass)
@@ -199,6 +201,15 @@ class StepRunner:
             step()
 
     def _scales(self, names: Collection[str], counts: list[dict[str, Any]], samples: int) -> Scales:
+        """A lone rank whose counts are plain numbers keeps its scales. With a tiny model, the saving shows."""
+        if self.backend.world.size > 1 or not all(type(count) is int for own in counts for count in own.values()):
+            return self._new_scales(names, counts, samples)
+        given = (list(names), counts, samples, list(self.train_module.loss_weights.values()))
+        if self._known_scales[0] != given:
+            self._known_scales = given, self._new_scales(names, counts, samples)
+        return self._known_scales[1]
+
+    def _new_scales(self, names: Collection[str], counts: list[dict[str, Any]], samples: int) -> Scales:
         weights, undivided = self.train_module.loss_weights, self.train_module.undivided
         scales: dict[str, Tensor | float] = {
             name: weights[name] / (1 if name in undivided else samples) for name in names
