@@ -269,8 +269,8 @@ class LightningSteps(LightningData):
         return is_set(self.config, "training.micro_batch_size") and bool(self.config.settings.training.micro_batch_size)
 
     def on_placed(self, backend: Backend) -> None:
-        if backend.shards_state:
-            problem = "shards the weights, and a LightningModule's hooks read them whole. Use backend=ddp."
+        if backend.shards_optimizer:
+            problem = "shards the training state, and a LightningModule's hooks read it whole. Use backend=ddp."
             raise SettingError("backend", f"{type(backend).__name__} {problem}")
         if self.rule.module.device != backend.world.device:
             self.rule.module.to(backend.world.device)  # Only its own `to` tells it `self.device`.

@@ -355,6 +355,12 @@ def test_what_is_not_done_is_refused_by_name(methods, overrides, message, tmp_pa
     assert refusal.value.exit_code == 2
 
 
+def test_a_backend_that_shards_only_the_optimizer_is_refused_too(tmp_path, monkeypatch):
+    monkeypatch.setattr(framework.distributed.Single, "shards_optimizer", True)  # As DeepSpeed declares.
+    with pytest.raises(framework.ConfigError, match=r"shards the training state.*backend=ddp"):
+        train(tmp_path, variant(), None)
+
+
 def test_the_remedies_of_those_refusals_work(tmp_path):
     train(tmp_path / "weighted", variant(**WEIGHTED), None, **{"training.sampling": "weighted"})
     sizes = {"training.micro_batch_size": 10, "training.batch_size": 20}
