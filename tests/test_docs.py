@@ -202,7 +202,7 @@ def test_the_shipping_tutorial_goes_from_photographs_to_a_served_model(stand_ins
     assert lockstep.main([*search[1:], *tiny, "dataset.image_processor.size=32", "--draws=2"]) == 0
     assert [lockstep.main(words[1:]) for words in (*reports, export)] == [0, 0, 0]
     assert "Curves of the best" in Path("sweeps/photos/report.html").read_text()
-    assert Path("sweeps/photos/best/report.html").read_text().count("<img") == 6
+    assert Path("sweeps/photos/best/report.html").read_text().count('<img src="data:image/jpeg') == 6
     server = start(BIN / serve[0], *serve[1:])
     wait_until(lambda: "Serving" in server.output, explain=lambda: server.output)
     # Where the example has to resize, Pillow's pixels differ from torchvision's by a grey level.
