@@ -1,7 +1,6 @@
 """`run_type=train`, in one worker."""
 
 import functools
-import math
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -342,10 +341,8 @@ class TrainingRun:
         if self._status is None:
             self._job.teardown.enter_context(doing("training"))  # On rank 0, the display says so.
             return Reporter()
-        update, epochs = state.progress.update, self._config.settings.training.max_epochs
-        if length.updates and length.updates_per_epoch:
-            epochs = math.ceil(length.updates / length.updates_per_epoch)
-        display = Display(length.updates, epochs, self._config.quiet)
+        update = state.progress.update
+        display = Display(length.updates, length.epochs, self._config.quiet)
         reporter = RankZeroReporter(self._folder, self._status, state.progress, length.updates, display)
         self._job.teardown.callback(reporter.close)
         for part in self._job.components.group("loggers").values():

@@ -92,9 +92,7 @@ class StepRunner:
         ]
         scales, micro_batches = self._scales(names, counts, local_batch.size), local_batch.micro_batches
         with self._first_pass(update, micro_batches, batches, scales), ExitStack() as stack:
-            after_pass = []
-            if self._statistics.layers:
-                after_pass.append(stack.enter_context(self._statistics.in_order(len(micro_batches))))
+            after_pass = [stack.enter_context(self._statistics.in_order(len(micro_batches)))]
             if self._ordered:
                 after_pass.append(stack.enter_context(self._ordered.summing(phase)))
             sums = self._accumulate(update, micro_batches, batches, scales, after_pass)
