@@ -161,14 +161,16 @@ class Evaluator:
         task, samples = self.tasks[micro_batch.task], len(micro_batch.indices)
         wanted, predictions = [key for item in adapters.values() for key in item.output_keys], dict[str, Any]()
         # A metric may read a column of the predictions, such as boxes or entities, in place of a raw output.
-        if (set(wanted) - output.keys() and not task.generates) or self.diagnostics.wants_predictions(micro_batch):
+        is_drawn = self.diagnostics.wants_predictions(micro_batch)
+        if (set(wanted) - output.keys() and not task.generates) or is_drawn:
             ids, whole, inputs = to_host([micro_batch.unread_ids, output, micro_batch.batch])
             predictions |= task.decode(whole, inputs, as_list(ids))
         pictures = self._new_pictures(output)
         outputs = {key: entry({**predictions, **output}, key, "output") for key in wanted}
         read = [item.target_key for item in adapters.values() if item.target_key is not None]
         truth: Mapping[str, Any] = {}
-        if set(read) - micro_batch.batch.keys():  # So it may read a column of the truth, in place of the batch's.
+        # Likewise, it may read a column of the truth in place of the batch's.
+        if set(read) - micro_batch.batch.keys() or (is_drawn and self.diagnostics.is_labelled(micro_batch.task)):
             ids, inputs = to_host([micro_batch.unread_ids, micro_batch.batch])
             truth = task.truth(inputs, as_list(ids))
         targets = {key: entry({**truth, **micro_batch.batch}, key, "batch") for key in read}
@@ -179,7 +181,8 @@ class Evaluator:
         to_floats([sums, counts])
         states = {name: item.state(*item.inputs(output, targets, samples)) for name, item in adapters.items()}
         micro_batch = micro_batch._replace(batch={**micro_batch.batch, **targets})
-        observed = self.diagnostics.observe(micro_batch, output, predictions)
+        columns = {**truth, **predictions, "id": as_list(ids)} if is_drawn else {}
+        observed = self.diagnostics.observe(micro_batch, output, columns)
         return _Scored(micro_batch.task, samples, sums, counts, states, observed, pictures)
 
     def _new_pictures(self, output: Mapping[str, Any]) -> dict[str, Any]:

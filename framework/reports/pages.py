@@ -91,6 +91,7 @@ def _effect(table: ResultTable, key: str) -> charts.Chart | None:
 def _look_at_samples(folder: RunFolder, split: str, trust: bool) -> tuple[dict[Any, errors.Errors], dict[int, Any]]:
     with heavy_imports():
         from framework.data.loading.tasks import has_targets
+        from framework.evaluation.predictions import with_saved_pictures
         from framework.reports.predictions import config_for, predictions_file, read_rows
         from framework.reports.samples import loaded_data, show_samples
 
@@ -103,7 +104,10 @@ def _look_at_samples(folder: RunFolder, split: str, trust: bool) -> tuple[dict[A
         dataset = data.readers[split].dataset
         for position, row in enumerate(read_rows(path)):
             name, review = row.get("task"), None if threshold is None else errors.as_two_classes(row, threshold)
-            review = review or data.tasks[name].review(row, has_targets(dataset, name))
+            task = data.tasks[name]
+            if review is None and task.has("review") and has_targets(dataset, name):
+                review = task.review(with_saved_pictures(row, path.parent / split), is_labelled=True)
+            review = review or task.review(row, is_labelled=False)
             tasks.setdefault(name, errors.Errors()).add(position, row, review)
         rows = {judged.position: judged.row for own in tasks.values() for judged in own.shown()}
         return tasks, show_samples(data, split, rows, path.parent)

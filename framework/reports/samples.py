@@ -24,6 +24,7 @@ from framework.distributed.control.coordinator import Coordinator
 from framework.distributed.control.state import Limits
 from framework.distributed.topology import Topology
 from framework.evaluation.predictions import with_saved_pictures
+from framework.evaluation.sheets import fitted
 from framework.factory.components import Components, experiment_scope
 from framework.factory.datasets import Data
 from framework.run.job import Job
@@ -38,6 +39,7 @@ class Shown:
     id: Any
     picture: str | None = None  # A data URL, as is the sound.
     sound: str | None = None
+    drawn_width: int = 0  # In pixels, where the task drew the picture.
     text: str | None = None
     cells: dict[str, Any] = field(default_factory=dict)
 
@@ -71,7 +73,7 @@ def show_samples(data: Data, split: str, rows: Mapping[int, Mapping[str, Any]], 
             shown[index] = _shown(reader, index)
             if task.has("draw"):
                 drawn = task.draw(sample_to_draw(reader.dataset, index), with_saved_pictures(row, folder / split))
-                shown[index].picture = _picture(drawn.convert("RGB"))
+                shown[index].picture, shown[index].drawn_width = _jpeg(drawn := fitted(drawn)), drawn.width
     return {index: own for index, own in shown.items() if own.id == rows[index]["id"]}
 
 
@@ -106,6 +108,10 @@ def _picture(image: Image.Image) -> str:
     if (factor := _PIXELS // max(image.size)) > 1:
         image = image.resize((factor * image.width, factor * image.height), Image.Resampling.NEAREST)
     image.thumbnail((_PIXELS, _PIXELS))
+    return _jpeg(image)
+
+
+def _jpeg(image: Image.Image) -> str:
     image.save(file := io.BytesIO(), "JPEG", quality=85)
     return _data_url("image/jpeg", file)
 

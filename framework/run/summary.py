@@ -11,11 +11,13 @@ from torch.utils.data import Subset
 
 from framework.contracts import Batch
 from framework.data.builder import SPLITS
+from framework.data.loading.batches import as_list
 from framework.data.loading.inspection import single_samples
 from framework.data.loading.streams import is_stream
 from framework.data.loading.tasks import locate, sample_to_draw
 from framework.errors import DataError, abridge
-from framework.evaluation.diagnostics import sheet_of, spread
+from framework.evaluation.diagnostics import DRAWN, spread
+from framework.evaluation.sheets import sheet_of
 from framework.factory.datasets import Data
 from framework.run.job import Job
 from framework.run_folder.result import Result
@@ -38,7 +40,7 @@ def inspect_data(job: Job, samples: int) -> Result:
     log.info("\n".join(_overview(data, 100)))
     for split in data.readers:
         log.info("\n".join(["", *_samples(data, split, samples)]))
-        _draw_samples(data, split, samples, Path(job.config.settings.env.data_dir) / "inspect")
+        _draw_samples(data, split, max(samples, DRAWN), Path(job.config.settings.env.data_dir) / "inspect")
     return Result({}, job.config.folder.root)
 
 
@@ -47,8 +49,9 @@ def _draw_samples(data: Data, split: str, count: int, folder: Path) -> None:
     reader, pictures = data.readers[split], []
     for index in () if is_stream(reader.dataset) else spread(len(reader.dataset), count):
         if (task := data.tasks[locate(reader.dataset, index)[0]]).has("draw"):
+            identity = as_list(reader.read_batch([index], 0, [index]).get("id", [index]))[0]
             reader.seed_for("inspect", index)
-            pictures.append(task.draw(sample_to_draw(reader.dataset, index), None))
+            pictures.append((identity, task.draw(sample_to_draw(reader.dataset, index), None)))
     if pictures:
         with replacing(path := folder / f"{split}.png") as partial:
             sheet_of(pictures).save(partial, "PNG")
