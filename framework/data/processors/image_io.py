@@ -1,7 +1,6 @@
 """Reading an image file, however a camera or an editor saved it."""
 
 import io
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -44,11 +43,10 @@ def read_image(
 
 def upright_rgb(image: Image.Image, max_value: float | None = None) -> Image.Image:
     """Give an image three 8-bit channels, and make what is transparent white. It is copied only if need be."""
-    with suppress(SyntaxError):  # Damaged EXIF data, which viewers pass over too.
-        if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
-            image = ImageOps.exif_transpose(image)
-        elif image.mode == "RGB" and not image.has_transparency_data:
-            return image
+    if orientation_of(image) != 1:
+        image = ImageOps.exif_transpose(image)
+    elif image.mode == "RGB" and not image.has_transparency_data:
+        return image
     if is_deep(image.mode):  # Pillow would clip it to 255 rather than scale it.
         image = Image.fromarray(_as_bytes(np.nan_to_num(np.asarray(image)), max_value))
     if image.has_transparency_data:
@@ -56,6 +54,15 @@ def upright_rgb(image: Image.Image, max_value: float | None = None) -> Image.Ima
     image = image.convert("RGB")
     image.info = {}  # Nothing in it may turn the image a second time.
     return image
+
+
+def orientation_of(image: Image.Image) -> int:
+    """Return EXIF's number for the turn that makes an image upright, which is 1 for none."""
+    try:
+        orientation: int = image.getexif().get(ExifTags.Base.Orientation, 1)
+    except SyntaxError:  # Damaged EXIF data, which viewers pass over too.
+        return 1
+    return orientation
 
 
 def is_deep(mode: str) -> bool:
