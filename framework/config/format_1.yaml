@@ -477,6 +477,7 @@ arguments:
     classes: null
     attention_mask: true
   framework.models.CausalLM:
+    quantize: null
     language_tokens: null
     name: null
     pretrained: true
@@ -488,6 +489,7 @@ arguments:
     pad_id: null
     eos_id: null
   framework.models.Seq2Seq:
+    quantize: null
     language_tokens: null
     name: null
     pretrained: true
@@ -499,6 +501,7 @@ arguments:
     pad_id: null
     eos_id: null
   framework.models.ImageToText:
+    quantize: null
     name: null
     image_encoder: null
     image_tokens: 16

@@ -22,6 +22,7 @@ from framework.losses.tensor_loss import is_torch_loss
 from framework.models.lora.options import lora_keys, lora_options
 from framework.training.callbacks.base import HOOKS, misspelt_hooks
 from framework.training.integration import Integration
+from framework.utils.imports import require
 from framework.utils.process_state import restoring_process_state
 from framework.utils.telemetry import without_telemetry
 
@@ -164,10 +165,24 @@ class Components:
         if not isinstance(backend, Backend):
             problem = f"{self['backend'].path} must give a subclass of framework.distributed.Backend."
             raise SettingError("backend._target_", problem)
+        self._check_quantized(backend)
         if training:
             targets = {key: component.target for key, component in self._components.items()}
             if unsupported := next(iter(backend.unsupported_settings(training, targets)), None):
                 raise SettingError(*unsupported)
+
+    def _check_quantized(self, backend: Backend) -> None:
+        parts = self["model"].with_nested()
+        adapted = tuple(f"{part.key}." for part in parts if lora_options(part.options.get("lora")) is not None)
+        for part in parts:
+            if getattr(part.target, "accepts_lora", False) and part.argument("quantize"):
+                key = f"{part.key}.quantize"
+                if not key.startswith(adapted):
+                    raise SettingError(key, f"weights in four bits cannot be trained. Set {part.key}.lora=true.")
+                if not backend.holds_quantized:
+                    name = type(backend).__name__.lower()
+                    raise SettingError(key, f"backend={name} cannot hold weights in four bits. Use backend=ddp.")
+                require("bitsandbytes")
 
     def _numbers(self, key: str, values: dict[str, Any], whole: bool = False) -> dict[str, Any]:
         flat = run_hash.flatten(values)

@@ -48,6 +48,7 @@ from framework.factory.trial_passes import TrialPasses
 from framework.inference.description import completed
 from framework.inference.tensor_inputs import describe_inputs
 from framework.metrics.adapter import MetricAdapter
+from framework.models.pretrained.four_bit import count_weights
 from framework.run.compiling import arrange_compiling
 from framework.run.finished import show_finished
 from framework.run.job import Job, announce
@@ -352,7 +353,7 @@ class TrainingRun:
 
     def _describe(self, train_module: TrainModule, backend: Backend) -> None:
         world, world_size = backend.world, self._coordinator.world_size
-        parameters = sum(p.numel() for p in train_module.model.parameters())
+        parameters = sum(map(count_weights, train_module.model.parameters()))
         trained = sum(p.numel() for p in train_module.model.parameters() if p.requires_grad)
         share = "" if self._job.components.lora is None else f", of which {trained:,} are trained"
         log.info(f"Model: {self._job.components['model'].target.__name__}, {parameters:,} parameters{share}.")

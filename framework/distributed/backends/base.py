@@ -75,6 +75,7 @@ class Backend:
     exposes_gradients = True  # Whether `finish_backward` leaves them in each parameter's `grad`.
     can_freeze = True  # Whether a parameter that trained at the start can be left out of later steps.
     keeps_strides = True  # Whether parameters may be channels-last. Shards have to be contiguous.
+    holds_quantized = True  # Whether it can hold frozen weights that bitsandbytes has packed into bytes.
     orders_sums = False  # Whether it can add in a fixed order. On several ranks, that takes all_to_all and all_gather.
     saving_group: Any = None  # If so, a process group for the saves alone, since they run beside training.
 

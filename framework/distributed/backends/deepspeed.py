@@ -32,7 +32,7 @@ class DeepSpeed(ProcessGroupBackend):
         transport: The library that carries tensors between ranks. `auto` takes NCCL on GPUs and gloo on CPUs.
     """
 
-    keeps_strides = verifiable = can_freeze = exposes_gradients = False
+    keeps_strides = verifiable = can_freeze = exposes_gradients = holds_quantized = False
     shards_optimizer = True
     _engine: Any = None
     _state: ZeroState | None = None

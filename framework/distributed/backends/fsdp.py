@@ -41,7 +41,7 @@ class FSDP(ProcessGroupBackend):
     """
 
     shards_state = shards_passes = shards_optimizer = True
-    keeps_strides = False
+    keeps_strides = holds_quantized = False
     _used: UsedParameters | None = None
     _meshes: Meshes | None = None
     _plan: TensorPlan | None = None

@@ -23,7 +23,7 @@ class XLA(Single):
         debug: Whether each compilation is explained.
     """
 
-    keeps_strides = orders_sums = False
+    keeps_strides = orders_sums = holds_quantized = False
     _mesh: Any = None
 
     def __init__(self, spmd: bool = False, debug: bool = False) -> None:

@@ -17,7 +17,9 @@ from torch import Tensor, nn
 from framework.errors import ConfigError, abridge
 from framework.inference.export.scripts import write_example
 from framework.inference.model import TrainedModel
+from framework.models.pretrained import four_bit
 from framework.models.pretrained.sources import source_of
+from framework.utils.imports import optional
 from framework.utils.pretrained import fetching, quiet_transformers
 
 FORMATS = ("transformers", "peft")
@@ -73,11 +75,17 @@ class HubExport(ABC):
         """Return a sentence on the entry point through which the export gave the model's answers."""
         module, network, left_out = self.model.module, self.holder.network, self._left_out()
         base = next(filter(None, map(source_of, network.parameters()))).name if self._base else None
+        is_quantized = bool(four_bit.quantized_layers(network))
+        # The four bits depend on the type that they were made from, so an adapter's base is loaded in that again.
+        quantized_from = network.dtype if is_quantized and self._format == "peft" else None
         with quiet_transformers(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", module="peft|transformers")
             self.save_processors(folder)
             if self._adapted:
-                _restore_float32(network, base)
+                if is_quantized:
+                    four_bit.compute_in_float32(network)
+                else:
+                    _restore_float32(network, base)
                 values = self.take_answers()
                 (self._save_adapter if self._format == "peft" else self._save_merged)(self._adapted.peft_model, folder)
             else:
@@ -85,11 +93,15 @@ class HubExport(ABC):
                 module.float()
                 values = self.take_answers()
             values |= {"is_adapter": self._format == "peft", "model_class": type(network).__name__}
+            values["quantized_from"] = quantized_from and str(quantized_from).removeprefix("torch.")
             write_example("inference/export/hub_example.py.template", values, folder)
             self.holder.to_empty(device="meta")  # A large model is never held twice.
             example = runpy.run_path(str(folder / "example.py"))
             try:
-                self.compare(example["load"](base=base, dtype=torch.float32), folder)
+                loaded = example["load"](base=base, dtype=quantized_from or torch.float32)
+                if quantized_from:
+                    four_bit.compute_in_float32(loaded.model if values["task"] else loaded[0])
+                self.compare(loaded, folder)
             except (ValueError, TypeError, LookupError, AttributeError, RuntimeError) as error:
                 refuse(f"it fails with {type(error).__name__}: {' '.join(str(error).split()):.300}")
         entry = f'pipeline("{values["task"]}")' if values["task"] else values["model_class"]
@@ -113,6 +125,8 @@ class HubExport(ABC):
         self.save_beside_adapter(folder)
 
     def _save_merged(self, wrapped: Any, folder: Path) -> None:
+        if four_bit.quantized_layers(wrapped):
+            wrapped = _on_dequantized_base(wrapped)
         _untie_adapted(self.holder.network)
         self._save_whole(wrapped.merge_and_unload(), folder)
 
@@ -148,6 +162,16 @@ def _restore_float32(network: Any, base: str | None) -> None:
         for name, parameter in frozen.items():
             parameter.data = original[name.replace(".base_layer", "").replace(".original_module", "")]
     network.float()
+
+
+def _on_dequantized_base(wrapped: Any) -> Any:
+    """The adapters were trained on the quantised values. peft would quantise their sum again, and round them away."""
+    peft, config = optional("peft"), wrapped.peft_config["default"]
+    adapters = peft.get_peft_model_state_dict(wrapped, save_embedding_layers=False)
+    four_bit.dequantize(network := wrapped.unload())
+    wrapped = peft.get_peft_model(network, config)
+    peft.set_peft_model_state_dict(wrapped, adapters)
+    return wrapped
 
 
 def _untie_adapted(network: Any) -> None:

@@ -12,6 +12,7 @@ from framework.config.specs import Specs
 from framework.errors import SettingError, abridge
 from framework.models.lora.base_weights import checksums, leave_out
 from framework.models.lora.options import lora_options
+from framework.models.pretrained.four_bit import quantized_layers
 from framework.models.pretrained.sources import Source, record_of, source_of
 from framework.models.transformers_model import TransformersModel
 from framework.utils.imports import optional
@@ -90,7 +91,10 @@ def _adapt(part: Any, options: Mapping[str, Any], is_trained: bool, heads: Any) 
     if known:
         unsaved = {parameter for parameter in base if not parameter.requires_grad} | copied
         named = network.named_parameters("network", remove_duplicate=False)
-        leave_out(part, [name for name, parameter in named if parameter in unsaved], known | _scaling(network))
+        names = {name for name, parameter in named if parameter in unsaved}
+        # A quantised weight's scales are saved under its name, as in `weight.absmax`.
+        names |= {key for key in network.state_dict(prefix="network.") if key.split(".weight.")[0] + ".weight" in names}
+        leave_out(part, names, known | _scaling(network))
     return Adapted(peft_model, heads, known or None)
 
 
@@ -115,6 +119,7 @@ def _wrapped(part: Any, options: Mapping[str, Any], heads: list[str]) -> Any:
     peft, names = optional("peft"), _layer_names(part.network)
     wanted = options.get("modules_to_save") or []
     saved = [*heads, *(name for name in _listed(wanted) if _matches(name, names))]
+    _refuse_training_quantized(part.network, saved)
     targets = _targets(part, options.get("target_modules"), names, saved)
     if options.get("target_modules") == "all-linear" and "target_parameters" not in options:
         targets = [*targets, *_fused_layers(part.network)]
@@ -130,6 +135,16 @@ def _wrapped(part: Any, options: Mapping[str, Any], heads: list[str]) -> Any:
     except (ValueError, TypeError, NotImplementedError) as error:
         reason = re.sub(r"Target module (\w+)\(.*\) is not", r"A \1 is not", str(error), flags=re.DOTALL)
         raise SettingError("model.lora", f"peft refuses it: {reason:.400}") from None
+
+
+def _refuse_training_quantized(network: nn.Module, saved: list[str]) -> None:
+    layers = quantized_layers(network)
+    if held := [name for name in saved if any(f".{name}." in f".{layer}." for layer in layers)]:
+        raise SettingError(
+            "model.lora.modules_to_save",
+            f"model.quantize holds '{held[0]}' in four bits, so it cannot be trained whole. Adapt it instead, with "
+            "target_modules. Embeddings, norms and the last layer can be listed here.",
+        )
 
 
 def _targets(part: Any, wanted: Any, names: list[str], saved: list[str]) -> list[str] | str:

@@ -11,17 +11,26 @@ import torch
 from torch import Tensor, nn
 
 from framework.errors import ConfigError, abridge
+from framework.models.pretrained.four_bit import is_quantized
+from framework.utils.console import log
 
 _ENTRY = "base_model"
 _IN_BF16 = "checksum_in_bf16"
 
 
-def checksums(tensors: Collection[Tensor]) -> dict[str, str]:
-    """Hash the tensors as they are and in bf16, since a GPU holds a frozen base in bf16 and a CPU in fp32."""
-    exact = _checksum(tensors)
-    if all(tensor.dtype == torch.bfloat16 for tensor in tensors):
-        return {"checksum": exact, _IN_BF16: exact}
-    return {"checksum": exact, _IN_BF16: _checksum(tensor.detach().bfloat16() for tensor in tensors)}
+def checksums(weights: Collection[Any]) -> dict[str, Any]:
+    """Hash the weights as they are and in bf16, since a GPU holds a frozen base in bf16 and a CPU in fp32.
+
+    Quantising keeps each tensor's largest magnitude, so those peaks tell whether a quantised base is another's source.
+    """
+    scales = {own: own.quant_state.absmax.bfloat16() for own in weights if is_quantized(own)}
+    tensors = [*(own.detach() for own in weights), *scales.values()]
+    exact = in_bf16 = _checksum(tensors)
+    if any(own.is_floating_point() and own.dtype != torch.bfloat16 for own in tensors):
+        in_bf16 = _checksum(own.bfloat16() if own.is_floating_point() else own for own in tensors)
+    ranges = (torch.stack(scales.get(own, own).detach().aminmax()) for own in weights if own.numel())
+    peaks = _checksum(own.abs().max().bfloat16() for own in ranges)
+    return {"checksum": exact, _IN_BF16: in_bf16, "peaks": peaks, "quantized": bool(scales)}
 
 
 def _checksum(tensors: Iterable[Tensor]) -> str:
@@ -47,13 +56,13 @@ class _Base:
 
     def save(self, part: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
         for name, parameter in part.named_parameters(remove_duplicate=False):
-            if name in self.names:
-                if parameter.requires_grad:
-                    raise ConfigError(
-                        f"model.lora: {name} has been unfrozen, and checkpoints leave it out. To train a layer whole, "
-                        "list it in model.lora.modules_to_save."
-                    )
-                state.pop(prefix + name, None)
+            if name in self.names and parameter.requires_grad:
+                raise ConfigError(
+                    f"model.lora: {name} has been unfrozen, and checkpoints leave it out. To train a layer whole, "
+                    "list it in model.lora.modules_to_save."
+                )
+        for name in self.names:
+            state.pop(prefix + name, None)
         state[prefix + _ENTRY] = json.dumps(self.record)
 
     def check(self, _: nn.Module, state: dict[str, Any], prefix: str, *__: Any) -> None:
@@ -74,9 +83,16 @@ class _Base:
                 f"model.lora: the adapters were trained at the scale {abridge(saved['scaling'])}, and would now act at "
                 f"{abridge(self.record['scaling'])}. Give r, lora_alpha and use_rslora the values of that run."
             )
+        if saved and self._is_held_otherwise(saved):
+            log.info("These adapters were trained with another model.quantize, so they act a little differently here.")
+
+    def _is_held_otherwise(self, saved: Mapping[str, Any]) -> bool:
+        return bool(saved.get("quantized", False) != self.record["quantized"])
 
     def _has_weights_of(self, saved: Mapping[str, Any]) -> bool:
         own = self.record
+        if self._is_held_otherwise(saved):
+            return bool(saved["peaks"] == own["peaks"] if "peaks" in saved else saved["name"] == own["name"])
         return saved["checksum"] in (own["checksum"], own[_IN_BF16]) or saved.get(_IN_BF16) == own["checksum"]
 
     def excuse(self, _: nn.Module, incompatible: Any) -> None:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from framework.data.builder import Needs
 from framework.errors import abridge, suggest
+from framework.models.pretrained import four_bit
 from framework.models.pretrained.sources import Source, note_source
 from framework.utils.console import log
 from framework.utils.imports import optional
@@ -59,13 +60,26 @@ def derived_config(name: str | None, settings: Mapping[str, Any] | None, default
         raise ValueError(f"config: {' '.join(str(error).split())}") from None
 
 
-def build(class_name: str, name: str | None, config: Any, pretrained: bool, dtype: torch.dtype = torch.float32) -> Any:
+def build(
+    class_name: str,
+    name: str | None,
+    config: Any,
+    pretrained: bool,
+    dtype: torch.dtype = torch.float32,
+    quantize: four_bit.Quantization | None = None,
+) -> Any:
     kind = model_class(class_name)
+    if quantize and not (name and pretrained):
+        raise ValueError("quantize is for pretrained weights. Name some, or set it to null.")
     if not (name and pretrained):
         is_auto = hasattr(kind, "from_config")
         network = kind.from_config(config, trust_remote_code=False, dtype=dtype) if is_auto else kind(config)
         note_source(network.parameters(), None)
         return network
+    method = (getattr(config, "quantization_config", None) or {}).get("quant_method")
+    if method and (quantize or method == "bitsandbytes"):
+        raise ValueError(f"{name} is quantised already. Name the model that it was made from, with quantize=nf4.")
+    options = four_bit.loading_options(kind, config, dtype) if quantize else {}
     log.info(f"Loading the pretrained {name}")
     with fetching(name):
         network, report = kind.from_pretrained(
@@ -76,9 +90,12 @@ def build(class_name: str, name: str | None, config: Any, pretrained: bool, dtyp
             use_kernels=False,  # On a GPU, the first eval() would download code, and round otherwise from then on.
             ignore_mismatched_sizes=True,
             output_loading_info=True,
+            **options,
         )
     if new := sorted({*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])}):
         log.info(f"{name} has no fitting weights for {abridge(new, 4)}, which start at random.")
+    if quantize:
+        four_bit.finish_loading(network, new)
     note_source(network.parameters(), None)
     loaded = (parameter for key, parameter in network.named_parameters() if key not in new)
     note_source(loaded, Source("transformers", name))

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -32,6 +33,8 @@ class DecodingRow:
     noise_key: int
     generated: list[int]
     is_done: bool = False
+    # It gets the tokens so far and whether the model has ended the text, and says whether to go on.
+    on_tokens: Callable[[list[int], bool], bool] | None = None
 
 
 @dataclass
@@ -61,9 +64,18 @@ class Decoder:
             own = rows or [DecodingRow([0], 0, [])]  # This rank has to join the others' gathers.
             count = min(step, self.settings["max_new_tokens"] - generated)
             for row, tokens in zip(own, self._round(own, context, generated, count), strict=True):
-                end = next((place for place, token in enumerate(tokens) if token in self.stop_ids), None)
+                end = self._end_of(tokens)
                 row.generated += tokens[:end]
-                row.is_done = end is not None
+                row.is_done |= end is not None
+
+    def _end_of(self, tokens: list[int]) -> int | None:
+        return next((place for place, token in enumerate(tokens) if token in self.stop_ids), None)
+
+    def _goes_on(self, rows: list[DecodingRow], number: int, tokens: list[int]) -> bool:
+        row, end = rows[number], self._end_of(tokens)
+        if row.on_tokens and not row.is_done:
+            row.is_done = not row.on_tokens(row.generated + tokens[:end], end is not None)
+        return not row.is_done
 
     def _round(self, rows: list[DecodingRow], context: int | None, generated: int, count: int) -> list[list[int]]:
         texts = [(row.prompt + row.generated)[-context if context else 0 :] for row in rows]
@@ -72,6 +84,8 @@ class Decoder:
         keys = torch.tensor([key(self.settings["seed"], "generate", row.noise_key) for row in rows])
         prompts = Prompts(inputs, len(set(map(len, texts))) > 1, devices.send(keys, self.device), generated)
         options = dict(self.defaults) | {name: own for name in _PASSED_ON if (own := self.settings[name]) is not None}
+        if options["num_beams"] == 1 and any(row.on_tokens for row in rows):  # A beam may still lose its lead.
+            prompts.goes_on = partial(self._goes_on, rows)
         needs_generate = options["num_beams"] > 1 or self.settings["synced"] or options.keys() & _ONLY_GENERATE_HAS
         fast = None if needs_generate else self.fast
         with sdpa_kernel(_KERNELS):
@@ -101,6 +115,8 @@ class Decoder:
         sampling = self._sampling()
         choosers = [_Drawing(sampling, prompts.keys, prompts.generated - start)] if sampling else []
         with quiet_transformers() as library:
+            if prompts.goes_on:
+                options["stopping_criteria"] = library.StoppingCriteriaList([_Asking(prompts.goes_on, start)])
             output = self.network.generate(
                 **prompts.inputs, **options, logits_processor=library.LogitsProcessorList(choosers)
             )
@@ -130,6 +146,18 @@ class _Drawing:
         keys = self.keys if scores.is_cuda else self.keys.cpu()  # Other devices may lack double precision.
         drawn = self.sampling.draw(scores.to(keys.device), keys, tokens.shape[1] + self.offset)
         return torch.full_like(scores, -math.inf).scatter_(1, drawn.to(scores.device), 0)
+
+
+@dataclass
+class _Asking:
+    """Tells `generate` which texts are not wanted any more."""
+
+    goes_on: Callable[[int, list[int]], bool]
+    start: int  # The column of the first new token.
+
+    def __call__(self, tokens: Tensor, *_: Any, **__: Any) -> Tensor:
+        ends = [not self.goes_on(number, own) for number, own in enumerate(tokens[:, self.start :].tolist())]
+        return torch.tensor(ends, device=tokens.device)
 
 
 def _padded(texts: list[list[int]], on_the_left: bool) -> dict[str, Tensor]:

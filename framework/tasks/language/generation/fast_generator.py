@@ -4,7 +4,7 @@ A token of a small model costs the GPU less time than Python needs to ask for it
 numbers of rows and columns, and the host looks at the tokens only now and then. A CPU runs the same steps, unrecorded.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from framework.models.pretrained.four_bit import is_quantized
 from framework.tasks.language.generation.fixed_batch import FixedBatch
 from framework.tasks.language.generation.fixed_cache import cached_attention
 from framework.tasks.language.generation.fixed_weights import FixedWeights, autocast_dtype
@@ -30,6 +31,8 @@ class Prompts:
     is_padded: bool
     keys: Tensor  # They seed each row's noise.
     generated: int  # Tokens that earlier rounds gave each text.
+    # It gets a prompt's number and this round's tokens, whenever those have grown, and says whether to go on.
+    goes_on: Callable[[int, list[int]], bool] | None = None
 
 
 class _Unfit(Exception):
@@ -57,7 +60,8 @@ class FastGenerator:
     def generate(self, network: Any, prompts: Prompts, rules: Rules, count: int) -> list[list[int]] | None:
         """Up to `count` tokens a row, with any that follow its stop token. None leaves the batch to `generate`."""
         device = prompts.keys.device
-        is_whole = all(type(own) is nn.Parameter and own.numel() for own in network.parameters())  # Not sharded.
+        # Weights that are sharded have another type, or are empty.
+        is_whole = all((type(own) is nn.Parameter or is_quantized(own)) and own.numel() for own in network.parameters())
         if self._has_given_up or device.type not in ("cpu", "cuda") or not is_whole or network.training:
             return None
         try:
@@ -109,13 +113,15 @@ class FastGenerator:
         batch = self._room_for(total, width + count, rules, prompts.keys.device)
         batch.start(network, prompts.inputs, prompts.is_padded, prompts.keys, prompts.generated)
         texts: list[list[int]] = [[] for _ in range(total)]
-        unfinished = dict(enumerate(texts))  # By their rows in the batch.
+        unfinished = {row: row for row in range(total)}  # The prompts' numbers, by their rows in the batch.
         seen, made, rows, stops = 0, 1, total, set(rules.stop_ids)
         while True:
             latest = batch.tokens[:rows, width + seen : width + made].tolist()
-            for row, text in unfinished.items():
-                text += latest[row]
-            unfinished = {row: text for row, text in unfinished.items() if stops.isdisjoint(latest[row])}
+            for row, number in list(unfinished.items()):
+                texts[number] += latest[row]
+                is_wanted = not prompts.goes_on or prompts.goes_on(number, texts[number])
+                if not is_wanted or not stops.isdisjoint(latest[row]):
+                    del unfinished[row]
             if not unfinished or made == count:
                 return texts
             seen, made = made, min(count, made + (_LOOK_EVERY if self._recorder else 1))
@@ -160,13 +166,13 @@ class FastGenerator:
             self._replays[rows, columns] = replay
 
 
-def _moved_up(batch: FixedBatch, unfinished: dict[int, list[int]], rows: int) -> dict[int, list[int]]:
+def _moved_up(batch: FixedBatch, unfinished: dict[int, int], rows: int) -> dict[int, int]:
     """Texts that lie beyond the first `rows` take the places of finished ones."""
     free = (row for row in range(rows) if row not in unfinished)
     moves = {row: next(free) for row in unfinished if row >= rows}
     for source, target in moves.items():
         batch.move_row(source, target)
-    return {moves.get(row, row): text for row, text in unfinished.items()}
+    return {moves.get(row, row): number for row, number in unfinished.items()}
 
 
 def _compare(found: Tensor, expected: Tensor, where: str) -> None:

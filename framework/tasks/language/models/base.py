@@ -10,6 +10,7 @@ from framework.contracts import Batch
 from framework.data.builder import Needs
 from framework.errors import ConfigError
 from framework.models.pretrained import transformers_zoo
+from framework.models.pretrained.four_bit import Quantization
 from framework.models.pretrained.stored_weights import note_stored_weights
 from framework.tasks.language.generation.decoding import (
     Decoder,
@@ -48,6 +49,7 @@ class LanguageModel(nn.Module):
         pad_id: The id of the padding token. The dataset fills it in.
         eos_id: The id of the token that ends a text. The dataset fills it in.
         language_tokens: The tokens that start a text in the target language. The dataset fills it in.
+        quantize: With `nf4`, bitsandbytes holds the pretrained linear layers in four bits. It needs `lora`.
     """
 
     accepts_lora = generates = True
@@ -67,6 +69,7 @@ class LanguageModel(nn.Module):
         pad_id: int | None = None,
         eos_id: int | None = None,
         language_tokens: dict[str, int] | None = None,
+        quantize: Quantization | None = None,
     ) -> None:
         super().__init__()
         tokens = {"vocab_size": vocab_size, "pad_token_id": pad_id, "eos_token_id": eos_id}
@@ -76,7 +79,7 @@ class LanguageModel(nn.Module):
         is_read_later = bool(name and pretrained) and torch.get_default_device().type == "meta"
         held_in = torch.bfloat16 if dtype == "bfloat16" else torch.float32
         self.network = transformers_zoo.build(
-            self._class_name(), name, given, pretrained and not is_read_later, held_in
+            self._class_name(), name, given, pretrained and not is_read_later, held_in, quantize
         )
         if name and is_read_later:
             note_stored_weights(self.network, name)
@@ -179,6 +182,8 @@ class LanguageModel(nn.Module):
     def _generate(self, batch: Batch) -> list[list[int]]:
         prompts = zip(batch["input_ids"].tolist(), batch["text_lengths"], batch["noise_key"], strict=True)
         rows = [DecodingRow(ids[:length], noise_key, []) for ids, length, noise_key in prompts]
+        for row, listener in zip(rows, batch.get("on_tokens", ()), strict=False):
+            row.on_tokens = listener
         own = self.generation_defaults.get("eos_token_id", [])
         stop_ids = [*batch["stop_ids"], *(own if isinstance(own, list) else [own])]
         device = batch["input_ids"].device

@@ -12,6 +12,7 @@ from framework.data.builder import Needs
 from framework.models.base import encode, size_of
 from framework.models.encoders.image import from_map
 from framework.models.pretrained import transformers_zoo
+from framework.models.pretrained.four_bit import Quantization
 from framework.tasks.language.models.base import Dtype, LanguageModel
 from framework.tasks.language.models.text import refuse_other_than_causal
 
@@ -40,11 +41,11 @@ class ImageToText(LanguageModel):
         vocab_size: int | None = None,
         pad_id: int | None = None,
         eos_id: int | None = None,
+        quantize: Quantization | None = None,
     ) -> None:
         self._is_joined = image_encoder is not None
-        super().__init__(
-            name, pretrained, config, dtype, activation_checkpointing, generation_defaults, vocab_size, pad_id, eos_id
-        )
+        shared = name, pretrained, config, dtype, activation_checkpointing, generation_defaults
+        super().__init__(*shared, vocab_size, pad_id, eos_id, quantize=quantize)
         self.image_encoder, self._image_tokens = image_encoder, image_tokens
         self.network.get_input_embeddings().register_forward_hook(_with_gradient)
         if image_encoder is not None:
