@@ -220,11 +220,13 @@ class Column:
         check: A function that takes the value and returns it in the form that the task wants. For a value that cannot
             be used it raises `ValueError`, which Lockstep reports with the file and line.
         target: Whether the column holds what is to be predicted. Such a column is absent at inference.
+        max_value: For images of more than 8 bits, the value of white, such as 4095. By default it is 65535.
     """
 
     kind: ColumnKind
     check: Callable[[Any], Any] | None = None
     target: bool = False
+    max_value: float | None = None
 
 
 @dataclass(frozen=True)

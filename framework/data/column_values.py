@@ -19,14 +19,14 @@ BAD_ROW = Kind("Rows that cannot be used", "Correct them, or remove them.")
 
 def read_value(name: str, column: Column, given: Any, folder: Path = Path()) -> Any:
     """Paths start from `folder`. This raises ValueError for a value that cannot be used."""
-    value = _of_kind(name, column.kind, given, folder)
+    value = _of_kind(name, column.kind, given, folder, column.max_value)
     try:
         return column.check(value) if column.check else value
     except (ValueError, TypeError) as error:  # Such a check as `float` raises the second for an empty cell.
         raise ValueError(f"its '{name}' is refused: {error}") from None
 
 
-def _of_kind(name: str, kind: str, given: Any, folder: Path) -> Any:
+def _of_kind(name: str, kind: str, given: Any, folder: Path, max_value: float | None = None) -> Any:
     match kind:
         case "text":
             return as_text(given, f"'{name}'")
@@ -38,12 +38,12 @@ def _of_kind(name: str, kind: str, given: Any, folder: Path) -> Any:
         case "images":
             if not isinstance(listed := _of_kind(name, "json", given, folder), list | tuple):
                 raise ValueError(f"its '{name}' is no list of images")
-            return [_of_kind(name, "image", one, folder) for one in listed]
+            return [_of_kind(name, "image", one, folder, max_value) for one in listed]
         case "image" if isinstance(given, Image.Image):
-            return upright_rgb(given)
+            return upright_rgb(given, max_value)
         case "image":
             try:
-                return read_image(_file(name, given, folder))
+                return read_image(_file(name, given, folder), max_value=max_value)
             except DataError as error:
                 raise ValueError(str(error).rstrip(".")) from None
         case "audio" | "file":

@@ -15,7 +15,8 @@ from framework.utils.console import log
 BAD_IMAGE = Kind("Missing or unreadable images", "Check dataset.images, the folder that their paths start from.")
 UNKNOWN_RANGE = Kind(
     "Images whose range of values is unclear",
-    "Set dataset.image_processor.max_value to the value of white: 255 for 8 bits, 4095 for 12, or 65535 for 16.",
+    "Set dataset.image_processor.max_value or, where there is no such processor, dataset.max_value to the value of "
+    "white: 255 for 8 bits, 4095 for 12, or 65535 for 16.",
 )
 
 _THREADS, _FILES_A_TASK = 8, 256  # On a network file system, the time goes into waiting for each file.

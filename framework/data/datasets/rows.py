@@ -28,7 +28,7 @@ from framework.data.formats.layout import Layout, Records
 from framework.data.formats.records import read_records
 from framework.data.remote import copies
 from framework.data.task_adapter import TaskAdapter
-from framework.errors import DataError, abridge, suggest
+from framework.errors import DataError, SettingError, abridge, suggest
 from framework.run_folder.fingerprint import Listed
 
 MISSING_COLUMN = Kind("Missing columns", "Rename yours, or name it as in dataset.columns.NAME=yours.")
@@ -61,7 +61,7 @@ class Rows(FromTables):
     """
 
     task: Any
-    train: str
+    train: str | None
     val: str | None = None
     test: str | None = None
     root: str = "."
@@ -94,6 +94,13 @@ class Rows(FromTables):
         wanted = set(map(folded, self._names.values()))
         return read_records(path, lambda header: len(wanted & set(map(folded, header))), None, layout, problems)
 
+    def learn(self, rows: "RowSamples") -> Mapping[str, Any]:
+        """Return the values of `info()`, from the training rows or, in a baseline that has none, from the first file's.
+
+        A subclass may also read `rows.split.table`, which has the whole file's rows and its `layout`.
+        """
+        return self._task.info(rows.without_files())
+
     def make_task(self, info: dict[str, Any]) -> Any:
         return self.task
 
@@ -101,11 +108,16 @@ class Rows(FromTables):
         return {split: self._source(split) for split in SPLITS if getattr(self, split)}
 
     def prepare_data(self) -> None:
-        copies.fetch(self.data_dir, self.root, *(getattr(self, split) or self.train for split in self.needed_splits))
+        names = (getattr(self, split) or self.train for split in self.needed_splits)
+        copies.fetch(self.data_dir, self.root, *filter(None, names))
         problems = Problems("the rows")
         self._tables = {name: self._cache.prepare(self._sources[name], problems) for name in self._source_splits}
         if all(len(table) for table in self._tables.values()):
-            self._learn()
+            try:
+                self._learn()
+            except SettingError:
+                problems.raise_if_any(self._problems_file)  # The rows that could not be read may be the cause.
+                raise
             for name, table in self._tables.items():
                 self._check_rows(name, self._samples(name, Split(table)), problems)
         problems.raise_if_any(self._problems_file)
@@ -133,13 +145,15 @@ class Rows(FromTables):
     def _learn(self) -> dict[str, Any]:
         """An evaluation that loads one split has built the task with the values that training found."""
         if not hasattr(self, "_info"):
-            train = self._split("train") if len(self.needed_splits) > 1 else None
-            self._info = {} if train is None else dict(self._task.info(self._samples("train", train).without_files()))
+            first = next(iter(self._sources))
+            rows = self._split(first) if len(self.needed_splits) > 1 else None
+            self._info = {} if rows is None else dict(self.learn(self._samples(first, rows)))
         return self._info
 
     @cached_property
     def _cache(self) -> Cache:
-        return Cache(self.data_dir, self._media, None)
+        image = self._task.columns.get(self._media.get("image", ""))
+        return Cache(self.data_dir, self._media, image.max_value if image else None)
 
     def _samples(self, source: str, rows: Split, augments: bool = False) -> "RowSamples":
         return RowSamples(rows, self._task, self._sources[source].images, self._media, augments)

@@ -64,7 +64,7 @@ class ImageProcessor:
     @staticmethod
     def check_arguments(size: int | None = None, train: Steps | None = None, eval: Steps | None = None) -> None:
         for steps in (train, eval):
-            _pipeline([step for step in steps or [] if isinstance(step, str | Mapping)], size or 224)
+            pipeline_of([step for step in steps or [] if isinstance(step, str | Mapping)], size or 224)
 
     def configure(self, wanted: Mapping[str, Any]) -> None:
         """Take what the config leaves open from what the model's pretrained weights were trained with."""
@@ -152,7 +152,7 @@ class ImageProcessor:
     def pipelines(self) -> list[list[Callable[[Tensor], Tensor]]]:
         size = self._values["size"]
         evaluation = [{"Resize": {"size": [size, size]}}] if self._eval is None else self._eval
-        return [_pipeline(steps, size) for steps in (evaluation, evaluation if self._train is None else self._train)]
+        return [pipeline_of(steps, size) for steps in (evaluation, evaluation if self._train is None else self._train)]
 
 
 def normalised(pixels: Tensor, mean: Tensor, std: Tensor) -> Tensor:
@@ -161,7 +161,7 @@ def normalised(pixels: Tensor, mean: Tensor, std: Tensor) -> Tensor:
     return (scaled - mean).div_(std).contiguous()
 
 
-def _pipeline(steps: Sequence[Any], size: int) -> list[Callable[[Tensor], Tensor]]:
+def pipeline_of(steps: Sequence[Any], size: int) -> list[Callable[[Tensor], Tensor]]:
     return [step if callable(step) else _step(step, size) for step in steps]
 
 
@@ -203,7 +203,7 @@ def _step(step: Any, size: int) -> Callable[[Tensor], Tensor]:
     if "size" in signature.required:
         arguments.setdefault("size", size)
     if "transforms" in arguments:
-        arguments["transforms"] = _pipeline(arguments["transforms"], size)
+        arguments["transforms"] = pipeline_of(arguments["transforms"], size)
     if isinstance(arguments.get("interpolation"), str):
         arguments["interpolation"] = v2.InterpolationMode(arguments["interpolation"].lower())
     try:

@@ -41,7 +41,7 @@ def of_transformers(name: str, config: Any) -> Wanted:
         return _without_processor(name, config)
     if hasattr(processor, "data_config"):
         return of_timm(processor.data_config)
-    wanted = _statistics(processor) | _geometry(processor)
+    wanted = statistics_of(processor) | geometry_of(processor)
     if not _agrees(wanted, processor):
         log.warning(
             f"{name} prepares images in a way of its own, and Lockstep takes only its size, mean and deviation. "
@@ -58,20 +58,20 @@ def _without_processor(name: str, config: Any) -> Wanted:
     with fetching(name) as transformers:
         kinds = transformers.IMAGE_PROCESSOR_MAPPING.get(type(config), None)
     kinds = kinds.values() if isinstance(kinds, Mapping) else kinds or ()
-    usual = next((_statistics(kind()) for kind in kinds if kind), {})
+    usual = next((statistics_of(kind()) for kind in kinds if kind), {})
     taken = f"those usual for {config.model_type}" if usual else "ImageNet's"
     log.warning(f"{problem} Unless dataset.image_processor sets mean and std, they are {taken}.")
     return usual
 
 
-def _statistics(processor: Any) -> Wanted:
+def statistics_of(processor: Any) -> Wanted:
     """Return the mean and deviation for pixels from 0 to 1, whatever the library scales them to."""
     scale = 255 * processor.rescale_factor if getattr(processor, "do_rescale", False) else 255
     mean, std = (processor.image_mean, processor.image_std) if getattr(processor, "do_normalize", False) else (0, 1)
     return {name: (np.broadcast_to(own, 3) / scale).tolist() for name, own in (("mean", mean), ("std", std))}
 
 
-def _geometry(processor: Any) -> Wanted:
+def geometry_of(processor: Any) -> Wanted:
     size, crop = (_sides(getattr(processor, name, None)) for name in ("size", "crop_size"))
     if not size or not getattr(processor, "do_resize", False):
         return {}
