@@ -14,7 +14,7 @@ from framework.checkpoint.extra_state import read_extras
 from framework.checkpoint.format import SavedState, dtype_of, shape_of
 from framework.checkpoint.tensors_only import read_ckpt, readable
 from framework.errors import ConfigError, DataError, abridge, suggest
-from framework.utils.sharded import is_sharded
+from framework.utils.sharded import shard_like
 
 LOSS_WEIGHTS = "losses.safetensors"
 
@@ -72,11 +72,7 @@ class _CkptWeights:
 def _shard_like(whole: Tensor, like: Any) -> Tensor:
     if getattr(like, "layout", torch.strided) != torch.strided:  # A file holds a sparse tensor as a dense one.
         return whole.to_sparse(layout=like.layout)
-    if not is_sharded(like):
-        return whole
-    from torch.distributed.tensor import distribute_tensor
-
-    return distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None).clone()
+    return shard_like(whole, like)
 
 
 def load_for_evaluation(model: nn.Module, losses: nn.Module, path: Path, trusted: bool) -> None:

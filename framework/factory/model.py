@@ -22,6 +22,7 @@ from framework.factory.tasks import check_tasks
 from framework.losses.contrastive import Contrastive, SigLIP
 from framework.losses.tensor_loss import TensorLoss, is_torch_loss
 from framework.models.lora.adapters import add_configured_lora, describe_adapters
+from framework.models.reference import remove_dropout
 from framework.models.transformers_model import TransformersModel
 from framework.step.train_module import TrainModule
 from framework.targets.kinds import info_of
@@ -72,6 +73,8 @@ def build_train_module(
         train_module.head_parameters = [] if adapters else new_parameters(model)  # A backend may replace them.
         if not integration.keeps_modes:
             set_to_train(model)  # A rule's modules keep their modes: one may be a teacher.
+        if getattr(rule, "without_dropout", False):
+            remove_dropout(model)
         refuse_unregistered(model, "model")
         for name, module in modules.items():
             refuse_unregistered(module, f"losses.{name}")

@@ -19,6 +19,7 @@ from framework.factory.trial_passes import TrialPasses
 from framework.run.baseline import build_baseline
 from framework.run.job import Job, announce
 from framework.run.micro_batches import settle_micro_batches
+from framework.run.reference import keep_reference
 from framework.run.speed_settings import settle_for_device, settle_precision
 from framework.run_folder.evaluation_plan import EvaluationPlan, find_weights, plan_evaluation
 from framework.run_folder.init_from import has_other_classes, refuse_other_meanings
@@ -64,6 +65,8 @@ def evaluate(job: Job) -> Result:
     backend = job.start_backend(world)
     wrapped = distribute(train_module, backend, settings.training, settings.run_type)
     data.integration.on_placed(backend)
+    if not predicting:
+        keep_reference(job, train_module, backend, uses_init_from=plan.is_own)
     if plan.source:
         _load(job, train_module, Path(plan.source), backend.world.device, plan.is_own and config.trusts_checkpoints)
     only_writes = predicting and generates(data, split)

@@ -10,8 +10,6 @@ import torch
 
 from framework.checkpoint.manager import Checkpointer
 from framework.checkpoint.store import CheckpointStore
-from framework.checkpoint.weights import load_weights
-from framework.config import run_hash
 from framework.config.instantiate import Component
 from framework.config.resolved import Config
 from framework.config.specs import Specs
@@ -53,13 +51,13 @@ from framework.run.compiling import arrange_compiling
 from framework.run.finished import show_finished
 from framework.run.job import Job, announce
 from framework.run.micro_batches import describe_need, report_idle_ranks, settle_micro_batches, settle_whole_batches
+from framework.run.reference import keep_reference, load_starting_weights
 from framework.run.rescuing import arrange_rescue
 from framework.run.setup_record import describe_setup
 from framework.run.speed_settings import settle_for_device, settle_precision, settle_sorting
 from framework.run.starting_values import settle_rates, settle_warmups
 from framework.run.summary import summarise_data
 from framework.run_folder import fingerprint, resume
-from framework.run_folder.evaluation_plan import find_weights
 from framework.run_folder.init_from import refuse_other_meanings
 from framework.run_folder.lock import RunLock
 from framework.run_folder.provenance import add_to_start
@@ -206,6 +204,7 @@ class TrainingRun:
         recorder = choose_recorder(train_module, backend, settings)
         wrapped = distribute(train_module, backend, settings, "train")
         data.integration.on_placed(backend)
+        keep_reference(job, train_module, backend)
         keep_decoded_images(data.readers, settings, world, job.teardown)
         keep_on_device(data.readers.values(), settings, world, job.teardown)
         transforms = build_batch_transforms(job.components, data.info, settings)
@@ -329,10 +328,7 @@ class TrainingRun:
             else:
                 log.info(f"Continuing from update {update}.")
         elif settings.init_from:
-            source = settings.init_from
-            weights = self._coordinator.on_rank_zero("find weights", lambda: str(find_weights(Path(source))))
-            mapping = {name: str(to or "") for name, to in run_hash.flatten(settings.init_mapping).items()}
-            load_weights(state.train_module.model, Path(weights), mapping)
+            weights = load_starting_weights(self._job, state.train_module.model)
             refuse_other_meanings(settings, state.data_facts, trains=True)
             log.info(f"Starting from the weights in {weights}")
             if self._status:

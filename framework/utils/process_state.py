@@ -5,6 +5,7 @@ import random
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -70,6 +71,19 @@ def scratch_buffers(model: nn.Module) -> Iterator[None]:
             # A cache that has grown stays: the module has noted its new size.
             if getattr(getattr(module, name), "shape", None) == buffer.shape:
                 setattr(module, name, buffer)
+
+
+@contextmanager
+def overriding(module: nn.Module, name: str, value: Any) -> Iterator[None]:
+    """Hide a method, parameter or buffer behind `value`, and leave the module's own tables as they are."""
+    own = vars(module).get(name)  # Activation checkpointing sets a `forward`.
+    vars(module)[name] = value
+    try:
+        yield
+    finally:
+        del vars(module)[name]
+        if own is not None:
+            vars(module)[name] = own
 
 
 def modes_of(model: nn.Module) -> dict[nn.Module, bool]:

@@ -23,7 +23,7 @@ from framework.tasks.language.generation.fast_generator import FastGenerator
 from framework.tasks.language.models.experts import balance_of
 from framework.tasks.language.models.layout import Layout
 from framework.tasks.language.models.packing import prepare_packing
-from framework.tasks.language.models.token_loss import token_loss
+from framework.tasks.language.models.token_loss import Places, token_log_probs, token_loss
 from framework.utils.console import EVERY_RANK, log
 from framework.utils.files import MODEL_FILE
 
@@ -133,7 +133,7 @@ class LanguageModel(nn.Module):
     def forward(self, batch: Batch) -> dict[str, Any]:
         if "generation" in batch:
             return {"tokens": self._generate(batch)}
-        if not (self._balance and self.training):
+        if not (self._balance and self.training) or "log_prob_temperature" in batch:
             return self._scored(batch)
         with self._balance.recording(self.network) as router_logits:
             output = self._scored(batch)
@@ -141,16 +141,22 @@ class LanguageModel(nn.Module):
 
     def _scored(self, batch: Batch) -> dict[str, Any]:
         if "rows" in batch:
-            return self._loss_of(batch, {})
+            return self._output_of(batch, {})
         if "scored" not in batch:
             raise ConfigError(f"model: {type(self).__name__} needs the batches of dataset=chat or dataset=text.")
         if self._packs:
-            return self._loss_of(self._arranged(batch), batch)
+            return self._output_of(self._arranged(batch), batch)
         if batch["packed"] and not self._has_said_so:
             self._has_said_so = True
             log.info(f"A {self.network.config.model_type} cannot keep packed samples apart, so they are padded.")
         inputs, scored = self._padded_inputs(batch) | {"use_cache": False}, batch["scored"]
-        return {"token_loss": token_loss(self.network, inputs, scored, batch["targets"][scored])}
+        return self._output(inputs, scored, batch["targets"][scored], batch)
+
+    def _output(self, inputs: dict[str, Any], places: Places, targets: Tensor, batch: Batch) -> dict[str, Any]:
+        if "log_prob_temperature" not in batch:
+            return {"token_loss": token_loss(self.network, inputs, places, targets)}
+        values = token_log_probs(self.network, inputs, places, targets, batch["log_prob_temperature"])
+        return {"log_probs": values.new_zeros(batch["targets"].shape).index_put(tuple(batch["scored"]), values)}
 
     def use_fixed_shapes(self) -> None:
         """Fill each training batch up to one of a few sizes, if CUDA graphs could replay those."""
@@ -165,11 +171,12 @@ class LanguageModel(nn.Module):
     def _arranged(self, batch: Batch) -> dict[str, Any]:
         kind = batch["input_ids"].device.type
         dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else self.network.dtype
-        return self._layout.arrange(batch, dtype, self._fixed_shapes and self.training)
+        is_replayed = self._fixed_shapes and self.training and "log_prob_temperature" not in batch
+        return self._layout.arrange(batch, dtype, is_replayed)
 
-    def _loss_of(self, arranged: Batch, batch: Batch) -> dict[str, Any]:
+    def _output_of(self, arranged: Batch, batch: Batch) -> dict[str, Any]:
         inputs = self._with_images(arranged["rows"], batch) | arranged["arguments"] | {"use_cache": False}
-        return {"token_loss": token_loss(self.network, inputs, arranged["scored"], arranged["targets"])}
+        return self._output(inputs, arranged["scored"], arranged["targets"], batch)
 
     def _padded_inputs(self, batch: Batch) -> dict[str, Any]:
         """Return the inputs of a network that cannot be packed."""

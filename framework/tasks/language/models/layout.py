@@ -33,10 +33,13 @@ class Layout:
         """
         rows, lengths = {"input_ids": batch["input_ids"], **batch.get("per_token", {})}, batch["text_lengths"]
         device, targets = batch["input_ids"].device, batch["targets"][batch["scored"]]
-        packs = batch["packed"] and (fixed_shapes or min(lengths) < max(lengths))
+        shares = "shared_tokens" in batch and not fixed_shapes
+        packs = batch["packed"] and (fixed_shapes or shares or min(lengths) < max(lengths))
         if packs and device.type == "cuda":
             packs = self._has_kernel(lengths, dtype, device)
         arranged = (_packed if packs else _padded)(rows, lengths, batch["scored"], fixed_shapes) | {"targets": targets}
+        if packs and shares:
+            arranged = _with_shared_prefixes(arranged, *batch["shared_tokens"])
         # Padding comes last, so a causal mask hides it. Given one of four dimensions, the library makes none.
         arranged["arguments"]["attention_mask"] = torch.ones(1, 1, 1, 1, dtype=torch.bool, device=device)
         return _with_unscored(arranged) if fixed_shapes else arranged
@@ -74,6 +77,16 @@ def _packed(
         "rows": {name: filled(values[of_token, positions]) for name, values in rows.items()},
         "arguments": arguments,
         "scored": (torch.zeros_like(scored[0]), sample_ends[scored[0]] + scored[1]),
+    }
+
+
+def _with_shared_prefixes(packed: dict[str, Any], source_of: Tensor, computed: Tensor) -> dict[str, Any]:
+    """Keep only the `computed` tokens of the row. Attention puts the others back, as `source_of` says."""
+    own = {"position_ids": packed["arguments"]["position_ids"][:, computed], "shared_tokens": (source_of, computed)}
+    return packed | {
+        "rows": {name: values[:, computed] for name, values in packed["rows"].items()},
+        "arguments": packed["arguments"] | own,
+        "scored": (packed["scored"][0], source_of[packed["scored"][1]]),
     }
 
 

@@ -94,9 +94,16 @@ def _attend(
     sample_lengths: list[int] | None = None,
     sample_ends: Tensor | None = None,
     longest_sample: int | None = None,
+    shared_tokens: tuple[Tensor, Tensor] | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
     """Given `longest_sample` alone, each row is one sample, which its padding follows."""
+    if shared_tokens is not None:  # The other layers compute a prefix once for all samples that begin with it.
+        source_of, computed = shared_tokens
+        query, key, value = (part.index_select(2, source_of) for part in (query, key, value))
+        layout = sample_lengths, sample_ends, longest_sample
+        output, _ = _attend(sdpa, module, query, key, value, attention_mask, *layout, **options)
+        return output.index_select(1, computed), None
     window = options.get("sliding_window")
     if sample_lengths is not None:  # One call a sample costs its own length squared, and not the row's.
         samples = zip(*(part.split(sample_lengths, 2) for part in (query, key, value)), strict=True)

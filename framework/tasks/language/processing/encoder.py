@@ -87,7 +87,7 @@ class ChatEncoder:
         added = self.format.tokenizer.added_tokens_decoder
         return {number: token.content for number, token in added.items() if token.content.strip()}
 
-    def encode(self, messages: Sequence[Message]) -> Encoded:
+    def encode(self, messages: Sequence[Message], to_the_end: bool = False) -> Encoded:
         """Encode messages whose last one is the assistant's."""
         longest = _CHARACTERS_A_TOKEN * self.max_length
         messages = [message | {"content": message["content"][:longest]} for message in messages]
@@ -104,7 +104,8 @@ class ChatEncoder:
             first = bisect_left(tokens.starts, span.start)
             if first and tokens.ends[first - 1] > span.start:  # It begins in the opening.
                 first -= 1
-            turns[span.turn] = range(max(1, first), self._end_mark(tokens, span) + 1)
+            is_last = to_the_end and span.turn == len(messages) - 1
+            turns[span.turn] = range(max(1, first), len(tokens.ids) if is_last else self._end_mark(tokens, span) + 1)
             if turns[span.turn].stop > self.max_length:
                 break
         return self._cut(messages, tokens.ids, turns, text)

@@ -44,7 +44,7 @@ class ChatProcessor:
     Args:
         tokenizer: The files of the tokenizer.
         max_length: The most tokens in a sample.
-        template: The chat template, if it is not the tokenizer's.
+        template: The chat template, if it is not the tokenizer's. An empty one leaves texts as they are.
         system: The system prompt of conversations that have none.
         prompt_prefix: Text that is put before each of the user's turns.
         prompt_suffix: Text that is put after each of the user's turns.
@@ -90,7 +90,7 @@ class ChatProcessor:
         self._template, self.reasoning, self.thinks = template, reasoning, thinks
         self.encoder = ChatEncoder(
             self.format,
-            template or self._models_template(),
+            self._models_template() if template is None else template or None,
             max_length,
             seq2seq,
             takes_parts=own_images,
@@ -168,10 +168,10 @@ class ChatProcessor:
         return message
 
     def example(
-        self, messages: Sequence[Message], images: Sequence[Any] = (), training: bool = False
+        self, messages: Sequence[Message], images: Sequence[Any] = (), training: bool = False, to_the_end: bool = False
     ) -> dict[str, Any]:
-        """The item on which a loss is taken."""
-        encoded = self.encoder.encode(self.framed(messages, len(images)))
+        """The item on which a loss is taken. `to_the_end` scores what the template writes after the last mark too."""
+        encoded = self.encoder.encode(self.framed(messages, len(images)), to_the_end)
         if encoded.source is not None:
             return {"input_ids": torch.tensor(encoded.source), "targets": torch.tensor(encoded.ids)}
         item = self._inputs(encoded.text, encoded.ids, self._read(images, training), training)
@@ -197,8 +197,17 @@ class ChatProcessor:
     def continuation(self, ids: list[int]) -> dict[str, Any]:
         return {"input_ids": torch.tensor(ids), "noise_key": key(*ids)}
 
-    def collate(self, items: Sequence[Item], packed: bool = False) -> dict[str, Any]:
-        return collate_tokens(items, packed) | ({} if "targets" in items[0] else {"stop_ids": self.stop_ids})
+    def collate(self, items: Sequence[Item], packed: bool = False, shares_prefixes: bool = False) -> dict[str, Any]:
+        """Join items into a batch.
+
+        Args:
+            items: What `example` or `prompt` returns.
+            packed: Whether the model lays the items end to end, in place of padding them.
+            shares_prefixes: Whether the tokens with which several items begin, such as a prompt, are computed once,
+                if they are packed. That changes nothing but rounding, in a model without dropout.
+        """
+        batch = collate_tokens(items, packed, shares_prefixes)
+        return batch | ({} if "targets" in items[0] else {"stop_ids": self.stop_ids})
 
     def decode(self, ids: Sequence[int]) -> str:
         """Marks that are part of an answer stay, such as those around a tool call."""

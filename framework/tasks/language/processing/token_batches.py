@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
@@ -13,7 +14,7 @@ UNSCORED = -100
 _LISTED = ("id", "prompt", "references", "noise_key")
 
 
-def collate_tokens(items: Sequence[Item], packed: bool) -> dict[str, Any]:
+def collate_tokens(items: Sequence[Item], packed: bool, shares_prefixes: bool = False) -> dict[str, Any]:
     """`targets` holds each position's next token. Padding is never attended to, so any token can stand for it."""
     batch: dict[str, Any] = {name: [item[name] for item in items] for name in _LISTED if name in items[0]}
     lengths = [len(item["input_ids"]) for item in items]
@@ -32,7 +33,20 @@ def collate_tokens(items: Sequence[Item], packed: bool) -> dict[str, Any]:
         }
     if seen := [item["vision"] for item in items if "vision" in item]:
         batch["vision"] = {name: _joined([own[name] for own in seen]) for name in seen[0]}
+    elif packed and shares_prefixes:  # The tokens of two images are alike, whatever those show.
+        batch["shared_tokens"] = _shared_tokens(items)
     return batch
+
+
+def _shared_tokens(items: Sequence[Item]) -> tuple[Tensor, Tensor]:
+    """Number the items' distinct prefixes. Return the number of each token's, and the first token of each number."""
+    known: dict[tuple[int, int], int] = {}
+    numbers = []
+    for item in items:
+        prefix = -1
+        for token in item["input_ids"].tolist():
+            numbers.append(prefix := known.setdefault((prefix, token), len(known)))
+    return torch.tensor(numbers), torch.from_numpy(np.unique(numbers, return_index=True)[1])
 
 
 def _joined(tensors: Sequence[Tensor]) -> Tensor:

@@ -1,0 +1,57 @@
+"""The weights that a run starts from: those of `checkpoint.init_from`, which a `Reference` needs at every start."""
+
+from pathlib import Path
+
+from torch import nn
+
+from framework.checkpoint.store import CheckpointStore
+from framework.checkpoint.weights import load_weights
+from framework.config import run_hash
+from framework.distributed.backends.base import Backend
+from framework.errors import ConfigError, SettingError
+from framework.models.reference import Reference
+from framework.run.job import Job
+from framework.run_folder import fingerprint
+from framework.run_folder.evaluation_plan import find_weights
+from framework.step.train_module import TrainModule
+from framework.utils.activity import doing
+from framework.utils.files import read_json
+
+
+def load_starting_weights(job: Job, model: nn.Module) -> str:
+    """Load `checkpoint.init_from`, and return the path of its weights. All ranks call this together."""
+    settings = job.config.settings.checkpoint
+    weights: str = job.coordinator.on_rank_zero(
+        "find weights", lambda: str(find_weights(Path(str(settings.init_from))))
+    )
+    mapping = {name: str(to or "") for name, to in run_hash.flatten(settings.init_mapping).items()}
+    load_weights(model, Path(weights), mapping)
+    return weights
+
+
+@doing("keeping the reference model")
+def keep_reference(job: Job, train_module: TrainModule, backend: Backend, uses_init_from: bool = True) -> None:
+    """All ranks call this once the model is on its device, and before it gets any trained weights."""
+    references = [module for module in train_module.modules() if isinstance(module, Reference)]
+    is_loaded = uses_init_from and bool(job.config.settings.checkpoint.init_from)
+    if references and is_loaded:
+        job.coordinator.on_rank_zero("starting weights", lambda: _refuse_other_start(job))
+        load_starting_weights(job, train_module.model)
+    for reference in references:
+        reference.keep(train_module.model, not is_loaded, backend.shards_passes)
+
+
+def _refuse_other_start(job: Job) -> None:
+    """A run that has begun would otherwise be compared with another model from here on."""
+    folder, settings = job.config.folder, job.config.settings.checkpoint
+    earlier = [start["init_from"] for start in read_json(folder.record).get("starts", []) if "init_from" in start]
+    if not earlier or not (folder.weights.exists() or CheckpointStore(folder.checkpoints).newest_first()):
+        return
+    needed = "The weights that this run started from are its reference model, which no checkpoint holds."
+    try:
+        weights = find_weights(Path(str(settings.init_from)))
+    except ConfigError:
+        raise SettingError("checkpoint.init_from", f"{settings.init_from} is gone. {needed} Restore it.") from None
+    if fingerprint.checksum(str(weights)) != earlier[-1] and settings.resume != "force":
+        remedy = "Restore them or, to go on with the new ones, set checkpoint.resume=force."
+        raise SettingError("checkpoint.init_from", f"{weights} has changed. {needed} {remedy}")
