@@ -1,6 +1,6 @@
 """The log-probabilities of given texts, for objectives other than the next token's cross-entropy."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from torch import Tensor, nn
 
@@ -10,7 +10,8 @@ from framework.step.forward import call_model
 from framework.tasks.language.processing.token_batches import UNSCORED
 
 
-class LogProbs(NamedTuple):
+@dataclass(frozen=True)
+class LogProbs:
     """What `log_probs` returns.
 
     Args:
