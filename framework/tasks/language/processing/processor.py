@@ -21,6 +21,7 @@ from framework.tasks.language.processing.chat_template import (
     IMAGE,
     QUESTION,
     USUAL_DATE,
+    ChatTemplate,
     Message,
     reasoning_of,
     with_images_marked,
@@ -223,20 +224,29 @@ class ChatProcessor:
 
     def answer_in(self, text: str) -> dict[str, str]:
         """What the model wrote, as the `text` of its answer and, where it thinks first, its `reasoning`."""
-        template = None if self.encoder.seq2seq or self.continues else self.encoder.template
         if not self.thinks:
-            lead_in = template.lead_in() if template and self.thinks is False else ""
-            return {"text": text.removeprefix(lead_in).lstrip() if lead_in else text}
-        before, between = self._around_reasoning if template else ("<think>", "</think>")
+            return {"text": text.removeprefix(self.lead_in).lstrip() if self.lead_in else text}
+        before, between = self.around_reasoning
         if not between or between not in text:
             return {"text": text, "reasoning": ""}
         reasoning, _, answer = text.partition(between)
         return {"text": answer.strip(), "reasoning": reasoning.removeprefix(before).strip()}
 
     @cached_property
-    def _around_reasoning(self) -> tuple[str, str]:
-        assert self.encoder.template
-        return self.encoder.template.around_reasoning()
+    def lead_in(self) -> str:
+        """What a model that does not think generates before each answer."""
+        template = self._answers_template
+        return template.lead_in() if template and self.thinks is False else ""
+
+    @cached_property
+    def around_reasoning(self) -> tuple[str, str]:
+        """What a model that thinks generates before its reasoning, and between that and its answer."""
+        template = self._answers_template
+        return template.around_reasoning() if template else ("<think>", "</think>")
+
+    @property
+    def _answers_template(self) -> ChatTemplate | None:
+        return None if self.encoder.seq2seq or self.continues else self.encoder.template
 
     def reference(self, answer: Message) -> str:
         """The `text` that a model would give which knows this answer by heart."""
