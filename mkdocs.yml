@@ -45,6 +45,7 @@ nav:
       - reference/losses.md
       - reference/metrics.md
       - reference/rules.md
+      - reference/rewards.md
       - reference/lightning.md
       - reference/optim.md
       - reference/training.md

@@ -39,6 +39,8 @@ parameter_groups:
 # The losses by name, which are added up. In this map and those below it, `null` removes an entry.
 losses:
   cross_entropy: {_target_: framework.losses.CrossEntropy}
+# The rewards by name, which score generated texts for `task=grpo`. They are added up, each with its `weight`.
+rewards: {}
 # The metrics by name, which each evaluation reports.
 metrics:
   accuracy: {_target_: framework.metrics.Accuracy}
@@ -167,9 +169,13 @@ generation:
   top_p: null
   # The seed of the draws. By default it is `training.seed`.
   seed: null
+  # The number of texts that training samples for each prompt, where an update generates, as that of `task=grpo` does.
+  num_completions: 1
+  # The most texts that a worker generates at once in such a run. In training, it takes at least one micro-batch's.
+  batch_size: 64
   # A validation generates texts for only this many prompts, spread over the split. By default it takes all.
   val_prompts: null
-  # The number of generated texts that the loggers get at each evaluation.
+  # The number of generated texts that the loggers get at each evaluation, and at each line of a run that generates.
   examples: 4
 
 prediction:
@@ -183,6 +189,8 @@ distributed:
   heartbeat_timeout: 60
   # The seconds after which a live worker counts as stuck, or a missing one as never coming.
   timeout: 1800
+  # The seconds that a reward may take for the texts of one prompt.
+  reward_timeout: 120
   # Whether the data is prepared by rank 0 alone, or by the first rank of each node.
   prepare_on: global
 

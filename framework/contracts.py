@@ -63,7 +63,7 @@ class Logger(Protocol):
         """Record the figures of one line of `speed.jsonl`."""
 
     def log_texts(self, update: int, split: str, texts: Sequence[Mapping[str, Any]]) -> None:
-        """Record an evaluation's generated texts. Each has its `prompt`, `text` and `references`."""
+        """Record a few texts that an evaluation or an update has generated, with `prompt`, `text` and `references`."""
 
     def close(self) -> None:
         """Finish writing, since the run has ended."""
@@ -195,11 +195,70 @@ class Step(Protocol):
         """Clip that optimizer's gradients, and step it."""
 
 
+class Reward(Protocol):
+    """An entry of `rewards` scores generated texts. It is a function of `texts` and `rows`, or an object like this."""
+
+    def __call__(self, texts: list[str], rows: list[Sample]) -> Sequence[float]:
+        """Return a finite number for each text. The texts answer one prompt, and `rows` has its row for each."""
+
+    def check(self, row: Sample) -> None:
+        """Raise `ValueError` for a row that cannot be scored. This optional method sees each row before training."""
+
+
+@dataclass(frozen=True)
+class Completion:
+    """A text that the model has generated in an update.
+
+    Attributes:
+        text: The text, as a prediction would have it.
+        length: The number of its tokens, with the one that ended it.
+        is_cut_off: Whether it reached `generation.max_new_tokens` before its end.
+        item: The prompt and the sampled tokens, in the form in which a loss is taken on them.
+        reward: The weighted sum of the config's `rewards`, or 0 if there are none.
+        rewards: Each of them by its name, without its weight.
+    """
+
+    text: str
+    length: int
+    is_cut_off: bool
+    item: Mapping[str, Any]
+    reward: float = 0.0
+    rewards: Mapping[str, float] = field(default_factory=dict)
+
+
+class Rollout(Protocol):
+    """What an update rule's `roll_out` gets: one micro-batch of prompts, and the means to complete them.
+
+    Attributes:
+        model: The model, in evaluation mode. No gradients are recorded.
+        losses: The losses by name.
+        batch: The prompts. Its entry `row` has each one's columns.
+        generation: The settings with which `generate` samples.
+        steps: The number of optimizer steps that the update makes on its batches. It is 1 unless the rule sets it,
+            which it must do alike for every micro-batch.
+    """
+
+    model: nn.Module
+    losses: Mapping[str, nn.Module]
+    batch: Batch
+    generation: Mapping[str, Any]
+    steps: int
+
+    def generate(self, **changes: Any) -> list[list[Completion]]:
+        """Return a group of scored completions for each prompt. `changes` replace settings of `generation`."""
+
+    def collate(self, completions: Sequence[Completion]) -> dict[str, Any]:
+        """Join completions into a batch on the model's device, in which their tokens are the scored ones."""
+
+
 class UpdateRule(Protocol):
     """An update rule is a training step of your own. Each method is optional. With modules, it is an `nn.Module`."""
 
     def update(self, step: Step) -> None:
         """Make the same calls on every rank. The default is one `backward`, then `apply` for each optimizer."""
+
+    def roll_out(self, rollout: Rollout) -> Batch:
+        """Generate for one micro-batch of prompts, before the update's passes, and return the batch that they get."""
 
     def forward(self, model: Any, batch: Batch, phase: str) -> Output | Tensor:
         """Return what the losses read, for one micro-batch in training. The default calls the model."""
@@ -327,6 +386,17 @@ class AdvancedTask(Task, Protocol):
 
     def read_file(self, path: Path) -> Iterable[tuple[Any, Mapping[str, Any]]]:
         """Yield the id and the inputs of each row, for `lockstep infer --file`."""
+
+    def complete(
+        self, run: Callable[[Batch], Output] | None, batches: Sequence[Batch], generation: Mapping[str, Any]
+    ) -> list[list[Completion]]:
+        """Return a group for each prompt of these batches, for `Rollout.generate`. `run` calls the model.
+
+        Without `run`, make up the longest completions that there could be, for a trial of the memory.
+        """
+
+    def collate_completions(self, completions: Sequence[Completion], prompts: Batch) -> Batch:
+        """Join completions of that batch of prompts, for `Rollout.collate`."""
 
     def tally(self) -> Tally:
         """Return a new tally, for one evaluation."""

@@ -43,6 +43,8 @@ settings:
   generation.top_k: null
   generation.top_p: null
   generation.seed: null
+  generation.num_completions: 1
+  generation.batch_size: 64
   generation.val_prompts: null
 
 # Shipped options spelt these values out, and now say `auto`.

@@ -119,6 +119,8 @@ class Generation(Section):
     top_k: Count | None
     top_p: Annotated[Amount, Field(le=1)] | None
     seed: Whole | None
+    num_completions: Count
+    batch_size: Count
     val_prompts: Count | None
     examples: Whole
 
@@ -136,6 +138,7 @@ class Generation(Section):
 class Distributed(Section):
     heartbeat_timeout: Amount
     timeout: Amount
+    reward_timeout: Amount
     prepare_on: Literal["global", "node"]
 
 
@@ -158,6 +161,7 @@ class Settings(Section):
     parameter_groups: ParameterGroups
     batch_transforms: dict[str, Component | None]
     losses: dict[str, Component | None]
+    rewards: dict[str, Component | None]
     metrics: dict[str, Component | None]
     callbacks: dict[str, Component | None]
     loggers: dict[str, Component | None]

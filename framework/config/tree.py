@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from framework.errors import ConfigError, SettingError
 
 COMPONENTS = ("dataset", "model", "optimizer", "scheduler", "update_rule", "backend", "launcher")
-COMPONENT_MAPS = ("losses", "metrics", "callbacks", "loggers", "optimizers", "batch_transforms")
+COMPONENT_MAPS = ("losses", "metrics", "callbacks", "loggers", "optimizers", "batch_transforms", "rewards")
 COMMAND_LINE = "command line"  # As the origin of a value.
 
 _SECTIONS = ("parameter_groups", "training", "checkpoint", "generation", "prediction", "distributed", "env", "hydra")

@@ -70,10 +70,11 @@ class Evaluator:
         self._pictured.clear()
         for adapter in self.metrics.values():
             adapter.reset()
+        has_losses = not self.train_module.rolls_out  # Otherwise the split has only prompts, and its texts are scored.
         with closing(
             self._micro_batches(split, self.loaders[split], safe_point, self._score_micro_batch, True)
         ) as micro_batches:
-            for micro_batch in micro_batches:
+            for micro_batch in micro_batches if has_losses else ():
                 samples += micro_batch.samples
                 totals.add(micro_batch.sums, micro_batch.counts)
                 self.diagnostics.merge(micro_batch.task, micro_batch.observed)
@@ -84,7 +85,7 @@ class Evaluator:
         shares = {}
         if split in self.prompts:
             generated, of_text = self._score_texts(split, safe_point)
-            samples, fed = generated if of_text else samples, fed | of_text
+            samples, fed = generated if of_text or not has_losses else samples, fed | of_text
             if of_text and (share := self.prompts[split].unfinished_share):
                 shares["unfinished_share"] = share
 

@@ -10,6 +10,7 @@ from framework.data.loading.tasks import has_targets
 from framework.data.task_adapter import TaskAdapters
 from framework.errors import abridge
 from framework.metrics.adapter import MetricAdapter
+from framework.step.rewards import Rewards
 from framework.utils.console import log
 
 _NOTABLE = 0.05  # A share of the texts.
@@ -20,7 +21,7 @@ class Generated(NamedTuple):
 
     task: str | None
     ids: list[Any]
-    columns: dict[str, list[Any]]  # prompt, text and references.
+    columns: dict[str, list[Any]]  # prompt, text and references and, with rewards, reward and rewards.
     unfinished: int
 
 
@@ -35,6 +36,7 @@ class PromptPass:
     tasks: TaskAdapters
     max_new_tokens: int
     examples: int
+    rewards: Rewards | None = None
     unfinished_share: float = 0.0  # max_new_tokens ended this share of the latest pass's texts.
     _has_warned: bool = False
 
@@ -45,6 +47,12 @@ class PromptPass:
         columns.setdefault("references", [[] for _ in ids])
         if "text" not in columns:
             raise own.error("decode", f"gave only {abridge(columns)}. A task that generates must give a `text`.")
+        if self.rewards:
+            texts = zip(columns["text"], batch["row"], batch["place"], strict=True)
+            scores = [
+                self.rewards.score([text], row, place, batch["generation"]["seed"])[0] for text, row, place in texts
+            ]
+            columns |= {"reward": list(map(self.rewards.total, scores)), "rewards": scores}
         tokens = () if own.open_ended else output.get("tokens", ())
         unfinished = sum(len(generated) >= self.max_new_tokens for generated in tokens)
         return Generated(task, ids, columns, unfinished)

@@ -85,6 +85,7 @@ class Components:
         self._components.setdefault("dataset", self["model"])  # It brings its own data.
         self._refuse_forgotten_default(config.origins)
         self._refuse_class_loss_for_generation()
+        self._refuse_missing_rewards()
         self.lora = self._lora_options()
         if self.lora is not None and config.settings.training.meta_init:
             raise SettingError("training.meta_init", "would lose the weights that model.lora adapts. Turn it off.")
@@ -111,7 +112,7 @@ class Components:
         return self._components.get(key)
 
     def group(self, name: str) -> dict[str, Component]:
-        """The entries of `losses`, `metrics`, `callbacks`, `loggers` or `optimizers`."""
+        """The entries of `losses`, `rewards`, `metrics`, `callbacks`, `loggers` or `optimizers`."""
         own = {key: item for key, item in self._components.items() if key.startswith(f"{name}.")}
         return {key[len(name) + 1 :]: item for key, item in own.items() if _kind_of(key) != "scheduler"}
 
@@ -133,7 +134,7 @@ class Components:
             if not problem and (names := misspelt_hooks(target)):
                 problem = f"has {names[0]}(), which is no hook and would never be called. {suggest(names[0], HOOKS)}"
         elif group == "update_rule":
-            problem = _hooks_problem(target, methods_of(UpdateRule), "update(), forward() or evaluate()")
+            problem = _hooks_problem(target, methods_of(UpdateRule), "update(), roll_out(), forward() or evaluate()")
         if problem:
             raise SettingError(f"{component.key}._target_", f"{component.path} {problem}")
 
@@ -151,6 +152,12 @@ class Components:
         target, default = self["model"].target, self.get("losses.cross_entropy")
         if default and getattr(target, "generates", False):
             raise SettingError("model", "it generates text, but the loss is for classes. Add objective=language_model.")
+
+    def _refuse_missing_rewards(self) -> None:
+        needing = [key for key, part in self._components.items() if getattr(part.target, "needs_rewards", False)]
+        if needing and not self.group("rewards") and self.config.settings.run_type != "predict":
+            remedy = "Add one, as with rewards=exact_match, or your own with rewards.NAME._target_=MODULE.FUNCTION."
+            raise SettingError("rewards", f"is empty, and {needing[0]} needs a reward. {remedy}")
 
     def _lora_options(self) -> dict[str, Any] | None:
         """Return those of the model or, if only parts of it have adapters, of the first such part."""

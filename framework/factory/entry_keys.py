@@ -10,6 +10,7 @@ from framework.models.lora.options import lora_keys
 
 _BY_GROUP: dict[str, dict[str, Any]] = {
     "losses": {"weight": float, "for_task": str},
+    "rewards": {"weight": float},
     "metrics": {"output_key": str | list[str], "target_key": str, "from_logits": bool, "for_task": str},
     "optimizers": {"modules": str | list[str], "scheduler": dict | None, "clip_norm": Amount | None},
 }

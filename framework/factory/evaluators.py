@@ -24,6 +24,7 @@ from framework.losses.contrastive import PairLoss
 from framework.losses.tensor_loss import TensorLoss
 from framework.metrics.adapter import MetricAdapter
 from framework.metrics.recall import RecallAtK
+from framework.step.rewards import Rewards
 from framework.step.train_module import TrainModule
 from framework.targets.kinds import info_of
 from framework.utils.console import log
@@ -97,7 +98,8 @@ def missing_labels(split: str, data: Data, train_module: TrainModule, metrics: d
         if needed and has_targets(data.readers[split].dataset, task):  # A metric may read a column of the truth.
             with suppress(KeyError):  # A dataset need not say that it has no targets.
                 needed -= data.tasks[task].truth(data.first_batches[split][task], [0]).keys()
-        needed |= {getattr(loss, "target_key", None) for loss in train_module.losses_for(task).values()}
+        if not train_module.rolls_out:
+            needed |= {getattr(loss, "target_key", None) for loss in train_module.losses_for(task).values()}
         needed |= {"targets"} & data.keys.get("train", {}).get(task, set())
         needed -= {"references"} if generates(data, split) else set()
         missing |= {str(name) for name in needed if name} - keys
@@ -111,13 +113,14 @@ def build_evaluator(
     metrics: dict[str, MetricAdapter],
     backend: Backend,
     settings: Settings,
+    rewards: Rewards | None = None,
 ) -> Evaluator:
     """Close it, to end its loader workers."""
     training = settings.training
     batches = {split: data.integration.evaluation_batches(split, training, backend.world.dp_size) for split in splits}
     loaders = {split: build_loader(data.readers[split], batches[split], backend, training=False) for split in splits}
     datasets = {split: data.readers[split].dataset for split in splits}
-    prompts = build_prompt_passes(splits, data, train_module.model, metrics, backend, settings)
+    prompts = build_prompt_passes(splits, data, train_module, metrics, backend, settings, rewards)
     return data.integration.evaluator(
         train_module,
         backend,

@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from torch import nn
 from torch.utils.data import Subset
 
 from framework.config.schema import Generation, Settings
@@ -15,6 +14,8 @@ from framework.evaluation.generation import PromptPass, reads_text
 from framework.factory.datasets import Data
 from framework.factory.loaders import build_loader
 from framework.metrics.adapter import MetricAdapter
+from framework.step.rewards import Rewards
+from framework.step.train_module import TrainModule
 
 _LEAST_ROOM = 128
 
@@ -38,19 +39,23 @@ def describe_generation(settings: Settings, data: Data) -> dict[str, Any]:
     """Return what `model/` records of text generation."""
     if not generates(data, "train"):
         return {}
-    return {"generation": _resolved(settings), "precision": settings.training.precision}
+    return {"generation": generation_settings(settings), "precision": settings.training.precision}
 
 
 def build_prompt_passes(
     splits: Sequence[str],
     data: Data,
-    model: nn.Module,
+    root: TrainModule,
     metrics: Mapping[str, MetricAdapter],
     backend: Backend,
     settings: Settings,
+    rewards: Rewards | None,
 ) -> dict[str, PromptPass]:
     """Over all prompts for a prediction or a metric of text, and otherwise over the few that the loggers show."""
-    passes, generation = {}, settings.generation
+    passes, generation, model, training = {}, settings.generation, root.model, settings.training
+    if root.rolls_out:  # Its micro-batches are sized for groups of texts, and here a prompt gets one.
+        sizes = {"micro_batch_size": generation.batch_size, "batch_size": generation.batch_size * backend.world.dp_size}
+        training = training.model_copy(update=sizes)
     scoring = [name for name, adapter in metrics.items() if reads_text(adapter)]
     logs_texts = getattr(model, "generates", False) and settings.run_type == "train" and any(settings.loggers.values())
     shown = generation.examples if logs_texts else 0
@@ -63,16 +68,17 @@ def build_prompt_passes(
         else:
             count = ((split == "val" and generation.val_prompts) or len(prompts)) if scoring else shown
         if count:
-            given = _resolved(settings) | {"synced": backend.shards_passes and backend.world.size > 1}
+            given = generation_settings(settings) | {"synced": backend.shards_passes and backend.world.size > 1}
             collate = functools.partial(_with_generation, reader.collate, given)
             own = replace(reader, dataset=_spread(prompts, count), collate=collate)
-            batching = settings.training if count > shown else settings.training.model_copy(update={"num_workers": 0})
+            batching = training if count > shown else training.model_copy(update={"num_workers": 0})
             loader = build_loader(own, batching, backend, training=False)
-            passes[split] = PromptPass(loader, reader.dataset, data.tasks, given["max_new_tokens"], generation.examples)
+            most = given["max_new_tokens"]
+            passes[split] = PromptPass(loader, reader.dataset, data.tasks, most, generation.examples, rewards)
     return passes
 
 
-def _resolved(settings: Settings) -> dict[str, Any]:
+def generation_settings(settings: Settings) -> dict[str, Any]:
     given = settings.generation
     return given.model_dump() | {"seed": settings.training.seed if given.seed is None else given.seed}
 

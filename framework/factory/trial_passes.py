@@ -24,6 +24,7 @@ from framework.errors import LockstepError, SettingError
 from framework.factory.datasets import Data
 from framework.factory.layer_kinds import has_batch_norm, has_dropout
 from framework.step.logged import is_logged
+from framework.step.rollouts import Rollouts
 from framework.step.train_module import TrainModule, loss_name
 from framework.step.transfer import tensors_in, to_device
 from framework.utils import devices, memory
@@ -52,7 +53,9 @@ class TrialPasses:
         data: Data,
         transforms: BatchTransforms | None,
         scored: bool,
+        rollouts: Rollouts | None = None,
     ) -> None:
+        self._rollouts = rollouts
         self.root, self.backend, self.data, self._transforms = root, backend, data, transforms
         self._world, self._is_wrapped, self._scored = backend.world, wrapped is not root, scored
         # Only an update rule knows the names of its phases, so its evaluation stands in for them.
@@ -144,7 +147,7 @@ class TrialPasses:
         """Whether a pass draws no random number, and the losses of four samples are those of two pairs."""
         case, device = self.cases[0], self._world.device
         reader = self.data.readers[case.split]
-        if self._has_phases or is_stream(reader.dataset):
+        if self._has_phases or self._rollouts or is_stream(reader.dataset):
             return False
         first_task = next(iter(self.data.first_batches[case.split]))
         span = range(len(reader.dataset)) if first_task is None else reader.dataset.indices_of(first_task)
@@ -176,7 +179,8 @@ class TrialPasses:
         """The losses that clearly change when a batch is cut. The shipped ones that span micro-batches do not."""
         found: list[str] = []
         # Lightning's steps have a check of their own.
-        tasks = () if self._has_phases or self.data.integration.rule is not None else self.data.first_batches["train"]
+        cannot_tell = self._has_phases or self._rollouts or self.data.integration.rule is not None
+        tasks = () if cannot_tell else self.data.first_batches["train"]
         for task in tasks:
             try:
                 found += self._comparing_losses(task, limit if self._world.device.type == "cpu" else math.inf)
@@ -234,9 +238,13 @@ class TrialPasses:
 
     def _measure(self, meter: MemoryMeter, case: Case, size: int, limit: float) -> int:
         root, backend, device = self.root, self.backend, self._world.device
-        batch = to_device(self._batch(case, size), device)
+        batch, most = self._batch(case, size), limit if device.type == "cpu" else math.inf
+        if self._rollouts:
+            with memory.refusing_allocations(most), meter:
+                batch = self._rollouts.largest(batch, size)
+        batch = to_device(batch, device)
         backend.check_model(lambda: root(batch, device.type, size, scored=False))
-        with memory.refusing_allocations(limit if device.type == "cpu" else math.inf), self._in_mode_of(case), meter:
+        with memory.refusing_allocations(most), self._in_mode_of(case), meter:
             if not case.trains:
                 root(batch, device.type, size, scored=self._scored)
             elif self._has_phases:

@@ -20,6 +20,7 @@ from framework.run.baseline import build_baseline
 from framework.run.job import Job, announce
 from framework.run.micro_batches import settle_micro_batches
 from framework.run.reference import keep_reference
+from framework.run.rollouts import build_rewards
 from framework.run.speed_settings import settle_for_device, settle_precision
 from framework.run_folder.evaluation_plan import EvaluationPlan, find_weights, plan_evaluation
 from framework.run_folder.init_from import has_other_classes, refuse_other_meanings
@@ -62,6 +63,7 @@ def evaluate(job: Job) -> Result:
             f"Write its predictions with run_type=predict prediction.split={split}."
         )
     job.log_to(output)
+    rewards = build_rewards(job, data, world)
     backend = job.start_backend(world)
     wrapped = distribute(train_module, backend, settings.training, settings.run_type)
     data.integration.on_placed(backend)
@@ -69,14 +71,14 @@ def evaluate(job: Job) -> Result:
         keep_reference(job, train_module, backend, uses_init_from=plan.is_own)
     if plan.source:
         _load(job, train_module, Path(plan.source), backend.world.device, plan.is_own and config.trusts_checkpoints)
-    only_writes = predicting and generates(data, split)
+    only_writes = (predicting or train_module.rolls_out) and generates(data, split)
     trial = TrialPasses(train_module, wrapped, backend, data, None, scored=not predicting)
     batching = settle_micro_batches(job, trial, [] if only_writes else [split])
     connect_ranks(train_module, backend, batching, settings.run_type)
     if predicting and data.may_reorder and any("id" not in keys for keys in data.keys[split].values()):
         batching = batching.model_copy(update={"micro_batch_size": 1})  # Only then is each row's sample known.
     evaluator = build_evaluator(
-        [split], data, train_module, metrics, backend, settings.model_copy(update={"training": batching})
+        [split], data, train_module, metrics, backend, settings.model_copy(update={"training": batching}), rewards
     )
     job.teardown.callback(evaluator.close)
     job.announce_choices()

@@ -53,6 +53,7 @@ from framework.run.job import Job, announce
 from framework.run.micro_batches import describe_need, report_idle_ranks, settle_micro_batches, settle_whole_batches
 from framework.run.reference import keep_reference, load_starting_weights
 from framework.run.rescuing import arrange_rescue
+from framework.run.rollouts import build_rewards, build_rollouts
 from framework.run.setup_record import describe_setup
 from framework.run.speed_settings import settle_for_device, settle_precision, settle_sorting
 from framework.run.starting_values import settle_rates, settle_warmups
@@ -199,6 +200,7 @@ class TrainingRun:
         metrics = build_metrics(job.components, data, train_module)
         scored = labelled_splits(data, train_module, metrics)
         refuse_renormalising(train_module.model, world.size)
+        rewards = build_rewards(job, data, world)
         backend = job.start_backend(world)
         world = replace(world, tp_size=backend.world.tp_size)
         recorder = choose_recorder(train_module, backend, settings)
@@ -208,8 +210,9 @@ class TrainingRun:
         keep_decoded_images(data.readers, settings, world, job.teardown)
         keep_on_device(data.readers.values(), settings, world, job.teardown)
         transforms = build_batch_transforms(job.components, data.info, settings)
-        trial = TrialPasses(train_module, wrapped, backend, data, transforms, scored=True)
-        settle_micro_batches(job, trial, ["train", *scored])
+        rollouts = build_rollouts(job, train_module, data, backend, rewards)
+        trial = TrialPasses(train_module, wrapped, backend, data, transforms, scored=True, rollouts=rollouts)
+        settle_micro_batches(job, trial, ["train"] if rollouts else ["train", *scored])
         settle_sorting(job, train_module, data)
         settings = self._config.settings.training
         connect_ranks(train_module, backend, settings, "train")
@@ -244,8 +247,9 @@ class TrainingRun:
             precompute_frozen(train_module, data.readers["train"], settings, backend)
         wrapped = backend.begin_training(wrapped, state.optimizers.first, settings)
         step = build_runner(recorder, train_module, wrapped, state.optimizers, backend, settings, data.integration)
+        step.rollouts = rollouts
         job.teardown.callback(step.close)
-        evaluator = build_evaluator(scored, data, train_module, metrics, backend, self._config.settings)
+        evaluator = build_evaluator(scored, data, train_module, metrics, backend, self._config.settings, rewards)
         job.teardown.callback(evaluator.close)
         return Trainer(
             settings=settings,

@@ -13,7 +13,7 @@ from framework.step.train_module import loss_name
 class ClosureRunner(StepRunner):
     def run(self, update: int, local_batch: LocalBatch, before_step: BeforeStep) -> list[MicroBatchLoss]:
         """Every call draws the same dropout, so the optimizer sees one function. The first call's loss is logged."""
-        batches, weights = self._transfer(local_batch.micro_batches), self.train_module.loss_weights
+        batches, weights = self.batches_of(update, local_batch), self.train_module.loss_weights
         ((name, item),) = self.optimizers.named.items()
         calls: list[list[MicroBatchLoss]] = []
 

@@ -28,7 +28,7 @@ class RuleRunner(StepRunner):
 
     def run(self, update: int, local_batch: LocalBatch, before_step: BeforeStep) -> list[MicroBatchLoss]:
         self._first_update = self._first_update or update
-        step = RuleStep(self, update, local_batch, self._transfer(local_batch.micro_batches), before_step)
+        step = RuleStep(self, update, local_batch, self.batches_of(update, local_batch), before_step)
         self.seed_rule(update, 0)
         self.train_module.rule.update(step)
         self.agree_on("returned")

@@ -21,6 +21,7 @@ from framework.step.cuda_graphs.passes import Pass
 from framework.step.loss_log import MicroBatchLoss
 from framework.step.loss_tally import LossTally
 from framework.step.ordered_passes import OrderedPasses
+from framework.step.rollouts import RolledOut, Rollouts
 from framework.step.running_statistics import RunningStatistics
 from framework.step.train_module import Scales, Sums, TrainModule
 from framework.step.transfer import Transfer
@@ -55,22 +56,33 @@ class StepRunner:
         self.graphs: Graphs | None = None
         self.hint: GraphHint | None = None
         self.tally: LossTally | None = None
+        self.rollouts: Rollouts | None = None
+        self.rolled_out: RolledOut | None = None  # That of the latest update.
         self.gradient_norms: dict[str, Any] | None = None  # An update fills it, if it is given a dict.
         self.on_step: Callable[[], None] = lambda: None  # Called before an optimizer changes anything.
         self._known_scales: tuple[object, Scales] = None, {}
         self._key: tuple[int, ...] = ()  # What a later call of one update appends to its random keys.
 
     def run(self, update: int, local_batch: LocalBatch, before_step: BeforeStep) -> list[MicroBatchLoss]:
-        batches = self._transfer(local_batch.micro_batches)
-        losses = self.backward(update, local_batch, batches, self.train_module.loss_weights)
-        if self.hint:
-            self.hint.after_passes()
-        for index, name in enumerate(self.optimizers.named):
-            self.apply(update, name, before_step, index)
-        if self.hint:
-            self.hint.after_step()
-        self.optimizers.update_scale()
+        batches, losses = self.batches_of(update, local_batch), []
+        for step in range(self.rolled_out.steps if self.rolled_out else 1):
+            losses += self.backward(update, local_batch, batches, self.train_module.loss_weights, index=step)
+            if self.hint:
+                self.hint.after_passes()
+            for index, name in enumerate(self.optimizers.named, step * len(self.optimizers.named)):
+                self.apply(update, name, before_step, index)
+            if self.hint:
+                self.hint.after_step()
+            self.optimizers.update_scale()
         return losses
+
+    def batches_of(self, update: int, local_batch: LocalBatch) -> list[Batch]:
+        """Return what this update's passes get, on the device."""
+        if self.rollouts is None:
+            return self._transfer(local_batch.micro_batches)
+        self.optimizers.clear_gradients()  # Generating needs their room.
+        self.rolled_out = self.rollouts.run(update, local_batch.micro_batches)
+        return self.rolled_out.batches
 
     def backward(
         self,
@@ -96,6 +108,8 @@ class StepRunner:
             if self._ordered:
                 after_pass.append(stack.enter_context(self._ordered.summing(phase)))
             sums = self._accumulate(update, micro_batches, batches, scales, after_pass)
+        if self.rolled_out:
+            sums = [own | logged for own, logged in zip(sums, self.rolled_out.logged, strict=True)]
         if self.tally:
             self.tally.finish_backward(sums, counts)
         elif not self.order:
@@ -120,7 +134,7 @@ class StepRunner:
         self._statistics.close()
         if self.graphs:
             self.graphs.close()
-        self.graphs = self._ordered = None
+        self.graphs = self._ordered = self.rolled_out = None
 
     def _measure_gradients(self, name: str) -> None:
         """Measure the norm before clipping, and outside any graph, so that other updates do not pay for it."""

@@ -42,6 +42,7 @@ class TrainModule(nn.Module):
         self.undivided = {name for name, loss in reduced.items() if not loss.is_divided}
         self.counted = [name for name in losses if implements(losses[name], "count") and name not in self.undivided]
         self._rule_forwards, self._rule_evaluates = implements(rule, "forward"), implements(rule, "evaluate")
+        self.rolls_out = implements(rule, "roll_out")  # Its losses then apply only to the batches that it makes.
         self._compiled: Callable[..., tuple[Output, Sums]] | None = None
 
     def compile_training(self, mode: str | None) -> None:
@@ -64,13 +65,17 @@ class TrainModule(nn.Module):
         scales: Scales | None = None,
         phase: str = "default",
         scored: bool = True,
+        call: Callable[[], Any] | None = None,
     ) -> Any:
         """With `scales`, return the loss to differentiate and the sums. Else return the output and, if `scored`, sums.
 
         The sums include those of `output["log"]`, which `is_logged` tells from the losses.
-        The batch comes first and the rule runs in here, because DDP, FSDP and XLA hook this call.
+        The batch comes first and the rule runs in here, because DDP, FSDP and XLA hook this call. For the same
+        reason, a `call` that uses the model is made in here, in place of the pass.
         """
         with autocast(device_type, self.dtype):
+            if call:
+                return call()
             if scales is None:
                 output, sums = self._run(batch, samples, None, tuple(self.losses) if scored else ())
                 return output, sums | _logged(output, samples) if scored else sums

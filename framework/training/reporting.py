@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -15,7 +15,7 @@ from framework.run_folder.pictures import drop_pictures_after, store_pictures
 from framework.run_folder.status import StatusWriter
 from framework.training.display import Display
 from framework.training.state import Progress
-from framework.utils.console import log
+from framework.utils.console import FILE_ONLY, log
 from framework.utils.files import RunFolder
 
 _SECONDS_BETWEEN_SPEED_LINES = 1.0  # A tiny model makes hundreds of training lines a second.
@@ -40,6 +40,9 @@ class Reporter:
         pass
 
     def log_pictures(self, update: int, split: str, pictures: Mapping[str, Image]) -> None:
+        pass
+
+    def log_texts(self, update: int, split: str, texts: Sequence[Mapping[str, Any]]) -> None:
         pass
 
     def show(self, update: int, split: str, diagnostics: Diagnostics) -> None:
@@ -107,15 +110,21 @@ class RankZeroReporter(Reporter):
         for logger in self._loggers_with("log_pictures"):
             logger.log_pictures(update, split, pictures)
 
+    def log_texts(self, update: int, split: str, texts: Sequence[Mapping[str, Any]]) -> None:
+        for own in texts:
+            if "reward" in own:
+                written = f"{own['prompt']!r:.200} -> {own['text']!r:.2000}"
+                log.info(f"Update {update}, {split}, reward {own['reward']:.4g}: {written}", extra=FILE_ONLY)
+        for logger in self._loggers_with("log_texts") if texts else ():
+            logger.log_texts(update, split, texts)
+
     def show(self, update: int, split: str, diagnostics: Diagnostics) -> None:
         self._store(update, split, diagnostics.pictures)
         if loggers := self._loggers_with("log_pictures"):
             drawn = diagnostics.draw() | diagnostics.pictures
             for logger in loggers:
                 logger.log_pictures(update, split, drawn)
-        if texts := [text for own in diagnostics.texts.values() for text in own]:
-            for logger in self._loggers_with("log_texts"):
-                logger.log_texts(update, split, texts)
+        self.log_texts(update, split, [text for own in diagnostics.texts.values() for text in own])
 
     def close(self) -> None:
         self._closing.close()

@@ -25,8 +25,12 @@ class Speedometer:
         self._figures: dict[str, float] = {}
         self.due_at = update + 1
 
-    def add(self, local_batch: LocalBatch) -> None:
+    def add(self, local_batch: LocalBatch, generated: int | None = None) -> None:
+        """The tokens that an update has `generated` count in place of its prompts'."""
         self._samples += local_batch.size
+        if generated is not None:
+            self._tokens += generated
+            return
         for micro_batch in local_batch.micro_batches:
             if "input_ids" in micro_batch.batch and not micro_batch.filler:
                 self._tokens = self._tokens + _count_tokens(micro_batch.batch)

@@ -183,7 +183,10 @@ class Trainer:
         progress.stop_requested, is_urgent = callbacks.vote()
         if is_urgent:
             self._settle_callbacks()
-        self._speed.add(local_batch)
+        rolled_out = self.step.rolled_out
+        self._speed.add(local_batch, rolled_out.tokens if rolled_out else None)
+        if rolled_out and ends_line:
+            self.reporter.log_texts(run.update, "train", rolled_out.examples)
         self.reporter.note_update()
 
     def _finish_epoch(self) -> None:

@@ -29,6 +29,7 @@ TITLES = {
     "framework.losses": "Losses",
     "framework.metrics": "Metrics",
     "framework.rules": "Update rules",
+    "framework.rewards": "Rewards",
     "framework.lightning": "Saved Lightning modules",
     "framework.optim": "Schedulers",
     "framework.training": "Callbacks and loggers",
@@ -40,6 +41,7 @@ MORE_KEYS = {
     "framework.models": "Each model with pretrained weights also takes [`lora`](../lora.md).",
     "framework.losses": "Each loss also takes a `weight` and, in a mixture, `for_task`.",
     "framework.metrics": "Each metric also takes `output_key`, `target_key`, `from_logits` and `for_task`.",
+    "framework.rewards": "Each reward also takes a `weight`.",
     "framework.optim": "Each scheduler also takes an `interval`, which is `update` or `epoch`.",
 }
 NOTICE = "<!-- `make docs` writes this page from the source. Change it there. -->"

@@ -7,11 +7,12 @@ from typing import Any
 
 from torch import nn
 
-from framework.contracts import Batch, Column, Columns, Output, Review
+from framework.contracts import Batch, Column, Columns, Completion, Output, Review
 from framework.errors import ConfigError, abridge
 from framework.inference.export.examples import example_image, example_text
 from framework.inference.export.graph import FILES
 from framework.inference.model import TrainedModel
+from framework.tasks.language.completions import complete
 from framework.tasks.language.export import GenerationExport
 from framework.tasks.language.models.base import language_model_in
 from framework.tasks.language.models.marks import refuse_untrained_marks
@@ -77,6 +78,14 @@ class TextGeneration:
             return Review(None, shown)
         matchers = (difflib.SequenceMatcher(None, row["text"].split(), own.split()) for own in row["references"])
         return Review(-max(matcher.ratio() for matcher in matchers), shown | {"reference": row["references"][0]})
+
+    def complete(
+        self, run: Callable[[Batch], Output] | None, batches: Sequence[Batch], generation: Mapping[str, Any]
+    ) -> list[list[Completion]]:
+        return complete(run, batches, generation, self.processor)
+
+    def collate_completions(self, completions: Sequence[Completion], prompts: Batch) -> Batch:
+        return self.processor.collate([own.item for own in completions], prompts["packed"], shares_prefixes=True)
 
     def check_model(self, model: nn.Module) -> None:
         refuse_untrained_marks(model, self._info)

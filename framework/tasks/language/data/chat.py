@@ -131,9 +131,9 @@ class Chat(TokenBuilder, FromTables):
             raise SettingError("dataset", str(error)) from None
         problems = Problems("the conversations")
         self._tables = {name: self._cache.prepare(self._sources[name], problems) for name in self._source_splits}
-        for name in self._tables if self.run_type != "predict" else ():
+        for name in () if self._reads_prompts_alone else self._tables:
             self._check_answers(name, problems)
-        for rows in self._splits.values() if self.run_type == "predict" else ():
+        for rows in self._splits.values() if self._reads_prompts_alone else ():
             self._check_prompts(rows, problems)
         problems.raise_if_any(self._problems_file)
         self._check_splits()
@@ -280,12 +280,12 @@ class Chat(TokenBuilder, FromTables):
         return list(self._cache.remembered(table, "characters", find))
 
     def sources(self) -> dict[str, Source]:
-        checked = self._checker.export_arguments() | {"image_processor": None, "predicts": self.run_type == "predict"}
+        checked = self._checker.export_arguments() | {"image_processor": None, "predicts": self._reads_prompts_alone}
         options = {"chat": full_digest(checked), "columns": self.columns, "quotes": self.quotes}
         return {split: self._source(self._path(name), options) for split in SPLITS if (name := getattr(self, split))}
 
     def _source(self, path: Path, options: dict[str, Any]) -> Source:
-        columns, coco = ChatColumns(self.columns, self._checker.reads_images), _COCO_CAPTIONS.fullmatch(path.name)
+        columns, coco = self._columns(), _COCO_CAPTIONS.fullmatch(path.name)
 
         def read(layout: Layout, problems: Problems) -> Iterator[Any]:
             if coco:
@@ -298,13 +298,20 @@ class Chat(TokenBuilder, FromTables):
         images = self._path(self.images) if self.images else beside
         return Source(str(path), read, [path], images, images, options)
 
+    @property
+    def _reads_prompts_alone(self) -> bool:
+        return self.run_type == "predict"
+
+    def _columns(self) -> ChatColumns:
+        return ChatColumns(self.columns, self._checker.reads_images)
+
     def _path(self, name: str) -> Path:
         return copies.local_path(self.data_dir, self.root, name)
 
     @cached_property
     def _cache(self) -> ChatCache:
         max_value = self._images and self._images.max_value
-        return ChatCache(self.data_dir, self._checker, self.run_type == "predict", max_value or None)
+        return ChatCache(self.data_dir, self._checker, self._reads_prompts_alone, max_value or None)
 
     def _check_answers(self, source_split: str, problems: Problems) -> None:
         """A split other than train may have none at all."""

@@ -61,6 +61,7 @@ class Conversation(NamedTuple):
     messages: list[Message]
     images: Images
     split: str | None
+    row: str | None = None  # All of its columns as JSON, for a dataset that keeps them.
 
 
 class ChatColumns:

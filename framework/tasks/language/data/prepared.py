@@ -58,6 +58,7 @@ _SCHEMA = pa.schema(
         "marks": pa.list_(pa.int32()),  # The added tokens among the scored ones.
         "is_unknown": pa.bool_(),  # Whether the tokenizer lacks a character of its answers.
         "split": pa.string(),
+        "row": pa.large_string(),
     }
 )
 
@@ -107,6 +108,7 @@ class ChatCache(Cache):
             "answer": answer and json.dumps(answer, ensure_ascii=False),
             "images": images,
             "split": one.split,
+            "row": one.row,
         }
 
     def _divided(self, messages: list[Message]) -> tuple[list[Message], Message | None]:

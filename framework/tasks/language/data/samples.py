@@ -15,7 +15,7 @@ from framework.tasks.language.processing.processor import ChatProcessor
 
 
 @dataclass
-class _Rows(Dataset[dict[str, Any]]):
+class ChatRows(Dataset[dict[str, Any]]):
     split: Split
     folder: Path
     processor: ChatProcessor
@@ -28,7 +28,7 @@ class _Rows(Dataset[dict[str, Any]]):
 
 
 @dataclass
-class Conversations(_Rows):
+class Conversations(ChatRows):
     training: bool
 
     def __len__(self) -> int:
@@ -49,7 +49,7 @@ class Conversations(_Rows):
         return Prompts(self.split, self.folder, self.processor)
 
 
-class Prompts(_Rows):
+class Prompts(ChatRows):
     """Rows with one prompt are one sample, under the first one's id. A row with no answer stays a sample of its own."""
 
     def __len__(self) -> int:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -33,6 +34,7 @@ class DecodingRow:
     noise_key: int
     generated: list[int]
     is_done: bool = False
+    stop_token: int | None = None  # It has ended the text, and is no part of `generated`.
     # It gets the tokens so far and whether the model has ended the text, and says whether to go on.
     on_tokens: Callable[[list[int], bool], bool] | None = None
 
@@ -67,6 +69,7 @@ class Decoder:
                 end = self._end_of(tokens)
                 row.generated += tokens[:end]
                 row.is_done |= end is not None
+                row.stop_token = None if end is None else tokens[end]
 
     def _end_of(self, tokens: list[int]) -> int | None:
         return next((place for place, token in enumerate(tokens) if token in self.stop_ids), None)
@@ -83,6 +86,8 @@ class Decoder:
         inputs = self.inputs({name: devices.send(own, self.device) for name, own in padded.items()})
         keys = torch.tensor([key(self.settings["seed"], "generate", row.noise_key) for row in rows])
         prompts = Prompts(inputs, len(set(map(len, texts))) > 1, devices.send(keys, self.device), generated)
+        if inputs.keys() == padded.keys():  # With images, equal tokens need not be equal prompts.
+            prompts.copies = math.gcd(*(len(list(equal)) for _, equal in groupby(texts)))
         options = dict(self.defaults) | {name: own for name in _PASSED_ON if (own := self.settings[name]) is not None}
         if options["num_beams"] == 1 and any(row.on_tokens for row in rows):  # A beam may still lose its lead.
             prompts.goes_on = partial(self._goes_on, rows)

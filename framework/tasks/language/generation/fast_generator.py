@@ -31,6 +31,7 @@ class Prompts:
     is_padded: bool
     keys: Tensor  # They seed each row's noise.
     generated: int  # Tokens that earlier rounds gave each text.
+    copies: int = 1  # Each prompt stands in this many rows on end.
     # It gets a prompt's number and this round's tokens, whenever those have grown, and says whether to go on.
     goes_on: Callable[[int, list[int]], bool] | None = None
 
@@ -111,7 +112,7 @@ class FastGenerator:
     def _generate(self, network: Any, prompts: Prompts, rules: Rules, count: int) -> list[list[int]]:
         total, width = prompts.inputs["input_ids"].shape
         batch = self._room_for(total, width + count, rules, prompts.keys.device)
-        batch.start(network, prompts.inputs, prompts.is_padded, prompts.keys, prompts.generated)
+        batch.start(network, prompts.inputs, prompts.is_padded, prompts.keys, prompts.generated, prompts.copies)
         texts: list[list[int]] = [[] for _ in range(total)]
         unfinished = {row: row for row in range(total)}  # The prompts' numbers, by their rows in the batch.
         seen, made, rows, stops = 0, 1, total, set(rules.stop_ids)

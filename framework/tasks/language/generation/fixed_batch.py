@@ -26,9 +26,12 @@ class FixedBatch:
         self._chooser: Chooser | None = None
 
     def start(
-        self, network: Any, inputs: Mapping[str, Tensor], is_padded: bool, keys: Tensor, generated: int
+        self, network: Any, inputs: Mapping[str, Tensor], is_padded: bool, keys: Tensor, generated: int, copies: int = 1
     ) -> Tensor:
-        """Read the prompts, and generate each one's first token. `generated` counts the tokens of earlier rounds."""
+        """Read the prompts, and generate each one's first token. `generated` counts the tokens of earlier rounds.
+
+        Where each prompt stands in `copies` rows on end, it is read only once.
+        """
         rows, width = inputs["input_ids"].shape
         self._cache.clear()
         self.tokens.zero_()[:rows, :width] = inputs["input_ids"]
@@ -39,7 +42,9 @@ class FixedBatch:
         is_text = self._is_text(rows, width)
         given = {name: value for name, value in inputs.items() if name != "input_ids" or "inputs_embeds" not in inputs}
         given["position_ids"] = (self._columns[:width] - self._starts[:rows]).clamp(min=0)
-        return self._next_token(network, given, PromptAttention(self._cache, is_text if is_padded else None), is_text)
+        given = {name: value[::copies] for name, value in given.items()}
+        attend = PromptAttention(self._cache, is_text[::copies] if is_padded else None, copies)
+        return self._next_token(network, given, attend, is_text)
 
     def advance(self, network: Any, rows: int, columns: int) -> Tensor:
         """Generate one more token in each of the first `rows`, whose texts lie within the first `columns`."""
@@ -65,6 +70,8 @@ class FixedBatch:
         inputs = inputs | {"attention_mask": self._unused}
         scores: Tensor = network(**inputs, attend=attend, use_cache=False, logits_to_keep=1).logits[:, -1]
         rows, columns = is_text.shape
+        if len(scores) < rows:
+            scores = scores[:, None].expand(-1, rows // len(scores), -1).flatten(0, 1)
         self._chooser = self._chooser or Chooser(self.rules, scores.shape[1], scores.device)
         chosen = self._chooser(scores, self.tokens[:rows, :columns], is_text, self._keys[:rows], self._number)
         put(self.tokens[:rows], 1, self._place.add_(1), chosen)

@@ -43,12 +43,13 @@ class PromptAttention:
 
     cache: FixedCache
     is_text: Tensor | None  # None where no row is padded.
+    copies: int = 1  # Each prompt fills this many rows of the cache.
     _masks: dict[int | None, Tensor | None] = field(default_factory=dict)
 
     def __call__(self, module: Any, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
         rows, _, width, _ = key.shape
         for memory, new in zip(self.cache.of(module.layer_idx, value), (key, value), strict=True):
-            memory[:rows, :, :width].copy_(new)
+            memory[: rows * self.copies].unflatten(0, (rows, self.copies))[..., :width, :].copy_(new[:, None])
         if (window := options.get("sliding_window")) not in self._masks:
             self._masks[window] = self._mask(width, window, key.device)
         sdpa = transformers_zoo.library().AttentionInterface()["sdpa"]

@@ -132,7 +132,8 @@ class LanguageModel(nn.Module):
 
     def forward(self, batch: Batch) -> dict[str, Any]:
         if "generation" in batch:
-            return {"tokens": self._generate(batch)}
+            rows = self._generate(batch)
+            return {"tokens": [row.generated for row in rows], "stop_tokens": [row.stop_token for row in rows]}
         if not (self._balance and self.training) or "log_prob_temperature" in batch:
             return self._scored(batch)
         with self._balance.recording(self.network) as router_logits:
@@ -186,7 +187,7 @@ class LanguageModel(nn.Module):
     def _with_images(self, rows: dict[str, Tensor], batch: Batch) -> dict[str, Any]:
         return rows
 
-    def _generate(self, batch: Batch) -> list[list[int]]:
+    def _generate(self, batch: Batch) -> list[DecodingRow]:
         prompts = zip(batch["input_ids"].tolist(), batch["text_lengths"], batch["noise_key"], strict=True)
         rows = [DecodingRow(ids[:length], noise_key, []) for ids, length, noise_key in prompts]
         for row, listener in zip(rows, batch.get("on_tokens", ()), strict=False):
@@ -208,7 +209,7 @@ class LanguageModel(nn.Module):
                 max(batch["text_lengths"]), room - round_size(batch["generation"]["max_new_tokens"], room)
             )
         decoder.generate(rows, room)
-        return [row.generated for row in rows]
+        return rows
 
     def _warn_of_lost_starts(self, longest: int, kept: int) -> None:
         if longest > kept and not self._has_warned:

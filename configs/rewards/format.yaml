@@ -1,0 +1,2 @@
+# Adds a reward of 1 for a text that matches a pattern
+format: {_target_: framework.rewards.Format, pattern: "???"}

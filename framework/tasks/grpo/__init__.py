@@ -1,0 +1,1 @@
+"""Learning from rewards, by group relative policy optimisation."""
