@@ -54,7 +54,7 @@ test-all: test test-slow test-models test-install test-cluster test-benchmarks t
 
 # Each dependency at its lower bound, in an environment of its own. The extra `onnx` has a later torch, so it comes second.
 LOWEST := .venv-lowest
-LOWEST_EXTRAS := transformers timm datasets generation audio excel remote mlflow wandb search serve
+LOWEST_EXTRAS := transformers timm datasets generation audio video excel remote mlflow wandb search serve
 LOWEST_TESTS := tests/audio tests/config/test_compose.py tests/data/test_downloads.py tests/data/test_known_layouts.py \
 	tests/data/test_processors.py tests/data/test_remote.py tests/generation/test_lora.py tests/inference/test_server.py \
 	tests/inference/test_server_limits.py tests/records/test_run_folder.py tests/records/test_writing.py \

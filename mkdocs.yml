@@ -18,6 +18,7 @@ nav:
       - tasks/text_classification.md
       - tasks/image_classification.md
       - tasks/audio_classification.md
+      - tasks/video_classification.md
       - tasks/tabular.md
       - tasks/chat.md
       - tasks/captioning.md
@@ -28,7 +29,7 @@ nav:
   - Training: [batch-size.md, mixed-precision.md, early-stopping.md, resuming.md]
   - Tuning: [optimizers.md, learning-rate.md, sweeps.md]
   - Models: [models.md, fine-tuning.md, lora.md, generation.md]
-  - Data: [datasets.md, tables.md, sound.md, large-data.md]
+  - Data: [datasets.md, tables.md, sound.md, video.md, large-data.md]
   - Scaling up: [multi-gpu.md, clusters.md, large-models.md, engines.md]
   - Speed and memory: [speed.md, gradient-checkpointing.md, benchmarks.md]
   - Results: [runs.md, logging.md, tracking.md, baselines.md, comparing-runs.md, exactness.md]

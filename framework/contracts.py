@@ -18,7 +18,7 @@ Batch = Mapping[Any, Any]
 Output = Mapping[str, Any]
 Sample = dict[str, Any]  # The values of a task's columns, by name.
 Columns = Mapping[str, Any]  # By name, a list or a tensor with one entry for each sample.
-ColumnKind = Literal["text", "value", "json", "image", "images", "audio", "file"]
+ColumnKind = Literal["text", "value", "json", "image", "images", "audio", "video", "file"]
 
 
 class Loss(Protocol):
@@ -274,8 +274,8 @@ class Column:
     Args:
         kind: What the column holds, and so what the task gets. `text` is a string. `value` is one cell as the file
             has it, which in CSV is a string. `json` is a list, an object or a number, also where CSV holds it as text.
-            `image` is an upright RGB picture of Pillow, and `images` a list of those. `audio` and `file` are a `Path`
-            or a file's bytes.
+            `image` is an upright RGB picture of Pillow, and `images` a list of those. `audio`, `video` and `file` are
+            a `Path` or a file's bytes.
         check: A function that takes the value and returns it in the form that the task wants. For a value that cannot
             be used it raises `ValueError`, which Lockstep reports with the file and line.
         target: Whether the column holds what is to be predicted. Such a column is absent at inference.
@@ -350,7 +350,7 @@ class Task(Protocol):
     def example(self, size: int) -> Sample:
         """Make up the inputs of a sample, to trace and check an export. Where inputs have a length, it is `size`.
 
-        Columns of text, images and sound need no such method.
+        Columns of text, images, sound and video need no such method.
         """
 
 

@@ -35,6 +35,7 @@ GROUPS = (
     "model/image_encoder",
     "model/text_encoder",
     "model/audio_encoder",
+    "model/video_encoder",
     "batch_transforms",
     "optimizer",
     "scheduler",
@@ -133,10 +134,12 @@ def test_every_shipped_option_trains(choice, stand_ins):
     ]
     writes_after = ["dataset.train=SHAKESPEARE/input.txt"] if option == "text" else []
     sounds = ["dataset=audio_folder", "dataset.root=sounds", "model=audio_only", "training.batch_size=4"]
+    watcher = {"model": option, "model/image_encoder": "mmbt"}.get(group, "video_fusion")
     table = ["dataset=table", "dataset.train=houses.csv", "dataset.target=town", "model=tabular"]
     needs = {
         **dict.fromkeys(("dataset=table", "model=tabular"), table),
         **({choice: sounds} if "audio" in choice else {}),
+        **({choice: ["dataset=videos", "dataset.train=clips.csv", f"model={watcher}"]} if "video" in choice else {}),
         "dataset=shards": ["dataset.train=shards/train-*", "dataset.val=shards/val-*"],
         "dataset=text": writes,
         "model=torchvision": ["dataset=image_folder", "dataset.root=photos"],

@@ -38,7 +38,7 @@ def run(options: argparse.Namespace) -> None:
 def _inputs(options: argparse.Namespace, columns: Mapping[str, Column]) -> dict[str, Any]:
     """The values of a flag such as --text fill the task's columns of that kind, in their order."""
     inputs = {} if options.features is None else {"features": options.features}
-    for kind in ("image", "text", "audio"):
+    for kind in ("image", "text", "audio", "video"):
         given = [] if (value := getattr(options, kind)) is None else value if isinstance(value, list) else [value]
         names = [name for name, column in columns.items() if column.kind == kind]
         lists = [name for name, column in columns.items() if column.kind == f"{kind}s"]

@@ -93,6 +93,7 @@ def _parser() -> argparse.ArgumentParser:
     infer.add_argument("--text", action="append")
     infer.add_argument("--features", metavar="FILE", help="region features, as .npy or .npz")
     infer.add_argument("--audio", metavar="FILE")
+    infer.add_argument("--video", metavar="FILE")
     infer.add_argument("--row", metavar="JSON", help="a table's or a task's columns, as one object")
     infer.add_argument("--file", metavar="FILE", help="a table, for whose rows it prints a line each")
     infer.add_argument("--task", help="for a model of a mixture: the name of one of its parts")

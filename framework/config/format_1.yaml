@@ -111,6 +111,7 @@ arguments:
     text_processor: {_target_: framework.data.TextProcessor}
     region_processor: {_target_: framework.data.RegionProcessor}
     audio_processor: {_target_: framework.data.AudioProcessor}
+    video_processor: {_target_: framework.data.VideoProcessor}
     val_fraction: 0.1
     test_fraction: 0.1
     folds: null
@@ -126,6 +127,7 @@ arguments:
     images: null
     features: null
     audio: null
+    videos: null
     quotes: null
   framework.data.VQA2:
     split_by: id
@@ -139,6 +141,7 @@ arguments:
     text_processor: {_target_: framework.data.TextProcessor}
     region_processor: {_target_: framework.data.RegionProcessor}
     audio_processor: {_target_: framework.data.AudioProcessor}
+    video_processor: {_target_: framework.data.VideoProcessor}
     val_fraction: 0.1
     test_fraction: 0.1
     folds: null
@@ -163,6 +166,7 @@ arguments:
     text_processor: {_target_: framework.data.TextProcessor}
     region_processor: {_target_: framework.data.RegionProcessor}
     audio_processor: {_target_: framework.data.AudioProcessor}
+    video_processor: {_target_: framework.data.VideoProcessor}
     val_fraction: 0.1
     test_fraction: 0.1
     folds: null
@@ -187,6 +191,7 @@ arguments:
     text_processor: {_target_: framework.data.TextProcessor}
     region_processor: {_target_: framework.data.RegionProcessor}
     audio_processor: {_target_: framework.data.AudioProcessor}
+    video_processor: {_target_: framework.data.VideoProcessor}
     val_fraction: 0.1
     test_fraction: 0.1
     folds: null
@@ -207,6 +212,7 @@ arguments:
     text_processor: {_target_: framework.data.TextProcessor}
     region_processor: {_target_: framework.data.RegionProcessor}
     audio_processor: {_target_: framework.data.AudioProcessor}
+    video_processor: {_target_: framework.data.VideoProcessor}
     val_fraction: 0.1
     test_fraction: 0.1
     folds: null
@@ -277,6 +283,7 @@ arguments:
     text_processor: {_target_: framework.data.TextProcessor}
     region_processor: {_target_: framework.data.RegionProcessor}
     audio_processor: {_target_: framework.data.AudioProcessor}
+    video_processor: {_target_: framework.data.VideoProcessor}
     val_fraction: 0.1
     test_fraction: 0.1
     folds: null
@@ -292,6 +299,7 @@ arguments:
     images: null
     features: null
     audio: null
+    videos: null
     quotes: null
     ignore: []
     day_first: null
@@ -310,6 +318,7 @@ arguments:
     text_processor: {_target_: framework.data.TextProcessor}
     region_processor: {_target_: framework.data.RegionProcessor}
     audio_processor: {_target_: framework.data.AudioProcessor}
+    video_processor: {_target_: framework.data.VideoProcessor}
     val_fraction: 0.1
     test_fraction: 0.1
     folds: null
@@ -336,6 +345,7 @@ arguments:
     text_processor: {_target_: framework.data.TextProcessor}
     region_processor: {_target_: framework.data.RegionProcessor}
     audio_processor: {_target_: framework.data.AudioProcessor}
+    video_processor: {_target_: framework.data.VideoProcessor}
     val_fraction: 0.0
     test_fraction: 0.0
     folds: null
@@ -444,6 +454,7 @@ arguments:
     image_encoder: null
     audio_encoder: null
     size: 256
+    video_encoder: null
   framework.models.TopDown:
     size: 1024
     attention: concat

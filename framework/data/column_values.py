@@ -13,7 +13,7 @@ from framework.data.formats.cells import as_file, as_text
 from framework.data.processors.image_io import read_image, upright_rgb
 from framework.errors import DataError
 
-FILE_KINDS = ("image", "images", "audio", "file")
+FILE_KINDS = ("image", "images", "audio", "video", "file")
 BAD_ROW = Kind("Rows that cannot be used", "Correct them, or remove them.")
 
 
@@ -46,7 +46,7 @@ def _of_kind(name: str, kind: str, given: Any, folder: Path, max_value: float | 
                 return read_image(_file(name, given, folder), max_value=max_value)
             except DataError as error:
                 raise ValueError(str(error).rstrip(".")) from None
-        case "audio" | "file":
+        case "audio" | "video" | "file":
             return _file(name, given, folder)
     return given
 

@@ -33,10 +33,13 @@ def _naming_no_files(decision: dict[str, Any]) -> dict[str, Any]:
 def needs_of(model: Component, decisions: Decisions) -> Needs:
     """The inputs that the model's parts read, and how they want each processed."""
     needs: Needs = {}
+    # A holder that feeds its parts something else, such as the frames of a clip, translates what they ask for.
+    holders = [part for part in model.with_nested() if hasattr(part.target, "needs_of_part")]
+    holder_of: dict[str, Any] = {inner.key: part.target for part in holders for inner in part.with_nested()[1:]}
     for part in model.with_nested():
         silent: dict[str, Any] = {} if part.path.startswith("framework.") else {ANYTHING: {}}
         for own in (part.ask("data_needs") or silent, decisions.get(part.key, {}).get("needs", {})):
-            for name, wanted in own.items():
+            for name, wanted in (holder_of[part.key].needs_of_part(own) if part.key in holder_of else own).items():
                 needs[name] = needs.get(name, {}) | wanted
     if "text" in needs and model.key not in decisions:
         needs.get("image", {}).pop("preset", None)  # An encoder's crop could cut off what the text is about.

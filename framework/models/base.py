@@ -9,7 +9,7 @@ from framework.errors import ConfigError
 from framework.models.encoders.base import Encoded
 from framework.models.heads import Heads
 
-ENCODERS = ("table_encoder", "text_encoder", "image_encoder", "audio_encoder")
+ENCODERS = ("table_encoder", "text_encoder", "image_encoder", "audio_encoder", "video_encoder")
 
 
 class Composed(nn.Module):

@@ -16,6 +16,7 @@ from framework.utils import devices
 from tests.devices import second_device
 from tests.support import runs, tables, writers
 from tests.support.multimodal import CONV, TINY, WORDS, shop, write_coco, write_csv, write_shop, write_vqa
+from tests.support.videos import write_directions
 
 SHOP, SMALL = shop("shop"), "dataset.image_processor.size=16"
 OWN = "tests.devices.suite"
@@ -66,6 +67,14 @@ def jobs():
             "dataset.root=sounds",
             "model=audio_only",
             "model.audio_encoder.channels=[8,8]",
+        ],
+        "video": [
+            "dataset=videos",
+            "dataset.train=clips",
+            "dataset.video_processor={frames:2,size:32}",
+            "model=video",
+            "model.name=test_resnet",
+            "model.pretrained=false",
         ],
         "recipes": [
             *digits,
@@ -266,6 +275,7 @@ def main(names):
     write_shop("shop", 48)
     write_csv("houses.csv", tables.houses(48))
     tables.write_sounds("sounds")
+    write_directions("clips")
     write_coco("coco")
     write_vqa("vqa")
     writers.save_models("models")

@@ -23,7 +23,7 @@ def data(tmp_path_factory):
 
 def test_no_shipped_model_is_left_out():
     tested_elsewhere = {"mlp", "convnet", "torchvision", "gan", "causal_lm", "seq2seq", "image_to_text"}
-    tested_elsewhere |= {"tabular", "audio_only"}
+    tested_elsewhere |= {"tabular", "audio_only", "video", "video_fusion"}
     shipped = projects.group_options("model", projects.search_path([])).keys() - tested_elsewhere
     assert {words[0].removeprefix("model=") for words in TINY.values()} == shipped
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from framework.config.composition.compose import compose
 from framework.utils.pretrained import quiet_transformers
-from tests.support import multimodal, tables, writers
+from tests.support import multimodal, tables, videos, writers
 from tests.support.generated import write_fashion, write_photos
 
 _BERT = "hidden_size:16,num_hidden_layers:1,num_attention_heads:2,intermediate_size:16"
@@ -31,6 +31,8 @@ def write_all():
     tables.write_sounds("recordings", name="{label}_someone_{index}.wav")
     tables.write_sounds("sounds")
     tables.write_shards("shards")
+    videos.write_directions("clips", 5)
+    videos.write_narrated("clips.csv")
     writers.save_models("models")
     writers.write_chats("chats.jsonl", chats := writers.conversations(40))
     for folder in ("SHAKESPEARE", "E2E"):
@@ -72,7 +74,10 @@ def offline(experiment, words):
     """The overrides with which a config downloads nothing, and takes no time."""
     settings = compose(experiment, words).settings
     model, found = settings.model, []
-    if "name" in (model.get("image_encoder") or {}):
+    parts = {"model": model} | {f"model.{key}": model.get(key) or {} for key in ("video_encoder", "image_encoder")}
+    if key := next((key for key, part in parts.items() if ".Video" in part.get("_target_", "")), None):
+        found += [f"{key}.name=test_resnet", f"{key}.pretrained=false", "dataset.video_processor.size=32"]
+    elif "name" in (model.get("image_encoder") or {}):
         kind = "timm" if "Timm" in model["image_encoder"]["_target_"] else "torchvision"
         own = {"timm": ["name=test_resnet", "pretrained=false"], "torchvision": ["name=squeezenet1_1", "weights=null"]}
         found += [f"model.image_encoder.{word}" for word in own[kind]]

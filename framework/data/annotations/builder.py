@@ -19,6 +19,7 @@ from framework.data.annotations.notes import (
     share_of_cut_texts,
     share_of_trained_images,
     sounds_note,
+    videos_note,
     warn_of_share,
 )
 from framework.data.annotations.prepared import PreparedTable, Split
@@ -26,6 +27,7 @@ from framework.data.annotations.rows import LABEL_ROLES, NUMBERS
 from framework.data.annotations.samples import MATCH_CLASSES, Samples
 from framework.data.annotations.sound_parts import PART_ROLES
 from framework.data.annotations.splitting import divide
+from framework.data.annotations.video_checks import check_splits_apart
 from framework.data.builder import ANYTHING, Fraction, check_fractions
 from framework.data.checks import labels
 from framework.data.checks.problems import Kind, Problems
@@ -39,13 +41,14 @@ from framework.data.processors.image import ImageProcessor
 from framework.data.processors.regions import RegionProcessor
 from framework.data.processors.text import TextProcessor
 from framework.data.processors.tokenizers import split_words
+from framework.data.processors.video import VideoProcessor
 from framework.errors import abridge
 from framework.run_folder.fingerprint import Listed
 from framework.targets.classes import BY_ROLE, OneClass, choose_classes, in_order_of
 from framework.targets.regression import RealValues
 from framework.utils.console import log
 
-_INPUTS = ("image", "features", "text", "audio")
+_INPUTS = ("image", "features", "text", "audio", "video")
 MISSING_LABELS = Kind("Missing columns of labels", "Name yours as in dataset.columns.label=category.")
 SPLIT_COLUMN = Kind(
     "Columns that seem to name each row's split",
@@ -57,7 +60,7 @@ _TEXTS_AT_ONCE, _BYTES_AT_ONCE = 10_000, 2**22
 
 @dataclass(kw_only=True, eq=False)
 class TableBuilder(FromTables):
-    """The base of datasets whose rows hold images, texts, sounds and labels.
+    """The base of datasets whose rows hold images, texts, sounds, videos and labels.
 
     Args:
         data_dir: The folder for downloads and prepared data. Lockstep fills it in from `env.data_dir`.
@@ -70,6 +73,7 @@ class TableBuilder(FromTables):
         text_processor: Turns each text into token ids.
         region_processor: Reads each file of precomputed region features.
         audio_processor: Turns each sound into a tensor.
+        video_processor: Turns each clip into a tensor.
         val_fraction: The share of the training samples that is held out for validation, if no validation split is
             given.
         test_fraction: The share of the training samples that is held out for testing, if no other split is given.
@@ -81,7 +85,8 @@ class TableBuilder(FromTables):
         mismatch: The share of samples that get the text of another image, for a model that learns to tell those apart.
         check_labels: Whether to refuse labels that look like prices, ids, lists or joined classes.
         check_columns: Whether to refuse columns that seem to be misread or to give the target away.
-        check_overlap: Whether to refuse a held-out split of which over half is also in the training split.
+        check_overlap: Whether to refuse a held-out split of which over half is also in the training split, and
+            any video that is in two splits.
     """
 
     data_dir: str
@@ -94,6 +99,7 @@ class TableBuilder(FromTables):
     text_processor: TextProcessor = field(default_factory=TextProcessor)
     region_processor: RegionProcessor = field(default_factory=RegionProcessor)
     audio_processor: AudioProcessor = field(default_factory=AudioProcessor)
+    video_processor: VideoProcessor = field(default_factory=VideoProcessor)
     val_fraction: Fraction = 0.1
     test_fraction: Fraction = 0.1
     folds: FoldCount = None
@@ -111,6 +117,7 @@ class TableBuilder(FromTables):
             raise ValueError("classes names a class twice.")
         self.image_processor.configure(self.model_needs.get("image", {}))
         self.audio_processor.configure(self.model_needs.get("audio", {}))
+        self.video_processor.configure(self.model_needs.get("video", {}))
         self.text_processor.configure({"words": self.words} | self.model_needs.get("text", {}))
 
     @property
@@ -129,6 +136,7 @@ class TableBuilder(FromTables):
             self._check_labels(problems)
         if all(len(table) for table in self._tables.values()):
             self._check_columns(problems)
+            self._check_videos_apart(problems)
         problems.raise_if_any(self._problems_file)
         if "train" in self._tables:
             self._divided  # noqa: B018 - This hashes the rows, for the other ranks to find.
@@ -170,6 +178,7 @@ class TableBuilder(FromTables):
             "features": self.region_processor,
             "text": self.text_processor,
             "audio": self.audio_processor,
+            "video": self.video_processor,
         }
         return {name: every[name] for name in self._inputs}
 
@@ -195,6 +204,11 @@ class TableBuilder(FromTables):
             info["feature_size"] = samples[0]["features"].shape[1]
         if "audio" in processors:
             info |= self.audio_processor.info()
+        if "video" in processors:
+            info |= self.video_processor.info()
+            info.setdefault("image_shape", info["video_shape"][1:])  # For an image encoder that reads the frames.
+            if "audio" in processors:
+                info["hears_sound_track"] = not self._tables[self._source_splits[0]].has_input("audio")
         if "text" in processors:
             info["text_pairs"] = self._reads_pairs
         return info | (self.text_processor.info() if "text" in processors else {})
@@ -209,7 +223,7 @@ class TableBuilder(FromTables):
 
     def _column_notes(self) -> list[str]:
         roles = {*self._inputs, *LABEL_ROLES, "id", "split"} | ({"text_pair"} if self._reads_pairs else set())
-        roles |= set(PART_ROLES) if "audio" in self._inputs else set()
+        roles |= set(PART_ROLES) if {"audio", "video"} & {*self._inputs} else set()
         notes = {column_note(table.layout, roles): name for name, table in reversed(self._tables.items())}
         if len(notes) == 1:
             return [f"Columns: {note}" for note in notes if note]
@@ -219,6 +233,8 @@ class TableBuilder(FromTables):
         own = self._column_notes()
         if "audio" in self._inputs and "train" in self._tables and (samples := self.load("train")):
             own.append(sounds_note(samples))
+        if "video" in self._inputs and "train" in self._tables and (samples := self.load("train")):
+            own.append(videos_note(samples, self.video_processor.frames))
         return own
 
     @property
@@ -354,6 +370,19 @@ class TableBuilder(FromTables):
         if not table.has("split") and (self.folds or any(self._fractions.values())):
             for column in self._unread_split_columns(table):
                 problems.add(SPLIT_COLUMN, table.layout.origin.name, f"'{column}' is not read as the split")
+
+    def _check_videos_apart(self, problems: Problems) -> None:
+        if "video" not in self._inputs or self.run_type != "train" or not self.check_overlap:
+            return
+        splits = {}
+        for name in self.needed_splits:
+            source = self._source_split(name)
+            # Naming the training data as a held-out split shows what was learnt, and misleads nobody.
+            if (rows := self._split(name)) and (source == "train" or not self._is_training_data(source)):
+                splits[name] = rows, self._sources[source].folders["video"]
+        if self._sources.keys() >= {"val", "test"} and self._sources["val"].name == self._sources["test"].name:
+            splits.pop("test", None)  # Many sets have one held-out split, which then serves as both.
+        check_splits_apart(splits, self._cache.folder, problems)
 
     def _unread_split_columns(self, table: PreparedTable) -> list[str]:
         return table.layout.split_columns

@@ -76,7 +76,8 @@ class Cache:
         if not table.path.exists():  # It failed its checks, so its files may be missing.
             return hash_contents(table, {})
         if not (path := table.path.with_suffix(".contents.npz")).exists():
-            is_read = {"image": "image" in self._inputs, "audio": bool({"audio", ANYTHING} & {*self._inputs})}
+            is_read = {role: bool({role, ANYTHING} & {*self._inputs}) for role in ("audio", "video")}
+            is_read["image"] = "image" in self._inputs
             found = hash_contents(table, {role: source.folders[role] for role in is_read if is_read[role]})
             with replacing(path) as partial, partial.open("wb") as file:
                 np.savez(file, **found)

@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 
 from framework.data.annotations.prepared import PreparedTable, Split
 from framework.data.annotations.rows import Source
+from framework.data.annotations.video_checks import check_videos
 from framework.data.builder import ANYTHING
 from framework.data.checks import labels
 from framework.data.checks.images import image_problems, in_threads
@@ -48,6 +49,9 @@ def check_table(
         found["image"] = _check_images(table, source.images, max_value, problems)
     if "audio" in inputs or (ANYTHING in inputs and table.has_input("audio")):
         found["audio"] = _check_sounds(table, source.folders["audio"], problems)
+    if table.has_input("video") and {"video", ANYTHING} & {*inputs}:
+        needs_sound = "audio" in inputs and not table.has_input("audio")
+        found["video"] = check_videos(table, source.folders["video"], needs_sound, problems)
     return {column: names for column, names in found.items() if names}
 
 
@@ -82,15 +86,15 @@ def _check_sounds(table: PreparedTable, folder: Path, problems: Problems) -> dic
         name = table.cell("audio", row)
         problems.add(BAD_SOUND, table.place_of(row), f"{_shown(folder, name)}: {faults[name]}")
     for row in np.flatnonzero(table.columns["audio_bytes"].is_valid()).tolist():
-        if reason := sound_problem(functools.partial(table.cell, "audio_bytes", row), table.cell("audio_part", row)):
+        if reason := sound_problem(functools.partial(table.cell, "audio_bytes", row), table.cell("part", row)):
             problems.add(BAD_SOUND, table.place_of(row), reason)
     return find.renamed
 
 
 def _last_parts(table: PreparedTable) -> dict[str, list[Any]]:
     """Return each file's part that reaches furthest. If the file holds that part, it holds them all."""
-    rows = table.columns.select(["audio", "audio_part"]).drop_null()
-    pairs = zip(rows["audio"].to_pylist(), rows["audio_part"].to_pylist(), strict=True)
+    rows = table.columns.select(["audio", "part"]).drop_null()
+    pairs = zip(rows["audio"].to_pylist(), rows["part"].to_pylist(), strict=True)
     return dict(sorted(pairs, key=lambda pair: pair[1][0] + (pair[1][1] or 0)))
 
 

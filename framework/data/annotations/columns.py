@@ -9,7 +9,14 @@ from typing import Any, Literal
 
 from framework.data.annotations.label_columns import LabelReader, TargetReader, flag_columns, from_flags
 from framework.data.annotations.rows import LABEL_ROLES, NUMBERS, AnnotatedRow
-from framework.data.annotations.sound_parts import PART_ROLES, UNREAD_PARTS, known_part, part_of, unread_start
+from framework.data.annotations.sound_parts import (
+    PART_ROLES,
+    UNREAD_PARTS,
+    known_part,
+    known_segment,
+    part_of,
+    unread_start,
+)
 from framework.data.builder import SPLIT_NAMES
 from framework.data.checks.problems import Kind, Problems
 from framework.data.formats.cells import as_file, as_flag, as_id, as_split, as_text, filled, folded
@@ -18,7 +25,7 @@ from framework.errors import abridge
 
 Role = Literal[
     "id", "image", "features", "text", "text_pair", "label", "labels", "answers", "split",
-    "audio", "start", "end", "duration",
+    "audio", "video", "start", "end", "duration",
 ]  # fmt: skip
 Named = dict[Role, str | list[str] | None]
 Record = Mapping[str, Any]
@@ -37,6 +44,7 @@ _USUAL_NAMES: dict[str, tuple[str, ...]] = {
 }
 # Taken only for a model that listens, so that other runs read their files as before.
 _NAMES_OF_SOUND = ("audio", "sound", "wav", "audio_path", "audio_filepath", "file_name", "filename", "file", "path")
+_NAMES_OF_VIDEO = ("video", "clip", "video_path", "video_file", "video_name", "file_name", "filename", "file", "path")
 _NAMES_OF_HELD_OUT = ("holdout", "hold-out", "heldout", "held-out", "eval", "evaluation")
 FIRST_ROWS = 1000  # They show what a file's columns are, and how its labels are written.
 
@@ -89,6 +97,10 @@ class Columns:
             others = [name for name in _NAMES_OF_SOUND if name not in usual["image"]]
             images = {} if "image" in self._required else {"image": ()}
             usual = usual | images | {"audio": _NAMES_OF_SOUND if images else tuple(others)}
+        if "video" in self._required:  # A name such as `file_name` then means the video.
+            usual = {role: tuple(name for name in own if name not in _NAMES_OF_VIDEO) for role, own in usual.items()}
+            usual |= {"video": _NAMES_OF_VIDEO} | ({} if "image" in self._required else {"image": ()})
+            self._required -= {"audio"}  # Without a column of its own, the sound is the video's.
         self._candidates = candidate_names(usual, self._named)
 
     def trust(self, classes: Sequence[str]) -> None:
@@ -104,8 +116,10 @@ class Columns:
     def find(self, names: Iterable[str]) -> dict[str, str]:
         """Role -> column."""
         present, found = match_columns(self._candidates, names)
-        if "audio" in found and "start" not in self._named and self._needs_input:  # To a table, these are inputs.
-            part = known_part([name for name in present if present[name] not in found.values()])
+        # To a table, the times are inputs.
+        if found.keys() & {"audio", "video"} and "start" not in self._named and self._needs_input:
+            unread = [name for name in present if present[name] not in found.values()]
+            part = known_segment(unread) if "video" in found else known_part(unread)
             found |= {role: present[name] for role, name in part.items() if role not in self._named}
         if "text_pair" in self._named or ("text" in self._named and "text" not in found):
             return found
@@ -154,9 +168,10 @@ class Columns:
         others = [name for name in layout.unread if folded(name) in _USUAL_NAMES["text"]]
         if others and "text" in found and "text" in self._required and not self._named.keys() & {"text", "text_pair"}:
             problems.add(SEVERAL_TEXTS, layout.origin.name, f"it has {abridge(map(repr, [found['text'], *others]))}")
-        may_name_parts = "audio" in found and "start" not in {*found, *self._named} and self._needs_input
-        if may_name_parts and (name := unread_start(some, found["audio"], layout.unread)):
-            problems.add(UNREAD_PARTS, layout.origin.name, f"rows with one sound differ in '{name}'")
+        role, noun = ("video", "video") if "video" in found else ("audio", "sound")
+        may_name_parts = role in found and "start" not in {*found, *self._named} and self._needs_input
+        if may_name_parts and (name := unread_start(some, found[role], layout.unread)):
+            problems.add(UNREAD_PARTS, layout.origin.name, f"rows with one {noun} differ in '{name}'")
         return labels_of
 
     def _is_usual(self, role: str, count: int, records: int) -> bool:
@@ -246,7 +261,8 @@ def _row(place: int, index: int, cells: Record, labels: list[str] | None) -> Ann
         as_split(cells["split"]) if "split" in cells else None,
         as_file(cells["audio"], "audio") if "audio" in cells else None,
         as_text(cells["text_pair"], "second text") if "text_pair" in cells else None,
-        part_of(cells) if "audio" in cells else None,
+        part_of(cells) if "audio" in cells or "video" in cells else None,
+        video=as_file(cells["video"], "video") if "video" in cells else None,
     )
 
 

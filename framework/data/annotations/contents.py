@@ -18,6 +18,7 @@ from framework.data.checks.images import in_threads
 from framework.data.checks.repeats import Hashes, distinct, has_few_values, hashed, joined, targets_differ, told_apart
 
 _BLOCK, _BLOCKS = 2**14, 8  # A larger file is known by this many blocks and its size.
+_FILE_ROLES = ("video", "image", "audio")  # The first that a table has keeps its rows together.
 _ROUNDED_BITS = np.uint64(12)  # These last bits of a number's 52 differ between 7% and 0.07.
 
 
@@ -29,7 +30,7 @@ def hash_contents(table: PreparedTable, folders: Mapping[str, Path]) -> dict[str
     if "prompt_id" in table.columns.column_names:  # Conversations are hashed while they are read.
         ids = table.columns["prompt_id"].to_numpy().astype(np.uint64)
         return {"ids": ids, "groups": table.image_ids, "repeat_by_nature": has_few_values([ids], ids)}
-    files = {role: _files(table, role, folders.get(role)) for role in ("image", "audio") if table.has_input(role)}
+    files = {role: _files(table, role, folders.get(role)) for role in _FILE_ROLES if table.has_input(role)}
     columns = [*files.values(), *_other_inputs(table)] or [table.image_ids.astype(np.uint64)]
     ids = joined(columns)
     are_few = has_few_values(columns, ids)
@@ -49,8 +50,8 @@ def hash_contents(table: PreparedTable, folders: Mapping[str, Path]) -> dict[str
 def _other_inputs(table: PreparedTable) -> Iterator[Hashes]:
     if table.has("features") and not table.has_input("image"):
         yield _each(table.columns["features"], str.encode)
-    if table.has("audio_part"):
-        yield hashed(repr(part).encode() for part in table.columns["audio_part"].to_pylist())
+    if table.has("part"):
+        yield hashed(repr(part).encode() for part in table.columns["part"].to_pylist())
     for name in ("text", "text_pair"):
         if table.has(name):
             yield _each(table.columns[name], lambda text: " ".join(text.casefold().split()).encode())
@@ -84,7 +85,7 @@ def _files(table: PreparedTable, role: str, folder: Path | None) -> Hashes:
     hashes = np.array([*found, 0], np.uint64)
     places = pc.index_in(table.columns[role], pa.array(names, pa.string())).fill_null(-1).to_numpy()
     own: Hashes = hashes[places] + _each(table.columns[f"{role}_bytes"], bytes)
-    if table.has(stored := f"{role}_stored"):
+    if (stored := f"{role}_stored") in table.columns.column_names and table.has(stored):
         size, checksum = (pc.list_element(table.columns[stored], n).fill_null(0).to_numpy() for n in (2, 3))
         own += np.where(size | checksum, joined([checksum.astype(np.uint64), size.astype(np.uint64)]), np.uint64(0))
     return own

@@ -13,6 +13,7 @@ from framework.data.checks.repeats import distinct
 from framework.data.checks.shares import MOST_CUT
 from framework.data.formats.cells import folded
 from framework.data.formats.layout import Layout
+from framework.data.processors import video_io
 from framework.data.processors.audio import AudioProcessor
 from framework.data.processors.audio_io import seconds_of
 from framework.data.processors.text import TextProcessor
@@ -75,6 +76,8 @@ def share_of_trained_images(split: Split, train: Split) -> dict[str, float]:
 
 
 def _subject(table: PreparedTable) -> str:
+    if table.has_input("video"):
+        return "video"
     if table.has_input("image") or table.has_input("audio"):
         return "image" if table.has_input("image") else "sound"
     return "input" if table.has("numbers") else "text"
@@ -84,6 +87,12 @@ def sounds_note(train: Samples) -> str:
     lengths = _lengths(train)
     shortest, longest = number(float(lengths.min()), 2), number(float(lengths.max()), 3)
     return f"Sounds: from {shortest} to {longest} seconds, among {len(lengths)} of them."
+
+
+def videos_note(train: Samples, frames: int) -> str:
+    lengths = [video_io.seconds_of(train.clip(index)) for index in _tried(train)]
+    span = f"from {number(min(lengths), 2)} to {number(max(lengths), 3)} seconds, among {len(lengths)} of them"
+    return f"Clips: {span}. The model sees {frames} frames of each."
 
 
 def cut_sounds(split: str, samples: Samples, processor: AudioProcessor) -> dict[str, float]:
@@ -100,5 +109,8 @@ def cut_sounds(split: str, samples: Samples, processor: AudioProcessor) -> dict[
 
 
 def _lengths(samples: Samples) -> NDArray[np.float64]:
-    tried = np.random.RandomState(0).permutation(len(samples))[:_TRIED]
-    return np.array([seconds_of(samples.sound(int(index))) for index in np.sort(tried)])
+    return np.array([seconds_of(samples.sound(index)) for index in _tried(samples)])
+
+
+def _tried(samples: Samples) -> list[int]:
+    return sorted(np.random.RandomState(0).permutation(len(samples))[:_TRIED].tolist())

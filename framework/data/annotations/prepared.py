@@ -16,7 +16,7 @@ from framework.data.annotations.rows import AnnotatedRow
 from framework.data.checks.problems import Origin
 from framework.data.formats.layout import File, Layout, Stored
 
-VERSION = 6  # It is part of a cache's name, so a new version only makes the annotations be read again.
+VERSION = 7  # It is part of a cache's name, so a new version only makes the annotations be read again.
 
 _SCHEMA = pa.schema(
     {
@@ -33,7 +33,9 @@ _SCHEMA = pa.schema(
         "split": pa.string(),
         "audio": pa.string(),
         "audio_bytes": pa.large_binary(),
-        "audio_part": pa.list_(pa.float64()),
+        "video": pa.string(),
+        "video_bytes": pa.large_binary(),
+        "part": pa.list_(pa.float64()),
         "image_stored": pa.list_(pa.int64()),
         "audio_stored": pa.list_(pa.int64()),
         "numbers": pa.list_(pa.float64()),
@@ -41,7 +43,7 @@ _SCHEMA = pa.schema(
         "cells": pa.large_string(),
     }
 )
-_SUBJECTS = ("image", "features", "audio", "text")
+_SUBJECTS = ("video", "image", "features", "audio", "text")
 _CHUNK_BYTES = 2**26
 
 T = TypeVar("T")
@@ -49,7 +51,7 @@ T = TypeVar("T")
 
 def write_table(path: Path, rows: Iterable[AnnotatedRow], layout: Layout) -> None:
     def size_of(row: AnnotatedRow) -> int:
-        return sum(map(len, filter(None, (row.image, row.text, row.audio, row.text_pair, row.cells))))
+        return sum(map(len, filter(None, (row.image, row.text, row.audio, row.video, row.text_pair, row.cells))))
 
     columns = (zip(*chunk, strict=True) for chunk in in_chunks(rows, size_of))
     write_batches(path, (as_batch(dict(zip(AnnotatedRow._fields, own, strict=True))) for own in columns), layout)
@@ -67,8 +69,8 @@ def write_with_files(path: Path, table: "PreparedTable", files: Mapping[str, Map
             columns["image"] = pa.array([found.get(name, name) for name in images], pa.string())
             pairs = zip(images, batch["image_id"].to_pylist(), strict=True)
             columns["image_id"] = pa.array([subject_id(found[name]) if name in found else old for name, old in pairs])
-        if found := files.get("audio"):
-            columns["audio"] = pa.array([found.get(name, name) for name in batch["audio"].to_pylist()], pa.string())
+        for role in files.keys() & {"audio", "video"}:
+            columns[role] = pa.array([files[role].get(name, name) for name in batch[role].to_pylist()], pa.string())
         return pa.record_batch(list(columns.values()), _SCHEMA)
 
     write_batches(path, (renamed(batch) for batch in table.columns.to_batches() if len(batch)), table.layout)
@@ -100,7 +102,7 @@ def as_batch(given: Mapping[str, Any]) -> pa.RecordBatch:
     """`given` has a sequence for each field that the rows have. A table also gives `numbers` and `categories`."""
     ids = given["id"]
     columns = {**given, "id": list(map(str, ids)), "id_is_number": [type(value) is int for value in ids]}
-    for role in given.keys() & {"image", "audio"}:
+    for role in given.keys() & {"image", "audio", "video"}:
         for ending, kind in (("", str), ("_bytes", bytes), ("_stored", Stored)):
             columns[role + ending] = [file if isinstance(file, kind) else None for file in given[role]]
     # A row is about its first input. In a table, only a path counts as that.
@@ -167,6 +169,8 @@ class PreparedTable:
         return int(text) if self.cell("id_is_number", row) else text
 
     def place_of(self, row: int) -> str:
+        if self.layout.origin.unit == "path":  # The rows are the files of a folder, and their ids are their paths.
+            return str(Path(self.layout.origin.name, self.cell("id", row)))
         return self.layout.origin.at(self.cell("place", row))
 
     @cached_property

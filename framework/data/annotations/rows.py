@@ -22,8 +22,9 @@ class AnnotatedRow(NamedTuple):
     split: str | None = None
     audio: File | None = None
     text_pair: str | None = None
-    audio_part: list[float | None] | None = None  # Its start and duration, in seconds.
+    part: list[float | None] | None = None  # The start and duration of its sound or video, in seconds.
     cells: str | None = None  # As JSON, the further columns that a task declares.
+    video: File | None = None
 
 
 @dataclass(frozen=True)
@@ -40,8 +41,10 @@ class Source:
     options: dict[str, Any] = field(default_factory=dict)  # All else that the rows depend on.
     audio: Path | None = None
     in_batches: bool = False
+    videos: Path | None = None
 
     @property
     def folders(self) -> dict[str, Path]:
         """Give the folder from which the paths of each role start."""
-        return {"image": self.images, "features": self.features, "audio": self.audio or self.images}
+        others = {"audio": self.audio or self.images, "video": self.videos or self.images}
+        return {"image": self.images, "features": self.features, **others}

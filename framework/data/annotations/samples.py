@@ -22,6 +22,8 @@ from framework.data.processors.audio_io import Part
 from framework.data.processors.base import Processor
 from framework.data.processors.image_reader import ImageReader
 from framework.data.processors.text import TextProcessor
+from framework.data.processors.video import VideoProcessor
+from framework.data.processors.video_io import sound_track
 from framework.errors import DataError
 from framework.targets.classes import OneClass
 from framework.targets.regression import RealValues
@@ -59,6 +61,8 @@ class Samples(Dataset[dict[str, Any]]):
             item |= process(self.text_of(described))
         if isinstance(listen := self.processors.get("audio"), AudioProcessor):
             item |= listen(self.sound(index), self.training, item["id"])
+        if isinstance(watch := self.processors.get("video"), VideoProcessor):
+            item |= watch(self.clip(index), self.training, item["id"])
         return item | {name: values[index] for name, values in self.columns.items()} if self.columns else item
 
     @cached_property
@@ -75,8 +79,13 @@ class Samples(Dataset[dict[str, Any]]):
         return self.file("image", index), self.split.table.id_of(int(self.split.rows[index]))
 
     def sound(self, index: int) -> Path | bytes | Part:
-        file, part = self.file("audio", index), self.split.table.cell("audio_part", int(self.split.rows[index]))
+        if "video" in self.processors and not self.split.table.has_input("audio"):
+            return sound_track(self.clip(index))
+        file, part = self.file("audio", index), self.split.table.cell("part", int(self.split.rows[index]))
         return Part(file, *part) if part else file
+
+    def clip(self, index: int) -> Part:
+        return Part(self.file("video", index), *self.split.table.cell("part", int(self.split.rows[index])) or ())
 
     def file(self, role: str, index: int) -> Path | bytes:
         table, row = self.split.table, int(self.split.rows[index])

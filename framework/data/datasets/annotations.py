@@ -26,6 +26,7 @@ class Annotations(NamedColumns):
         images: The folder from which the paths of images start. By default it is the file's own folder.
         features: The folder from which the paths of region features start.
         audio: The folder from which the paths of sounds start.
+        videos: The folder from which the paths of videos start.
         quotes: Whether quotation marks enclose cells in a CSV file. Set it only if the file can be read both ways.
         sheet: The sheet to read, if a spreadsheet has several.
         parquet_metadata: What is taken from a Parquet file's metadata. `all` takes class names and pandas' index.
@@ -38,6 +39,7 @@ class Annotations(NamedColumns):
     images: str | None = None
     features: str | None = None
     audio: str | None = None
+    videos: str | None = None
     quotes: bool | None = None
     sheet: str | None = None
     parquet_metadata: Metadata = "all"
@@ -62,10 +64,11 @@ class Annotations(NamedColumns):
             )
             return columns.rows(records, layout, problems)
 
-        images, features, audio = (
-            self._path(own) if own else path.parent for own in (self.images, self.features, self.audio)
+        images, features, audio, videos = (
+            self._path(own) if own else path.parent for own in (self.images, self.features, self.audio, self.videos)
         )
-        return Source(str(path), read, [path], images, features, self._options | self._file_options._asdict(), audio)
+        options = self._options | self._file_options._asdict()
+        return Source(str(path), read, [path], images, features, options, audio, videos=videos)
 
     @property
     def _file_options(self) -> FileOptions:

@@ -1,4 +1,4 @@
-"""Which images or sounds of a folder belong to which split and class."""
+"""Which images, sounds or videos of a folder belong to which split and class."""
 
 import os
 import re

@@ -59,7 +59,7 @@ class HuggingFace(NamedColumns):
         with explaining_downloads(self.name):
             dataset, layout.splits = self._load(library, split)
         for name, feature in dataset.features.items():
-            if isinstance(feature, library.Image | library.Audio):  # Its bytes are passed on as they are.
+            if isinstance(feature, library.Image | library.Audio | library.Video):  # Its bytes are passed on.
                 dataset = dataset.cast_column(name, type(feature)(decode=False))
         found = columns.find(dataset.column_names)
         role = columns.label_role(found)

@@ -1,10 +1,10 @@
-"""Which files are images and which are sounds, by their endings and their first bytes."""
+"""Which files are images, sounds or videos, by their endings and their first bytes."""
 
 import re
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
-from framework.data.processors import audio_io, image_io
+from framework.data.processors import audio_io, image_io, video_files
 
 _TO_CONVERT = {".heic", ".heif", ".jxl", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".dcm", ".svg", ".psd"}
 _TO_CONVERT |= {".orf", ".rw2", ".pef", ".jp2", ".j2k", ".tga", ".pbm", ".pnm", ".exr", ".hdr", ".nii"}
@@ -32,4 +32,11 @@ SOUNDS = Media(
     audio_io.TO_CONVERT,
     "Convert M4A and other such sounds to FLAC or WAV.",
     audio_io.is_sound,
+)
+VIDEOS = Media(
+    "videos",
+    video_files.SUFFIXES,
+    video_files.TO_CONVERT,
+    "Convert MPEG, FLV and other such videos to MP4.",
+    video_files.format_of,
 )

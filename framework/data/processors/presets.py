@@ -12,7 +12,7 @@ from torch import Tensor
 class Preset(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    library: Literal["pillow", "transformers"]  # timm and torchvision resize with Pillow.
+    library: Literal["pillow", "transformers", "torchvision_video"]  # timm and torchvision resize images with Pillow.
     resize: tuple[PositiveInt] | tuple[PositiveInt, PositiveInt]  # The shorter side, or the height and width.
     interpolation: Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"]
     crop: tuple[PositiveInt, PositiveInt]
@@ -28,6 +28,10 @@ class Preset(BaseModel):
         size, mode = list(self.resize), InterpolationMode(self.interpolation)
         if self.library == "pillow":
             return as_tensor(functional.center_crop(functional.resize(image, size, mode), list(self.crop)))
+        if self.library == "torchvision_video":
+            resized = functional.resize(as_tensor(image).float(), size, mode, antialias=False).round().byte()
+            centre: Tensor = functional.center_crop(resized, list(self.crop))
+            return centre
         pixels = functional.resize(as_tensor(image), size, mode)
         top, left = ((side - kept) // 2 for side, kept in zip(pixels.shape[1:], self.crop, strict=True))
         cropped: Tensor = functional.crop(pixels, top, left, *self.crop)

@@ -78,7 +78,7 @@ class Indexer:
             problems.add(SEVERAL_FILES, place, f"it has {abridge(files, 4)}")
 
     def _checked(self, row: AnnotatedRow, record: Any) -> AnnotatedRow:
-        checks: dict[str, Any] = {"image": image_problem, "audio": partial(sound_problem, part=row.audio_part)}
+        checks: dict[str, Any] = {"image": image_problem, "audio": partial(sound_problem, part=row.part)}
         for role, problem in checks.items():
             place = getattr(row, role)
             if (

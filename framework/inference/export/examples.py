@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image
 
 from framework.data.task_adapter import TaskAdapter
+from framework.utils.imports import optional
 from framework.utils.process_state import restoring_randomness
 from framework.utils.seeding import key, seed_all
 
@@ -22,6 +23,7 @@ def example_samples(task: TaskAdapter, count: int, size: int) -> list[Mapping[st
         "text": example_text,
         "image": lambda _: example_image(),
         "audio": example_sound,
+        "video": example_video,
     }
     if odd := [name for name, column in task.inputs.items() if column.kind not in makers]:
         task.require("example", f", which an export needs to make up a value of '{odd[0]}'")
@@ -49,4 +51,14 @@ def example_sound(size: int) -> bytes:
     with wave.open(file := io.BytesIO(), "wb") as sound:
         sound.setparams((1, 2, _RATE, 0, "NONE", ""))
         sound.writeframes(np.random.randint(-(2**14), 2**14, size * _RATE // 10).astype("<i2").tobytes())
+    return file.getvalue()
+
+
+def example_video(size: int) -> bytes:
+    """Return an MP4 file of `size` random pictures."""
+    av = optional("av")
+    with av.open(file := io.BytesIO(), "w", format="mp4") as container:
+        stream = container.add_stream("mpeg4", rate=10, width=96, height=96)
+        for frame in [*(av.VideoFrame.from_image(example_image()) for _ in range(size)), None]:
+            container.mux(stream.encode(frame))
     return file.getvalue()

@@ -13,11 +13,13 @@ from framework.contracts import ColumnKind
 from framework.data.column_values import FILE_KINDS
 from framework.data.formats.cells import folded
 from framework.data.processors.image_io import UNREADABLE
-from framework.errors import DataError, suggest
+from framework.data.processors.video_io import holds_more_pixels
+from framework.errors import DataError, InputTooLarge, suggest
 from framework.inference.server.bodies import parse_json
 
 _IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")  # Pillow runs a program for some others.
 _MOST_PIXELS, _MOST_UNPACKED, _MOST_IMAGES = 64_000_000, 2**28, 16
+_MOST_VIDEO_PIXELS = 1920 * 1080 * 30 * 120  # A small file can hold hours of work for the decoder.
 
 
 def read_sample(given: Any, kinds: Mapping[str, ColumnKind]) -> dict[str, Any]:
@@ -41,10 +43,10 @@ def _value(name: str, kind: ColumnKind, value: Any) -> Any:
             raise DataError(f"{name} must be a list of up to {_MOST_IMAGES} images.")
         return [_value(name, "image", one) for one in value]
     if kind in FILE_KINDS:
-        if value is None or (kind != "image" and _are_numbers(value)):
+        if value is None or (kind not in ("image", "video") and _are_numbers(value)):
             return value
         content = value if isinstance(value, bytes) else _decoded(name, value)
-        (_check_image if kind == "image" else _check_archive)(name, content)
+        {"image": _check_image, "video": _check_video}.get(kind, _check_archive)(name, content)
         return content
     if isinstance(value, bytes):  # An uploaded text.
         with suppress(UnicodeError):
@@ -78,6 +80,15 @@ def _check_image(name: str, content: bytes) -> None:
         raise DataError(f"{name} is no image of a known format: {', '.join(_IMAGE_FORMATS)}.") from None
     if is_large:
         raise DataError(f"{name} has over {_MOST_PIXELS // 10**6} megapixels. Shrink it.")
+
+
+def _check_video(name: str, content: bytes) -> None:
+    try:
+        is_large = holds_more_pixels(content, _MOST_VIDEO_PIXELS)
+    except ValueError as error:
+        raise DataError(f"{name} cannot be read as a video: {error}.") from None
+    if is_large:
+        raise InputTooLarge(f"{name} holds more than two minutes of 1080p at 30 frames a second. Shorten or shrink it.")
 
 
 def _check_archive(name: str, content: bytes) -> None:

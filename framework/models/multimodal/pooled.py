@@ -110,7 +110,9 @@ class LateFusion(Composed):
 
 
 class Tabular(Composed):
-    """Encodes a row's numbers and categories, and joins them with its text, image and sound.
+    """Encodes a row's numbers and categories, and joins them with its text, image, sound and video.
+
+    Any of the encoders may be left out, also that of the numbers.
 
     Args:
         heads: The heads by name. Each turns the model's features into outputs, and `null` removes one.
@@ -119,6 +121,7 @@ class Tabular(Composed):
         image_encoder: The encoder of images.
         audio_encoder: The encoder of sounds.
         size: The size of the joined vector, where there are several encoders.
+        video_encoder: The encoder of clips.
     """
 
     graph_safe = channels_last = True
@@ -132,10 +135,11 @@ class Tabular(Composed):
         image_encoder: nn.Module | None = None,
         audio_encoder: nn.Module | None = None,
         size: PositiveInt = 256,
+        video_encoder: nn.Module | None = None,
     ) -> None:
         super().__init__()
         self.table_encoder, self.text_encoder = table_encoder, text_encoder
-        self.image_encoder, self.audio_encoder = image_encoder, audio_encoder
+        self.image_encoder, self.audio_encoder, self.video_encoder = image_encoder, audio_encoder, video_encoder
         if not (sizes := list(map(size_of, self._encoders))):
             raise ValueError("it needs an encoder.")
         self.fusion = Joined(sizes, size) if len(sizes) > 1 else None
@@ -177,7 +181,7 @@ class DualEncoder(Composed):
         self._declare()
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
-        has_text, has_image = "input_ids" in batch, "image" in batch or "features" in batch
+        has_text, has_image = "input_ids" in batch, "image" in batch or "features" in batch or "video" in batch
         output = {}
         if has_image or not has_text:
             output["image_embeds"] = _unit(self.image_projection(encode_pooled(self.image_encoder, batch)))

@@ -33,6 +33,26 @@ def of_torchvision(transforms: Any) -> Wanted:
     return _preset("pillow", transforms.resize_size, transforms.interpolation.value, transforms.crop_size[:1] * 2)
 
 
+def of_torchvision_video(transforms: Any) -> Wanted:
+    statistics = {"size": transforms.crop_size[0], "mean": transforms.mean, "std": transforms.std}
+    interpolation = transforms.interpolation.value
+    return statistics | _preset("torchvision_video", transforms.resize_size, interpolation, transforms.crop_size)
+
+
+def of_transformers_video(name: str) -> Wanted:
+    """The mean and deviation come from what black and white become, since ViViT also shifts its pixels."""
+    try:
+        with fetching(name) as transformers:
+            processor = transformers.AutoVideoProcessor.from_pretrained(name, trust_remote_code=False)
+    except ConfigError:
+        return {"unknown": f"{name} gives no video_preprocessor_config.json, which says how to normalise its frames."}
+    frames = torch.tensor([0, 255], dtype=torch.uint8).view(2, 1, 1, 1).repeat(1, 3, 32, 32)
+    made = processor(frames, do_sample_frames=False, return_tensors="pt")
+    black, white = made[processor.model_input_names[0]][0, :, :, 0, 0].double()
+    statistics = {"mean": black / (black - white), "std": 1 / (white - black)}
+    return {key: own.round(decimals=6).tolist() for key, own in statistics.items()} | geometry_of(processor)
+
+
 def of_transformers(name: str, config: Any) -> Wanted:
     try:
         with fetching(name) as transformers:

@@ -6,6 +6,7 @@ from typing import Any
 from framework.data.processors import tokenizers
 from framework.data.processors.image import ImageProcessor
 from framework.data.processors.text import TextProcessor
+from framework.data.processors.video import VideoProcessor
 from framework.utils.files import plain
 from framework.utils.imports import optional
 
@@ -14,6 +15,8 @@ def processor_settings(processor: Any, folder: Path) -> dict[str, Any]:
     """Return what preprocessing.json says of a processor. A tokenizer is written into `folder`."""
     if type(processor) is ImageProcessor:
         return image_settings(processor)
+    if type(processor) is VideoProcessor:
+        return {"frames": processor.frames} | image_settings(processor.images)
     if type(processor) is TextProcessor:
         return _text_settings(processor, folder)
     own: dict[str, Any] = plain(processor.export_arguments()) if hasattr(processor, "export_arguments") else {}
@@ -26,7 +29,8 @@ def image_settings(processor: ImageProcessor) -> dict[str, Any]:
     common = {"mean": saved["mean"], "std": saved["std"], "grey": processor.shape[0] == 1}
     common["draft_side"] = 2 * side if saved["draft"] and (side := processor.side_needed(False)) else None
     if preset := saved["preset"]:
-        return common | {key: preset[key] for key in ("resize", "interpolation", "crop")}
+        sharp = {"antialias": False} if preset["library"] == "torchvision_video" else {}
+        return common | {key: preset[key] for key in ("resize", "interpolation", "crop")} | sharp
     steps: Any = [
         step for step in processor.pipelines[False] if type(step).__name__ != "Grayscale" or not common["grey"]
     ]

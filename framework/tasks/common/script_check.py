@@ -25,11 +25,14 @@ def check_script(
 ) -> None:
     """`arguments_of` turns a sample into the script's command line."""
     sample = dict(example_samples(model.task, 1, 9)[0])
-    has_image = isinstance(sample.get("image"), Image)
+    has_image, has_video = isinstance(sample.get("image"), Image), isinstance(sample.get("video"), bytes)
     with tempfile.TemporaryDirectory() as scratch:
         if has_image:
             sample["image"].save(path := str(Path(scratch, "image.png")))
             sample["image"] = path
+        if has_video:
+            Path(path := str(Path(scratch, "video.mp4"))).write_bytes(sample["video"])
+            sample["video"] = path
         (expected,) = model.predict_batch([sample])
         found = _printed(folder, arguments_of(sample))
     deviation = max(model.info.get("target_std") or [1])
@@ -39,7 +42,7 @@ def check_script(
             ours = ours[: len(theirs)]
         is_alike, size = ours.numel() == theirs.numel(), ours.abs().max().clamp(min=deviation)
         gap = float((ours - theirs.view_as(ours)).abs().max() / size) if is_alike else float("inf")
-        if not gap <= (_WITH_IMAGES if has_image else _TOLERANCE):
+        if not gap <= (_WITH_IMAGES if has_image or has_video else _TOLERANCE):
             raise ConfigError(
                 f"From raw input, the export's {name} differ from those of `predict` by {gap:.2g} of their size.\n"
                 f"{_REMEDY}"

@@ -14,8 +14,9 @@ from framework.data.processors.base import collate
 from framework.data.processors.image import ImageProcessor
 from framework.data.processors.regions import RegionProcessor
 from framework.data.processors.text import TextProcessor
+from framework.data.processors.video import VideoProcessor
 from framework.errors import ConfigError, abridge, suggest
-from framework.inference.export.examples import example_image, example_sound, example_text
+from framework.inference.export.examples import example_image, example_sound, example_text, example_video
 from framework.inference.export.graph import FILES, save_graph
 from framework.inference.export.scripts import write_example
 from framework.inference.model import TrainedModel
@@ -26,7 +27,7 @@ from framework.tasks.common.hub_export import ScoringExport
 from framework.tasks.common.script_check import check_script
 from framework.utils.files import write_json
 
-_KINDS: dict[str, ColumnKind] = {"text": "text", "image": "image", "audio": "audio"}
+_KINDS: dict[str, ColumnKind] = {"text": "text", "image": "image", "audio": "audio", "video": "video"}
 _LENGTHS = {
     **dict.fromkeys(("input_ids", "text_mask", "token_type_ids"), "tokens"),
     **dict.fromkeys(("features", "boxes", "region_mask"), "regions"),
@@ -136,13 +137,15 @@ class ScoringTask:
 
     def script_reads(self, settings: Mapping[str, Any]) -> bool:
         """Whether an export's example.py can make all inputs from raw ones."""
-        known = {"text": TextProcessor, "image": ImageProcessor}
+        known = {"text": TextProcessor} | (
+            {"video": VideoProcessor} if "video" in settings else {"image": ImageProcessor}
+        )
         return all(
             type(own) is known.get(name) and "steps" not in settings[name] for name, own in self.processors.items()
         )
 
     def script_arguments(self, sample: Mapping[str, Any]) -> list[str]:
-        return [sample[name] for name in ("image", "text", "text_pair") if name in sample]
+        return [sample[name] for name in ("image", "video", "text", "text_pair") if name in sample]
 
     def _item(self, sample: Mapping[str, Any]) -> dict[str, Any]:
         if not self.processors:
@@ -168,6 +171,8 @@ class ScoringTask:
             return {"features": np.random.randn(size, self.facts["feature_size"]), "boxes": np.random.rand(size, 4)}
         if isinstance(processor, AudioProcessor):
             return example_sound(size)
+        if isinstance(processor, VideoProcessor):
+            return example_video(size)
         raise ConfigError(f"No example of '{name}' can be made, so export load_model(RUN).module yourself.")
 
 

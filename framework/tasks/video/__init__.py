@@ -1,0 +1,1 @@
+"""Classifying video clips."""
