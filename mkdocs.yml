@@ -21,6 +21,7 @@ nav:
       - tasks/video_classification.md
       - tasks/tabular.md
       - tasks/chat.md
+      - tasks/dpo.md
       - tasks/captioning.md
       - tasks/vqa.md
       - tasks/masked_language_model.md
@@ -34,7 +35,7 @@ nav:
   - Speed and memory: [speed.md, gradient-checkpointing.md, benchmarks.md]
   - Results: [runs.md, logging.md, tracking.md, baselines.md, comparing-runs.md, exactness.md]
   - Using a model: [inference.md, shipping.md]
-  - Your own code: [projects.md, own-task.md, update-rules.md]
+  - Your own code: [projects.md, own-task.md, own-objective.md, update-rules.md]
   - Reference:
       - reference.md
       - reference/settings.md

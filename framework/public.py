@@ -49,6 +49,7 @@ PUBLIC: dict[str, dict[str, str]] = {
         "EasyVQA": "framework.data.datasets.easy_vqa",
         "HuggingFace": "framework.data.datasets.hugging_face",
         "Chat": "framework.tasks.language.data.chat",
+        "Preferences": "framework.tasks.language.preferences.data",
         "Text": "framework.tasks.language.data.text",
         "Table": "framework.tasks.tabular.dataset",
         "AudioFolder": "framework.data.datasets.audio_folder",
@@ -121,6 +122,7 @@ PUBLIC: dict[str, dict[str, str]] = {
         "Contrastive": "framework.losses.contrastive",
         "SigLIP": "framework.losses.contrastive",
         "LanguageModelLoss": "framework.tasks.language.loss",
+        "DPOLoss": "framework.tasks.language.preferences.objective",
         "ModelLoss": "framework.losses.model_loss",
         "TensorLoss": "framework.losses.tensor_loss",
         "DiscriminatorLoss": "framework.losses.adversarial",
@@ -129,6 +131,7 @@ PUBLIC: dict[str, dict[str, str]] = {
     },
     "framework.rules": {
         "Adversarial": "framework.rules.adversarial",
+        "DPO": "framework.tasks.language.preferences.objective",
         "Distillation": "framework.rules.distillation",
     },
     "framework.lightning": {"set_up": "framework.lightning.integration"},
@@ -152,6 +155,7 @@ PUBLIC: dict[str, dict[str, str]] = {
         "TensorBoard": "framework.training.callbacks.tensorboard",
         "MLflow": "framework.training.trackers.loggers",
         "WandB": "framework.training.trackers.loggers",
+        "ReferenceCache": "framework.tasks.language.preferences.objective",
         "Profiler": "framework.training.callbacks.profiler",
     },
     "framework.distributed": {

@@ -142,6 +142,7 @@ def test_every_shipped_option_trains(choice, stand_ins):
         **({choice: ["dataset=videos", "dataset.train=clips.csv", f"model={watcher}"]} if "video" in choice else {}),
         "dataset=shards": ["dataset.train=shards/train-*", "dataset.val=shards/val-*"],
         "dataset=text": writes,
+        "dataset=preferences": ["task=dpo", "dataset.train=pairs.jsonl"],
         "model=torchvision": ["dataset=image_folder", "dataset.root=photos"],
         "model=dual_encoder": [*shop("shop"), "objective=contrastive", "training.micro_batch_size=null"],
         "model=transformers": [*shop("shop"), "model.name=null"],

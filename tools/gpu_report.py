@@ -22,6 +22,7 @@ ROOT = Path(__file__).resolve().parents[1]
 TEST_FILES = sorted(path for path in (ROOT / "tests").rglob("test_*.py") if "mark.gpu" in path.read_text())
 WORKLOADS = ("gpu-convnet", "gpu-resnet18", "gpu-bert")
 RACES = ("sft-135m+gpt", "lora-1b", "banking77+generation", "photographs")  # Each group fits into 80 GB.
+POST_TRAINING = ("dpo",)  # These need TRL, and a model from the hub or its cache.
 DESCRIBE = """
 import platform, torch
 cards = [torch.cuda.get_device_name(number) for number in range(torch.cuda.device_count())]
@@ -84,6 +85,8 @@ def steps(options: argparse.Namespace) -> dict[str, list[str]]:
     if options.data:
         race = ["tools/benchmarks/races/run.py", str(options.data.resolve()), *(["--small"] if options.cpu else [])]
         found |= {group: [*race, group] for group in RACES}
+        post_training = ["tools/benchmarks/post_training.py", str(options.data.resolve())]
+        found |= {name: [*post_training, name, f"--updates={1 if options.cpu else 40}"] for name in POST_TRAINING}
     return {name: arguments for name, arguments in found.items() if name in (options.steps or found)}
 
 
@@ -97,7 +100,8 @@ def report(machine: str, outcomes: list[Outcome]) -> str:
 
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("steps", nargs="*", metavar="STEP", help=f"only of: tests, {', '.join(WORKLOADS + RACES)}")
+    names = ", ".join(WORKLOADS + RACES + POST_TRAINING)
+    parser.add_argument("steps", nargs="*", metavar="STEP", help=f"only of: tests, {names}")
     parser.add_argument("--data", type=Path, help="for the races: the folder that tools/benchmarks/races/run.py reads")
     parser.add_argument("--report", type=Path, default=Path("gpu-report.md"))
     parser.add_argument("--seconds", type=float, default=570, help="for each step (default: 570)")

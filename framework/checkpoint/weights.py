@@ -124,8 +124,8 @@ def _known_cause(theirs: Mapping[str, Any], own: Mapping[str, Any]) -> str | Non
     """DataParallel, torch.compile and Lightning each put a name in front."""
     if len({any(".lora_A." in name for name in names) for names in (theirs, own)}) > 1:
         return (
-            "Only one of the two has model.lora. Write the other run with `lockstep export RUN --format transformers`, "
-            "and give that folder as the model's name."
+            "Only one of the two has model.lora. Give this run the other's, which is null if it had none. Or write the "
+            "other run with `lockstep export RUN --format transformers`, and give that folder as the model's name."
         )
     for prefix in sorted(_prefixes(dict.fromkeys(list(theirs)[-1:]))):
         if below(theirs, prefix).keys() == own.keys():

@@ -20,6 +20,13 @@ def starting_rate(
 
     `parameters` are the optimizer's, and `own_rates` is `parameter_groups.lr`.
     """
+    factor: float = getattr(train_module.rule, "starting_rate_factor", 1)
+    return float(f"{factor * _usual_rate(train_module, parameters, own_rates):g}")
+
+
+def _usual_rate(
+    train_module: TrainModule, parameters: Collection[nn.Parameter], own_rates: Mapping[str, float]
+) -> float:
     model = train_module.model
     if train_module.adapters:
         return FROM_SCRATCH

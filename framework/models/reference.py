@@ -94,9 +94,9 @@ def remove_dropout(model: nn.Module) -> None:
     Evaluation mode as a whole would do that too, but transformers then ignores activation checkpointing.
     """
     for module in model.modules():
-        kind = type(module).__name__
-        if any(word in kind for word in ("Drop", "StochasticDepth", "BatchNorm")):
+        if any(word in type(module).__name__ for word in ("Drop", "StochasticDepth", "BatchNorm")):
             module.eval()
-        for name, value in vars(module).items():  # Attention layers apply their own rate.
-            if isinstance(value, float) and name.endswith(("dropout", "dropout_prob", "layerdrop", "jitter_noise")):
+        for name, value in vars(module).items():  # Attention layers apply a rate themselves, even that of a Dropout.
+            is_rate = "drop" in name or name == "jitter_noise" or (name == "p" and isinstance(module, nn.Dropout))
+            if is_rate and isinstance(value, float):
                 setattr(module, name, 0.0)

@@ -57,6 +57,8 @@ def settle_micro_batches(job: Job, trial: TrialPasses, splits: Sequence[str]) ->
     samples = largest_batch(trial.data.readers["train"], settings) if trains else settings.batch_size
     wanted = _without_memory(job, root, world, is_exact, samples)
     share = settings.batch_size if is_exact else wanted  # The most that one worker could take at once.
+    if world.device.type == "cpu":  # A few long samples keep it busy, and more only take memory.
+        wanted = min(wanted, getattr(root.rule, "cpu_micro_batch_size", wanted))
     sizes = _even_cuts(wanted, by_halves=is_exact)
     if trains and has_batch_norm(root) and (earlier or not can_measure(world) or not trial.takes_lone_samples()):
         batches = [settings.batch_size, *short_batches(trial.data.readers["train"], settings)]

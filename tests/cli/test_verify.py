@@ -28,6 +28,7 @@ SHORTENED = {
     "fuel_economy": ["dataset.root=FUEL"],
     "spoken_digits": ["dataset.root=recordings"],
     "e2e": ["dataset.root=E2E"],
+    "oasst_dpo": ["dataset.root=OASST"],
     "coco_captioning": ["dataset.root=COCO"],
 }
 

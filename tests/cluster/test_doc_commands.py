@@ -6,7 +6,7 @@ import re
 import pytest
 
 import framework
-from tests.support import docs, runs
+from tests.support import docs, preferences, runs, writers
 from tests.support.generated import write_photos
 from tests.support.multimodal import write_csv
 from tests.support.processes import BIN, ROOT
@@ -19,6 +19,7 @@ TOGETHER = [line for line in LINES if "# on " in line]
 GROUPS = [TOGETHER, *([line] for line in LINES if line not in TOGETHER and not line.startswith("python"))]
 REAL_WORK = [line for line in LINES if "real_work.py" in line]
 LANGUAGE_MODELS = [line for line in LINES if "language_models.py" in line]
+POST_TRAINING = [line for line in LINES if "post_training.py" in line]
 SERVING = [line for line in LINES if "serving.py" in line]
 TOOLS = {
     "tools/chaos.py": (
@@ -72,7 +73,7 @@ def test_a_documented_launch(cluster, start, tmp_path, lines):
     [
         pytest.param(line, marks=pytest.mark.benchmark if "tools/benchmarks/" in line else ())
         for line in LINES
-        if line.startswith("python") and line not in REAL_WORK + LANGUAGE_MODELS + SERVING
+        if line.startswith("python") and line not in REAL_WORK + LANGUAGE_MODELS + POST_TRAINING + SERVING
     ],
 )
 def test_a_documented_tool(start, line):
@@ -102,6 +103,17 @@ def test_the_benchmark_of_language_models(start, tmp_path, line):
     _, script, *words = line.split()
     output = start(BIN / "python", ROOT / script, *words, "e2e", "--rounds=1", "--updates=1").expect(0, 550)
     assert re.search(r"TRL, grouped +[\d.]+ ", output)
+
+
+@pytest.mark.benchmark
+@pytest.mark.parametrize("line", POST_TRAINING)
+def test_the_benchmark_of_post_training(start, tmp_path, line):
+    _, script, data, *words = line.split()
+    (tmp_path / data / "oasst1-pairs").mkdir(parents=True)
+    preferences.write_pairs(tmp_path / data / "oasst1-pairs" / "train.jsonl", 18)
+    writers.save_models(tmp_path)
+    output = start(BIN / "python", ROOT / script, data, *words, f"--model={tmp_path / 'llama'}").expect(0, 280)
+    assert re.search(r"TRL +[\d.]+ ", output)
 
 
 @pytest.mark.benchmark

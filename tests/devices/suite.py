@@ -14,7 +14,7 @@ import framework
 from framework.distributed.backends.horovod import Horovod
 from framework.utils import devices
 from tests.devices import second_device
-from tests.support import runs, tables, writers
+from tests.support import preferences, runs, tables, writers
 from tests.support.multimodal import CONV, TINY, WORDS, shop, write_coco, write_csv, write_shop, write_vqa
 from tests.support.videos import write_directions
 
@@ -97,6 +97,8 @@ def jobs():
             "losses.cross_entropy.class_weights=balanced",
         ],
         "causal_lm": [*writers.on("models/llama", "turns.jsonl"), "model.lora=true", "metrics=[bleu,rouge,cider]"],
+        "dpo": [*preferences.on("models/llama", "preferences.jsonl"), "callbacks.reference_cache=null"],
+        "cached dpo": [*preferences.on("models/llama", "preferences.jsonl"), "model.lora=null"],
         "fixed shapes": [*writers.on("models/llama", "turns.jsonl"), "training.fixed_shapes=true"],
         "padded": [*writers.on("models/gpt2", "pairs.jsonl"), "dataset.packing=false", "generation.do_sample=true"],
         "seq2seq": [*writers.on("models/t5", "pairs.jsonl", "seq2seq"), "metrics=[exact_match,answer_accuracy]"],
@@ -280,6 +282,7 @@ def main(names):
     write_vqa("vqa")
     writers.save_models("models")
     writers.write_pictures(".", 30)
+    preferences.write_pairs("preferences.jsonl", 30)
     for name, turns in (("pairs", 1), ("turns", 2)):
         writers.write_chats(f"{name}.jsonl", writers.conversations(30, turns))
     devices.synchronize = lambda _: second_device.note_wait("synchronize")

@@ -9,6 +9,7 @@ from torch.testing import assert_close
 import framework
 from framework.models.lora.adapters import add_lora
 from framework.models.reference import remove_dropout
+from framework.step.transfer import to_device
 from framework.tasks.language.models import token_loss
 from framework.tasks.language.processing.token_batches import collate_tokens
 from tests.support.writers import FAMILY_SETTINGS, LLAMA
@@ -89,3 +90,36 @@ def test_the_reference_is_the_starting_model_and_holds_no_state(models, lora, ad
     assert (trained - start).abs().max() > 0.1
     assert model.training
     assert not reference.state_dict()
+
+
+def test_the_gpus_layout_of_shared_prefixes_gives_the_same_values():
+    """A GPU gets the samples' ends in a tensor, and attends for all in one call. On a CPU, a mask stands in for it."""
+    model = framework.models.CausalLM(config={"model_type": "llama", **LLAMA}, vocab_size=50)
+    batch = collate_tokens(ITEMS, True, True)
+    expected = framework.models.log_probs(model, batch).tokens
+
+    def with_ends(_, arguments, options):
+        ends = torch.tensor([0, *options.pop("sample_lengths")]).cumsum(0)
+        return arguments, options | {"sample_ends": ends, "longest_sample": 1024}
+
+    model.network.register_forward_pre_hook(with_ends, with_kwargs=True)
+    assert_close(framework.models.log_probs(model, batch).tokens, expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+def test_a_gpu_gives_the_values_and_gradients_of_the_cpu():
+    model = framework.models.CausalLM(config={"model_type": "llama", **LLAMA}, vocab_size=50)
+    results = []
+    for device in ("cpu", "cuda"):
+        model.to(device).zero_grad()
+        with torch.autocast("cuda", torch.bfloat16):
+            tokens = framework.models.log_probs(
+                model, to_device(collate_tokens(ITEMS, True, True), torch.device(device))
+            )
+        tokens.sequences.sum().backward()
+        results.append(
+            (tokens.tokens.flatten().cpu(), torch.cat([own.grad.flatten() for own in model.parameters()]).cpu())
+        )
+    for expected, found in zip(*results, strict=True):
+        assert (found - expected).norm() < 0.1 * expected.norm()

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from framework.config.composition.compose import compose
 from framework.utils.pretrained import quiet_transformers
-from tests.support import multimodal, tables, videos, writers
+from tests.support import multimodal, preferences, tables, videos, writers
 from tests.support.generated import write_fashion, write_photos
 
 _BERT = "hidden_size:16,num_hidden_layers:1,num_attention_heads:2,intermediate_size:16"
@@ -35,6 +35,11 @@ def write_all():
     videos.write_narrated("clips.csv")
     writers.save_models("models")
     writers.write_chats("chats.jsonl", chats := writers.conversations(40))
+    preferences.write_pairs("pairs.jsonl", 36)
+    Path("OASST").mkdir()
+    pairs = preferences.write_pairs("OASST/train.jsonl", 54)
+    multimodal.write_json_lines("OASST/train.jsonl", pairs[:48])
+    multimodal.write_json_lines("OASST/test.jsonl", pairs[48:])
     for folder in ("SHAKESPEARE", "E2E"):
         Path(folder).mkdir()
     speeches = [turn["content"] for turns in writers.conversations(120) for turn in turns]

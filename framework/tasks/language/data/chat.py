@@ -167,7 +167,12 @@ class Chat(TokenBuilder, FromTables):
 
     def _cut_share(self, name: str, rows: Split) -> dict[str, float]:
         share = len(notes.rows_with("is_cut", rows)) / len(rows)
-        return cut_share(name, share, self._length, "dataset.max_length", self.max_length is not None)
+        return cut_share(name, share, *self._limit)
+
+    @property
+    def _limit(self) -> tuple[int, str, bool]:
+        """The length at which rows are cut, its key, and whether the config has set it."""
+        return self._length, "dataset.max_length", self.max_length is not None
 
     def _answer_room(self) -> dict[str, int]:
         """Tokens for all but the longest answers, with a margin. An answer to images must fit beside its prompt."""
@@ -340,7 +345,7 @@ class Chat(TokenBuilder, FromTables):
     def _check_splits(self) -> None:
         for name, rows in self._splits.items():
             self._cut_share(name, rows)
-            notes.tell_of_rows(name, rows, self._length, self._by_characters)
+            notes.tell_of_rows(name, rows, *self._limit[:2], self._by_characters)
         if self.run_type == "train" and "train" in self._splits:
             if self._checker.reads_images:
                 notes.check_images_are_read(self._tables["train"], bool(self.columns.keys() & {"image", "images"}))

@@ -20,9 +20,9 @@ def rows_with(fact: str, split: Split) -> NDArray[np.int64]:
     return rows
 
 
-def tell_of_rows(name: str, split: Split, max_length: int, by_characters: bool) -> None:
+def tell_of_rows(name: str, split: Split, max_length: int, key: str, by_characters: bool) -> None:
     facts = {
-        "is_cut": f"are cut short at {max_length:,} tokens (dataset.max_length)",
+        "is_cut": f"are cut short at {max_length:,} tokens ({key})",
         "loses_reasoning": "have reasoning that the chat template leaves out, as most do before the last question",
     }
     if not by_characters:

@@ -39,7 +39,7 @@ class Layout:
             packs = self._has_kernel(lengths, dtype, device)
         arranged = (_packed if packs else _padded)(rows, lengths, batch["scored"], fixed_shapes) | {"targets": targets}
         if packs and shares:
-            arranged = _with_shared_prefixes(arranged, *batch["shared_tokens"])
+            arranged = _with_shared_prefixes(arranged, batch["shared_tokens"])
         # Padding comes last, so a causal mask hides it. Given one of four dimensions, the library makes none.
         arranged["arguments"]["attention_mask"] = torch.ones(1, 1, 1, 1, dtype=torch.bool, device=device)
         return _with_unscored(arranged) if fixed_shapes else arranged
@@ -80,9 +80,10 @@ def _packed(
     }
 
 
-def _with_shared_prefixes(packed: dict[str, Any], source_of: Tensor, computed: Tensor) -> dict[str, Any]:
+def _with_shared_prefixes(packed: dict[str, Any], shared: Sequence[Any]) -> dict[str, Any]:
     """Keep only the `computed` tokens of the row. Attention puts the others back, as `source_of` says."""
-    own = {"position_ids": packed["arguments"]["position_ids"][:, computed], "shared_tokens": (source_of, computed)}
+    source_of, computed, _ = shared
+    own = {"position_ids": packed["arguments"]["position_ids"][:, computed], "shared_tokens": shared}
     return packed | {
         "rows": {name: values[:, computed] for name, values in packed["rows"].items()},
         "arguments": packed["arguments"] | own,

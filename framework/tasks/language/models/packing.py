@@ -94,20 +94,24 @@ def _attend(
     sample_lengths: list[int] | None = None,
     sample_ends: Tensor | None = None,
     longest_sample: int | None = None,
-    shared_tokens: tuple[Tensor, Tensor] | None = None,
+    shared_tokens: tuple[Tensor, Tensor, list[int]] | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
     """Given `longest_sample` alone, each row is one sample, which its padding follows."""
-    if shared_tokens is not None:  # The other layers compute a prefix once for all samples that begin with it.
-        source_of, computed = shared_tokens
-        query, key, value = (part.index_select(2, source_of) for part in (query, key, value))
-        layout = sample_lengths, sample_ends, longest_sample
-        output, _ = _attend(sdpa, module, query, key, value, attention_mask, *layout, **options)
-        return output.index_select(1, computed), None
-    window = options.get("sliding_window")
-    if sample_lengths is not None:  # One call a sample costs its own length squared, and not the row's.
-        samples = zip(*(part.split(sample_lengths, 2) for part in (query, key, value)), strict=True)
-        return torch.cat([sdpa(module, *own, _within(own[0], window), **options)[0] for own in samples], 1), None
+    window, query_lengths = options.get("sliding_window"), sample_lengths
+    if shared_tokens is not None:  # The row has a prefix once, and each sample that begins with it attends to it.
+        source_of, computed, query_lengths = shared_tokens
+        key, value = (part.index_select(2, source_of) for part in (key, value))
+        if sample_lengths is None:  # The kernel for all samples takes as many queries as keys.
+            layout = None, sample_ends, longest_sample
+            output, _ = _attend(sdpa, module, query.index_select(2, source_of), key, value, None, *layout, **options)
+            return output.index_select(1, computed), None
+    if sample_lengths and query_lengths:  # One call a sample costs its own length squared, and not the row's.
+        samples = zip(
+            query.split(query_lengths, 2), *(own.split(sample_lengths, 2) for own in (key, value)), strict=True
+        )
+        outputs = [sdpa(module, q, k, v, _of_last(q, k, window), **options)[0] for q, k, v in samples if q.shape[2]]
+        return torch.cat(outputs, 1), None
     if sample_ends is not None and query.is_cuda:
         return _in_one_call(query, key, value, sample_ends, longest_sample, window, options.get("scaling")), None
     if sample_ends is not None:
@@ -137,6 +141,11 @@ def _in_one_call(
 def _within(query: Tensor, window: int | None) -> Tensor | None:
     """Return the window's mask, or None if the causal mask, which costs nothing, is the same."""
     return _causal(query, window) if window and query.shape[2] > window else None
+
+
+def _of_last(query: Tensor, key: Tensor, window: int | None) -> Tensor | None:
+    """Return the mask for queries that belong to the last of the keys."""
+    return _within(key, window) if query.shape[2] == key.shape[2] else _causal(key, window)[:, :, -query.shape[2] :]
 
 
 def _causal(query: Tensor, window: int | None) -> Tensor:

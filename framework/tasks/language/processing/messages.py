@@ -28,7 +28,7 @@ class UnknownRole(ValueError):
 
 def as_messages(cell: Any, marks_images: bool) -> tuple[list[Message], Images, int]:
     """Return the messages, the images that they hold, and the number of parts that stand for an image."""
-    turns = _parsed(cell)
+    turns = parsed(cell)
     if not isinstance(turns, list) or not turns or not all(isinstance(turn, Mapping) for turn in turns):
         raise ValueError('its messages must be a list such as [{"role": "user", "content": "..."}]')
     if len(turns) > MAX_TURNS:
@@ -54,12 +54,12 @@ def as_images(cell: Any) -> Images:
 
 def as_options(tools: Any, variables: Any = None) -> dict[str, Any]:
     """What a row gives the template beside its messages: its `tools`, and TRL's `chat_template_kwargs`."""
-    options = {} if variables in (None, "") else _parsed(variables)
+    options = {} if variables in (None, "") else parsed(variables)
     if not isinstance(options, Mapping):
         raise ValueError("its chat_template_kwargs are no mapping of the template's variables")
     options = {str(name): value for name, value in options.items() if value is not None}
-    listed = [] if tools in (None, "") else _parsed(tools)
-    schemas: list[Any] = list(map(_parsed, listed)) if isinstance(listed, list) else [None]
+    listed = [] if tools in (None, "") else parsed(tools)
+    schemas: list[Any] = list(map(parsed, listed)) if isinstance(listed, list) else [None]
     if not all(isinstance(own, Mapping) and ("name" in own or "function" in own) for own in schemas):
         raise ValueError('its tools must be a list such as [{"type": "function", "function": {"name": "..."}}]')
     if schemas:
@@ -74,7 +74,7 @@ def _json_data(value: dict[str, Any], name: str) -> dict[str, Any]:
         raise ValueError(f"its {name} hold something that JSON cannot") from None
 
 
-def _parsed(cell: Any) -> Any:
+def parsed(cell: Any) -> Any:
     """A table's cell holds them as JSON or, from pandas, as Python prints them."""
     if not isinstance(cell, str):
         return cell
@@ -112,7 +112,7 @@ def _message(turn: Mapping[str, Any], slots: list[str | bytes | None], marks_ima
     if "".join(thoughts).strip():
         message["reasoning_content"] = "".join(thoughts)
     if calls:
-        listed = _parsed(calls)
+        listed = parsed(calls)
         message["tool_calls"] = list(map(_call, listed if isinstance(listed, list) else [listed]))
         if not message["tool_calls"]:
             del message["tool_calls"]
@@ -126,7 +126,7 @@ def _call(given: Any) -> dict[str, Any]:
     function = given.get("function") or given if isinstance(given, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str) or not function["name"]:
         raise ValueError('a tool call must be such as {"function": {"name": "...", "arguments": {...}}}')
-    arguments = _parsed(function.get("arguments") or function.get("parameters") or {})
+    arguments = parsed(function.get("arguments") or function.get("parameters") or {})
     if not isinstance(arguments, Mapping):
         raise ValueError(f"the arguments of its call of {function['name']:.40} are no JSON object")
     own = {"name": function["name"], "arguments": _json_data(dict(arguments), "tool calls")}

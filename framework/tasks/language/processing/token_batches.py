@@ -38,15 +38,19 @@ def collate_tokens(items: Sequence[Item], packed: bool, shares_prefixes: bool = 
     return batch
 
 
-def _shared_tokens(items: Sequence[Item]) -> tuple[Tensor, Tensor]:
-    """Number the items' distinct prefixes. Return the number of each token's, and the first token of each number."""
+def _shared_tokens(items: Sequence[Item]) -> tuple[Tensor, Tensor, list[int]]:
+    """Number the items' distinct prefixes, each of which is computed at the first token that ends it.
+
+    Return the number for each token, the places of those first tokens, and how many of them each item has.
+    """
     known: dict[tuple[int, int], int] = {}
-    numbers = []
+    numbers, counts = [], []
     for item in items:
-        prefix = -1
+        prefix, before = -1, len(known)
         for token in item["input_ids"].tolist():
             numbers.append(prefix := known.setdefault((prefix, token), len(known)))
-    return torch.tensor(numbers), torch.from_numpy(np.unique(numbers, return_index=True)[1])
+        counts.append(len(known) - before)
+    return torch.tensor(numbers), torch.from_numpy(np.unique(numbers, return_index=True)[1]), counts
 
 
 def _joined(tensors: Sequence[Tensor]) -> Tensor:

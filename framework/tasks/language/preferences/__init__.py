@@ -1,0 +1,1 @@
+"""Learning from pairs of a chosen and a rejected reply."""
