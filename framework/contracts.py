@@ -28,7 +28,11 @@ class Loss(Protocol):
         """Return the sum over a micro-batch, or several sums by name."""
 
     def count(self, batch: Batch) -> Tensor | float | None:
-        """Return what that sum is divided by. Without this method, or with None, it is the number of samples."""
+        """Return what that sum is divided by. Without this method, or with None, it is the number of samples.
+
+        An update whose count is 0 teaches nothing, unless the loss has `learns_without_targets = True`. Its sum is then
+        divided by 1.
+        """
 
 
 class Metric(Protocol):
@@ -374,6 +378,10 @@ class AdvancedTask(Task, Protocol):
     # Its predictions need a `text`, which metrics compare with the `references` of `truth`.
     generates: bool
     open_ended: bool  # Whether a generated text has no end to reach, so that being cut off is no fault.
+
+    # Each of these columns of `decode` has a list of records for each sample. `run_type=predict` joins them in a JSON
+    # file with the given ending, such as a benchmark's results file. They are no part of a prediction's row.
+    result_files: Mapping[str, str]
 
     def make_batch(self, samples: Sequence[Mapping[str, Any]]) -> Batch:
         """Turn a caller's inputs into a batch, in place of reading each column and then `encode` and `collate`."""

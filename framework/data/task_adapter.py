@@ -33,6 +33,7 @@ class TaskAdapter:
         self.own = task
         self._methods = {name for name in (*methods_of(Task), *methods_of(AdvancedTask)) if implements(task, name)}
         self.generates, self.open_ended = (bool(getattr(task, name, False)) for name in ("generates", "open_ended"))
+        self.result_files: Mapping[str, str] = getattr(task, "result_files", {})
         for name in ("decode",) if self.has("make_batch") else ("encode", "decode"):
             self.require(name)
         for name in self._methods:
@@ -96,7 +97,10 @@ class TaskAdapter:
         if self.has("predict"):
             return self._columns("predict", len(samples), model, samples)
         batch = model.batch(samples)
-        return self.decode(model.run(batch), batch, list(range(len(samples))))
+        return self.without_results(self.decode(model.run(batch), batch, list(range(len(samples)))))
+
+    def without_results(self, predictions: Columns) -> Columns:
+        return {name: values for name, values in predictions.items() if name not in self.result_files}
 
     def present(self, predictions: Columns, medium: str) -> Columns:
         return self._mapping("present", predictions, medium) if self.has("present") else predictions

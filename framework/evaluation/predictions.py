@@ -2,8 +2,8 @@
 
 import csv
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -13,6 +13,7 @@ from framework.data.processors.image_io import open_image
 from framework.data.task_adapter import TaskAdapters
 from framework.errors import ConfigError
 from framework.targets.outputs import rows_of
+from framework.utils.console import log
 from framework.utils.files import replacing, spreadsheet_text, to_json
 
 SUFFIXES = {"jsonl": ".jsonl", "csv": ".csv", "vqa": ".vqa.json"}
@@ -23,6 +24,8 @@ class PredictionWriter:
         self.path, self._format, self._tasks = path, format, tasks
         self._file: TextIO | None = None
         self._table: csv.DictWriter[str] | None = None
+        self._results: dict[str, TextIO] = {}  # By the ending of their names.
+        self._opened = ExitStack()
         self.rows = 0
 
     @contextmanager
@@ -30,12 +33,18 @@ class PredictionWriter:
         if not writes:
             yield
             return
-        with replacing(self.path) as partial, partial.open("w", encoding="utf-8", newline="") as self._file:
+        with self._opened:
+            self._file = self._create(self.path)
             yield
+            for file in self._results.values():
+                file.write("\n]\n" if file.tell() else "[]\n")
             if self._format == "vqa":
                 self._file.write("\n]\n")
 
     def add(self, ids: list[Any], predictions: Mapping[str, Any], task: str | None) -> None:
+        for name, ending in self._tasks[task].result_files.items():
+            self._write_results(f".{task}{ending}" if task else ending, predictions[name])
+        predictions = self._tasks[task].without_results(predictions)
         columns: Mapping[str, Any] = {"id": ids, **({"task": [task] * len(ids)} if task else {}), **predictions} | {
             "id": ids
         }
@@ -49,6 +58,18 @@ class PredictionWriter:
         for row in rows_of(columns):
             write(row | {name: self._save(name, value) for name, value in row.items() if isinstance(value, Image)})
             self.rows += 1
+
+    def _create(self, path: Path) -> TextIO:
+        partial = self._opened.enter_context(replacing(path))
+        return self._opened.enter_context(partial.open("w", encoding="utf-8", newline=""))
+
+    def _write_results(self, ending: str, records: Iterable[Iterable[Any]]) -> None:
+        if ending not in self._results:
+            self._results[ending] = self._create(path := self.path.with_name(self.path.name.partition(".")[0] + ending))
+            log.info(f"Writing the results file {path}")
+        file = self._results[ending]
+        if lines := [to_json(record) for own in records for record in own]:
+            file.write((",\n" if file.tell() else "[\n") + ",\n".join(lines))
 
     def _save(self, column: str, picture: Image) -> str:
         """A picture, such as a mask, becomes a PNG file. Return its path from the folder of the prediction file."""

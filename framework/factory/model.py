@@ -57,7 +57,9 @@ def build_train_module(
         if isinstance(model, TransformersModel) and "model" in data.pretrained:
             for name, value in model.loss_arguments.items():
                 data.pretrained["model"].setdefault(name, value)
-        modules = {name: _build_loss(loss, info_of(data.info, tasks[name]), data) for name, loss in losses.items()}
+        told = getattr(model, "loss_info", {})  # A model may fill in arguments of its losses, as a dataset does.
+        infos = {name: {**info_of(data.info, tasks[name]), **told} for name in losses}
+        modules = {name: _build_loss(loss, infos[name], data) for name, loss in losses.items()}
         scale_scores(model, data.info)
         adapters = {}
         if components.lora is not None:

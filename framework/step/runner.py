@@ -238,6 +238,8 @@ class StepRunner:
             self.backend.all_reduce(totals)
         inverses = totals.reciprocal_().nan_to_num_(posinf=0)  # With every target masked, there is nothing to learn.
         for name, inverse in zip(counted, inverses.unbind(), strict=True):
+            if getattr(self.train_module.losses[name], "learns_without_targets", False):
+                inverse = inverse.where(inverse > 0, 1.0)
             scales[name] = inverse if weights[name] == 1 else inverse * weights[name]
         return scales
 

@@ -68,7 +68,7 @@ def save_graph(
     inputs = _needed_inputs(model.module, batch, outputs, lengths)
     others = [_example_batch(model, size) for size in _CHECKED]
     axes = {name: {1: lengths[name]} if name in lengths else _varying_axes(name, [batch, *others]) for name in inputs}
-    with _refusing(format):
+    with refusing(format):
         exported = (_to_onnx if format == "onnx" else _to_torch)(graph, inputs, axes, folder / file)
     gap = max(_gap(model, other, list(inputs), outputs, exported) for other in others)
     description = {
@@ -197,7 +197,7 @@ _REMEDY = (
 
 
 @contextmanager
-def _refusing(format: str) -> Iterator[None]:
+def refusing(format: str) -> Iterator[None]:
     """torch prints pages about a model that it cannot trace, and some about one that it can."""
     logging.disable(logging.CRITICAL)
     try:

@@ -34,7 +34,7 @@ def check_script(
             Path(path := str(Path(scratch, "video.mp4"))).write_bytes(sample["video"])
             sample["video"] = path
         (expected,) = model.predict_batch([sample])
-        found = _printed(folder, arguments_of(sample))
+        found = printed_by_script(folder, arguments_of(sample))
     deviation = max(model.info.get("target_std") or [1])
     for name in outputs:
         ours, theirs = (torch.tensor(row[name], dtype=torch.float64) for row in (expected, found))
@@ -49,7 +49,7 @@ def check_script(
             )
 
 
-def _printed(folder: Path, arguments: list[str]) -> Mapping[str, Any]:
+def printed_by_script(folder: Path, arguments: list[str]) -> Mapping[str, Any]:
     command = [sys.executable, "-B", str(folder / "example.py"), *arguments]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     if done.returncode:

@@ -1,0 +1,1 @@
+"""Reading boxes from COCO, YOLO and Pascal VOC."""

@@ -1,0 +1,1 @@
+"""The detectors of transformers and torchvision, behind one interface."""
