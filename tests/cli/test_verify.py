@@ -29,6 +29,7 @@ SHORTENED = {
     "spoken_digits": ["dataset.root=recordings"],
     "e2e": ["dataset.root=E2E"],
     "oasst_dpo": ["dataset.root=OASST"],
+    "coco_detection": ["dataset.root=COCO", "training.batch_size=4"],
     "coco_captioning": ["dataset.root=COCO"],
 }
 

@@ -14,7 +14,7 @@ import framework
 from framework.distributed.backends.horovod import Horovod
 from framework.utils import devices
 from tests.devices import second_device
-from tests.support import preferences, runs, tables, writers
+from tests.support import preferences, runs, shapes, tables, writers
 from tests.support.multimodal import CONV, TINY, WORDS, shop, write_coco, write_csv, write_shop, write_vqa
 from tests.support.videos import write_directions
 
@@ -76,6 +76,7 @@ def jobs():
             "model.name=test_resnet",
             "model.pretrained=false",
         ],
+        "detection": ["task=detection", "dataset.train=objects.json", "model.name=models/detector"],
         "recipes": [
             *digits,
             "batch_transforms=[mixup,cutmix]",
@@ -277,6 +278,8 @@ def main(names):
     write_shop("shop", 48)
     write_csv("houses.csv", tables.houses(48))
     tables.write_sounds("sounds")
+    shapes.write_coco("objects.json", shapes.scenes(12))
+    shapes.save_detector("models/detector")
     write_directions("clips")
     write_coco("coco")
     write_vqa("vqa")

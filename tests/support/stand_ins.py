@@ -5,7 +5,7 @@ from pathlib import Path
 
 from framework.config.composition.compose import compose
 from framework.utils.pretrained import quiet_transformers
-from tests.support import multimodal, preferences, tables, videos, writers
+from tests.support import multimodal, preferences, shapes, tables, videos, writers
 from tests.support.generated import write_fashion, write_photos
 
 _BERT = "hidden_size:16,num_hidden_layers:1,num_attention_heads:2,intermediate_size:16"
@@ -24,6 +24,10 @@ def write_all():
         multimodal.write_csv(f"BANKING77/{name}.csv", questions)
     _write_for_tasks(rows)
     multimodal.write_coco("COCO")
+    shapes.write_coco("objects.json", shapes.scenes(12))
+    for seed, subset in enumerate(("train2017", "val2017")):
+        shapes.write_coco(f"COCO/annotations/instances_{subset}.json", shapes.scenes(10, seed), f"COCO/{subset}")
+    shapes.save_detector("models/detector")
     multimodal.write_vqa("VQA")
     multimodal.write_memes("MEMES")
     tables.write_fuel("FUEL")
@@ -100,6 +104,8 @@ def offline(experiment, words):
     elif kind in ("VisualBERT", "ViLT", "TransformersModel"):
         extra = {"ViLT": ",patch_size:16", "TransformersModel": ",model_type:bert"}.get(kind, "")
         found += ["model.name=null", f"model.config={{{_BERT}{extra}}}"]
+    if kind == "Detector":
+        found += [f"model.name={Path('models', 'detector').absolute()}"]
     if kind in ("CausalLM", "Seq2Seq", "ImageToText"):
         found += _tiny_writer(kind, model, settings.dataset)
     found += {"ViLBERT": ["model.size=16", "model.layers=1"], "TopDown": ["model.size=16"]}.get(kind, [])
