@@ -34,7 +34,7 @@ nav:
   - Scaling up: [multi-gpu.md, clusters.md, large-models.md, engines.md]
   - Speed and memory: [speed.md, gradient-checkpointing.md, benchmarks.md]
   - Results: [runs.md, logging.md, tracking.md, baselines.md, comparing-runs.md, exactness.md]
-  - Using a model: [inference.md, shipping.md]
+  - Using a model: [inference.md, shipping.md, chat-api.md]
   - Your own code: [projects.md, own-task.md, own-objective.md, update-rules.md]
   - Reference:
       - reference.md

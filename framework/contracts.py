@@ -371,6 +371,39 @@ class Tally(Protocol):
         """Return the pictures of the whole split, by name."""
 
 
+@dataclass(frozen=True)
+class Draft:
+    """An answer as far as it has been generated. Each later draft's text and reasoning must begin with these.
+
+    Args:
+        text: The answer so far, without any end that later tokens could change, such as half a character.
+        reasoning: What the model has thought so far, if it thinks before it answers.
+        prompt_tokens: The number of tokens in the prompt, if it is known.
+        new_tokens: The number of tokens that have been generated, if it is known.
+        finish_reason: In the last draft, `stop` if the model ended the text, and `length` if the limit did.
+    """
+
+    text: str
+    reasoning: str = ""
+    prompt_tokens: int | None = None
+    new_tokens: int | None = None
+    finish_reason: Literal["stop", "length"] | None = None
+
+
+class Listener(Protocol):
+    """What a task's `stream` gives one sample's drafts to.
+
+    Attributes:
+        variant: Which of the prompt's sampled answers is wanted. That of `predict` is 0, and each other number draws
+            another.
+    """
+
+    variant: int
+
+    def hear(self, draft: Draft) -> bool:
+        """Take a draft, and return whether the answer should go on."""
+
+
 class AdvancedTask(Task, Protocol):
     """What else a task may define. Each of these replaces a default that suits most tasks."""
 
@@ -388,6 +421,12 @@ class AdvancedTask(Task, Protocol):
 
     def predict(self, model: Any, samples: Sequence[Mapping[str, Any]]) -> Columns:
         """Predict with a `TrainedModel`, as over tiles. The default decodes `model.run(model.batch(samples))`."""
+
+    def stream(self, model: Any, samples: Sequence[Mapping[str, Any]], listeners: Sequence[Listener]) -> None:
+        """Generate as `predict` does, and give each sample's listener drafts, of which the last has a `finish_reason`.
+
+        The server's chat route calls this. The default gives one draft, with the `text` of `predict`.
+        """
 
     def present(self, predictions: Columns, medium: Literal["csv", "terminal"]) -> Columns:
         """Return the predictions as a CSV file or `lockstep infer` should show them."""

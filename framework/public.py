@@ -30,6 +30,8 @@ PUBLIC: dict[str, dict[str, str]] = {
         "AdvancedTask": "framework.contracts",
         "Column": "framework.contracts",
         "Review": "framework.contracts",
+        "Draft": "framework.contracts",
+        "Listener": "framework.contracts",
         "Tally": "framework.contracts",
         "LockstepError": "framework.errors",
         "ConfigError": "framework.errors",

@@ -218,9 +218,18 @@ def test_the_shipping_tutorial_goes_from_photographs_to_a_served_model(stand_ins
         assert served["scores"] == pytest.approx(exported["scores"], abs=tolerance)
 
 
-def test_the_chat_tutorial_is_short():
-    (experiment,) = [text for _, text in docs.blocks(ROOT / "docs" / "tutorial-chat.md") if docs.write_if_file(text)]
-    assert len(experiment.splitlines()) <= 12
+@pytest.mark.slow
+def test_the_chat_tutorial_goes_through_preferences_to_a_served_model(stand_ins, start):
+    page, port = ROOT / "docs" / "tutorial-chat.md", str(free_port())
+    assert any(docs.write_if_file(text.replace("8000", port)) for _, text in docs.blocks(page))
+    *steps, serve, ask, export = (docs.shortened(line.replace("8000", port)) for line in docs.commands(page))
+    for program, *words in (*steps, export):
+        larger = ["model.quantize=nf4"] if words[0].startswith("task=") else []  # As its last section suggests.
+        assert {"train": train.main, "lockstep": lockstep.main}[program]([*words, *stand_ins(words), *larger]) == 0
+    server = start(BIN / serve[0], *serve[1:])
+    wait_until(lambda: "Serving" in server.output, explain=lambda: server.output)
+    expected = framework.load_model("runs/dpo").predict(text="When do you open?")["text"]
+    assert start(sys.executable, *ask[1:]).expect(0) == expected + "\n"
 
 
 def test_every_shipped_experiment_starts_with_its_command():

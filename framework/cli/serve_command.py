@@ -2,6 +2,7 @@
 
 import argparse
 import socket
+from pathlib import Path
 
 from framework.cli.generation_keys import generation_keys
 from framework.errors import ConfigError
@@ -22,10 +23,13 @@ def run(options: argparse.Namespace) -> None:
         options.run, device=options.device, trust=options.trust, user_dir=options.user_dir, base=options.base
     )
     limits = Limits(options.max_mb, options.max_tokens, options.max_connections, options.timeout)
-    app = create_app(model, options.batch_size, limits, generation_keys(options.overrides))
+    app = create_app(
+        model, options.batch_size, limits, generation_keys(options.overrides), Path(options.run).resolve().name
+    )
     with screen_output(is_main_process=True), _listen(options.host, options.port) as listener:
         host = f"[{options.host}]" if ":" in options.host else options.host
-        log.info(f"Serving at http://{host}:{listener.getsockname()[1]}: /predict, /health and /docs. Ctrl-C stops it.")
+        routes = "/predict, /v1/chat/completions" if model.generation else "/predict"
+        log.info(f"Serving at http://{host}:{listener.getsockname()[1]}: {routes}, /health and /docs. Ctrl-C stops it.")
         server_for(app, limits).run([listener])
 
 

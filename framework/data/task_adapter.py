@@ -15,6 +15,8 @@ from framework.contracts import (
     Column,
     ColumnKind,
     Columns,
+    Draft,
+    Listener,
     Output,
     Review,
     Sample,
@@ -24,6 +26,7 @@ from framework.contracts import (
 )
 from framework.data.column_values import read_value
 from framework.errors import ConfigError, DataError, abridge, suggest
+from framework.utils.seeding import key as seed_key
 
 
 class TaskAdapter:
@@ -101,6 +104,15 @@ class TaskAdapter:
 
     def without_results(self, predictions: Columns) -> Columns:
         return {name: values for name, values in predictions.items() if name not in self.result_files}
+
+    def stream(self, model: Any, samples: Sequence[Mapping[str, Any]], listeners: Sequence[Listener]) -> None:
+        if self.has("stream"):
+            self.own.stream(model, samples, listeners)
+            return
+        for sample, listener in zip(samples, listeners, strict=True):
+            changes = {"seed": seed_key(model.generation["seed"], listener.variant)} if listener.variant else {}
+            (text,) = self.predict(model.with_generation(changes), [sample])["text"]
+            listener.hear(Draft(text, finish_reason="stop"))
 
     def present(self, predictions: Columns, medium: str) -> Columns:
         return self._mapping("present", predictions, medium) if self.has("present") else predictions

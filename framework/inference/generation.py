@@ -17,7 +17,8 @@ def generation_settings(saved: Mapping[str, Any], changes: Mapping[str, Any]) ->
         name = unknown[0]
         raise ConfigError(f"generation.{name}: unknown key. {suggest(name, Generation.model_fields, shown=24)}")
     changes = {name: value for name, value in changes.items() if (name, value) != ("max_new_tokens", "auto")}
-    values = dict(saved) | ({"num_beams": 1} if changes.get("do_sample") else {})
+    values = {name: value for name, value in saved.items() if name != "synced"}  # An earlier call has added that.
+    values |= {"num_beams": 1} if changes.get("do_sample") else {}
     if changes.get("do_sample") is False or changes.get("num_beams", 1) != 1:
         values |= {"do_sample": False, "temperature": 1.0, "top_k": None, "top_p": None}
     try:

@@ -27,7 +27,7 @@ def runner_of(line, page):
         return "install"
     if line.startswith(("make gpu-wheels", "make test-gpu")):
         return "gpu"
-    if page.name in ("tutorial-ship.md", "own-task.md"):
+    if page.name in ("tutorial-ship.md", "tutorial-chat.md", "own-task.md"):
         return "tutorial"
     if program == "make":
         return "ci"

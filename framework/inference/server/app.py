@@ -1,32 +1,36 @@
-"""The routes: /predict, /health, and FastAPI's /docs and /openapi.json."""
+"""The routes: /predict, /health, OpenAI's under /v1, and FastAPI's /docs and /openapi.json."""
 
 import asyncio
-import traceback
 from collections.abc import AsyncIterator, Mapping
 from contextlib import ExitStack, asynccontextmanager
+from functools import partial
 from typing import Any
 
 from fastapi import FastAPI, HTTPException, Request, Response
+from fastapi.exception_handlers import http_exception_handler
+from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException as AnyHTTPException
 from torch import nn
 
 from framework.contracts import ColumnKind
 from framework.data.column_values import FILE_KINDS
-from framework.errors import ConfigError, InputTooLarge, LockstepError
+from framework.errors import ConfigError
 from framework.inference.model import TrainedModel
-from framework.inference.server.batcher import Batcher, Sample
+from framework.inference.server.batcher import Batcher, Run, Sample
 from framework.inference.server.bodies import parse_body, read_body
+from framework.inference.server.chat import Chats, error_body
 from framework.inference.server.inputs import read_sample
 from framework.inference.server.limits import MOST_SAMPLES, Admission, Limits
+from framework.inference.server.refusals import encodable, refusal_for, refusing_bad_input
 from framework.targets.outputs import with_inline_pictures
-from framework.utils.console import log
-from framework.utils.devices import is_out_of_memory
 from framework.utils.files import to_json
 
-_MOST_WAITING = 4 * MOST_SAMPLES
 
-
-def create_app(model: TrainedModel, batch_size: int, limits: Limits, generation: Mapping[str, Any]) -> FastAPI:
-    parts = {name: model.for_task(name) for name in model.tasks}
+def create_app(
+    model: TrainedModel, batch_size: int, limits: Limits, generation: Mapping[str, Any], model_name: str = "model"
+) -> FastAPI:
+    # A wrong setting for generation is refused now, and not at the first request.
+    parts = {name: model.for_task(name).with_generation(generation) for name in model.tasks}
     kinds = {name: {key: own.kind for key, own in part.task.inputs.items()} for name, part in parts.items()}
     if not any(kinds.values()):
         raise ConfigError("The model's dataset saved no processors(), so nothing says what a request must hold.")
@@ -35,12 +39,9 @@ def create_app(model: TrainedModel, batch_size: int, limits: Limits, generation:
         for name, part in parts.items()
         if part.task.has("limit_requests")
     }
-    for part in parts.values():
-        part.with_generation(generation)  # A wrong setting is refused now, and not at the first request.
     if limits.max_tokens and not checks:
         raise ConfigError("--max-tokens is for a model that generates text. This one cuts a text as in training.")
-    batcher = Batcher(lambda samples, task: model.predict_batch(samples, task, generation), batch_size)
-    admission = Admission(limits)
+    batcher, admission = Batcher(batch_size), Admission(limits)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
@@ -53,17 +54,20 @@ def create_app(model: TrainedModel, batch_size: int, limits: Limits, generation:
 
     app = FastAPI(title=f"{type(model.module).__name__}, trained with Lockstep", lifespan=lifespan, redoc_url=None)
     app.state.admission = admission
+    app.exception_handler(AnyHTTPException)(_error_response)
+
+    def checked(given: Any, task: str | None) -> Sample:
+        sample = read_sample(given, kinds[task])
+        if task in checks:
+            checks[task](sample)
+        return sample
 
     def samples_in(request: Request, body: bytes, task: str | None) -> tuple[list[Sample], bool]:
         """Return a request's samples, and whether they came as a list."""
-        try:
+        with refusing_bad_input():
             model.for_task(task)
             given = parse_body(request, body)
-            samples = [read_sample(one, kinds[task]) for one in _listed(given)]
-            for sample in samples if task in checks else ():
-                checks[task](sample)
-        except LockstepError as error:
-            raise HTTPException(413 if isinstance(error, InputTooLarge) else 400, _encodable(str(error))) from None
+            samples = [checked(one, task) for one in _listed(given)]
         return samples, isinstance(given, list)
 
     @app.get("/health")
@@ -76,14 +80,23 @@ def create_app(model: TrainedModel, batch_size: int, limits: Limits, generation:
         async with admission.place() as place:
             body = await read_body(request, admission, place)
             samples, is_list = await asyncio.to_thread(samples_in, request, body, task)
-            rows = await _rows_for(request, batcher, samples, task)
+            run = partial(model.predict_batch, task=task, generation=generation)
+            rows = await _rows_for(request, batcher, samples, run, task)
         for number, row in enumerate(rows):
             if isinstance(row, Exception):
-                raise _refusal(row, f"Sample {number}: " if is_list else "")
+                raise refusal_for(row, f"Sample {number}: " if is_list else "")
         text = await asyncio.to_thread(_as_json, rows, is_list)
-        return Response(_encodable(text), media_type="application/json")
+        return Response(encodable(text), media_type="application/json")
 
+    writers = {name or model_name: part for name, part in parts.items() if part.task.generates}
+    app.include_router(Chats(writers, checked, batcher, admission).routes())
     return app
+
+
+async def _error_response(request: Request, error: AnyHTTPException) -> Response:
+    if request.url.path.startswith("/v1/"):
+        return JSONResponse(error_body(error), error.status_code, error.headers)
+    return await http_exception_handler(request, error)
 
 
 def _run_at_each_token(module: nn.Module) -> set[nn.Module]:
@@ -91,11 +104,10 @@ def _run_at_each_token(module: nn.Module) -> set[nn.Module]:
     return {child for holder in holders for child in holder.children()}
 
 
-async def _rows_for(request: Request, batcher: Batcher, samples: list[Sample], task: str | None) -> list[Any]:
+async def _rows_for(request: Request, batcher: Batcher, samples: list[Sample], run: Run, task: str | None) -> list[Any]:
     """A row or an exception for each sample. The work ends when the client leaves, or when its time is up."""
-    if len(batcher) + len(samples) > _MOST_WAITING:
-        raise HTTPException(429, f"{len(batcher):,} samples are waiting. Try again later.")
-    answers = [batcher.submit(sample, task) for sample in samples]
+    batcher.refuse_if_full(len(samples))
+    answers = [batcher.submit(sample, run, (task, frozenset(sample))) for sample in samples]
     rows: asyncio.Future[Any] = asyncio.gather(*answers, return_exceptions=True)
     # After the body, the only message is that the client has left.
     leaving: asyncio.Future[Any] = asyncio.ensure_future(request.receive())
@@ -119,19 +131,6 @@ def _listed(given: Any) -> list[Any]:
     if isinstance(given, list) and len(given) > MOST_SAMPLES:
         raise HTTPException(413, f"The request has {len(given):,} samples, and may have {MOST_SAMPLES:,}.")
     return given if isinstance(given, list) else [given]
-
-
-def _refusal(error: BaseException, prefix: str) -> HTTPException:
-    """A model of the user's may refuse an input with any exception."""
-    if isinstance(error, LockstepError):
-        return HTTPException(400, _encodable(f"{prefix}{error}"))
-    log.warning(f"The model failed on a request.\n{''.join(traceback.format_exception(error))}")
-    cause = _encodable(f"{prefix}The model failed on this input: {type(error).__name__}: {error!s:.200}")
-    return HTTPException(503 if isinstance(error, MemoryError) or is_out_of_memory(error) else 422, cause)
-
-
-def _encodable(text: str) -> str:
-    return text.encode(errors="replace").decode()
 
 
 def _request_schema(kinds: Mapping[str | None, Mapping[str, ColumnKind]]) -> dict[str, Any]:

@@ -3,18 +3,24 @@
 import asyncio
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
+from fastapi import HTTPException
+
+from framework.inference.server.limits import MOST_SAMPLES
+
 Sample = dict[str, Any]
-Predict = Callable[[Sequence[Sample], str | None], list[dict[str, Any]]]
-Answer = asyncio.Future[dict[str, Any] | Exception]
+Run = Callable[[list[Any]], Sequence[Any]]  # It gives a result for each sample.
+Answer = asyncio.Future[Any]  # A sample's result, or the exception that it caused.
+_MOST_WAITING = 4 * MOST_SAMPLES
 
 
 class _Waiting(NamedTuple):
-    sample: Sample
-    task: str | None
+    sample: Any
+    run: Run
+    kind: Hashable
     answer: Answer
 
 
@@ -23,8 +29,8 @@ class _Abandoned(BaseException):
 
 
 class Batcher:
-    def __init__(self, predict: Predict, batch_size: int) -> None:
-        self._predict, self._batch_size = predict, batch_size
+    def __init__(self, batch_size: int) -> None:
+        self._batch_size = batch_size
         self._waiting: deque[_Waiting] = deque()
         self._thread = ThreadPoolExecutor(1, "lockstep-model")
         self._working: asyncio.Task[None] | None = None
@@ -33,8 +39,13 @@ class Batcher:
     def __len__(self) -> int:
         return len(self._waiting)
 
-    def submit(self, sample: Sample, task: str | None) -> Answer:
-        self._waiting.append(_Waiting(sample, task, asyncio.get_running_loop().create_future()))
+    def refuse_if_full(self, count: int) -> None:
+        if len(self) + count > _MOST_WAITING:
+            raise HTTPException(429, f"{len(self):,} samples are waiting. Try again later.")
+
+    def submit(self, sample: Any, run: Run, kind: Hashable) -> Answer:
+        """Samples of one `kind` may share a call of `run`."""
+        self._waiting.append(_Waiting(sample, run, kind, asyncio.get_running_loop().create_future()))
         if self._working is None or self._working.done():
             self._working = asyncio.create_task(self._work())
         return self._waiting[-1].answer
@@ -57,7 +68,7 @@ class Batcher:
             groups: dict[Any, list[_Waiting]] = {}
             for _ in range(min(len(self._waiting), self._batch_size)):
                 item = self._waiting.popleft()
-                groups.setdefault((item.task, frozenset(item.sample)), []).append(item)
+                groups.setdefault(item.kind, []).append(item)
             for group in groups.values():
                 outcomes = await asyncio.get_running_loop().run_in_executor(self._thread, self._outcomes, group)
                 for item, outcome in zip(group, outcomes, strict=True):
@@ -69,7 +80,7 @@ class Batcher:
         self._running.group = group
         try:
             self.stop_if_abandoned()
-            return list(self._predict([item.sample for item in group], group[0].task))
+            return list(group[0].run([item.sample for item in group]))
         except _Abandoned:
             return [None] * len(group)
         except Exception as error:

@@ -25,6 +25,7 @@ def server_for(app: FastAPI, own_limits: Limits) -> uvicorn.Server:
 
     class Connection(H11Protocol):
         _timer: asyncio.TimerHandle | None = None
+        _stall: asyncio.TimerHandle | None = None
 
         def connection_made(self, transport: Any) -> None:
             super().connection_made(transport)
@@ -42,8 +43,20 @@ def server_for(app: FastAPI, own_limits: Limits) -> uvicorn.Server:
             is_sent = not self.transport.get_write_buffer_size()
             self._await_request(limits.SILENT_SECONDS if is_sent else own_limits.timeout)
 
+        def pause_writing(self) -> None:
+            """A stream to a client that reads nothing would never be complete."""
+            super().pause_writing()
+            self._stall = self.loop.call_later(own_limits.timeout, self.transport.abort)
+
+        def resume_writing(self) -> None:
+            super().resume_writing()
+            if self._stall:
+                self._stall.cancel()
+
         def connection_lost(self, exc: Exception | None) -> None:
             super().connection_lost(exc)
+            if self._stall:
+                self._stall.cancel()
             self._forget()
             refused.discard(self)
 

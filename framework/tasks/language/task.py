@@ -7,18 +7,21 @@ from typing import Any
 
 from torch import nn
 
-from framework.contracts import Batch, Column, Columns, Completion, Output, Review
+from framework.contracts import Batch, Column, Columns, Completion, Listener, Output, Review
 from framework.errors import ConfigError, abridge
 from framework.inference.export.examples import example_image, example_text
 from framework.inference.export.graph import FILES
 from framework.inference.model import TrainedModel
+from framework.targets.outputs import rows_of
 from framework.tasks.language.completions import complete
+from framework.tasks.language.drafts import Drafting
 from framework.tasks.language.export import GenerationExport
 from framework.tasks.language.models.base import language_model_in
 from framework.tasks.language.models.marks import refuse_untrained_marks
 from framework.tasks.language.processing.processor import ChatProcessor
 from framework.tasks.language.prompt_limit import PromptLimit
 from framework.tasks.language.prompts import prompt_batch, refuse_long_prompts
+from framework.utils.seeding import key
 
 _REMEDY = "For a batch that has 'generation', return the `text` or the `tokens` that it generates."
 
@@ -51,10 +54,28 @@ class TextGeneration:
 
     def predict(self, model: TrainedModel, samples: Sequence[Mapping[str, Any]]) -> Columns:
         batch = model.batch(samples)
+        return self.decode(self._generate(model, batch), batch)
+
+    def stream(self, model: TrainedModel, samples: Sequence[Mapping[str, Any]], listeners: Sequence[Listener]) -> None:
+        batch, most = dict(model.batch(samples)), model.generation["max_new_tokens"]
+        batch["noise_key"] = [
+            key(noise_key, listener.variant) if listener.variant else noise_key
+            for noise_key, listener in zip(batch["noise_key"], listeners, strict=True)
+        ]
+        batch["on_tokens"] = [
+            Drafting(self.processor, listener, length, most)
+            for listener, length in zip(listeners, batch["text_lengths"], strict=True)
+        ]
+        output = self._generate(model, batch)
+        # Beam search, and a model that generates by itself, give no tokens on the way.
+        for number, answer in enumerate(rows_of(self.decode(output, batch))):
+            batch["on_tokens"][number].finish(answer, len(output["tokens"][number]) if "tokens" in output else None)
+
+    def _generate(self, model: TrainedModel, batch: Batch) -> Output:
         if language_model := language_model_in(model.module):
             refuse_long_prompts(language_model, batch, self.processor)
         try:
-            return self.decode(model.run(batch), batch)
+            return model.run(batch)
         except KeyError as error:
             if error.args[:1] not in (("token_loss",), ("targets",)):
                 raise
