@@ -22,6 +22,7 @@ nav:
       - tasks/tabular.md
       - tasks/chat.md
       - tasks/dpo.md
+      - tasks/grpo.md
       - tasks/captioning.md
       - tasks/vqa.md
       - tasks/masked_language_model.md

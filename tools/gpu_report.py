@@ -22,7 +22,7 @@ ROOT = Path(__file__).resolve().parents[1]
 TEST_FILES = sorted(path for path in (ROOT / "tests").rglob("test_*.py") if "mark.gpu" in path.read_text())
 WORKLOADS = ("gpu-convnet", "gpu-resnet18", "gpu-bert")
 RACES = ("sft-135m+gpt", "lora-1b", "banking77+generation", "photographs")  # Each group fits into 80 GB.
-POST_TRAINING = ("dpo",)  # These need TRL, and a model from the hub or its cache.
+POST_TRAINING = ("dpo", "grpo")  # These need TRL, and a model from the hub or its cache.
 DESCRIBE = """
 import platform, torch
 cards = [torch.cuda.get_device_name(number) for number in range(torch.cuda.device_count())]

@@ -6,7 +6,7 @@ import re
 import pytest
 
 import framework
-from tests.support import docs, preferences, runs, writers
+from tests.support import docs, preferences, rewards, runs, writers
 from tests.support.generated import write_photos
 from tests.support.multimodal import write_csv
 from tests.support.processes import BIN, ROOT
@@ -111,6 +111,7 @@ def test_the_benchmark_of_post_training(start, tmp_path, line):
     _, script, data, *words = line.split()
     (tmp_path / data / "oasst1-pairs").mkdir(parents=True)
     preferences.write_pairs(tmp_path / data / "oasst1-pairs" / "train.jsonl", 18)
+    rewards.write_gsm8k(tmp_path / data / "gsm8k")
     writers.save_models(tmp_path)
     output = start(BIN / "python", ROOT / script, data, *words, f"--model={tmp_path / 'llama'}").expect(0, 280)
     assert re.search(r"TRL +[\d.]+ ", output)

@@ -14,7 +14,7 @@ import framework
 from framework.distributed.backends.horovod import Horovod
 from framework.utils import devices
 from tests.devices import second_device
-from tests.support import preferences, runs, shapes, tables, writers
+from tests.support import preferences, rewards, runs, shapes, tables, writers
 from tests.support.multimodal import CONV, TINY, WORDS, shop, write_coco, write_csv, write_shop, write_vqa
 from tests.support.videos import write_directions
 
@@ -99,6 +99,14 @@ def jobs():
         ],
         "causal_lm": [*writers.on("models/llama", "turns.jsonl"), "model.lora=true", "metrics=[bleu,rouge,cider]"],
         "dpo": [*preferences.on("models/llama", "preferences.jsonl"), "callbacks.reference_cache=null"],
+        "grpo": [
+            *rewards.on("models/llama"),
+            *(
+                "rewards=[length,exact_match]",
+                "losses.grpo={beta:0.1,num_iterations:2}",
+                "generation.num_completions=2",
+            ),
+        ],
         "cached dpo": [*preferences.on("models/llama", "preferences.jsonl"), "model.lora=null"],
         "fixed shapes": [*writers.on("models/llama", "turns.jsonl"), "training.fixed_shapes=true"],
         "padded": [*writers.on("models/gpt2", "pairs.jsonl"), "dataset.packing=false", "generation.do_sample=true"],
@@ -238,7 +246,7 @@ def check(name, words):
         model = framework.load_model(name, device="second")
         model.predict(**{key: value for key, value in sample.items() if key in model.processors})
     on_cpu = train(f"{name}-cpu", [f"config={name}-whole/config.yaml"], "cpu")  # With what `auto` became there.
-    losses = [result["val"]["loss"] for result in (whole, on_cpu)]
+    losses = [result["val"]["reward" if name == "grpo" else "loss"] for result in (whole, on_cpu)]
     return {"waits": waits, "resumed": runs.gap(name, f"{name}-whole"), "losses": losses}
 
 
@@ -285,6 +293,7 @@ def main(names):
     write_vqa("vqa")
     writers.save_models("models")
     writers.write_pictures(".", 30)
+    rewards.write_prompts("prompts.jsonl", 30)
     preferences.write_pairs("preferences.jsonl", 30)
     for name, turns in (("pairs", 1), ("turns", 2)):
         writers.write_chats(f"{name}.jsonl", writers.conversations(30, turns))

@@ -28,6 +28,8 @@ def test_every_shipped_part_trains_resumes_and_predicts_with_no_wait(outcomes):
     # DPO's cache reads each update's new values for the other ranks, and picks the replies that it must compute.
     jobs["cached dpo"]["waits"] = [wait for wait in jobs["cached dpo"]["waits"] if "preferences/objective" not in wait]
     jobs["detection"]["waits"] = []  # A detector's loss matches boxes on the host.
+    # GRPO's rewards read the generated texts.
+    jobs["grpo"]["waits"] = [wait for wait in jobs["grpo"]["waits"] if "generation/" not in wait]
     assert {name: found["waits"] for name, found in jobs.items() if found["waits"]} == {}
     assert {name: found["resumed"] for name, found in jobs.items() if found["resumed"]} == {}
     assert len(jobs) > 25

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from framework.config.composition.compose import compose
 from framework.utils.pretrained import quiet_transformers
-from tests.support import multimodal, preferences, shapes, tables, videos, writers
+from tests.support import multimodal, preferences, rewards, shapes, tables, videos, writers
 from tests.support.generated import write_fashion, write_photos
 
 _BERT = "hidden_size:16,num_hidden_layers:1,num_attention_heads:2,intermediate_size:16"
@@ -39,6 +39,8 @@ def write_all():
     videos.write_narrated("clips.csv")
     writers.save_models("models")
     writers.write_chats("chats.jsonl", chats := writers.conversations(40))
+    rewards.write_prompts("prompts.jsonl", 20)
+    rewards.write_gsm8k("GSM8K")
     preferences.write_pairs("pairs.jsonl", 36)
     Path("OASST").mkdir()
     pairs = preferences.write_pairs("OASST/train.jsonl", 54)

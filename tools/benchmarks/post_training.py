@@ -3,11 +3,13 @@
     pip install -r tools/benchmarks/requirements.txt
     python tools/benchmarks/post_training.py DATA [WORKLOAD ...]
 
-DATA holds oasst1-pairs/train.jsonl. Each update has the same samples in both. Each run is a process of its own with one
-thread, on the GPU if there is one. The contenders take turns, and each round starts with another.
+DATA holds oasst1-pairs/train.jsonl for dpo, and gsm8k/train.jsonl.gz for grpo. Each update has the same samples in
+both. Each run is a process of its own with one thread, on the GPU if there is one. The contenders take turns, and each
+round starts with another.
 """
 
 import argparse
+import gzip
 import json
 import os
 import random
@@ -16,11 +18,12 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from speed import IMPORT_PATH, TRAIN, Figures, spread
-from workloads.post_training_peer import BATCH_SIZE, RATE
+from workloads.post_training_peer import BATCH_SIZE, COMPLETIONS, NEW_TOKENS, PROMPTS, RATE
 
 _MOST_CHARACTERS = 1500  # With longer pairs TRL would pad more, and one update would take it minutes on a CPU.
 
@@ -42,7 +45,18 @@ def pairs(data: Path, updates: int) -> list[dict[str, Any]]:
     return [{role: row[role] for role in ("prompt", "chosen", "rejected")} for row in short]
 
 
-WORKLOADS = {"dpo": Workload(pairs, ["task=dpo", f"training.batch_size={BATCH_SIZE}"])}
+def problems(data: Path, updates: int) -> list[dict[str, Any]]:
+    with gzip.open(data / "gsm8k" / "train.jsonl.gz", "rt", encoding="utf-8") as file:
+        questions = [json.loads(line)["question"] for line in islice(file, updates * PROMPTS)]
+    return [{"prompt": [{"role": "user", "content": question}]} for question in questions]
+
+
+_GRPO = ["task=grpo", f"training.batch_size={PROMPTS}", "rewards.hashed._target_=workloads.post_training_peer.hashed"]
+_GRPO += [f"generation.num_completions={COMPLETIONS}", f"generation.max_new_tokens={NEW_TOKENS}"]
+WORKLOADS = {
+    "dpo": Workload(pairs, ["task=dpo", f"training.batch_size={BATCH_SIZE}"]),
+    "grpo": Workload(problems, _GRPO),
+}
 
 
 def contenders(name: str, folder: str, model: str) -> dict[str, list[str]]:

@@ -15,6 +15,7 @@ class GRPO:
     """Samples a group of completions for each prompt, and gives `GRPOLoss` their advantages and log-probabilities."""
 
     needs_rewards = runs_in_bf16 = without_dropout = True
+    cpu_micro_batch_size = 1  # A group keeps a CPU busy.
     starting_rate_factor = 0.05  # At the rates of supervised training, a policy collapses.
 
     def roll_out(self, rollout: Rollout) -> Batch:

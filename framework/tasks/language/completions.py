@@ -36,6 +36,9 @@ def complete(
         for prompt in prompts
         for number in range(size)
     ]
+    # When a text is scored, the model would look for an image for each such token in it.
+    marks = (getattr(processor.format.processor, f"{kind}_token_id", None) for kind in ("image", "video"))
+    generation = {**generation, "suppress_tokens": [own for own in marks if own is not None and processor.reads_images]}
     output, completions = run(processor.collate(copies) | {"generation": generation}), []
     for prompt, tokens, stop in zip(copies, output["tokens"], output["stop_tokens"], strict=True):
         text = processor.answer_in(processor.decode(tokens))["text"]

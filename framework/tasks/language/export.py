@@ -43,7 +43,8 @@ class GenerationExport(HubExport):
 
     def describe(self, network: Any) -> None:
         """With this config, the library's `generate` gives what the run gave."""
-        defaults, unknown = self.holder.generation_defaults, ("seed", "val_prompts", "examples")
+        defaults = self.holder.generation_defaults
+        unknown = ("seed", "val_prompts", "examples", "num_completions", "batch_size")
         run = {name: own for name, own in self.model.generation.items() if own is not None and name not in unknown}
         stops = dict.fromkeys([*self._processor.stop_ids, *as_list(defaults.get("eos_token_id"))])
         values = defaults | run | {"eos_token_id": list(stops), "pad_token_id": self.model.info["pad_id"]}

@@ -2,12 +2,14 @@
 
 import json
 import sys
+import zlib
 from pathlib import Path
 from typing import Any
 
 from workloads.real import Timer
 
 BATCH_SIZE, RATE = 8, 5e-5
+PROMPTS, COMPLETIONS, NEW_TOKENS = 4, 8, 32  # These are GRPO's, for each update, prompt and completion.
 LORA = {"r": 16, "lora_alpha": 16, "target_modules": "all-linear"}
 
 
@@ -18,7 +20,24 @@ def dpo(model: Any, rows: Any, settings: dict[str, Any], **arguments: Any) -> An
     return trl.DPOTrainer(model, args=config, train_dataset=rows, **arguments)
 
 
-TRAINERS = {"dpo": dpo}
+def hashed(texts: list[str], rows: Any = None) -> list[float]:
+    """A reward that costs nothing, and with which no group ties."""
+    return [zlib.crc32(text.encode()) / 2**32 for text in texts]
+
+
+def grpo(model: Any, rows: Any, settings: dict[str, Any], **arguments: Any) -> Any:
+    import trl
+
+    def reward(completions: list[Any], **_: Any) -> list[float]:
+        return hashed([turns[0]["content"] for turns in completions])
+
+    sizes = {"num_generations": COMPLETIONS, "max_completion_length": NEW_TOKENS}
+    sizes |= {"per_device_train_batch_size": COMPLETIONS, "gradient_accumulation_steps": PROMPTS}
+    config = trl.GRPOConfig(shuffle_dataset=False, **sizes, **settings)
+    return trl.GRPOTrainer(model, reward, args=config, train_dataset=rows, **arguments)
+
+
+TRAINERS = {"dpo": dpo, "grpo": grpo}
 
 
 class DeviceTimer(Timer):

@@ -42,7 +42,7 @@ class DecodingRow:
 @dataclass
 class Decoder:
     network: Any
-    settings: Mapping[str, Any]  # These are the keys under `generation`, and `synced` where weights are sharded.
+    settings: Mapping[str, Any]  # Those of `generation`, `synced` for sharded weights, and maybe `suppress_tokens`.
     defaults: Mapping[str, Any]  # The checkpoint's.
     stop_ids: Sequence[int]
     device: torch.device
@@ -91,6 +91,8 @@ class Decoder:
         options = dict(self.defaults) | {name: own for name in _PASSED_ON if (own := self.settings[name]) is not None}
         if options["num_beams"] == 1 and any(row.on_tokens for row in rows):  # A beam may still lose its lead.
             prompts.goes_on = partial(self._goes_on, rows)
+        if banned := self.settings.get("suppress_tokens"):
+            options["suppress_tokens"] = [*options.get("suppress_tokens", ()), *banned]
         needs_generate = options["num_beams"] > 1 or self.settings["synced"] or options.keys() & _ONLY_GENERATE_HAS
         fast = None if needs_generate else self.fast
         with sdpa_kernel(_KERNELS):
