@@ -157,6 +157,14 @@ def test_what_is_past_a_limit_or_no_video_is_refused():
             check_clip(clip)
 
 
+def test_an_upload_gets_a_limited_amount_of_decoding(monkeypatch):
+    path = write_video("plain.gif", FRAMES)
+    monkeypatch.setattr(video_io, "_MOST_DECODED", 50 * 32 * 32)
+    check_clip(Part(path))
+    with pytest.raises(ValueError, match="too long to decode"):
+        check_clip(Part(path.read_bytes()))
+
+
 def test_the_sound_track_of_a_part():
     times = np.arange(6 * 16_000) / 16_000
     path = write_video("tones.mp4", FRAMES, sound=0.5 * np.sin(2 * np.pi * times * 200 * (1 + times.astype(int))))

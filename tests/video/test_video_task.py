@@ -16,6 +16,7 @@ from PIL import Image
 
 import framework
 from framework.cli import lockstep
+from framework.data import Videos
 from framework.errors import DataError
 from framework.inference.server import inputs
 from framework.inference.server.app import create_app
@@ -74,6 +75,22 @@ def test_all_bad_input_is_reported_at_once():
         assert cause in str(refusal.value)
 
 
+def test_a_folder_of_splits_and_one_of_classes_in_parts():
+    def sizes(**arguments):
+        dataset = Videos(data_dir="data", **arguments)
+        dataset.prepare_data()
+        return dataset.info()["classes"], [len(dataset.load(split) or ()) for split in ("train", "val", "test")]
+
+    for number, folder in enumerate(("set/train", "set/val", "other")):
+        write_directions(folder, 1, first_seed=10 * number)
+    assert sizes(train="set", test="other") == (sorted(DIRECTIONS), [4, 4, 4])
+    Path("set/train").rename("set/falls")
+    Path("set/val").rename("set/walks")
+    with pytest.raises(DataError, match=r"(?s)dataset.train: each of .* Set dataset.root=set with either"):
+        sizes(train="set")
+    assert sizes(root="set", train=".", val_fraction=0, test_fraction=0) == (["falls", "walks"], [8, 0, 0])
+
+
 def test_segments_with_text_and_the_sound_track(capsys):
     rows = []
     for number in range(10):
@@ -89,6 +106,9 @@ def test_segments_with_text_and_the_sound_track(capsys):
     first, second = (model.predict(video=("long/0.mp4", start, start + 1), text="a square") for start in (0, 1))
     assert first["scores"] != second["scores"]
     assert [row["confidence"] for row in found[:2]] == pytest.approx([first["confidence"], second["confidence"]])
+    write_csv("lost.csv", [rows[0] | {"End": "#N/A"}, *rows[1:]])
+    with pytest.raises(DataError, match=r"lost.csv:2: it has only one of its segment's two times"):
+        framework.train(None, [*TINY, "dataset.train=lost.csv"])
     write_csv("leak.csv", [row | {"split": "train" if number else "val"} for number, row in enumerate(rows)])
     with pytest.raises(DataError, match=r"leak.csv:2: it is in val, and the same video is in train, at leak.csv:3"):
         framework.train(None, [*TINY, "dataset.train=leak.csv"])

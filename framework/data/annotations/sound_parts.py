@@ -47,6 +47,9 @@ def unread_start(some: Sequence[Mapping[str, Any]], sound: str, unread: Sequence
 def part_of(cells: Mapping[str, Any]) -> list[float | None] | None:
     """The start and the duration in seconds, from cells by role. None stands for the whole file, or all its rest."""
     start, end, duration = (_seconds(cells.get(role), role) for role in PART_ROLES)
+    has_both_columns = "start" in cells and ("end" in cells or "duration" in cells)
+    if "video" in cells and has_both_columns and (start is None) != (end is None and duration is None):
+        raise ValueError("it has only one of its segment's two times. Give both or, for the whole video, neither")
     if duration is None and end is not None:
         duration = end - (start or 0)
     if duration is not None and duration <= 0:

@@ -17,6 +17,7 @@ from framework.utils.files import walk
 
 Parts = tuple[str, ...]
 
+_ROOT = "dataset.root"
 _OPENED = 1000  # This many files with other endings are opened, to see whether they are samples all the same.
 _MASKS = re.compile(r"mask|(?<!un)label|annotation|segmentation|ground.?truth", re.IGNORECASE)
 _UNLABELLED = ("unknown", "unlabeled", "unlabelled", "images")  # torchvision's reader insists on a folder.
@@ -102,21 +103,24 @@ class Selection:
 
 
 def find_splits(
-    root: Path, named: Mapping[str, str], classes: Collection[str], selection: Selection
+    root: Path, named: Mapping[str, str], classes: Collection[str], selection: Selection, key: str = _ROOT
 ) -> tuple[dict[str, list[File]], bool]:
-    """Return each split's files, and whether splits have folders. `named` has the folders that the config gives."""
+    """Return each split's files, and whether splits have folders.
+
+    `named` has the folders that the config gives, and `key` is the setting that names `root`.
+    """
     if named:
         folders = {split: Path(name).expanduser().parts for split, name in named.items()}
         places = {split: root.joinpath(*folder) for split, folder in folders.items()}
         found = {split: selection.files_in(own, f"dataset.{split}", places.values()) for split, own in places.items()}
         has_folders = folders != {"train": ()}
     else:
-        wrapper, paths = _unwrapped(selection.files_in(root, "dataset.root"), classes, SPLIT_NAMES)
-        if has_folders := bool(tops := _split_folders(root.joinpath(*wrapper), paths)):
+        wrapper, paths = _unwrapped(selection.files_in(root, key), classes, SPLIT_NAMES)
+        if has_folders := bool(tops := _split_folders(root.joinpath(*wrapper), paths, key)):
             folders = {split: (*wrapper, top) for top, split in tops.items()}
             found = {split: [path[1:] for path in paths if path[0] == top] for top, split in tops.items()}
         else:
-            _refuse_unknown_splits(root.joinpath(*wrapper), paths, classes)
+            _refuse_unknown_splits(root.joinpath(*wrapper), paths, classes, key)
             folders, found = {"train": wrapper}, {"train": paths}
     splits = {}
     for split, paths in found.items():
@@ -158,7 +162,7 @@ def _split_of(name: str) -> str | None:
     return found.pop() if len(found) == 1 else None
 
 
-def _split_folders(root: Path, paths: list[Parts]) -> dict[str, str]:
+def _split_folders(root: Path, paths: list[Parts], key: str) -> dict[str, str]:
     """Folder -> split. A class may be called `train` or `bullet_train` too, and then holds its images itself."""
     tops = {path[0] for path in paths if len(path) > 1}
     deep = {path[0] for path in paths if len(path) > 2}
@@ -173,7 +177,7 @@ def _split_folders(root: Path, paths: list[Parts]) -> dict[str, str]:
     if len(set(splits.values())) == 1 and len(tops) > 2:  # Vehicles, each in several subfolders.
         return {}
     cause = f"holds split folders, and also {abridge(odd)}" if odd else f"has several for a split: {abridge(splits)}"
-    raise DataError(f"dataset.root: {root} {cause}. Name those to read in dataset.train, dataset.val and dataset.test.")
+    raise DataError(f"{key}: {root} {cause}. Name those to read in dataset.train, dataset.val and dataset.test.")
 
 
 def _subfolders(paths: list[Parts]) -> dict[str, set[str]]:
@@ -201,15 +205,15 @@ def _check_subfolders(root: Path, paths: list[Parts], classes: Collection[str], 
         )
 
 
-def _refuse_unknown_splits(root: Path, paths: list[Parts], classes: Collection[str]) -> None:
+def _refuse_unknown_splits(root: Path, paths: list[Parts], classes: Collection[str], key: str) -> None:
     """Folders that all hold the same subfolders may be splits of those classes, or classes in several parts."""
     below = _subfolders(paths)
     shared = set.intersection(*below.values())
     if len(shared) > 1 and below.keys().isdisjoint(classes) and not any("" in names for names in below.values()):
         raise DataError(
-            f"dataset.root: each of {abridge(below, 4)} in {root} holds {abridge(sorted(shared), 4)}, so either could "
+            f"{key}: each of {abridge(below, 4)} in {root} holds {abridge(sorted(shared), 4)}, so either could "
             f"be the classes.\nFor the inner ones, name the splits' folders, as in dataset.train={min(below)}. For the "
-            "outer ones, set dataset.train=. instead."
+            "outer ones, set dataset.train=. instead." + ("" if key == _ROOT else f" Set {_ROOT}={root} with either.")
         )
 
 

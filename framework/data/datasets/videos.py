@@ -61,19 +61,18 @@ class Videos(Annotations):
         """For each split that names a folder, a record for each of its files."""
         paths = {split: self._path(name).expanduser() for split in SPLITS if (name := getattr(self, split))}
         folders = {split: path for split, path in paths.items() if path.is_dir() and not parts_of(path)}
-        classes, is_whole = list(map(str, self.classes or ())), list(paths) == ["train"]
-        if not folders:
-            return {}
-        named = {} if is_whole else {split: os.path.abspath(folder) for split, folder in folders.items()}
-        found, has_splits = find_splits(folders["train"] if is_whole else Path(), named, classes, self._selection)
-        listed: dict[str, list[dict[str, Any]]] = {split: [] for split in folders}
-        for split, files in found.items():
-            for file in files:
-                name = file.path if is_whole else os.path.relpath(file.path, named[split])
-                record = {"id": name, "video": name, "label": file.label}
-                listed["train" if is_whole else split].append(
-                    record | ({"split": split} if is_whole and has_splits else {})
-                )
+        # The training folder may hold the folders of all splits, unless `train: .` says that those are its classes.
+        named = {split: os.path.abspath(own) for split, own in folders.items() if split != "train" or self.train == "."}
+        classes, listed = list(map(str, self.classes or ())), {}
+        for split, files in find_splits(Path(), named, classes, self._selection)[0].items() if named else ():
+            listed[split] = [_record(os.path.relpath(file.path, named[split]), file.label) for file in files]
+        if "train" in folders.keys() - named.keys():
+            found, has_splits = find_splits(folders["train"], {}, classes, self._selection, "dataset.train")
+            listed["train"] = [
+                _record(file.path, file.label) | ({"split": split} if has_splits else {})
+                for split, files in found.items()
+                for file in files
+            ]
         return listed
 
     def _folder_source(self, split: str) -> Source:
@@ -85,3 +84,7 @@ class Videos(Annotations):
             return columns.rows(enumerate(records, 1), layout, problems)
 
         return Source(str(folder), read, [], folder, folder, self._options | {"files": full_digest(records)})
+
+
+def _record(path: str, label: str | None) -> dict[str, Any]:
+    return {"id": path, "video": path, "label": label}

@@ -5,6 +5,7 @@ missing or wrong. The frame at a moment is the last one that began by then, as i
 """
 
 import io
+import math
 import wave
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -24,6 +25,7 @@ from framework.utils.imports import optional
 MOST_HOURS, MOST_FRAMES, MOST_SOUND_SECONDS = 4, 1_000_000, 600
 
 _TOO_LONG = f"it is longer than the limit of {MOST_HOURS} hours and {MOST_FRAMES:,} frames. Divide it"
+_MOST_DECODED = 2**34  # The pixels of one reading of an upload, whose frames may grow after those that were counted.
 _LEEWAY = 1.0  # Seconds by which a part may end after its file, since annotations round.
 _STEPS_BACK = (0, 1, 10)  # Seconds. An index may lead to a key frame that is shown after the wanted one.
 
@@ -105,6 +107,7 @@ class _Reader:
 
     def __init__(self, clip: Part, files: ExitStack) -> None:
         self._file, self._files, self._errors = clip.file, files, optional("av").FFmpegError
+        self._pixels_left = _MOST_DECODED if isinstance(clip.file, bytes) else math.inf
         self._open()
         self.ticks_a_second = rate = float(1 / self._stream.time_base)
         # AVI and ASF do not say when a B-frame is shown, so only counting from the start can tell.
@@ -200,6 +203,9 @@ class _Reader:
             if len(waiting) > decoder.reorder_depth + 1:  # A packet has given no frame.
                 waiting.popleft()
             for frame in packet.decode():
+                self._pixels_left -= frame.width * frame.height
+                if self._pixels_left < 0:
+                    raise ValueError("it takes too long to decode. Encode it with more key frames, and name its path")
                 time = waiting.popleft() if waiting else time
                 yield _Shown(frame.pts if self._is_timed and frame.pts is not None else time, frame)
 

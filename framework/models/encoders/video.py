@@ -121,10 +121,11 @@ class VideoEncoder(Encoder):
         else:
             self.network = video_zoo.build_transformers(choice, shape, outputs, classes)
         is_of_frames = choice.kind in ("timm", "image")
+        self.eval()
         try:
             with torch.no_grad():
                 clip = torch.zeros(1, 1 if is_of_frames else shape[0], *shape[1:])
-                self.size = self.eval()._encoded(clip).pooled.shape[1]  # noqa: SLF001 - It is this object.
+                self.size = self._encoded(clip).pooled.shape[1]
         except RuntimeError as error:
             problem = f"it takes no clips of {list(shape)}. See dataset.video_processor.frames and .size"
             raise ValueError(f"{problem}. ({error!s:.120})") from None
