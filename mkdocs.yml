@@ -18,6 +18,7 @@ nav:
       - tasks/text_classification.md
       - tasks/image_classification.md
       - tasks/audio_classification.md
+      - tasks/segmentation.md
       - tasks/video_classification.md
       - tasks/tabular.md
       - tasks/chat.md

@@ -1,0 +1,1 @@
+"""Giving each pixel of an image a class."""

@@ -1,0 +1,1 @@
+"""Images with masks: finding them, checking them, and what their values mean."""

@@ -1,0 +1,1 @@
+"""The models that give each pixel a score for each class."""
