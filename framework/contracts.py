@@ -146,6 +146,15 @@ class RunState:
         """Wait until every rank has reached the barrier of this name."""
         self.coordinator.barrier(name)
 
+    def gather(self, name: str, value: Any) -> list[Any]:
+        """Wait for every rank, as `barrier` does, and return their values in the order of the ranks.
+
+        Args:
+            name: The name of this meeting, which an error shows if a rank never comes.
+            value: This rank's value. It must be small, and made of what JSON can hold.
+        """
+        return list(self.coordinator.gather(name, value))
+
 
 class Callback(Protocol):
     """A callback's hooks are optional, and run on every rank. `state_dict` and `load_state_dict` let it resume."""

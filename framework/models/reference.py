@@ -77,15 +77,15 @@ class Reference(nn.Module):
 
 def _exchange(shards: dict[Tensor, Tensor]) -> None:
     """FSDP gathers on streams of its own, which must neither be reading a shard now nor begin too early."""
-    if not shards:
-        return
-    device = next(iter(shards)).device
-    devices.synchronize(device)
+    accelerators = {shard.device for shard in shards if not shard.is_cpu}
+    for device in accelerators:
+        devices.synchronize(device)
     for first, second in shards.items():
         kept = local_part(first).clone()
         local_part(first).copy_(local_part(second))
         local_part(second).copy_(kept)
-    devices.synchronize(device)
+    for device in accelerators:
+        devices.synchronize(device)
 
 
 def remove_dropout(model: nn.Module) -> None:

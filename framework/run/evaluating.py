@@ -68,7 +68,7 @@ def evaluate(job: Job) -> Result:
     wrapped = distribute(train_module, backend, settings.training, settings.run_type)
     data.integration.on_placed(backend)
     if not predicting:
-        keep_reference(job, train_module, backend, uses_init_from=plan.is_own)
+        keep_reference(job, train_module, backend, None if plan.is_own else plan.source)
     if plan.source:
         _load(job, train_module, Path(plan.source), backend.world.device, plan.is_own and config.trusts_checkpoints)
     only_writes = (predicting or train_module.rolls_out) and generates(data, split)

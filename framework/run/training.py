@@ -332,7 +332,7 @@ class TrainingRun:
             else:
                 log.info(f"Continuing from update {update}.")
         elif settings.init_from:
-            weights = load_starting_weights(self._job, state.train_module.model)
+            weights = load_starting_weights(self._job, state.train_module.model, settings)
             refuse_other_meanings(settings, state.data_facts, trains=True)
             log.info(f"Starting from the weights in {weights}")
             if self._status:

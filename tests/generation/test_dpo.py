@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import framework
+from framework.checkpoint.format import SavedState
 from framework.cli import lockstep
 from framework.tasks.language.preferences import objective
 from tests.support import runs, writers
@@ -177,8 +178,11 @@ def test_after_a_chat_run_the_reference_is_that_runs_model(models, lora):
     assert result["val"] == expected == train("whole", *words, "run_type=val")["val"]
     assert result["val"]["loss"] < 0.68
     saved = max(Path("whole/checkpoints").iterdir())
-    size = sum(file.stat().st_size for file in saved.glob("*.distcp"))
-    assert size < 3.9 * Path("whole/model/model.safetensors").stat().st_size or not lora  # Weights and two moments.
+    assert train("whole", *words, "run_type=val", f"checkpoint.init_from={saved}")["val"] == expected
+    state = SavedState(saved, trusted=True).metadata
+    assert all(name.startswith("model.") for name in state["weights"])
+    assert not lora or len(state["weights"]) == len(runs.weights("whole"))
+    assert state["update_rule"]["state"] is None
     shutil.rmtree("chat")
     with pytest.raises(framework.ConfigError, match=r"chat is gone\. The weights that this run started from"):
         train("whole", *words, "training.max_epochs=3")

@@ -136,9 +136,7 @@ class ReferenceCache:
         own = [item for keys, found in self._new.values() for item in zip(keys, found.tolist(), strict=True)]
         self._new.clear()
         # Where two micro-batches have computed one reply, the order decides, and not who ran them.
-        for key, value in sorted(
-            tuple(item) for items in run.coordinator.gather("reference values", own) for item in items
-        ):
+        for key, value in sorted(tuple(item) for items in run.gather("reference values", own) for item in items):
             self._known.setdefault(key, value)
 
     def state_dict(self) -> dict[str, Tensor]:
