@@ -24,6 +24,8 @@ RCNN = [
     "model.name=fasterrcnn_mobilenet_v3_large_320_fpn",
     "model.pretrained=false",
     "model.config={min_size:64,rpn_post_nms_top_n_train:8,rpn_post_nms_top_n_test:8}",
+    "model.config.rpn_score_thresh=0",
+    "model.config.box_score_thresh=0",
 ]
 SHORT = ["training.max_updates=2", "training.batch_size=3", "training.micro_batch_size=3", "loggers.tensorboard=null"]
 

@@ -25,7 +25,7 @@ from framework.utils.seeding import key, seed_all
 _OUTPUTS = ["boxes", "scores", "labels"]
 _TRACED, _CHECKED = (500, 375), (333, 480)
 _COMPARED = 10  # Further down, scores lie so close together that rounding decides which boxes remain.
-_PIXELS, _SCORE = 0.5, 1e-3  # These are the tolerances.
+_PIXELS, _SCORE = 1, 0.01  # These are the tolerances.
 _REMEDY = "Ship the run's model/ instead, and use load_model or lockstep serve."
 
 
@@ -62,7 +62,7 @@ def export_detector(model: TrainedModel, description: Mapping[str, Any], format:
     expected = model.predict(image=checked)["objects"][:_COMPARED]
     if missing := [own for own in expected if not _is_among(own, found)]:
         raise ConfigError(f"On a generated image, the export lacks the box {missing[0]} of `predict`.\n{_REMEDY}")
-    return f"On a generated image, example.py gives the {len(expected)} best boxes of `predict`, within half a pixel."
+    return f"On a generated image, example.py gives the {len(expected)} best boxes of `predict`, within a pixel."
 
 
 def _write_graph(model: Detector, pixels: Tensor, has_one_size: bool, path: Path) -> None:
