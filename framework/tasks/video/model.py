@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from framework.contracts import Batch
 from framework.data.builder import Needs
 from framework.models.encoders.base import Encoder
-from framework.models.encoders.video import VideoEncoder
 from framework.models.pretrained import video_zoo
+from framework.models.video import VideoEncoder
 
 
 class VideoClassifier(VideoEncoder):
