@@ -131,6 +131,8 @@ def test_255_beside_other_values_needs_the_key_except_in_the_palette_of_voc():
     voc = [(0, 0, 0), *[(128, 0, 0)] * 254, (224, 224, 192)]
     write_masks("set", paint=lambda own: with_palette(values[own], voc))
     assert_reads(loaded(), expected)
+    write_masks("set", paint=np.uint16([0, 1, 65535]).__getitem__)
+    assert "dataset.ignore=65535" in refusal()
 
 
 def test_masks_that_number_their_objects_need_the_key():
@@ -277,8 +279,11 @@ def test_a_threshold_reads_masks_that_jpeg_has_blurred():
     assert_reads(loaded(threshold=128), lambda own: own > 0)
 
 
-def test_a_folder_of_images_alone_is_refused():
+def test_a_folder_of_images_alone_is_refused_for_training_and_read_for_prediction():
     assert "Name the folder that holds both" in refusal(write_masks("set") / "images")
+    for number, name in enumerate(("bottle", "price label")):
+        save(scene(50 + number)[0], f"new/{name}.jpg")
+    assert len(loaded(test="new").load("test")) == 2
 
 
 @pytest.mark.parametrize(("orientation", "quarters"), [(6, 1), (3, 2)])

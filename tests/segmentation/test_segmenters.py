@@ -134,6 +134,18 @@ def test_a_model_of_torchvision_gives_its_own_masks_in_a_batch_of_many_sizes_and
     assert lockstep.main(["export", "run", "--format=onnx", "--to=onnx"]) == 0  # It compares its example's mask.
 
 
+@torch.no_grad()
+def test_a_head_that_is_not_the_last_layer_keeps_its_rows():
+    backbone = transformers.ConvNextConfig(hidden_sizes=[4] * 4, depths=[1] * 4, out_indices=[1, 2, 3, 4])
+    sizes = {"hidden_size": 4, "auxiliary_in_channels": 4, "auxiliary_channels": 4, "initializer_range": 0.5}
+    config = transformers.UperNetConfig(backbone_config=backbone, id2label=dict(enumerate("abc")), **sizes)
+    network, image = transformers.UperNetForSemanticSegmentation(config).eval(), torch.randn(1, 3, 64, 64)
+    with quiet_transformers():
+        network.save_pretrained("upernet")
+    model = framework.models.Segmenter(2, [3, 64, 64], "upernet", classes=["c", "a"]).eval()
+    assert torch.allclose(model({"image": image})["scores"], network(image).logits[:, [2, 0]], atol=1e-5)
+
+
 def test_a_model_that_predicts_sets_of_objects_is_refused():
     with pytest.raises(ValueError, match="predicts a set of objects"):
         framework.models.Segmenter(2, [3, 32, 32], config={"model_type": "mask2former"})

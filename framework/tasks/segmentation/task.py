@@ -58,7 +58,8 @@ class Segmentation:
 
     def configure(self, legend: Legend, tiling: Tiling) -> None:
         """Take what the dataset has found in its files."""
-        self.legend, self.tiling, self.known_values = legend, tiling, legend.numbers
+        self.legend, self.tiling = legend, tiling
+        self.known_values = legend.numbers  # Rows are checked again when a task's plain attributes have changed.
         self._steps: list[Any] = pipeline_of(self._augmentations, list(tiling.size))
 
     def export_arguments(self) -> dict[str, Any]:

@@ -13,6 +13,7 @@ GivenValues = int | str | list[int | str]
 Classes = list[str | int] | dict[str | int, GivenValues] | None
 
 _VOID_OF_VOC = "#e0e0c0"  # The colour of 255 in the palette of Pascal VOC.
+_USUAL_MARKS = ("255", "65535", "-1")  # Datasets give these values to the pixels that are to be ignored.
 _MOST_UNLISTED = 256
 
 
@@ -80,9 +81,9 @@ class Conventions:
 
     def _refuse_instances(self, masks: Sequence[Contents], found: list[str]) -> None:
         """A mask that numbers its objects has each value up to its highest, and that differs from mask to mask."""
-        if self.instances is not None or set(found) <= {*map(str, range(len(self.classes or ()))), "255"}:
+        if self.instances is not None or set(found) <= {*map(str, range(len(self.classes or ()))), *_USUAL_MARKS}:
             return
-        left_out = {"0", "255", *self.ignored}
+        left_out = {"0", *_USUAL_MARKS, *self.ignored}
         objects = [numbers for own in masks if (numbers := [value for value in own["values"] if value not in left_out])]
         counts = [len(own) for own in objects if own == [str(number + 1) for number in range(len(own))]]
         if len(set(counts)) >= 4 and len(counts) >= 0.9 * len(objects):
@@ -93,19 +94,20 @@ class Conventions:
             )
 
     def _ignored_by_convention(self, masks: Sequence[Contents], found: list[str]) -> dict[str, int]:
-        """255 is a class where it is white among colours, the only value beside 0, or one of a run of numbers."""
-        has_colours = any(value.startswith("#") for value in found)
-        if self.ignore is not None or "255" not in found or "254" in found or has_colours:
+        """A usual mark is a class if it is white among colours, the only value beside 0, or one of a run of numbers."""
+        marks = [own for own in _USUAL_MARKS if own in found and str(int(own) - 1) not in found]
+        if self.ignore is not None or not marks or any(value.startswith("#") for value in found):
             return {}
         if any(("255", _VOID_OF_VOC) in zip(own["values"], own.get("colours", ()), strict=False) for own in masks):
             return {"255": IGNORED}
-        if set(found) <= {"0", "255"}:
+        mark = marks[0]
+        if set(others := [own for own in found if own != mark]) <= {"0"}:
             return {}
         raise SettingError(
             "dataset.ignore",
-            f"is not set, and the masks hold 255 beside {abridge([own for own in found if own != '255'], 6)}.\n"
-            "If 255 marks pixels to leave out, set dataset.ignore=255. If it is a class, set 'dataset.ignore=[]', or "
-            "give each class its values, as in 'dataset.classes={background: 0, object: [1, 255]}'.",
+            f"is not set, and the masks hold {mark} beside {abridge(others, 6)}.\n"
+            f"If {mark} marks pixels to leave out, set dataset.ignore={mark}. If it is a class, set "
+            f"'dataset.ignore=[]', or give each class its values, as in 'dataset.classes={{a: 0, b: [1, {mark}]}}'.",
         )
 
 

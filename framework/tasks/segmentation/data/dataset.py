@@ -138,7 +138,7 @@ class Masks(Rows):
         names = dict(enumerate(legend.classes)) | {IGNORED: "ignored"}
         meanings = [f"{value} is {names[number]}" for value, number in legend.numbers.items() if value != names[number]]
         if legend.instances or legend.threshold is not None:
-            meanings.append(f"values from {legend.threshold or 1} up are {names[1]}")
+            meanings[1:2] = [f"values from {legend.threshold or 1} up are {names[1]}"]
         scale = f"are resized to {_sides(tiling.resize)}" if tiling.resize else "keep their scale (dataset.resize)"
         return [
             *([f"In the masks, {abridge(meanings, 8)}."] if meanings else []),

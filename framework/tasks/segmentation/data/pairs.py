@@ -60,7 +60,8 @@ def find_pairs(root: Path, patterns: Sequence[str] | None, problems: Problems) -
         patterns = [voc[0].partition(_VOC[1])[0] + name for name in _VOC]
     images, masks = (_matching(paths, own) for own in patterns) if patterns else _by_their_names(paths)
     if splits := _splits_of_voc(root, listed):  # Most of its images are for other tasks, and have no mask.
-        images, masks = ([file for file in own if file.stem in splits] for own in (images, masks))
+        wanted = splits.keys() | {file.stem for file in masks}
+        images = [file for file in images if file.stem in wanted]
         for stem in sorted(splits.keys() - {file.stem for file in (*images, *masks)}):
             problems.add(NO_PARTNER, str(root / "ImageSets"), f"it lists {stem:.80}, which has no image")
 
@@ -109,7 +110,10 @@ def _by_their_names(paths: list[str]) -> tuple[list[_File], list[_File]]:
         return bool(_MASK_WORDS.intersection(_words(file.stem)))
 
     is_mask = in_mask_folder if any(map(in_mask_folder, files)) else is_named_mask
-    return [file for file in files if not is_mask(file)], list(filter(is_mask, files))
+    images, masks = [file for file in files if not is_mask(file)], list(filter(is_mask, files))
+    if is_mask is is_named_mask and not any(map(all, _grouped(images, masks))):
+        return files, []  # They are photographs to predict, of which one happens to be called label.jpg.
+    return images, masks
 
 
 def _grouped(images: list[_File], masks: list[_File]) -> list[tuple[list[_File], list[_File]]]:

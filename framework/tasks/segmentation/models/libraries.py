@@ -116,14 +116,16 @@ def _fit_head(network: nn.Module, name: str, theirs: Sequence[str], classes: Seq
         rows = [place if row is None and place not in rows else row for place, row in enumerate(rows)]
         rows = list(rows_among(theirs, classes) or rows)  # A list may have one name twice.
     convolutions = [(path, layer) for path, layer in network.named_modules() if isinstance(layer, nn.Conv2d)]
-    for path, old in convolutions[-2:]:  # LR-ASPP adds up the scores of two.
-        if old.out_channels == len(theirs) and old.bias is not None:
-            new = nn.Conv2d(old.in_channels, len(classes), 1)
+    # LR-ASPP adds up the scores of two layers, and DPT and DeepLab do not name theirs.
+    for path, old in [own for own in convolutions if "classifier" in own[0]] or convolutions[-1:]:
+        if old.weight.shape != (len(theirs), old.in_channels, 1, 1):
+            raise ValueError(f"the layer that scores the classes of {name} was not found.")
+        new = nn.Conv2d(old.in_channels, len(classes), 1, bias=old.bias is not None)
+        for ours, known in zip(new.parameters(), old.parameters(), strict=True):
             for place, row in enumerate(rows):
-                if row is not None and new.bias is not None:
-                    new.weight[place], new.bias[place] = old.weight[row], old.bias[row]
-            note_source(new.parameters(), None if None in rows else source_of(old.weight))
-            network.set_submodule(path, new)
+                ours[place] = ours[place] if row is None else known[row]
+        note_source(new.parameters(), None if None in rows else source_of(old.weight))
+        network.set_submodule(path, new)
     if new_classes := [own for own, row in zip(classes, rows, strict=True) if row is None]:
         log.info(f"{name} does not know the classes {abridge(new_classes, 6)}, whose scores start at random.")
 
