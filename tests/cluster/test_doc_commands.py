@@ -30,6 +30,7 @@ TOOLS = {
     "tools/benchmarks/fixed_order.py": (["convnet", "--rounds=1", "--scale=0.1"], r"convnet \| fixed order \| \d+ \|"),
     "tools/benchmarks/rescue_cost.py": (["--scale=0.01", "--cases=1"], r"MLP on digits \| [\d.]+ \|"),
     "tools/benchmarks/loading_memory.py": (["--width=64", "--layers=2", "--cases=1"], r"Into shards \| 2 \| -?\d+ "),
+    "tools/benchmarks/evaluation_memory.py": (["--images=3"], r"30 images: \d+ MB. Ratio: [\d.]+"),
     "tools/benchmarks/annotations.py": (["2000"], r"each rank loads +[\d.]+ s .* adds \d+ MB"),
     "tools/benchmarks/tables.py": (["2000"], r"2,000 rows of sales.parquet +[\d.]+ s of CPU"),
     "tools/benchmarks/batch_sampler.py": (["100000"], r"weighted +plan +[\d.]+ ms"),

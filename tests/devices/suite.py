@@ -14,7 +14,7 @@ import framework
 from framework.distributed.backends.horovod import Horovod
 from framework.utils import devices
 from tests.devices import second_device
-from tests.support import preferences, rewards, runs, shapes, tables, writers
+from tests.support import masks, preferences, rewards, runs, shapes, tables, writers
 from tests.support.multimodal import CONV, TINY, WORDS, shop, write_coco, write_csv, write_shop, write_vqa
 from tests.support.videos import write_directions
 
@@ -73,6 +73,12 @@ def jobs():
             "dataset.train=clips",
             "dataset.video_processor={frames:2,size:32}",
             "model=video",
+            "model.name=test_resnet",
+            "model.pretrained=false",
+        ],
+        "segmentation": [
+            "task=segmentation",
+            "dataset.train=cells",
             "model.name=test_resnet",
             "model.pretrained=false",
         ],
@@ -287,6 +293,7 @@ def main(names):
     write_csv("houses.csv", tables.houses(48))
     tables.write_sounds("sounds")
     shapes.write_coco("objects.json", shapes.scenes(12))
+    masks.write_masks("cells", 20)
     shapes.save_detector("models/detector")
     write_directions("clips")
     write_coco("coco")
