@@ -7,10 +7,13 @@ from pathlib import Path
 
 import pytest
 import torch
+from starlette.testclient import TestClient
 
 import framework
 from framework.checkpoint.format import SavedState
 from framework.cli import lockstep
+from framework.inference.server.app import create_app
+from framework.inference.server.limits import Limits
 from framework.tasks.language.preferences import objective
 from tests.support import runs, writers
 from tests.support.multimodal import CONV, write_csv, write_json_lines
@@ -235,6 +238,8 @@ def test_the_commands_work_on_a_trained_run(models, capsys, is_plain):
     capsys.readouterr()
     assert lockstep.main(["infer", "run", "--text", predicted[0]["prompt"]]) == 0
     assert json.loads(capsys.readouterr().out.splitlines()[-1])["text"] == predicted[0]["text"]
+    with TestClient(create_app(framework.load_model("run"), 4, Limits(), {})) as client:
+        assert client.post("/predict", json={"text": predicted[0]["prompt"]}).json()["text"] == predicted[0]["text"]
     model, tokenizer = writers.load("exported")
     assert (tokenizer.chat_template is None) == is_plain
     asked = [turn("user", predicted[0]["prompt"])]

@@ -7,7 +7,7 @@ dataset:
   root: ???
   train: train.jsonl
   test: test.jsonl
-  max_reply_length: 128       # So that the run takes under an hour on one core.
+  max_reply_length: 128       # So that one CPU core can run it.
 optimizer:
   lr: 2e-4                    # The run has few updates.
 generation:

@@ -82,7 +82,8 @@ class DPOLoss(nn.Module):
         if self.loss_type != "sigmoid":
             ratios = ratios / output["lengths"]
         margins: Tensor = self.beta * (ratios[:, 0] - ratios[:, 1])
-        output["log"].update(accuracy=(margins.sign().mean() + 1) / 2, margin=margins.mean())  # A tie counts half.
+        # Both depend on `beta` and `loss_type`, so the rule leaves them to the loss. A tie counts half.
+        output.get("log", {}).update(accuracy=(margins.sign().mean() + 1) / 2, margin=margins.mean())
         if self.loss_type == "ipo":
             return ((margins - 0.5) / self.beta).square().sum()
         return -((1 - self.label_smoothing) * logsigmoid(margins) + self.label_smoothing * logsigmoid(-margins)).sum()
