@@ -49,7 +49,7 @@ def save_detector(folder, family="detr", labels=("kite", "Circle", "square", "tr
     else:
         kind = {"yolos": "Yolos", "detr": "Detr", "table-transformer": "Detr"}.get(family, "ConditionalDetr")
         processor = getattr(transformers, f"{kind}ImageProcessor")(size={"shortest_edge": 64, "longest_edge": 96})
-    with quiet_transformers(), torch.random.fork_rng():
+    with quiet_transformers(), torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         model = transformers.AutoModelForObjectDetection.from_config(config)
         with torch.no_grad():  # As they are built, all queries give nearly the same box and the same scores.
