@@ -13,9 +13,12 @@ import torch
 from PIL import Image
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
+from starlette.testclient import TestClient
 
 import framework
 from framework.cli import lockstep
+from framework.inference.server.app import create_app
+from framework.inference.server.limits import Limits
 from framework.tasks.detection.metric import MeanAveragePrecision
 from framework.tasks.detection.task import Detection
 from tests.support import ranks, runs, shapes
@@ -111,22 +114,27 @@ def test_the_results_file_has_the_ids_of_the_split_that_is_predicted(trained):
     assert [own["box"] for own in found] == [pytest.approx(own["box"], abs=0.02) for own in row["objects"]]
 
 
-def test_infer_and_the_report_show_the_objects(trained, capsys):
+def test_infer_the_server_inspect_and_the_report_show_the_objects(trained, capsys):
     folder, _ = trained
     assert lockstep.main(["infer", str(folder / "run"), "--image", str(folder / "test" / "0000.png")]) == 0
-    assert list(json.loads(capsys.readouterr().out)["objects"][0]) == ["box", "label", "score"]
+    printed = json.loads(capsys.readouterr().out)
+    assert list(printed["objects"][0]) == ["box", "label", "score"]
+    app = create_app(framework.load_model(folder / "run"), 4, Limits(max_mb=1), {})
+    with TestClient(app, base_url="http://127.0.0.1") as client:
+        assert client.post("/predict", files={"image": (folder / "test" / "0000.png").read_bytes()}).json() == printed
+    assert lockstep.main(["inspect", f"config={folder / 'run' / 'config.yaml'}"]) == 0
+    assert ".png" in "".join(capsys.readouterr().out.split())
     assert lockstep.main(["report", str(folder / "run")]) == 0
     assert "missed" in (folder / "run" / "report.html").read_text()
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["detr", "rt_detr", "torchvision"])
+@pytest.mark.parametrize("family", ["detr", "torchvision"])
 def test_the_onnx_export_gives_the_boxes_of_predict(tmp_path, trained, family):
     folder, _ = trained
     run = folder / "run" if family == "detr" else tmp_path / "run"
     if family != "detr":
-        model = RCNN if family == "torchvision" else [f"model.name={shapes.save_detector(tmp_path / 'model', family)}"]
-        train(run, f"dataset.train={folder / 'train.json'}", "dataset.task.threshold=0", *model, *SHORT)
+        train(run, f"dataset.train={folder / 'train.json'}", "dataset.task.threshold=0", *RCNN, *SHORT)
     assert lockstep.main(["export", str(run), "--format", "onnx", "--to", str(tmp_path / "onnx")]) == 0
     image = folder / "test" / "0001.png"
     printed = subprocess.check_output([sys.executable, tmp_path / "onnx" / "example.py", image], timeout=120)

@@ -54,7 +54,7 @@ def save_detector(folder, family="detr", labels=("kite", "Circle", "square", "tr
         model = transformers.AutoModelForObjectDetection.from_config(config)
         with torch.no_grad():  # As they are built, all queries give nearly the same box and the same scores.
             for parameter in (own for own in model.parameters() if own.dim() in (2, 4)):
-                parameter += torch.randn_like(parameter) / parameter[0].numel() ** 0.5
+                parameter += torch.randn_like(parameter) / parameter.shape[1:].numel() ** 0.5
         model.save_pretrained(folder)
         processor.save_pretrained(folder)
     return Path(folder)

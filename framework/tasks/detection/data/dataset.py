@@ -94,6 +94,7 @@ class Objects(FromTables):
         check_fractions(self.val_fraction, self.test_fraction)
         self._task = TaskAdapter(self.task)
         self.task.augmentations = pipeline_of(self.augmentations or [], _CROPPED)
+        self.task.resize = self.model_needs.get("image", {}).get("resize", self.task.resize)
         self.split_by = "content"
 
     def __getstate__(self) -> dict[str, Any]:
@@ -135,7 +136,6 @@ class Objects(FromTables):
         if self.task.classes is None:
             tables = [self._tables["train"]] if "train" in self._tables else self._tables.values()
             self.task.classes = sorted({name for table in tables for name in table.layout.classes or ()})
-            self.task.resize = self.task.resize or self.model_needs.get("image", {}).get("resize")
         return {"classes": self.task.classes, "num_classes": len(self.task.classes), "resize": self.task.resize}
 
     def collate(self, items: Sequence[Any]) -> Batch:

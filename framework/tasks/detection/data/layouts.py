@@ -66,7 +66,7 @@ class Finder:
         return dict(found)
 
     def _listing(self, path: Path) -> Listing:
-        if file := instances_file(path):
+        if file := instances_file(path) or instances_file(path / "annotations"):
             return coco_listing(file, self.images)
         if path.suffix == ".txt" and path.absolute().parent.parent.name == "ImageSets":
             stems = [line.strip() for line in read_text(path).splitlines() if line.strip()]
