@@ -12,9 +12,11 @@ from torch.testing import assert_close
 
 import framework
 from framework.cli import lockstep
+from framework.distributed import XLA, DeepSpeed
 from framework.models.pretrained.four_bit import quantized_layers
-from tests.support import runs, writers
+from tests.support import preferences, rewards, runs, writers
 from tests.support.ranks import assert_finished, run_jobs
+from tests.support.tape import TapeRecorder
 from tests.support.writers import SGD, conversations, on, train, write_chats
 
 IDS = torch.tensor([[5, 90, 17, 200, 8]])
@@ -61,6 +63,7 @@ def test_updates_are_those_of_peft_on_bitsandbytes_in_a_plain_loop(models):
     assert f"{count:,} parameters" in runs.log_of("three")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "kind", "words"),
     [
@@ -125,6 +128,39 @@ def test_the_fast_generator_writes_what_transformers_writes(models, capsys, monk
     assert json.loads(capsys.readouterr().out)["text"] == expected[0]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("task", ["dpo", "grpo"])
+def test_dpo_and_grpo_train_as_on_the_dequantised_model_which_is_their_reference(models, task):
+    weights = in_four_bits(models / "llama").dequantize().state_dict()
+    save_file(weights, Path(shutil.copytree(models / "llama", "plain"), "model.safetensors"), {"format": "pt"})
+    if task == "dpo":
+        preferences.write_pairs("rows.jsonl", 6)
+        words = preferences.on("plain", "rows.jsonl")
+    else:
+        rewards.write_prompts("rows.jsonl", 6)
+        words = [*rewards.on("plain", "rows.jsonl"), rewards.VOWELS, "losses.grpo.beta=0.5"]
+    words += [*SGD, "training.batch_size=2", "training.max_updates=3"]
+    train("expected", *words)
+    train("whole", *words, f"model.name={models / 'llama'}")
+    train("run", *words, f"model.name={models / 'llama'}", "model.quantize=nf4")
+    assert runs.gap("run", "expected") < 1e-5 < 1e-3 < runs.gap("run", "whole")
+
+
+@pytest.mark.slow
+def test_bf16_and_recorded_passes_train_as_plain_passes_do(models, monkeypatch):
+    monkeypatch.setattr("framework.tasks.language.generation.fast_generator.recorder_for", lambda _: TapeRecorder())
+    write_chats("rows.jsonl", conversations(8))
+    Path("empty.yaml").write_text("training: {seed: 0}\n")
+    words = [*on(models / "llama", "rows.jsonl"), *NF4, *SGD, "training.precision=bf16", "training.fixed_shapes=true"]
+    words += ["training.batch_size=4", "training.max_updates=6", "metrics=rouge"]
+    for name, graphs in (("plain", "false"), ("run", "true")):
+        runs.train(name, *words, f"training.cuda_graph={graphs}", config="empty.yaml")
+    assert runs.gap("run", "plain") == 0
+    assert framework.load_model("run").module.network.dtype == torch.bfloat16
+    assert "Recorded a CUDA graph" in runs.log_of("run")
+    assert not any(words in runs.log_of("run") for words in ("Going on without", "transformers' generate"))
+
+
 def test_adapters_pass_between_a_base_and_its_four_bits_but_to_no_other_base(models):
     write_chats("rows.jsonl", conversations(4))
     shutil.copytree(models / "gpt2", "base")
@@ -147,6 +183,8 @@ def test_adapters_pass_between_a_base_and_its_four_bits_but_to_no_other_base(mod
     [
         ("model.lora=null", "model.quantize.* cannot be trained. Set model.lora=true"),
         ("backend=fsdp", "model.quantize.* backend=fsdp cannot hold"),
+        ("backend=deepspeed", "model.quantize.* backend=deepspeed cannot hold"),
+        ("backend=xla", "model.quantize.* backend=xla cannot hold"),
         ("model.quantize=int8", "model.quantize.*nf4"),
         ("training.meta_init=true", "training.meta_init"),
         ("model.pretrained=false", "quantize is for pretrained weights"),
@@ -156,9 +194,11 @@ def test_adapters_pass_between_a_base_and_its_four_bits_but_to_no_other_base(mod
         ("model.name=quantised", "is quantised already"),
     ],
 )
-def test_what_cannot_work_is_refused_before_training(models, word, message):
+def test_what_cannot_work_is_refused_before_training(models, word, message, monkeypatch):
     import transformers
 
+    for engine in (DeepSpeed, XLA):  # They need not be installed.
+        monkeypatch.setattr(engine, "check_arguments", None)
     write_chats("rows.jsonl", conversations(4))
     if word == "model.name=experts":
         config = transformers.MixtralConfig(**writers.LLAMA, vocab_size=330, num_local_experts=2)

@@ -28,7 +28,7 @@ class _Tape(TorchDispatchMode):
             if storage.data_ptr() not in self.before:
                 self.before[storage.data_ptr()] = storage, storage.clone()
         result = operation(*args, **(kwargs or {}))
-        if operation.namespace == "aten" and not operation.is_view:
+        if operation.namespace in ("aten", "bitsandbytes") and not operation.is_view:
             self.steps.append((operation, args, kwargs or {}, _tensors(result)))
         return result
 

@@ -71,7 +71,7 @@ class Chats:
             raise HTTPException(400, "This model generates no text, so it cannot chat. Send its inputs to /predict.")
         if len(self.models) == 1:
             return next(iter(self.models))
-        if name not in self.models:
+        if name is None or name not in self.models:
             raise BadParameter("model", f"name one of the model's tasks: {abridge(self.models)}.", 404)
         return name
 
