@@ -34,8 +34,8 @@ class MeanAveragePrecision:
         self._objects: Counter[int] = Counter()
 
     def update(self, output: Any, targets: Any) -> None:
-        for *rows, own in zip(*output, targets, strict=True):
-            found = _most_of_each_class(detections_of(*rows, own["size"]))
+        for edges, scores, labels, own in zip(*output, targets, strict=True):
+            found = _most_of_each_class(detections_of(edges, scores, labels, own["size"]))
             boxes, classes = own["boxes"].double().numpy().round(2), own["classes"].numpy()
             truth = Truth(boxes, classes, own["crowd"].numpy(), (own["crowd"] | own["difficult"]).numpy())
             self._scores.extend(found.scores.tolist())

@@ -34,7 +34,7 @@ from framework.data.task_adapter import TaskAdapter
 from framework.errors import SettingError, suggest
 from framework.run_folder.fingerprint import Listed
 from framework.tasks.detection.data.annotated import Listing, checked_objects
-from framework.tasks.detection.data.layouts import Finder
+from framework.tasks.detection.data.layouts import Finder, Splits
 from framework.utils.console import log
 
 UNFIT_IMAGE = Kind("Images that cannot be used", "If they lie in another folder, name it in dataset.images.")
@@ -156,7 +156,8 @@ class Objects(FromTables):
     @cached_property
     def _listings(self) -> dict[str, Listing]:
         local = partial(copies.local_path, self.data_dir, self.root)
-        finder, found = Finder(local(self.images) if self.images else None, self.class_names), {}
+        finder = Finder(local(self.images) if self.images else None, self.class_names)
+        found: Splits = {}
         for split in SPLITS:
             if given := getattr(self, split):
                 splits = finder.splits_at(local(given), split)
