@@ -18,7 +18,7 @@ from framework.utils.activity import doing
 from framework.utils.console import FILE_ONLY, log
 from framework.utils.process_state import restoring_randomness
 from framework.utils.seeding import key, seed_all
-from framework.utils.time_limit import TimedOut, call_within
+from framework.utils.time_limit import TimedOut, TimeLimit
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,8 @@ class Rewards:
             call = partial(reward, list(texts), [copy.deepcopy(row)] * len(texts))
             with restoring_randomness(), torch.no_grad(), torch.autocast(self.device.type, enabled=False):
                 seed_all(key(seed, "reward", name, str(row.get("prompt_messages"))))
-                given = self._call(name, place, call)
+                with TimeLimit(self.seconds) as limit:
+                    given = self._call(limit, name, place, call)
             for own, value in zip(scores, _numbers(given, texts, name, place), strict=True):
                 own[name] = value
         return scores
@@ -58,12 +59,13 @@ class Rewards:
                 kind = Kind(f"Rows that rewards.{name} cannot score", "Correct them, or the reward's settings.")
                 problems.add(kind, place, str(error))
 
-        for place, row in rows if checks else ():
-            for name in checks:
-                self._call(name, place, partial(check_row, name, place, row))
+        with TimeLimit(self.seconds) as limit:
+            for place, row in rows if checks else ():
+                for name in checks:
+                    self._call(limit, name, place, partial(check_row, name, place, row))
         problems.raise_if_any(None)
 
-    def _call(self, name: str, place: str, call: Callable[[], Any]) -> Any:
+    def _call(self, limit: TimeLimit, name: str, place: str, call: Callable[[], Any]) -> Any:
         late = LockstepError(
             f"rewards.{name} gave no answer within {self.seconds:g} s for {place}.\n"
             "Look for an endless loop, a wait, or a pattern that backtracks. If it is only slow, raise "
@@ -71,7 +73,7 @@ class Rewards:
         )
         try:
             with doing(f"waiting for rewards.{name} on {place}"):
-                return call_within(self.seconds, call, partial(self.abort, late))
+                return limit.call(call, partial(self.abort, late))
         except TimedOut:
             raise late from None
         except (Exception, SystemExit) as error:

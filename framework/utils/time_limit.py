@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import TypeVar
+from typing import Self, TypeVar
 
 T = TypeVar("T")
 
@@ -21,37 +21,54 @@ class TimedOut(BaseException):
     """It passes through the called code's `except Exception`."""
 
 
-def call_within(seconds: float, function: Callable[[], T], on_stuck: Callable[[], None]) -> T:
-    """Raise `TimedOut` after `seconds`. If the call cannot be interrupted, another thread calls `on_stuck`."""
-    deadline, is_running, ended = time.monotonic() + seconds, True, threading.Event()
-    caller = threading.current_thread()
-    gets_signals = caller is threading.main_thread()
+class TimeLimit:
+    """While it is entered, a thread watches each `call`. Entering takes far longer than a call."""
 
-    def interrupt(*_: object) -> None:
-        if is_running and time.monotonic() >= deadline:
-            raise TimedOut
+    def __init__(self, seconds: float) -> None:
+        self._seconds, self._undo = seconds, ExitStack()
+        self._running: tuple[float, Callable[[], None]] | None = None  # A call's deadline, and its `on_stuck`.
+        self._gets_signals = threading.current_thread() is threading.main_thread()
 
-    def watch() -> None:
-        if ended.wait(seconds):
-            return
-        if gets_signals and caller.ident:
-            signal.pthread_kill(caller.ident, signal.SIGVTALRM)
-        if not ended.wait(GRACE_SECONDS):
-            on_stuck()
-
-    with ExitStack() as undo:
-        if gets_signals:
-            undo.callback(signal.signal, signal.SIGVTALRM, signal.signal(signal.SIGVTALRM, interrupt))
+    def __enter__(self) -> Self:
+        undo, ended = self._undo, threading.Event()
+        if self._gets_signals:
+            undo.callback(signal.signal, signal.SIGVTALRM, signal.signal(signal.SIGVTALRM, self._interrupt))
             undo.callback(signal.setitimer, signal.ITIMER_VIRTUAL, 0)
             signal.setitimer(signal.ITIMER_VIRTUAL, _TICK_SECONDS, _TICK_SECONDS)
-        watcher = threading.Thread(target=watch, name="lockstep-time-limit", daemon=True)
+        arguments = [threading.get_ident(), ended]
+        watcher = threading.Thread(target=self._watch, args=arguments, name="lockstep-time-limit", daemon=True)
         watcher.start()
         undo.callback(watcher.join)
         undo.callback(ended.set)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._running = None
+        self._undo.close()
+
+    def call(self, function: Callable[[], T], on_stuck: Callable[[], None]) -> T:
+        """Raise `TimedOut` once the time is up. If the call cannot be interrupted, the thread calls `on_stuck`."""
+        deadline = time.monotonic() + self._seconds
         try:
+            self._running = deadline, on_stuck
             result = function()
         finally:
-            is_running = False
-    if time.monotonic() >= deadline:  # A bare `except` has caught the interruption, so the result means nothing.
-        raise TimedOut
-    return result
+            self._running = None
+        if time.monotonic() >= deadline:  # A bare `except` has caught the interruption, so the result means nothing.
+            raise TimedOut
+        return result
+
+    def _interrupt(self, *_: object) -> None:
+        if self._running and time.monotonic() >= self._running[0]:
+            raise TimedOut
+
+    def _watch(self, caller: int, ended: threading.Event) -> None:
+        """The timer counts only the time spent computing, so a call that waits gets its signal from here."""
+        while not ended.wait(_TICK_SECONDS):
+            if not (running := self._running) or (overdue := time.monotonic() - running[0]) < 0:
+                continue
+            if overdue > GRACE_SECONDS:
+                running[1]()
+                return
+            if self._gets_signals:
+                signal.pthread_kill(caller, signal.SIGVTALRM)

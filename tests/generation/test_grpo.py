@@ -112,6 +112,19 @@ def test_a_temperature_near_zero_gives_finite_gradients(words):
     assert runs.history("run")[0]["tied_share"] > 0.8
 
 
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+def test_a_gpu_samples_from_the_weights_of_each_update_and_resumes(words):
+    words += ["losses.grpo={beta:0.01,num_iterations:2}", "optimizer.lr=0.01", "training.batch_size=10"]
+    words += ["training.max_epochs=8", "training.evaluation_interval=8", "training.device=cuda"]
+    writers.train("whole", *words, "training.max_updates=8")
+    for updates in (3, 8):
+        writers.train("resumed", *words, f"training.max_updates={updates}")
+    first, *_, last = (line for line in runs.history("whole") if line["split"] == "train")
+    assert last["reward"] > first["reward"] + 1
+    assert runs.gap("resumed", "whole") == 0
+
+
 class Rows:
     seen = None
 

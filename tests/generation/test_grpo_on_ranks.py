@@ -109,5 +109,5 @@ def test_a_killed_worker_changes_nothing(launch, exact, config, tmp_path):
 
 def test_a_reward_that_cannot_be_interrupted_ends_a_lone_worker(launch):
     faulty = f"rewards.mine={{_target_:{rewards.__name__}.Faulty,fault:is_deaf}}"
-    output = launch(faulty, "distributed.reward_timeout=0.1").expect(1, deadline=90)
-    assert "rewards.mine gave no answer within 0.1 s for " in output
+    output = launch(faulty, "distributed.reward_timeout=0.5").expect(1, deadline=90)
+    assert "rewards.mine gave no answer within 0.5 s for " in output

@@ -82,7 +82,7 @@ def test_a_reward_model_gives_the_scores_of_transformers(models):
     [
         ("raises", r"failed for prompts.jsonl:3: KeyError: 'missing' \(at .*rewards.py:\d+\)"),
         ("exits", "failed for prompts.jsonl:3: SystemExit"),
-        *((fault, "gave no answer within 0.3 s for prompts.jsonl:3") for fault in ("sleeps", "backtracks", "swallows")),
+        *((fault, "gave no answer within 0.5 s for prompts.jsonl:3") for fault in ("sleeps", "backtracks", "swallows")),
         ("not_finite", "gave nan for prompts.jsonl:3, on the text"),
         ("none", "gave None for prompts.jsonl:3"),  # github.com/modelscope/ms-swift/issues/8123
         ("few", "gave 1 values for prompts.jsonl:3, and got 4 of its texts"),
@@ -91,7 +91,7 @@ def test_a_reward_model_gives_the_scores_of_transformers(models):
 )
 def test_a_failing_reward_is_named_with_its_row(models, fault, said):
     write_prompts("prompts.jsonl", 3)
-    words = [f"rewards.mine={{_target_:{rewards.__name__}.Faulty,fault:{fault}}}", "distributed.reward_timeout=0.3"]
+    words = [f"rewards.mine={{_target_:{rewards.__name__}.Faulty,fault:{fault}}}", "distributed.reward_timeout=0.5"]
     with pytest.raises(framework.RunFailed, match=f"at update 1: rewards.mine {said}"):
         writers.train("run", *on(models / "llama"), *words, "model.lora=null", "training.micro_batch_size=3")
     assert signal.getsignal(signal.SIGVTALRM) == signal.SIG_DFL
@@ -103,8 +103,8 @@ def test_a_call_that_no_signal_reaches_is_reported(monkeypatch):
     reported = threading.Event()
 
     def call():
-        with pytest.raises(time_limit.TimedOut):
-            time_limit.call_within(0.01, lambda: reported.wait(20), reported.set)
+        with pytest.raises(time_limit.TimedOut), time_limit.TimeLimit(0.01) as limit:
+            limit.call(lambda: reported.wait(20), reported.set)
 
     (thread := threading.Thread(target=call)).start()
     thread.join()
