@@ -115,8 +115,12 @@ def test_a_model_of_torchvision_gives_its_own_masks_in_a_batch_of_many_sizes_and
     preset = weights.transforms(resize_size=48)  # In place of 520, for speed.
     write_masks("set", 3, scene=of_many_sizes)
     with torch.no_grad():
-        for _ in range(20):  # With the statistics that it starts with, all scores would be alike.
-            network(preset(scene(0)[0])[None])
+        norms = [own for own in network.modules() if isinstance(own, torch.nn.BatchNorm2d)]
+        for norm in norms:
+            norm.momentum = 1.0  # With the statistics that it starts with, all pixels would get one class.
+        network(torch.stack([preset(scene(number)[0]) for number in range(4)]))
+        for norm in norms:
+            norm.running_var += norm.running_var.mean() / 4  # Or random weights would magnify the export's rounding.
     words = ["task=segmentation", f"model.name={name}", "loggers=null", "dataset.test=set"]
     stand_ins = {"get_state_dict": lambda *_, **__: network.state_dict(), "transforms": lambda _: preset}
     with mock.patch.multiple(type(weights), **stand_ins):

@@ -150,7 +150,7 @@ class Segmentation:
         return draw_masks(sample["image"], masks, self.legend)
 
     def example(self, size: int) -> Sample:
-        height, width = (64 + 3 * size, 80 + 5 * size) if self.tiling.whole else self.tiling.size
+        height, width = (64 + size, 80 + 2 * size) if self.tiling.whole else self.tiling.size
         return {"image": example_image().resize((width, height))}
 
     def export(self, model: Any, format: str, folder: Path) -> str:

@@ -20,3 +20,5 @@ optimizer:
 training:
   max_epochs: 30
   evaluation_interval: 150
+  # One image with glare sways the IoU of so small a validation split, so the last weights are kept.
+  early_stop: {patience: null}
