@@ -17,6 +17,7 @@ from framework.data.datasets.class_folders import Selection, find_splits
 from framework.data.formats.layout import Layout
 from framework.data.formats.parquet import parts_of
 from framework.data.processors.media import VIDEOS
+from framework.errors import SettingError
 from framework.utils.console import log
 
 
@@ -41,7 +42,9 @@ class Videos(Annotations):
 
     def prepare_data(self) -> None:
         self._fetch()
-        self._listed  # noqa: B018 - Listing the folders makes the notes.
+        for split in self._source_splits:
+            if not (path := self._path(getattr(self, split)).expanduser()).exists():
+                raise SettingError(f"dataset.{split}", f"{path} does not exist. Name a folder of classes, or a table.")
         for note in self._selection.notes:
             log.info(note)
         super().prepare_data()

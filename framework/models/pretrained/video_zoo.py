@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 from torch import nn
 
+from framework.errors import suggest
 from framework.models.pretrained import images, labels, transformers_zoo
 from framework.models.pretrained.sources import Source, note_source
 from framework.targets.classes import rows_among
@@ -29,7 +30,9 @@ def choose(name: str | None, pretrained: bool, config: dict[str, Any] | None, ar
         models = optional("torchvision").models
         if "pretrained" in (config or {}):
             raise ValueError("config.pretrained is not passed on. Set pretrained.")
-        is_video = listed in models.list_models(module=models.video)
+        is_video = listed in (known := models.list_models(module=models.video))
+        if not is_video and not optional("timm").is_model(listed):
+            raise ValueError(f"neither timm nor torchvision's video models have '{listed}'. {suggest(listed, known)}")
         return Choice("torchvision" if is_video else "timm", listed, pretrained and not architecture, config or {})
     if not name and "model_type" not in (config or {}):
         raise ValueError("it needs a name or, for a new model of transformers, config.model_type.")
