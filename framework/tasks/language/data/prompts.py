@@ -44,7 +44,7 @@ class ChatPrompts(Chat):
     def collate(self, items: Sequence[Item]) -> Item:
         """An update makes its own batches, from copies of the `items`."""
         listed = {name: [item[name] for item in items] for name in ("row", "place")}
-        return super().collate(items) | listed | {"items": list(items)}
+        return {**super().collate(items), **listed, "items": list(items)}
 
     def sources(self) -> dict[str, Source]:
         """A table that `Chat` has prepared from the same file lacks the columns."""
