@@ -10,7 +10,7 @@ from tests.support.writers import FAMILY_SETTINGS, LLAMA
 
 _GREEDY = {"max_new_tokens": 12, "num_beams": 1, "do_sample": False, "temperature": 1.0, "seed": 0, "examples": 0}
 _GREEDY |= dict.fromkeys(("min_new_tokens", "length_penalty", "repetition_penalty", "no_repeat_ngram_size"))
-_GREEDY |= dict.fromkeys(("top_k", "top_p", "val_prompts"))
+_GREEDY |= dict.fromkeys(("top_k", "top_p", "val_prompts")) | {"num_completions": 1, "batch_size": 64}
 STOPS = [1, 7, 11]
 
 
