@@ -17,15 +17,15 @@ def fitted(picture: Image.Image) -> Image.Image:
 
 def sheet_of(samples: Sequence[tuple[Any, Image.Image]]) -> Image.Image:
     """Lay out pictures in reading order, each above the id of its sample."""
-    placed, left, top = [], _GAP, _GAP
+    placed, left, top, bottom = [], _GAP, _GAP, 0
     for identity, picture in samples:
         picture = fitted(picture)
         if left > _GAP and left + picture.width > _WIDTH + 4 * _GAP:
-            left, top = _GAP, top + _HEIGHT + _CAPTION + _GAP
+            left, top = _GAP, bottom
         placed.append((identity, picture, left, top))
-        left += picture.width + _GAP
+        left, bottom = left + picture.width + _GAP, max(bottom, top + picture.height + _CAPTION + _GAP)
     width = max(left + picture.width for _, picture, left, _ in placed) + _GAP
-    sheet = Image.new("RGB", (width, top + _HEIGHT + _CAPTION + _GAP), "white")
+    sheet = Image.new("RGB", (width, bottom), "white")
     for identity, picture, left, top in placed:
         sheet.paste(picture, (left, top))
         caption = Image.new("RGB", (picture.width, _CAPTION), "white")  # It cuts off an id that is too long.

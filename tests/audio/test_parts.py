@@ -51,6 +51,7 @@ def test_other_names_of_a_part_are_read_or_asked_for():
     ("row", "message"),
     [
         ({"offset": 500, "duration": 250}, "lasts 2 seconds, and a row names a part up to second 750"),
+        ({"offset": "#N/A"}, "its start is '#N/A', and must be a number of seconds"),
         ({"offset": "00:01"}, "its start is '00:01', and must be a number of seconds"),
         ({"offset": 1, "duration": 0}, "lasts 0 seconds"),
     ],

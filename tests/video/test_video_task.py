@@ -106,7 +106,7 @@ def test_segments_with_text_and_the_sound_track(capsys):
     first, second = (model.predict(video=("long/0.mp4", start, start + 1), text="a square") for start in (0, 1))
     assert first["scores"] != second["scores"]
     assert [row["confidence"] for row in found[:2]] == pytest.approx([first["confidence"], second["confidence"]])
-    write_csv("lost.csv", [rows[0] | {"End": "#N/A"}, *rows[1:]])
+    write_csv("lost.csv", [rows[0] | {"End": ""}, *rows[1:]])
     with pytest.raises(DataError, match=r"lost.csv:2: it has only one of its segment's two times"):
         framework.train(None, [*TINY, "dataset.train=lost.csv"])
     write_csv("leak.csv", [row | {"split": "train" if number else "val"} for number, row in enumerate(rows)])

@@ -58,7 +58,7 @@ def part_of(cells: Mapping[str, Any]) -> list[float | None] | None:
 
 
 def _seconds(cell: Any, role: str) -> float | None:
-    if is_missing(cell):
+    if is_missing(cell) and not str(cell).strip().startswith("#"):  # A spreadsheet's error hides a time that is lost.
         return None
     if clock := _CLOCK.fullmatch(str(cell).strip()):
         return 3600 * int(clock[1]) + 60 * int(clock[2]) + float(clock[3].replace(",", "."))
