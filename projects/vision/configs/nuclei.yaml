@@ -1,5 +1,5 @@
 # train config=nuclei dataset.root=NUCLEI
-# Trains a small U-Net from scratch to mark the nuclei of cells in microscope images.
+# Trains a small U-Net on a pretrained ResNet-18 to mark the nuclei of cells in microscope images.
 defaults:
   - task: segmentation
 
@@ -11,14 +11,14 @@ dataset:
   augmentations:
     - RandomHorizontalFlip
     - RandomVerticalFlip
+    - RandomAutocontrast: {p: 0.25}  # It makes empty crops bright, as glare does in a few images.
     - ColorJitter: {brightness: 0.4}
 model:
-  name: null
-  channels: [16, 32, 64, 64]
+  name: timm/resnet18.a1_in1k
+  channels: [16, 16, 32, 64]
 optimizer:
-  lr: 3e-3
+  lr: 3e-4
 training:
-  max_epochs: 30
-  evaluation_interval: 150
-  # One image with glare sways the IoU of so small a validation split, so the last weights are kept.
-  early_stop: {patience: null}
+  max_epochs: 15
+  # One image with glare sways the IoU of so small a validation split, so it validates once and keeps the last weights.
+  evaluation_interval: 450
