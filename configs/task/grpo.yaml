@@ -10,6 +10,7 @@ defaults:
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
   lora: {r: 16, lora_alpha: 16, target_modules: all-linear}
+  activation_checkpointing: true   # A group of long texts is not cut into smaller micro-batches, so it has to fit.
 update_rule: {_target_: framework.rules.GRPO}
 losses:
   cross_entropy: null
