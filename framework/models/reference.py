@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from framework.utils import devices
@@ -84,6 +85,8 @@ def _exchange(shards: dict[Tensor, Tensor]) -> None:
         kept = local_part(first).clone()
         local_part(first).copy_(local_part(second))
         local_part(second).copy_(kept)
+    if shards:  # FSDP gathers into the same tensors each time, so autocast would reuse its casts of the other weights.
+        torch.clear_autocast_cache()
     for device in accelerators:
         devices.synchronize(device)
 

@@ -83,9 +83,8 @@ def _build_reward(entry: Component, job: Job, world: World) -> Any:
     try:
         signature = inspect.signature(reward.forward if isinstance(reward, nn.Module) else reward)
         signature.bind("texts", "rows")
-        # TRL passes each column by its name, so such a function would take the rows for a column.
-        kinds = [own.kind for own in signature.parameters.values()]
-        fits = not ("completions" in signature.parameters and inspect.Parameter.VAR_KEYWORD in kinds)
+        # A function for TRL names the columns that it reads, and would take the rows for one of them.
+        fits = "completions" not in signature.parameters or list(signature.parameters)[:2] == ["completions", "rows"]
     except TypeError:
         fits = False
     if not fits:

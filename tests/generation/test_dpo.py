@@ -5,6 +5,7 @@ import math
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from starlette.testclient import TestClient
@@ -75,6 +76,7 @@ SHAREGPT = [{"from": own["role"], "value": own["content"]} for own in (ASKED, GO
         ({"prompt": "the cat", "chosen": [ASKED, GOOD], "rejected": [ASKED, BAD], "messages": [ASKED]}, "rows.jsonl"),
         ({"question": "the cat", "chosen": "sat", "rejected": "ran"}, "rows.csv"),
         ({"prompt": json.dumps([ASKED]), "chosen": str([GOOD]), "rejected": str([BAD])}, "rows.csv"),
+        ({"chosen": str(np.array([ASKED, GOOD])), "rejected": str([ASKED, BAD]).replace("}, {", "} {")}, "rows.csv"),
         ({"conversations": SHAREGPT[:1], "chosen": SHAREGPT[1], "rejected": SHAREGPT[2]}, "rows.jsonl"),
     ],
 )
@@ -89,6 +91,13 @@ def test_texts_that_go_on_get_no_template_and_only_the_reply_is_scored(models):
     row = {"prompt": [ASKED, BAD, ASKED], "chosen": [turn("assistant", "sat on a mat")], "rejected": ""}
     chosen, rejected = shown(dataset(models, [row], "turns.jsonl", max_reply_length=2))
     assert (chosen.partition("⟦")[2], rejected.partition("⟦")[2]) == ("sat on⟧", r"<|stop|>\n⟧")
+
+
+def test_a_reply_in_json_is_a_text_and_braces_in_a_turn_stay(models):
+    row = {"prompt": str([turn("user", "{1} {2}")]), "chosen": '[{"value": 1}]', "rejected": '[{"role": "cook"}]'}
+    chosen, rejected = shown(dataset(models, [row]))
+    assert chosen.endswith(r'{1} {2}<|stop|>\n<|start|>assistant\n⟦[{"value": 1}]<|stop|>\n⟧')
+    assert '⟦[{"role": "cook"}]' in rejected
 
 
 def test_bad_pairs_are_reported_together_by_file_and_line(models):
@@ -132,6 +141,36 @@ def test_a_held_out_split_shares_no_prompt_and_no_conversation(models, opens_ali
     groups = [{number // (2 if opens_alike else 4) for number in own} for own in ids]
     assert list(map(len, ids)) == [48, 16, 16]
     assert sum(map(len, groups)) == len(set().union(*groups))
+
+
+def test_dialogues_in_one_text_stay_in_one_split(models):
+    """Anthropic's hh-rlhf has a pair for each turn, and a later prompt holds the reply that was chosen before."""
+    starts = [
+        f"\n\nHuman: topic {number}\n\nAssistant:{more}"
+        for number in range(20)
+        for more in ("", " I do.\n\nHuman: Why?\n\nAssistant:")
+    ]
+    rows = [{"chosen": f"{start} I do.", "rejected": start + other} for start in starts for other in (" No.", " I go.")]
+    built = dataset(models, rows, val_fraction=0.2, test_fraction=0.2)
+    groups = [{item["id"] // 4 for item in built.load(split)} for split in ("train", "val", "test")]
+    assert list(map(len, groups)) == [12, 4, 4]
+
+
+def test_a_few_greetings_do_not_make_a_few_conversations(models):
+    greetings = [[turn("user", text), GOOD] for text in ("Hello", "Hi", "Hey")]
+    rows = [{"prompt": [*greetings[n % 3], turn("user", str(n))], "chosen": "a", "rejected": "b"} for n in range(100)]
+    built = dataset(models, rows, val_fraction=0.1, test_fraction=0.1)
+    assert [len(built.load(split)) for split in ("train", "val", "test")] == [80, 10, 10]
+
+
+@pytest.mark.slow
+def test_fsdp_in_bf16_keeps_the_reference_and_the_model_apart(models):
+    """Autocast kept its casts of the reference's weights, and used them in the model's own pass."""
+    write_pairs("rows.jsonl", 6)
+    words = [*on(models / "llama", "rows.jsonl"), *SHORT, "model.lora=null", "training.precision=bf16"]
+    train("alone", *words)
+    train("sharded", *words, "backend=fsdp", "backend.shard_modules=[LlamaDecoderLayer]")
+    runs.assert_same_history("sharded", "alone", 1e-3)
 
 
 def test_label_smoothing_is_the_cross_entropy_of_a_soft_label():

@@ -10,7 +10,7 @@ import torch
 import framework
 from framework.cli import lockstep
 from tests.support import rewards, runs, writers
-from tests.support.multimodal import write_json_lines
+from tests.support.multimodal import write_csv, write_json_lines
 from tests.support.rewards import GROUPS, RECORDED, STEPS, VOWELS, on, write_prompts
 from tests.support.writers import SGD
 
@@ -148,6 +148,19 @@ def test_rewards_get_every_column_and_the_model_only_the_prompt(models):
     assert Rows.seen == {number: row | {"prompt_messages": turns} for number, row in enumerate(rows)}
     prompt = writers.prompt_ids(writers.tokenizer(), turns)
     assert [group[0].item["input_ids"][: len(prompt)].tolist() for group in GROUPS] == [prompt] * 3
+
+
+@pytest.mark.parametrize("template", [None, ""])
+def test_turns_in_a_csv_cell_are_turns_and_an_empty_template_is_none(models, template):
+    write_csv("prompts.csv", [{"prompt": str([{"role": "user", "content": "a cat"}]), "answer": 1}])
+    needs = framework.models.CausalLM.data_needs(str(models / "llama"))
+    built = framework.data.ChatPrompts(
+        train="prompts.csv", val="prompts.csv", template=template, data_dir="data", model_needs=needs
+    )
+    built.needed_splits, built.run_type = ("train",), "train"
+    built.prepare_data()
+    text = writers.tokenizer().decode(built.load("train")[0]["input_ids"])
+    assert text == ("<|start|>user\na cat<|stop|>\n<|start|>assistant\n" if template is None else "a cat")
 
 
 @pytest.mark.parametrize(("name", "kind"), [("gpt2", "causal_lm"), ("t5", "seq2seq"), ("llava", "image_to_text")])

@@ -116,6 +116,7 @@ def test_a_call_that_no_signal_reaches_is_reported(monkeypatch):
     [
         ([], "rewards: is empty, and update_rule needs a reward"),
         ([f"rewards.mine._target_={rewards.__name__}.trl_style"], r"must take \(texts, rows\)"),
+        ([f"rewards.mine._target_={rewards.__name__}.half_ported"], r"must take \(texts, rows\)"),
         (["rewards=exact_match"], r"rewards.exact_match cannot score[^$]*prompts.jsonl:2: it has no column 'answer'"),
         (["rewards=length", "generation.num_completions=1"], "needs at least 2"),
         (

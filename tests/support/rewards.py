@@ -58,6 +58,10 @@ def trl_style(completions, answer, **kwargs):
     return [0.0] * len(completions)
 
 
+def half_ported(completions, answer):
+    return [float(str(right) in text) for text, right in zip(completions, answer, strict=True)]
+
+
 class Faulty:
     """It fails for the row whose answer is 2."""
 

@@ -58,7 +58,8 @@ class Chat(TokenBuilder, FromTables):
         images: The folder from which the paths of images start. By default it is the file's own folder.
         columns: The column that plays each role, such as `{prompt: question}`. `null` ignores a role.
         quotes: Whether quotation marks enclose cells in a CSV file. Set it only if the file can be read both ways.
-        template: A chat template in place of the model's: a `.jinja` file, its text, or `transcript`.
+        template: A chat template in place of the model's: a `.jinja` file, its text, or `transcript`. An empty text
+            turns it off.
         system: The system prompt of conversations that have none.
         prompt_prefix: Text that is put before each of the user's turns.
         prompt_suffix: Text that is put after each of the user's turns.
@@ -258,7 +259,7 @@ class Chat(TokenBuilder, FromTables):
 
     @property
     def _names_template_file(self) -> bool:
-        return self.template not in (None, "transcript") and "{" not in str(self.template)
+        return self.template not in (None, "", "transcript") and "{" not in str(self.template)
 
     @cached_property
     def _template(self) -> str | None:

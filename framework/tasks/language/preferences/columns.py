@@ -11,7 +11,7 @@ from framework.data.formats.layout import Layout
 from framework.errors import abridge
 from framework.tasks.language.data.columns import ChatColumns, Record
 from framework.tasks.language.processing.chat_template import Message
-from framework.tasks.language.processing.messages import Images, as_content, as_messages, parsed
+from framework.tasks.language.processing.messages import Images, as_content, as_messages, turns_or_text
 
 PairRole = Literal[
     "id", "system", "history", "prompt", "input", "chosen", "rejected", "image", "images", "split", "tools",
@@ -107,7 +107,7 @@ class PairColumns(ChatColumns):
             raise ValueError("it has no prompt. If both texts begin with it, set dataset.plain_text=true")
         shared = os.path.commonprefix([chosen, rejected])  # noqa: RUF071 - These are texts.
         if not (found := _TO_THE_LAST_WORD.match(shared)):
-            raise ValueError("it has no prompt, and its chosen and rejected texts do not begin alike")
+            raise ValueError("it has no prompt (dataset.columns.prompt), and its two texts do not begin alike")
         return found[0], [chosen[found.end() :], rejected[found.end() :]]
 
     def _turns(self, role: str, reply: Any) -> list[Message]:
@@ -125,10 +125,5 @@ class PairColumns(ChatColumns):
 
 
 def _turns_or_text(cell: Any) -> Any:
-    """ShareGPT's layout has a reply as one turn, and CSV holds a list of turns as text."""
-    if isinstance(cell, Mapping):
-        return [cell]
-    if isinstance(cell, str) and re.match(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']""", cell):
-        turns = parsed(cell)
-        return turns if isinstance(turns, list) else cell
-    return cell
+    """ShareGPT's layout has a reply as one turn."""
+    return [cell] if isinstance(cell, Mapping) else turns_or_text(cell)

@@ -1,6 +1,7 @@
 """A user's files of prompts with a chosen and a rejected reply. They are read, checked and split as chats are."""
 
 import hashlib
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
@@ -34,6 +35,9 @@ CUT_ALIKE = Kind(
     "Pairs whose replies are cut so that they no longer differ",
     "Raise dataset.max_length or dataset.max_reply_length, or remove them.",
 )
+
+_ANSWERS_MARK = re.compile(r"^[^\w\n]*(assistant|answer|response):", re.IGNORECASE | re.MULTILINE)
+_MOST_BRANCHES = 20  # Pairs that one conversation may have, however small the file is.
 
 
 @dataclass(kw_only=True, eq=False)
@@ -133,12 +137,12 @@ class Preferences(Chat):
         """A row that lacks a reply is reported as it is read."""
 
     def _groups(self, table: PreparedTable) -> Any:
-        """A conversation's branches stay together, unless most rows open alike, as with examples in the prompt."""
-        openings = np.unique(table.image_ids, return_counts=True)[1]
-        has_images = self._checker.reads_images
-        return (
-            None if has_images or 2 * openings.max(initial=0) <= len(table) else table.columns["prompt_id"].to_numpy()
-        )
+        """A conversation's branches stay together. An opening that many rows share is a greeting or an example."""
+        _, openings, counts = np.unique(table.image_ids, return_inverse=True, return_counts=True)
+        is_common = counts > min(len(table) / 2, max(len(table) / 10, _MOST_BRANCHES))
+        if self._checker.reads_images or not is_common.any():
+            return None
+        return np.where(is_common[openings], table.columns["prompt_id"].to_numpy(), table.image_ids)
 
 
 class PairCache(ChatCache):
@@ -152,6 +156,8 @@ class PairCache(ChatCache):
         row = super()._row(one, *arguments)
         if row and not row["images"]:  # A later prompt of a conversation holds the replies of the earlier ones.
             opening = next((turn["content"] for turn in one.messages if turn["role"] == "user"), "")
+            if not self._processor.encoder.template:  # One text may be a whole dialogue, as in Anthropic's hh-rlhf.
+                opening = _ANSWERS_MARK.split(opening, maxsplit=1)[0]
             row["image_id"] = subject_id(opening.encode())
         return row
 

@@ -12,6 +12,9 @@ from framework.data.formats.cells import as_flag, as_image, as_list, as_text, vi
 from framework.tasks.language.processing.chat_template import IMAGE, Message
 
 MAX_TURNS = 10_000
+_ROLE_KEYS, _CONTENT_KEYS = ("role", "from", "speaker"), ("content", "value", "text")
+# NumPy prints no comma between the dicts of an array.
+_STRING_OR_GAP = re.compile(r"""('(?:[^'\\]|\\.)*'?|"(?:[^"\\]|\\.)*"?)|\}\s+\{""")
 _ROLES = {"system": "system", "developer": "system", "user": "user", "human": "user", "prompter": "user"}
 _ROLES |= dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "ai"), "assistant")
 _ROLES |= dict.fromkeys(("tool", "observation", "function", "function_response", "ipython"), "tool")
@@ -81,15 +84,23 @@ def parsed(cell: Any) -> Any:
     with suppress(ValueError, RecursionError):
         return json.loads(cell)
     with suppress(ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
-        return ast.literal_eval(cell.strip().replace("}\n {", "}, {"))  # NumPy prints no commas.
+        return ast.literal_eval(_STRING_OR_GAP.sub(lambda found: found[1] or "}, {", cell.strip()))
     return None
 
 
+def turns_or_text(cell: Any) -> Any:
+    """CSV holds a list of turns as text. Any other text stays as it is, even if it is JSON."""
+    if not isinstance(cell, str) or not re.match(r"\s*\[\s*\{", cell) or not isinstance(turns := parsed(cell), list):
+        return cell
+    keys = turns[0].keys() if isinstance(turns[0], Mapping) else set()
+    return turns if keys & {*_ROLE_KEYS} and keys & {*_CONTENT_KEYS, "tool_calls"} else cell
+
+
 def _message(turn: Mapping[str, Any], slots: list[str | bytes | None], marks_images: bool) -> Message:
-    named = next((turn[key] for key in ("role", "from", "speaker") if turn.get(key) is not None), None)
+    named = next((turn[key] for key in _ROLE_KEYS if turn.get(key) is not None), None)
     if (role := _ROLES.get(visible(str(named)).lower())) is None:
         raise UnknownRole(f"it has the role {named!r:.40}" if named is not None else "a turn has no role")
-    content = next((turn[key] for key in ("content", "value", "text") if turn.get(key) is not None), None)
+    content = next((turn[key] for key in _CONTENT_KEYS if turn.get(key) is not None), None)
     calls = turn.get("tool_calls") or turn.get("function_call")
     if str(named).lower() == "function_call":
         calls, content = content, None
