@@ -161,7 +161,7 @@ def normalised(pixels: Tensor, mean: Tensor, std: Tensor) -> Tensor:
     return (scaled - mean).div_(std).contiguous()
 
 
-def pipeline_of(steps: Sequence[Any], size: int) -> list[Callable[[Tensor], Tensor]]:
+def pipeline_of(steps: Sequence[Any], size: int | list[int]) -> list[Callable[[Tensor], Tensor]]:
     return [step if callable(step) else _step(step, size) for step in steps]
 
 
@@ -184,7 +184,7 @@ def _keeps_bytes(step: Any) -> bool:
     return is_plain and all(map(_keeps_bytes, getattr(step, "transforms", ())))
 
 
-def _step(step: Any, size: int) -> Callable[[Tensor], Tensor]:
+def _step(step: Any, size: int | list[int]) -> Callable[[Tensor], Tensor]:
     from torchvision.transforms import v2  # It takes seconds, which a dataset that is no image files need not pay.
 
     if not isinstance(step, str) and not (isinstance(step, Mapping) and len(step) == 1):

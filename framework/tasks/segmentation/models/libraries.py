@@ -111,7 +111,7 @@ def _has_head(config: Any) -> bool:
 @torch.no_grad()
 def _fit_head(network: nn.Module, name: str, theirs: Sequence[str], classes: Sequence[Any]) -> None:
     """Each class keeps the pretrained row of its name or, in a head of as many classes, the row at its place."""
-    rows: list[int | None] = [(rows_among(theirs, [own]) or [None])[0] for own in classes]
+    rows: list[int | None] = [next(iter(rows_among(theirs, [own]) or ()), None) for own in classes]
     if len(theirs) == len(classes):
         rows = [place if row is None and place not in rows else row for place, row in enumerate(rows)]
         rows = list(rows_among(theirs, classes) or rows)  # A list may have one name twice.
