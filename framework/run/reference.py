@@ -66,5 +66,5 @@ def _refuse_other_start(folder: RunFolder, settings: Checkpoint) -> None:
     except ConfigError:
         raise SettingError("checkpoint.init_from", f"{settings.init_from} is gone. {needed} Restore it.") from None
     if fingerprint.checksum(str(weights)) != earlier[-1] and settings.resume != "force":
-        remedy = "Restore them or, to go on with the new ones, set checkpoint.resume=force."
+        remedy = "Restore them, or start over from the new ones with checkpoint.resume=false."
         raise SettingError("checkpoint.init_from", f"{weights} has changed. {needed} {remedy}")
