@@ -4,7 +4,7 @@ import json
 import math
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -215,6 +215,17 @@ def walk(root: Path) -> Iterator[tuple[Path, list[str]]]:
 
 def visible_files(root: Path) -> list[Path]:
     return [folder / name for folder, names in (walk(root) if root.is_dir() else ()) for name in names]
+
+
+def data_files_in(root: Path, suffixes: Collection[str]) -> list[str]:
+    """Return the paths from `root` of the files with these endings. The pictures in a run's folder are no data."""
+    found, runs = [], [root / "runs"]
+    for folder, names in walk(root) if root.is_dir() else ():
+        runs += [folder] if RunFolder(folder).record.name in names and folder != root else []
+        if not any(map(folder.is_relative_to, runs)):
+            start = folder.relative_to(root)
+            found += [(start / name).as_posix() for name in names if Path(name).suffix.lower() in suffixes]
+    return found
 
 
 def is_visible(name: str) -> bool:

@@ -209,3 +209,52 @@ def test_roboflows_copies_of_one_image_stay_in_one_split(tmp_path):
     dataset = prepared(tmp_path, folder)
     originals = [{own["id"].partition(".")[0] for own in dataset.load(split)} for split in ("train", "val", "test")]
     assert list(map(len, originals)) == [8, 1, 1]
+
+
+def test_a_misnamed_label_file_is_refused_and_that_of_a_deleted_image_is_not(tmp_path):
+    shapes.write_yolo(images := tmp_path / "set" / "Images", labels := tmp_path / "set" / "Labels", SCENES)
+    (images / "0000.png").unlink()
+    options = {"val_fraction": 0, "test_fraction": 0, "class_names": list(shapes.CLASSES)}
+    assert samples_of(prepared(tmp_path, tmp_path / "set", **options), "train") == expected(SCENES[1:])
+    (labels / "0001.txt").rename(labels / "0001.png.TXT")
+    (images / "0002.png").rename(images / "0002 (1).png")
+    message = refusal(tmp_path, tmp_path / "set", **options)
+    assert "0001.png.TXT: it seems to be that of 0001.png" in message
+    assert "0002.txt: it seems to be that of 0002 (1).png" in message
+
+
+def test_thumbnails_runs_and_links_back_are_no_images(tmp_path):
+    shapes.write_yolo(*[folder := tmp_path / "set"] * 2, SCENES)
+    for name in ("@eaDir", "runs/first"):
+        (folder / name).mkdir(parents=True)
+        SCENES[0][0].save(folder / name / "picture.png")
+    (folder / "again").symlink_to(".")
+    assert len(prepared(tmp_path, folder, val_fraction=0, test_fraction=0).load("train")) == len(SCENES)
+
+
+def test_the_splits_of_cvat_and_vocs_trainval_are_kept(tmp_path):
+    for name, listed in (("Train", SCENES[:7]), ("Test", SCENES[7:])):
+        shapes.write_yolo(*[tmp_path / "cvat_yolo" / f"obj_{name}_data"] * 2, listed)
+    for place, names in (("cvat_voc", ("Train", "Test")), ("voc", ("trainval", "test"))):
+        shapes.write_voc(tmp_path / place / "JPEGImages", tmp_path / place / "Annotations", SCENES)
+        (lists := tmp_path / place / "ImageSets" / "Main").mkdir(parents=True)
+        for name, numbers in zip(names, (range(7), range(7, 10)), strict=True):
+            (lists / f"{name}.txt").write_text("".join(f"{number:04}\n" for number in numbers))
+    for place in ("cvat_yolo", "cvat_voc", "voc"):
+        dataset = prepared(tmp_path, tmp_path / place, class_names=list(shapes.CLASSES))
+        assert samples_of(dataset, "test") == expected(SCENES[7:]), place
+
+
+def test_an_image_that_is_resized_after_a_run_is_checked_again(tmp_path):
+    prepared(tmp_path, path := shapes.write_coco(tmp_path / "objects.json", SCENES))
+    SCENES[0][0].resize((32, 32)).save(tmp_path / "objects" / "0000.png")
+    assert "but its image has 32 x 32" in refusal(tmp_path, path)
+
+
+def test_images_of_twelve_bits_are_read_with_their_value_of_white(tmp_path):
+    deep = [(Image.new("I;16", own.size, 4000 + number), objects) for number, (own, objects) in enumerate(SCENES)]
+    path = shapes.write_coco(tmp_path / "objects.json", deep)
+    assert "dataset.max_value" in refusal(tmp_path, path)
+    dataset = prepared(tmp_path, path, max_value=4095)
+    assert dataset.load("train")[0]["images"].min() >= 249
+    assert dataset.info()["max_value"] == 4095

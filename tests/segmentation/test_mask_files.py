@@ -329,3 +329,25 @@ def test_resizing_and_augmenting_move_a_mask_with_its_image_and_make_no_new_clas
         assert ((pixels.amax(0) > 140) != (targets == 2)).float().mean() < 0.02
         seen |= set(targets.unique().tolist())
     assert seen == {-100, 0, 2}  # The corners that a rotation uncovers are ignored.
+
+
+def test_an_ending_that_all_masks_share_is_no_part_of_their_names():
+    assert_reads(loaded(write_masks("set", image="train/{}.png", mask="train_labels/{}_L.png")))
+    save(scene(50)[0], "set/sample.png")
+    assert "sample.png: it has no mask" in refusal()
+
+
+def test_the_splits_of_cvat_are_kept():
+    write_masks("set", image="JPEGImages/{}.png", mask="SegmentationClass/{}.png")
+    (lists := Path("set/ImageSets/Segmentation")).mkdir(parents=True)
+    (lists / "Validation.txt").write_text("3\n4\n")
+    assert set(classes_in(loaded(), "val")) == {"JPEGImages/3.png", "JPEGImages/4.png"}
+
+
+def test_roboflows_copies_of_one_image_stay_in_one_split():
+    for copy in range(4):
+        names = (f"{{}}_jpg.rf.a{copy}{end}.png" for end in ("", "_mask"))
+        write_masks("set", 10, *names, scene=lambda number, copy=copy: scene(4 * number + copy))
+    builder = loaded(val_fraction=0.2)
+    train, val = ({name.partition(".")[0] for name in classes_in(builder, own)} for own in ("train", "val"))
+    assert (len(train), len(val)) == (8, 2)

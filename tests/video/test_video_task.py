@@ -170,3 +170,12 @@ def test_three_workers_end_with_the_bits_of_one(trained, tmp_path):
     runs.train(tmp_path / "one", *words, config="config.yaml")
     assert_finished(run_jobs(tmp_path, 3, {"three": ["config=config.yaml", *words]})["three"])
     runs.assert_same_bits(tmp_path / "three", tmp_path / "one")
+
+
+def test_the_clips_that_ucf101_cut_from_one_video_stay_in_one_split():
+    for number in range(20):
+        name = ("Left", "Right")[number % 2]
+        write_video(f"ucf/{name}/v_{name}_g{number // 4:02}_c{number:02}.avi", moving("left", number, 2))
+    (dataset := Videos(train="ucf", data_dir="data")).prepare_data()
+    videos = [{own["id"].rpartition("_")[0] for own in dataset.load(split)} for split in ("train", "val", "test")]
+    assert list(map(len, videos)) == [8, 1, 1]

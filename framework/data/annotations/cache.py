@@ -2,7 +2,9 @@
 
 import json
 import os
-from collections.abc import Callable, Collection, Iterator
+import zlib
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -39,7 +41,8 @@ class Cache:
     def prepare(self, source: Source, problems: Problems) -> PreparedTable:
         path, before = self._path_of(source), len(problems)
         if path.exists():
-            if not self._refresh_files(table := PreparedTable(path), source):
+            has_changed = self._refresh_files(table := PreparedTable(path), source)
+            if not has_changed and (not source.depends_on_images or _mark_of_images(path, table, source).exists()):
                 return table
             for stale in self.folder.glob(f"{path.stem}.*"):
                 stale.unlink(missing_ok=True)
@@ -52,6 +55,8 @@ class Cache:
                     problems.add(EMPTY, source.name, "it has none below its header")
                 if len(problems) > before:
                     raise _Faulty
+                if source.depends_on_images:
+                    _mark_of_images(path, PreparedTable(partial), source).touch()
         except _Faulty:
             return table  # Still mapped, for the checks that compare splits.
         except OSError as error:
@@ -114,6 +119,21 @@ class Cache:
 
 def _names_in(table: PreparedTable, role: str) -> Iterator[str]:
     yield from table.columns[role].unique().drop_null().to_pylist()
+
+
+def _mark_of_images(path: Path, table: PreparedTable, source: Source) -> Path:
+    """Name the file that lies beside a table if it was made from the images as they are now."""
+    return path.with_suffix(f".{stamp_of_many(source.images, _names_in(table, 'image'))}.images")
+
+
+def stamp_of_many(folder: Path, names: Iterable[str]) -> int:
+    """Return a number that changes when one of many small files does."""
+    checksum = 0
+    for name in names:
+        with suppress(OSError, ValueError):  # The reader reports it.
+            status = os.stat(folder / name)
+            checksum = zlib.crc32(repr((name, status.st_size, status.st_mtime_ns)).encode(), checksum)
+    return checksum
 
 
 def stamp(path: Path) -> list[Any]:

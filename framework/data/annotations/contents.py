@@ -4,7 +4,8 @@ They decide which rows a stored run holds out, so how they are computed is part 
 """
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,8 @@ from framework.data.checks.repeats import Hashes, distinct, has_few_values, hash
 
 _BLOCK, _BLOCKS = 2**14, 8  # A larger file is known by this many blocks and its size.
 _FILE_ROLES = ("video", "image", "audio")  # The first that a table has keeps its rows together.
+# Roboflow names its augmented copies ORIGINAL.rf.HASH.jpg, and UCF101 the clips of one video v_CLASS_g01_c01.avi.
+_DERIVED = re.compile(r"(?:^|/)(?:([^/]+)\.rf\.\w+|(v_[A-Za-z]+_g\d+)_c\d+)\.\w+$")
 _ROUNDED_BITS = np.uint64(12)  # These last bits of a number's 52 differ between 7% and 0.07.
 
 
@@ -45,6 +48,13 @@ def hash_contents(table: PreparedTable, folders: Mapping[str, Path]) -> dict[str
         own = np.where(hashes == hashed([blank_file(role)])[0], own, hashes)
     is_measured = not files and not table.has("text") and targets_differ(ids, targets)
     return {"ids": ids, "groups": (own >> np.uint64(1)).astype(np.int64), "repeat_by_nature": are_few or is_measured}
+
+
+def joined_by_original(groups: Any, names: Iterable[str | None]) -> Any:
+    """Join the groups of files whose names show that they were made from one original."""
+    found = enumerate(_DERIVED.search(name or "") for name in names)
+    originals = (f"/{row}" if own is None else own[1] or own[2] for row, own in found)
+    return _least_of_equals(groups, hashed(own.encode() for own in originals))
 
 
 def _other_inputs(table: PreparedTable) -> Iterator[Hashes]:

@@ -10,6 +10,7 @@ import numpy as np
 
 from framework.config.run_hash import digest
 from framework.data.annotations.cache import Cache
+from framework.data.annotations.contents import joined_by_original
 from framework.data.annotations.prepared import PreparedTable, Split
 from framework.data.annotations.rows import Source
 from framework.data.annotations.splitting import divide, fractions_for
@@ -30,6 +31,8 @@ class FromTables(DatasetBuilder):
     fold: int | None
     split_by: SplitBy = "id"  # Enough where `image_id` is a hash of the content already.
     check_overlap: bool | None = None  # None where the dataset has no such argument.
+
+    derived_role = "video"  # The files of this role stay in one split if their names show one original.
 
     check_arguments = staticmethod(check_fold_arguments)
 
@@ -99,6 +102,12 @@ class FromTables(DatasetBuilder):
         """Return the group of each training row, or None if `image_id` serves or nothing is held out."""
         if self.split_by == "id" or not len(table) or not (self.folds or any(self._fractions.values())):
             return None
+        groups = self._groups_by_content(table)
+        if self.derived_role not in table.columns.column_names or not table.has(self.derived_role):
+            return groups
+        return joined_by_original(groups, table.columns[self.derived_role].to_pylist())
+
+    def _groups_by_content(self, table: PreparedTable) -> Any:
         return self._hashes_of("train", table)["groups"]
 
     @cached_property

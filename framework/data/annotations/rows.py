@@ -42,6 +42,7 @@ class Source:
     audio: Path | None = None
     in_batches: bool = False
     videos: Path | None = None
+    depends_on_images: bool = False  # Whether the rows hold what was found in their images, such as a size.
 
     @property
     def folders(self) -> dict[str, Path]:

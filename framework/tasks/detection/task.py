@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar
 import numpy as np
 import torch
 from PIL import Image
-from pydantic import Field
+from pydantic import Field, PositiveFloat
 
 from framework.contracts import Batch, Column, Columns, Output, Review, Sample
 from framework.tasks.detection.drawing import draw_objects
@@ -26,9 +26,9 @@ class Detection:
         threshold: The lowest score of an object that is predicted. Metrics and COCO's results file take all scores.
         classes: The names of the classes. The dataset fills it in.
         resize: The size in which the model gets its images. The dataset fills it in from the model.
+        max_value: The value of white, for images of more than 8 bits. The dataset fills it in.
     """
 
-    columns: ClassVar[Mapping[str, Column]] = {"image": Column("image"), "objects": Column("json", target=True)}
     result_files: ClassVar[Mapping[str, str]] = {"coco_results": ".coco.json"}
 
     def __init__(
@@ -36,7 +36,9 @@ class Detection:
         threshold: Annotated[float, Field(ge=0, le=1)] = 0.3,
         classes: list[str] | None = None,
         resize: dict[str, int] | None = None,
+        max_value: PositiveFloat | None = None,
     ) -> None:
+        self.columns = {"image": Column("image", max_value=max_value), "objects": Column("json", target=True)}
         self.threshold, self.classes, self.resize = threshold, classes, resize
         self.augmentations: Sequence[Callable[[Any], Any]] = ()  # The dataset sets them, for training alone.
 
@@ -116,7 +118,8 @@ class Detection:
         return draw_objects(sample["image"], shown or {"no annotations": []}, self._names)
 
     def export(self, model: Any, format: str, folder: Path) -> str:
-        description = {"classes": self._names, "resize": self.resize, "threshold": self.threshold}
+        description: dict[str, Any] = {"classes": self._names, "resize": self.resize, "threshold": self.threshold}
+        description["max_value"] = self.columns["image"].max_value
         return export_detector(model, description, format, folder)
 
     @property

@@ -2,21 +2,20 @@
 
 import json
 import os
-import re
-import zlib
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from pydantic import PositiveFloat
 
-from framework.contracts import Batch
-from framework.data.annotations.cache import Cache
+from framework.contracts import Batch, Column
+from framework.data.annotations.cache import Cache, stamp_of_many
 from framework.data.annotations.from_tables import FromTables
-from framework.data.annotations.prepared import PreparedTable, subject_id
+from framework.data.annotations.prepared import PreparedTable
 from framework.data.annotations.rows import AnnotatedRow, Source
 from framework.data.builder import SPLITS, Fraction, Needs, check_fractions
 from framework.data.checks.images import in_threads
@@ -31,7 +30,7 @@ from framework.data.processors.image_io import SUFFIXES
 from framework.data.processors.orientation import AnnotatedOn, Frame, frame_of
 from framework.data.remote import copies
 from framework.data.task_adapter import TaskAdapter
-from framework.errors import SettingError, suggest
+from framework.errors import SettingError, abridge, suggest
 from framework.run_folder.fingerprint import Listed
 from framework.tasks.detection.data.annotated import Listing, checked_objects
 from framework.tasks.detection.data.layouts import Finder, Splits
@@ -43,7 +42,6 @@ NO_OBJECTS = Kind(
     "Name the annotations, and not only the images. YOLO's labels lie in labels/ beside images/, or beside each image.",
 )
 _CROPPED = 640  # This is the side that a step such as RandomResizedCrop gives, unless it is told another.
-_ROBOFLOW_COPY = re.compile(r"([^/]+)\.rf\.\w+\.\w+$")
 
 
 @dataclass(kw_only=True, eq=False)
@@ -63,6 +61,7 @@ class Objects(FromTables):
         annotated_on: Whether boxes were drawn on photographs as EXIF turns them, or on their pixels as they are stored.
             With `auto`, the width and height that the annotations state must tell.
         skip_empty_boxes: Whether boxes of no area are left out. Otherwise they are refused.
+        max_value: The value of white, for images of more than 8 bits.
         val_fraction: The share of images that is held out for validation.
         test_fraction: The share of images that is held out for the test.
         folds: The number of folds, for cross-validation.
@@ -71,6 +70,8 @@ class Objects(FromTables):
         model_needs: The size in which the model wants its images, which Lockstep fills in.
         data_dir: The folder for prepared data, which Lockstep fills in.
     """
+
+    derived_role = "image"
 
     task: Any
     train: str | None = None
@@ -82,6 +83,7 @@ class Objects(FromTables):
     augmentations: Steps | None = None
     annotated_on: AnnotatedOn = "auto"
     skip_empty_boxes: bool = False
+    max_value: PositiveFloat | None = None
     val_fraction: Fraction = 0.1
     test_fraction: Fraction = 0.1
     folds: FoldCount = None
@@ -92,6 +94,8 @@ class Objects(FromTables):
 
     def __post_init__(self) -> None:
         check_fractions(self.val_fraction, self.test_fraction)
+        if self.max_value:
+            self.task.columns = {**self.task.columns, "image": Column("image", max_value=self.max_value)}
         self._task = TaskAdapter(self.task)
         self.task.augmentations = pipeline_of(self.augmentations or [], _CROPPED)
         self.task.resize = self.model_needs.get("image", {}).get("resize", self.task.resize)
@@ -106,9 +110,10 @@ class Objects(FromTables):
     def sources(self) -> dict[str, Source]:
         found = {}
         for split, listing in self._listings.items():
-            options = [self.class_names, self.annotated_on, self.skip_empty_boxes, _stamp(listing)]
             folder, rows = listing.folder, partial(self._rows, listing)
-            found[split] = Source(listing.name, rows, listing.files, folder, folder, {"objects": options})
+            stamp = stamp_of_many(folder, listing.members)
+            options = {"objects": [self.class_names, self.annotated_on, self.skip_empty_boxes, stamp]}
+            found[split] = Source(listing.name, rows, listing.files, folder, folder, options, depends_on_images=True)
         return found
 
     def prepare_data(self) -> None:
@@ -136,7 +141,16 @@ class Objects(FromTables):
         if self.task.classes is None:
             tables = [self._tables["train"]] if "train" in self._tables else self._tables.values()
             self.task.classes = sorted({name for table in tables for name in table.layout.classes or ()})
-        return {"classes": self.task.classes, "num_classes": len(self.task.classes), "resize": self.task.resize}
+        images = {"resize": self.task.resize, "max_value": self._task.columns["image"].max_value}
+        return {"classes": self.task.classes, "num_classes": len(self.task.classes), **images}
+
+    def sample_as_text(self, batch: Mapping[Any, Any]) -> list[tuple[str, str]]:
+        (width, height), (_, rows, columns) = batch["size"][0].tolist(), batch["images"][0].shape
+        lines = [("id", str(batch["id"][0])), ("image", f"{columns} x {rows} pixels, from {width} x {height}")]
+        if "targets" not in batch:
+            return lines
+        counts = Counter(self.task.classes[number] for number in batch["targets"][0]["classes"].tolist())
+        return [*lines, ("objects", abridge(f"{name} ({count})" for name, count in counts.items()) or "none")]
 
     def collate(self, items: Sequence[Any]) -> Batch:
         return self._task.collate(items)
@@ -151,7 +165,7 @@ class Objects(FromTables):
 
     @cached_property
     def _cache(self) -> Cache:
-        return Cache(self.data_dir, ["image"], None)
+        return Cache(self.data_dir, ["image"], self._task.columns["image"].max_value)
 
     @cached_property
     def _listings(self) -> dict[str, Listing]:
@@ -166,15 +180,9 @@ class Objects(FromTables):
                 found |= splits if split == "train" else {split: splits[split]}
         return {split: found[split]() for split in SPLITS if split in found}
 
-    def _groups(self, table: PreparedTable) -> Any:
-        """An image's content decides its split, in any format. Roboflow's augmented copies go with their original."""
-        if super()._groups(table) is None:
-            return None
-        groups = (self._hashes_of("train", table)["ids"] >> np.uint64(1)).astype(np.int64)
-        for row, name in enumerate(table.columns["image"].to_pylist()):
-            if copy := _ROBOFLOW_COPY.search(name):
-                groups[row] = subject_id(copy[1])
-        return groups
+    def _groups_by_content(self, table: PreparedTable) -> Any:
+        """An image's name counts for nothing, so that each format gives the same splits."""
+        return (self._hashes_of("train", table)["ids"] >> np.uint64(1)).astype(np.int64)
 
     def _rows(self, listing: Listing, layout: Layout, problems: Problems) -> Iterator[AnnotatedRow]:
         layout.origin = Origin(listing.name, "image")
@@ -226,13 +234,3 @@ def _check_classes(table: PreparedTable, classes: Sequence[str], problems: Probl
         for label in sorted(unknown & {own["label"] for own in objects}):
             place = f"{table.place_of(row)} ({Path(table.cell('image', row)).name})"
             problems.add(UNKNOWN_CLASS, place, f"the training split has no '{label}'. {suggest(label, classes)}")
-
-
-def _stamp(listing: Listing) -> int:
-    """Return a number that changes when one of the split's many small files does."""
-    checksum = 0
-    for name in listing.members:
-        with suppress(OSError):  # The reader reports it.
-            status = os.stat(listing.folder / name)
-            checksum = zlib.crc32(repr((name, status.st_size, status.st_mtime_ns)).encode(), checksum)
-    return checksum

@@ -2,12 +2,12 @@
 
 import os
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from framework.data.builder import SPLIT_NAMES, SPLITS
+from framework.data.builder import SPLIT_NAMES
 from framework.data.formats.coco_instances import instances_file
 from framework.data.processors.image_io import SUFFIXES
 from framework.errors import DataError
@@ -15,6 +15,7 @@ from framework.tasks.detection.data.annotated import Listing
 from framework.tasks.detection.data.coco import coco_listing
 from framework.tasks.detection.data.voc import voc_listing
 from framework.tasks.detection.data.yolo import read_settings, read_text, settings_file, yolo_listing
+from framework.utils.files import data_files_in
 
 Splits = dict[str, Callable[[], Listing]]  # Listing a split walks its folders, so it waits until it is needed.
 _FORMS = "Name a COCO file, a YOLO data.yaml, a list in Pascal VOC's ImageSets, or a folder that holds one of these."
@@ -34,14 +35,19 @@ class Finder:
     def _of_folder(self, folder: Path) -> Splits:
         if (settings := settings_file(folder)) and "train" in read_settings(settings):
             return self._of_settings(settings)
-        lists = [folder / "ImageSets" / "Main" / f"{name}.txt" for name in SPLITS]
+        lists = {own.stem.lower(): own for own in folder.glob("ImageSets/Main/*.txt")}
+        of_voc = {SPLIT_NAMES[name]: own for name, own in sorted(lists.items()) if name in SPLIT_NAMES}
+        if "trainval" in lists and not of_voc.keys() & {"train", "val"}:
+            of_voc["train"] = lists["trainval"]
+        if "train" in of_voc:
+            return {split: partial(self._listing, own) for split, own in of_voc.items()}
         files = [*folder.glob("*.json"), *folder.glob("annotations/*.json")]
         for candidates in (
-            [own for own in lists if own.is_file()],
             [own for own in files if own.name.startswith("instances_")],
             files,
             [own for own in folder.glob("*/") if own.name.lower() in SPLIT_NAMES],
             [own for own in folder.glob("images/*/") if own.name.lower().rstrip("0123456789") in SPLIT_NAMES],
+            list(folder.glob("obj_*_data/")),  # CVAT writes these.
         ):
             named: dict[str, Path] = {}
             for own in sorted(candidates):
@@ -74,7 +80,7 @@ class Finder:
         if not path.is_dir() and path.suffix != ".txt":
             raise DataError(f"{path} {'is in no known format' if path.exists() else 'does not exist'}. {_FORMS}")
         for folder in (path / "Annotations", path / "annotations", path / "labels", path):
-            if files := _files_in(folder, {".xml"}):
+            if files := sorted(data_files_in(folder, {".xml"})):
                 return voc_listing(path, folder, [own[: -len(".xml")] for own in files], self.images)
         return self._yolo([path / "images" if (path / "images").is_dir() else path], None)
 
@@ -83,7 +89,7 @@ class Finder:
         images: list[str] = []
         for place in places:
             if place.is_dir():
-                images += [os.path.abspath(place / own) for own in _files_in(place, SUFFIXES)]
+                images += [os.path.abspath(place / own) for own in sorted(data_files_in(place, SUFFIXES))]
             elif place.is_file():
                 lines = filter(None, map(str.strip, read_text(place).splitlines()))
                 images += [os.path.abspath(_place_of(line, place, "")) for line in lines]
@@ -100,14 +106,5 @@ def _place_of(entry: str, file: Path, root: str) -> Path:
     """A file's `path` is often that of another machine, and Roboflow's entries begin with a `../` too many."""
     entry, folder = entry.replace("\\", "/"), file.absolute().parent
     places = [folder / root / entry.removeprefix("../"), folder / root / entry, folder / entry, folder.parent / entry]
+    places.append(folder / entry.removeprefix("data/"))  # CVAT's lists begin with a folder that its export lacks.
     return next((own for own in places if own.exists()), folder / root / entry)
-
-
-def _files_in(folder: Path, suffixes: Collection[str]) -> list[str]:
-    """Hidden files, such as those that macOS leaves in archives, do not count."""
-    found = []
-    for parent, folders, files in os.walk(folder, followlinks=True):
-        folders[:] = [own for own in folders if not own.startswith((".", "__MACOSX"))]
-        wanted = [own for own in files if not own.startswith(".") and os.path.splitext(own)[1].lower() in suffixes]
-        found += [os.path.relpath(os.path.join(parent, own), folder) for own in wanted]
-    return sorted(found)

@@ -1,22 +1,28 @@
 """YOLO's format, which has a text file for each image, and a list of the classes."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from framework.data.checks.problems import Problems
+from framework.data.checks.problems import Kind, Problems
 from framework.data.formats.cells import as_label
 from framework.data.formats.coco_instances import UNKNOWN_CLASS
 from framework.data.formats.layout import Layout
 from framework.data.formats.records import READ_ERRORS, open_text, reason_of
-from framework.errors import DataError
+from framework.data.processors.image_io import SUFFIXES
+from framework.errors import DataError, abridge
 from framework.tasks.detection.data.annotated import BAD_BOX, OTHER_CONVENTION, Annotated, Box, Listing, numbers_in
+from framework.utils.console import log
+from framework.utils.files import is_visible
 
+MISNAMED = Kind("Label files under another name than their image", "Give each its image's name, with the ending .txt.")
 _CONVENTION = "A YOLO line has the class's number, the centre's x and y, the width and the height, from 0 to 1"
 _CLASS_LISTS = ("classes.txt", "labels/classes.txt", "obj.names", "classes.names", "_darknet.labels")
+_BOX = re.compile(rb"\W*\d[\d.]*([ \t]+[-+.\de]+){4}")
 _NO_SHARE = 2  # A number above this is surely in pixels, or in percent.
 
 
@@ -51,21 +57,57 @@ def yolo_listing(
     present = [own for own in label_files if (folder / own).is_file()]
     classes_file = settings or (_classes_file(start / images[0]) if images and not class_names else None)
 
+    strays, labelled = _stray_labels(start, images, label_files), set(present)
+    bare = [image for image, file in zip(images, label_files, strict=True) if file not in labelled]
+
     def read(layout: Layout, problems: Problems) -> list[Annotated]:
         names, has_keypoints = _classes_in(classes_file) if classes_file else (None, False)
         names = dict(enumerate(class_names)) if class_names else names
-        found, labelled = [], set(present)
+        found = []
         for image, file in zip(images, label_files, strict=True):
             path = Path(os.path.normpath(folder.resolve() / file))
             boxes = _boxes(path, names, has_keypoints, problems) if file in labelled else []
             place = str(path if file in labelled else folder / image)
             found.append(Annotated(place, os.path.splitext(image)[0], image, None, boxes if labelled else None))
+        _report_strays([folder.resolve() / own for own in strays], bare, problems)
         names = names or {int(box.label): box.label for own in found for box in own.boxes or ()}
         layout.classes, layout.columns["category_ids"] = list(names.values()), list[Any](names)
         return found
 
     files = [own for own in dict.fromkeys([name, classes_file]) if own and own.is_file()]
-    return Listing(str(name), folder, read, _CONVENTION, files, [*images, *present], in_shares=True)
+    return Listing(str(name), folder, read, _CONVENTION, files, [*images, *present, *strays], in_shares=True)
+
+
+def _stray_labels(folder: Path, images: Sequence[str], label_files: Sequence[str]) -> list[str]:
+    """Return the files with boxes that belong to no image. Another split may have its images in the same folder."""
+    pairs = {(os.path.dirname(image), os.path.dirname(file)) for image, file in zip(images, label_files, strict=True)}
+    strays = set()
+    for of_images, of_labels in pairs:
+        stems = map(os.path.splitext, _names_in(folder / of_images))
+        wanted = {f"{stem}.txt" for stem, suffix in stems if suffix.lower() in SUFFIXES}
+        others = (own for own in _names_in(folder / of_labels) if own.lower().endswith(".txt") and own not in wanted)
+        strays |= {os.path.join(of_labels, own) for own in others}
+    return sorted(own for own in strays if _BOX.match((folder / own).read_bytes()))
+
+
+def _report_strays(strays: Sequence[Path], bare: Sequence[str], problems: Problems) -> None:
+    """Images are often deleted without their labels. But one of the `bare` images must not lose its objects."""
+    by_name = {_loosely(image): image for image in bare}
+    for path in strays:
+        if image := by_name.get(_loosely(path.stem)):
+            problems.add(MISNAMED, os.path.normpath(path), f"it seems to be that of {image}")
+    if strays:
+        log.warning(f"Label files that have no image are not read: {abridge((own.name for own in strays), 3)}.")
+
+
+def _loosely(name: str) -> str:
+    """Leave out the letter case, an image's ending, and the number that a second download gets."""
+    stem, suffix = os.path.splitext(name := os.path.basename(name).casefold())
+    return re.sub(r" \(\d+\)$", "", stem if suffix in SUFFIXES else name)
+
+
+def _names_in(folder: Path) -> list[str]:
+    return list(filter(is_visible, os.listdir(folder))) if folder.is_dir() else []
 
 
 def _label_file(image: Path) -> Path:
@@ -73,7 +115,8 @@ def _label_file(image: Path) -> Path:
     beside, parts = image.with_suffix(".txt"), list(image.parent.parts)
     for place in reversed(range(len(parts))):
         if parts[place].lower() in ("images", "jpegimages") and not beside.is_file():
-            return Path(*parts[:place], "labels", *parts[place + 1 :], beside.name).resolve()
+            labels = "Labels" if Path(*parts[:place], "Labels").is_dir() else "labels"
+            return Path(*parts[:place], labels, *parts[place + 1 :]).resolve() / beside.name
     return beside.parent.resolve() / beside.name
 
 

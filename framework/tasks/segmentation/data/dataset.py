@@ -10,7 +10,7 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import PositiveFloat, PositiveInt
 
-from framework.config.run_hash import full_digest
+from framework.data.annotations.cache import stamp_of_many
 from framework.data.annotations.prepared import Split
 from framework.data.annotations.rows import Source
 from framework.data.builder import Needs
@@ -39,7 +39,8 @@ Sides = PositiveInt | tuple[PositiveInt, PositiveInt]
 BAD_MASK = Kind("Images and masks that cannot be used", "Correct them, or remove them.")
 NO_MASKS = Kind(
     "Folders without images and masks",
-    "Name the folder that holds both, as in images/ and masks/, or name them in dataset.images and dataset.masks.",
+    "Name the folder that holds both, as in images/ and masks/, or name them in dataset.images and dataset.masks. "
+    "For COCO, name each split's JSON file in dataset.train, dataset.val and dataset.test.",
 )
 _LARGEST_TILE, _TILE_STEP = 512, 32
 
@@ -80,6 +81,8 @@ class Masks(Rows):
         model_needs: What the model wants of its images, which Lockstep fills in.
         data_dir: The folder for prepared data, which Lockstep fills in.
     """
+
+    derived_role = "image"
 
     task: Any = field(init=False)
     images: str | None = None
@@ -202,9 +205,9 @@ class Masks(Rows):
                     named += (
                         [os.path.abspath(find(cell))] if isinstance(cell := self._cell(record, "mask"), str) else []
                     )
-        stamps = full_digest([[name, _stamp(folder / name)] for name in named])
+        stamps = stamp_of_many(folder, named)
         options = {"masks": [self.images, self.masks, self.annotated_on, self.threshold is None], "stamps": stamps}
-        return replace(source, files=files, images=folder, options=source.options | options)
+        return replace(source, files=files, images=folder, options=source.options | options, depends_on_images=True)
 
     def _from_folder(self, root: Path, layout: Layout, problems: Problems) -> Records:
         layout.origin, before = Origin(str(root), "image"), len(problems)
@@ -268,12 +271,6 @@ class Masks(Rows):
 
 def _contents_of(rows: RowSamples) -> list[Contents]:
     return [row["mask_contents"] for row in rows.without_files() if "mask_contents" in row]
-
-
-def _stamp(path: Path) -> list[int]:
-    with suppress(OSError, ValueError):
-        return [(status := os.stat(path)).st_size, status.st_mtime_ns]
-    return []
 
 
 def _sides(sides: tuple[int, ...]) -> str:

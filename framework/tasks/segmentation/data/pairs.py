@@ -12,7 +12,7 @@ from typing import NamedTuple
 from framework.data.builder import SPLIT_NAMES
 from framework.data.checks.problems import Kind, Problems
 from framework.data.processors.image_io import SUFFIXES
-from framework.utils.files import RunFolder, walk
+from framework.utils.files import data_files_in
 
 _PATTERNS = "If the files are laid out in another way, name them in dataset.images and dataset.masks."
 NO_PARTNER = Kind("Images and masks without a partner", f"Add the partners, or remove these. {_PATTERNS}")
@@ -42,14 +42,8 @@ class _File(NamedTuple):
 
 
 def files_in(root: Path) -> list[str]:
-    """List the images and the text files. A run folder's pictures and predicted masks are no data."""
-    found, runs = [], [root / "runs"]
-    for folder, names in walk(root):
-        runs += [folder] if RunFolder(folder).record.name in names and folder != root else []
-        if not any(map(folder.is_relative_to, runs)):
-            start = folder.relative_to(root)
-            found += [(start / name).as_posix() for name in names if Path(name).suffix.lower() in {".txt", *SUFFIXES}]
-    return found
+    """List the images, and the text files that may name splits."""
+    return data_files_in(root, {".txt", *SUFFIXES})
 
 
 def find_pairs(root: Path, patterns: Sequence[str] | None, problems: Problems) -> list[Pair]:
@@ -76,7 +70,7 @@ def find_pairs(root: Path, patterns: Sequence[str] | None, problems: Problems) -
         elif len(own_images) > 1 or len(own_masks) > 1:
             others = ", ".join(file.path for file in (*own_images, *own_masks)[1:4])
             problems.add(SEVERAL_PARTNERS, str(root / first.path), f"it goes with {others}")
-        elif not own_images or (not own_masks and {None, split_of(first)} & labelled):
+        elif not own_images or (not own_masks and {None, split_of(first) or "train"} & labelled):
             problems.add(NO_PARTNER, str(root / first.path), f"it has no {'mask' if own_images else 'image'}")
         else:
             pairs.append(Pair(first.path, own_masks[0].path if own_masks else None, split_of(first)))
@@ -123,14 +117,18 @@ def _grouped(images: list[_File], masks: list[_File]) -> list[tuple[list[_File],
         lambda file: file.split,
         lambda file: None,
     ]
-    stems: list[Callable[[str], object]] = [_folded, _without_roles]
+    stems: list[Callable[[list[_File]], Sequence[object]]] = [
+        lambda files: [_folded(file.stem) for file in files],
+        lambda files: [_without_roles(file.stem) for file in files],
+        _without_shared_ending,
+    ]
     best: list[tuple[list[_File], list[_File]]] = []
     most = -1
-    for place, stem in product(places, stems):
+    for place, stems_of in product(places, stems):
         groups: dict[object, tuple[list[_File], list[_File]]] = defaultdict(lambda: ([], []))
         for side, files in enumerate((images, masks)):
-            for file in files:
-                groups[place(file), stem(file.stem)][side].append(file)
+            for file, stem in zip(files, stems_of(files), strict=True):
+                groups[place(file), stem][side].append(file)
         # A looser rule must not take the mask of train/1.png for that of test/1.png.
         paired = sum(
             len(own) == len(other) == 1 and other[0].split in (None, own[0].split) for own, other in groups.values()
@@ -145,9 +143,10 @@ def _grouped(images: list[_File], masks: list[_File]) -> list[tuple[list[_File],
 def _splits_of_voc(root: Path, listed: list[str]) -> dict[str, str]:
     splits = {}
     for path in listed:
-        if found := re.search(r"(?:^|/)ImageSets/Segmentation/(train|val|test)\.txt$", path):
+        found = re.search(r"(?:^|/)imagesets/segmentation/(\w+)\.txt$", path.lower())
+        if found and found[1] in SPLIT_NAMES:
             lines = (root / path).read_text("utf-8-sig", "replace").splitlines()
-            splits |= dict.fromkeys(filter(None, map(str.strip, lines)), found[1])
+            splits |= dict.fromkeys(filter(None, map(str.strip, lines)), SPLIT_NAMES[found[1]])
     return splits
 
 
@@ -162,6 +161,14 @@ def _without_roles(name: str) -> tuple[str, ...]:
     """Leave out what tells an image from its mask, and the first ending of a name such as 1.jpg.png."""
     left_out = _MASK_WORDS | _IMAGE_WORDS
     return tuple(word for word in _words(name) if word not in left_out and f".{word}" not in SUFFIXES)
+
+
+def _without_shared_ending(files: list[_File]) -> list[tuple[str, ...]]:
+    """Leave out the last words that all names have, such as the _L of CamVid's masks."""
+    names = [_without_roles(file.stem) for file in files]
+    while len(names) > 1 and all(len(name) > 1 and name[-1] == names[0][-1] for name in names):
+        names = [name[:-1] for name in names]
+    return names
 
 
 def _folded(name: str) -> str:
