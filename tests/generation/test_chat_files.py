@@ -61,6 +61,7 @@ def test_every_layout_and_file_gives_the_same_tokens(models):
     Path("packed.jsonl.gz").write_bytes(gzip.compress("\n\n".join(map(json.dumps, messages)).encode()))
     write_csv("semicolons.csv", LAYOUTS["pairs"], delimiter=";")
     write_csv("cells.csv", [{"messages": json.dumps(turns)} for turns in TURNS])
+    pd.DataFrame(LAYOUTS["lists"]).to_csv("turns.csv")
     pd.DataFrame(messages).to_csv("pandas.csv")
     pd.DataFrame(messages).to_parquet("table.parquet")
     pd.read_parquet("table.parquet").to_csv("numpy.csv", index=False)

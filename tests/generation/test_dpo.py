@@ -48,6 +48,14 @@ def shown(built):
     return lines["chosen text"], lines["rejected text"]
 
 
+def test_replies_that_begin_alike_do_not_hide_a_prompt_in_another_column(models):
+    rows = [{"riddle": f"the {n} cat", "chosen": "it is a cat", "rejected": "it is a mat"} for n in range(5)]
+    with pytest.raises(framework.DataError, match=r"(?s)dataset.columns.prompt.*whatever 'riddle' says"):
+        dataset(models, rows)
+    assert "the 0 cat" in shown(dataset(models, rows, columns={"prompt": "riddle"}))[0]
+    assert shown(dataset(models, rows, columns={"prompt": None}))[0].startswith("it is a")
+
+
 def loss_alone(policy, reference, tokenizer, rows):
     """By transformers, a reply at a time."""
 

@@ -18,6 +18,7 @@ from framework.tasks.language.processing.messages import (
     as_images,
     as_messages,
     as_options,
+    turns_or_text,
 )
 
 Role = Literal[
@@ -133,7 +134,7 @@ class ChatColumns:
         return len(problems) == before
 
     def _read(self, cells: Record) -> tuple[list[list[Message]], Images, int]:
-        images, listed = as_images(cells.get("image")), cells.get("messages", cells.get("prompt"))
+        images, listed = as_images(cells.get("image")), cells.get("messages", turns_or_text(cells.get("prompt")))
         if "messages" in cells or isinstance(listed, list):
             messages, held, parts = as_messages(listed, self._reads_images)
             if held and images:
@@ -148,7 +149,7 @@ class ChatColumns:
             messages.insert(0, {"role": "system", "content": system})
         if options := as_options(cells.get("tools"), cells.get("template_options")):
             messages[0] = messages[0] | {"options": options}
-        variants = [messages + answer for answer in self._answers(cells.get("completion"))]
+        variants = [messages + answer for answer in self._answers(turns_or_text(cells.get("completion")))]
         if (reasoning := as_text(cells.get("reasoning"), "reasoning")).strip():
             variants = [[*own[:-1], own[-1] | {"reasoning_content": reasoning}] for own in variants]
         return variants, images or held, parts

@@ -22,7 +22,7 @@ from framework.tasks.language.data.columns import ChatColumns, Conversation, Rec
 from framework.tasks.language.data.prepared import LONG_PROMPT
 from framework.tasks.language.data.samples import ChatRows
 from framework.tasks.language.processing.chat_template import Message
-from framework.tasks.language.processing.messages import Images, turns_or_text
+from framework.tasks.language.processing.messages import Images
 
 _VALUE_SHOWN = 200  # Characters.
 
@@ -134,7 +134,6 @@ class _PromptColumns(ChatColumns):
 
     def _read(self, cells: Record) -> tuple[list[list[Message]], Images, int]:
         """Any value may stand under a name such as `answer`, and only a text or a number serves as a reference."""
-        cells = {role: turns_or_text(cell) if role == "prompt" else cell for role, cell in cells.items()}
         variants, images, parts = super()._read({role: own for role, own in cells.items() if role != "completion"})
         messages, answer = variants[0], cells.get("completion")
         if messages[-1]["role"] == "assistant" and "messages" not in cells:

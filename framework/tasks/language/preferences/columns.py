@@ -2,14 +2,15 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain, islice
 from typing import Any, Literal
 
-from framework.data.annotations.columns import candidate_names, match_columns
+from framework.data.annotations.columns import FIRST_ROWS, candidate_names, match_columns
 from framework.data.checks.problems import Kind, Problems
-from framework.data.formats.layout import Layout
+from framework.data.formats.layout import Layout, Records
 from framework.errors import abridge
-from framework.tasks.language.data.columns import ChatColumns, Record
+from framework.tasks.language.data.columns import ChatColumns, Conversation, Record
 from framework.tasks.language.processing.chat_template import Message
 from framework.tasks.language.processing.messages import Images, as_content, as_messages, turns_or_text
 
@@ -35,6 +36,10 @@ _USUAL_NAMES: dict[str, tuple[str, ...]] = {
 _TO_THE_LAST_WORD = re.compile(r".*\S(?=\s)", re.DOTALL)
 
 MISSING_COLUMN = Kind("Missing columns", "Name yours as in dataset.columns.chosen=better, .rejected and .prompt.")
+UNREAD_PROMPT = Kind(
+    "Pairs that seem to have their prompt in another column",
+    "Name it in dataset.columns.prompt, or set that to null if both texts begin with their prompt.",
+)
 
 
 class PairColumns(ChatColumns):
@@ -63,6 +68,28 @@ class PairColumns(ChatColumns):
         if not all(isinstance(text, str) for text in texts) or cells.keys() & {"system", "history", "tools"}:
             return False
         return not prompt or prompt[-1].isspace() or all(reply[:1].isspace() for reply in replies)
+
+    def conversations(self, records: Records, layout: Layout, problems: Problems) -> Iterator[Conversation]:
+        first = list(islice(records, FIRST_ROWS))
+        if name := self._unread_prompt([record for _, record in first]):
+            problems.add(UNREAD_PROMPT, layout.origin.name, f"the replies begin alike whatever '{name}' says")
+            return
+        yield from super().conversations(chain(first, records), layout, problems)
+
+    def _unread_prompt(self, records: list[Record]) -> str | None:
+        """Replies that all begin with "Answer:" would pass for texts with that as their implicit prompt."""
+        found = self.find(records[0]) if records else {}
+        if "prompt" in self._named or found.keys() & {"prompt", "image"} or not found.keys() >= set(REPLIES):
+            return None
+        pairs = [[_turns_or_text(record.get(found[role])) for role in REPLIES] for record in records]
+        if not all(isinstance(text, str) for pair in pairs for text in pair):
+            return None
+        openings = {opening and opening[0] for opening in (_shared_opening(*pair) for pair in pairs)}
+        for name in [name for name in records[0] if name not in found.values()]:
+            sentences = {text for record in records if isinstance(text := record.get(name), str) and " " in text}
+            if any(openings) and len(sentences) > 2 * len(openings):
+                return name
+        return None
 
     def _has_columns(self, names: list[str], layout: Layout, problems: Problems) -> bool:
         found = self.find(names)
@@ -105,8 +132,7 @@ class PairColumns(ChatColumns):
             return prompt, [chosen, rejected]
         if self._plain_end is None:
             raise ValueError("it has no prompt. If both texts begin with it, set dataset.plain_text=true")
-        shared = os.path.commonprefix([chosen, rejected])  # noqa: RUF071 - These are texts.
-        if not (found := _TO_THE_LAST_WORD.match(shared)):
+        if not (found := _shared_opening(chosen, rejected)):
             raise ValueError("it has no prompt (dataset.columns.prompt), and its two texts do not begin alike")
         return found[0], [chosen[found.end() :], rejected[found.end() :]]
 
@@ -122,6 +148,10 @@ class PairColumns(ChatColumns):
         if turns[0]["role"] != "assistant" or turns[-1]["role"] != "assistant":
             raise ValueError(f"its {role} reply must begin and end with a turn of the assistant")
         return turns
+
+
+def _shared_opening(chosen: str, rejected: str) -> re.Match[str] | None:
+    return _TO_THE_LAST_WORD.match(os.path.commonprefix([chosen, rejected]))  # noqa: RUF071 - These are texts.
 
 
 def _turns_or_text(cell: Any) -> Any:
