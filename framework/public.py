@@ -49,7 +49,7 @@ PUBLIC: dict[str, dict[str, str]] = {
         "ImageFolder": "framework.data.datasets.image_folder",
         "Annotations": "framework.data.datasets.annotations",
         "Rows": "framework.data.datasets.rows",
-        "Masks": "framework.tasks.segmentation.data.dataset",
+        "Masks": "framework.tasks.segmentation.dataset",
         "Objects": "framework.tasks.detection.data.dataset",
         "VQA2": "framework.data.datasets.coco",
         "COCOCaptions": "framework.data.datasets.coco",

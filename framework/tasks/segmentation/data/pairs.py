@@ -141,7 +141,7 @@ def _grouped(images: list[_File], masks: list[_File]) -> list[tuple[list[_File],
 
 
 def _splits_of_voc(root: Path, listed: list[str]) -> dict[str, str]:
-    splits = {}
+    splits: dict[str, str] = {}
     for path in listed:
         found = re.search(r"(?:^|/)imagesets/segmentation/(\w+)\.txt$", path.lower())
         if found and found[1] in SPLIT_NAMES:

@@ -170,7 +170,7 @@ class Masks(Rows):
         if isinstance(wanted.get("size"), int):  # A model of the user's may ask as a classifier does.
             wanted["size"] = [wanted["size"]] * 2
         settings = wanted | self._chosen_tiling()
-        tiling = Tiling(**{"size": [_LARGEST_TILE] * 2} | settings)
+        tiling = Tiling.model_validate({"size": [_LARGEST_TILE] * 2} | settings)
         if "size" in settings or not masks:
             return tiling
         sides = np.quantile([tiling.scaled_shape((own["size"][1], own["size"][0])) for own in masks], 0.9, axis=0)
