@@ -235,3 +235,9 @@ def test_one_new_class_from_roboflow_replaces_the_pretrained_ones(tmp_path, dete
     train(tmp_path / "run", *words)
     found = framework.load_model(tmp_path / "run").predict(image=Image.new("RGB", (900, 2)))["objects"]
     assert {own["label"] for own in found} == {"star"}
+
+
+def test_a_model_with_its_classes_in_another_order_is_refused(trained, detector):
+    words = [f"dataset.train={trained[0] / 'train.json'}", f"model.name={detector}", *SHORT]
+    with pytest.raises(framework.ConfigError, match="its classes are not those of the dataset"):
+        train("run", *words, "model.classes=[triangle,circle,square]")

@@ -273,6 +273,14 @@ def test_all_bad_files_are_reported_together():
         assert any(file in line and cause in line for line in lines), (file, lines)
 
 
+def test_a_photograph_that_needs_converting_is_named_unless_it_has_been_converted():
+    write_masks("set")
+    Path("set/images/0.HEIC").touch()
+    assert_reads(loaded())
+    Path("set/images/new.HEIC").touch()
+    assert "cannot be read: images/new.HEIC. Convert" in refusal()
+
+
 def test_a_threshold_reads_masks_that_jpeg_has_blurred():
     write_masks("set", mask="masks/{}.jpg", paint=lambda own: np.dstack([(own > 0) * np.uint8(255)] * 3))
     assert "dataset.threshold=128" in refusal()

@@ -174,3 +174,20 @@ def test_one_and_three_workers_give_the_same_weights_and_metrics(tmp_path):
     runs.assert_same_bits("exact", "exact-alone")
     assert runs.gap("usual", "usual-alone") < 1e-5
     assert runs.result("usual")["val"] == pytest.approx(runs.result("usual-alone")["val"], abs=1e-3)
+
+
+def test_a_mixture_needs_the_same_classes_in_each_part():
+    write_masks("one"), write_masks("two", scene=lambda number: scene(number + 50))
+
+    def train(classes):
+        first, second = (
+            f"{{_target_:framework.data.Masks,train:{name},classes:{own}}}"
+            for name, own in (("one", "[ground,red,blue]"), ("two", classes))
+        )
+        mixture = f"dataset={{_target_:framework.data.Mixture,datasets:{{one:{first},two:{second}}}}}"
+        words = [word for word in TINY if not word.startswith("dataset.")]
+        return framework.train(None, [*words, mixture, "training.max_updates=1"])
+
+    with pytest.raises(framework.ConfigError, match="every part needs the same classes"):
+        train("[ground,blue,red]")
+    assert runs.status(train("[ground,red,blue]").save_dir)["state"] == "finished"

@@ -2,9 +2,12 @@
 
 import re
 from collections.abc import Callable, Collection
+from pathlib import Path
 from typing import NamedTuple
 
 from framework.data.processors import audio_io, image_io, video_files
+from framework.errors import DataError, abridge
+from framework.utils.files import data_files_in
 
 _TO_CONVERT = {".heic", ".heif", ".jxl", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".dcm", ".svg", ".psd"}
 _TO_CONVERT |= {".orf", ".rw2", ".pef", ".jp2", ".j2k", ".tga", ".pbm", ".pnm", ".exr", ".hdr", ".nii"}
@@ -40,3 +43,13 @@ VIDEOS = Media(
     "Convert MPEG, FLV and other such videos to MP4.",
     video_files.format_of,
 )
+
+
+def images_in(root: Path, others: Collection[str] = ()) -> list[str]:
+    """List the images below `root`, and the files with the endings `others`. No image is left out in silence."""
+    found = data_files_in(root, {*IMAGES.suffixes, *IMAGES.to_convert, *others})
+    converted = {Path(path).stem for path in found if Path(path).suffix.lower() in IMAGES.suffixes}
+    originals = {path for path in found if Path(path).suffix.lower() in IMAGES.to_convert}
+    if unread := sorted(path for path in originals if Path(path).stem not in converted):
+        raise DataError(f"{root} holds images that cannot be read: {abridge(unread, 3)}. {IMAGES.remedy}")
+    return [path for path in found if path not in originals]

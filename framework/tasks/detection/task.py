@@ -8,11 +8,14 @@ import numpy as np
 import torch
 from PIL import Image
 from pydantic import Field, PositiveFloat
+from torch import nn
 
 from framework.contracts import Batch, Column, Columns, Output, Review, Sample
+from framework.tasks.common.shared_classes import check_classes
 from framework.tasks.detection.drawing import draw_objects
 from framework.tasks.detection.export import export_detector
 from framework.tasks.detection.matching import FALSE, TRUE, Detections, Truth, detections_of, match
+from framework.tasks.detection.models.detector import Detector
 from framework.tasks.detection.resizing import resized
 
 Objects = Sequence[Mapping[str, Any]]
@@ -41,6 +44,9 @@ class Detection:
         self.columns = {"image": Column("image", max_value=max_value), "objects": Column("json", target=True)}
         self.threshold, self.classes, self.resize = threshold, classes, resize
         self.augmentations: Sequence[Callable[[Any], Any]] = ()  # The dataset sets them, for training alone.
+
+    def check_model(self, model: nn.Module) -> None:
+        check_classes(model, Detector, self._names)
 
     def augment(self, sample: Sample) -> Sample:
         from torchvision import tv_tensors  # It takes seconds.

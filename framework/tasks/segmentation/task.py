@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from PIL import Image
 from pydantic import PositiveFloat
-from torch import Tensor
+from torch import Tensor, nn
 
 from framework.contracts import Batch, Column, Columns, Output, Review, Sample
 from framework.data.processors.image import Steps, pipeline_of
@@ -17,11 +17,13 @@ from framework.data.processors.image_io import open_image
 from framework.data.processors.presets import as_tensor
 from framework.errors import ConfigError, DataError, InputTooLarge, SettingError, entry
 from framework.inference.export.examples import example_image
+from framework.tasks.common.shared_classes import check_classes
 from framework.tasks.segmentation.data.legend import IGNORED, Legend
 from framework.tasks.segmentation.data.mask_files import Values, resized_mask
 from framework.tasks.segmentation.drawing import draw_masks
 from framework.tasks.segmentation.export import export_segmenter
 from framework.tasks.segmentation.metric import ious, overlaps
+from framework.tasks.segmentation.models.segmenter import Segmenter
 from framework.tasks.segmentation.tiling import Shape, Tiling
 
 _MOST_SERVED = 2**28  # The numbers in the tiles or the scores of one request's image, which take four bytes each.
@@ -70,6 +72,9 @@ class Segmentation:
         if "mask" in sample:
             with _naming(sample["mask"], ValueError):
                 self.legend.numbers_of(sample["mask_contents"])
+
+    def check_model(self, model: nn.Module) -> None:
+        check_classes(model, Segmenter, self.legend.classes)
 
     def augment(self, sample: Sample) -> Sample:
         from torchvision import tv_tensors  # It takes seconds, which a server need not pay.

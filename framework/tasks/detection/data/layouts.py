@@ -9,7 +9,7 @@ from pathlib import Path
 
 from framework.data.builder import SPLIT_NAMES
 from framework.data.formats.coco_instances import instances_file
-from framework.data.processors.image_io import SUFFIXES
+from framework.data.processors.media import images_in
 from framework.errors import DataError
 from framework.tasks.detection.data.annotated import Listing
 from framework.tasks.detection.data.coco import coco_listing
@@ -89,7 +89,7 @@ class Finder:
         images: list[str] = []
         for place in places:
             if place.is_dir():
-                images += [os.path.abspath(place / own) for own in sorted(data_files_in(place, SUFFIXES))]
+                images += [os.path.abspath(place / own) for own in sorted(images_in(place))]
             elif place.is_file():
                 lines = filter(None, map(str.strip, read_text(place).splitlines()))
                 images += [os.path.abspath(_place_of(line, place, "")) for line in lines]

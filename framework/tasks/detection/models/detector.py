@@ -47,7 +47,7 @@ class Detector(nn.Module):
         trained: dict[str, Any] | None = None,
     ) -> None:
         super().__init__()
-        pretrained = pretrained and name is not None
+        self.classes, pretrained = classes, pretrained and name is not None
         trained = trained or {"labels": classes, "statistics": None, "group_norm": not pretrained}
         self.detector: of_torchvision.TorchvisionDetector | of_transformers.TransformersDetector
         if kind := _torchvision_name(name, config):

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from framework.data.builder import SPLIT_NAMES
 from framework.data.checks.problems import Kind, Problems
 from framework.data.processors.image_io import SUFFIXES
-from framework.utils.files import data_files_in
+from framework.data.processors.media import images_in
 
 _PATTERNS = "If the files are laid out in another way, name them in dataset.images and dataset.masks."
 NO_PARTNER = Kind("Images and masks without a partner", f"Add the partners, or remove these. {_PATTERNS}")
@@ -43,7 +43,7 @@ class _File(NamedTuple):
 
 def files_in(root: Path) -> list[str]:
     """List the images, and the text files that may name splits."""
-    return data_files_in(root, {".txt", *SUFFIXES})
+    return images_in(root, {".txt"})
 
 
 def find_pairs(root: Path, patterns: Sequence[str] | None, problems: Problems) -> list[Pair]:

@@ -53,6 +53,7 @@ class Segmenter(nn.Module):
         self.check_arguments(name, config, architecture, channels)
         library, own = _library_of(name or architecture, config)
         pretrained, classes = pretrained and bool(name), classes or list(range(num_classes))
+        self.classes = classes
         part: nn.Module | None = None
         if library == "timm":
             part = TimmMaps(own, pretrained, image_shape[1:])
