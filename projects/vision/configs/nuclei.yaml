@@ -19,6 +19,6 @@ model:
 optimizer:
   lr: 3e-4
 training:
-  max_epochs: 15
+  max_epochs: 50
   # One image with glare sways the IoU of so small a validation split, so it validates once and keeps the last weights.
-  evaluation_interval: 450
+  evaluation_interval: 1500
