@@ -46,9 +46,10 @@ def read_rows(path: Path) -> Iterator[dict[str, Any]]:
 
 
 def _is_current(path: Path, folder: RunFolder) -> bool:
-    """A file is stale if it has no targets, or if the run was extended or its data edited since."""
+    """A file is stale if it has scores without their targets, or if the run was extended or its data edited since."""
     if fingerprint.changed_since(folder):
         return False
     if not path.exists() or not folder.weights.exists() or path.stat().st_mtime < folder.metrics.stat().st_mtime:
         return False
-    return bool(next(read_rows(path), {}).keys() & {"target", "loss", "references"})
+    columns = next(read_rows(path), {}).keys()
+    return bool(columns) and ("scores" not in columns or bool(columns & {"target", "loss"}))

@@ -63,6 +63,9 @@ def test_the_worst_samples_are_drawn_first_whatever_the_batches():
     assert lockstep.main(["report", str(run), "--trust"]) == 0
     shown = (run / "report.html").read_text().split('<div class="id faint">id ')[1:]
     assert [int(text.partition("<")[0]) for text in shown] == worst[:24]
+    written = (run / "predictions/val.jsonl").stat().st_mtime_ns
+    assert lockstep.main(["report", str(run), "--trust"]) == 0
+    assert (run / "predictions/val.jsonl").stat().st_mtime_ns == written
 
 
 def test_a_sheet_keeps_each_pictures_shape():
