@@ -8,7 +8,10 @@ dataset:
   _target_: framework.data.Objects
   train: ???
   task: {_target_: framework.tasks.Detection}
-  augmentations: [RandomHorizontalFlip]
+  # Nothing is mirrored, since a class may be a letter or a sign that points left.
+  augmentations:
+    - RandomAffine: {degrees: 0, translate: [0.05, 0.05], scale: [0.8, 1.1], interpolation: bilinear}
+    - ColorJitter: {brightness: 0.2, contrast: 0.2}
 model:
   _target_: framework.models.Detector
   name: facebook/detr-resnet-50

@@ -7,6 +7,7 @@ dataset:
   root: ???
   train: instances_train2017.json
   test: instances_val2017.json
+  augmentations: [RandomHorizontalFlip]
   skip_empty_boxes: true  # The official training file has some.
 optimizer:
   lr: 1e-5
