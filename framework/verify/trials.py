@@ -81,6 +81,8 @@ class Trials:
         values["checkpoint"] |= {"resume": "force", "max_to_keep": 1}  # The probe's arguments change at each stop.
         values["distributed"]["timeout"] = min(values["distributed"]["timeout"], _HANG_SECONDS)
         values["training"] |= {"micro_batch_size": micro, "evaluation_interval": _NEVER, "max_minutes": None}
+        # Generating for several micro-batches at once rounds by the layout, and one tipped draw changes a whole text.
+        values["generation"]["batch_size"] = 1
         if devices.count(self.config.settings.training.device) < self.workers:
             values["training"]["device"] = "cpu"
         return self.config.model_copy(update={"settings": Settings.model_validate(values), "quiet": True})
