@@ -308,7 +308,7 @@ class Review:
     Args:
         error: How bad the prediction is. The report shows the samples with the highest errors.
         shown: The values that stand below the sample, by name.
-        is_wrong: Whether to mark the sample as a mistake.
+        is_wrong: Whether to mark the sample as a mistake, by showing the second of those values in red.
         classes: The true and the predicted class names, from which the report counts precision and recall.
         numbers: By name, a true and a predicted number, which the report plots against each other.
     """

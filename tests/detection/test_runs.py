@@ -95,7 +95,8 @@ def test_the_metric_equals_pycocotools_with_crowds_and_keeps_a_few_bytes_a_box(t
 def test_a_difficult_object_is_neither_missed_nor_false():
     true = [{"box": [0, 0, 9, 9], "label": "a", "difficult": True}, {"box": [20, 20, 29, 29], "label": "a"}]
     found = [{"box": [0, 0, 9, 9], "label": "a", "score": 0.9}, {"box": [20, 20, 29, 29], "label": "b", "score": 0.8}]
-    assert Detection().review({"objects": found, "true_objects": true}).shown == {"found": 0, "missed": 1, "false": 1}
+    shown = Detection().review({"objects": found, "true_objects": true}).shown
+    assert shown == {"found": 0, "mistakes": "1 missed, 1 false"}
     assert Detection().review({"objects": [], "true_objects": true[:1]}).error == 0
 
 

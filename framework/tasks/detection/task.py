@@ -116,7 +116,8 @@ class Detection:
         outcomes = match(found, truth, np.array([0.5]))
         hits, false = int((outcomes == TRUE).sum()), int((outcomes == FALSE).sum())
         missed = int((~truth.ignored).sum()) - hits
-        return Review(missed + false, {"found": hits, "missed": missed, "false": false}, is_wrong=missed + false > 0)
+        shown = {"found": hits, "mistakes": f"{missed} missed, {false} false"}
+        return Review(missed + false, shown, is_wrong=missed + false > 0)
 
     def draw(self, sample: Sample, prediction: Mapping[str, Any] | None) -> Image.Image:
         shown = {"truth": sample["objects"]} if "objects" in sample else {}
