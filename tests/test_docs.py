@@ -143,6 +143,7 @@ def test_every_shipped_option_trains(choice, stand_ins):
         "dataset=shards": ["dataset.train=shards/train-*", "dataset.val=shards/val-*"],
         "dataset=text": writes,
         "dataset=preferences": ["task=dpo", "dataset.train=pairs.jsonl"],
+        "dataset=prompts": ["task=grpo", "dataset.train=prompts.jsonl", "rewards=length"],
         "model=torchvision": ["dataset=image_folder", "dataset.root=photos"],
         "model=dual_encoder": [*shop("shop"), "objective=contrastive", "training.micro_batch_size=null"],
         "model=transformers": [*shop("shop"), "model.name=null"],
@@ -170,7 +171,7 @@ def test_every_shipped_option_trains(choice, stand_ins):
     chosen = needs.get(choice, usual)
     words = ["config=digits", *chosen, *[choice] * (choice not in chosen), *writes_after, "training.max_updates=2"]
     measured = framework.train("digits", [*words[1:], *stand_ins(words)])
-    assert 0 < measured["val"]["loss"] < 100
+    assert 0 < (-measured["val"]["reward"] if choice == "dataset=prompts" else measured["val"]["loss"]) < 100
 
 
 def test_the_tutorial_learns_and_shows_its_pictures(stand_ins, capsys):
