@@ -59,7 +59,7 @@ class Diagnostics:
         """This runs on the rank that has the micro-batch. `columns` are a prediction file's, if they were wanted."""
         tally = self._tally(micro_batch.task)
         state = tally.state(output, micro_batch.batch, micro_batch.indices) if tally else None
-        return Observed(state, self._candidates(micro_batch, columns) if self.wants_predictions(micro_batch) else [])
+        return Observed(state, self._candidates(micro_batch, columns) if columns else [])
 
     def merge(self, task: str | None, observed: Observed) -> None:
         if tally := self._tally(task):

@@ -161,19 +161,22 @@ class Evaluator:
             adapters = {name: item for name, item in adapters.items() if not reads_text(item)}
         task, samples = self.tasks[micro_batch.task], len(micro_batch.indices)
         wanted, predictions = [key for item in adapters.values() for key in item.output_keys], dict[str, Any]()
-        # A metric may read a column of the predictions, such as boxes or entities, in place of a raw output.
+        read = [item.target_key for item in adapters.values() if item.target_key is not None]
+        # A metric may read a column of the predictions or of the truth, such as boxes, in place of a raw entry.
         is_drawn = self.diagnostics.wants_predictions(micro_batch)
-        if (set(wanted) - output.keys() and not task.generates) or is_drawn:
-            ids, whole, inputs = to_host([micro_batch.unread_ids, output, micro_batch.batch])
-            predictions |= task.decode(whole, inputs, as_list(ids))
+        decodes = is_drawn or (set(wanted) - output.keys() and not task.generates)
+        needs_truth = set(read) - micro_batch.batch.keys() or (
+            is_drawn and self.diagnostics.is_labelled(micro_batch.task)
+        )
+        truth: Mapping[str, Any] = {}
+        if decodes or needs_truth:
+            ids, whole, inputs = to_host([micro_batch.unread_ids, output if decodes else {}, micro_batch.batch])
+            if decodes:
+                predictions |= task.decode(whole, inputs, as_list(ids))
+            if needs_truth:
+                truth = task.truth(inputs, as_list(ids))
         pictures = self._new_pictures(output)
         outputs = {key: entry({**predictions, **output}, key, "output") for key in wanted}
-        read = [item.target_key for item in adapters.values() if item.target_key is not None]
-        truth: Mapping[str, Any] = {}
-        # Likewise, it may read a column of the truth in place of the batch's.
-        if set(read) - micro_batch.batch.keys() or (is_drawn and self.diagnostics.is_labelled(micro_batch.task)):
-            ids, inputs = to_host([micro_batch.unread_ids, micro_batch.batch])
-            truth = task.truth(inputs, as_list(ids))
         targets = {key: entry({**truth, **micro_batch.batch}, key, "batch") for key in read}
         if isinstance(scores := output.get("scores"), Tensor) and scores.dim() <= 2:  # For the task's tally.
             outputs["scores"] = scores
