@@ -320,6 +320,19 @@ class Review:
     numbers: Mapping[str, tuple[float, float]] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class MarkedText:
+    """A text in which `lockstep inspect` and the report mark spans, such as entities or an answer.
+
+    Args:
+        text: The text, which is shown as it is.
+        spans: Each span's start, end and label, so that `text[start:end]` is marked. Spans may overlap.
+    """
+
+    text: str
+    spans: Sequence[tuple[int, int, str]] = ()
+
+
 class Task(Protocol):
     """A kind of job: what its samples hold, how they become tensors, and what a prediction is.
 
@@ -359,6 +372,9 @@ class Task(Protocol):
 
     def draw(self, sample: Sample, prediction: Mapping[str, Any] | None) -> Image:
         """Draw a sample with its prediction, for the loggers and the report. `lockstep inspect` has no prediction."""
+
+    def mark(self, sample: Sample, prediction: Mapping[str, Any] | None) -> Mapping[str, MarkedText]:
+        """Return a sample's texts by caption, for the report. `lockstep inspect` has no prediction."""
 
     def example(self, size: int) -> Sample:
         """Make up the inputs of a sample, to trace and check an export. Where inputs have a length, it is `size`.

@@ -33,6 +33,7 @@ PUBLIC: dict[str, dict[str, str]] = {
         "AdvancedTask": "framework.contracts",
         "Column": "framework.contracts",
         "Review": "framework.contracts",
+        "MarkedText": "framework.contracts",
         "Draft": "framework.contracts",
         "Listener": "framework.contracts",
         "Tally": "framework.contracts",

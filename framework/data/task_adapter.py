@@ -17,6 +17,7 @@ from framework.contracts import (
     Columns,
     Draft,
     Listener,
+    MarkedText,
     Output,
     Review,
     Sample,
@@ -126,6 +127,16 @@ class TaskAdapter:
     def draw(self, sample: Sample, prediction: Mapping[str, Any] | None) -> Image.Image:
         picture: Image.Image = self._call("draw", Image.Image, "an image of Pillow", sample, prediction)
         return picture
+
+    def mark(self, sample: Sample, prediction: Mapping[str, Any] | None) -> Mapping[str, MarkedText]:
+        texts = self._mapping("mark", sample, prediction)
+        for caption, own in texts.items():
+            if not isinstance(own, MarkedText):
+                raise self.error("mark", f"gave a {type(own).__name__} as '{caption}'. Give a framework.MarkedText.")
+            if wrong := [span for span in own.spans if len(span) != 3 or not 0 <= span[0] <= span[1] <= len(own.text)]:
+                wanted = f"a start, an end and a label, within the text's {len(own.text):,} characters"
+                raise self.error("mark", f"gave the span {wrong[0]!r:.80} in '{caption}'. Give {wanted}.")
+        return texts
 
     def example(self, size: int) -> Mapping[str, Any]:
         return self._mapping("example", size)

@@ -87,6 +87,8 @@ def _try_task(
         task.review(row, is_labelled)
         if task.has("draw"):
             task.draw(sample_to_draw(reader.dataset, indices[0]), row)
+        if task.has("mark"):
+            task.mark(sample_to_draw(reader.dataset, indices[0]), row)
     if not hasattr(dataset, "sample") or task.has("make_batch"):
         return
 

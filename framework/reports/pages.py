@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Sequence
+from itertools import cycle
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -41,7 +42,10 @@ def run_page(folder: RunFolder, split: str | None, trust: bool) -> str:
     if note := note and public_text(folder, note):
         log.warning(note)
     logged = {"charts": curves_of_one(run), "pictures": picture_rows(folder)}
-    return _render("run.html", run=run, **logged, split=split, tasks=tasks, samples=samples, note=note)
+    pieces = (piece for sample in samples.values() for text in sample.marked.values() for piece in text)
+    labels = sorted({label for piece in pieces for label in piece.inside})
+    shown = {"samples": samples, "label_colours": dict(zip(labels, cycle(charts.COLOURS)))}
+    return _render("run.html", run=run, **logged, **shown, split=split, tasks=tasks, note=note)
 
 
 def comparison_page(folders: Sequence[RunFolder]) -> str:

@@ -14,10 +14,12 @@ from PIL import Image
 from torch import Tensor
 
 from framework.config.resolved import Config
+from framework.contracts import MarkedText
 from framework.data.annotations.samples import Samples
 from framework.data.loading.batches import SampleReader, as_list
 from framework.data.loading.streams import is_stream
 from framework.data.loading.tasks import locate, sample_to_draw
+from framework.data.marked_text import Piece, pieces_of
 from framework.data.processors.audio_io import read_audio
 from framework.data.processors.image_io import read_image
 from framework.distributed.control.coordinator import Coordinator
@@ -32,6 +34,7 @@ from framework.utils.console import screen_output
 from framework.utils.files import read_json
 
 _PIXELS, _RATE, _SECONDS = 256, 16_000, 10
+_CHARACTERS = 2000  # Of a marked text.
 
 
 @dataclass
@@ -42,6 +45,7 @@ class Shown:
     drawn_width: int = 0  # In pixels, where the task drew the picture.
     text: str | None = None
     cells: dict[str, Any] = field(default_factory=dict)
+    marked: dict[str, list[Piece]] = field(default_factory=dict)  # By caption, where the task marks its texts.
 
 
 @contextmanager
@@ -74,6 +78,8 @@ def show_samples(data: Data, split: str, rows: Mapping[int, Mapping[str, Any]], 
             if task.has("draw"):
                 drawn = task.draw(sample_to_draw(reader.dataset, index), with_saved_pictures(row, folder / split))
                 shown[index].picture, shown[index].drawn_width = _jpeg(drawn := fitted(drawn)), drawn.width
+            if task.has("mark"):
+                _mark(shown[index], task.mark(sample_to_draw(reader.dataset, index), row))
     return {index: own for index, own in shown.items() if own.id == rows[index]["id"]}
 
 
@@ -91,6 +97,14 @@ def _shown(reader: SampleReader, index: int) -> Shown:
     if hasattr(dataset, "cells_to_show"):
         shown.cells = dataset.cells_to_show(own)
     return shown
+
+
+def _mark(shown: Shown, texts: Mapping[str, MarkedText]) -> None:
+    """The marked texts take the place of the plain ones."""
+    shown.marked = {caption: pieces_of(own, _CHARACTERS) for caption, own in texts.items()}
+    plain = [own.text for own in texts.values()]
+    shown.text = None if shown.text in plain else shown.text
+    shown.cells = {name: cell for name, cell in shown.cells.items() if name not in texts and cell not in plain}
 
 
 def _is_picture(pixels: Any) -> bool:

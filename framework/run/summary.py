@@ -15,6 +15,7 @@ from framework.data.loading.batches import as_list
 from framework.data.loading.inspection import single_samples
 from framework.data.loading.streams import is_stream
 from framework.data.loading.tasks import locate, sample_to_draw
+from framework.data.marked_text import as_line
 from framework.errors import DataError, abridge
 from framework.evaluation.diagnostics import DRAWN, spread
 from framework.evaluation.sheets import sheet_of
@@ -40,8 +41,20 @@ def inspect_data(job: Job, samples: int) -> Result:
     log.info("\n".join(_overview(data, 100)))
     for split in data.readers:
         log.info("\n".join(["", *_samples(data, split, samples)]))
+        _mark_samples(data, split, samples)
         _draw_samples(data, split, max(samples, DRAWN), Path(job.config.settings.env.data_dir) / "inspect")
     return Result({}, job.config.folder.root)
+
+
+def _mark_samples(data: Data, split: str, count: int) -> None:
+    """Where the task marks spans in its texts, print some."""
+    reader = data.readers[split]
+    for index in () if is_stream(reader.dataset) else spread(len(reader.dataset), count):
+        if (task := data.tasks[locate(reader.dataset, index)[0]]).has("mark"):
+            reader.seed_for("inspect", index)
+            texts = task.mark(sample_to_draw(reader.dataset, index), None)
+            rows = [("", caption, as_line(own)) for caption, own in texts.items()]
+            log.info(f"A sample of {split}, with its spans:\n{table(rows)}")
 
 
 def _draw_samples(data: Data, split: str, count: int, folder: Path) -> None:
