@@ -17,7 +17,7 @@ SLOW := (slow or compiler or hub)
 ELSEWHERE := (cluster or engine or install)
 # These compute in one process and have no tight deadline, so CI runs them beside the cluster's tests, which often wait.
 MODEL_TESTS := tests/models/test_learning.py tests/models/test_libraries.py tests/optim/test_transfer.py \
-	tests/tables/test_regression.py
+	tests/tables/test_regression.py tests/devices/test_second_device.py
 
 test: $(READY)
 	$(BIN)/pytest -n 2 --dist loadgroup -m "not $(SLOW) and not $(ELSEWHERE)" $(ARGS)

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.processes import ROOT, Command
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("second device"), pytest.mark.timeout(1000)]
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("second device"), pytest.mark.timeout(1600)]
 
 
 @pytest.fixture(scope="module")
@@ -16,7 +16,7 @@ def outcomes(tmp_path_factory):
     env = {"PYTHONPATH": ROOT, "OMP_NUM_THREADS": 1, "LOCKSTEP_DATA_DIR": folder / "data"}
     command = Command([sys.executable, "-m", "tests.devices.suite"], folder, env)
     try:
-        command.expect(0, 900)
+        command.expect(0, 1500)
     finally:
         command.kill()
     return json.loads((folder / "outcomes.json").read_text())

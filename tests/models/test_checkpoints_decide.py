@@ -48,6 +48,8 @@ def trained(inputs, *words, labels="aba"):
     write_json_lines("rows.jsonl", [sample | {"label": label} for sample, label in zip(samples, labels, strict=True)])
     data = ["dataset=annotations", "dataset.train=rows.jsonl", "dataset.val=rows.jsonl", "env.save_dir=run"]
     still = ["optimizer={_target_:torch.optim.SGD,lr:0}", "training.max_updates=1", "loggers.tensorboard=null"]
+    if "image" in inputs:  # Trials of the memory would take these large models a third of their time.
+        still.append("training.micro_batch_size=null")
     framework.train(None, [*data, *still, *words])
     predicted = framework.train("run/config.yaml", ["run_type=predict", "prediction.split=val"])
     model = framework.load_model("run")
