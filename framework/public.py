@@ -167,6 +167,8 @@ PUBLIC: dict[str, dict[str, str]] = {
         "RMSE": "framework.metrics.regression",
         "MAE": "framework.metrics.regression",
         "R2": "framework.metrics.regression",
+        "Pearson": "framework.metrics.correlation",
+        "Spearman": "framework.metrics.correlation",
         "IoU": "framework.tasks.segmentation.metric",
         "MeanReward": "framework.metrics.reward",
         "Perplexity": "framework.tasks.language.metrics.perplexity",
