@@ -8,17 +8,14 @@ import torch
 from pydantic import PositiveFloat
 from torch import Tensor, nn
 
-from framework.distributed.across_ranks import AcrossRanks
 from framework.errors import entry
-from framework.losses.gradient_cache import GradientCache, Pairs
+from framework.losses.gradient_cache import Pairs, WholeUpdateLoss
 
 _LOWEST_TEMPERATURE = 0.01
 
 
-class PairLoss(nn.Module, AcrossRanks):
+class PairLoss(WholeUpdateLoss):
     """Samples with the same `group_key`, such as two captions of one image, are right answers for each other."""
-
-    gradient_cache: GradientCache | None = None  # While a batch of several micro-batches a rank is run.
 
     def __init__(self, temperature: float, learns: bool, keys: tuple[str, str], group_key: str | None) -> None:
         super().__init__()
@@ -33,21 +30,9 @@ class PairLoss(nn.Module, AcrossRanks):
         embeddings = (entry(output, key, "output") for key in self.output_keys)
         images, texts = (nn.functional.normalize(part.float(), dim=1) for part in embeddings)
         rows = torch.cat([images, texts], 1)
-        learned = (self.log_temperature.exp().clamp(min=self._lowest), *learned)
-        if self.gradient_cache and self.gradient_cache.is_complete:
-            return self.gradient_cache.replay(rows, learned)
         groups = self._groups(batch, rows)
-        # Beside each group stands a 1, which tells a sample from padding.
-        own = everyone = Pairs(rows, torch.stack([groups, torch.ones_like(groups)], 1))
-        if self.group:
-            everyone = Pairs(*(self.group.all_gather(part * self.counts) for part in own))
-        if self.gradient_cache:
-            return self.gradient_cache.collect(own, everyone, learned, self.counts)
-        return self.compare(own, everyone, *learned)
-
-    def compare(self, own: Pairs, everyone: Pairs, temperature: Tensor, *more: Tensor) -> Tensor:
-        """The summed loss of `own`, which are among `everyone`."""
-        raise NotImplementedError
+        own = Pairs(rows, torch.stack([groups, torch.ones_like(groups)], 1))
+        return self.over_update(own, self.log_temperature.exp().clamp(min=self._lowest), *learned)
 
     def _groups(self, batch: Mapping[str, Any], rows: Tensor) -> Tensor:
         if self.group_key and self.group_key in batch:
@@ -84,8 +69,8 @@ class Contrastive(PairLoss):
     def forward(self, output: Mapping[str, Any], batch: Mapping[str, Any]) -> Tensor:
         return self._loss_of(output, batch)
 
-    def compare(self, own: Pairs, everyone: Pairs, temperature: Tensor, *more: Tensor) -> Tensor:
-        is_right = own.matches(everyone)
+    def compare(self, own: Pairs, everyone: Pairs, *learned: Tensor) -> Tensor:
+        (temperature,), is_right = learned, own.matches(everyone)
         with torch.autocast(own.rows.device.type, enabled=False):
             scores = torch.stack([own.images @ everyone.texts.T, own.texts @ everyone.images.T])
         scores = (scores / temperature).masked_fill(~everyone.is_sample, -torch.inf)
@@ -127,8 +112,9 @@ class SigLIP(PairLoss):
     def forward(self, output: Mapping[str, Any], batch: Mapping[str, Any]) -> Tensor:
         return self._loss_of(output, batch, self.logit_bias)
 
-    def compare(self, own: Pairs, everyone: Pairs, temperature: Tensor, *more: Tensor) -> Tensor:
+    def compare(self, own: Pairs, everyone: Pairs, *learned: Tensor) -> Tensor:
+        temperature, bias = learned
         with torch.autocast(own.rows.device.type, enabled=False):
-            scores = own.images @ everyone.texts.T / temperature + more[0]
+            scores = own.images @ everyone.texts.T / temperature + bias
         surprise = nn.functional.softplus(torch.where(own.matches(everyone), -scores, scores))
         return surprise.masked_fill(~everyone.is_sample, 0).sum()

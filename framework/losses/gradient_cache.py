@@ -8,16 +8,16 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from framework.distributed.across_ranks import RankGroup
+from framework.distributed.across_ranks import AcrossRanks, RankGroup
 from framework.distributed.fixed_order import FixedOrder, OrderedSum
 from framework.errors import SettingError
 
 
 class Pairs(NamedTuple):
-    rows: Tensor  # An image's embedding, and then its text's.
-    marks: Tensor  # Its group, and 0 for padding.
+    rows: Tensor  # What is compared of each sample, such as an image's embedding and then its text's.
+    marks: Tensor  # Its group, then a 1 that tells it from padding, and any further ids.
 
     @property
     def images(self) -> Tensor:
@@ -33,6 +33,25 @@ class Pairs(NamedTuple):
 
     def matches(self, others: "Pairs") -> Tensor:
         return (self.marks[:, :1] == others.marks[:, 0]) & others.is_sample
+
+
+class WholeUpdateLoss(nn.Module, AcrossRanks):
+    """A loss that compares each sample with all others of the update, whichever rank and micro-batch has them."""
+
+    gradient_cache: "GradientCache | None" = None  # While a batch of several micro-batches a rank is run.
+
+    def over_update(self, own: Pairs, *learned: Tensor) -> Tensor:
+        """Return this micro-batch's part of the loss. Its rows must be as wide as those of every other."""
+        if self.gradient_cache and self.gradient_cache.is_complete:
+            return self.gradient_cache.replay(own.rows, learned)
+        everyone = Pairs(*(self.group.all_gather(part * self.counts) for part in own)) if self.group else own
+        if self.gradient_cache:
+            return self.gradient_cache.collect(own, everyone, learned, self.counts)
+        return self.compare(own, everyone, *learned)
+
+    def compare(self, own: Pairs, everyone: Pairs, *learned: Tensor) -> Tensor:
+        """The summed loss of `own`, which are among `everyone`."""
+        raise NotImplementedError
 
 
 class GradientCache:

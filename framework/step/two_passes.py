@@ -8,26 +8,25 @@ import torch
 from framework.data.loading.batches import MicroBatch
 from framework.distributed.across_ranks import masked
 from framework.distributed.fixed_order import FixedOrder
-from framework.losses.contrastive import PairLoss
-from framework.losses.gradient_cache import GradientCache, OrderedCache
+from framework.losses.gradient_cache import GradientCache, OrderedCache, WholeUpdateLoss
 from framework.step.train_module import TrainModule
 from framework.utils.process_state import scratch_buffers
 
 
 def pair_losses(
     root: TrainModule, micro_batches: Sequence[MicroBatch], names: Collection[str], order: FixedOrder | None
-) -> list[PairLoss]:
+) -> list[WholeUpdateLoss]:
     """Return the losses that need two passes over these micro-batches."""
     if (order.leaves if order else len(micro_batches)) == 1:
         return []
     losses = root.losses_for(micro_batches[0].task).items()
-    return [loss for name, loss in losses if name in names and isinstance(loss, PairLoss)]
+    return [loss for name, loss in losses if name in names and isinstance(loss, WholeUpdateLoss)]
 
 
 @contextmanager
 def after_first_pass(
     root: TrainModule,
-    losses: Sequence[PairLoss],
+    losses: Sequence[WholeUpdateLoss],
     micro_batches: Sequence[MicroBatch],
     run: Callable[[int], object],
     order: FixedOrder | None,

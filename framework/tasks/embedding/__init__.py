@@ -1,0 +1,1 @@
+"""Text embeddings, trained on pairs, triplets or pairs with a score."""

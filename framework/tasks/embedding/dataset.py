@@ -1,0 +1,251 @@
+"""Files of pairs, triplets or scored pairs of texts."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from pydantic import Field, NonNegativeInt, PositiveInt
+
+from framework.contracts import Batch
+from framework.data.annotations.prepared import PreparedTable, Split
+from framework.data.annotations.rows import AnnotatedRow, Source
+from framework.data.builder import Needs
+from framework.data.checks.problems import Kind, Problems
+from framework.data.checks.repeats import Hashes, hashed
+from framework.data.checks.shares import Shares
+from framework.data.column_values import BAD_ROW
+from framework.data.datasets.rows import Rows, RowSamples
+from framework.data.formats.cells import folded
+from framework.data.formats.layout import Layout, Records
+from framework.data.formats.records import read_records
+from framework.data.processors.text import TextProcessor
+from framework.errors import SettingError, abridge, suggest
+from framework.tasks.embedding.columns import ROLES, Roles, known_among, plain, roles_of
+from framework.tasks.embedding.task import Embedding
+from framework.utils.seeding import mix
+
+UNCLEAR_COLUMNS = Kind("Columns whose meaning is unclear", "Rename them, or name them in dataset.columns.")
+_LARGEST_GROUP = 0.1  # This is a share of the rows.
+_MEASURED = 500  # The rows of a split from which the share of cut texts is estimated.
+
+
+@dataclass(kw_only=True, eq=False)
+class TextPairs(Rows):
+    """Reads pairs of texts that belong together, with any number of hard negatives, or pairs with a score.
+
+    Args:
+        train: The training file. A column `split` may assign its rows to train, val and test.
+        val: The validation file. Without one, about `val_fraction` of the training rows are held out.
+        test: The test file. If `train` is the only file, about `test_fraction` of its rows are held out.
+        root: The folder or URL from which these paths start.
+        columns: For `text`, `text_pair`, `negatives`, `score`, `id` or `split`, its name in the files, where that is no
+            usual one. `null` ignores a column.
+        max_negatives: The most hard negatives that are taken from a row, from its first on. By default all are.
+        max_length: The number of tokens at which a text is cut. By default it is the model's own limit.
+        prompts: The texts that are put before a `query` and a `document`, in place of the model's own.
+        buckets: The lengths to which a micro-batch is padded. `auto` suits the device, and `null` pads to the longest
+            text.
+        quotes: Whether quotation marks enclose cells in CSV and TSV. By default the file shows it.
+        val_fraction: The share of rows that is held out for validation.
+        test_fraction: The share of rows that is held out for the test.
+        folds: The number of folds, for cross-validation.
+        fold: The fold that validates, from 0.
+        split_by: With `content`, rows that share a text stay in one split. With `id`, only copies of a pair do.
+        check_overlap: Whether to refuse a held-out file of whose pairs many are also in the training file.
+        model_needs: How the model reads its texts, which Lockstep fills in.
+        data_dir: The folder for prepared data, which Lockstep fills in.
+    """
+
+    task: Any = field(init=False)
+    files: None = field(init=False, default=None)
+    max_negatives: NonNegativeInt | None = None
+    max_length: Annotated[int, Field(ge=3)] | None = None
+    prompts: dict[str, str] | None = None
+    buckets: Sequence[PositiveInt] | Literal["auto"] | None = "auto"
+    quotes: bool | None = None
+    model_needs: Needs = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if unknown := sorted(self.columns.keys() - {*ROLES, "id", "split"}):
+            raise ValueError(f"columns has no role '{unknown[0]}'. {suggest(unknown[0], [*ROLES, 'id', 'split'])}")
+        wanted = self.model_needs.get("text", {})
+        self._processor = TextProcessor(None, self.max_length or wanted.get("usual_length"), self.buckets)
+        self._processor.configure(wanted)
+        prompts = wanted.get("prompts", {}) | (self.prompts or {})
+        self.task = Embedding(prompts, wanted.get("default_prompt"), wanted.get("lowercase", False))
+        self.task.processor = self._processor
+        # `records` yields each role under its own name.
+        self._given = self.columns
+        self.columns = {role: name for role, name in self._given.items() if role not in ROLES}
+        super().__post_init__()
+
+    def prepare_data(self) -> None:
+        if self._processor.lacks_words:
+            raise SettingError("model.name", "must name a model that has a tokenizer, from which the texts are read.")
+        self._processor.fetch()
+        super().prepare_data()
+
+    def processors(self) -> dict[str, Any]:
+        return {"text": self._processor}
+
+    def sources(self) -> dict[str, Source]:
+        read_with = {"given": self._given, "max_negatives": self.max_negatives, "quotes": self.quotes}
+        return {name: replace(own, options=own.options | read_with) for name, own in super().sources().items()}
+
+    def records(self, path: Path, layout: Layout, problems: Problems) -> Records:
+        found: dict[tuple[str, ...], Roles] = {}  # The rows of JSON may differ in their names.
+        scores, widest = set[float](), 0
+        for place, record in read_records(path, partial(known_among, given=self._given), self.quotes, layout, problems):
+            if all(cell in (None, "") for cell in record.values()):
+                continue
+            try:
+                if tuple(record) not in found:
+                    found[tuple(record)] = roles_of(record, self._given)
+                roles, first = found[tuple(record)], next(iter(found.values()))
+                if first.score and not roles.score:
+                    raise ValueError(f"it has no '{first.score}', and the first row has one")
+                if roles.score and not first.score:
+                    raise ValueError(f"it has a '{roles.score}', and the first row has none")
+                samples = list(roles.samples(record, layout.separator))
+            except ValueError as error:
+                problems.add(BAD_ROW if found else UNCLEAR_COLUMNS, layout.origin.at(place), str(error))
+                if not found:
+                    return
+                continue
+            for number, sample in enumerate(samples):
+                if "negatives" in sample:
+                    sample["negatives"] = sample["negatives"][: self.max_negatives]
+                    widest = max(widest, len(sample["negatives"]))
+                if roles.score and len(scores) < 5:
+                    scores.add(sample["score"])
+                yield place, self._with_id_and_split(sample, record, number)
+        if found:
+            roles = next(iter(found.values()))
+            layout.columns = {role: [name] for role, name in roles._asdict().items() if isinstance(name, str)}
+            layout.columns["negatives"] = [str(number) for number in range(widest)]
+            if plain(roles.score) == "label" and "score" not in self._given and scores - {-1} == {0, 1, 2}:
+                problems.add(
+                    UNCLEAR_COLUMNS,
+                    str(path),
+                    f"'{roles.score}' is 0, 1 or 2, which may be classes, as in NLI. If a higher one means more alike, "
+                    f"set dataset.columns.score={roles.score}",
+                )
+
+    def learn(self, rows: RowSamples) -> dict[str, Any]:
+        columns, trains = rows.split.table.layout.columns, self.run_type == "train"
+        if trains and "text_pair" not in columns:
+            problem = f"has the text '{columns['text'][0]}', and no second one of a usual name."
+            raise SettingError("dataset.train", f"{problem} Name it, as in dataset.columns.text_pair=YOURS.")
+        if "score" not in columns:
+            return {}
+        scores = {sample["score"] for sample in rows.without_files()}
+        if trains and len(scores) == 1:
+            problem = f"every training pair has the score {min(scores):g}, so their order teaches nothing."
+            remedy = "If the texts of every row belong together, set dataset.columns.score=null."
+            raise SettingError("dataset.train", f"{problem} {remedy}")
+        return {"score_range": [min(scores), max(scores)]}
+
+    def make_task(self, info: dict[str, Any]) -> Embedding:
+        task: Embedding = self.task
+        task.score_range = info.get("score_range")
+        return task
+
+    def split_shares(self) -> Shares:
+        shares = super().split_shares()
+        for name, own in shares.items():
+            if rows := self._split(name):
+                samples = self._samples(self._source_split(name), rows)
+                chosen = range(0, len(samples), -(-len(samples) // _MEASURED))
+                if share := np.mean([self.task.cuts(samples.read(index)) for index in chosen]):
+                    own["cut_share"] = float(share)
+        return shares
+
+    def reading_notes(self) -> list[str]:
+        readings = {_reading(table.layout.columns): name for name, table in reversed(self._tables.items())}
+        notes = [f"The rows of {name} are {reading}." for reading, name in reversed(readings.items())]
+        if prompts := [f"{name} {text!r}" for name, text in self.task.prompts.items() if text]:
+            notes.append(f"The prompts are {abridge(prompts)} (dataset.prompts).")
+        return notes
+
+    def sample_as_text(self, batch: Batch) -> list[tuple[str, str]]:
+        texts = batch["texts"][0]
+        tokens = [count for key in ("text_mask", "pair_mask") if key in batch for count in batch[key].sum(1).tolist()]
+        names = ["text", "text_pair", *(f"negative {number}" for number in range(1, len(texts) - 1))]
+        shown = [
+            (name, f"{text!r:.300} ({count} tokens)") for name, text, count in zip(names, texts, tokens, strict=False)
+        ]
+        return shown + [("score", f"{float(score):g}") for score in batch.get("targets", {}).get("scores", ())]
+
+    def _with_id_and_split(self, sample: dict[str, Any], record: Mapping[str, Any], number: int) -> dict[str, Any]:
+        """A row's further positives get ids such as `7/2`."""
+        cells = {folded(str(name)): cell for name, cell in record.items()}
+        for role in self._names.keys() & {"id", "split"}:
+            if (name := folded(self._names[role])) in cells:
+                sample[name] = f"{cells[name]}/{number + 1}" if number and role == "id" else cells[name]
+        return sample
+
+    def _row(self, place: int, identity: str | int, cells: dict[str, Any], split: str | None) -> AnnotatedRow:
+        """A copy is a row with the same two texts. One text in several pairs is usual."""
+        row = super()._row(place, identity, cells, split)
+        return row._replace(text=cells["text"], text_pair=cells.get("text_pair"))
+
+    def _groups_by_content(self, table: PreparedTable) -> Any:
+        """Rows that share a text stay together. Where that would chain too many, those stay with their first text."""
+        if not table.has("text_pair"):
+            return super()._groups_by_content(table)
+        first, second = (hashed(_folded_texts(table, name)) for name in ("text", "text_pair"))
+        # The same pair may be there in both orders.
+        alone = np.minimum(first, second) if "score" in table.layout.columns else first
+        groups = _connected(first, second)
+        _, places, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+        groups = np.where(sizes[places] > max(10, _LARGEST_GROUP * len(table)), alone, groups)
+        # A large group's least hash is low, and would never be held out unless it were mixed again.
+        return (mix(groups) >> np.uint64(1)).astype(np.int64)
+
+    def _samples(self, source: str, rows: Split, augments: bool = False) -> RowSamples:
+        return _PairSamples(rows, self._task, self._sources[source].images, self._media, augments)
+
+
+class _PairSamples(RowSamples):
+    def sample(self, index: int) -> dict[str, Any]:
+        """Ranks exchange rows of one width, so each sample has as many places for negatives as any of its file."""
+        sample = super().sample(index)
+        if "negatives" in sample:
+            sample["negatives"] += [None] * (
+                len(self.split.table.layout.columns["negatives"]) - len(sample["negatives"])
+            )
+        return sample
+
+    def cells_to_show(self, index: int) -> dict[str, Any]:
+        return {name: cell for name, cell in self.read(index).items() if cell and name not in ("prompt_name", "score")}
+
+
+def _connected(first: Hashes, second: Hashes) -> Hashes:
+    """Return, for each pair, the least hash among the texts that a chain of pairs leads to."""
+    texts, places = np.unique(np.concatenate([first, second]), return_inverse=True)
+    roots, ends = np.arange(len(texts)), places.reshape(2, -1)
+    while not np.array_equal(*(joined := roots[ends])):
+        np.minimum.at(roots, joined.max(0), joined.min(0))
+        while not np.array_equal(roots, roots[roots]):
+            roots = roots[roots]
+    least: Hashes = texts[joined[0]]
+    return least
+
+
+def _folded_texts(table: PreparedTable, name: str) -> Iterator[bytes]:
+    for chunk in table.columns[name].chunks:
+        yield from (" ".join((text or "").casefold().split()).encode() for text in chunk.to_pylist())
+
+
+def _reading(columns: Mapping[str, list[str]]) -> str:
+    if "text_pair" not in columns:
+        return "single texts"
+    pair = f"'{columns['text'][0]}' and '{columns['text_pair'][0]}'"
+    if "score" in columns:
+        return f"pairs of {pair}, ordered by '{columns['score'][0]}'"
+    count = len(columns["negatives"])
+    negatives = {0: "", 1: ", with a hard negative"}.get(count, f", with up to {count} hard negatives")
+    return f"matching pairs of {pair}{negatives}"
