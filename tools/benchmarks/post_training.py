@@ -78,18 +78,19 @@ def measure(command: list[str]) -> Figures:
     return figures
 
 
-def race(name: str, commands: dict[str, list[str]], rounds: int) -> None:
+def race(name: str, commands: dict[str, list[str]], rounds: int, clock: str = "seconds") -> None:
     runs = {contender: list[Figures]() for contender in commands}
     for turn in range(rounds):
         for contender in sorted(commands, reverse=bool(turn % 2)):
             runs[contender].append(measure(commands[contender]))
-    print(f"\n{name:10} s an update (range)   ratio (range)       peak MB  ratio")
+    width = max(10, *map(len, [name, *runs]))
+    print(f"\n{name:{width}} s an update (range)   ratio (range)       peak MB  ratio")
     peaks = {contender: statistics.median(run["megabytes"] for run in own) for contender, own in runs.items()}
     for contender, own in runs.items():
-        times = [run["seconds"] for run in own]
-        ratios = [theirs / ours["seconds"] for theirs, ours in zip(times, runs["Lockstep"], strict=True)]
+        times = [run[clock] for run in own]
+        ratios = [theirs / ours[clock] for theirs, ours in zip(times, runs["Lockstep"], strict=True)]
         memory = f"{peaks[contender]:7.0f} {peaks[contender] / peaks['Lockstep']:6.2f}"
-        print(f"{contender:10} {spread(times):21} {spread(ratios):19} {memory}", flush=True)
+        print(f"{contender:{width}} {spread(times):21} {spread(ratios):19} {memory}", flush=True)
 
 
 def main() -> None:

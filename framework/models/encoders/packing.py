@@ -22,10 +22,7 @@ def run_packed(network: Any, input_ids: Tensor, mask: Tensor, token_type_ids: Te
     def packed(values: Tensor, filling: int) -> Tensor:
         return torch.full((rows * width,), filling).index_put_((places,), values).view(rows, width)
 
-    owners, positions = packed(texts, -1), columns
-    if network.config.model_type.endswith("roberta"):  # It counts the tokens that are not its padding, from that id on.
-        counted = input_ids != (first := network.config.pad_token_id)
-        positions = (counted.cumsum(1) * counted + first)[mask]
+    owners, positions = packed(texts, -1), positions_of(network, input_ids)[mask]
     segments = {} if token_type_ids is None else {"token_type_ids": packed(token_type_ids[mask], 0)}
     hidden: Tensor = network(
         input_ids=packed(input_ids[mask], 0),
@@ -34,6 +31,15 @@ def run_packed(network: Any, input_ids: Tensor, mask: Tensor, token_type_ids: Te
         **segments,
     ).last_hidden_state
     return hidden.new_zeros(*mask.shape, hidden.shape[2]).index_put((texts, columns), hidden.flatten(0, 1)[places])
+
+
+def positions_of(network: Any, input_ids: Tensor) -> Tensor:
+    """Return the position that the network would give each token of a padded batch."""
+    if network.config.model_type.endswith("roberta"):  # It counts the tokens that are not its padding, from that id on.
+        counted = input_ids != (first := network.config.pad_token_id)
+        positions: Tensor = counted.cumsum(1) * counted + first
+        return positions
+    return torch.arange(input_ids.shape[1]).expand_as(input_ids)
 
 
 def _first_fit(lengths: list[int], width: int) -> tuple[list[int], int]:

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from framework.contracts import Batch
 from framework.data.builder import Needs
 from framework.models.encoders.base import read
-from framework.models.encoders.packing import PACKABLE, run_packed
 from framework.models.pretrained import transformers_zoo
 from framework.models.pretrained.texts import read_settings
+from framework.tasks.embedding import unpadded
 from framework.tasks.embedding.checkpoints import head_arguments, load_layers, text_settings
 from framework.tasks.embedding.head import Head, Layer, Pooling
 
@@ -73,7 +73,7 @@ class TextEmbedder(nn.Module):
             load_layers(self.head, name)
         self.truncate_dim, self.packed = truncate_dim, bool(packed)
         self.graph_safe = transformers_zoo.takes_whole_mask(given)
-        self._shares_rows = given.model_type in PACKABLE and self.graph_safe
+        self._shares_rows = self.packed and unpadded.prepare(self.network)
 
     @staticmethod
     def check_arguments(
@@ -154,7 +154,7 @@ class TextEmbedder(nn.Module):
 
     def _unpadded(self, ids: Tensor, mask: Tensor, prompts: Tensor) -> Tensor:
         if self._shares_rows:
-            embeddings: Tensor = self.head(run_packed(self.network, ids, mask), mask, prompts)
+            embeddings: Tensor = self.head(unpadded.run_end_to_end(self.network, ids, mask), mask, prompts)
             return embeddings
         groups = list(_by_length(mask.sum(1)))
         parts = [self._padded(ids[rows, :width], mask[rows, :width], prompts[rows]) for rows, width in groups]

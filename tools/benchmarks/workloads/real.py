@@ -38,16 +38,16 @@ class Timer:
     may_stop = False
 
     def __init__(self) -> None:
-        self._times: list[float] = []
+        self._times: list[tuple[float, float]] = []
 
     def on_start(self, _: object = None) -> None:
         self.after_update()
 
     def after_update(self, _: object = None) -> None:
-        self._times.append(time.perf_counter())
+        self._times.append((time.perf_counter(), time.process_time()))
 
     def on_end(self, _: object = None, **scores: float) -> None:
-        seconds = (self._times[-1] - self._times[0]) / (len(self._times) - 1)
+        seconds, cpu_seconds = ((own[-1] - own[0]) / (len(own) - 1) for own in zip(*self._times, strict=True))
         (peak,) = re.findall(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())
-        figures = {"seconds": seconds, "megabytes": int(peak) / 1024, **scores}
+        figures = {"seconds": seconds, "cpu_seconds": cpu_seconds, "megabytes": int(peak) / 1024, **scores}
         Path("figures.json").write_text(json.dumps(figures))
