@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, TextIO
@@ -24,7 +24,7 @@ class PredictionWriter:
         self.path, self._format, self._tasks = path, format, tasks
         self._file: TextIO | None = None
         self._table: csv.DictWriter[str] | None = None
-        self._results: dict[str, TextIO] = {}  # By the ending of their names.
+        self._results: dict[str, tuple[TextIO, str]] = {}  # Each file and its brackets, by the ending of its name.
         self._opened = ExitStack()
         self.rows = 0
 
@@ -36,8 +36,8 @@ class PredictionWriter:
         with self._opened:
             self._file = self._create(self.path)
             yield
-            for file in self._results.values():
-                file.write("\n]\n" if file.tell() else "[]\n")
+            for file, brackets in self._results.values():
+                file.write(f"\n{brackets[1]}\n" if file.tell() else f"{brackets}\n")
             if self._format == "vqa":
                 self._file.write("\n]\n")
 
@@ -63,13 +63,20 @@ class PredictionWriter:
         partial = self._opened.enter_context(replacing(path))
         return self._opened.enter_context(partial.open("w", encoding="utf-8", newline=""))
 
-    def _write_results(self, ending: str, records: Iterable[Iterable[Any]]) -> None:
+    def _write_results(self, ending: str, records: Sequence[Any]) -> None:
+        """Lists join to one list, and dicts to one object."""
+        is_object = isinstance(records[0], Mapping)
         if ending not in self._results:
-            self._results[ending] = self._create(path := self.path.with_name(self.path.name.partition(".")[0] + ending))
+            path = self.path.with_name(self.path.name.partition(".")[0] + ending)
+            self._results[ending] = self._create(path), "{}" if is_object else "[]"
             log.info(f"Writing the results file {path}")
-        file = self._results[ending]
-        if lines := [to_json(record) for own in records for record in own]:
-            file.write((",\n" if file.tell() else "[\n") + ",\n".join(lines))
+        file, brackets = self._results[ending]
+        if is_object:
+            lines = [f"{to_json(str(key))}: {to_json(value)}" for own in records for key, value in own.items()]
+        else:
+            lines = [to_json(record) for own in records for record in own]
+        if lines:
+            file.write((",\n" if file.tell() else f"{brackets[0]}\n") + ",\n".join(lines))
 
     def _save(self, column: str, picture: Image) -> str:
         """A picture, such as a mask, becomes a PNG file. Return its path from the folder of the prediction file."""

@@ -30,6 +30,7 @@ class HubExport(ABC):
     """The steps that all tasks share. A subclass says how its inputs are saved, and how answers are compared."""
 
     peft_task_type: str | None = None
+    template = "inference/export/hub_example.py.template"  # A task's own extends it, and so keeps its `load`.
 
     def __init__(self, model: TrainedModel, format: str, kind: type[nn.Module]) -> None:
         """What is exported is the `network` of the model's only part of that `kind`, which may be the model itself."""
@@ -94,7 +95,7 @@ class HubExport(ABC):
                 values = self.take_answers()
             values |= {"is_adapter": self._format == "peft", "model_class": type(network).__name__}
             values["quantized_from"] = quantized_from and str(quantized_from).removeprefix("torch.")
-            write_example("inference/export/hub_example.py.template", values, folder)
+            write_example(self.template, values, folder)
             self.holder.to_empty(device="meta")  # A large model is never held twice.
             example = runpy.run_path(str(folder / "example.py"))
             try:
