@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from framework.contracts import Batch
 from framework.data.builder import Needs
+from framework.models.encoders import unpadded
 from framework.models.encoders.base import read
 from framework.models.pretrained import transformers_zoo
 from framework.models.pretrained.texts import read_settings
-from framework.tasks.embedding import unpadded
 from framework.tasks.embedding.checkpoints import head_arguments, load_layers, text_settings
 from framework.tasks.embedding.head import Head, Layer, Pooling
 

@@ -24,13 +24,13 @@ def prepare(network: Any) -> bool:
 
 
 def run_end_to_end(network: Any, input_ids: Tensor, mask: Tensor) -> Tensor:
-    """Return the last hidden states, as if each text had had its own row. Those of padding are zero."""
+    """Return the last hidden states, or a head's logits, as if each text had had its own row. Padding gets zeros."""
     lengths, order = mask.sum(1).sort(stable=True)
     texts, columns = mask[order].nonzero(as_tuple=True)
     places = order[texts], columns
     groups = list(zip(*(own.tolist() for own in lengths.unique_consecutive(return_counts=True)), strict=True))
     inputs = {"input_ids": input_ids[places][None], "position_ids": positions_of(network, input_ids)[places][None]}
-    hidden: Tensor = network(**inputs, length_groups=groups).last_hidden_state[0]
+    hidden: Tensor = network(**inputs, length_groups=groups)[0][0]
     return hidden.new_zeros(*mask.shape, hidden.shape[1]).index_put_(places, hidden)
 
 
