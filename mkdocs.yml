@@ -17,6 +17,7 @@ nav:
   - Tasks:
       - tasks/text_classification.md
       - tasks/image_classification.md
+      - tasks/image_pair_classification.md
       - tasks/detection.md
       - tasks/audio_classification.md
       - tasks/segmentation.md

@@ -2,11 +2,15 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from framework.contracts import Column
+from framework.data.annotations.columns import NO_LABELS, Columns
+from framework.data.annotations.label_columns import LabelReader
+from framework.data.annotations.pairs import with_nlvr2_images
 from framework.data.checks.problems import Origin, Problems
 from framework.data.column_values import BAD_ROW, read_value
 from framework.data.formats.cells import folded
@@ -30,11 +34,19 @@ def _checked_rows(path: Path, columns: Mapping[str, Column]) -> Iterator[tuple[A
     """All rows are checked before the first is yielded."""
     problems, layout = Problems("the rows"), Layout(Origin(str(path)))
     names = {folded(name): name for name in ("id", *columns)}
+    is_pair = bool(columns.keys() & {"text_pair", "image_pair"})
+
+    @lru_cache(64)
+    def find(header: tuple[str, ...]) -> dict[str, str]:
+        """The columns of a pair may have the names that they may have in training, such as `premise`."""
+        roles = Columns(NO_LABELS, columns, LabelReader("", (), ())).find(header) if is_pair else {}
+        own = {names[folded(key)]: key for key in header if folded(key) in names}
+        return own | {role: key for role, key in roles.items() if role in columns}
 
     def rows() -> Iterator[tuple[int, dict[str, Any]]]:
-        records = read_records(path, lambda header: len(names.keys() & map(folded, header)), None, layout, problems)
-        for place, record in records:
-            yield place, {names[folded(key)]: cell for key, cell in record.items() if folded(key) in names}
+        records = read_records(path, lambda header: len(find(tuple(header))), None, layout, problems)
+        for place, record in with_nlvr2_images(records, path.parent) if "image_pair" in columns else records:
+            yield place, {name: record[key] for name, key in find(tuple(record)).items()}
 
     for place, cells in rows():
         try:

@@ -33,6 +33,9 @@ class TransformersModel(nn.Module):
         pad_id: The id of the padding token. The dataset fills it in.
         classes: The names of the classes, by which a pretrained head's rows are ordered. The dataset fills it in.
         attention_mask: Whether the model gets a mask of the padding. SigLIP was trained without one.
+        text_pairs: Whether a sample has two texts. The dataset fills it in.
+        image_pairs: Whether a sample has two images, as `ViltForImagesAndTextClassification` takes them. The dataset
+            fills it in.
     """
 
     accepts_lora = True
@@ -50,15 +53,25 @@ class TransformersModel(nn.Module):
         pad_id: int | None = None,
         classes: list[Any] | None = None,
         attention_mask: bool = True,
+        text_pairs: bool = False,
+        image_pairs: bool = False,
     ) -> None:
         super().__init__()
         self.check_arguments(name, model_class, config)
         given = transformers_zoo.make_config(name, config, {"vocab_size": vocab_size, "pad_token_id": pad_id})
-        if num_classes and not {"num_labels", "transformers_version"} & set(config or {}):  # A saved config knows.
+        is_open = not {"num_labels", "transformers_version"} & set(config or {})  # A saved config knows.
+        is_reranker = text_pairs and is_open and (given.num_labels, num_classes) == (1, 2)
+        is_reranker &= model_class.endswith("ForSequenceClassification")
+        if num_classes and is_open and not is_reranker:
             given.num_labels = num_classes
+        self.reads_image_pairs = image_pairs and model_class == "ViltForImagesAndTextClassification"
+        if self.reads_image_pairs:
+            given.num_images, given.modality_type_vocab_size = 2, 3
         if pad_id is not None and getattr(given, "pad_token_id", 0) is None:
             given.pad_token_id = pad_id  # GPT-2 has none, and needs it to find where a text ends.
         self.network = transformers_zoo.build(model_class, name, given, pretrained)
+        if is_reranker:
+            labels.widen_head(self.network)
         if pad_id is not None and hasattr(self.network, "score"):
             self.network.config.pad_token_id = pad_id  # A causal classifier reads the last token that is not this one.
         if name and pretrained and classes and "id2label" not in (config or {}):
@@ -127,6 +140,8 @@ class TransformersModel(nn.Module):
         if is_complete and (key := next((key for key in self._named_inputs if key not in batch), None)):
             raise SettingError(f"model.inputs.{key}", f"the batch has no '{key}'. {suggest(key, batch)}")
         renamed = {self._inputs.get(key, key): value for key, value in batch.items()}
+        if self.reads_image_pairs:
+            renamed["pixel_values"] = torch.stack([batch["image"], batch["image_pair"]], 1)
         if isinstance(mask := renamed.get("attention_mask"), Tensor) and mask.dtype == torch.bool and mask.dim() == 2:
             renamed["attention_mask"] = transformers_zoo.attention_mask(self.network, mask)
         elif mask is None and self.graph_safe and (ids := renamed.get("input_ids")) is not None and not ids.is_cpu:

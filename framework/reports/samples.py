@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 from torch import Tensor
 
 from framework.config.resolved import Config
@@ -33,7 +33,7 @@ from framework.run.job import Job
 from framework.utils.console import screen_output
 from framework.utils.files import read_json
 
-_PIXELS, _RATE, _SECONDS = 256, 16_000, 10
+_PIXELS, _GAP, _RATE, _SECONDS = 256, 8, 16_000, 10
 _CHARACTERS = 2000  # Of a marked text.
 
 
@@ -88,7 +88,12 @@ def _shown(reader: SampleReader, index: int) -> Shown:
     shown = Shown(as_list(batch.get("id", [index]))[0])
     if isinstance(text := batch.get("text"), list) and isinstance(text[0], str):
         shown.text = text[0]
-    if "image" in batch and hasattr(dataset, "image_source"):
+    if isinstance(second := batch.get("text_pair"), list):
+        shown.cells = {"second text": second[0]}
+    if isinstance(dataset, Samples) and "image_pair" in batch:
+        pair = [read_image(dataset.file(role, own), shown.id, shortest=_PIXELS) for role in ("image", "image_pair")]
+        shown.picture, shown.drawn_width = _jpeg(both := _side_by_side(pair)), both.width
+    elif "image" in batch and hasattr(dataset, "image_source"):
         shown.picture = _picture(read_image(dataset.image_source(own)[0], shown.id, shortest=_PIXELS))
     elif _is_picture(pixels := batch.get("image", batch.get(0))):
         shown.picture = _picture(_from_tensor(pixels[0]))
@@ -116,6 +121,13 @@ def _from_tensor(pixels: Tensor) -> Image.Image:
     pixels = pixels.float().nan_to_num() - pixels.float().nan_to_num().min()
     scaled = (255 * pixels / pixels.max().clamp(min=1e-12)).to(torch.uint8).expand(3, -1, -1)
     return Image.fromarray(scaled.permute(1, 2, 0).numpy())
+
+
+def _side_by_side(images: list[Image.Image]) -> Image.Image:
+    both = Image.new("RGB", (2 * _PIXELS + _GAP, _PIXELS), "white")
+    for number, image in enumerate(images):
+        both.paste(ImageOps.pad(image, (_PIXELS, _PIXELS), color="white"), (number * (_PIXELS + _GAP), 0))
+    return both
 
 
 def _picture(image: Image.Image) -> str:

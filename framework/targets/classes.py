@@ -10,6 +10,8 @@ from torch import Tensor
 
 from framework.targets.answers import SoftTargets, choose_answers
 
+_IGNORED = -100
+
 
 def choose_classes(role: str, counts: Mapping[str, int], max_answers: int) -> list[str]:
     """Sorted, so the order of the rows does not number them. Whole numbers go by value: 0 and 1 keep theirs."""
@@ -56,7 +58,8 @@ class OneClass:
         self.classes = list(classes)
 
     def encode(self, cell: Sequence[str]) -> Any:
-        return self._numbers[cell[0]]
+        """A pair of texts may have a label that stands for no class. It is then predicted, and not scored."""
+        return self._numbers.get(cell[0], _IGNORED) if cell else _IGNORED
 
     def info(self) -> dict[str, Any]:
         return {"classes": self.classes, "num_classes": len(self.classes)}

@@ -27,6 +27,14 @@ def scale_scores(model: nn.Module, info: Mapping[str, Any]) -> None:
         model.register_forward_hook(_InUnits(names))
 
 
+def take_scale(model: nn.Module) -> Tensor:
+    """Return the mean and deviation of a model that is no mixture's. From then on, its scores are left as they are."""
+    scale = model.get_buffer("_target_scale_0")
+    taken = scale.clone()
+    scale[0], scale[1] = 0, 1
+    return taken
+
+
 class _InUnits:
     def __init__(self, names: Mapping[Any, str]) -> None:
         self._names = names

@@ -14,7 +14,7 @@ import framework
 from framework.distributed.backends.horovod import Horovod
 from framework.utils import devices
 from tests.devices import second_device
-from tests.support import masks, preferences, rewards, runs, shapes, tables, writers
+from tests.support import image_pairs, masks, preferences, rewards, runs, shapes, tables, writers
 from tests.support.multimodal import CONV, TINY, WORDS, shop, write_coco, write_csv, write_shop, write_vqa
 from tests.support.videos import write_directions
 
@@ -39,6 +39,7 @@ def jobs():
             *TINY["transformers"][:2],
             TINY["transformers"][3].replace("visual_bert,visual_embedding_dim:6", "bert"),
         ],
+        "two images": ["task=image_pair_classification", "dataset.train=image_pairs.csv", SMALL, *CONV],
         "pretraining": [*SHOP, *TINY["mmbt"], "objective=pretraining"],
         "contrastive": [
             "dataset=coco_captions",
@@ -295,6 +296,7 @@ def main(names):
     shapes.write_coco("objects.json", shapes.scenes(12))
     masks.write_masks("cells", 20)
     shapes.save_detector("models/detector")
+    image_pairs.write_table("image_pairs.csv", 40)
     write_directions("clips")
     write_coco("coco")
     write_vqa("vqa")

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from framework.config.composition.compose import compose
 from framework.utils.pretrained import quiet_transformers
-from tests.support import masks, multimodal, preferences, rewards, shapes, tables, videos, writers
+from tests.support import image_pairs, masks, multimodal, preferences, rewards, shapes, tables, videos, writers
 from tests.support.generated import write_fashion, write_photos
 
 _BERT = "hidden_size:16,num_hidden_layers:1,num_attention_heads:2,intermediate_size:16"
@@ -63,6 +63,13 @@ def _write_for_tasks(rows):
 
     multimodal.write_csv("train.csv", [{"text": row["title"], "label": row["category"]} for row in rows])
     multimodal.write_csv("texts.csv", [{"text": row["title"]} for row in rows])
+    pairs = [{"sentence1": row["title"], "sentence2": row["category"]} for row in rows[:40]]
+    multimodal.write_json_lines("candidates.jsonl", pairs)
+    multimodal.write_json_lines("nli.jsonl", [pair | {"gold_label": n % 3} for n, pair in enumerate(pairs)])
+    multimodal.write_csv("sts.csv", [pair | {"score": n / 8} for n, pair in enumerate(pairs)])
+    image_pairs.write_table("image_pairs.csv", 20)
+    for split in ("train", "dev"):
+        image_pairs.write_nlvr2("NLVR2", split, 3)
     photos = [(f"shop/photos/{row['photo']}", row["category"]) for row in rows[:40]]
     captions = [{"image": path, "caption": kind} for path, kind in photos]
     questions = [{"image": path, "question": "What is it?", "answer": kind} for path, kind in photos]
@@ -103,7 +110,8 @@ def offline(experiment, words):
         ]
     kind = model["_target_"].rpartition(".")[2]
     if kind == "TransformersModel" and any(word.startswith("task=") for word in words):
-        tiny = "vision" if "dinov2" in model["name"] else "sentiment" if "sst-2" in model["name"] else "encoder"
+        is_trained = "sst-2" in model["name"] or "ms-marco" in model["name"]
+        tiny = "vision" if "dinov2" in model["name"] else "sentiment" if is_trained else "encoder"
         found += [f"model.name={Path('models', tiny).absolute()}"]
     elif kind in ("VisualBERT", "ViLT", "TransformersModel"):
         extra = {"ViLT": ",patch_size:16", "TransformersModel": ",model_type:bert"}.get(kind, "")

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Annotated, Any
 
+import numpy as np
 from pydantic import Field, PositiveInt
 
 from framework.data.annotations import checks
@@ -22,6 +23,7 @@ from framework.data.annotations.notes import (
     videos_note,
     warn_of_share,
 )
+from framework.data.annotations.pairs import decided, without_undecided
 from framework.data.annotations.prepared import PreparedTable, Split
 from framework.data.annotations.rows import LABEL_ROLES, NUMBERS
 from framework.data.annotations.samples import MATCH_CLASSES, Samples
@@ -34,6 +36,7 @@ from framework.data.checks.problems import Kind, Problems
 from framework.data.checks.shares import Shares, cut_share
 from framework.data.folds import FoldCount, FoldNumber, SplitBy
 from framework.data.formats.cells import folded
+from framework.data.formats.layout import Layout
 from framework.data.items import ignores_pixels
 from framework.data.processors.audio import AudioProcessor
 from framework.data.processors.base import Item, Processor, collate
@@ -55,6 +58,14 @@ SPLIT_COLUMN = Kind(
     "Name such a column in dataset.columns.split, or set that to null to hold rows out by their content.",
 )
 NO_PAIR = Kind("Missing second texts", "Give every file both texts, or read one with dataset.columns.text_pair=null.")
+UNREAD_TEXT = Kind(
+    "Texts beside two images that the model would not read",
+    "Choose a model that reads them, such as model=vilt or model=concat, or set dataset.columns.text=null.",
+)
+LINKED_PAIRS = Kind(
+    "Pairs that cannot be held out without their images",
+    "Name a file in dataset.val, or set dataset.split_by=id to let a second image occur in several splits.",
+)
 _TEXTS_AT_ONCE, _BYTES_AT_ONCE = 10_000, 2**22
 
 
@@ -142,6 +153,7 @@ class TableBuilder(FromTables):
             self._divided  # noqa: B018 - This hashes the rows, for the other ranks to find.
         if self.run_type == "train" and "train" in self._tables:
             self._remember_training_rows()
+            self._warn_of_unread_text(self._tables["train"].layout)
         if self.run_type == "train":
             self._warn_of_splits()
         if "text" in self.processors():  # This counts the words, for the other ranks to find.
@@ -151,7 +163,8 @@ class TableBuilder(FromTables):
         if (rows := self._split(split)) is None:
             return None
         source = self._sources[self._source_split(split)]
-        kind = self._targets if rows.is_labelled and (self.run_type != "predict" or self._fits(rows)) else None
+        scored = self._decided(rows) if self.run_type == "predict" else rows
+        kind = self._targets if scored.is_labelled and (self.run_type != "predict" or self._fits(scored)) else None
         return self._samples(split, rows, source.folders, self.processors(), kind, self.mismatch, self.augments(split))
 
     def split_shares(self) -> Shares:
@@ -163,7 +176,20 @@ class TableBuilder(FromTables):
         for name in self.needed_splits if "audio" in self._inputs else ():
             if samples := self.load(name):
                 shares[name] |= cut_sounds(name, samples, self.audio_processor)
-        return {name: own | self._trained_images(name) for name, own in shares.items()}
+        return {name: own | self._trained_images(name) | self._left_out(name) for name, own in shares.items()}
+
+    def _split(self, name: str) -> Split | None:
+        split = super()._split(name)
+        return split if split is None or self.run_type == "predict" else self._decided(split)
+
+    def _decided(self, split: Split) -> Split:
+        classes = self._classes if self._reads_pairs else None
+        return decided(split, classes.classes) if classes and classes.role == "label" else split
+
+    def _left_out(self, name: str) -> dict[str, float]:
+        whole = super()._split(name)
+        share = 1 - len(self._decided(whole)) / len(whole) if whole else 0
+        return {"unlabelled_share": share} if share else {}
 
     def _samples(self, split: str, *arguments: Any) -> Samples:
         return Samples(*arguments)
@@ -172,7 +198,7 @@ class TableBuilder(FromTables):
         if self.lacks_words:
             self.text_processor.learn(self.word_counts())
         if self._reads_pairs:
-            self.text_processor.pairs = True
+            self.text_processor.take_pairs()
         every: dict[str, Processor] = {
             "image": self.image_processor,
             "features": self.region_processor,
@@ -200,6 +226,8 @@ class TableBuilder(FromTables):
             info |= BY_ROLE[known.get("role", "label")](self.classes or known["order"]).info()
         if "image" in processors:
             info["image_shape"] = self.image_processor.shape
+        if self._paired_images:
+            info["image_pairs"] = True
         if "features" in processors and (samples := self.load("train")):
             info["feature_size"] = samples[0]["features"].shape[1]
         if "audio" in processors:
@@ -217,12 +245,13 @@ class TableBuilder(FromTables):
         files: list[Any] = [path for name in self._source_splits for path in self._sources[name].files]
         for name, table in self._tables.items():
             for column, folder in self._sources[name].folders.items():
-                if column in self._inputs:
+                if column in (*self._inputs, *self._paired_images):
                     files.append(Listed(folder, table.columns[column].unique().drop_null().to_pylist()))
         return files
 
     def _column_notes(self) -> list[str]:
-        roles = {*self._inputs, *LABEL_ROLES, "id", "split"} | ({"text_pair"} if self._reads_pairs else set())
+        roles = {*self._inputs, *self._paired_images, *LABEL_ROLES, "id", "split"}
+        roles |= {"text_pair"} if self._reads_pairs else set()
         roles |= set(PART_ROLES) if {"audio", "video"} & {*self._inputs} else set()
         notes = {column_note(table.layout, roles): name for name, table in reversed(self._tables.items())}
         if len(notes) == 1:
@@ -231,6 +260,10 @@ class TableBuilder(FromTables):
 
     def reading_notes(self) -> list[str]:
         own = self._column_notes()
+        if any(map(self._left_out, self.needed_splits)):
+            own.append(
+                "Pairs labelled - or -1 have no class, and are left out, unless dataset.classes lists that label."
+            )
         if "audio" in self._inputs and "train" in self._tables and (samples := self.load("train")):
             own.append(sounds_note(samples))
         if "video" in self._inputs and "train" in self._tables and (samples := self.load("train")):
@@ -267,7 +300,7 @@ class TableBuilder(FromTables):
 
     @cached_property
     def _cache(self) -> Cache:
-        inputs = {*self.required_inputs, *(["image", ANYTHING] if self.reads_all else [])}
+        inputs = {*self.required_inputs, *self._paired_images, *(["image", ANYTHING] if self.reads_all else [])}
         return Cache(self.data_dir, inputs, getattr(self.image_processor, "max_value", None))
 
     @cached_property
@@ -280,6 +313,11 @@ class TableBuilder(FromTables):
     def _reads_pairs(self) -> bool:
         has_pairs = any(table.has("text_pair") for table in self._tables.values())
         return (has_pairs if self.text_pairs is None else self.text_pairs) and "text" in self._inputs
+
+    @property
+    def _paired_images(self) -> list[str]:
+        """Name the roles of a sample's two images, if it has two."""
+        return []
 
     @cached_property
     def _targets(self) -> OneClass | RealValues | None:
@@ -296,7 +334,8 @@ class TableBuilder(FromTables):
             else:
                 pools = [Split(table) for table in self._tables.values() if table.layout.label_role]
             counts = sum((Counter(checks.label_counts(pool)) for pool in pools), Counter[str]())
-            found = pools[0].table.layout.classes or choose_classes(role, counts, self.max_answers)
+            known = without_undecided(counts) if self._reads_pairs and role == "label" else counts
+            found = pools[0].table.layout.classes or choose_classes(role, known, self.max_answers)
             classes = in_order_of(self.model_needs, found, trains=self.run_type == "train")
         return BY_ROLE[role](classes) if role and classes and not self.mismatch else None
 
@@ -364,12 +403,22 @@ class TableBuilder(FromTables):
         for table in self._tables.values() if self._reads_pairs else ():
             if not table.has("text_pair"):
                 problems.add(NO_PAIR, table.layout.origin.name, "it has one text a row, and the model reads pairs")
+        if self._paired_images and self.run_type == "train":
+            self._check_image_pairs(self._tables["train"], problems)
         if self.run_type != "train" or not self.check_columns or self._source_splits != ["train"]:
             return
         table = self._tables["train"]
         if not table.has("split") and (self.folds or any(self._fractions.values())):
             for column in self._unread_split_columns(table):
                 problems.add(SPLIT_COLUMN, table.layout.origin.name, f"'{column}' is not read as the split")
+
+    def _check_image_pairs(self, table: PreparedTable, problems: Problems) -> None:
+        name = table.layout.origin.name
+        if "text" not in self._inputs and (texts := table.layout.columns.get("text")):
+            problems.add(UNREAD_TEXT, name, f"it has '{texts[0]}'")
+        groups = None if problems or table.has("split") else self._groups(table)
+        if groups is not None and (most := np.unique(groups, return_counts=True)[1].max()) > len(table) / 2:
+            problems.add(LINKED_PAIRS, name, f"shared images link {most:,} of its {len(table):,} rows")
 
     def _check_videos_apart(self, problems: Problems) -> None:
         if "video" not in self._inputs or self.run_type != "train" or not self.check_overlap:
@@ -389,9 +438,17 @@ class TableBuilder(FromTables):
 
     def _check_found_classes(self, table: PreparedTable, targets: OneClass, problems: Problems) -> None:
         if self.check_labels:
-            checks.check_found_classes(divide(table, {})["train"], getattr(self, "label_separators", ""), problems)
+            separators = getattr(self, "label_separators", "")
+            checks.check_found_classes(divide(table, {})["train"], separators, problems, self._reads_pairs)
         if self._needs_labels and targets.role == "label" and len(targets.classes) == 1:
             problems.add(labels.ONE_CLASS, table.layout.origin.name, f"every row has the label '{targets.classes[0]}'")
+
+    def _warn_of_unread_text(self, layout: Layout) -> None:
+        for name in layout.unread_texts[:1]:
+            log.warning(
+                f"The column '{name}' of {layout.origin.name} holds text too, and is not read. Set "
+                f"dataset.columns.text_pair to '{name}' to read it as a second text, or to null to ignore it."
+            )
 
     def _warn_of_splits(self) -> None:
         splits = {name: split for name in self.needed_splits if (split := self._split(name)) is not None}

@@ -82,7 +82,7 @@ class Cache:
             return hash_contents(table, {})
         if not (path := table.path.with_suffix(".contents.npz")).exists():
             is_read = {role: bool({role, ANYTHING} & {*self._inputs}) for role in ("audio", "video")}
-            is_read["image"] = "image" in self._inputs
+            is_read |= {role: role in self._inputs for role in ("image", "image_pair")}
             found = hash_contents(table, {role: source.folders[role] for role in is_read if is_read[role]})
             with replacing(path) as partial, partial.open("wb") as file:
                 np.savez(file, **found)

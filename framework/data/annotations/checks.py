@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from framework.data.annotations.pairs import why_scores
 from framework.data.annotations.prepared import PreparedTable, Split
 from framework.data.annotations.rows import Source
 from framework.data.annotations.video_checks import check_videos
@@ -45,8 +46,8 @@ def check_table(
     found: Files = {}
     if "features" in inputs or (ANYTHING in inputs and table.has("features")):
         found["features"] = _check_features(table, source.features, problems)
-    if "image" in inputs:
-        found["image"] = _check_images(table, source.images, max_value, problems)
+    for role in (role for role in ("image", "image_pair") if role in inputs):
+        found[role] = _check_images(table, role, source.images, max_value, problems)
     if "audio" in inputs or (ANYTHING in inputs and table.has_input("audio")):
         found["audio"] = _check_sounds(table, source.folders["audio"], problems)
     if table.has_input("video") and {"video", ANYTHING} & {*inputs}:
@@ -63,16 +64,18 @@ def _check_ids(table: PreparedTable, problems: Problems) -> None:
         problems.add(DUPLICATE_ID, table.place_of(row), f"'{table.cell('id', row)}' is also the id of {earlier}")
 
 
-def _check_images(table: PreparedTable, folder: Path, max_value: float | None, problems: Problems) -> dict[str, str]:
+def _check_images(
+    table: PreparedTable, role: str, folder: Path, max_value: float | None, problems: Problems
+) -> dict[str, str]:
     """Check each file once, however many rows name it."""
-    names, find = pc.unique(table.columns["image"]).drop_null(), FileFinder(folder, SUFFIXES)
+    names, find = pc.unique(table.columns[role]).drop_null(), FileFinder(folder, SUFFIXES)
     found = image_problems(len(names), lambda number: find(names[number].as_py()), max_value)
     faults = {names[number].as_py(): (kind, reason) for number, kind, reason in found}
-    for row in _rows_with(table.columns["image"], list(faults)):
-        kind, reason = faults[name := table.cell("image", row)]
+    for row in _rows_with(table.columns[role], list(faults)):
+        kind, reason = faults[name := table.cell(role, row)]
         problems.add(kind, table.place_of(row), f"{_shown(folder, name)}: {reason}")
-    rows = np.flatnonzero(table.columns["image_bytes"].is_valid())
-    for number, kind, reason in image_problems(len(rows), lambda n: table.cell("image_bytes", rows[n]), max_value):
+    rows = np.flatnonzero(table.columns[column := f"{role}_bytes"].is_valid())
+    for number, kind, reason in image_problems(len(rows), lambda n: table.cell(column, rows[n]), max_value):
         problems.add(kind, table.place_of(rows[number]), reason)
     return find.renamed | _also_relative(names.to_pylist(), find.renamed, folder)
 
@@ -175,12 +178,12 @@ def check_classes(split: Split, classes: Sequence[str], problems: Problems) -> N
     _report(split, labels.UNSEEN_LABEL, labels.unseen_labels(list(label_counts(split)), classes), problems)
 
 
-def check_found_classes(split: Split, separators: str, problems: Problems) -> None:
+def check_found_classes(split: Split, separators: str, problems: Problems, of_pairs: bool = False) -> None:
     """Check the labels of the training rows, where nobody has listed the classes."""
     counts, layout = label_counts(split), split.table.layout
     column = layout.columns.get(layout.label_role or "", ["label"])[0]
     if layout.label_role == "label":
-        reason = labels.why_no_classes(counts, column, separators)
+        reason = labels.why_no_classes(counts, column, separators) or (why_scores(counts, column) if of_pairs else None)
     else:
         is_split = (pc.max(pc.list_value_length(split.column("labels"))).as_py() or 0) > 1
         reason = None if is_split else labels.why_not_split(counts, column)

@@ -8,6 +8,7 @@ from itertools import chain, islice
 from typing import Any, Literal
 
 from framework.data.annotations.label_columns import LabelReader, TargetReader, flag_columns, from_flags
+from framework.data.annotations.pairs import LABELS_OF_PAIRS, SECOND_TEXTS, holds_sentences, known_pair
 from framework.data.annotations.rows import LABEL_ROLES, NUMBERS, AnnotatedRow
 from framework.data.annotations.sound_parts import (
     PART_ROLES,
@@ -25,9 +26,10 @@ from framework.errors import abridge
 
 Role = Literal[
     "id", "image", "features", "text", "text_pair", "label", "labels", "answers", "split",
-    "audio", "video", "start", "end", "duration",
+    "audio", "video", "start", "end", "duration", "image_pair",
 ]  # fmt: skip
 Named = dict[Role, str | list[str] | None]
+NO_LABELS: Named = {"label": None, "labels": None, "answers": None, "split": None}
 Record = Mapping[str, Any]
 LabelsOf = Callable[[Record, Mapping[str, str]], list[str] | None]  # It also takes the record's column for each role.
 Finish = Callable[[AnnotatedRow, Record], AnnotatedRow]  # Adds what no role holds. It may raise ValueError.
@@ -55,18 +57,6 @@ SEVERAL_TEXTS = Kind(
     "Name the first in dataset.columns.text, and a second in dataset.columns.text_pair, or set that to null.",
 )
 BAD_CELL = Kind("Cells that cannot be used", "Correct them, or remove their rows.")
-# Well-known sets of text pairs keep their two texts under these names.
-_PAIRS = (
-    ("text", "text_pair"),
-    ("premise", "hypothesis"),
-    ("question", "sentence"),
-    ("question", "passage"),
-    ("question", "context"),
-    ("query", "passage"),
-    ("query", "document"),
-    *((f"{stem}{first}", f"{stem}{second}") for stem in ("sentence", "question", "text")
-      for first, second in (("1", "2"), ("_1", "_2"), ("_a", "_b"))),
-)  # fmt: skip
 
 
 def candidate_names(usual: Mapping[str, Sequence[str]], named: Mapping[str, Any]) -> dict[str, list[str]]:
@@ -121,12 +111,30 @@ class Columns:
             unread = [name for name in present if present[name] not in found.values()]
             part = known_segment(unread) if "video" in found else known_part(unread)
             found |= {role: present[name] for role, name in part.items() if role not in self._named}
-        if "text_pair" in self._named or ("text" in self._named and "text" not in found):
-            return found
-        text = folded(found["text"]) if "text" in found else None
-        free = {name for name in present if name == text or present[name] not in found.values()}
-        if pair := known_pair(free, text):
-            return found | {"text": present[pair[0]], "text_pair": present[pair[1]]}
+        if "image_pair" in self._required:
+            found |= self._pair("image", present, found)
+        found |= self._pair("text", present, found)
+        return self._of_text_pairs(present, found) if "text_pair" in found else found
+
+    def _pair(self, role: str, present: Mapping[str, str], found: Mapping[str, str]) -> dict[str, str]:
+        if f"{role}_pair" in self._named or (role in self._named and role not in found):
+            return {}
+        taken = folded(found[role]) if role in found else None
+        free = {name for name in present if name == taken or present[name] not in found.values()}
+        pair = known_pair(role, free, taken, role in self._named)
+        return {role: present[pair[0]], f"{role}_pair": present[pair[1]]} if pair else {}
+
+    def _of_text_pairs(self, present: Mapping[str, str], found: dict[str, str]) -> dict[str, str]:
+        """Sets of pairs have their own names for labels, and other meanings for two usual names."""
+        labels = [present[name] for name in LABELS_OF_PAIRS if name in present]
+        if labels and not {*found, *self._named} & {*LABEL_ROLES}:
+            found["label"] = labels[0]
+        if "text" in self._required and "image" not in self._required:
+            # A question has many candidates, and STS-B names the corpus that a pair is from.
+            others = {("id", "question_id"), ("image", "filename")}
+            return {
+                role: own for role, own in found.items() if role in self._named or (role, folded(own)) not in others
+            }
         return found
 
     def label_role(self, found: Collection[str]) -> str | None:
@@ -165,14 +173,24 @@ class Columns:
         layout.unread = [name for name in names if not any(name in own for own in layout.columns.values())]
         if "split" not in found and "split" not in self._named:
             layout.split_columns = [name for name in layout.unread if _holds_splits(name, some)]
-        others = [name for name in layout.unread if folded(name) in _USUAL_NAMES["text"]]
-        if others and "text" in found and "text" in self._required and not self._named.keys() & {"text", "text_pair"}:
-            problems.add(SEVERAL_TEXTS, layout.origin.name, f"it has {abridge(map(repr, [found['text'], *others]))}")
+        if "text" in found and "text" in self._required and "text_pair" not in self._named:
+            self._check_other_texts(some, found, layout, problems)
         role, noun = ("video", "video") if "video" in found else ("audio", "sound")
         may_name_parts = role in found and "start" not in {*found, *self._named} and self._needs_input
         if may_name_parts and (name := unread_start(some, found[role], layout.unread)):
             problems.add(UNREAD_PARTS, layout.origin.name, f"rows with one {noun} differ in '{name}'")
         return labels_of
+
+    def _check_other_texts(
+        self, some: Sequence[Record], found: Mapping[str, str], layout: Layout, problems: Problems
+    ) -> None:
+        """Refuse an unread column that is named like a text. Of any other that holds sentences, the run warns."""
+        if "text_pair" not in found:
+            layout.unread_texts = [name for name in layout.unread if holds_sentences(name, some)]
+        others = [name for name in layout.unread if folded(name) in _USUAL_NAMES["text"]]
+        others += [name for name in layout.unread_texts if folded(name) in SECOND_TEXTS and name not in others]
+        if others and "text" not in self._named:
+            problems.add(SEVERAL_TEXTS, layout.origin.name, f"it has {abridge(map(repr, [found['text'], *others]))}")
 
     def _is_usual(self, role: str, count: int, records: int) -> bool:
         return 2 * count >= records or role in (*LABEL_ROLES, *self._required) or bool(self._named.get(role))
@@ -185,7 +203,7 @@ class Columns:
         if not wanted and not found.keys() & {"image", "features", "text"} and self._needs_input:
             wanted = {"image", "text"}
         for role in sorted(wanted - found.keys()):
-            sought = " or ".join(f"'{name}'" for name in self._candidates[role]) or "column"
+            sought = " or ".join(f"'{name}'" for name in self._candidates.get(role, [role])) or "column"
             problems.add(MISSING_COLUMN, layout.origin.name, f"no {sought} for the {role}, only {abridge(names)}")
 
     def _label_reader(
@@ -263,15 +281,9 @@ def _row(place: int, index: int, cells: Record, labels: list[str] | None) -> Ann
         as_text(cells["text_pair"], "second text") if "text_pair" in cells else None,
         part_of(cells) if "audio" in cells or "video" in cells else None,
         video=as_file(cells["video"], "video") if "video" in cells else None,
+        image_pair=as_file(cells["image_pair"], "second image") if "image_pair" in cells else None,
     )
 
 
 def _listed(names: str | list[str] | None) -> list[str]:
     return names if isinstance(names, list) else [names] if names else []
-
-
-def known_pair(present: Collection[str], text: str | None) -> tuple[str, str] | None:
-    """Find, among folded names, the pair that begins with the column `text` or, without that, any pair."""
-    if text and "text_pair" in present and text != "text_pair":
-        return text, "text_pair"
-    return next((pair for pair in _PAIRS if text in (None, pair[0]) and all(name in present for name in pair)), None)

@@ -19,7 +19,7 @@ from framework.data.checks.images import in_threads
 from framework.data.checks.repeats import Hashes, distinct, has_few_values, hashed, joined, targets_differ, told_apart
 
 _BLOCK, _BLOCKS = 2**14, 8  # A larger file is known by this many blocks and its size.
-_FILE_ROLES = ("video", "image", "audio")  # The first that a table has keeps its rows together.
+_FILE_ROLES = ("video", "image", "image_pair", "audio")  # The first that a table has keeps its rows together.
 # Roboflow names its augmented copies ORIGINAL.rf.HASH.jpg, and UCF101 the clips of one video v_CLASS_g01_c01.avi.
 _DERIVED = re.compile(r"(?:^|/)(?:([^/]+)\.rf\.\w+|(v_[A-Za-z]+_g\d+)_c\d+)\.\w+$")
 _ROUNDED_BITS = np.uint64(12)  # These last bits of a number's 52 differ between 7% and 0.07.
@@ -39,7 +39,8 @@ def hash_contents(table: PreparedTable, folders: Mapping[str, Path]) -> dict[str
     are_few = has_few_values(columns, ids)
     if not table.has("numbers"):
         # Copies go where the first of them, by its hash, would go alone.
-        groups = _least_of_equals(table.image_ids, next(iter(files.values()), ids))
+        subjects = _linked(files["image"], files["image_pair"]) if "image_pair" in files else None
+        groups = _least_of_equals(table.image_ids, next(iter(files.values()), ids) if subjects is None else subjects)
         return {"ids": ids, "groups": groups, "repeat_by_nature": are_few}
     targets = _targets(table) if len(distinct(ids)) < len(ids) else ids
     # Holding out whole values of such inputs would test the model on categories that it has never seen.
@@ -113,6 +114,22 @@ def _content(path: Path) -> bytes:
             return file.read()
         starts = (number * (size - _BLOCK) // (_BLOCKS - 1) for number in range(_BLOCKS))
         return b"%d " % size + b"".join(os.pread(file.fileno(), _BLOCK, start) for start in starts)
+
+
+def _linked(first: Hashes, second: Hashes) -> Hashes:
+    """Give one hash to all pairs that share an image, on either side, or that a chain of such pairs links."""
+    parents: dict[int, int] = {}
+
+    def root(image: int) -> int:
+        while (parent := parents.get(image, image)) != image:
+            parents[image] = parents.get(parent, parent)  # This keeps the chains short.
+            image = parents[image]
+        return image
+
+    for pair in zip(first.tolist(), second.tolist(), strict=True):
+        least, other = sorted(map(root, pair))
+        parents[other] = least
+    return np.array(list(map(root, first.tolist())), np.uint64)
 
 
 def _least_of_equals(groups: Any, hashes: Hashes) -> Any:

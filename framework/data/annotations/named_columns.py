@@ -18,20 +18,28 @@ class NamedColumns(TableBuilder):
         columns: The column that plays each role, such as `{text: title, label: category}`. `null` ignores a role.
         label_separators: The characters that divide several labels in one cell.
         decimal: The decimal mark of the file's numbers. Set it only if the file does not show it.
+        image_pairs: Whether each row has two images. Naming `columns.image_pair` says so too.
     """
 
     columns: Named = field(default_factory=dict)
     label_separators: str = ",;|"
     decimal: Decimal | None = None
+    image_pairs: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self.image_pairs |= bool(self.columns.get("image_pair"))
         self._columns()
 
     def _columns(self, **more: str) -> Columns:
         named: Any = ({"text_pair": None} if self.text_pairs is False else {}) | self.columns | more
         required = [*self.required_inputs, "label"] if self._needs_labels else [*self.required_inputs]
-        return Columns(named, required, self._label_reader)
+        return Columns(named, [*required, *self._paired_images], self._label_reader)
+
+    @property
+    def _paired_images(self) -> list[str]:
+        reads_images = "image" in self.required_inputs or self.reads_all
+        return ["image", "image_pair"] if self.image_pairs and reads_images else []
 
     @property
     def _label_reader(self) -> LabelReader:

@@ -16,7 +16,7 @@ from framework.data.annotations.rows import AnnotatedRow
 from framework.data.checks.problems import Origin
 from framework.data.formats.layout import File, Layout, Stored
 
-VERSION = 7  # It is part of a cache's name, so a new version only makes the annotations be read again.
+VERSION = 8  # It is part of a cache's name, so a new version only makes the annotations be read again.
 
 _SCHEMA = pa.schema(
     {
@@ -25,6 +25,9 @@ _SCHEMA = pa.schema(
         "id_is_number": pa.bool_(),
         "image": pa.string(),
         "image_bytes": pa.large_binary(),
+        "image_pair": pa.string(),
+        "image_pair_bytes": pa.large_binary(),
+        "image_pair_stored": pa.list_(pa.int64()),
         "image_id": pa.int64(),  # The same for all rows about one image.
         "text": pa.large_string(),
         "text_pair": pa.large_string(),
@@ -51,7 +54,8 @@ T = TypeVar("T")
 
 def write_table(path: Path, rows: Iterable[AnnotatedRow], layout: Layout) -> None:
     def size_of(row: AnnotatedRow) -> int:
-        return sum(map(len, filter(None, (row.image, row.text, row.audio, row.video, row.text_pair, row.cells))))
+        values = row.image, row.image_pair, row.text, row.text_pair, row.audio, row.video, row.cells
+        return sum(map(len, filter(None, values)))
 
     columns = (zip(*chunk, strict=True) for chunk in in_chunks(rows, size_of))
     write_batches(path, (as_batch(dict(zip(AnnotatedRow._fields, own, strict=True))) for own in columns), layout)
@@ -69,7 +73,7 @@ def write_with_files(path: Path, table: "PreparedTable", files: Mapping[str, Map
             columns["image"] = pa.array([found.get(name, name) for name in images], pa.string())
             pairs = zip(images, batch["image_id"].to_pylist(), strict=True)
             columns["image_id"] = pa.array([subject_id(found[name]) if name in found else old for name, old in pairs])
-        for role in files.keys() & {"audio", "video"}:
+        for role in files.keys() & {"image_pair", "audio", "video"}:
             columns[role] = pa.array([files[role].get(name, name) for name in batch[role].to_pylist()], pa.string())
         return pa.record_batch(list(columns.values()), _SCHEMA)
 
@@ -102,7 +106,7 @@ def as_batch(given: Mapping[str, Any]) -> pa.RecordBatch:
     """`given` has a sequence for each field that the rows have. A table also gives `numbers` and `categories`."""
     ids = given["id"]
     columns = {**given, "id": list(map(str, ids)), "id_is_number": [type(value) is int for value in ids]}
-    for role in given.keys() & {"image", "audio", "video"}:
+    for role in given.keys() & {"image", "image_pair", "audio", "video"}:
         for ending, kind in (("", str), ("_bytes", bytes), ("_stored", Stored)):
             columns[role + ending] = [file if isinstance(file, kind) else None for file in given[role]]
     # A row is about its first input. In a table, only a path counts as that.

@@ -25,6 +25,7 @@ class AnnotatedRow(NamedTuple):
     part: list[float | None] | None = None  # The start and duration of its sound or video, in seconds.
     cells: str | None = None  # As JSON, the further columns that a task declares.
     video: File | None = None
+    image_pair: File | None = None
 
 
 @dataclass(frozen=True)
@@ -48,4 +49,4 @@ class Source:
     def folders(self) -> dict[str, Path]:
         """Give the folder from which the paths of each role start."""
         others = {"audio": self.audio or self.images, "video": self.videos or self.images}
-        return {"image": self.images, "features": self.features, **others}
+        return {"image": self.images, "image_pair": self.images, "features": self.features, **others}

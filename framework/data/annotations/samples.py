@@ -53,6 +53,9 @@ class Samples(Dataset[dict[str, Any]]):
             item["targets"] = int(described == row)
         elif self.kind:
             item["targets"] = self.kind.encode(table.cell("labels", row))
+        if self._second_reader:
+            with torch.random.fork_rng(devices=[]):  # Both images get the same crop and flip.
+                item["image_pair"] = self._second_reader(self.file("image_pair", index), item["id"], int)["image"]
         if self.image_reader:
             item |= self.image_reader(*self.image_source(index), lambda: self._image_slot(item["image_id"]))
         if process := self.processors.get("features"):
@@ -68,6 +71,11 @@ class Samples(Dataset[dict[str, Any]]):
     @cached_property
     def image_reader(self) -> ImageReader | None:
         return ImageReader(self.processors["image"], self.training) if "image" in self.processors else None
+
+    @cached_property
+    def _second_reader(self) -> ImageReader | None:
+        has_two = "image" in self.processors and self.split.table.has_input("image_pair")
+        return ImageReader(self.processors["image"], self.training, may_keep=False) if has_two else None
 
     def text_of(self, row: int) -> Any:
         """Return the text of a row of the table, or both texts if the processor takes pairs."""
@@ -109,7 +117,7 @@ class Samples(Dataset[dict[str, Any]]):
         """Name the inputs that are the same in every epoch."""
         text = self.processors.get("text")
         is_fixed = {
-            "image": self.image_reader and self.image_reader.is_fixed,
+            "image": self.image_reader and self.image_reader.is_fixed and not self._second_reader,
             "text": type(text) is TextProcessor and not text.mask_probability and not self.mismatch,
         }
         return {name for name, holds in is_fixed.items() if holds}

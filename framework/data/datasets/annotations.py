@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from framework.data.annotations.named_columns import NamedColumns
+from framework.data.annotations.pairs import with_nlvr2_images
 from framework.data.annotations.rows import AnnotatedRow, Source
 from framework.data.builder import SPLITS
 from framework.data.checks.problems import Problems
@@ -62,6 +63,7 @@ class Annotations(NamedColumns):
             records = read_records(
                 path, columns.score, self.quotes, layout, problems, self.sheet, self.parquet_metadata
             )
+            records = with_nlvr2_images(records, images) if self.image_pairs else records
             return columns.rows(records, layout, problems)
 
         images, features, audio, videos = (

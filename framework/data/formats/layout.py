@@ -35,3 +35,4 @@ class Layout:
     separator: str | None = None  # Only CSV has one.
     units: list[str] = field(default_factory=list)  # Only targets that are numbers have units.
     shards: list[list[Any]] = field(default_factory=list)  # Each one's rows, bytes and checksum.
+    unread_texts: list[str] = field(default_factory=list)  # These columns of `unread` hold sentences.

@@ -61,7 +61,8 @@ class Mixing:
             if task_of(batch):
                 return None
             raise self._error(f"needs '{key}' and 'targets', and the batch has {abridge(batch)}. Set its input_key.")
-        if self._input_key is None and batch.keys() & {"input_ids", "features", "audio", "video", "numbers", 1}:
+        others = {"image_pair", "input_ids", "features", "audio", "video", "numbers", 1}
+        if self._input_key is None and batch.keys() & others:
             raise self._error(f"would mix '{key}' and leave the other inputs. If that is meant, set input_key={key}.")
         if not (isinstance(batch[key], Tensor) and batch[key].is_floating_point()):
             raise self._error(f"needs '{key}' to be a tensor of real numbers.")

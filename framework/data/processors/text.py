@@ -15,6 +15,7 @@ from framework.errors import DataError
 IGNORED = -100
 _FOR_ANY_DEVICE = (16, 32, 64)  # A run settles `auto` by its device, but only for the processors in its config.
 _USUAL_LENGTH = 128  # What a max_length of null means, in every release.
+_LENGTH_OF_PAIRS = 512  # Where neither the model nor its tokenizer has a limit.
 
 Text = str | Sequence[str]  # One text, or a pair.
 
@@ -25,7 +26,7 @@ class TextProcessor:
     Args:
         tokenizer: A tokenizer of transformers. By default it is the model's or, if it has none, texts are split into
             words.
-        max_length: The most tokens of a text. The default is 128.
+        max_length: The most tokens of a text. The default is 128, and for pairs as many as a pretrained model takes.
         buckets: The lengths to which a micro-batch is padded. `auto` suits the device, and `null` pads to the longest
             text.
         min_count: How often a word must occur in the training split to enter the vocabulary.
@@ -52,6 +53,8 @@ class TextProcessor:
         self.padding = padding
         self._pretrained, self._words, self._max_length = tokenizer, words, max_length or _USUAL_LENGTH
         self.pairs, self.has_chosen_length = pairs, max_length is not None
+        self._chosen_length = max_length
+        self._positions: int | None = None
         self._buckets = _FOR_ANY_DEVICE if isinstance(buckets, str) else buckets
         self._min_count, self._max_words, self.mask_probability = min_count, max_words, mask_probability
 
@@ -62,10 +65,18 @@ class TextProcessor:
             self._words = None if self._pretrained else wanted.get("words")
         if (most := wanted.get("max_length", self._max_length)) < self._max_length:
             self._max_length = most
+        self._positions = wanted.get("positions", wanted.get("max_length"))
         if self.padding is None and (padding := wanted.get("padding")):
             self.padding = padding
             if padding == "full":  # The model reads its last position, whatever the config's length.
                 self._max_length, self._buckets = most, []
+
+    def take_pairs(self) -> None:
+        """Read pairs from now on, and cut them where transformers would, unless the config has set a length."""
+        self.pairs = True
+        if isinstance(self._tokenizer, Pretrained) and self.padding != "full":
+            length = self._chosen_length or self._tokenizer.saved.get("max_length")
+            self._max_length = min(filter(None, (length, self._positions)), default=_LENGTH_OF_PAIRS)
 
     @property
     def lacks_words(self) -> bool:

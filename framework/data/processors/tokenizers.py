@@ -13,6 +13,7 @@ _UNSPACED = "\u3040-\u30ff\u3400-\u9fff"
 # Python's \w leaves out combining marks, which are part of a word in Hindi, Thai, Arabic and others.
 _MARKS = "".join(chr(code) for code in range(0x300, 0x2000) if unicodedata.category(chr(code)).startswith("M"))
 _WORD = re.compile(rf"(?:[^\W{_UNSPACED}]+|[{_MARKS}])+|\S")
+_NO_LIMIT = 10**9  # A tokenizer without one gives a far larger number.
 
 
 def split_words(text: str) -> list[str]:
@@ -69,7 +70,7 @@ class Pretrained:
         self.pad_id: int = self.saved["pad_id"]
         self.mask_id: int | None = self.saved["mask_id"]
         self.special_ids: Sequence[int] = self.saved["special_ids"]
-        self._max_length: int | None = None
+        self._cut: tuple[int, str] | None = None
 
     def encode(self, text: str, max_length: int) -> list[int]:
         return self._encoded(max_length, text).ids or [self.pad_id]
@@ -80,10 +81,11 @@ class Pretrained:
         return encoded.ids or [self.pad_id], (encoded.type_ids or [0]) if self.saved.get("has_types") else None
 
     def _encoded(self, max_length: int, *texts: str) -> Any:
-        if max_length != self._max_length:
-            self._max_length = max_length
-            self._backend.enable_truncation(max_length)  # It keeps room for the tokens that end a text.
-        return self._backend.encode(*(_start_of(text, max_length) for text in texts))
+        side = self.saved.get("pair_cut", "right") if len(texts) == 2 else "right"
+        if (max_length, side) != self._cut:
+            self._cut = max_length, side
+            self._backend.enable_truncation(max_length, direction=side)  # It keeps room for the tokens that end a text.
+        return self._backend.encode(*(text if side == "left" else _start_of(text, max_length) for text in texts))
 
 
 def _fetch(name: str) -> dict[str, Any]:
@@ -100,4 +102,6 @@ def _fetch(name: str) -> dict[str, Any]:
     pad_id = next((number for number in (tokenizer.pad_token_id, tokenizer.eos_token_id) if number is not None), 0)
     special = {"pad_id": pad_id, "mask_id": tokenizer.mask_token_id, "special_ids": sorted(tokenizer.all_special_ids)}
     special["has_types"] = "token_type_ids" in tokenizer.model_input_names
+    special["pair_cut"] = tokenizer.truncation_side
+    special["max_length"] = tokenizer.model_max_length if tokenizer.model_max_length < _NO_LIMIT else None
     return {"name": name, "definition": tokenizer.backend_tokenizer.to_str()} | special

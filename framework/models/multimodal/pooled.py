@@ -1,6 +1,7 @@
 """Models that see one vector for each modality."""
 
 import copy
+from functools import partial
 
 from pydantic import PositiveInt
 from torch import Tensor, nn
@@ -9,6 +10,7 @@ from framework.contracts import Batch
 from framework.models.base import ENCODERS, Composed, encode, encode_pooled, size_of, words_of
 from framework.models.heads import HeadMap, Heads, MaskedLanguageHead, States
 from framework.models.multimodal.fusions import FUSIONS, FusionName, Joined
+from framework.models.multimodal.image_pairs import BothImages
 
 
 class Unimodal(Composed):
@@ -19,6 +21,7 @@ class Unimodal(Composed):
         image_encoder: The encoder of images.
         text_encoder: The encoder of texts.
         audio_encoder: The encoder of sounds.
+        image_pairs: Whether a sample has two images. The dataset fills it in.
     """
 
     graph_safe = channels_last = True
@@ -29,12 +32,15 @@ class Unimodal(Composed):
         image_encoder: nn.Module | None = None,
         text_encoder: nn.Module | None = None,
         audio_encoder: nn.Module | None = None,
+        image_pairs: bool = False,
     ) -> None:
         super().__init__()
         if [image_encoder, text_encoder, audio_encoder].count(None) != 2:
             raise ValueError("it takes one of image_encoder, text_encoder and audio_encoder.")
         self.image_encoder, self.text_encoder, self.audio_encoder = image_encoder, text_encoder, audio_encoder
         self.heads = Heads(heads, size_of(self._encoder), words_of(text_encoder) if text_encoder else None)
+        self.reads_image_pairs = image_pairs
+        self.both_images = BothImages(size_of(image_encoder)) if image_pairs else None
         self.reads_pooled = not any(isinstance(head, MaskedLanguageHead) for head in self.heads.values())
         self._declare()
 
@@ -43,6 +49,8 @@ class Unimodal(Composed):
         return next(part for part in (self.image_encoder, self.text_encoder, self.audio_encoder) if part is not None)
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
+        if self.both_images:
+            return self.heads(States(self.both_images.pool(partial(encode_pooled, self._encoder), batch)), batch)
         if getattr(self._encoder, "precomputed", None):
             return self.heads(States(encode_pooled(self._encoder, batch)), batch)
         encoded = encode(self._encoder, batch)
@@ -58,6 +66,7 @@ class Fused(Composed):
         heads: The heads by name. Each turns the model's features into outputs, and `null` removes one.
         fusion: How the two vectors are joined.
         size: The size of the joined vector.
+        image_pairs: Whether a sample has two images. The dataset fills it in.
     """
 
     graph_safe = channels_last = True
@@ -70,6 +79,7 @@ class Fused(Composed):
         heads: HeadMap,
         fusion: FusionName = "concat",
         size: PositiveInt = 512,
+        image_pairs: bool = False,
     ) -> None:
         super().__init__()
         self.image_encoder, self.text_encoder = image_encoder, text_encoder
@@ -77,10 +87,14 @@ class Fused(Composed):
         self.image_norm, self.text_norm = nn.LayerNorm(size_of(image_encoder)), nn.LayerNorm(size_of(text_encoder))
         self.fusion = FUSIONS[fusion](size_of(image_encoder), size_of(text_encoder), size)
         self.heads = Heads(heads, size)
+        self.reads_image_pairs = image_pairs
+        self.both_images = BothImages(size_of(image_encoder)) if image_pairs else None
         self._declare()
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
-        image, text = encode_pooled(self.image_encoder, batch), encode_pooled(self.text_encoder, batch)
+        look = partial(encode_pooled, self.image_encoder)
+        image = self.both_images.pool(look, batch) if self.both_images else look(batch)
+        text = encode_pooled(self.text_encoder, batch)
         return self.heads(States(self.fusion(self.image_norm(image), self.text_norm(text))), batch)
 
 

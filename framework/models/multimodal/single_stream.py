@@ -11,6 +11,7 @@ from framework.data.builder import Needs
 from framework.models.base import Composed, encode, size_of
 from framework.models.encoders.base import read
 from framework.models.heads import HeadMap, Heads, States
+from framework.models.multimodal.image_pairs import BothImages
 from framework.models.pretrained import transformers_zoo
 from framework.models.pretrained.sources import Source, note_source, source_of
 
@@ -109,6 +110,7 @@ class ViLT(Composed):
         config: Changes to the model's config in transformers, such as `{num_hidden_layers: 2}`.
         vocab_size: The size of the tokenizer's vocabulary. The dataset fills it in.
         pad_id: The id of the padding token. The dataset fills it in.
+        image_pairs: Whether a sample has two images. Each is then read with the text. The dataset fills it in.
     """
 
     graph_safe = channels_last = True
@@ -122,6 +124,7 @@ class ViLT(Composed):
         config: dict[str, Any] | None = None,
         vocab_size: int | None = None,
         pad_id: int | None = None,
+        image_pairs: bool = False,
     ) -> None:
         super().__init__()
         defaults = {"model_type": "vilt", "vocab_size": vocab_size, "pad_token_id": pad_id}
@@ -134,6 +137,8 @@ class ViLT(Composed):
         self.network = transformers_zoo.build("ViltModel", name, given, pretrained)
         transformers_zoo.check_vocabulary(self.network, vocab_size)
         self.heads = Heads(heads, given.hidden_size, self.network.get_input_embeddings())
+        self.reads_image_pairs = image_pairs
+        self.both_images = BothImages(given.hidden_size) if image_pairs else None
         self._declare()
 
     @staticmethod
@@ -143,13 +148,18 @@ class ViLT(Composed):
         return image | transformers_zoo.text_needs(name, config, {"model_type": "vilt"})
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
+        if self.both_images:
+            return self.heads(States(self.both_images.pool(lambda own: self._states(own).pooled, batch)), batch)
+        return self.heads(self._states(batch), batch)
+
+    def _states(self, batch: Batch) -> States:
         patches, text = self._patches(read(batch, "image")), read(batch, "input_ids")
         network, seen = self.network, text.new_ones(patches.shape[:2])
         # Its own forward looks whether the mask masks anything, and so waits for the GPU.
         tokens, mask = network.embeddings(text, read(batch, "text_mask").long(), None, None, seen, None, patches)
         hidden = network.encoder(tokens, attention_mask=transformers_zoo.additive_mask(mask.bool(), tokens.dtype))[0]
         hidden = network.layernorm(hidden)
-        return self.heads(States(network.pooler(hidden), hidden[:, : text.shape[1]]), batch)
+        return States(network.pooler(hidden), hidden[:, : text.shape[1]])
 
     def _patches(self, image: Tensor) -> Tensor:
         """The library's own way allows images of several sizes, and for that shuffles patches and waits for the GPU."""

@@ -18,6 +18,7 @@ from framework.utils.pretrained import fetching
 # Keys that can name code to download and run. A saved model's config is not trusted with them.
 _NAMING_CODE = ("auto_map", "attn_implementation", "experts_implementation", "quantization_config", "use_kernels")
 _TAKING_WHOLE_MASKS = ("bert", "camembert", "distilbert", "electra", "roberta", "xlm-roberta", "t5")
+_FROM_POSITION_ZERO = ("albert", "bart", "bert", "deberta", "deberta-v2", "distilbert", "electra", "gpt2", "modernbert")
 _MASKED = -30_000  # Added to a score. Half precision holds it too.
 
 
@@ -126,6 +127,8 @@ def text_needs(name: str | None, settings: Mapping[str, Any] | None, defaults: M
     most = (
         {"max_length": config.max_position_embeddings - 2} if getattr(config, "max_position_embeddings", 0) > 4 else {}
     )
+    if most and config.model_type in _FROM_POSITION_ZERO:
+        most["positions"] = config.max_position_embeddings
     return {"text": ({"tokenizer": name} if name else {}) | most}
 
 

@@ -46,7 +46,8 @@ def _text_settings(processor: TextProcessor, folder: Path) -> dict[str, Any]:
     if saved["tokenizer"] is None:
         return settings | tokenizers.describe_words(saved["words"])
     tokenizer = optional("tokenizers").Tokenizer.from_str(saved["tokenizer"]["definition"])
-    tokenizer.enable_truncation(saved["max_length"])
+    side = saved["tokenizer"].get("pair_cut", "right") if processor.pairs else "right"
+    tokenizer.enable_truncation(saved["max_length"], direction=side)
     tokenizer.enable_padding(
         direction="left" if saved["padding"] == "left" else "right",
         pad_id=(pad_id := saved["tokenizer"]["pad_id"]),

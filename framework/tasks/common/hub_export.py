@@ -11,9 +11,10 @@ from framework.errors import ConfigError
 from framework.inference.export.examples import example_samples
 from framework.inference.export.hugging_face import TOLERANCE, HubExport, compare_tensors, refuse
 from framework.inference.model import TrainedModel
+from framework.models.pretrained.labels import last_layer
 from framework.models.transformers_model import TransformersModel
 from framework.step.forward import call_model
-from framework.targets.scaling import SCALED
+from framework.targets.scaling import SCALED, take_scale
 from framework.tasks.common.hub_processors import save_processors
 from framework.utils.imports import optional
 
@@ -28,10 +29,23 @@ class ScoringExport(HubExport):
     def __init__(self, model: TrainedModel, format: str) -> None:
         super().__init__(model, format, TransformersModel)
         if model.info.get(SCALED):
+            self._fold_scale()
+
+    @torch.no_grad()
+    def _fold_scale(self) -> None:
+        """transformers has no place for the scale of a regression's targets, so the last layer takes it on."""
+        model, head = self.model, last_layer(self.holder.network)
+        if head is None or head.bias is None or model.module is not self.holder or model.part or not model.task.inputs:
             raise ConfigError(
-                f"The model predicts scaled targets, and {format} has no place for their scale. To export a "
-                "regression, use --format onnx, or train it with losses.regression.scale=false."
+                "The model predicts scaled targets, and has no last layer with a bias that could hold their scale. "
+                "Use --format onnx, or train it with losses.regression.scale=false."
             )
+        batch = model.batch(example_samples(model.task, 2, 5))
+        expected = call_model(model.module, batch)["scores"]
+        mean, deviation = take_scale(model.module)
+        head.weight.mul_(deviation[:, None])
+        head.bias.mul_(deviation).add_(mean)
+        compare_tensors("scores", expected, call_model(model.module, batch)["scores"], TOLERANCE)
 
     def save_processors(self, folder: Path) -> None:
         save_processors(self.model.processors, self.holder.uses_attention_mask, folder)

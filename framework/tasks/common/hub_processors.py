@@ -43,6 +43,7 @@ def _tokenizer(processor: TextProcessor, has_mask: bool) -> Any:
         tokenizer_object=backend,
         model_max_length=arguments["max_length"],
         padding_side="left" if arguments["padding"] == "left" else "right",
+        truncation_side=saved.get("pair_cut", "right") if processor.pairs else "right",
         model_input_names=[name for name, is_given in inputs.items() if is_given],
         **{name: backend.id_to_token(number) for name, number in ids.items() if number is not None},
     )

@@ -27,9 +27,9 @@ def check_script(
     sample = dict(example_samples(model.task, 1, 9)[0])
     has_image, has_video = isinstance(sample.get("image"), Image), isinstance(sample.get("video"), bytes)
     with tempfile.TemporaryDirectory() as scratch:
-        if has_image:
-            sample["image"].save(path := str(Path(scratch, "image.png")))
-            sample["image"] = path
+        for name in [name for name, value in sample.items() if isinstance(value, Image)]:
+            sample[name].save(path := str(Path(scratch, f"{name}.png")))
+            sample[name] = path
         if has_video:
             Path(path := str(Path(scratch, "video.mp4"))).write_bytes(sample["video"])
             sample["video"] = path

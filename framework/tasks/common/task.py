@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from framework.config.specs import public_path
 from framework.contracts import Batch, Column, ColumnKind, Columns, Output
 from framework.data.processors.audio import AudioProcessor
 from framework.data.processors.base import collate
@@ -15,7 +16,7 @@ from framework.data.processors.image import ImageProcessor
 from framework.data.processors.regions import RegionProcessor
 from framework.data.processors.text import TextProcessor
 from framework.data.processors.video import VideoProcessor
-from framework.errors import ConfigError, abridge, suggest
+from framework.errors import ConfigError, SettingError, abridge, suggest
 from framework.inference.export.examples import example_image, example_sound, example_text, example_video
 from framework.inference.export.graph import FILES, save_graph
 from framework.inference.export.scripts import write_example
@@ -49,6 +50,7 @@ class ScoringTask:
     ) -> None:
         self.facts, self.processors, self._tensor_inputs = info, processors or {}, tensor_inputs or {}
         self._reads_pairs = bool(getattr(self.processors.get("text"), "pairs", False))
+        self._reads_two_images = bool(info.get("image_pairs"))
 
     def export_arguments(self) -> dict[str, Any]:
         return {}  # `model/` holds all three arguments by themselves.
@@ -58,6 +60,8 @@ class ScoringTask:
         columns = {name: Column(_KINDS.get(name, "file")) for name in self.processors}
         if self._reads_pairs:
             columns["text_pair"] = Column("text")
+        if self._reads_two_images:
+            columns["image_pair"] = Column("image")
         return columns or dict.fromkeys(self._tensor_inputs, Column("json"))
 
     def meaning(self, scores: Any) -> dict[str, Any]:
@@ -67,6 +71,13 @@ class ScoringTask:
     def describe(self, targets: Any) -> dict[str, Any]:
         """Return the columns that say what was right. They are empty for targets of another shape."""
         raise NotImplementedError
+
+    def check_model(self, model: nn.Module) -> None:
+        """A model of the user's gets both images, and may do with them what it likes."""
+        is_shipped = public_path(type(model)).startswith("framework.")
+        if self._reads_two_images and is_shipped and not getattr(model, "reads_image_pairs", False):
+            remedy = "Choose model=image_only or, with a text, model=vilt or model=concat."
+            raise SettingError("model", f"reads one image, and each sample has two. {remedy}")
 
     def decode(self, output: Output, batch: Batch) -> Columns:
         outputs = per_sample_outputs(output, len(batch["id"]))
@@ -121,6 +132,7 @@ class ScoringTask:
             "made": made,
             "functions": self.script_functions,
             "pairs": "text" in made and self._reads_pairs,
+            "two_images": "image" in made and self._reads_two_images,
             "has_tokenizer": (folder / "tokenizer.json").exists(),
             "has_names": bool(names) and graph.outputs == ["scores"],
             "kind": "real" if self.facts.get("real_targets") else "several" if self.facts.get("multi_label") else "one",
@@ -145,7 +157,7 @@ class ScoringTask:
         )
 
     def script_arguments(self, sample: Mapping[str, Any]) -> list[str]:
-        return [sample[name] for name in ("image", "video", "text", "text_pair") if name in sample]
+        return [sample[name] for name in ("image", "image_pair", "video", "text", "text_pair") if name in sample]
 
     def _item(self, sample: Mapping[str, Any]) -> dict[str, Any]:
         if not self.processors:
@@ -157,13 +169,18 @@ class ScoringTask:
                 raise ConfigError("The model was trained on pairs of texts. Give it both text and text_pair.")
             others = {name: value for name, value in sample.items() if name != "text_pair"}
             sample = others | {"text": (sample["text"], sample["text_pair"])}
-        if unknown := sorted(sample.keys() - self.processors.keys()):
-            raise ConfigError(f"The model takes no {unknown[0]}. {suggest(unknown[0], self.processors)}")
-        return {key: entry for name, value in sample.items() for key, entry in self.processors[name](value).items()}
+        if self._reads_two_images and not {"image", "image_pair"} <= sample.keys():
+            raise ConfigError("The model was trained on pairs of images. Give it both image and image_pair.")
+        if unknown := sorted(sample.keys() - self.columns.keys()):
+            raise ConfigError(f"The model takes no {unknown[0]}. {suggest(unknown[0], self.columns)}")
+        item = {"image_pair": self.processors["image"](sample["image_pair"])["image"]} if self._reads_two_images else {}
+        for name in (name for name in sample if name in self.processors):
+            item |= self.processors[name](sample[name])
+        return item
 
     def _example_input(self, name: str, size: int) -> Any:
         processor = self.processors.get(name)
-        if isinstance(processor, ImageProcessor) or name == "image":
+        if isinstance(processor, ImageProcessor) or name in ("image", "image_pair"):
             return example_image()
         if isinstance(processor, TextProcessor) or name in ("text", "text_pair"):
             return example_text(size, self.facts.get("words"))

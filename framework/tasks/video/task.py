@@ -8,7 +8,7 @@ import torch
 from PIL import Image, ImageDraw
 
 from framework.contracts import Batch, Sample
-from framework.data.annotations.columns import Columns, Named
+from framework.data.annotations.columns import NO_LABELS, Columns
 from framework.data.annotations.label_columns import LabelReader
 from framework.data.annotations.rows import AnnotatedRow
 from framework.data.annotations.video_checks import BAD_VIDEO
@@ -26,7 +26,6 @@ from framework.tasks.common.task import ScoringTask
 from framework.tasks.regression.task import Regression
 
 _DRAWN_FRAMES, _SIDE, _GAP, _CAPTION = 8, 156, 4, 18  # The last three are in pixels.
-_NO_LABELS: Named = {"label": None, "labels": None, "answers": None, "split": None}
 
 
 class _ClipTask(ScoringTask):
@@ -36,7 +35,7 @@ class _ClipTask(ScoringTask):
     def read_file(self, path: Path) -> Iterator[tuple[Any, Sample]]:
         """Find a table's columns as training does, so that a row's start and end count."""
         problems, layout, find = Problems("the rows"), Layout(Origin(str(path))), FileFinder(path.parent, SUFFIXES)
-        columns = Columns(_NO_LABELS, self.processors, LabelReader("", (), ()))
+        columns = Columns(NO_LABELS, self.processors, LabelReader("", (), ()))
         samples = []
         for row in columns.rows(read_records(path, columns.score, None, layout, problems), layout, problems):
             try:
