@@ -40,7 +40,7 @@ def hash_contents(table: PreparedTable, folders: Mapping[str, Path]) -> dict[str
     if not table.has("numbers"):
         # Copies go where the first of them, by its hash, would go alone.
         subjects = _linked(files["image"], files["image_pair"]) if "image_pair" in files else None
-        groups = _least_of_equals(table.image_ids, next(iter(files.values()), ids) if subjects is None else subjects)
+        groups = least_of_equals(table.image_ids, next(iter(files.values()), ids) if subjects is None else subjects)
         return {"ids": ids, "groups": groups, "repeat_by_nature": are_few}
     targets = _targets(table) if len(distinct(ids)) < len(ids) else ids
     # Holding out whole values of such inputs would test the model on categories that it has never seen.
@@ -55,7 +55,7 @@ def joined_by_original(groups: Any, names: Iterable[str | None]) -> Any:
     """Join the groups of files whose names show that they were made from one original."""
     found = enumerate(_DERIVED.search(name or "") for name in names)
     originals = (f"/{row}" if own is None else own[1] or own[2] for row, own in found)
-    return _least_of_equals(groups, hashed(own.encode() for own in originals))
+    return least_of_equals(groups, hashed(own.encode() for own in originals))
 
 
 def _other_inputs(table: PreparedTable) -> Iterator[Hashes]:
@@ -132,7 +132,7 @@ def _linked(first: Hashes, second: Hashes) -> Hashes:
     return np.array(list(map(root, first.tolist())), np.uint64)
 
 
-def _least_of_equals(groups: Any, hashes: Hashes) -> Any:
+def least_of_equals(groups: Any, hashes: Hashes) -> Any:
     """Groups that share a hash become one."""
     _, by_hash = np.unique(hashes, return_inverse=True)
     _, by_group = np.unique(groups, return_inverse=True)
