@@ -1,6 +1,7 @@
 """Each sample's loss, for prediction files."""
 
 from collections.abc import Mapping
+from itertools import accumulate, pairwise, starmap
 from typing import Any
 
 import torch
@@ -21,14 +22,16 @@ _OF_ONE_SAMPLE = (CrossEntropy, BinaryCrossEntropy, Regression, TensorLoss)
 def sample_losses(train_module: TrainModule, output: Output, batch: Batch, samples: int) -> Tensor | None:
     """What `loss` would be on a split of that sample alone. None where a loss has no such value."""
     losses = train_module.losses_for(task_of(batch))
-    outputs, entries = per_sample_outputs(output, samples), per_sample_outputs(batch, samples)
+    # A sample has one row, or one for each of its windows.
+    counts_of_rows = torch.bincount(batch["window_sample"]).tolist() if "window_sample" in batch else [1] * samples
+    outputs, entries = (per_sample_outputs(own, sum(counts_of_rows)) for own in (output, batch))
     if not losses or not all(_applies(loss, outputs, entries) for loss in losses.values()):
         return None
     rest = {"task": batch["task"]} if task_of(batch) else {}
     values: list[Any] = []
-    for row in range(samples):
-        own = _row(entries, row) | rest
-        sums, counts = train_module.sums(_row(outputs, row), own, 1, losses), train_module.counts(own, 1, 1, losses)
+    for rows in starmap(slice, pairwise(accumulate(counts_of_rows, initial=0))):
+        own = _rows(entries, rows) | rest
+        sums, counts = train_module.sums(_rows(outputs, rows), own, 1, losses), train_module.counts(own, 1, 1, losses)
         values.append(sum(train_module.loss_weights[name] * sums[name].float() / counts[name] for name in losses))
     return torch.stack(values)
 
@@ -39,5 +42,5 @@ def _applies(loss: Any, outputs: Output, entries: Batch) -> bool:
     return type(loss) in _OF_ONE_SAMPLE and has_two and has_scores and loss.target_key in entries
 
 
-def _row(columns: Mapping[Any, Any], row: int) -> dict[Any, Any]:
-    return {name: values[row : row + 1] for name, values in columns.items()}
+def _rows(columns: Mapping[Any, Any], rows: slice) -> dict[Any, Any]:
+    return {name: values[rows] for name, values in columns.items()}

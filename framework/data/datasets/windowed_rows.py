@@ -4,8 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import pyarrow.compute as pc
+
 from framework.data.builder import Needs
-from framework.data.datasets.rows import Rows
+from framework.data.datasets.rows import Rows, RowSamples
 from framework.data.processors.windows import WindowProcessor
 
 
@@ -29,6 +31,12 @@ class WindowedRows(Rows):
     def prepare_data(self) -> None:
         self.text_processor.fetch()
         super().prepare_data()
+
+    def load(self, split: str) -> RowSamples | None:
+        samples: Any = super().load(split)
+        if samples:  # The sizes of the inputs show which sample needs the most memory, and how to sort them.
+            samples.lengths = pc.binary_length(samples.split.table.columns["text"]).to_numpy()[samples.split.rows]
+        return samples  # type: ignore[no-any-return]
 
     def info(self) -> dict[str, Any]:
         return super().info() | self.text_processor.info()

@@ -90,5 +90,7 @@ def _objects(values: Iterable[tuple[int, Any]], origin: Origin, problems: Proble
     for number, value in values:
         if isinstance(value, dict):
             yield number, value
+        elif isinstance(value, list) and list(map(type, value)) == [str, dict]:  # An example for spaCy.
+            yield number, {"text": value[0]} | value[1]
         else:
             problems.add(NOT_JSON, origin.at(number), f"it is not an object: {value!r:.60}")

@@ -51,6 +51,15 @@ class WindowProcessor(TextProcessor):
         first, own = (None, text) if isinstance(text, str) else text
         return {"windows": self.cut(self.tokens(own), first)}
 
+    def __repr__(self) -> str:
+        """Rows that have passed a task's checks are checked again if this changes."""
+        return f"WindowProcessor({self._tokenizer.saved['name']!r}, {self.max_length}, {self.overlap})"
+
+    @cached_property
+    def knows_words(self) -> bool:
+        """Whether the tokenizer marks the tokens that continue a word, as WordPiece does with ##."""
+        return bool(getattr(self._backend.model, "continuing_subword_prefix", None))
+
     def tokens(self, text: str) -> list[Token]:
         """Return the tokens of the whole text, without those that the tokenizer puts around it."""
         encoded = self._encoded(text, add_special_tokens=False)
@@ -126,7 +135,8 @@ class WindowProcessor(TextProcessor):
         return {"tokenizer": self._tokenizer.saved} | lengths
 
     def _encoded(self, *texts: str, add_special_tokens: bool = True) -> Any:
-        self._backend.encode_special_tokens = True  # A user's "[SEP]" stays text. A pickled copy would forget this.
+        if not self._backend.encode_special_tokens:  # A user's "[SEP]" stays text. A pickled copy forgets this.
+            self._backend.encode_special_tokens = True
         return self._backend.encode(*texts, add_special_tokens=add_special_tokens)
 
     @cached_property

@@ -10,6 +10,7 @@ from framework.data.processors.image import ImageProcessor
 from framework.data.processors.regions import RegionProcessor
 from framework.data.processors.text import TextProcessor
 from framework.data.processors.tokenizers import Words, describe_words
+from framework.data.processors.windows import WindowProcessor
 from framework.errors import ConfigError
 from framework.tasks.common.companions import image_settings
 from framework.utils.imports import optional
@@ -39,13 +40,16 @@ def _tokenizer(processor: TextProcessor, has_mask: bool) -> Any:
         "token_type_ids": processor.pairs and saved.get("has_types"),
         "attention_mask": has_mask,
     }
+    # A pipeline that points into a text must know the unknown token, which covers a whole word.
+    of_windows = {"split_special_tokens": True, "unk_token": getattr(backend.model, "unk_token", None)}
     return optional("transformers").PreTrainedTokenizerFast(
         tokenizer_object=backend,
         model_max_length=arguments["max_length"],
-        padding_side="left" if arguments["padding"] == "left" else "right",
+        padding_side="left" if processor.padding == "left" else "right",
         truncation_side=saved.get("pair_cut", "right") if processor.pairs else "right",
         model_input_names=[name for name, is_given in inputs.items() if is_given],
         **{name: backend.id_to_token(number) for name, number in ids.items() if number is not None},
+        **(of_windows if isinstance(processor, WindowProcessor) else {}),
     )
 
 
