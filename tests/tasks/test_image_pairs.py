@@ -111,6 +111,7 @@ def test_an_image_stays_in_one_split_on_either_side_and_each_is_checked():
 
 
 def test_both_images_get_the_same_augmentation():
+    """https://github.com/deepinv/deepinv/issues/1003"""
     Image.effect_noise((32, 32), 60).save("noise.png")
     write_csv("rows.csv", [{"before": "noise.png", "after": "noise.png", "label": label} for label in "ab"])
     steps = framework.data.ImageProcessor(train=["RandomResizedCrop", "RandomHorizontalFlip"])

@@ -111,6 +111,13 @@ def test_minus_one_stays_a_class_beside_0_and_1_and_scores_become_none():
             classes(column, [*labels] * 9)
 
 
+def test_a_pair_in_both_orders_stays_in_one_split():
+    pairs = [(f"a {n}", f"b {n}")[::way] for n in range(30) for way in (1, -1)]
+    write_csv("rows.csv", [{"text1": one, "text2": two, "label": n % 2} for n, (one, two) in enumerate(pairs)])
+    builder = prepared(train="rows.csv", model_needs={"text": {}})
+    assert [len({own["id"] // 2 for own in builder.load(name)}) for name in ("train", "val", "test")] == [24, 3, 3]
+
+
 def test_a_reranker_gives_the_scores_of_transformers_and_keeps_them_as_two_classes():
     network, tokenizer = save_reranker()
     inputs = tokenizer(LONG, truncation=True, max_length=160, padding=True, return_tensors="pt")

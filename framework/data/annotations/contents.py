@@ -41,6 +41,8 @@ def hash_contents(table: PreparedTable, folders: Mapping[str, Path]) -> dict[str
         # Copies go where the first of them, by its hash, would go alone.
         subjects = _linked(files["image"], files["image_pair"]) if "image_pair" in files else None
         groups = least_of_equals(table.image_ids, next(iter(files.values()), ids) if subjects is None else subjects)
+        if table.has("text_pair"):  # A pair and its mirror image, which often has the same label, stay together too.
+            groups = least_of_equals(groups, joined([*columns[:-2], columns[-2] + columns[-1]]))
         return {"ids": ids, "groups": groups, "repeat_by_nature": are_few}
     targets = _targets(table) if len(distinct(ids)) < len(ids) else ids
     # Holding out whole values of such inputs would test the model on categories that it has never seen.

@@ -102,6 +102,7 @@ def _fetch(name: str) -> dict[str, Any]:
     pad_id = next((number for number in (tokenizer.pad_token_id, tokenizer.eos_token_id) if number is not None), 0)
     special = {"pad_id": pad_id, "mask_id": tokenizer.mask_token_id, "special_ids": sorted(tokenizer.all_special_ids)}
     special["has_types"] = "token_type_ids" in tokenizer.model_input_names
+    special["special_tokens"] = tokenizer.special_tokens_map
     special["pair_cut"] = tokenizer.truncation_side
     special["max_length"] = tokenizer.model_max_length if tokenizer.model_max_length < _NO_LIMIT else None
     return {"name": name, "definition": tokenizer.backend_tokenizer.to_str()} | special
