@@ -16,6 +16,7 @@ from torch import Tensor
 from framework.config.resolved import Config
 from framework.contracts import MarkedText
 from framework.data.annotations.samples import Samples
+from framework.data.datasets.rows import RowSamples
 from framework.data.loading.batches import SampleReader, as_list
 from framework.data.loading.streams import is_stream
 from framework.data.loading.tasks import locate, sample_to_draw
@@ -97,7 +98,7 @@ def _shown(reader: SampleReader, index: int) -> Shown:
         shown.picture = _picture(read_image(dataset.image_source(own)[0], shown.id, shortest=_PIXELS))
     elif _is_picture(pixels := batch.get("image", batch.get(0))):
         shown.picture = _picture(_from_tensor(pixels[0]))
-    if isinstance(dataset, Samples) and "audio" in batch:
+    if isinstance(dataset, Samples | RowSamples) and "audio" in getattr(dataset, "media", batch):
         shown.sound = _sound(dataset.sound(own))
     if hasattr(dataset, "cells_to_show"):
         shown.cells = dataset.cells_to_show(own)

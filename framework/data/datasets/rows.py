@@ -14,7 +14,7 @@ from typing import Any
 from torch.utils.data import Dataset
 
 from framework.config.run_hash import digest
-from framework.contracts import Batch, Sample
+from framework.contracts import Batch, Column, Sample
 from framework.data.annotations.cache import Cache
 from framework.data.annotations.from_tables import FromTables
 from framework.data.annotations.prepared import Split
@@ -26,6 +26,7 @@ from framework.data.folds import FoldCount, FoldNumber, SplitBy
 from framework.data.formats.cells import as_file, as_id, as_split, folded
 from framework.data.formats.layout import Layout, Records
 from framework.data.formats.records import read_records
+from framework.data.processors.audio_io import Part
 from framework.data.remote import copies
 from framework.data.task_adapter import TaskAdapter
 from framework.errors import DataError, SettingError, abridge, suggest
@@ -278,6 +279,11 @@ class RowSamples(Dataset[dict[str, Any]]):
     def read(self, index: int) -> Sample:
         cells = self._cells(index).items()
         return {name: read_value(name, self.task.columns[name], cell, self.folder) for name, cell in cells}
+
+    def sound(self, index: int) -> Part:
+        """Return the first sound of a row that has one, or the part of it that the row names."""
+        name, part = self.media["audio"], self.split.table.cell("part", int(self.split.rows[index]))
+        return Part(read_value(name, Column("audio"), self._cells(index)[name], self.folder), *part or ())
 
     def cells_to_show(self, index: int) -> dict[str, Any]:
         """The inputs that are no files, for the report."""

@@ -1,10 +1,8 @@
 """Sound to tensors: log-mel features with SpecAugment, or what a pretrained model was trained on."""
 
 import math
-import os
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
@@ -12,9 +10,9 @@ import torch
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
-from framework.data.processors.audio_io import Part, read_audio, resampled
+from framework.data.processors.audio_io import wave_of
 from framework.data.processors.base import Item
-from framework.errors import DataError, abridge
+from framework.errors import abridge
 from framework.utils.imports import optional
 
 _EXTRACTORS = ("Wav2Vec2FeatureExtractor", "WhisperFeatureExtractor")
@@ -102,19 +100,7 @@ class AudioProcessor:
         def start(latest: int) -> int:
             return int(torch.randint(latest + 1, ())) if training else 0
 
-        if isinstance(sound, str | os.PathLike | bytes | Part):
-            source = sound if isinstance(sound, bytes | Part) else Path(sound)
-            return read_audio(source, self._rate, self.max_seconds, start, sample_id)
-        samples = np.asarray(sound[0]) if isinstance(sound, tuple) and len(sound) == 2 else np.empty(0)
-        is_by_frame = samples.ndim == 1 or (samples.ndim == 2 and samples.shape[0] > samples.shape[1])
-        if samples.dtype.name in ("int16", "int32"):
-            samples = samples / 2.0 ** (8 * samples.itemsize - 1)
-        if samples.dtype.kind == "f" and not np.isfinite(samples).all():
-            raise DataError("The sound holds values that are no numbers.")
-        if not samples.size or samples.dtype.kind != "f" or not is_by_frame:
-            raise DataError("A sound must be a path, bytes, or (samples, rate) with a row for each of its frames.")
-        mono = samples.reshape(len(samples), -1)[: round(self.max_seconds * sound[1])].astype(np.float32).mean(1)
-        return resampled(mono, sound[1], self._rate)
+        return wave_of(sound, self._rate, self.max_seconds, start, sample_id)
 
     def _log_mel(self, wave: Tensor) -> tuple[Tensor, int]:
         window, bands = self._analysis

@@ -2,6 +2,7 @@
 
 import io
 import mmap
+import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -32,6 +33,7 @@ _CHUNK_OR_TAG = re.compile(rb"\0?([\w ]{4}|ID3|TAG)")
 _NO_SILENCE = re.compile(rb"[^\0]")
 _NEGLIGIBLE = 2**12  # Bytes after the sound.
 _LEEWAY = 0.1  # Seconds by which a part may end after its file, since manifests round.
+_ENDLESS = 1e9  # Seconds.
 
 Sound = Path | bytes
 
@@ -75,6 +77,29 @@ def read_audio(
         owner = "" if sample_id is None else f" (id {sample_id})"
         raise DataError(f"{name}{owner} cannot be read as sound: {error}. Replace or remove it.") from None
     return resampled(wave, own_rate, rate)
+
+
+def wave_of(
+    sound: Any,
+    rate: int,
+    max_seconds: float = _ENDLESS,
+    start: Callable[[int], int] = lambda _: 0,
+    sample_id: object = None,
+) -> NDArray[np.float32]:
+    """Work as `read_audio` does, for a path, a file's bytes, or (samples, rate) as soundfile reads them."""
+    if isinstance(sound, str | os.PathLike | bytes | Part):
+        source = sound if isinstance(sound, bytes | Part) else Path(sound)
+        return read_audio(source, rate, max_seconds, start, sample_id)
+    samples = np.asarray(sound[0]) if isinstance(sound, tuple) and len(sound) == 2 else np.empty(0)
+    is_by_frame = samples.ndim == 1 or (samples.ndim == 2 and samples.shape[0] > samples.shape[1])
+    if samples.dtype.name in ("int16", "int32"):
+        samples = samples / 2.0 ** (8 * samples.itemsize - 1)
+    if samples.dtype.kind == "f" and not np.isfinite(samples).all():
+        raise DataError("The sound holds values that are no numbers.")
+    if not samples.size or samples.dtype.kind != "f" or not is_by_frame:
+        raise DataError("A sound must be a path, bytes, or (samples, rate) with a row for each of its frames.")
+    mono = samples.reshape(len(samples), -1)[: round(max_seconds * sound[1])].astype(np.float32).mean(1)
+    return resampled(mono, sound[1], rate)
 
 
 def resampled(wave: Any, rate: int, wanted: int) -> NDArray[np.float32]:

@@ -88,7 +88,8 @@ def create_app(
         text = await asyncio.to_thread(_as_json, rows, is_list)
         return Response(encodable(text), media_type="application/json")
 
-    writers = {name or model_name: part for name, part in parts.items() if part.task.generates}
+    readers = {name: part for name, part in parts.items() if kinds[name].keys() & {"text", "messages"}}
+    writers = {name or model_name: part for name, part in readers.items() if part.task.generates}
     app.include_router(Chats(writers, checked, batcher, admission).routes())
     return app
 

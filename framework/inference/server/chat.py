@@ -68,7 +68,9 @@ class Chats:
     def _named(self, name: str | None) -> str:
         """A lone model answers to any name, since many clients send one of their own."""
         if not self.models:
-            raise HTTPException(400, "This model generates no text, so it cannot chat. Send its inputs to /predict.")
+            raise HTTPException(
+                400, "This model generates no text from a prompt, so it cannot chat. Send its inputs to /predict."
+            )
         if len(self.models) == 1:
             return next(iter(self.models))
         if name is None or name not in self.models:

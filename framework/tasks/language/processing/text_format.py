@@ -34,6 +34,13 @@ class TextFormat:
         self._languages = dict(languages or {})
         self._source, self._with_images, self._image_options = source, with_images, dict(image_options or {})
 
+    @classmethod
+    def of(cls, tokenizer: Any) -> "TextFormat":
+        """Hold a tokenizer that is loaded already."""
+        held = cls("")
+        held.processor = tokenizer
+        return held
+
     def __reduce__(self) -> tuple[Any, ...]:
         return TextFormat, (self.files, self._with_images)
 
