@@ -439,6 +439,7 @@ class AdvancedTask(Task, Protocol):
 
     # Each of these columns of `decode` has a list of records for each sample. `run_type=predict` joins them in a JSON
     # file with the given ending, such as a benchmark's results file. They are no part of a prediction's row.
+    # Where each sample has a dict in place of the list, the dicts join to one object.
     result_files: Mapping[str, str]
 
     def make_batch(self, samples: Sequence[Mapping[str, Any]]) -> Batch:
