@@ -16,6 +16,7 @@ nav:
   - Home: index.md
   - Tasks:
       - tasks/text_classification.md
+      - tasks/token_classification.md
       - tasks/image_classification.md
       - tasks/image_pair_classification.md
       - tasks/detection.md

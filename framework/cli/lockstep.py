@@ -109,7 +109,9 @@ def _parser() -> argparse.ArgumentParser:
     serve.add_argument("--batch-size", type=count, default=32, help="the most samples in one pass (default: 32)")
     serve.add_argument("--max-mb", type=count, default=32, help="the largest request (default: 32)")
     serve.add_argument(
-        "--max-tokens", type=count, help="the longest prompt (default: what the model reads, up to 8192)"
+        "--max-tokens",
+        type=count,
+        help="the longest prompt (default: what the model reads, up to 8192), or text read in windows (32768)",
     )
     serve.add_argument("--max-connections", type=count, default=128, help="requests in hand at once (default: 128)")
     serve.add_argument("--timeout", type=count, default=120, help="seconds for one request (default: 120)")

@@ -16,6 +16,7 @@ SHORTENED = {
     "digits_gan": [],
     "digits_distillation": [],
     "banking77": ["dataset.root=BANKING77"],
+    "wnut17": ["dataset.root=WNUT17"],
     "flowers": ["dataset.root=flower_photos"],
     "fashion_mnist": ["dataset.root=fashion", "model.channels=[4,8]"],
     "image_folder": ["dataset.root=photos", "model.name=shufflenet_v2_x0_5"],

@@ -14,7 +14,7 @@ import framework
 from framework.distributed.backends.horovod import Horovod
 from framework.utils import devices
 from tests.devices import second_device
-from tests.support import image_pairs, masks, preferences, rewards, runs, shapes, tables, writers
+from tests.support import image_pairs, masks, preferences, rewards, runs, shapes, tables, tagged, writers
 from tests.support.multimodal import CONV, TINY, WORDS, shop, write_coco, write_csv, write_shop, write_vqa
 from tests.support.videos import write_directions
 
@@ -82,6 +82,12 @@ def jobs():
             "dataset.train=cells",
             "model.name=test_resnet",
             "model.pretrained=false",
+        ],
+        "tagging": [
+            "task=token_classification",
+            "dataset.train=train.conll",
+            "model.name=models/tagger",
+            "dataset.text_processor.max_length=16",
         ],
         "detection": ["task=detection", "dataset.train=objects.json", "model.name=models/detector"],
         "recipes": [
@@ -294,6 +300,7 @@ def main(names):
     write_csv("houses.csv", tables.houses(48))
     tables.write_sounds("sounds")
     shapes.write_coco("objects.json", shapes.scenes(12))
+    tagged.write_for_docs()
     masks.write_masks("cells", 20)
     shapes.save_detector("models/detector")
     image_pairs.write_table("image_pairs.csv", 40)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from framework.config.composition.compose import compose
 from framework.utils.pretrained import quiet_transformers
-from tests.support import image_pairs, masks, multimodal, preferences, rewards, shapes, tables, videos, writers
+from tests.support import image_pairs, masks, multimodal, preferences, rewards, shapes, tables, tagged, videos, writers
 from tests.support.generated import write_fashion, write_photos
 
 _BERT = "hidden_size:16,num_hidden_layers:1,num_attention_heads:2,intermediate_size:16"
@@ -28,6 +28,7 @@ def write_all():
     for seed, subset in enumerate(("train2017", "val2017")):
         shapes.write_coco(f"COCO/annotations/instances_{subset}.json", shapes.scenes(10, seed), f"COCO/{subset}")
     shapes.save_detector("models/detector")
+    tagged.write_for_docs()
     masks.write_masks("cells")
     masks.write_nuclei("NUCLEI")
     multimodal.write_vqa("VQA")
@@ -118,6 +119,8 @@ def offline(experiment, words):
         found += ["model.name=null", f"model.config={{{_BERT}{extra}}}"]
     if kind == "Segmenter":
         found += ["model.name=null", "model.channels=[4,8]", "dataset.size=32"]
+    if kind == "TokenClassifier":
+        found += [f"model.name={Path('models', 'tagger').absolute()}"]
     if kind == "Detector":
         found += [f"model.name={Path('models', 'detector').absolute()}"]
     if kind in ("CausalLM", "Seq2Seq", "ImageToText"):

@@ -2,24 +2,26 @@
 
     python tools/benchmarks/text_tasks.py DATA [WORKLOAD ...]
 
-DATA holds cxc-sts/val.csv for similarity, and xquad/xquad.en.json for retrieval. Both contenders make one pass over
-the same samples, in batches of one size and each in its own order. Each run is a process of its own with one thread,
-on the GPU if there is one.
+DATA holds cxc-sts/val.csv for similarity, xquad/xquad.en.json for retrieval, and wnut17/ for tweets and comments. Both
+contenders make one pass over the same samples, in batches of one size and each in its own order. Each run is a process
+of its own with one thread, on the GPU if there is one.
 """
 
 import argparse
 import csv
 import json
 import random
+import re
 import sys
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from post_training import race
 from speed import TRAIN
-from workloads import embedding_peer
+from workloads import embedding_peer, tagging_peer
 
 _MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
@@ -48,10 +50,19 @@ def questions(data: Path) -> list[dict[str, Any]]:
     return [{"anchor": asked["question"], "positive": own["context"]} for own in paragraphs for asked in own["qas"]]
 
 
+def tagged(name: str, data: Path) -> list[dict[str, Any]]:
+    sentences = re.split(r"\n\s*\n", (data / "wnut17" / name).read_text(encoding="utf-8").strip())
+    columns = (zip(*(line.split("\t") for line in own.split("\n")), strict=True) for own in sentences)
+    return [{"tokens": tokens, "tags": tags} for tokens, tags in columns]
+
+
+_TAGGING = ("token_classification", "FacebookAI/roberta-base", tagging_peer.BATCH_SIZE, 8, "Trainer")
 _EMBEDDING = ("embedding", _MINILM, embedding_peer.BATCH_SIZE)
 WORKLOADS = {
     "similarity": Workload(scored_pairs, *_EMBEDDING, 12, "sentence-transformers", "workloads.embedding_peer"),
     "retrieval": Workload(questions, *_EMBEDDING, 3, "sentence-transformers", "workloads.embedding_peer"),
+    "tweets": Workload(partial(tagged, "wnut17train.conll"), *_TAGGING, "workloads.tagging_peer"),
+    "comments": Workload(partial(tagged, "emerging.dev.conll"), *_TAGGING, "workloads.tagging_peer"),
 }
 
 

@@ -57,13 +57,8 @@ class DeviceTimer(Timer):
         super().on_end(**scores, **on_gpu)
 
 
-def main(name: str, folder: str, model_name: str) -> None:
-    import datasets
-    import peft
-    import torch
+def as_trainer_callback(timer: Timer) -> Any:
     import transformers
-
-    timer = DeviceTimer()
 
     class Timing(transformers.TrainerCallback):
         def on_epoch_begin(self, *_: Any, **__: Any) -> None:
@@ -71,6 +66,17 @@ def main(name: str, folder: str, model_name: str) -> None:
 
         def on_step_end(self, *_: Any, **__: Any) -> None:
             timer.after_update()
+
+    return Timing()
+
+
+def main(name: str, folder: str, model_name: str) -> None:
+    import datasets
+    import peft
+    import torch
+    import transformers
+
+    timer = DeviceTimer()
 
     settings = {"output_dir": "out", "num_train_epochs": 1, "learning_rate": RATE, "lr_scheduler_type": "constant"}
     if not torch.cuda.is_available():  # Its default of bf16 is several times slower than fp32 on most CPUs.
@@ -83,7 +89,7 @@ def main(name: str, folder: str, model_name: str) -> None:
         settings,
         processing_class=transformers.AutoTokenizer.from_pretrained(model_name),
         peft_config=peft.LoraConfig(task_type="CAUSAL_LM", **LORA),
-        callbacks=[Timing()],
+        callbacks=[as_trainer_callback(timer)],
     )
     trainer.train()
     timer.on_end()

@@ -1,0 +1,1 @@
+"""Finding entities in a text: its data, model, metric and export."""

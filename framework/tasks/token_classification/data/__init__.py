@@ -1,0 +1,1 @@
+"""Reading CoNLL, tokens with tags, and texts with spans."""
