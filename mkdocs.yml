@@ -24,6 +24,7 @@ nav:
       - tasks/segmentation.md
       - tasks/video_classification.md
       - tasks/tabular.md
+      - tasks/embedding.md
       - tasks/chat.md
       - tasks/dpo.md
       - tasks/grpo.md

@@ -31,6 +31,7 @@ SHORTENED = {
     "e2e": ["dataset.root=E2E"],
     "gsm8k_grpo": ["dataset.root=GSM8K", "rewards=length"],  # A random model's other rewards would all be equal.
     "oasst_dpo": ["dataset.root=OASST"],
+    "caption_similarity": ["dataset.root=CXC"],
     "nuclei": ["dataset.root=NUCLEI"],
     "coco_detection": ["dataset.root=COCO", "training.batch_size=4"],
     "coco_captioning": ["dataset.root=COCO"],

@@ -1,12 +1,13 @@
 """The docs' commands that start several processes, run on the test cluster."""
 
+import json
 import os
 import re
 
 import pytest
 
 import framework
-from tests.support import docs, preferences, rewards, runs, writers
+from tests.support import docs, preferences, rewards, runs, text_pairs, writers
 from tests.support.generated import write_photos
 from tests.support.multimodal import write_csv
 from tests.support.processes import BIN, ROOT
@@ -20,6 +21,7 @@ GROUPS = [TOGETHER, *([line] for line in LINES if line not in TOGETHER and not l
 REAL_WORK = [line for line in LINES if "real_work.py" in line]
 LANGUAGE_MODELS = [line for line in LINES if "language_models.py" in line]
 POST_TRAINING = [line for line in LINES if "post_training.py" in line]
+TEXT_TASKS = [line for line in LINES if "text_tasks.py" in line]
 SERVING = [line for line in LINES if "serving.py" in line]
 TOOLS = {
     "tools/chaos.py": (
@@ -74,7 +76,7 @@ def test_a_documented_launch(cluster, start, tmp_path, lines):
     [
         pytest.param(line, marks=pytest.mark.benchmark if "tools/benchmarks/" in line else ())
         for line in LINES
-        if line.startswith("python") and line not in REAL_WORK + LANGUAGE_MODELS + POST_TRAINING + SERVING
+        if line.startswith("python") and line not in REAL_WORK + LANGUAGE_MODELS + POST_TRAINING + TEXT_TASKS + SERVING
     ],
 )
 def test_a_documented_tool(start, line):
@@ -116,6 +118,20 @@ def test_the_benchmark_of_post_training(start, tmp_path, line):
     writers.save_models(tmp_path)
     output = start(BIN / "python", ROOT / script, data, *words, f"--model={tmp_path / 'llama'}").expect(0, 280)
     assert re.search(r"TRL +[\d.]+ ", output)
+
+
+@pytest.mark.benchmark
+@pytest.mark.parametrize("line", TEXT_TASKS)
+def test_the_benchmark_of_text_tasks(start, tmp_path, line):
+    _, script, data, *words = line.split()
+    for name in ("cxc-sts", "xquad"):
+        (tmp_path / data / name).mkdir(parents=True)
+    write_csv(tmp_path / data / "cxc-sts" / "val.csv", text_pairs.scored(32))
+    paragraphs = [{"context": row["positive"], "qas": [{"question": row["anchor"]}]} for row in text_pairs.triplets(32)]
+    (tmp_path / data / "xquad" / "xquad.en.json").write_text(json.dumps({"data": [{"paragraphs": paragraphs}]}))
+    shortening = [f"--model={text_pairs.save_encoder(tmp_path / 'encoder')}", "--updates=1"]
+    output = start(BIN / "python", ROOT / script, data, *words, *shortening).expect(0, 280)
+    assert re.search(r"sentence-transformers +[\d.]+ ", output)
 
 
 @pytest.mark.benchmark

@@ -14,7 +14,7 @@ import framework
 from framework.distributed.backends.horovod import Horovod
 from framework.utils import devices
 from tests.devices import second_device
-from tests.support import image_pairs, masks, preferences, rewards, runs, shapes, tables, tagged, writers
+from tests.support import image_pairs, masks, preferences, rewards, runs, shapes, tables, tagged, text_pairs, writers
 from tests.support.multimodal import CONV, TINY, WORDS, shop, write_coco, write_csv, write_shop, write_vqa
 from tests.support.videos import write_directions
 
@@ -89,6 +89,8 @@ def jobs():
             "model.name=models/tagger",
             "dataset.text_processor.max_length=16",
         ],
+        "embedding": ["task=embedding", "dataset.train=text_pairs.csv", "model.name=models/embedder"],
+        "scored pairs": ["task=embedding", "dataset.train=CXC/val.csv", "model.name=models/embedder"],
         "detection": ["task=detection", "dataset.train=objects.json", "model.name=models/detector"],
         "recipes": [
             *digits,
@@ -304,6 +306,8 @@ def main(names):
     masks.write_masks("cells", 20)
     shapes.save_detector("models/detector")
     image_pairs.write_table("image_pairs.csv", 40)
+    text_pairs.write_all()
+    text_pairs.save_encoder("models/embedder")
     write_directions("clips")
     write_coco("coco")
     write_vqa("vqa")

@@ -5,7 +5,19 @@ from pathlib import Path
 
 from framework.config.composition.compose import compose
 from framework.utils.pretrained import quiet_transformers
-from tests.support import image_pairs, masks, multimodal, preferences, rewards, shapes, tables, tagged, videos, writers
+from tests.support import (
+    image_pairs,
+    masks,
+    multimodal,
+    preferences,
+    rewards,
+    shapes,
+    tables,
+    tagged,
+    text_pairs,
+    videos,
+    writers,
+)
 from tests.support.generated import write_fashion, write_photos
 
 _BERT = "hidden_size:16,num_hidden_layers:1,num_attention_heads:2,intermediate_size:16"
@@ -29,6 +41,7 @@ def write_all():
         shapes.write_coco(f"COCO/annotations/instances_{subset}.json", shapes.scenes(10, seed), f"COCO/{subset}")
     shapes.save_detector("models/detector")
     tagged.write_for_docs()
+    text_pairs.write_all()
     masks.write_masks("cells")
     masks.write_nuclei("NUCLEI")
     multimodal.write_vqa("VQA")
@@ -117,6 +130,8 @@ def offline(experiment, words):
     elif kind in ("VisualBERT", "ViLT", "TransformersModel"):
         extra = {"ViLT": ",patch_size:16", "TransformersModel": ",model_type:bert"}.get(kind, "")
         found += ["model.name=null", f"model.config={{{_BERT}{extra}}}"]
+    if kind == "TextEmbedder":
+        found += [f"model.name={Path('models', 'encoder').absolute()}"]
     if kind == "Segmenter":
         found += ["model.name=null", "model.channels=[4,8]", "dataset.size=32"]
     if kind == "TokenClassifier":

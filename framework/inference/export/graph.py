@@ -156,6 +156,9 @@ def _to_onnx(graph: _Graph, inputs: Inputs, axes: Axes, path: Path) -> Exported:
     program.rename_axes(renamed)
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # Stack traces, with the paths of this machine.
+        for inner in node.outputs:  # torch names a value after its operation, and an output may be `embedding` too.
+            if inner.name in graph.outputs and not inner.is_graph_output():
+                inner.name = f"{inner.name}_inner"
     program.save(path)
     runtime = optional("onnxruntime")
     (options := runtime.SessionOptions()).log_severity_level = 4

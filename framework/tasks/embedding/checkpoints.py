@@ -36,16 +36,16 @@ def head_arguments(name: str, has_own_layers: bool) -> dict[str, Any] | None:
     if "Pooling" in kinds:
         own = settings[kinds.index("Pooling")]
         arguments = {"pooling": pooling_modes(own), "include_prompt": own.get("include_prompt", True)}
-    if has_own_layers:
+    is_at_root = kinds[:1] == ["Transformer"] and not modules[0]["path"]
+    if has_own_layers and is_at_root:
         return arguments
 
     def refusal(what: str) -> ValueError:
-        return ValueError(
-            f"Lockstep lacks {what} of {name}, so its embeddings would differ from sentence-transformers'. "
-            "Name another model or, to train on from its transformer and pooling alone, set model.layers=[]."
-        )
+        problem = f"Lockstep lacks {what} of {name}, so its embeddings would differ from sentence-transformers'."
+        remedy = " or, to train on from its transformer and pooling alone, set model.layers=[]" if is_at_root else ""
+        return ValueError(f"{problem} Name another model{remedy}.")
 
-    if kinds[:2] != ["Transformer", "Pooling"] or modules[0]["path"]:
+    if not is_at_root or kinds[1:2] != ["Pooling"]:
         raise refusal(f"the modules ({', '.join(kinds)})")
     for key, value in (read_settings(name, _TRANSFORMER) or {}).items():
         if value and key not in _HARMLESS and value != _USUAL.get(key):

@@ -21,6 +21,7 @@ _ALIKE += [(stem + "a", stem + "b") for stem in ("sentence", "text")] + [("text"
 _ALIKE.insert(0, ("sent0", "sent1"))  # As SimCSE names them.
 _SCORES = ("score", "similarity", "similarityscore", "relatednessscore", "relevance", "isduplicate", "label")
 _NEGATIVES = r"(hard)?neg(ative)?s?(passages?|texts?|docs?)?\d*"
+_LIKE_A_SCORE = re.compile(r"label|score|rating|grade|relevan|similar|match|correct|selected|^(rel|sim|target|y)$")
 _IDS = re.compile(r".*(id|idx|index)\d*|unnamed:0|column\d+|year|split")
 _TEXTS_IN_BRACKETS = re.compile(r"""\[\s*(["'].*["']\s*)?\]""", re.DOTALL)
 
@@ -70,7 +71,7 @@ def prompt_for(column: str) -> str | None:
     return "query" if name in QUERIES else "document" if name in DOCUMENTS and name != "text" else None
 
 
-def roles_of(record: Mapping[str, Any], given: Given) -> Roles:
+def roles_of(record: Mapping[str, Any], given: Given, needs_pair: bool) -> Roles:
     """Raise ValueError for a row whose columns have no reading, or two."""
     names = {plain(name): name for name in record}
     if absent := [
@@ -94,20 +95,29 @@ def roles_of(record: Mapping[str, Any], given: Given) -> Roles:
     if first is None:
         example = "dataset.columns.text=YOURS dataset.columns.text_pair=YOURS"
         raise ValueError(f"none of {abridge(record)} is a usual name for a text. Name the two, as in {example}")
+    if second is None and needs_pair:
+        example = "dataset.columns.text_pair=YOURS"
+        raise ValueError(f"it has the text '{first}', and no second one of a usual name. Name it, as in {example}")
     pattern = rf"{re.escape(plain(given['negatives']))}\d*" if "negatives" in given else _NEGATIVES
     negatives = [own for name, own in names.items() if re.fullmatch(pattern, name)]
     # Mined rows carry a retriever's scores, and are positives whatever those are.
-    score = find("score", () if negatives or plain(second) in _POSITIVES else _SCORES)
+    may_have_score = second and not negatives and plain(second) not in _POSITIVES
+    score = find("score", _SCORES if may_have_score else ())
     roles = Roles(first, second, [] if score else negatives, score)
-    if second and not (score or negatives or roles.has_queries or "score" in given):
-        _refuse_unnamed_score({name: cell for name, cell in record.items() if plain(name) not in taken})
+    if may_have_score and not score and "score" not in given:
+        others = {name: cell for name, cell in record.items() if plain(name) not in taken}
+        _refuse_unnamed_score(others, roles.has_queries)
     return roles
 
 
-def _refuse_unnamed_score(others: Mapping[str, Any]) -> None:
-    """Taken for pairs that all match, scored pairs would teach the opposite of what half of them say."""
+def _refuse_unnamed_score(others: Mapping[str, Any], has_queries: bool) -> None:
+    """Taken for pairs that all match, scored pairs would teach the opposite of what half of them say.
+
+    A query usually comes with a passage that matches, so there only a column's name raises a doubt.
+    """
     for name, cell in others.items():
-        is_label = "label" in plain(name) or (isinstance(cell, str | int | float) and _is_number(cell))
+        is_number = not has_queries and isinstance(cell, str | int | float) and _is_number(cell)
+        is_label = is_number or _LIKE_A_SCORE.search(plain(name))
         if is_label and not _IDS.fullmatch(plain(name)):
             raise ValueError(
                 f"its '{name}' may say how alike the texts are. If so, set dataset.columns.score={json.dumps(name)}. "

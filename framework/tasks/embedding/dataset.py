@@ -1,5 +1,6 @@
 """Files of pairs, triplets or scored pairs of texts."""
 
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -22,9 +23,10 @@ from framework.data.formats.cells import folded
 from framework.data.formats.layout import Layout, Records
 from framework.data.formats.records import read_records
 from framework.data.processors.text import TextProcessor
+from framework.data.processors.tokenizers import Pretrained
 from framework.errors import SettingError, abridge, suggest
 from framework.tasks.embedding.columns import ROLES, Roles, known_among, plain, roles_of
-from framework.tasks.embedding.task import Embedding
+from framework.tasks.embedding.task import Embedding, comparable
 from framework.utils.seeding import mix
 
 UNCLEAR_COLUMNS = Kind("Columns whose meaning is unclear", "Rename them, or name them in dataset.columns.")
@@ -72,10 +74,11 @@ class TextPairs(Rows):
         if unknown := sorted(self.columns.keys() - {*ROLES, "id", "split"}):
             raise ValueError(f"columns has no role '{unknown[0]}'. {suggest(unknown[0], [*ROLES, 'id', 'split'])}")
         wanted = self.model_needs.get("text", {})
-        self._processor = TextProcessor(None, self.max_length or wanted.get("usual_length"), self.buckets)
+        tokenizer = _lowercasing(wanted["tokenizer"]) if wanted.get("lowercase") else None
+        self._processor = TextProcessor(tokenizer, self.max_length or wanted.get("usual_length"), self.buckets)
         self._processor.configure(wanted)
         prompts = wanted.get("prompts", {}) | (self.prompts or {})
-        self.task = Embedding(prompts, wanted.get("default_prompt"), wanted.get("lowercase", False))
+        self.task = Embedding(prompts, wanted.get("default_prompt"))
         self.task.processor = self._processor
         # `records` yields each role under its own name.
         self._given = self.columns
@@ -98,12 +101,13 @@ class TextPairs(Rows):
     def records(self, path: Path, layout: Layout, problems: Problems) -> Records:
         found: dict[tuple[str, ...], Roles] = {}  # The rows of JSON may differ in their names.
         scores, widest = set[float](), 0
+        is_trained_on = "train" in self._sources and path in self._sources["train"].files
         for place, record in read_records(path, partial(known_among, given=self._given), self.quotes, layout, problems):
             if all(cell in (None, "") for cell in record.values()):
                 continue
             try:
                 if tuple(record) not in found:
-                    found[tuple(record)] = roles_of(record, self._given)
+                    found[tuple(record)] = roles_of(record, self._given, is_trained_on)
                 roles, first = found[tuple(record)], next(iter(found.values()))
                 if first.score and not roles.score:
                     raise ValueError(f"it has no '{first.score}', and the first row has one")
@@ -119,7 +123,7 @@ class TextPairs(Rows):
                 if "negatives" in sample:
                     sample["negatives"] = sample["negatives"][: self.max_negatives]
                     widest = max(widest, len(sample["negatives"]))
-                if roles.score and len(scores) < 5:
+                if sample.get("score") is not None and len(scores) < 5:
                     scores.add(sample["score"])
                 yield place, self._with_id_and_split(sample, record, number)
         if found:
@@ -135,14 +139,10 @@ class TextPairs(Rows):
                 )
 
     def learn(self, rows: RowSamples) -> dict[str, Any]:
-        columns, trains = rows.split.table.layout.columns, self.run_type == "train"
-        if trains and "text_pair" not in columns:
-            problem = f"has the text '{columns['text'][0]}', and no second one of a usual name."
-            raise SettingError("dataset.train", f"{problem} Name it, as in dataset.columns.text_pair=YOURS.")
-        if "score" not in columns:
+        if "score" not in rows.split.table.layout.columns:
             return {}
         scores = {sample["score"] for sample in rows.without_files()}
-        if trains and len(scores) == 1:
+        if self.run_type == "train" and len(scores) == 1:
             problem = f"every training pair has the score {min(scores):g}, so their order teaches nothing."
             remedy = "If the texts of every row belong together, set dataset.columns.score=null."
             raise SettingError("dataset.train", f"{problem} {remedy}")
@@ -223,6 +223,14 @@ class _PairSamples(RowSamples):
         return {name: cell for name, cell in self.read(index).items() if cell and name not in ("prompt_name", "score")}
 
 
+def _lowercasing(name: str) -> dict[str, Any]:
+    """Return the tokenizer as sentence-transformers changes it for a model with `do_lower_case`."""
+    saved = Pretrained(name).saved
+    definition = json.loads(saved["definition"])
+    steps = [{"type": "Lowercase"}, *filter(None, [definition["normalizer"]])]
+    return saved | {"definition": json.dumps(definition | {"normalizer": {"type": "Sequence", "normalizers": steps}})}
+
+
 def _connected(first: Hashes, second: Hashes) -> Hashes:
     """Return, for each pair, the least hash among the texts that a chain of pairs leads to."""
     texts, places = np.unique(np.concatenate([first, second]), return_inverse=True)
@@ -237,7 +245,7 @@ def _connected(first: Hashes, second: Hashes) -> Hashes:
 
 def _folded_texts(table: PreparedTable, name: str) -> Iterator[bytes]:
     for chunk in table.columns[name].chunks:
-        yield from (" ".join((text or "").casefold().split()).encode() for text in chunk.to_pylist())
+        yield from (comparable((text or "").casefold()) for text in chunk.to_pylist())
 
 
 def _reading(columns: Mapping[str, list[str]]) -> str:

@@ -10,13 +10,13 @@ from framework.inference.export.graph import FILES, save_graph
 from framework.inference.export.hugging_face import TOLERANCE, HubExport, compare_tensors, refuse
 from framework.inference.export.scripts import write_example
 from framework.inference.model import TrainedModel
+from framework.tasks.common.companions import processor_settings
 from framework.tasks.common.hub_processors import save_processors
 from framework.tasks.embedding.checkpoints import head_arguments, load_layers, save_modules
 from framework.tasks.embedding.head import Head, Layer
 from framework.tasks.embedding.model import TextEmbedder
 from framework.utils.files import write_json
 from framework.utils.imports import optional
-from framework.utils.pretrained import quiet_transformers
 
 
 def export_embedder(model: TrainedModel, format: str, folder: Path) -> str:
@@ -25,9 +25,8 @@ def export_embedder(model: TrainedModel, format: str, folder: Path) -> str:
             if isinstance(part, TextEmbedder):
                 part.packed = False
         saved = save_graph(model, format, folder, dict.fromkeys(("input_ids", "text_mask"), "tokens"))
-        with quiet_transformers():
-            _save_tokenizer(model, folder / "tokenizer")
-        write_json(folder / "preprocessing.json", saved.description | model.task.own.export_arguments())
+        text = processor_settings(model.processors["text"], folder) | model.task.own.export_arguments()
+        write_json(folder / "preprocessing.json", saved.description | {"text": text})
         return saved.note
     _SentenceExport(model, format, TextEmbedder).save(folder)
     write_example("tasks/embedding/example.py.template", {"is_adapter": format == "peft"}, folder)
@@ -51,7 +50,7 @@ class _SentenceExport(HubExport):
     def save_processors(self, folder: Path) -> None:
         task, holder = self.model.task.own, self.holder
         _save_tokenizer(self.model, folder)
-        transformer = {"max_seq_length": task.processor.max_length, "do_lower_case": task.lowercase}
+        transformer = {"max_seq_length": task.processor.max_length, "do_lower_case": False}
         transformer |= {"model_args": {"add_pooling_layer": False}} if holder.drops_pooler else {}
         settings = {"prompts": task.prompts, "default_prompt_name": task.default_prompt}
         settings |= {"truncate_dim": holder.truncate_dim} if holder.truncate_dim else {}

@@ -55,10 +55,11 @@ class EmbeddingLoss(WholeUpdateLoss):
 
     def _cosent(self, everyone: Pairs) -> Tensor:
         """The update has one such loss, which each of its samples counts (Huang et al., 2024)."""
-        cosines, scores = everyone.rows[:, 0] * self.scale, everyone.rows[:, 1].detach()
-        is_lower = (scores[:, None] < scores) & everyone.is_sample[:, None] & everyone.is_sample
-        gaps = (cosines[:, None] - cosines).masked_fill(~is_lower, -torch.inf)
-        return nn.functional.pad(gaps.flatten(), (1, 0)).logsumexp(0)
+        # From the highest score down, with padding last, a running sum covers all that should lie above a pair.
+        keys, order = (-everyone.rows[:, 1].detach()).masked_fill(~everyone.is_sample, torch.inf).sort(stable=True)
+        cosines, higher = everyone.rows[:, 0].index_select(0, order) * self.scale, torch.searchsorted(keys, keys)
+        gaps = cosines + (-cosines).logcumsumexp(0).index_select(0, (higher - 1).clamp(min=0))
+        return nn.functional.pad(gaps.masked_fill((higher == 0) | keys.isinf(), -torch.inf), (1, 0)).logsumexp(0)
 
 
 def _pair_ids(anchors: Tensor, passages: Tensor) -> Tensor:

@@ -117,7 +117,9 @@ class TextEmbedder(nn.Module):
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         """For pairs, it also gives `pairs`, the embeddings of each sample's other texts, and their `similarities`."""
-        first = read(batch, "input_ids"), read(batch, "text_mask"), read(batch, "prompt_lengths")
+        ids = read(batch, "input_ids")
+        prompts = torch.zeros_like(ids[:, 0]) if self.head.include_prompt else read(batch, "prompt_lengths")
+        first = ids, read(batch, "text_mask"), prompts
         if "pair_ids" not in batch:
             return {"embedding": self._embed([first])[0]}
         embedding, others = self._embed([first, (batch["pair_ids"], batch["pair_mask"], batch["pair_prompt_lengths"])])

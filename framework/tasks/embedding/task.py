@@ -1,5 +1,6 @@
 """The task of embedding: how texts get their prompts and tokens, and what a prediction is."""
 
+import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -22,7 +23,6 @@ class Embedding:
     Args:
         prompts: By name, the texts that may be put before a text. The dataset fills it in from the model.
         default_prompt: The name of the prompt for a text that names none. The dataset fills it in from the model.
-        lowercase: Whether texts are put in lower case before the tokenizer gets them. The dataset fills it in.
         score_range: The lowest and the highest score of the training pairs. The dataset fills it in.
         processors: The saved tokenizer, which a trained model fills in.
     """
@@ -39,12 +39,11 @@ class Embedding:
         self,
         prompts: dict[str, str] | None = None,
         default_prompt: str | None = None,
-        lowercase: bool = False,
         score_range: list[float] | None = None,
         processors: Mapping[str, Any] | None = None,
     ) -> None:
         self.prompts = {"query": "", "document": ""} | (prompts or {})
-        self.default_prompt, self.lowercase, self.score_range = default_prompt, lowercase, score_range
+        self.default_prompt, self.score_range = default_prompt, score_range
         self.processor: Any = (processors or {}).get("text")
 
     @cached_property
@@ -52,7 +51,7 @@ class Embedding:
         return list(self.processor.export_arguments()["tokenizer"]["special_ids"])
 
     def export_arguments(self) -> dict[str, Any]:
-        return {"prompts": self.prompts, "default_prompt": self.default_prompt, "lowercase": self.lowercase}
+        return {"prompts": self.prompts, "default_prompt": self.default_prompt}
 
     def encode(self, sample: Sample) -> dict[str, Any]:
         texts = list(self._prompted(sample))
@@ -142,8 +141,7 @@ class Embedding:
         name = sample.get("prompt_name")
         others = [sample["text_pair"], *filter(None, sample["negatives"])] if "text_pair" in sample else []
         for own, text in [(name, sample["text"]), *((name and "document", text) for text in others)]:
-            prompt = self.prompts.get(own or self.default_prompt or "", "")
-            yield (_lower(prompt), _lower(text)) if self.lowercase else (prompt, text)
+            yield self.prompts.get(own or self.default_prompt or "", ""), text
 
     def _length_of(self, prompt: str) -> int:
         """The tokens that a pooling may leave out: the prompt's, with the mark that opens a text."""
@@ -153,11 +151,11 @@ class Embedding:
         return len(ids) - (ids[-1] in self.special_ids)
 
 
-def _lower(text: str) -> str:
-    """Tokenizers lower each letter alone, and so have no final sigma."""
-    return text.replace("\u03a3", "\u03c3").lower()
+def comparable(text: str) -> bytes:
+    """Copies of a text may differ in their white space, and in how their accents are encoded."""
+    return " ".join(unicodedata.normalize("NFC", text).split()).encode()
 
 
 def _text_id(text: str | None) -> int:
     """Return a number that copies of a text share, or 0 for no text."""
-    return 0 if text is None else int(hashed([" ".join(text.split()).encode()])[0]) >> 1 | 1
+    return 0 if text is None else int(hashed([comparable(text)])[0]) >> 1 | 1
