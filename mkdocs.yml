@@ -17,6 +17,7 @@ nav:
   - Tasks:
       - tasks/text_classification.md
       - tasks/token_classification.md
+      - tasks/question_answering.md
       - tasks/image_classification.md
       - tasks/image_pair_classification.md
       - tasks/detection.md

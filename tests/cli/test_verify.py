@@ -32,6 +32,7 @@ SHORTENED = {
     "gsm8k_grpo": ["dataset.root=GSM8K", "rewards=length"],  # A random model's other rewards would all be equal.
     "oasst_dpo": ["dataset.root=OASST"],
     "caption_similarity": ["dataset.root=CXC"],
+    "squad": ["dataset.root=SQUAD", "training.batch_size=8"],
     "nuclei": ["dataset.root=NUCLEI"],
     "coco_detection": ["dataset.root=COCO", "training.batch_size=4"],
     "coco_captioning": ["dataset.root=COCO"],

@@ -16,6 +16,7 @@ from framework.utils import devices
 from tests.devices import second_device
 from tests.support import image_pairs, masks, preferences, rewards, runs, shapes, tables, tagged, text_pairs, writers
 from tests.support.multimodal import CONV, TINY, WORDS, shop, write_coco, write_csv, write_shop, write_vqa
+from tests.support.questions import articles, save_reader, write_squad
 from tests.support.videos import write_directions
 
 SHOP, SMALL = shop("shop"), "dataset.image_processor.size=16"
@@ -91,6 +92,7 @@ def jobs():
         ],
         "embedding": ["task=embedding", "dataset.train=text_pairs.csv", "model.name=models/embedder"],
         "scored pairs": ["task=embedding", "dataset.train=CXC/val.csv", "model.name=models/embedder"],
+        "answers": ["task=question_answering", "dataset.train=questions.json", "model.name=models/reader"],
         "detection": ["task=detection", "dataset.train=objects.json", "model.name=models/detector"],
         "recipes": [
             *digits,
@@ -304,6 +306,8 @@ def main(names):
     shapes.write_coco("objects.json", shapes.scenes(12))
     tagged.write_for_docs()
     masks.write_masks("cells", 20)
+    write_squad("questions.json", articles(10))
+    save_reader("models/reader")
     shapes.save_detector("models/detector")
     image_pairs.write_table("image_pairs.csv", 40)
     text_pairs.write_all()

@@ -19,6 +19,7 @@ from tests.support import (
     writers,
 )
 from tests.support.generated import write_fashion, write_photos
+from tests.support.questions import articles, save_reader, write_squad
 
 _BERT = "hidden_size:16,num_hidden_layers:1,num_attention_heads:2,intermediate_size:16"
 
@@ -39,6 +40,9 @@ def write_all():
     shapes.write_coco("objects.json", shapes.scenes(12))
     for seed, subset in enumerate(("train2017", "val2017")):
         shapes.write_coco(f"COCO/annotations/instances_{subset}.json", shapes.scenes(10, seed), f"COCO/{subset}")
+    for seed, name in enumerate(("questions.json", "SQUAD/train-v1.1.json", "SQUAD/dev-v1.1.json")):
+        write_squad(name, articles(10, seed))
+    save_reader("models/reader")
     shapes.save_detector("models/detector")
     tagged.write_for_docs()
     text_pairs.write_all()
@@ -123,7 +127,9 @@ def offline(experiment, words):
             f"model.audio_encoder.config={{{_tiny_listener(model['audio_encoder']['name'])}}}",
         ]
     kind = model["_target_"].rpartition(".")[2]
-    if kind == "TransformersModel" and any(word.startswith("task=") for word in words):
+    if model.get("model_class") == "AutoModelForQuestionAnswering":
+        found += [f"model.name={Path('models', 'reader').absolute()}"]
+    elif kind == "TransformersModel" and any(word.startswith("task=") for word in words):
         is_trained = "sst-2" in model["name"] or "ms-marco" in model["name"]
         tiny = "vision" if "dinov2" in model["name"] else "sentiment" if is_trained else "encoder"
         found += [f"model.name={Path('models', tiny).absolute()}"]

@@ -92,7 +92,7 @@ def _spans(text: str, start: int | None, context: str) -> list[tuple[int, int]]:
         return spans
     # A tool may have selected a space with the answer, and then have stripped it from the text or kept it.
     first = start + len(selected := context[start : start + len(text)]) - len(selected.lstrip())
-    if context[first : first + len(bare)].lower() == bare.lower():
+    if context[first : first + len(bare)].lower().split() == bare.lower().split():
         return [(first, first + len(bare))]
     there = f"has {context[start : start + len(bare)]!r:.60}" if start < len(context) else "has ended"
     raise ValueError(

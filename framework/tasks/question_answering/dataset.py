@@ -56,7 +56,7 @@ class Questions(WindowedRows):
             except ValueError as error:
                 problems.add(BAD_ROW, layout.origin.at(place), f"{error}{about}")
                 continue
-            if given and layout.separator:
+            if given and context and layout.separator:
                 passages = passages or DelimitedPassages(path, layout.separator)
                 cells[self._key("context")] = context = passages.as_counted(context, given)
             try:
