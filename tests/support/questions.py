@@ -45,13 +45,13 @@ def save_reader(folder, kind="wordpiece", model_type=None, **settings):
     import torch
     import transformers
 
-    torch.manual_seed(0)
     tokenizer = subwords.tokenizer(kind)
     sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
     sizes |= {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0, "pad_token_id": tokenizer.pad_token_id}
     model_type = model_type or ("bert" if kind == "wordpiece" else "roberta")
     config = transformers.AutoConfig.for_model(model_type, vocab_size=len(tokenizer), **sizes | settings)
-    with quiet_transformers():
+    with quiet_transformers(), torch.random.fork_rng([]):
+        torch.manual_seed(0)
         transformers.AutoModelForQuestionAnswering.from_config(config).save_pretrained(folder)
         tokenizer.save_pretrained(folder)
     return Path(folder)

@@ -17,6 +17,9 @@ class AnswerLoss(nn.Module):
     graph_safe = True
     target_key = "answer_starts"
 
+    def __init__(self) -> None:
+        super().__init__()
+
     def forward(self, output: Output, batch: Batch) -> Tensor:
         logits = torch.stack([entry(output, f"{edge}_logits", "output") for edge in ("start", "end")]).float()
         are_right = torch.stack([entry(batch, f"answer_{edge}s", "batch") for edge in ("start", "end")])
