@@ -152,13 +152,13 @@ def test_a_graph_embeds_as_predict_does():
     import onnxruntime
     import tokenizers
 
-    train(text_pairs.save_encoder("encoder"), "training.max_updates=1")
+    train(text_pairs.save_encoder("encoder"), *UNTRAINED)
     assert lockstep.main(["export", "run", "--format", "onnx", "--to", "onnx"]) == 0
     tokens = tokenizers.Tokenizer.from_file("onnx/tokenizer.json").encode_batch(TEXTS)
     inputs = {"input_ids": np.array([own.ids for own in tokens])}
     inputs["text_mask"] = np.array([own.attention_mask for own in tokens], bool)
     (found,) = onnxruntime.InferenceSession("onnx/model.onnx").run(None, inputs)
-    np.testing.assert_allclose(found, peer("encoder").encode(TEXTS), atol=1e-3)
+    np.testing.assert_allclose(found, peer("encoder").encode(TEXTS), atol=1e-4)
 
 
 @pytest.mark.parametrize(
