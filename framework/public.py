@@ -64,6 +64,7 @@ PUBLIC: dict[str, dict[str, str]] = {
         "Preferences": "framework.tasks.language.preferences.data",
         "ChatPrompts": "framework.tasks.language.data.prompts",
         "Text": "framework.tasks.language.data.text",
+        "MaskedTexts": "framework.tasks.masked_language.dataset",
         "Table": "framework.tasks.tabular.dataset",
         "AudioFolder": "framework.data.datasets.audio_folder",
         "Videos": "framework.data.datasets.videos",
@@ -93,6 +94,7 @@ PUBLIC: dict[str, dict[str, str]] = {
         "TabularClassification": "framework.tasks.tabular.task",
         "TabularRegression": "framework.tasks.tabular.task",
         "TextGeneration": "framework.tasks.language.task",
+        "MaskFilling": "framework.tasks.masked_language.task",
         "Segmentation": "framework.tasks.segmentation.task",
     },
     "framework.models": {
@@ -116,6 +118,7 @@ PUBLIC: dict[str, dict[str, str]] = {
         "ViLBERT": "framework.models.multimodal.vilbert",
         "TransformersModel": "framework.models.transformers_model",
         "TokenClassifier": "framework.tasks.token_classification.model",
+        "MaskedLM": "framework.tasks.masked_language.model",
         "CausalLM": "framework.tasks.language.models.text",
         "Seq2Seq": "framework.tasks.language.models.text",
         "ImageToText": "framework.tasks.language.models.image_to_text",

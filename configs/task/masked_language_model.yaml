@@ -1,22 +1,25 @@
 # @package _global_
-# train task=masked_language_model dataset.train=texts.csv
+# train task=masked_language_model dataset.train=texts.txt
 # Adapts a pretrained encoder, such as BERT, to your texts by hiding some of their tokens and predicting them.
 defaults:
-  - dataset: annotations
-  - model: transformers
   - scheduler: warmup_linear
 
 dataset:
-  text_processor: {mask_probability: 0.15}
+  _target_: framework.data.MaskedTexts
+  train: ???
+  text_processor: {_target_: framework.data.WindowProcessor}
 model:
+  _target_: framework.models.MaskedLM
   name: distilbert/distilbert-base-uncased
-  model_class: AutoModelForMaskedLM
 losses:
-  cross_entropy: {target_key: word_targets, class_dim: -1}
+  cross_entropy: null
+  language_model: {_target_: framework.losses.LanguageModelLoss}
 metrics:
-  accuracy: {target_key: word_targets, class_dim: -1}
+  perplexity: {_target_: framework.metrics.Perplexity}
+  accuracy: {output_key: best}
 parameter_groups:
   no_decay: true
 training:
+  batch_size: 16
   max_epochs: 3
   clip_norm: 1.0

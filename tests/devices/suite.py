@@ -14,7 +14,19 @@ import framework
 from framework.distributed.backends.horovod import Horovod
 from framework.utils import devices
 from tests.devices import second_device
-from tests.support import image_pairs, masks, preferences, rewards, runs, shapes, tables, tagged, text_pairs, writers
+from tests.support import (
+    image_pairs,
+    masked_words,
+    masks,
+    preferences,
+    rewards,
+    runs,
+    shapes,
+    tables,
+    tagged,
+    text_pairs,
+    writers,
+)
 from tests.support.multimodal import CONV, TINY, WORDS, shop, write_coco, write_csv, write_shop, write_vqa
 from tests.support.questions import articles, save_reader, write_squad
 from tests.support.videos import write_directions
@@ -41,6 +53,7 @@ def jobs():
             TINY["transformers"][3].replace("visual_bert,visual_embedding_dim:6", "bert"),
         ],
         "two images": ["task=image_pair_classification", "dataset.train=image_pairs.csv", SMALL, *CONV],
+        "masked words": ["task=masked_language_model", "dataset.train=texts.txt", "model.name=models/masked"],
         "pretraining": [*SHOP, *TINY["mmbt"], "objective=pretraining"],
         "contrastive": [
             "dataset=coco_captions",
@@ -312,6 +325,8 @@ def main(names):
     image_pairs.write_table("image_pairs.csv", 40)
     text_pairs.write_all()
     text_pairs.save_encoder("models/embedder")
+    masked_words.save_encoder(folder="models/masked")
+    Path("texts.txt").write_text("\n".join(masked_words.sentences(40)))
     write_directions("clips")
     write_coco("coco")
     write_vqa("vqa")

@@ -80,7 +80,7 @@ def _write_for_tasks(rows):
     import transformers as library
 
     multimodal.write_csv("train.csv", [{"text": row["title"], "label": row["category"]} for row in rows])
-    multimodal.write_csv("texts.csv", [{"text": row["title"]} for row in rows])
+    Path("texts.txt").write_text("\n".join(row["title"] for row in rows))
     pairs = [{"sentence1": row["title"], "sentence2": row["category"]} for row in rows[:40]]
     multimodal.write_json_lines("candidates.jsonl", pairs)
     multimodal.write_json_lines("nli.jsonl", [pair | {"gold_label": n % 3} for n, pair in enumerate(pairs)])
@@ -137,6 +137,8 @@ def offline(experiment, words):
         extra = {"ViLT": ",patch_size:16", "TransformersModel": ",model_type:bert"}.get(kind, "")
         found += ["model.name=null", f"model.config={{{_BERT}{extra}}}"]
     if kind == "TextEmbedder":
+        found += [f"model.name={Path('models', 'encoder').absolute()}"]
+    if kind == "MaskedLM":
         found += [f"model.name={Path('models', 'encoder').absolute()}"]
     if kind == "Segmenter":
         found += ["model.name=null", "model.channels=[4,8]", "dataset.size=32"]
