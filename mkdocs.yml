@@ -22,6 +22,7 @@ nav:
       - tasks/image_pair_classification.md
       - tasks/detection.md
       - tasks/audio_classification.md
+      - tasks/speech_recognition.md
       - tasks/segmentation.md
       - tasks/video_classification.md
       - tasks/tabular.md

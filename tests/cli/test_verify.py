@@ -28,6 +28,7 @@ SHORTENED = {
     "shakespeare": ["dataset.root=SHAKESPEARE"],
     "fuel_economy": ["dataset.root=FUEL"],
     "spoken_digits": ["dataset.root=recordings"],
+    "an4": ["dataset.root=AN4"],
     "e2e": ["dataset.root=E2E"],
     "gsm8k_grpo": ["dataset.root=GSM8K", "rewards=length"],  # A random model's other rewards would all be equal.
     "oasst_dpo": ["dataset.root=OASST"],

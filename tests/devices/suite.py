@@ -22,6 +22,7 @@ from tests.support import (
     rewards,
     runs,
     shapes,
+    speech,
     tables,
     tagged,
     text_pairs,
@@ -83,6 +84,8 @@ def jobs():
             "model=audio_only",
             "model.audio_encoder.channels=[8,8]",
         ],
+        "whisper": speech.words("models/whisper", "dataset.train=transcripts.csv", "generation.num_beams=1"),
+        "ctc": speech.words("models/ctc", "dataset.train=transcripts.csv", "model.config.hidden_dropout=0"),
         "video": [
             "dataset=videos",
             "dataset.train=clips",
@@ -316,6 +319,9 @@ def main(names):
     write_shop("shop", 48)
     write_csv("houses.csv", tables.houses(48))
     tables.write_sounds("sounds")
+    speech.write_manifest("transcripts.csv")
+    speech.save_whisper("models/whisper")
+    speech.save_ctc("models/ctc")
     shapes.write_coco("objects.json", shapes.scenes(12))
     tagged.write_for_docs()
     masks.write_masks("cells", 20)

@@ -65,6 +65,13 @@ def test_a_part_is_heard_in_one_channel_at_the_models_rate(needs):
     assert load(needs["ctc"], "b.csv", columns={"start": "begin"}, skip_long=True)["val"][0]["audio"].start < 3
 
 
+def test_times_count_where_only_a_late_row_has_them():
+    soundfile.write("a.wav", speech.sound(1), 16_000)
+    write_json_lines("a.jsonl", [*[{"audio": "a.wav"}] * 1000, {"audio": "a.wav", "offset": 0.5, "duration": 0.25}])
+    *_, (_, last) = SpeechRecognition().read_file(Path("a.jsonl"))
+    assert (last["audio"].start, last["audio"].duration) == (0.5, 0.25)
+
+
 def test_whole_speakers_are_held_out(needs):
     speakers = {Path(row["audio"]).name: row["speaker"] for row in speech.write_manifest("train.csv", 40)}
     splits = [{speakers[name] for name in names(own)} for own in load(needs["ctc"], "train.csv").values()]

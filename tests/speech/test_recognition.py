@@ -38,6 +38,7 @@ def saved(tmp_path_factory):
     speech.save_ctc(folder / "ctc")
     speech.save_ctc(folder / "base", has_head=False)
     speech.save_ctc(folder / "bert", has_head=False, model_type="wav2vec2-bert")
+    speech.save_ctc(folder / "data2vec", model_type="data2vec-audio")
     return folder
 
 
@@ -82,8 +83,8 @@ def piped(name, waves, **options):
 @pytest.mark.parametrize("name", ["whisper", "english", "ctc"])
 def test_an_untrained_model_gives_the_pipelines_transcripts_of_short_and_long_sounds(name):
     waves = [speech.sound(seconds, seed) for seed, seconds in enumerate([0.5, 2, 1.2, 4.71])]
-    found = baseline(name, waves, "model.window=2")
-    assert found == piped(name, waves, **({"chunk_length_s": 2} if name == "ctc" else {}))
+    found = baseline(name, waves, "model.window=2", *(["generation.num_beams=1"] if name == "english" else []))
+    assert found == piped(name, waves, **{"ctc": {"chunk_length_s": 2}, "english": {"num_beams": 1}}.get(name, {}))
     assert len(set(found)) > 1
 
 
@@ -93,6 +94,13 @@ def test_published_models_give_the_pipelines_transcripts(name):
     waves = [speech.sound(seconds, seed) for seed, seconds in enumerate([1, 2.5])]
     options = {"max_new_tokens": 6} if "whisper" in name else {}
     assert baseline(name, waves, "generation.max_new_tokens=6") == piped(name, waves, **options)
+    if "wav2vec2" in name:  # Tones give it little to write, and its checkpoint lacks the weight that SpecAugment uses.
+        task, model = built(name, ["It's me."])
+        batch = batch_of(task, (1, "It's me."))
+        assert model(batch)["token_loss"].isfinite()
+        library = transformers.AutoModelForCTC.from_pretrained(name)
+        expected = library(**batch["sound"][0][0], labels=torch.tensor([task.tokenizer("IT'S ME").input_ids])).loss
+        assert torch.isclose(model.eval()(batch)["token_loss"], expected)
 
 
 @pytest.mark.parametrize(
@@ -134,10 +142,11 @@ def test_settings_that_a_model_cannot_serve_are_refused():
         speech.train("base", "run_type=val")
 
 
-@pytest.mark.parametrize("name", ["ctc", "bert", "whisper"])
+@pytest.mark.parametrize("name", ["ctc", "bert", "data2vec", "whisper"])
 def test_a_samples_loss_does_not_depend_on_its_batch_in_training(name):
     samples = [(0.6, "go"), (1.9, "one two"), (1, "three")]
-    task, model = built(name, [text for _, text in samples], config={"apply_spec_augment": True})
+    config = {"apply_spec_augment": True} if name == "whisper" else None
+    task, model = built(name, [text for _, text in samples], config=config)
     alone = sum(model(batch_of(task, sample))["token_loss"] for sample in samples)
     assert torch.isclose(model(batch_of(task, *samples))["token_loss"], alone, rtol=1e-6)
     assert not torch.isclose(model.eval()(batch_of(task, *samples))["token_loss"], alone, rtol=1e-6)
@@ -158,7 +167,7 @@ def test_a_ctc_vocabulary_keeps_its_case_and_its_scores_and_gains_what_it_lacks(
     ("name", "more"),
     [
         ("whisper", ["model.language=de", "model.window=1", "dataset.skip_long=true"]),
-        ("whisper", ["model.lora.r=2", "model.window=1", "dataset.skip_long=true"]),
+        pytest.param("whisper", ["model.lora.r=2", "model.window=1", "dataset.skip_long=true"], marks=pytest.mark.slow),
         ("ctc", ["model.lora.r=2", "model.window=2"]),
         ("base", ["model.window=2"]),
     ],
@@ -214,6 +223,18 @@ def test_verify_passes_for_a_ctc_model(start):
     words = speech.words("ctc", "training.micro_batch_size=2")
     command = start(shared(*MODEL_LIBRARIES).python, BIN / "lockstep", "verify", "--updates=4", *words)
     assert "2 processes, interrupted 0 0 ok" in " ".join(command.expect(0).split())
+
+
+@pytest.mark.slow
+@pytest.mark.ranks
+@pytest.mark.parametrize(("name", "backend"), [("whisper", "fsdp"), ("base", "ddp")])
+def test_two_workers_report_the_rates_of_one(start, name, backend):
+    soundfile.write("long.wav", speech.sound(4.5), 16_000)
+    write_csv("val.csv", [*speech.write_manifest("val.csv", 4, 12), {"audio": "long.wav", "speaker": "", "text": "go"}])
+    words = speech.words(name, *FAST, "dataset.val=val.csv", "model.window=2", "training.micro_batch_size=2")
+    two = ["launcher.nproc_per_node=2", f"backend={backend}", "env.save_dir=two"]
+    start(shared(*MODEL_LIBRARIES).python, BIN / "train", *words, *two).expect(0)
+    assert runs.result("two")["val"] == pytest.approx(framework.train(None, words)["val"], rel=1e-4)
 
 
 @pytest.mark.gpu

@@ -12,6 +12,7 @@ from tests.support import (
     preferences,
     rewards,
     shapes,
+    speech,
     tables,
     tagged,
     text_pairs,
@@ -54,6 +55,10 @@ def write_all():
     multimodal.write_csv("houses.csv", tables.houses())
     tables.write_sounds("recordings", name="{label}_someone_{index}.wav")
     tables.write_sounds("sounds")
+    speech.write_manifest("transcripts.csv")
+    speech.write_manifest("AN4/train.csv")
+    speech.write_manifest("AN4/test.csv", 4, first=24)
+    speech.save_whisper("models/whisper")
     tables.write_shards("shards")
     videos.write_directions("clips", 5)
     videos.write_narrated("clips.csv")
@@ -144,6 +149,8 @@ def offline(experiment, words):
         found += ["model.name=null", "model.channels=[4,8]", "dataset.size=32"]
     if kind == "TokenClassifier":
         found += [f"model.name={Path('models', 'tagger').absolute()}"]
+    if kind == "SpeechRecognizer":
+        found += [f"model.name={Path('models', 'whisper').absolute()}", "model.window=null"]
     if kind == "Detector":
         found += [f"model.name={Path('models', 'detector').absolute()}"]
     if kind in ("CausalLM", "Seq2Seq", "ImageToText"):

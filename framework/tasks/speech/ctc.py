@@ -80,7 +80,7 @@ def prepare(network: Any, vocab_size: int | None, is_new: bool) -> None:
 
 def summed_loss(network: Any, batch: Batch, rows: Sequence[int]) -> Tensor:
     config, outputs = network.config, []
-    masks = config.apply_spec_augment
+    masks = getattr(config, "apply_spec_augment", True)  # data2vec has no such setting, and heeds it.
     shortest = fewest_samples(_first_layers(config), config.mask_time_length)
     try:
         for row in rows:

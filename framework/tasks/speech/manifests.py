@@ -8,7 +8,7 @@ from typing import Any
 
 from framework.data.annotations.checks import BAD_SOUND, sound_problem
 from framework.data.annotations.columns import FIRST_ROWS
-from framework.data.annotations.sound_parts import UNREAD_PARTS, known_part, part_of, unread_start
+from framework.data.annotations.sound_parts import PART_ROLES, UNREAD_PARTS, known_part, part_of, unread_start
 from framework.data.checks.paths import FileFinder
 from framework.data.checks.problems import Origin, Problems
 from framework.data.column_values import BAD_ROW
@@ -52,6 +52,9 @@ def manifest_rows(
         found.pop("text", None)
     has_clips = (folder / "clips").is_dir()  # Common Voice keeps its sounds there, and does not say so in its paths.
     for index, (place, record) in enumerate(chain(first, rows)):
+        if new := [name for name in record if name not in header]:  # In joined manifests, times may begin late.
+            header += new
+            found |= {role: name for role, name in _columns(header, named).items() if role in PART_ROLES}
         cells = {role: record.get(name) for role, name in found.items() if name in header}
         try:
             audio = as_file(cells["audio"], "'audio'")

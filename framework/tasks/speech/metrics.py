@@ -5,9 +5,8 @@ import unicodedata
 from collections.abc import Collection, Sequence
 from typing import Any
 
-import numpy as np
-
 from framework.data.formats.cells import visible
+from framework.utils.imports import optional, require
 
 _SPOKEN = "%&@#'"  # Unicode calls these punctuation, and they stand for words or belong to one.
 _OUTER_APOSTROPHE = re.compile(r"(?<!\w)'|'(?!\w)")
@@ -29,13 +28,7 @@ def normalized(text: str) -> str:
 
 def edit_distance(first: Sequence[str], second: Sequence[str]) -> int:
     """Count the fewest insertions, deletions and substitutions that turn one sequence into the other."""
-    numbers = {unit: number for number, unit in enumerate(second)}
-    codes = np.array([numbers[unit] for unit in second], int)
-    row = places = np.arange(len(second) + 1)
-    for count, unit in enumerate(first, 1):
-        row = np.append(count, np.minimum(row[1:] + 1, row[:-1] + (codes != numbers.get(unit, -1))))
-        row = np.minimum.accumulate(row - places) + places  # This allows for a run of insertions.
-    return int(row[-1])
+    return int(optional("rapidfuzz").distance.Levenshtein.distance(first, second))
 
 
 class _ErrorRate:
@@ -45,6 +38,10 @@ class _ErrorRate:
     def __init__(self, normalize: bool = True) -> None:
         self._normalize = normalize
         self.reset()
+
+    @staticmethod
+    def check_arguments() -> None:
+        require("rapidfuzz")
 
     def reset(self) -> None:
         self._errors = self._length = 0

@@ -12,6 +12,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from framework.contracts import Batch, Column, Columns, Output, Review, Sample
+from framework.data.formats.cells import visible
 from framework.data.processors.audio_io import Part, seconds_of, wave_of
 from framework.errors import ConfigError, InputTooLarge, abridge
 from framework.tasks.language.processing.text_format import TextFormat
@@ -185,7 +186,7 @@ class SpeechRecognition:
         if not self._is_whisper:  # Only a held-out text can have other characters. They count in the metrics alone.
             return [self._speller.ids[own] for own in self._speller(text) if own in self._speller.ids]
         # Whisper starts a text with a space, but never writes one as a token of its own, as it would be in Chinese.
-        text = " ".join(text.split())
+        text = " ".join(visible(text).split())
         tokens = self.tokenizer.encode(f" {text}", add_special_tokens=False, verbose=False)
         if self.tokenizer.decode(tokens[:1], clean_up_tokenization_spaces=False) == " ":
             tokens = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
