@@ -173,9 +173,11 @@ def test_a_head_that_has_the_labels_is_kept_and_gives_the_entities_of_the_pipeli
     train(tmp_path / "run", *words, "run_type=predict")
     (file,) = tmp_path.glob("run/**/test.jsonl")
     assert_as_piped(runs.json_lines(file), transformers.pipeline("ner", models["wordpiece"], device="cpu"), texts)
-    (tmp_path / "a.jsonl").write_text(tagged.json_lines([{"text": "Acme", "spans": [[0, 4, "ORG"]]}]))
+    (tmp_path / "a.jsonl").write_text(tagged.json_lines([{"text": "Acme won", "spans": [[0, 4, "ORG"]]}]))
     with pytest.raises(framework.ConfigError, match=r"dataset\.classes"):
         train(tmp_path / "other", *words, "run_type=test")
+    with pytest.raises(framework.ConfigError, match="lacks the tag O"):
+        train(tmp_path / "other", *words, "run_type=test", "dataset.classes=[PER,ORG]")
     renamed = ",".join(tag.replace("MISC", "ORG") for tag in tagged.HEAD)
     train(tmp_path / "other", *words, "run_type=test", f"dataset.classes=[{renamed}]")
 

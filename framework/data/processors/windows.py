@@ -126,7 +126,8 @@ class WindowProcessor(TextProcessor):
         return batch
 
     def configure(self, wanted: Mapping[str, Any]) -> None:
-        super().configure(wanted)
+        # A window may fill all positions of a model that is known to use them from the first.
+        super().configure({**wanted, "max_length": wanted["positions"]} if "positions" in wanted else wanted)
         if not self._pretrained:
             raise SettingError("dataset.text_processor.tokenizer", "is needed, since the model names none. Name one.")
 

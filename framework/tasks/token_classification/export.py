@@ -11,7 +11,7 @@ from framework.inference.export.hugging_face import TOLERANCE, HubExport, compar
 from framework.inference.model import TrainedModel
 from framework.models.transformers_model import TransformersModel
 from framework.tasks.common.hub_processors import save_processors
-from framework.tasks.token_classification.scheme import OUTSIDE, Scheme
+from framework.tasks.token_classification.scheme import Scheme, bio_tags
 from framework.tasks.token_classification.words import UNSPACED
 from framework.utils.files import write_json
 
@@ -35,11 +35,8 @@ class _TaggerExport(HubExport):
     def __init__(self, model: TrainedModel, format: str, division: str) -> None:
         super().__init__(model, format, TransformersModel)
         self._division, self._scheme = division, Scheme(model.info["classes"])
-        # The pipeline knows only O, B- and I-.
-        written = {
-            tag: f"{prefix}-{label}" if label else OUTSIDE for tag, (prefix, label) in self._scheme.parts.items()
-        }
-        self._is_bio = self._scheme.prefixes <= {*"OBI"} and list(written) == list(written.values())
+        # The pipeline knows only these.
+        self._is_bio = {*model.info["classes"]} <= {*bio_tags(self._scheme.labels.values())}
 
     def save_processors(self, folder: Path) -> None:
         save_processors(self.model.processors, True, folder)

@@ -38,7 +38,7 @@ def conll_records(path: Path, names: Names, wants_tags: bool, layout: Layout, pr
         width = Counter(len(cells) for cells in head if cells[0] != "#" or len(head) == 1).most_common(1)[0][0]
         rows = [cells for cells in head if len(cells) == width and cells[0] != "#"] or head[:1]
         token, tag, is_numbered = _columns(rows, header, names)
-        if max(token, tag or 0) >= width or (wants_tags and tag is None and width > 1):
+        if not {token, tag or 0} <= {*range(width)} or (wants_tags and tag is None and width > 1):
             problems.add(NO_TAGS, str(path), f"it has {width} columns, as in {' '.join(rows[0])!r:.80}")
             return
         for lines in _sentences(path, separator, width, header, tag):

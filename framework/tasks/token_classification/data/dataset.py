@@ -49,7 +49,7 @@ class TaggedTexts(WindowedRows):
 
     def learn(self, rows: RowSamples) -> Mapping[str, Any]:
         """The labels come from the whole file, since a rare one may occur only in the rows that are held out of it."""
-        self.task.classes = self.task.classes or self.classes or self._find_classes(rows.split.table)
+        self.task.classes = self.task.classes or self._find_classes(rows.split.table)
         # A model that is not trained keeps to whole words, whatever the data is.
         return self.task.info(rows.without_files() if self.run_type == "train" else ())  # type: ignore[no-any-return]
 
@@ -69,6 +69,10 @@ class TaggedTexts(WindowedRows):
             labels.update(own["label"] for own in entities)
             tagged = "".join(text[own["start"] : own["end"]] for own in entities)
             is_all_tagged &= "".join(tagged.split()) == "".join(text.split())
+        if self.classes:
+            if not is_all_tagged and OUTSIDE not in Scheme(self.classes).prefixes:
+                raise SettingError("dataset.classes", "lacks the tag O. List all tags, as in [O,B-PER,I-PER].")
+            return self.classes
         ours = {label.casefold(): label for label in sorted(labels, reverse=True)}
         head: list[str] = self.model_needs.get("classes", {}).get("order", [])
         theirs = Scheme(head)
