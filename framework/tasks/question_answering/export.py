@@ -49,7 +49,8 @@ class _ReaderExport(HubExport):
 
     def take_answers(self) -> dict[str, Any]:
         self._answers = [self.model.predict(**sample) for sample in self._samples]
-        return {"task": None, "generates": False, "spans": inspect.getsource(spans).partition("import Tensor\n\n")[2]}
+        source = inspect.getsource(spans).partition("import Tensor\n\n")[2]  # The template has the imports.
+        return {"task": None, "generates": False, "inputs": list(self.model.task.inputs), "spans": source}
 
     def compare(self, loaded: Any, folder: Path) -> None:
         answer = runpy.run_path(str(folder / "example.py"))["answer"]
