@@ -28,6 +28,9 @@ def test_every_shipped_part_trains_resumes_and_predicts_with_no_wait(outcomes):
     # DPO's cache reads each update's new values for the other ranks, and picks the replies that it must compute.
     jobs["cached dpo"]["waits"] = [wait for wait in jobs["cached dpo"]["waits"] if "preferences/objective" not in wait]
     jobs["detection"]["waits"] = []  # A detector's loss matches boxes on the host.
+    jobs["ctc"]["waits"] = []  # Its loss is taken on the host, and SpecAugment's masks come from there.
+    # Whisper's decoder looks whether its positions are those of packed texts.
+    jobs["whisper"]["waits"] = [wait for wait in jobs["whisper"]["waits"] if "masking_utils" not in wait]
     # Generating waits, here in transformers' own loop. The rest of GRPO's update must not.
     generating = ("generation/", "transformers/", "language/models/base.py")
     jobs["grpo"]["waits"] = [wait for wait in jobs["grpo"]["waits"] if not any(own in wait for own in generating)]

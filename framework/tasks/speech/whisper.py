@@ -11,6 +11,7 @@ from framework.contracts import Batch
 from framework.errors import SettingError, suggest
 from framework.models.pretrained.sources import note_source, source_of
 from framework.tasks.language.processing.token_batches import UNSCORED
+from framework.utils import devices
 from framework.utils.imports import optional
 from framework.utils.pretrained import fetching, quiet_transformers
 from framework.utils.seeding import key, seed_all
@@ -95,7 +96,7 @@ def _loss_of(network: Any, batch: Batch, rows: Sequence[int]) -> Tensor:
     if generation["is_multilingual"] and not generation.get("language"):
         # Prediction starts from the language that the model detects, so training does too.
         first = network(**inputs, decoder_input_ids=prefix[:, :1].clone(), use_cache=False)
-        languages = targets.new_tensor(list(generation["lang_to_id"].values()))
+        languages = devices.send(torch.tensor(list(generation["lang_to_id"].values())), targets.device)
         prefix[:, 1] = languages[first.logits[:, 0, languages].argmax(1)]
         inputs = {"encoder_outputs": (first.encoder_last_hidden_state,)}
     tokens = torch.cat([prefix, targets[:, :-1].clamp(min=0)], 1)  # No scored token attends to the padding.
