@@ -13,6 +13,7 @@ from framework.inference.export.hugging_face import TOLERANCE, HubExport, refuse
 from framework.inference.model import TrainedModel
 from framework.models.transformers_model import TransformersModel
 from framework.tasks.common.hub_processors import save_processors
+from framework.tasks.common.unspaced import UNSPACED
 from framework.tasks.question_answering import spans
 from framework.utils.files import write_json
 
@@ -49,8 +50,9 @@ class _ReaderExport(HubExport):
 
     def take_answers(self) -> dict[str, Any]:
         self._answers = [self.model.predict(**sample) for sample in self._samples]
-        source = inspect.getsource(spans).partition("import Tensor\n\n")[2]  # The template has the imports.
-        return {"task": None, "generates": False, "inputs": list(self.model.task.inputs), "spans": source}
+        source = inspect.getsource(spans).partition("import UNSPACED\n\n")[2]
+        values = {"spans": source, "unspaced": ascii(UNSPACED.pattern)[1:-1]}
+        return values | {"task": None, "generates": False, "inputs": list(self.model.task.inputs)}
 
     def compare(self, loaded: Any, folder: Path) -> None:
         answer = runpy.run_path(str(folder / "example.py"))["answer"]

@@ -9,13 +9,10 @@ from statistics import fmean
 from typing import Literal
 
 from framework.contracts import Sample
+from framework.tasks.common.unspaced import UNSPACED
 
 _PUNCTUATION = str.maketrans("", "", string.punctuation)
 _ARTICLES = re.compile(r"\b(a|an|the)\b")
-# Thai, Lao, Burmese, Khmer, Japanese and Chinese put no spaces between words.
-_UNSPACED = re.compile(
-    "([\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff])"
-)
 
 
 class SQuAD:
@@ -58,7 +55,7 @@ class SQuAD:
 
 def is_unspaced(text: str) -> bool:
     """A few Chinese names leave an English passage English."""
-    return len(_UNSPACED.findall(text)) > len(text.split())
+    return len(UNSPACED.findall(text)) > len(text.split())
 
 
 def scores_of(answer: str, true_answers: Sequence[str], by_character: bool) -> dict[str, float]:
@@ -70,7 +67,7 @@ def scores_of(answer: str, true_answers: Sequence[str], by_character: bool) -> d
 def _words(text: str, by_character: bool) -> list[str]:
     text = text.lower().translate(_PUNCTUATION)
     if by_character:
-        text = _UNSPACED.sub(r" \1 ", "".join(own for own in text if not unicodedata.category(own).startswith("P")))
+        text = UNSPACED.sub(r" \g<0> ", "".join(own for own in text if not unicodedata.category(own).startswith("P")))
     return _ARTICLES.sub(" ", text).split()
 
 

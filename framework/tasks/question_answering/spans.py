@@ -1,6 +1,6 @@
 """From the scores of a passage's tokens to its best answer, by the rule of the pipeline of transformers 4.
 
-An export's example.py holds a copy of this file, so it imports nothing of Lockstep.
+An export's example.py holds a copy of all that follows the imports, and its template must supply those.
 """
 
 import re
@@ -11,11 +11,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from framework.tasks.common.unspaced import UNSPACED
+
 _CANDIDATES = 12  # Of each window.
-# An answer may end between any two letters of Thai, Lao, Burmese, Khmer, Japanese, Chinese and Korean.
-_UNSPACED = re.compile(
-    "[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af\uf900-\ufaff\U00020000-\U0003ffff]"
-)
+_KOREAN = re.compile("[\uac00-\ud7af]")  # Its words end in particles, which an answer leaves out.
 # The joiner of emoji, and their skin tones.
 _ATTACHED = re.compile("[\u200d\U0001f3fb-\U0001f3ff]")
 
@@ -72,7 +71,7 @@ def _continues_word(context: str, window: Window, token: int) -> bool:
     """To SentencePiece, all between two spaces is one word: that takes in a full stop, or a Chinese sentence."""
     before, after = (context[slice(*window.offsets[own])].strip() for own in (token - 1, token))
     seam = before[-1:] + after[:1]
-    has_break = bool(_UNSPACED.search(seam)) or any(unicodedata.category(own).startswith("P") for own in seam)
+    has_break = any(UNSPACED.match(own) or _KOREAN.match(own) or unicodedata.category(own)[0] == "P" for own in seam)
     return window.words[token - 1] == window.words[token] and not has_break
 
 

@@ -11,8 +11,8 @@ from framework.inference.export.hugging_face import TOLERANCE, HubExport, compar
 from framework.inference.model import TrainedModel
 from framework.models.transformers_model import TransformersModel
 from framework.tasks.common.hub_processors import save_processors
+from framework.tasks.common.unspaced import UNSPACED
 from framework.tasks.token_classification.scheme import Scheme, bio_tags
-from framework.tasks.token_classification.words import UNSPACED
 from framework.utils.files import write_json
 
 _TEXT = "Anna Müller of Acme's board flew from New York to 北京 (on Monday), and met the WHO."

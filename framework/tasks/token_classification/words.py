@@ -1,6 +1,5 @@
 """Which of a model's tokens make one word. A word gets the tag of its first token, so no entity is half a word."""
 
-import re
 import unicodedata
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -9,13 +8,9 @@ from typing import Any
 
 from framework.data.formats.cells import as_text
 from framework.data.processors.windows import Token
+from framework.tasks.common.unspaced import UNSPACED
 
 Bounds = list[tuple[int, int]]  # The start and end of each word in its text.
-
-# These scripts put no spaces between words: Thai, Lao, Burmese, Khmer, Chinese and Japanese, with their punctuation.
-UNSPACED = re.compile(
-    "[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3001-\u30ff\u3400-\u9fff\uf900-\ufaff\uff01-\uff9f\U00020000-\U000323af]"
-)
 
 
 def as_words(value: Any) -> list[str] | None:
