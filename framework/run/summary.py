@@ -54,7 +54,8 @@ def _mark_samples(data: Data, split: str, count: int) -> None:
             reader.seed_for("inspect", index)
             texts = task.mark(sample_to_draw(reader.dataset, index), None)
             rows = [("", caption, as_line(own)) for caption, own in texts.items()]
-            log.info(f"A sample of {split}, with its spans:\n{table(rows)}")
+            if rows:
+                log.info(f"A sample of {split}, with its spans:\n{table(rows)}")
 
 
 def _draw_samples(data: Data, split: str, count: int, folder: Path) -> None:

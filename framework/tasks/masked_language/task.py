@@ -69,7 +69,7 @@ class MaskFilling:
         """Each mask is guessed in the window that has the most text around it."""
         text, mask_id = sample["text"], self._saved["mask_id"]
         encoded = self._backend.encode(text.replace(MASK, self._mask), add_special_tokens=False)
-        tokens = [Token(number, *span, 0) for number, span in zip(encoded.ids, encoded.offsets, strict=True)]
+        tokens = [Token(number, 0, 0, 0) for number in encoded.ids]  # The spans come from the text as it was given.
         windows = [
             (own["input_ids"], ((own["input_ids"] == mask_id) & own["is_central"]).nonzero()[:, 0])
             for own in self._processor.cut(tokens)
@@ -123,7 +123,9 @@ class MaskFilling:
 
     def mark(self, sample: Sample, prediction: Mapping[str, Any] | None) -> dict[str, MarkedText]:
         """Label each hidden token with the model's guess."""
-        spans = [(own["start"], own["end"], own["words"][0]) for own in prediction["masks"]] if prediction else []
+        if prediction is None:  # `as_text` shows a sample's masks to `lockstep inspect`.
+            return {}
+        spans = [(own["start"], own["end"], own["words"][0]) for own in prediction["masks"]]
         return {"text": MarkedText(sample["text"], spans)}
 
     def as_text(self, batch: Batch) -> list[tuple[str, str]]:
