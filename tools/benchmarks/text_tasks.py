@@ -57,10 +57,10 @@ def tagged(name: str, data: Path) -> list[dict[str, Any]]:
 
 
 _TAGGING = ("token_classification", "FacebookAI/roberta-base", tagging_peer.BATCH_SIZE, 8, "Trainer")
-_EMBEDDING = ("embedding", _MINILM, embedding_peer.BATCH_SIZE)
+_EMBEDDING_PEER = ("sentence-transformers", "workloads.embedding_peer")
 WORKLOADS = {
-    "similarity": Workload(scored_pairs, *_EMBEDDING, 12, "sentence-transformers", "workloads.embedding_peer"),
-    "retrieval": Workload(questions, *_EMBEDDING, 3, "sentence-transformers", "workloads.embedding_peer"),
+    "similarity": Workload(scored_pairs, "embedding", _MINILM, embedding_peer.SCORED_BATCH_SIZE, 12, *_EMBEDDING_PEER),
+    "retrieval": Workload(questions, "embedding", _MINILM, embedding_peer.PAIRS_BATCH_SIZE, 4, *_EMBEDDING_PEER),
     "tweets": Workload(partial(tagged, "wnut17train.conll"), *_TAGGING, "workloads.tagging_peer"),
     "comments": Workload(partial(tagged, "emerging.dev.conll"), *_TAGGING, "workloads.tagging_peer"),
 }

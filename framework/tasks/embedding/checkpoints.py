@@ -119,8 +119,8 @@ def save_modules(head: Head, transformer: Mapping[str, Any], model: Mapping[str,
     write_json(folder / paths[0] / "config.json", pooling | {"pooling_mode": modes})
     for path, module, layer in zip(paths[1:], head.layers, head.specs, strict=True):
         if layer.type == "Dense":
-            linear, activation = module.linear, type(module.activation)
-            settings = {"in_features": linear.in_features, "out_features": linear.out_features, "bias": layer.bias}
+            (outputs, inputs), activation = module.get_parameter("linear.weight").shape, type(module.activation)
+            settings: dict[str, Any] = {"in_features": inputs, "out_features": outputs, "bias": layer.bias}
             settings["activation_function"] = f"{activation.__module__}.{activation.__name__}"
             write_json(folder / path / "config.json", settings)
             save_file(module.state_dict(), folder / path / "model.safetensors")

@@ -53,7 +53,8 @@ class Roles(NamedTuple):
 
     def samples(self, record: Mapping[str, Any], separator: str | None) -> Iterator[dict[str, Any]]:
         """Yield a sample for each of the row's positives."""
-        sample = {"text": _filled(record[self.text], self.text), "prompt_name": "query" if self.has_queries else None}
+        sample: dict[str, Any] = {"text": _filled(record[self.text], self.text)}
+        sample["prompt_name"] = "query" if self.has_queries else None
         if self.text_pair is None:
             yield sample | {"prompt_name": prompt_for(self.text)}
             return

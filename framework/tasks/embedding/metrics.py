@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from framework.metrics.correlation import Spearman
 
-_SCORES_AT_ONCE = 2**24
+_SCORES_AT_ONCE = 2**22
 _ROUNDING = 1e-6  # Cosines that lie so close are tied, since the same tokens round otherwise in another micro-batch.
 
 
@@ -58,11 +58,13 @@ class _Retrieval:
                 if number and number not in self._passages:
                     self._passages[number] = passage.clone()
 
-    def _ranks(self) -> list[Tensor]:
+    def _ranks(self) -> list[list[int]]:
         """Return, for each query, the ranks of its positives from 1. A passage that ties with one comes before it."""
         passages = nn.functional.normalize(torch.stack(list(self._passages.values())).float(), dim=1)
         places, ids = {number: place for place, number in enumerate(self._passages)}, torch.tensor(list(self._passages))
-        pairs, ranks, rows = sorted(self._right), [], max(1, _SCORES_AT_ONCE // len(passages))
+        # Small tensors that outlived each table of scores would keep the allocator from reusing its room.
+        ranks: dict[int, list[int]] = {query: [] for query in self._queries}
+        pairs, rows = list(self._right), max(1, _SCORES_AT_ONCE // len(passages))
         for start in range(0, len(pairs), rows):
             some = pairs[start : start + rows]
             queries = nn.functional.normalize(torch.stack([self._queries[query] for query, _ in some]).float(), dim=1)
@@ -70,9 +72,9 @@ class _Retrieval:
             is_before = ~(scores < scores.gather(1, right) - _ROUNDING)
             # A query's own text may be another row's passage, and is no answer to it.
             is_before &= ids != torch.tensor([[query] for query, _ in some])
-            ranks.append(is_before.scatter_(1, right, True).count_nonzero(1))
-        counts = torch.tensor([query for query, _ in pairs]).unique_consecutive(return_counts=True)[1]
-        return list(torch.cat(ranks).split(counts.tolist()))
+            for (query, _), rank in zip(some, is_before.scatter_(1, right, True).sum(1).tolist(), strict=True):
+                ranks[query].append(rank)
+        return list(ranks.values())
 
 
 class RetrievalRecall(_Retrieval):
@@ -89,7 +91,7 @@ class RetrievalRecall(_Retrieval):
     def compute(self) -> dict[str, float]:
         if not self._right:
             return {}
-        ranks = [own.tolist() for own in self._ranks()]
+        ranks = self._ranks()
         return {f"at_{k}": sum(sum(n <= k for n in own) / len(own) for own in ranks) / len(ranks) for k in self._k}
 
 
@@ -97,4 +99,4 @@ class RetrievalMRR(_Retrieval):
     """The mean reciprocal rank: 1 divided by the rank of a query's first positive, averaged over the queries."""
 
     def compute(self) -> float | dict[str, float]:
-        return sum(1 / int(own.min()) for own in self._ranks()) / len(self._queries) if self._right else {}
+        return sum(1 / min(own) for own in self._ranks()) / len(self._queries) if self._right else {}

@@ -8,5 +8,9 @@ dataset:
   train: val.csv      # The set has no training split.
   test: test.csv
   val_fraction: 0.15  # An image's captions are chained by their pairs, so each image stays in one split.
+optimizer:
+  lr: 5e-5
 training:
-  early_stop: {patience: 2, metric: spearman}
+  max_epochs: 2
+  evaluation_interval: 44
+  early_stop: {patience: 4, metric: spearman}

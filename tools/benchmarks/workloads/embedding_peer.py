@@ -6,7 +6,7 @@ from pathlib import Path
 
 from workloads.post_training_peer import DeviceTimer, as_trainer_callback
 
-BATCH_SIZE = 32
+SCORED_BATCH_SIZE, PAIRS_BATCH_SIZE = 32, 16  # The pairs' passages are long, and 32 would need over 4 GB.
 
 
 def main(folder: str, model_name: str) -> None:
@@ -17,9 +17,11 @@ def main(folder: str, model_name: str) -> None:
     timer = DeviceTimer()
     rows = list(map(json.loads, Path(folder, "train.jsonl").read_text(encoding="utf-8").splitlines()))
     model = library.SentenceTransformer(model_name)
-    loss = losses.CoSENTLoss if "score" in rows[0] else losses.MultipleNegativesRankingLoss
+    is_scored = "score" in rows[0]
+    loss = losses.CoSENTLoss if is_scored else losses.MultipleNegativesRankingLoss
+    size = SCORED_BATCH_SIZE if is_scored else PAIRS_BATCH_SIZE
     settings = library.SentenceTransformerTrainingArguments(
-        "out", per_device_train_batch_size=BATCH_SIZE, num_train_epochs=1, save_strategy="no"
+        "out", per_device_train_batch_size=size, num_train_epochs=1, save_strategy="no"
     )
     data = datasets.Dataset.from_list(rows)
     library.SentenceTransformerTrainer(
