@@ -110,7 +110,16 @@ def _mark(shown: Shown, texts: Mapping[str, MarkedText]) -> None:
     shown.marked = {caption: pieces_of(own, _CHARACTERS) for caption, own in texts.items()}
     plain = [own.text for own in texts.values()]
     shown.text = None if shown.text in plain else shown.text
-    shown.cells = {name: cell for name, cell in shown.cells.items() if name not in texts and cell not in plain}
+    letters = ["", *map(_letters_of, plain)]
+    shown.cells = {
+        name: own for name, own in shown.cells.items() if name not in texts and _letters_of(own) not in letters
+    }
+
+
+def _letters_of(cell: Any) -> str:
+    """A text and the list of its words have the same."""
+    parts = cell if isinstance(cell, list) else [] if cell is None else [cell]
+    return "".join("".join(map(str, parts)).split())
 
 
 def _is_picture(pixels: Any) -> bool:

@@ -161,7 +161,9 @@ def test_infer_the_server_inspect_and_the_report_show_the_entities(trained, tmp_
     assert lockstep.main(["inspect", f"config={trained / 'config.yaml'}"]) == 0
     assert "truth" in capsys.readouterr().out
     assert lockstep.main(["report", str(trained)]) == 0
-    assert "<mark" in (trained / "report.html").read_text()
+    page = (trained / "report.html").read_text()
+    assert "<mark" in page
+    assert "&#39;met&#39;" not in page  # The list of tokens would only repeat the text.
 
 
 def test_a_head_that_has_the_labels_is_kept_and_gives_the_entities_of_the_pipeline(tmp_path, models):
