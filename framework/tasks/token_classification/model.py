@@ -43,7 +43,7 @@ class TokenClassifier(TransformersModel):
         mask = batch["text_mask"]
         if self.packed and mask.is_cpu and not torch.compiler.is_compiling():  # A GPU would be asked for the lengths.
             return {"scores": unpadded.run_end_to_end(self.network, batch["input_ids"], mask)}
-        return super().forward(batch)
+        return {"scores": super().forward(batch)["scores"].masked_fill(~mask[..., None], 0)}  # As when it is packed.
 
     def export_arguments(self) -> dict[str, Any]:
         return transformers_zoo.saved_config(self.network.config)
