@@ -7,7 +7,7 @@ import re
 import pytest
 
 import framework
-from tests.support import docs, preferences, rewards, runs, text_pairs, writers
+from tests.support import docs, preferences, rewards, runs, tagged, text_pairs, writers
 from tests.support.generated import write_photos
 from tests.support.multimodal import write_csv
 from tests.support.processes import BIN, ROOT
@@ -124,14 +124,16 @@ def test_the_benchmark_of_post_training(start, tmp_path, line):
 @pytest.mark.parametrize("line", TEXT_TASKS)
 def test_the_benchmark_of_text_tasks(start, tmp_path, line):
     _, script, data, *words = line.split()
-    for name in ("cxc-sts", "xquad"):
+    for name in ("cxc-sts", "xquad", "wnut17"):
         (tmp_path / data / name).mkdir(parents=True)
     write_csv(tmp_path / data / "cxc-sts" / "val.csv", text_pairs.scored(32))
     paragraphs = [{"context": row["positive"], "qas": [{"question": row["anchor"]}]} for row in text_pairs.triplets(32)]
     (tmp_path / data / "xquad" / "xquad.en.json").write_text(json.dumps({"data": [{"paragraphs": paragraphs}]}))
+    for name in ("wnut17train.conll", "emerging.dev.conll"):
+        (tmp_path / data / "wnut17" / name).write_text(tagged.conll(tagged.sentences(16)))
     shortening = [f"--model={text_pairs.save_encoder(tmp_path / 'encoder')}", "--updates=1"]
     output = start(BIN / "python", ROOT / script, data, *words, *shortening).expect(0, 280)
-    assert re.search(r"sentence-transformers +[\d.]+ ", output)
+    assert re.search(r"(sentence-transformers|Trainer) +[\d.]+ ", output)
 
 
 @pytest.mark.benchmark

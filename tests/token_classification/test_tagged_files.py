@@ -74,6 +74,9 @@ FILES = {
     + lines("{number},{token},{tag}", between="").replace('"', '""""').replace("1,#", "first,#", 1),
     "tokens.jsonl": twice({"tokens": TOKENS, "ner_tags": BIO, "pos_tags": [1] * 9}),
     "lists.csv": "tokens,tags\n" + '"{}","{}"\n'.format(str(TOKENS).replace('"', '""'), BIO) * 2,
+    "spaced.csv": "text,labels\n" + '"{}",{}\n'.format(TEXT.replace('"', '""'), " ".join(BIO)) * 2,
+    "text_as_list.jsonl": twice({"text": TOKENS, "tags": BIO}),
+    "with_a_category.jsonl": twice({"text": TEXT, "label": ["news"], "entities": SPANS}),
     "doccano.jsonl": twice({"text": TEXT, "label": SPANS[::-1]}),
     "relations.jsonl": twice({"text": TEXT, "entities": objects("start_offset", "end_offset"), "relations": []}),
     "spacy.jsonl": twice({"text": TEXT, "ents": objects(), "spans": {}, "tokens": [{"id": 0, "start": 0, "end": 1}]}),
@@ -143,7 +146,7 @@ def test_all_faults_are_reported_together_by_line():
     assert [fault for fault in faults if f"a.conll:{fault}" not in str(caught.value)] == []
     rows = {
         "it has 2 tokens and 1 tags": {"tokens": ["a", "b"], "tags": ["O"]},
-        "it has 1 tokens and 0 tags": {"tokens": ["a"]},
+        "it has 1 tokens and 0 tags": {"text": "a", "tokens": ["a"], "tags": []},
         "its spans 'ab' (0 to 2, X) and 'bc' (1 to 3, Y) overlap": {"text": "abc", "spans": [[0, 2, "X"], [1, 3, "Y"]]},
         "its span from 1 to 4 is no part": {"text": "abc", "spans": [[1, 4, "X"]]},
         "its span from 0 to 1 is 'a', and not 'b'": {

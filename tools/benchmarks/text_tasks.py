@@ -56,7 +56,7 @@ def tagged(name: str, data: Path) -> list[dict[str, Any]]:
     return [{"tokens": tokens, "tags": tags} for tokens, tags in columns]
 
 
-_TAGGING = ("token_classification", "FacebookAI/roberta-base", tagging_peer.BATCH_SIZE, 8, "Trainer")
+_TAGGING = ("token_classification", "FacebookAI/roberta-base", tagging_peer.BATCH_SIZE, 6, "Trainer")
 _EMBEDDING_PEER = ("sentence-transformers", "workloads.embedding_peer")
 WORKLOADS = {
     "similarity": Workload(scored_pairs, "embedding", _MINILM, embedding_peer.SCORED_BATCH_SIZE, 12, *_EMBEDDING_PEER),

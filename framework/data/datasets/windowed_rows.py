@@ -36,7 +36,7 @@ class WindowedRows(Rows):
         samples: Any = super().load(split)
         if samples:  # The sizes of the inputs show which sample needs the most memory, and how to sort them.
             samples.lengths = pc.binary_length(samples.split.table.columns["text"]).to_numpy()[samples.split.rows]
-        return samples  # type: ignore[no-any-return]
+        return samples
 
     def info(self) -> dict[str, Any]:
         return super().info() | self.text_processor.info()

@@ -89,7 +89,10 @@ class TokenClassification:
             tokens = fitted(tokens, bounds, self._stand_in)
         words = words_of(text, tokens, self._division(self.whole_words is not False) if bounds is None else "number")
         # Arrays stay on the host, and no copy of a batch goes through their elements.
-        item = {"windows": self._processor.cut(tokens), "words": np.array(words, np.int64).reshape(-1, 3)}
+        item: dict[str, Any] = {
+            "windows": self._processor.cut(tokens),
+            "words": np.array(words, np.int64).reshape(-1, 3),
+        }
         item["bounds"] = None if bounds is None else np.array(bounds, np.int64).reshape(-1, 2)
         if "entities" in sample:
             labels = self._scheme.labels

@@ -76,7 +76,7 @@ def _columns(rows: list[list[str]], header: list[str], names: Names) -> tuple[in
     """Return the columns of the token and the tag, and whether the first one counts the tokens."""
     columns = list(zip(*rows, strict=True))
     given = {role_of(cell, names): number for number, cell in enumerate(header)}
-    given |= {role: int(own) - 1 for role, own in names.items() if str(own).isdigit()}
+    given |= {role: int(str(own)) - 1 for role, own in names.items() if str(own).isdigit()}
     is_numbered = len(columns) > 2 and all(map(_NUMBER.fullmatch, columns[0]))
     of_tags = [number for number, own in enumerate(columns) if 2 * sum(map(looks_like_a_tag, own)) > len(own)]
     # CoNLL-2003 has the tags of phrases before those of entities. GermEval, which numbers, has nested ones after them.

@@ -51,7 +51,7 @@ class TaggedTexts(WindowedRows):
         """The labels come from the whole file, since a rare one may occur only in the rows that are held out of it."""
         self.task.classes = self.task.classes or self._find_classes(rows.split.table)
         # A model that is not trained keeps to whole words, whatever the data is.
-        return self.task.info(rows.without_files() if self.run_type == "train" else ())  # type: ignore[no-any-return]
+        return self.task.info(rows.without_files() if self.run_type == "train" else ())
 
     def reading_notes(self) -> list[str]:
         return [*super().reading_notes(), *self.task.notes]

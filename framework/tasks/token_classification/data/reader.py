@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from framework.data.formats.records import READ_ERRORS, is_parquet, kind_of, ope
 from framework.errors import abridge
 from framework.tasks.token_classification.data.columns import LINES, by_role, role_of
 from framework.tasks.token_classification.data.conll import Names, cells_of, conll_records
-from framework.tasks.token_classification.data.spans import checked, entities_of
+from framework.tasks.token_classification.data.spans import Entity, checked, entities_of
 from framework.tasks.token_classification.scheme import Scheme
 from framework.tasks.token_classification.words import bounds_of, joined
 
@@ -35,32 +36,22 @@ class Reader:
     def samples(self, layout: Layout, problems: Problems) -> Records:
         scheme, labelled = self._survey() if self.wants_entities else (Scheme([]), set())
         for place, cells in self._records(layout, problems):
+            if cells.get("tokens") in (None, "") and "text" not in cells:
+                problems.add(NO_TEXT, layout.origin.at(place), f"it has {abridge(cells['all'])}")
+                continue
+            is_labelled = str(cells.get("split")) in labelled
             try:
-                words = _words(cells.get("tokens"))
-                if words is None and "text" not in cells:
-                    problems.add(NO_TEXT, layout.origin.at(place), f"it has {abridge(cells['all'])}")
-                    continue
-                text = as_text(cells.get("text"))
-                is_labelled, has_tags = str(cells.get("split")) in labelled, _has_tags(cells)
-                if words is not None and (has_tags or not (text and is_labelled)):
-                    text = text if bounds_of(words, text) else joined(words)
-                else:  # The spans were marked in the text, whatever its tokens are.
-                    words = None
-                sample = {name: cells[name] for name in ("id", "split") if name in cells}
+                text, words = _text_and_words(cells)
+                sample: dict[str, Any] = {name: cells[name] for name in ("id", "split") if name in cells}
                 if is_labelled and words is None:
                     sample["entities"] = entities_of(cells.get("entities"), text)
                 elif is_labelled and words is not None:
-                    if len(tags := self._tags(cells)) != len(words):
-                        raise ValueError(f"it has {len(words):,} tokens and {len(tags):,} tags")
+                    tags = self._tags(cells)
+                    sample["entities"] = _entities_of_tags(text, words, tags, scheme)
                     for number, fault in scheme.faults(tags):
                         problems.add(
                             BAD_TAG, layout.origin.at(cells[LINES][number] if LINES in cells else place), fault
                         )
-                    bounds = bounds_of(words, text) or []
-                    spans = (
-                        (bounds[first][0], bounds[stop - 1][1], label) for first, stop, label in scheme.spans(tags)
-                    )
-                    sample["entities"] = checked(spans, text)
                 if text.strip() or not is_labelled:
                     yield place, sample | {"text": text, "tokens": words}
             except ValueError as error:
@@ -72,10 +63,8 @@ class Reader:
         for _, cells in self._records(Layout(Origin("")), Problems()):
             if any(cells.get(role) not in (None, "") for role in ("tags", "entities")):
                 labelled.add(str(cells.get("split")))
-            try:
+            with suppress(ValueError):  # The second pass reports it.
                 tags.update(self._tags(cells) if _has_tags(cells) else ())
-            except ValueError:
-                continue  # The second pass reports it.
         return Scheme(sorted(tags)), labelled
 
     def _tags(self, cells: Mapping[str, Any]) -> list[str]:
@@ -92,7 +81,7 @@ class Reader:
         records = read_records(self.path, score, None, layout, problems, metadata="classes")
         # Label Studio keeps the text under `data`.
         flat = ((place, {**own, **own["data"]} if isinstance(own.get("data"), dict) else own) for place, own in records)
-        return _sentences((place, by_role(own, self.names) | {"all": list(own)}) for place, own in flat)
+        return _sentences((place, _with_tokens(by_role(own, self.names)) | {"all": list(own)}) for place, own in flat)
 
     def _is_table(self) -> bool:
         """Any other file is CoNLL, whose name may end in anything."""
@@ -158,5 +147,34 @@ def _words(cell: Any) -> list[str] | None:
 
 
 def _has_tags(cells: Mapping[str, Any]) -> bool:
-    tags = _cells(cells.get("tags")) if _words(cells.get("tokens")) else None
-    return bool(tags) and not any(isinstance(tag, list | tuple | dict) for tag in tags or ())
+    """A column such as `labels` may hold tags or spans. Beside one that can only hold spans, it holds neither."""
+    tags, spans = cells.get("tags"), cells.get("entities")
+    if spans is not None and spans is not tags and cells.get("tokens") is None:
+        return False
+    with suppress(ValueError):  # Reading it as spans reports that.
+        listed = _cells(tags) or []
+        return bool(listed) and not any(isinstance(tag, list | tuple | dict) for tag in listed)
+    return False
+
+
+def _with_tokens(cells: dict[str, Any]) -> dict[str, Any]:
+    """A text that has tags is divided at its spaces, unless it is a list already."""
+    if "tokens" in cells or "text" not in cells or not _has_tags(cells):
+        return cells
+    text = cells["text"]
+    return cells | {"tokens": text, "text": text if isinstance(text, str) else None}
+
+
+def _text_and_words(cells: Mapping[str, Any]) -> tuple[str, list[str] | None]:
+    """There are no words where spans were marked in the text, whatever its tokens are."""
+    text, words = as_text(cells.get("text")), _words(cells.get("tokens"))
+    if words is None or (text and "entities" in cells and not _has_tags(cells)):
+        return text, None
+    return text if bounds_of(words, text) else joined(words), words
+
+
+def _entities_of_tags(text: str, words: list[str], tags: list[str], scheme: Scheme) -> list[Entity]:
+    if len(tags) != len(words):
+        raise ValueError(f"it has {len(words):,} tokens and {len(tags):,} tags")
+    bounds = bounds_of(words, text) or []
+    return checked(((bounds[first][0], bounds[stop - 1][1], label) for first, stop, label in scheme.spans(tags)), text)
