@@ -265,3 +265,12 @@ def test_windows_give_one_result_at_any_world_size_and_micro_batch_size(tmp_path
     ranks.assert_finished(ranks.run_jobs(tmp_path, 2, jobs)["two"])
     assert runs.gap(tmp_path / "one", tmp_path / "two") < 1e-5
     assert runs.result(tmp_path / "two")["test"] == pytest.approx(runs.result(tmp_path / "one")["test"], abs=1e-5)
+
+
+@pytest.mark.gpu
+def test_a_gpu_with_its_padding_and_graphs_trains_as_a_cpu_does(tmp_path, data):
+    model = tagged.save_model(tmp_path / "base", hidden_dropout_prob=0, attention_probs_dropout_prob=0)
+    words = [*data, f"model.name={model}", *WINDOWS, "training.max_updates=12", "optimizer=sgd", "optimizer.lr=0.01"]
+    for device in ("cpu", "cuda"):
+        train(tmp_path / device, *words, *runs.FULL_PRECISION, f"training.device={device}")
+    assert runs.gap(tmp_path / "cpu", tmp_path / "cuda") < 1e-4
