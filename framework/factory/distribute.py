@@ -22,6 +22,7 @@ from framework.utils.console import log
 
 def distribute(train_module: TrainModule, backend: Backend, settings: Training, run_type: str) -> nn.Module:
     """Return the module to call for a training pass."""
+    _refuse_sharded_layers(train_module.model, backend)
     if settings.orders_sums and backend.orders_sums:
         backend.keep_passes_local()
     if settings.sync_batchnorm and run_type == "train" and backend.world.dp_size > 1:
@@ -38,6 +39,17 @@ def distribute(train_module: TrainModule, backend: Backend, settings: Training, 
 
     use_fixed_shapes(train_module.model, settings)
     return backend.wrap(train_module, materialise)
+
+
+def _refuse_sharded_layers(model: nn.Module, backend: Backend) -> None:
+    """A model declares `calls_vary` if it calls its layers once for each sample, or for each token that it writes."""
+    varying = [type(module).__name__ for module in model.modules() if getattr(module, "calls_vary", False)]
+    if varying and backend.layer_sharding_key and backend.world.dp_size > 1:
+        raise SettingError(
+            backend.layer_sharding_key,
+            f"makes all workers gather each layer together, and a {varying[0]} calls its layers a different number of "
+            "times on each. Use backend=fsdp without shard_modules, ZeRO's stage 2, or backend=ddp.",
+        )
 
 
 def connect_ranks(train_module: TrainModule, backend: Backend, settings: Training, run_type: str) -> None:

@@ -232,9 +232,16 @@ def test_two_workers_report_the_rates_of_one(start, name, backend):
     soundfile.write("long.wav", speech.sound(4.5), 16_000)
     write_csv("val.csv", [*speech.write_manifest("val.csv", 4, 12), {"audio": "long.wav", "speaker": "", "text": "go"}])
     words = speech.words(name, *FAST, "dataset.val=val.csv", "model.window=2", "training.micro_batch_size=2")
+    words.append("training.batch_size=3")  # The workers get different numbers of samples.
     two = ["launcher.nproc_per_node=2", f"backend={backend}", "env.save_dir=two"]
     start(shared(*MODEL_LIBRARIES).python, BIN / "train", *words, *two).expect(0)
     assert runs.result("two")["val"] == pytest.approx(framework.train(None, words)["val"], rel=1e-4)
+    if backend == "fsdp":
+        layers = ["backend.shard_modules=[WhisperEncoderLayer]", "backend.activation_checkpointing=true"]
+        refusal = start(shared(*MODEL_LIBRARIES).python, BIN / "train", *words, *two[:2], *layers).expect(2)
+        assert "backend.shard_modules: makes all workers gather" in " ".join(refusal.split())
+        alone = framework.train(None, [*words, "backend=fsdp", *layers])
+        assert runs.result("two")["val"] == pytest.approx(alone["val"], rel=1e-4)
 
 
 @pytest.mark.gpu

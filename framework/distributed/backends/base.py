@@ -71,6 +71,7 @@ class Backend:
     shards_state = False  # Whether each rank holds, and must save, a part of the state.
     shards_optimizer = False  # Whether each rank holds only a part of the optimizer's state.
     shards_passes = False  # Whether a forward pass holds collectives, so that all ranks must decode equally long.
+    layer_sharding_key: str | None = None  # The key by which each call of a layer holds a collective, if one does.
     verifiable = True  # Whether `lockstep verify` can run it on several workers, and read its gradients.
     exposes_gradients = True  # Whether `finish_backward` leaves them in each parameter's `grad`.
     can_freeze = True  # Whether a parameter that trained at the start can be left out of later steps.

@@ -40,6 +40,7 @@ class DeepSpeed(ProcessGroupBackend):
     def __init__(self, stage: Literal[1, 2, 3] = 2, transport: Transport = "auto") -> None:
         super().__init__(transport)
         self._stage, self.shards_passes = stage, stage == 3
+        self.layer_sharding_key = "backend.stage" if stage == 3 else None
 
     @staticmethod
     def check_arguments() -> None:

@@ -59,6 +59,7 @@ class FSDP(ProcessGroupBackend):
         if activation_checkpointing and not shard_modules:
             raise ValueError("activation_checkpointing applies to shard_modules, which is empty.")
         self._patterns, self._recomputes = shard_modules, activation_checkpointing
+        self.layer_sharding_key = "backend.shard_modules" if shard_modules else None
         self._tensor_parallel, self._given_plan, self._replicas = tensor_parallel, flatten(tensor_plan or {}), replicas
         for pattern, style in self._given_plan.items():
             if style not in STYLES:

@@ -92,8 +92,8 @@ def summed_loss(network: Any, batch: Batch, rows: Sequence[int]) -> Tensor:
         config.apply_spec_augment = masks
     # On a GPU, this loss has no deterministic gradient. It costs little beside the network.
     scores, targets = nn.utils.rnn.pad_sequence(outputs).cpu(), batch["targets"].cpu()[list(rows)].clamp(min=0)
-    lengths: Any = [len(own) for own in outputs], [batch["target_lengths"][row] for row in rows]
-    loss = nn.functional.ctc_loss(scores, targets, *lengths, blank=config.pad_token_id, reduction="sum")
+    frames, lengths = torch.tensor(list(map(len, outputs))), torch.tensor(batch["target_lengths"])[list(rows)]
+    loss = nn.functional.ctc_loss(scores, targets, frames, lengths, blank=config.pad_token_id, reduction="sum")
     return loss.to(batch["targets"].device)
 
 

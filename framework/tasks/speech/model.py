@@ -35,7 +35,7 @@ class SpeechRecognizer(nn.Module):
         new_vocabulary: Whether that vocabulary was made from the transcripts alone. The dataset fills it in.
     """
 
-    accepts_lora = generates = True
+    accepts_lora = generates = calls_vary = True
 
     def __init__(
         self,

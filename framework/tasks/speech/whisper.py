@@ -117,7 +117,7 @@ def search_options(network: Any, settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def transcribe(network: Any, batch: Batch) -> list[Tensor]:
     """A long recording goes through the library's sequential decoding, where timestamps say where to go on."""
-    settings, groups, found = batch["generation"], defaultdict(list), {}
+    settings, groups, found = batch["generation"], defaultdict(list), dict[int, Tensor]()
     # A beam search goes on for the whole batch until its longest text ends, which only a GPU can afford.
     runs_alone = settings["do_sample"] or (settings["num_beams"] > 1 and network.device.type == "cpu")
     for row, is_long in enumerate(batch["is_long"]):
