@@ -471,9 +471,6 @@ class AdvancedTask(Task, Protocol):
     def collate_completions(self, completions: Sequence[Completion], prompts: Batch) -> Batch:
         """Join completions of that batch of prompts, for `Rollout.collate`."""
 
-    def default_metrics(self) -> Mapping[str, Metric]:
-        """Return further metrics by name. An entry of that name in the config, even a null one, replaces each."""
-
     def tally(self) -> Tally:
         """Return a new tally, for one evaluation."""
 

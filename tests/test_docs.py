@@ -136,8 +136,10 @@ def test_every_shipped_option_trains(choice, stand_ins):
     sounds = ["dataset=audio_folder", "dataset.root=sounds", "model=audio_only", "training.batch_size=4"]
     watcher = {"model": option, "model/image_encoder": "mmbt"}.get(group, "video_fusion")
     table = ["dataset=table", "dataset.train=houses.csv", "dataset.target=town", "model=tabular"]
+    prices = [*table, "dataset.target=price", "objective=regression"]
     needs = {
         **dict.fromkeys(("dataset=table", "model=tabular"), table),
+        **dict.fromkeys(("metrics=pearson", "metrics=spearman"), prices),
         **({choice: sounds} if "audio" in choice else {}),
         **({choice: ["dataset=videos", "dataset.train=clips.csv", f"model={watcher}"]} if "video" in choice else {}),
         "dataset=shards": ["dataset.train=shards/train-*", "dataset.val=shards/val-*"],

@@ -138,9 +138,6 @@ class TaskAdapter:
                 raise self.error("mark", f"gave the span {wrong[0]!r:.80} in '{caption}'. Give {wanted}.")
         return texts
 
-    def default_metrics(self) -> Mapping[str, Any]:
-        return self._mapping("default_metrics") if self.has("default_metrics") else {}
-
     def example(self, size: int) -> Mapping[str, Any]:
         return self._mapping("example", size)
 

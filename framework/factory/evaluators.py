@@ -47,10 +47,6 @@ def build_metrics(components: Components, data: Data, train_module: TrainModule)
                 options |= _keys_of_pairs(train_module.losses_for(task).values(), data, task)
             options |= {**part.options, "for_task": task}
             metrics[name if task == named else f"{name}/{task}"] = MetricAdapter(metric, **options)
-    for task in data.info.get("tasks", [None]):
-        for name, metric in data.tasks[task].default_metrics().items():
-            if name not in components.config.settings.metrics:
-                metrics[f"{name}/{task}" if task else name] = MetricAdapter(metric, for_task=task)
     return metrics
 
 

@@ -137,7 +137,8 @@ def test_a_regression_on_pairs_reports_correlations_and_is_exported_with_its_sca
     save_reranker(labels=2)
     rows = [{"sentence1": f"it is {n}", "sentence2": "an " * (n % 11), "score": n % 11 / 2} for n in range(80)]
     write_csv("rows.csv", rows)
-    words = ["objective=regression", "dataset.train=rows.csv", "training.early_stop={metric:spearman,mode:max}"]
+    words = ["objective=regression", "dataset.train=rows.csv", "metrics=[pearson,spearman]"]
+    words += ["training.early_stop.metric=spearman"]
     result = framework.train(None, [*TASK, *words, "training.max_epochs=1", "env.save_dir=run"])
     assert lockstep.main(["report", "run", "--split", "test"]) == 0
     assert "second text" in Path("run/report.html").read_text()

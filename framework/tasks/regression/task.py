@@ -6,7 +6,6 @@ from typing import Any
 from torch import Tensor
 
 from framework.contracts import Columns, Review
-from framework.metrics.correlation import Pearson, Spearman
 from framework.tasks.common.task import ScoringTask, without
 from framework.tasks.regression.pictures import TARGETS_PLOTTED, ScatterTally
 
@@ -29,11 +28,6 @@ class Regression(ScoringTask):
 
     def describe(self, targets: Any) -> dict[str, Any]:
         return _columns("target", targets, self._names or [""])
-
-    def default_metrics(self) -> dict[str, Any]:
-        """The similarity of two texts is judged by correlation."""
-        is_similarity = self.facts.get("text_pairs") and len(self._names) == 1
-        return {"pearson": Pearson(), "spearman": Spearman()} if is_similarity else {}
 
     def tally(self) -> ScatterTally:
         return ScatterTally(self._names)
