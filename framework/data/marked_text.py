@@ -21,7 +21,7 @@ def pieces_of(marked: MarkedText, most: int) -> list[Piece]:
     """Cut the text wherever a span begins or ends, so that spans may overlap. Stop after about `most` characters."""
     spans = sorted((own for own in marked.spans if own[0] < own[1]), key=lambda own: (own[0], -own[1]))
     edges = sorted({0, len(marked.text), *(edge for own in spans for edge in own[:2])})
-    pieces, size = [], 0
+    pieces, size = list[Piece](), 0
     for start, end in pairwise(edges):
         inside = [own for own in spans if own[0] <= start < own[1]]
         if size > most and not any(own[0] < start for own in inside):
