@@ -65,27 +65,16 @@ class Evaluator:
 
     def score(self, split: str, safe_point: Callable[[], None]) -> dict[str, Any]:
         """The loss, each metric, each logged value and `num_samples`, on every rank."""
-        totals, samples, fed = LossTotals(), 0, set[str]()
         self.diagnostics = Diagnostics(self.tasks, self.datasets[split])
         self._pictured.clear()
         for adapter in self.metrics.values():
             adapter.reset()
-        has_losses = not self.train_module.rolls_out  # Otherwise the split has only prompts, and its texts are scored.
-        with closing(
-            self._micro_batches(split, self.loaders[split], safe_point, self._score_micro_batch, True)
-        ) as micro_batches:
-            for micro_batch in micro_batches if has_losses else ():
-                samples += micro_batch.samples
-                totals.add(micro_batch.sums, micro_batch.counts)
-                self.diagnostics.merge(micro_batch.task, micro_batch.observed)
-                self.diagnostics.pictures = micro_batch.pictures | self.diagnostics.pictures
-                fed |= micro_batch.states.keys()
-                for name, state in micro_batch.states.items():
-                    self.metrics[name].merge(state)
-        shares = {}
+        totals, samples, fed, shares = LossTotals(), 0, set[str](), {}
+        if not self.train_module.rolls_out:  # Otherwise the split has only prompts, and its texts are scored.
+            samples, fed = self._score_samples(split, safe_point, totals)
         if split in self.prompts:
             generated, of_text = self._score_texts(split, safe_point)
-            samples, fed = generated if of_text or not has_losses else samples, fed | of_text
+            samples, fed = generated if of_text or not samples else samples, fed | of_text
             if of_text and (share := self.prompts[split].unfinished_share):
                 shares["unfinished_share"] = share
 
@@ -125,6 +114,20 @@ class Evaluator:
             for kept in outputs:
                 writer.add(*kept)
         return coordinator.on_rank_zero(f"predictions of {split}", lambda: writer.rows)
+
+    def _score_samples(self, split: str, safe_point: Callable[[], None], totals: LossTotals) -> tuple[int, set[str]]:
+        """Add the losses to `totals`. Return the number of samples, and the metrics that got some."""
+        count, fed, loader = 0, set[str](), self.loaders[split]
+        with closing(self._micro_batches(split, loader, safe_point, self._score_micro_batch, True)) as micro_batches:
+            for micro_batch in micro_batches:
+                count += micro_batch.samples
+                totals.add(micro_batch.sums, micro_batch.counts)
+                self.diagnostics.merge(micro_batch.task, micro_batch.observed)
+                self.diagnostics.pictures = micro_batch.pictures | self.diagnostics.pictures
+                fed |= micro_batch.states.keys()
+                for name, state in micro_batch.states.items():
+                    self.metrics[name].merge(state)
+        return count, fed
 
     def _score_texts(self, split: str, safe_point: Callable[[], None]) -> tuple[int, set[str]]:
         """Return the number of texts, and the metrics that got some."""
