@@ -15,6 +15,7 @@ from starlette.testclient import TestClient
 
 import framework
 from framework.cli import lockstep
+from framework.data.processors.audio_io import wave_of
 from framework.inference.server.app import create_app
 from framework.inference.server.limits import Limits
 from framework.models import SpeechRecognizer
@@ -53,7 +54,7 @@ def built(name, texts=(), **options):
     task = SpeechRecognition(SpeechRecognizer.data_needs(name, **options)["speech"])
     info = task.learn(texts, trains=True)
     return task, SpeechRecognizer(
-        name, **options, **{key: info[key] for key in info.keys() - {"characters", "answer_room"}}
+        name, **options, **{key: info[key] for key in info.keys() - {"characters", "answer_room", "is_fine_tuned"}}
     )
 
 
@@ -129,6 +130,17 @@ def test_whisper_is_trained_on_the_tokens_from_which_it_generates(name, options,
     assert torch.isclose(loss, 5 * theirs)
 
 
+def test_a_fine_tuned_whisper_hears_all_of_a_long_sound_in_pieces_that_end_in_its_pauses():
+    spoken = [speech.sound(seconds, seed) for seed, seconds in enumerate([1.3, 1.1, 1.5])]
+    pause, model = np.zeros(1600, np.float32), framework.load_model(speech.train("whisper", *FAST).save_dir)
+    pieces = [np.concatenate(own) for own in ([spoken[0], pause], [pause, spoken[1], pause], [pause, spoken[2]])]
+    (whole,), apart = (
+        model.batch([{"audio": (own, 16_000)} for own in waves])["sound"]
+        for waves in ([np.concatenate(pieces)], pieces)
+    )
+    assert all(ours["input_features"].equal(own["input_features"]) for ours, (own,) in zip(whole, apart, strict=True))
+
+
 def test_settings_that_a_model_cannot_serve_are_refused():
     for name, options, message in [
         ("whisper", {"language": "germn"}, "no language 'germn'.*german"),
@@ -166,7 +178,7 @@ def test_a_ctc_vocabulary_keeps_its_case_and_its_scores_and_gains_what_it_lacks(
 @pytest.mark.parametrize(
     ("name", "more"),
     [
-        ("whisper", ["model.language=de", "model.window=1", "dataset.skip_long=true"]),
+        ("whisper", ["model.language=de"]),
         pytest.param("whisper", ["model.lora.r=2", "model.window=1", "dataset.skip_long=true"], marks=pytest.mark.slow),
         ("ctc", ["model.lora.r=2", "model.window=2"]),
         ("base", ["model.window=2"]),
@@ -187,7 +199,11 @@ def test_an_export_gives_the_answer_of_predict(name, more, rows, capsys):
             with mock.patch.object(sys, "argv", ["example.py", path]):
                 runpy.run_path(f"{format}/example.py", run_name="__main__")
         assert capsys.readouterr().out == "".join(f"{text}\n" for text in expected)
-    assert baseline("transformers", [soundfile.read("speech/1.wav")[0]], FAST[1]) == expected[:1]
+    window = [word for word in more if "window" in word]
+    assert (
+        baseline("transformers", [wave_of("speech/1.wav", 16_000), wave_of("long.wav", 16_000)], FAST[1], *window)
+        == expected
+    )
 
 
 def test_a_run_is_scored_shown_and_served(capsys):
@@ -235,13 +251,17 @@ def test_two_workers_report_the_rates_of_one(start, name, backend):
     words.append("training.batch_size=3")  # The workers get different numbers of samples.
     two = ["launcher.nproc_per_node=2", f"backend={backend}", "env.save_dir=two"]
     start(shared(*MODEL_LIBRARIES).python, BIN / "train", *words, *two).expect(0)
-    assert runs.result("two")["val"] == pytest.approx(framework.train(None, words)["val"], rel=1e-4)
+    found = runs.result("two")["val"]
+    assert found["loss"] == pytest.approx(framework.train(None, words)["val"]["loss"], rel=1e-4)
+    # Rounding in training may change a token of so random a model, so the rates are compared on the same weights.
+    same = framework.train(None, [*words, "run_type=val", "checkpoint.init_from=two"])
+    assert found == pytest.approx(same["val"], rel=1e-6)
     if backend == "fsdp":
         layers = ["backend.shard_modules=[WhisperEncoderLayer]", "backend.activation_checkpointing=true"]
         refusal = start(shared(*MODEL_LIBRARIES).python, BIN / "train", *words, *two[:2], *layers).expect(2)
         assert "backend.shard_modules: makes all workers gather" in " ".join(refusal.split())
         alone = framework.train(None, [*words, "backend=fsdp", *layers])
-        assert runs.result("two")["val"] == pytest.approx(alone["val"], rel=1e-4)
+        assert found["loss"] == pytest.approx(alone["val"]["loss"], rel=1e-4)
 
 
 @pytest.mark.gpu

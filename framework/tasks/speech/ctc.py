@@ -97,7 +97,7 @@ def summed_loss(network: Any, batch: Batch, rows: Sequence[int]) -> Tensor:
     return loss.to(batch["targets"].device)
 
 
-def transcribe(network: Any, batch: Batch) -> list[Tensor]:
+def transcribe(network: Any, batch: Batch) -> list[list[Tensor]]:
     """Return each frame's likeliest token."""
 
     def tokens_of(window: Mapping[str, Tensor], kept: Sequence[int | None]) -> Tensor:
@@ -105,4 +105,4 @@ def transcribe(network: Any, batch: Batch) -> list[Tensor]:
         return tokens
 
     pairs = zip(batch["sound"], batch["kept_frames"], strict=True)
-    return [torch.cat(list(map(tokens_of, windows, kept))) for windows, kept in pairs]
+    return [[torch.cat(list(map(tokens_of, windows, kept)))] for windows, kept in pairs]

@@ -1,5 +1,6 @@
 """A speech recogniser with its tokenizer and feature extractor, in the format of transformers or peft."""
 
+import inspect
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,8 @@ class SpeechExport(HubExport):
 
     def save_processors(self, folder: Path) -> None:
         self._task.tokenizer.save_pretrained(folder)
+        if self.holder.is_whisper:
+            setattr(self._task.extractor, whisper.AT_PAUSES, True)
         self._task.extractor.save_pretrained(folder)
 
     def save_beside_adapter(self, folder: Path) -> None:
@@ -41,6 +44,7 @@ class SpeechExport(HubExport):
             if options["num_beams"] == 1:
                 options.pop("length_penalty", None)
             network.generation_config.update(**options)
+            network.generation_config.return_timestamps = False  # The pipeline then refuses a long sound.
 
     def take_answers(self) -> dict[str, Any]:
         (sample,), is_whisper = example_samples(self.model.task, 1, _TENTHS), self.holder.is_whisper
@@ -51,7 +55,10 @@ class SpeechExport(HubExport):
         self._text = self.model.predict(**sample, generation=self._changes)["text"]
         self._logits = self._logits_of(self.holder.network)
         values = {"task": "automatic-speech-recognition", "generates": is_whisper, "inputs": ["audio"]}
-        return values | {"window": self._task.window}
+        return values | {
+            "window": self._task.window,
+            "cut_at_pauses": inspect.getsource(whisper.cut_at_pauses).rstrip(),
+        }
 
     def compare(self, loaded: Any, folder: Path) -> None:
         compare_tensors("logits", self._logits, self._logits_of(loaded.model), TOLERANCE)

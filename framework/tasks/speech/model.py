@@ -79,6 +79,8 @@ class SpeechRecognizer(nn.Module):
         speech = {"checkpoint": name, "window": _window_of(given, window), "extractor": extractor}
         if given.model_type == "whisper":
             extractor["chunk_length"] = speech["window"]
+            if speech["window"] < _window_of(given, None):  # Its timestamps could point beyond such a window.
+                extractor[whisper.AT_PAUSES] = True
             generation = whisper.generation_of(name, given, language, task)
             speech["most_tokens"] = given.max_target_positions - len(whisper.prefix_of(generation))
         elif language or task:

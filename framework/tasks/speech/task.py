@@ -17,7 +17,7 @@ from framework.data.processors.audio_io import Part, seconds_of, wave_of
 from framework.errors import ConfigError, InputTooLarge, abridge
 from framework.tasks.language.processing.text_format import TextFormat
 from framework.tasks.language.processing.token_batches import UNSCORED
-from framework.tasks.speech import ctc
+from framework.tasks.speech import ctc, whisper
 from framework.tasks.speech.export import SpeechExport
 from framework.tasks.speech.manifests import recordings_in
 from framework.tasks.speech.metrics import edit_distance, normalized
@@ -34,6 +34,7 @@ class SpeechRecognition:
     Args:
         speech: How the model wants its sounds and texts. The dataset fills it in from the model.
         characters: What the training transcripts add to a CTC model's vocabulary. The dataset fills it in.
+        is_fine_tuned: Whether Whisper has been trained here, and so has lost its timestamps. The dataset fills it in.
         tokenizer: The files of a saved model's tokenizer. Lockstep fills them in.
     """
 
@@ -44,9 +45,11 @@ class SpeechRecognition:
         self,
         speech: dict[str, Any] | None = None,
         characters: list[str] | None = None,
+        is_fine_tuned: bool = False,
         tokenizer: dict[str, str] | None = None,
     ) -> None:
         self.speech, self.characters, self._files = speech or {}, characters or [], tokenizer
+        self.is_fine_tuned = is_fine_tuned
 
     def export_arguments(self) -> dict[str, Any]:
         speech = {name: value for name, value in self.speech.items() if name != "checkpoint"}
@@ -55,7 +58,8 @@ class SpeechRecognition:
     def learn(self, texts: Iterable[str], trains: bool) -> dict[str, Any]:
         """Return the dataset's `info()`. A CTC vocabulary gains the characters that it lacks, but not in a baseline."""
         if self._is_whisper:
-            return {"answer_room": self.speech["most_tokens"]}
+            self.is_fine_tuned = trains
+            return {"answer_room": self.speech["most_tokens"], "is_fine_tuned": trains}
         own = self._own_vocabulary()
         spell, found = Speller(own or new_tokenizer([])), set[str]()
         for text in texts if trains or not own else ():
@@ -82,10 +86,12 @@ class SpeechRecognition:
     def encode(self, sample: Sample) -> dict[str, Any]:
         wave, size = wave_of(sample["audio"], self.rate), self.window * self.rate
         is_long = len(wave) > size
-        item = {"prompt": _name_of(sample["audio"]), "samples": len(wave), "is_long": is_long}
+        item = {"prompt": _name_of(sample["audio"]), "samples": len(wave)}
         if self._is_whisper:
-            whole = {"truncation": False, "padding": "longest"} if is_long else {}
-            item["sound"] = [self._features(wave, return_attention_mask=True, **whole)]
+            at_pauses = self.is_fine_tuned or self.speech["extractor"].get(whisper.AT_PAUSES)
+            whole = {"truncation": False, "padding": "longest"} if is_long and not at_pauses else {}
+            pieces = whisper.cut_at_pauses(wave, size) if at_pauses else [wave]
+            item["sound"] = [self._features(own, return_attention_mask=True, **whole) for own in pieces]
         else:
             # A sound of a few milliseconds would give no frame, or one from which no deviation can be taken.
             wave = np.pad(wave, (0, max(0, ctc.fewest_samples(self.speech["layers"]) - len(wave))))
@@ -111,12 +117,7 @@ class SpeechRecognition:
         return self.collate([self.encode(dict(sample)) for sample in samples])
 
     def decode(self, output: Output, batch: Batch) -> Columns:
-        rows = [own.tolist() for own in output["transcripts"]]
-        if not self._is_whisper:
-            return {"text": [self.tokenizer.decode(own) for own in rows]}
-        # The ids of Whisper's special tokens and timestamps all follow that of a text's end.
-        rows = [[token for token in own if token < self._end] for own in rows]
-        return {"text": [self.tokenizer.decode(own, clean_up_tokenization_spaces=False).strip() for own in rows]}
+        return {"text": ["".join(self._text_of(own.tolist()) for own in row).strip() for row in output["transcripts"]]}
 
     def truth(self, batch: Batch) -> Columns:
         return {"references": batch["references"]}
@@ -181,6 +182,13 @@ class SpeechRecognition:
 
     def _frames(self, samples: float) -> int:
         return ctc.frames_of(int(samples), self.speech["layers"])
+
+    def _text_of(self, tokens: list[int]) -> str:
+        if not self._is_whisper:
+            return str(self.tokenizer.decode(tokens))
+        # The ids of Whisper's special tokens and timestamps all follow that of a text's end.
+        words = [token for token in tokens if token < self._end]
+        return str(self.tokenizer.decode(words, clean_up_tokenization_spaces=False))
 
     def _tokens(self, text: str) -> list[int]:
         if not self._is_whisper:  # Only a held-out text can have other characters. They count in the metrics alone.

@@ -1,9 +1,10 @@
 """Whisper: its settings for generation, its loss and its transcripts, which all start from the same tokens."""
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from itertools import chain, islice
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -17,6 +18,7 @@ from framework.utils.pretrained import fetching, quiet_transformers
 from framework.utils.seeding import key, seed_all
 
 POSITIONS_A_SECOND = 50
+AT_PAUSES = "cut_at_pauses"  # An export notes under this key of its feature extractor that it has lost its timestamps.
 _MULTILINGUAL_SIZE = 51_865  # The English models have one token fewer.
 _KEPT = ("suppress_tokens", "begin_suppress_tokens", "max_initial_timestamp_index", "alignment_heads")
 _SEARCH = ("min_new_tokens", "num_beams", "length_penalty", "repetition_penalty", "no_repeat_ngram_size")
@@ -72,9 +74,6 @@ def prepare(network: Any, generation: Mapping[str, Any], window: int) -> None:
         source, table.weight = source_of(table.weight), nn.Parameter(table.weight.detach()[:count].clone())
         note_source([table.weight], source)
         table.num_embeddings = config.max_source_positions = count
-        # After a timestamp beyond the window, a long recording would go on from there, and lose what lies between.
-        late = range(generation["no_timestamps_token_id"] + count + 2, config.vocab_size)
-        generation = {**generation, "suppress_tokens": [*generation.get("suppress_tokens", ()), *late]}
     table.requires_grad_(False)  # They are sinusoids, which loading has made trainable.
     network.generation_config = optional("transformers").GenerationConfig(**generation)
 
@@ -90,7 +89,7 @@ def summed_loss(network: Any, batch: Batch, rows: Sequence[int]) -> Tensor:
 
 
 def _loss_of(network: Any, batch: Batch, rows: Sequence[int]) -> Tensor:
-    generation, inputs = vars(network.generation_config), _joined(batch, rows)
+    generation, inputs = vars(network.generation_config), _joined([batch["sound"][row][0] for row in rows])
     targets = torch.stack([batch["targets"][row] for row in rows])
     prefix = torch.stack([targets.new_full([len(rows)], token) for token in prefix_of(generation)], 1)
     if generation["is_multilingual"] and not generation.get("language"):
@@ -115,22 +114,32 @@ def search_options(network: Any, settings: Mapping[str, Any]) -> dict[str, Any]:
     return options | ({"max_new_tokens": settings["max_new_tokens"]} if settings["max_new_tokens"] < room else {})
 
 
-def transcribe(network: Any, batch: Batch) -> list[Tensor]:
-    """A long recording goes through the library's sequential decoding, where timestamps say where to go on."""
-    settings, groups, found = batch["generation"], defaultdict(list), dict[int, Tensor]()
+def transcribe(network: Any, batch: Batch) -> list[list[Tensor]]:
+    """Return the tokens of each piece of each recording. The library follows timestamps through a long piece."""
+    settings, pieces, found = batch["generation"], list(chain.from_iterable(batch["sound"])), list[Tensor]()
     # A beam search goes on for the whole batch until its longest text ends, which only a GPU can afford.
     runs_alone = settings["do_sample"] or (settings["num_beams"] > 1 and network.device.type == "cpu")
-    for row, is_long in enumerate(batch["is_long"]):
-        groups[row if is_long or runs_alone else None].append(row)
-    for rows in groups.values():
-        inputs = _joined(batch, rows)
+    has_long = any(own["input_features"].shape[-1] > 2 * network.config.max_source_positions for own in pieces)
+    size = 1 if runs_alone or has_long else len(batch["sound"])
+    for start in range(0, len(pieces), size):
         if settings["do_sample"]:
-            seed_all(key(settings["seed"], "generate"), inputs["input_features"].device)
+            seed_all(key(settings["seed"], "generate"), network.device)
         with quiet_transformers():
-            found |= dict(zip(rows, network.generate(**inputs, **search_options(network, settings)), strict=True))
-    return [found[row] for row in range(len(found))]
+            found += network.generate(**_joined(pieces[start : start + size]), **search_options(network, settings))
+    tokens = iter(found)
+    return [list(islice(tokens, len(own))) for own in batch["sound"]]
 
 
-def _joined(batch: Batch, rows: Sequence[int]) -> dict[str, Any]:
-    sounds = [batch["sound"][row][0] for row in rows]
+def cut_at_pauses(samples: np.ndarray, size: int) -> list[np.ndarray]:
+    """Cut a sound at 16 kHz into pieces of at most `size`, each at the quietest 0.2 seconds of its second half."""
+    pieces, step, steps = [], 160, 20
+    while len(samples) > size:
+        power = np.square(samples[size // 2 : size]).reshape(-1, step).sum(1)
+        end = size // 2 + step * (int(np.convolve(power, np.ones(steps), "valid").argmin()) + steps // 2)
+        pieces.append(samples[:end])
+        samples = samples[end:]
+    return [*pieces, samples]
+
+
+def _joined(sounds: Sequence[Mapping[str, Tensor]]) -> dict[str, Any]:
     return {name: torch.cat([sound[name] for sound in sounds]) for name in sounds[0]}
