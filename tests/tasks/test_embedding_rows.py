@@ -8,6 +8,7 @@ import pytest
 import framework
 from tests.support import text_pairs
 from tests.support.multimodal import write_csv, write_json_lines
+from tests.support.runs import json_lines
 
 
 @pytest.fixture(scope="module")
@@ -93,6 +94,32 @@ def test_rows_that_share_a_text_stay_in_one_split(load):
     splits = load("a.csv", ("train", "val", "test"), val_fraction=0.1, test_fraction=0.1)
     assert [len(split) for split in splits] == [192, 24, 24]
     assert sum(len({sample["text"].split()[0] for sample in split}) for split in splits) == 60
+
+
+def test_judged_passages_that_chain_their_queries_are_divided_by_query(load):
+    rows = [{"query": f"q{n // 5}", "passage": f"p{n % 7}", "relevance": n % 2} for n in range(250)]
+    write_csv("a.csv", rows)
+    splits = load("a.csv", ("train", "val", "test"), val_fraction=0.1, test_fraction=0.1)
+    assert [len({sample["text"] for sample in split}) for split in splits] == [40, 5, 5]
+
+
+def test_a_chained_pair_in_both_orders_stays_in_one_split(load):
+    pairs = [(f"t{n}", f"t{n + 1}")[::way] for n in range(100) for way in (1, -1)]
+    write_csv("a.csv", [{"anchor": one, "positive": two} for one, two in pairs])
+    splits = load("a.csv", ("train", "val"), val_fraction=0.1)
+    assert sum(len({frozenset((own["text"], own["text_pair"])) for own in split}) for split in splits) == 100
+
+
+@pytest.mark.parametrize("withheld", [{}, {"score": ""}, {"score": -1}])
+def test_a_test_file_without_its_scores_is_predicted_and_not_scored(encoder, withheld):
+    write_csv("a.csv", text_pairs.scored(20))
+    write_csv("b.csv", [{"sentence1": text, "sentence2": "cat"} | withheld for text in text_pairs.sentences(3)])
+    words = [f"model.name={encoder}", "dataset.train=a.csv", "dataset.test=b.csv", "training.max_updates=1"]
+    result = framework.train(None, ["task=embedding", *words, "env.save_dir=run", "loggers=null"])
+    assert "loss" not in result.get("test", {})
+    framework.train("run/config.yaml", ["run_type=predict"])
+    (file,) = Path("run").rglob("*test*.jsonl")
+    assert [list(row) for row in json_lines(file)] == [["id", "similarity", "embedding"]] * 3
 
 
 def test_few_answers_for_many_queries_train_and_leave_queries_to_validate_on(load, encoder):

@@ -118,6 +118,25 @@ def test_a_pair_in_both_orders_stays_in_one_split():
     assert [len({own["id"] // 2 for own in builder.load(name)}) for name in ("train", "val", "test")] == [24, 3, 3]
 
 
+def test_pairs_in_both_orders_that_chain_all_rows_still_leave_some_to_hold_out():
+    pairs = [(f"a {n}", f"a {n + 1}")[::way] for n in range(30) for way in (1, -1)]
+    write_csv("rows.csv", [{"text1": one, "text2": two, "label": n % 2} for n, (one, two) in enumerate(pairs)])
+    builder = prepared(train="rows.csv", model_needs={"text": {}})
+    assert [len({own["id"] // 2 for own in builder.load(name)}) for name in ("train", "val", "test")] == [24, 3, 3]
+
+
+def test_a_total_is_no_pair_and_withheld_scores_are_no_targets():
+    save_reranker()
+    rows = [{"sentence1": f"it is {n}", "sentence2": "so", "score": n % 5} for n in range(20)]
+    write_csv("total.csv", [*rows, {"sentence1": "Total", "sentence2": "", "score": 40}])
+    write_csv("rows.csv", rows)
+    write_csv("test.csv", [{"sentence1": "why", "sentence2": "so", "score": -1}])
+    words = [*TASK, "objective=regression", "training.max_updates=1", "dataset.test=test.csv"]
+    with pytest.raises(framework.DataError, match=r"total\.csv:22: it looks like a row of totals"):
+        framework.train(None, [*words, "dataset.train=total.csv"])
+    assert "rmse" not in framework.train(None, [*words, "dataset.train=rows.csv"]).get("test", {})
+
+
 def test_a_reranker_gives_the_scores_of_transformers_and_keeps_them_as_two_classes():
     network, tokenizer = save_reranker()
     inputs = tokenizer(LONG, truncation=True, max_length=160, padding=True, return_tensors="pt")

@@ -23,7 +23,7 @@ from framework.data.annotations.notes import (
     videos_note,
     warn_of_share,
 )
-from framework.data.annotations.pairs import decided, without_undecided
+from framework.data.annotations.pairs import decided, without_undecided, without_withheld_scores
 from framework.data.annotations.prepared import PreparedTable, Split
 from framework.data.annotations.rows import LABEL_ROLES, NUMBERS
 from framework.data.annotations.samples import MATCH_CLASSES, Samples
@@ -183,6 +183,9 @@ class TableBuilder(FromTables):
         return split if split is None or self.run_type == "predict" else self._decided(split)
 
     def _decided(self, split: Split) -> Split:
+        is_own_file = split.table is not self._tables.get("train")
+        if self._reads_pairs and is_own_file and split.table.layout.label_role == NUMBERS:
+            return without_withheld_scores(split)
         classes = self._classes if self._reads_pairs else None
         return decided(split, classes.classes) if classes and classes.role == "label" else split
 

@@ -8,7 +8,7 @@ from itertools import chain, islice
 from typing import Any, Literal
 
 from framework.data.annotations.label_columns import LabelReader, TargetReader, flag_columns, from_flags
-from framework.data.annotations.pairs import LABELS_OF_PAIRS, SECOND_TEXTS, holds_sentences, known_pair
+from framework.data.annotations.pairs import LABELS_OF_PAIRS, SECOND_TEXTS, holds_sentences, is_total, known_pair
 from framework.data.annotations.rows import LABEL_ROLES, NUMBERS, AnnotatedRow
 from framework.data.annotations.sound_parts import (
     PART_ROLES,
@@ -159,6 +159,8 @@ class Columns:
                 if odd:
                     raise ValueError(f"it has {'no' if odd in usual else 'a'} {odd}, unlike other rows")
                 row = _row(place, index, {role: record[name] for role, name in found.items()}, labels_of(record, found))
+                if layout.label_role == NUMBERS and is_total(row):
+                    raise ValueError("it looks like a row of totals, since it has a score and lacks a text")
                 yield finish(row, record) if finish else row
             except ValueError as error:
                 problems.add(BAD_CELL, layout.origin.at(place), str(error))

@@ -22,6 +22,7 @@ _BLOCK, _BLOCKS = 2**14, 8  # A larger file is known by this many blocks and its
 _FILE_ROLES = ("video", "image", "image_pair", "audio")  # The first that a table has keeps its rows together.
 # Roboflow names its augmented copies ORIGINAL.rf.HASH.jpg, and UCF101 the clips of one video v_CLASS_g01_c01.avi.
 _DERIVED = re.compile(r"(?:^|/)(?:([^/]+)\.rf\.\w+|(v_[A-Za-z]+_g\d+)_c\d+)\.\w+$")
+_LARGEST_GROUP = 0.1  # This is a share of the rows.
 _ROUNDED_BITS = np.uint64(12)  # These last bits of a number's 52 differ between 7% and 0.07.
 
 
@@ -39,10 +40,10 @@ def hash_contents(table: PreparedTable, folders: Mapping[str, Path]) -> dict[str
     are_few = has_few_values(columns, ids)
     if not table.has("numbers"):
         # Copies go where the first of them, by its hash, would go alone.
-        subjects = _linked(files["image"], files["image_pair"]) if "image_pair" in files else None
+        subjects = connected(files["image"], files["image_pair"]) if "image_pair" in files else None
         groups = least_of_equals(table.image_ids, next(iter(files.values()), ids) if subjects is None else subjects)
-        if table.has("text_pair"):  # A pair and its mirror image, which often has the same label, stay together too.
-            groups = least_of_equals(groups, joined([*columns[:-2], columns[-2] + columns[-1]]))
+        if table.has("text_pair") and len(columns) == 2 and not files:
+            groups = _with_mirror_images(groups, *columns)
         return {"ids": ids, "groups": groups, "repeat_by_nature": are_few}
     targets = _targets(table) if len(distinct(ids)) < len(ids) else ids
     # Holding out whole values of such inputs would test the model on categories that it has never seen.
@@ -118,32 +119,35 @@ def _content(path: Path) -> bytes:
         return b"%d " % size + b"".join(os.pread(file.fileno(), _BLOCK, start) for start in starts)
 
 
-def _linked(first: Hashes, second: Hashes) -> Hashes:
-    """Give one hash to all pairs that share an image, on either side, or that a chain of such pairs links."""
-    parents: dict[int, int] = {}
-
-    def root(image: int) -> int:
-        while (parent := parents.get(image, image)) != image:
-            parents[image] = parents.get(parent, parent)  # This keeps the chains short.
-            image = parents[image]
-        return image
-
-    for pair in zip(first.tolist(), second.tolist(), strict=True):
-        least, other = sorted(map(root, pair))
-        parents[other] = least
-    return np.array(list(map(root, first.tolist())), np.uint64)
+def connected(first: Any, second: Any) -> Any:
+    """Return, for each pair, the least of the values that a chain of pairs leads to, on either side."""
+    values, places = np.unique(np.concatenate([first, second]), return_inverse=True)
+    roots, ends = np.arange(len(values)), places.reshape(2, len(first))
+    while not np.array_equal(*(pairs := roots[ends])):
+        np.minimum.at(roots, pairs.max(0), pairs.min(0))
+        while not np.array_equal(roots, roots[roots]):
+            roots = roots[roots]
+    return values[pairs[0]]
 
 
 def least_of_equals(groups: Any, hashes: Hashes) -> Any:
     """Groups that share a hash become one."""
-    _, by_hash = np.unique(hashes, return_inverse=True)
-    _, by_group = np.unique(groups, return_inverse=True)
-    while True:
-        merged = groups
-        for codes in (by_hash, by_group):
-            least = np.full(len(groups), np.iinfo(np.int64).max)
-            np.minimum.at(least, codes, merged)
-            merged = least[codes]
-        if np.array_equal(merged, groups):
-            return groups
-        groups = merged
+    values, by_group = np.unique(groups, return_inverse=True)
+    return values[connected(by_group, len(values) + np.unique(hashes, return_inverse=True)[1])]
+
+
+def is_in_long_chain(groups: Any) -> Any:
+    """Say for each row whether its group is too large to be held out whole."""
+    _, places, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    return sizes[places] > max(10, _LARGEST_GROUP * len(groups))
+
+
+def _with_mirror_images(groups: Any, first: Hashes, second: Hashes) -> Any:
+    """A pair of texts and its mirror image often have one label, so they stay together.
+
+    Where every pair is there in both orders, that chains most rows. Such rows then stay with their mirror image alone.
+    """
+    linked = least_of_equals(groups, unordered := joined([first + second]))
+    is_mirrored = np.isin(joined([second, first]), joined([first, second])) & (first != second)
+    alone = np.where(is_mirrored, (unordered >> np.uint64(1)).astype(np.int64), groups)
+    return np.where(is_in_long_chain(linked), alone, linked)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Mapping, Sequence
+from copy import copy
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -11,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from framework.data.annotations.prepared import Split
+from framework.data.annotations.rows import AnnotatedRow
 from framework.data.formats.cells import folded
 from framework.data.formats.layout import Records
 
@@ -52,6 +54,22 @@ def known_pair(role: str, present: Collection[str], taken: str | None, is_named:
 
 def holds_sentences(name: str, records: Sequence[Mapping[str, Any]]) -> bool:
     return median(len(own.split()) if isinstance(own := row.get(name), str) else 0 for row in records) >= _FEWEST_WORDS
+
+
+def is_total(row: AnnotatedRow) -> bool:
+    """Below a sheet's scored pairs, a sum or a mean has at most a word or two, in one of the texts' columns."""
+    if row.text is None or row.text_pair is None or not row.labels:
+        return False
+    fewer, more = sorted(len(text.split()) for text in (row.text, row.text_pair))
+    return not fewer and more <= 2
+
+
+def without_withheld_scores(split: Split) -> Split:
+    """GLUE's test files give every pair the score -1."""
+    if split.is_labelled and pc.unique(pc.list_flatten(split.column("labels"))).to_pylist() == [repr(-1.0)]:
+        split = copy(split)
+        split.is_labelled = False
+    return split
 
 
 def why_scores(counts: Mapping[str, int], column: str) -> str | None:

@@ -151,7 +151,8 @@ def _score(cell: Any, name: str, separator: str | None) -> float:
         return float(flag)
     found = written(text := as_text(cell, f"'{name}'").strip())
     if found is None or not all(map(math.isfinite, found.values.values())):
-        raise ValueError(f"its '{name}' is {text!r:.40}, which is no number")
+        remedy = ". If that column holds no scores, set dataset.columns.score=null" if text else ""
+        raise ValueError(f"its '{name}' is {text!r:.40}, which is no number{remedy}")
     if "," in text and separator != ";" and len(set(found.values.values())) > 1:
         raise ValueError(f"in its '{name}', the comma of {text} may end the whole number or group its thousands")
     return found.values.get("," if "," in text and "." not in text else ".", max(found.values.values()))

@@ -1,9 +1,10 @@
 """Files of pairs, triplets or scored pairs of texts."""
 
 import json
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -11,11 +12,12 @@ import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from framework.contracts import Batch
+from framework.data.annotations.contents import connected, is_in_long_chain
 from framework.data.annotations.prepared import PreparedTable, Split
 from framework.data.annotations.rows import AnnotatedRow, Source
 from framework.data.builder import Needs
 from framework.data.checks.problems import Kind, Problems
-from framework.data.checks.repeats import Hashes, hashed
+from framework.data.checks.repeats import hashed, joined
 from framework.data.checks.shares import Shares
 from framework.data.column_values import BAD_ROW
 from framework.data.datasets.rows import Rows, RowSamples
@@ -30,7 +32,6 @@ from framework.tasks.embedding.task import Embedding, comparable
 from framework.utils.seeding import mix
 
 UNCLEAR_COLUMNS = Kind("Columns whose meaning is unclear", "Rename them, or name them in dataset.columns.")
-_LARGEST_GROUP = 0.1  # This is a share of the rows.
 _MEASURED = 500  # The rows of a split from which the share of cut texts is estimated.
 
 
@@ -100,7 +101,7 @@ class TextPairs(Rows):
 
     def records(self, path: Path, layout: Layout, problems: Problems) -> Records:
         found: dict[tuple[str, ...], Roles] = {}  # The rows of JSON may differ in their names.
-        scores, widest = set[float](), 0
+        scores, widest, first = set[float](), 0, None
         is_trained_on = "train" in self._sources and path in self._sources["train"].files
         for place, record in read_records(path, partial(known_among, given=self._given), self.quotes, layout, problems):
             if all(cell in (None, "") for cell in record.values()):
@@ -108,7 +109,10 @@ class TextPairs(Rows):
             try:
                 if tuple(record) not in found:
                     found[tuple(record)] = roles_of(record, self._given, is_trained_on)
-                roles, first = found[tuple(record)], next(iter(found.values()))
+                roles = found[tuple(record)]
+                if roles.score and record[roles.score] in (None, "") and not is_trained_on:
+                    roles = roles._replace(score=None)
+                first = first or roles
                 if first.score and not roles.score:
                     raise ValueError(f"it has no '{first.score}', and the first row has one")
                 if roles.score and not first.score:
@@ -130,6 +134,8 @@ class TextPairs(Rows):
             roles = next(iter(found.values()))
             layout.columns = {role: [name] for role, name in roles._asdict().items() if isinstance(name, str)}
             layout.columns["negatives"] = [str(number) for number in range(widest)]
+            if roles.score and scores <= {-1} and not is_trained_on:
+                layout.columns["score"] = []  # A test file withholds them with empty cells, or as GLUE does with -1.
             if plain(roles.score) == "label" and "score" not in self._given and scores - {-1} == {0, 1, 2}:
                 problems.add(
                     UNCLEAR_COLUMNS,
@@ -139,14 +145,15 @@ class TextPairs(Rows):
                 )
 
     def learn(self, rows: RowSamples) -> dict[str, Any]:
-        if "score" not in rows.split.table.layout.columns:
+        if not rows.split.table.layout.columns.get("score"):
             return {}
         scores = {sample["score"] for sample in rows.without_files()}
         if self.run_type == "train" and len(scores) == 1:
             problem = f"every training pair has the score {min(scores):g}, so their order teaches nothing."
             remedy = "If the texts of every row belong together, set dataset.columns.score=null."
             raise SettingError("dataset.train", f"{problem} {remedy}")
-        return {"score_range": [min(scores), max(scores)]}
+        self.task.score_range = [min(scores), max(scores)]
+        return {"score_range": self.task.score_range}
 
     def make_task(self, info: dict[str, Any]) -> Embedding:
         task: Embedding = self.task
@@ -164,7 +171,7 @@ class TextPairs(Rows):
         return shares
 
     def reading_notes(self) -> list[str]:
-        readings = {_reading(table.layout.columns): name for name, table in reversed(self._tables.items())}
+        readings = {_reading(self._samples(name, Split(own))): name for name, own in reversed(self._tables.items())}
         notes = [f"The rows of {name} are {reading}." for reading, name in reversed(readings.items())]
         if prompts := [f"{name} {text!r}" for name, text in self.task.prompts.items() if text]:
             notes.append(f"The prompts are {abridge(prompts)} (dataset.prompts).")
@@ -197,11 +204,12 @@ class TextPairs(Rows):
         if not table.has("text_pair"):
             return super()._groups_by_content(table)
         first, second = (hashed(_folded_texts(table, name)) for name in ("text", "text_pair"))
-        # The same pair may be there in both orders.
-        alone = np.minimum(first, second) if "score" in table.layout.columns else first
-        groups = _connected(first, second)
-        _, places, sizes = np.unique(groups, return_inverse=True, return_counts=True)
-        groups = np.where(sizes[places] > max(10, _LARGEST_GROUP * len(table)), alone, groups)
+        columns = table.layout.columns
+        are_alike = "score" in columns and not Roles(columns["text"][0], columns["text_pair"][0], [], None).has_queries
+        is_mirrored = np.isin(joined([second, first]), joined([first, second]))
+        alone = np.where(is_mirrored | are_alike, np.minimum(first, second), first)
+        groups = connected(first, second)
+        groups = np.where(is_in_long_chain(groups), alone, groups)
         # A large group's least hash is low, and would never be held out unless it were mixed again.
         return (mix(groups) >> np.uint64(1)).astype(np.int64)
 
@@ -210,10 +218,21 @@ class TextPairs(Rows):
 
 
 class _PairSamples(RowSamples):
+    @cached_property
+    def has_targets(self) -> bool:
+        """If a model learns from scores, two texts of one kind that come without a score are not known to match."""
+        columns = self.split.table.layout.columns
+        if not len(self) or "text_pair" not in columns:
+            return False
+        if "score" in columns:
+            return bool(columns["score"])
+        return bool(not self.task.own.score_range or columns["negatives"] or self.read(0)["prompt_name"])
+
     def sample(self, index: int) -> dict[str, Any]:
         """Ranks exchange rows of one width, so each sample has as many places for negatives as any of its file."""
         sample = super().sample(index)
         if "negatives" in sample:
+            sample["score"] = sample["score"] if self.has_targets else math.nan
             sample["negatives"] += [None] * (
                 len(self.split.table.layout.columns["negatives"]) - len(sample["negatives"])
             )
@@ -231,27 +250,18 @@ def _lowercasing(name: str) -> dict[str, Any]:
     return saved | {"definition": json.dumps(definition | {"normalizer": {"type": "Sequence", "normalizers": steps}})}
 
 
-def _connected(first: Hashes, second: Hashes) -> Hashes:
-    """Return, for each pair, the least hash among the texts that a chain of pairs leads to."""
-    texts, places = np.unique(np.concatenate([first, second]), return_inverse=True)
-    roots, ends = np.arange(len(texts)), places.reshape(2, -1)
-    while not np.array_equal(*(joined := roots[ends])):
-        np.minimum.at(roots, joined.max(0), joined.min(0))
-        while not np.array_equal(roots, roots[roots]):
-            roots = roots[roots]
-    least: Hashes = texts[joined[0]]
-    return least
-
-
 def _folded_texts(table: PreparedTable, name: str) -> Iterator[bytes]:
     for chunk in table.columns[name].chunks:
         yield from (comparable((text or "").casefold()) for text in chunk.to_pylist())
 
 
-def _reading(columns: Mapping[str, list[str]]) -> str:
+def _reading(samples: RowSamples) -> str:
+    columns = samples.split.table.layout.columns
     if "text_pair" not in columns:
         return "single texts"
     pair = f"'{columns['text'][0]}' and '{columns['text_pair'][0]}'"
+    if not samples.has_targets:
+        return f"pairs of {pair}, with no scores"
     if "score" in columns:
         return f"pairs of {pair}, ordered by '{columns['score'][0]}'"
     count = len(columns["negatives"])

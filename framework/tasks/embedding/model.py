@@ -75,6 +75,11 @@ class TextEmbedder(nn.Module):
         self.graph_safe = transformers_zoo.takes_whole_mask(given)
         self._shares_rows = self.packed and unpadded.prepare(self.network)
 
+    @property
+    def calls_vary(self) -> bool:
+        """Texts that cannot share a row run in groups, whose number follows from their lengths."""
+        return self.packed and not self._shares_rows
+
     @staticmethod
     def check_arguments(
         name: str | None = None, config: dict[str, Any] | None = None, layers: list[dict[str, Any]] | None = None

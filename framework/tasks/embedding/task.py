@@ -1,5 +1,6 @@
 """The task of embedding: how texts get their prompts and tokens, and what a prediction is."""
 
+import math
 import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
@@ -76,7 +77,9 @@ class Embedding:
         # The row of `pair_ids` for each place of each sample. An empty place repeats the one before it.
         is_text = targets["text_ids"][:, 1:] != 0
         batch["pair_rows"] = is_text.flatten().cumsum(0).view_as(is_text) - 1
-        if items[0]["score"] is not None:
+        if (score := items[0]["score"]) is not None and math.isnan(score):  # The file withholds its scores.
+            return dict(batch)
+        if score is not None:
             targets["scores"] = torch.tensor([item["score"] for item in items], dtype=torch.float32)
         return {**batch, "targets": targets}
 
