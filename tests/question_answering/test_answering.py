@@ -92,6 +92,18 @@ def test_an_answer_is_widened_to_whole_words_and_one_longer_than_a_window_is_lea
     assert long.split() == ["an"] * 20
 
 
+@pytest.mark.parametrize("kind", subwords.KINDS)
+def test_an_answer_without_an_offset_is_learnt_in_every_window_that_holds_one_of_its_places(readers, kind):
+    context = "".join(f"{'the ' * (number % 7)}a  man in " for number in range(60))
+    batch = batch_of(task_of(readers[kind]), context, [("a man", None)])
+    places = [(own["start"], own["end"]) for own in batch["row"][0]["answers"]]
+    assert len(places) == 60
+    for offsets, starts, ends in zip(batch["offsets"], batch["answer_starts"], batch["answer_ends"], strict=True):
+        filled = offsets[offsets[:, 0] < offsets[:, 1]]
+        held = [(start, end) for start, end in places if filled.min() <= start and end <= filled.max()]
+        assert list(zip(offsets[starts, 0].tolist(), offsets[ends, 1].tolist(), strict=True)) == held
+
+
 def test_the_loss_is_that_of_transformers_on_the_passages_tokens(readers):
     import transformers
 

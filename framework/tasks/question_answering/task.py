@@ -1,6 +1,8 @@
 """The task of question answering: a passage's windows, their targets, and what a prediction is."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -158,7 +160,8 @@ class QuestionAnswering:
 def _tokens_of(answer: Mapping[str, Any], tokens: Sequence[Token]) -> tuple[int, int] | None:
     """Return the numbers of an answer's first and last token, unless the tokenizer has dropped its characters."""
     start, end = answer["start"], answer["end"]
-    inside = [number for number, token in enumerate(tokens) if max(start, token.start) < min(end, token.end)]
+    first, stop = bisect_right(tokens, start, key=attrgetter("end")), bisect_left(tokens, end, key=attrgetter("start"))
+    inside = [number for number in range(first, stop) if tokens[number].start < tokens[number].end]
     return (inside[0], inside[-1]) if inside else None
 
 
@@ -166,10 +169,12 @@ def _add_targets(windows: Sequence[dict[str, Tensor]], spans: Sequence[tuple[int
     """A window that holds no whole answer learns to give none. Of an answer that fits no window, the most is learnt."""
     for window in windows:
         window |= {name: torch.zeros_like(window["is_choice"]) for name in ("answer_starts", "answer_ends")}
+    reached = [int(window["token_numbers"].max()) for window in windows]
     for first, last in spans:
-        held = [((own["token_numbers"] >= first) & (own["token_numbers"] <= last)).nonzero() for own in windows]
+        near = windows[bisect_left(reached, first) : bisect_left(reached, last) + 2]  # A token is in two at most.
+        held = [((own["token_numbers"] >= first) & (own["token_numbers"] <= last)).nonzero() for own in near]
         most = max(map(len, held))
-        for window, places in zip(windows, held, strict=True):
+        for window, places in zip(near, held, strict=True):
             if len(places) == most:
                 window["answer_starts"][places[0]] = window["answer_ends"][places[-1]] = True
     for window in windows:
