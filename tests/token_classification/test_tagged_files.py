@@ -122,6 +122,28 @@ def test_tags_without_a_prefix_and_columns_by_number():
         read("a.conllu", content)
 
 
+def test_a_comment_of_conllu_may_have_as_many_words_as_a_token_has_columns():
+    content = "# text = I\n# text_de = Das bin ich\n1\tI\tI\tPRON\n\n"
+    assert spans_in(read("a.conllu", content * 2, names={"tags": 4})) == [("I", [[0, 1, "PRON"]])] * 2
+    assert [row["tokens"] for row in read("a.conllu", None, wants_entities=False)] == [["I"]] * 2
+
+
+def test_whole_texts_are_not_taken_for_tokens():
+    for content in (
+        "Anna Berg went to Oslo.\n",
+        "Anna went home\nBert stayed here\n\n",
+        "王伟去了北京。\n李明在上海。\n",
+    ):
+        with pytest.raises(DataError, match="Whole texts belong in JSONL"):
+            read("a.txt", content, wants_entities=False)
+    for content in (
+        "王伟\n北京\n。\n",
+        "王伟 NR x\n北京 NR x\n。 PU x\n\n去 VV x\n",
+        "王伟\tNR\tx\n北京\tNR\tx\n。\tPU\tx\n",
+    ):
+        assert read("a.txt", content, wants_entities=False)[0]["tokens"] == ["王伟", "北京", "。"]
+
+
 def test_offsets_of_chinese_of_an_own_text_and_of_javascript():
     assert spans_in(read("zh.txt", "我 O\n  O\n在 O\n北 B-LOC\n京 I-LOC\n")) == [("我  在北京", [[4, 6, "LOC"]])]
     row = {"text": "Hi,  Anna!", "tokens": ["Hi", ",", "Anna", "!"], "tags": ["O", "O", "B-PER", "O"]}

@@ -12,6 +12,7 @@ from framework.data.checks.problems import Kind, Problems
 from framework.data.formats.layout import Layout, Records
 from framework.data.formats.lines import bounded_lines
 from framework.data.formats.records import open_text, reporting_errors
+from framework.tasks.common.unspaced import UNSPACED
 from framework.tasks.token_classification.data.columns import LINES, role_of
 from framework.tasks.token_classification.scheme import looks_like_a_tag
 
@@ -20,9 +21,14 @@ OTHER_COLUMNS = Kind(
     "In CoNLL, each line has a token and its tag, with a tab or spaces between them. Whole texts belong in JSONL.",
 )
 NO_TAGS = Kind("Files whose column of tags is unclear", "Give its number, from 1, as in dataset.columns.tags=4.")
+WHOLE_TEXTS = Kind(
+    "Files with a text on each line",
+    'In CoNLL, each token has a line of its own. Whole texts belong in JSONL, as in {"text": "Anna left."}.',
+)
 
 _SURVEYED = 5000  # These first lines tell the columns.
 _NUMBER = re.compile(r"\d+([-.]\d+)?")  # In CoNLL-U, 1-2 and 1.1 are no tokens of their own.
+_UNSPACED_SENTENCE = re.compile(f"{UNSPACED.pattern}(?:[\u3002\uff01\uff1f]|{UNSPACED.pattern}{{11}})")
 Names = Mapping[str, str | int | None]
 
 
@@ -30,8 +36,8 @@ def conll_records(path: Path, names: Names, wants_tags: bool, layout: Layout, pr
     """Yield each sentence's `tokens` and `tags`, with the line of each token."""
     with reporting_errors(path, layout, problems):
         with open_text(path) as file:
-            first = [line for line in islice(bounded_lines(file), _SURVEYED) if line.strip()]
-        separator = _separator_of_csv(first)
+            opening = list(islice(bounded_lines(file), _SURVEYED))
+        separator = _separator_of_csv(first := [line for line in opening if line.strip()])
         if not (head := [cells for line in first if (cells := cells_of(line, separator))]):
             return
         header = head.pop(0) if len(head) > 1 and _is_header(head[0], names) else []
@@ -41,7 +47,10 @@ def conll_records(path: Path, names: Names, wants_tags: bool, layout: Layout, pr
         if not {token, tag or 0} <= {*range(width)} or (wants_tags and tag is None and width > 1):
             problems.add(NO_TAGS, str(path), f"it has {width} columns, as in {' '.join(rows[0])!r:.80}")
             return
-        for lines in _sentences(path, separator, width, header, tag):
+        if tag is None and not is_numbered and _are_texts(opening, rows):
+            problems.add(WHOLE_TEXTS, str(path), f"it begins with {first[0].strip()!r:.80}")
+            return
+        for lines in _sentences(path, separator, width, header, tag, is_numbered):
             for number, cells in lines:
                 if len(cells) != width:
                     detail = f"it has {len(cells)}, and most have {width}: {' '.join(cells)!r:.80}"
@@ -85,8 +94,15 @@ def _columns(rows: list[list[str]], header: list[str], names: Names) -> tuple[in
     return given.get("tokens", int(is_numbered or tag == 0)), tag, is_numbered
 
 
+def _are_texts(lines: list[str], rows: list[list[str]]) -> bool:
+    """Texts that have equally many words, as a single one does, would pass for tokens with further columns."""
+    if len(rows[0]) == 1:
+        return 2 * sum(bool(_UNSPACED_SENTENCE.search(token)) for (token,) in rows) > len(rows)
+    return not re.search(r"\t|\n\s*\n", "".join(lines).strip())
+
+
 def _sentences(
-    path: Path, separator: str | None, width: int, header: list[str], tag: int | None
+    path: Path, separator: str | None, width: int, header: list[str], tag: int | None, is_numbered: bool
 ) -> Iterator[list[tuple[int, list[str]]]]:
     lines: list[tuple[int, list[str]]] = []
     with open_text(path) as file:
@@ -97,13 +113,13 @@ def _sentences(
                 lines = []
             elif line[0].isspace() and len(cells) == width - 1:  # Its token is a space.
                 lines.append((number, ["", *cells]))
-            elif lines or not _is_comment(cells, width, tag):
+            elif lines or not _is_comment(cells, width, tag, is_numbered):
                 lines.append((number, cells))
     yield lines
 
 
-def _is_comment(cells: list[str], width: int, tag: int | None) -> bool:
-    """A sentence may also begin with the token #."""
+def _is_comment(cells: list[str], width: int, tag: int | None, is_numbered: bool) -> bool:
+    """A sentence may also begin with the token #, unless its tokens are numbered."""
     if cells[0].partition(" ")[0] != "#":
         return False
-    return len(cells) != width or (width > 2 and tag is not None and not looks_like_a_tag(cells[tag]))
+    return is_numbered or len(cells) != width or (width > 2 and tag is not None and not looks_like_a_tag(cells[tag]))
