@@ -14,7 +14,7 @@ from framework.utils.files import MODEL_FILE, RunFolder, read_json
 
 def inherited_words(settings: Checkpoint, folder: RunFolder) -> dict[str, Any]:
     info = _info_to_inherit(settings, folder)
-    names = ("words", "characters") if settings.init_mapping else ("words", "characters", "table_columns")
+    names = ("words", "characters", "is_fine_tuned", *(() if settings.init_mapping else ("table_columns",)))
     return {name: info[name] for name in names if name in info}
 
 

@@ -210,6 +210,10 @@ def test_a_run_is_scored_shown_and_served(capsys):
     run = speech.train("base", *FAST, "env.save_dir=run")
     again = framework.train("run/config.yaml", ["run_type=test"])
     assert again["test"] == run["test"]
+    write_csv("other.csv", [{"audio": "speech/0.wav", "text": "Black jazz"}])
+    other = ["dataset.train=null", "dataset.test=other.csv", "run_type=predict", "checkpoint.init_from=run"]
+    (path,) = Path(speech.train("base", *other).save_dir).rglob("test.jsonl")
+    assert runs.json_lines(path)[0]["text"] == framework.load_model("run").predict(audio="speech/0.wav")["text"]
     assert lockstep.main(["report", "run"]) == 0
     page = Path("run/report.html").read_text()
     assert "<audio controls" in page
@@ -252,15 +256,15 @@ def test_two_workers_report_the_rates_of_one(start, name, backend):
     two = ["launcher.nproc_per_node=2", f"backend={backend}", "env.save_dir=two"]
     start(shared(*MODEL_LIBRARIES).python, BIN / "train", *words, *two).expect(0)
     found = runs.result("two")["val"]
-    assert found["loss"] == pytest.approx(framework.train(None, words)["val"]["loss"], rel=1e-4)
-    # Rounding in training may change a token of so random a model, so the rates are compared on the same weights.
+    assert found == pytest.approx(framework.train(None, words)["val"], rel=1e-4)
     same = framework.train(None, [*words, "run_type=val", "checkpoint.init_from=two"])
     assert found == pytest.approx(same["val"], rel=1e-6)
     if backend == "fsdp":
         layers = ["backend.shard_modules=[WhisperEncoderLayer]", "backend.activation_checkpointing=true"]
+        layers.append("env.save_dir=layers")
         refusal = start(shared(*MODEL_LIBRARIES).python, BIN / "train", *words, *two[:2], *layers).expect(2)
         assert "backend.shard_modules: makes all workers gather" in " ".join(refusal.split())
-        alone = framework.train(None, [*words, "backend=fsdp", *layers])
+        alone = framework.train(None, [*words, "backend=fsdp", *layers, "env.save_dir=alone"])
         assert found["loss"] == pytest.approx(alone["val"]["loss"], rel=1e-4)
 
 

@@ -58,13 +58,14 @@ class SpeechRecognition:
     def learn(self, texts: Iterable[str], trains: bool) -> dict[str, Any]:
         """Return the dataset's `info()`. A CTC vocabulary gains the characters that it lacks, but not in a baseline."""
         if self._is_whisper:
-            self.is_fine_tuned = trains
-            return {"answer_room": self.speech["most_tokens"], "is_fine_tuned": trains}
+            self.is_fine_tuned |= trains
+            return {"answer_room": self.speech["most_tokens"], "is_fine_tuned": self.is_fine_tuned}
         own = self._own_vocabulary()
         spell, found = Speller(own or new_tokenizer([])), set[str]()
-        for text in texts if trains or not own else ():
+        for text in texts if trains or not (own or self.characters) else ():
             found.update(spell(text))
-        self.characters = sorted(found - spell.ids.keys())
+        # Those of the run in `checkpoint.init_from` keep their rows of the head.
+        self.characters = [*self.characters, *sorted(found - {*spell.ids, *self.characters})]
         # A checkpoint's tokenizer may have characters, or unused special tokens, for which its head has no row.
         size = 1 + max(self._speller.ids.values())
         return {"characters": self.characters, "vocab_size": size, "new_vocabulary": not own}
