@@ -2,6 +2,7 @@
 
 import json
 import math
+import pickle
 from collections import Counter
 from pathlib import Path
 
@@ -81,6 +82,15 @@ def test_no_token_of_a_long_text_is_lost_and_its_pieces_share_a_split(kind):
             found.setdefault((split, int(str(item["id"]).partition(":")[0])), []).append(item["text"])
         assert len(samples) > 4
     assert sorted((row, "".join(pieces)) for (_, row), pieces in found.items()) == list(enumerate(texts))
+
+
+def test_a_piece_of_a_long_text_is_read_without_the_rest_of_it():
+    save_encoder()
+    (text,) = sentences(1, words=90)
+    write_csv("rows.csv", [{"text": text}])
+    samples = pickle.loads(pickle.dumps(loaded("rows.csv").load("train")))  # As a spawned loader worker gets them.
+    samples.texts.read = None
+    assert "".join(item["text"] for item in samples) == text
 
 
 def test_masks_follow_the_key_in_berts_shares_and_no_text_is_without_one():

@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
+import pyarrow as pa
 from pydantic import Field
 from torch.utils.data import Dataset
 
 from framework.config.run_hash import full_digest
 from framework.contracts import Sample
-from framework.data.annotations.prepared import PreparedTable, Split
+from framework.data.annotations.prepared import PreparedTable, Split, in_chunks, write_batches
 from framework.data.annotations.rows import Source
 from framework.data.checks.problems import PLACES_A_PART, Origin, Problems
 from framework.data.datasets.rows import RowSamples
@@ -28,6 +29,8 @@ from framework.utils.files import replacing
 
 _ROWS_TRIED = 100
 _FILLED = 0.9  # A piece aims at this share of a window, which leaves room to cut between two words.
+# A piece that is not its whole row has its own text, or each one would have to read a whole book.
+_PIECES = pa.schema({"row": pa.int64(), "start": pa.int64(), "length": pa.int64(), "text": pa.large_string()})
 
 
 @dataclass(kw_only=True, eq=False)
@@ -64,10 +67,10 @@ class MaskedTexts(WindowedRows):
         super().prepare_data()
         for table in self._tables.values():
             if not (path := self._pieces_file(table)).exists():
-                texts = RowSamples(Split(table), self._task, Path(), {}, False)
-                pieces = ((row, *own) for row in range(len(texts)) for own in self._pieces(texts.read(row)["text"]))
-                with replacing(path) as partial, partial.open("wb") as file:
-                    np.save(file, np.fromiter(pieces, np.dtype((np.int64, 3))))
+                chunks = in_chunks(self._pieces_of(table), lambda piece: piece["length"])
+                batches = (pa.RecordBatch.from_pylist(chunk, _PIECES) for chunk in chunks)
+                with replacing(path) as partial:
+                    write_batches(partial, batches, table.layout, _PIECES)
 
     def load(self, split: str) -> "RowSamples | Pieces | None":  # type: ignore[override]
         if not (texts := super().load(split)):
@@ -76,11 +79,11 @@ class MaskedTexts(WindowedRows):
         if 2 * sum(self.task.has_masks(texts.read(row)["text"]) for row in tried) > len(tried):
             texts.has_targets = False  # The user has put masks into them, to have those filled.
             return texts
-        return Pieces(texts, self._pieces_file(texts.split.table), self.mask_probability)
+        return Pieces(texts, PreparedTable(self._pieces_file(texts.split.table)), self.mask_probability)
 
     def reading_notes(self) -> list[str]:
         texts = sum(map(len, self._tables.values()))
-        pieces = sum(len(np.load(self._pieces_file(table), "r")) for table in self._tables.values())
+        pieces = sum(len(PreparedTable(self._pieces_file(table))) for table in self._tables.values())
         return [f"Texts: {texts:,}, in {pieces:,} samples of up to {self.text_processor.max_length:,} tokens."]
 
     def sample_as_text(self, batch: Mapping[Any, Any]) -> list[tuple[str, str]]:
@@ -93,7 +96,7 @@ class MaskedTexts(WindowedRows):
         return replace(source, files=_files_at(source.files[0]), options=options)
 
     def _pieces_file(self, table: PreparedTable) -> Path:
-        return table.path.with_suffix(f".{self._tokenizer_digest}.npy")
+        return table.path.with_suffix(f".{self._tokenizer_digest}.pieces")
 
     @cached_property
     def _tokenizer_digest(self) -> str:
@@ -104,6 +107,12 @@ class MaskedTexts(WindowedRows):
         """The number of a text's own tokens that a window holds."""
         (window,) = self.text_processor.cut(tokens := self.text_processor.tokens("a"))
         return self.text_processor.max_length - len(window["input_ids"]) + len(tokens)
+
+    def _pieces_of(self, table: PreparedTable) -> Iterator[dict[str, Any]]:
+        for row, sample in enumerate(RowSamples(Split(table), self._task, Path(), {}, False).without_files()):
+            for start, end in self._pieces(text := sample["text"]):
+                own = text[start:end] if end - start < len(text) else None
+                yield {"row": row, "start": start, "length": end - start, "text": own}
 
     def _pieces(self, text: str, start: int = 0) -> Iterator[tuple[int, int]]:
         """Yield the characters of each piece. They are about equally long, and each fits when it is tokenized alone."""
@@ -127,7 +136,7 @@ class Pieces(Dataset[dict[str, Any]]):
     """The pieces of one text lie in one split. The reader seeds each sample, and so decides which tokens it hides."""
 
     texts: RowSamples
-    file: Path  # For each piece of the whole table, it has the row, the first character and the end.
+    table: PreparedTable  # It has the pieces of all splits.
     mask_probability: float
 
     def __getstate__(self) -> dict[str, Any]:
@@ -137,23 +146,22 @@ class Pieces(Dataset[dict[str, Any]]):
         return len(self._chosen)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        row, start, _ = self._all[self._chosen[index]].tolist()
-        identity = self.texts.split.table.id_of(row)
+        identity, start = self.texts.split.table.id_of(self._cell("row", index)), self._cell("start", index)
         item = self.texts.task.own.hide(self.sample(index)["text"], self.mask_probability)
         return {**item, "id": f"{identity}:{start}" if start else identity}
 
     def sample(self, index: int) -> Sample:
-        row, start, end = self._all[self._chosen[index]].tolist()
-        return {"text": self.texts.read(int(np.searchsorted(self.texts.split.rows, row)))["text"][start:end]}
+        if (text := self._cell("text", index)) is not None:
+            return {"text": text}
+        return self.texts.read(int(np.searchsorted(self.texts.split.rows, self._cell("row", index))))
 
     @property
     def lengths(self) -> Lengths:
-        return Lengths(lambda index: int(np.diff(self._all[self._chosen[index], 1:])[0]))
+        return Lengths(lambda index: self._cell("length", index))
 
-    @cached_property
-    def _all(self) -> Any:
-        return np.load(self.file, "r")
+    def _cell(self, column: str, index: int) -> Any:
+        return self.table.cell(column, int(self._chosen[index]))
 
     @cached_property
     def _chosen(self) -> Any:
-        return np.flatnonzero(np.isin(self._all[:, 0], self.texts.split.rows))
+        return np.flatnonzero(np.isin(self.table.columns["row"].to_numpy(), self.texts.split.rows))
