@@ -23,7 +23,13 @@ from framework.factory.generation import has_prompts, room_for_answers
 from framework.factory.pretrained import decide
 from framework.factory.scales import with_scales
 from framework.factory.tasks import with_tasks
-from framework.run_folder.init_from import inherited_info, inherited_order, inherited_words, recorded_decisions
+from framework.run_folder.init_from import (
+    inherited_decoding,
+    inherited_info,
+    inherited_order,
+    inherited_words,
+    recorded_decisions,
+)
 from framework.run_folder.result import Result, describe
 from framework.run_folder.resume import binding_record
 from framework.run_folder.shared_choices import shared_choice
@@ -128,6 +134,8 @@ class Job:
     ) -> Data:
         settings = self.config.settings
         inherited = inherited_words(settings.checkpoint, self.config.folder) if saved_info is None else {}
+        if saved_info is None and settings.run_type != "train":
+            inherited |= inherited_decoding(settings.checkpoint, self.config.folder)
         with self.coordinator.no_timeout():
             pretrained = self.coordinator.on_rank_zero(
                 "pretrained", lambda: decide(self.components["model"], recorded_decisions(self.config))

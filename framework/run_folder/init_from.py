@@ -18,6 +18,12 @@ def inherited_words(settings: Checkpoint, folder: RunFolder) -> dict[str, Any]:
     return {name: info[name] for name in names if name in info}
 
 
+def inherited_decoding(settings: Checkpoint, folder: RunFolder) -> dict[str, Any]:
+    """Return how the other run read its model's scores. The rows that are scored with its weights must not decide."""
+    info = inherited_info(settings, folder)
+    return {name: info[name] for name in ("whole_words", "allow_no_answer", "max_answer_length") if name in info}
+
+
 def inherited_info(settings: Checkpoint, folder: RunFolder) -> dict[str, Any]:
     """Return the info of the run in `init_from`, if the whole model is taken over."""
     return {} if settings.init_mapping else _info_to_inherit(settings, folder)

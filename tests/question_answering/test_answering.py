@@ -157,6 +157,23 @@ def test_a_run_learns_to_answer_and_to_abstain_and_writes_the_official_scripts_f
         assert model.predict(question=own["question"], context=own["context"]) == pytest.approx(row, abs=1e-4)
 
 
+def test_weights_that_are_scored_in_another_folder_still_abstain(trained, readers, tmp_path):
+    data = json.loads((trained / "test.json").read_text())["data"]
+    rows = [
+        {"question": own["question"], "context": paragraph["context"]}
+        for article in data
+        for paragraph in article["paragraphs"]
+        for own in paragraph["qas"]
+    ]
+    (tmp_path / "new.json").write_text(json.dumps(rows))
+    words = [f"model.name={readers['wordpiece']}", *WINDOWS, f"checkpoint.init_from={trained / 'run'}"]
+    train(tmp_path / "other", *words, f"dataset.test={tmp_path / 'new.json'}", "run_type=predict")
+    (file,) = tmp_path.glob("other/**/test.jsonl")
+    answers = [own["answer"] for own in runs.json_lines(file)]
+    assert answers == [own["answer"] for own in framework.load_model(trained / "run").predict_batch(rows)]
+    assert "" in answers
+
+
 def test_infer_the_server_the_report_and_inspect(trained, capsys):
     def printed(*words):
         capsys.readouterr()
