@@ -265,6 +265,13 @@ def test_two_ranks_with_several_micro_batches(tmp_path):
         assert outcomes[0]["result"]["val"] == pytest.approx(runs.result(kind)["val"], rel=1e-3)
 
 
+def test_only_a_model_that_runs_its_texts_in_groups_refuses_sharded_layers():
+    def calls_vary(model_type, packed):
+        return framework.models.TextEmbedder(text_pairs.save_encoder(model_type, model_type), packed=packed).calls_vary
+
+    assert [calls_vary("bert", True), calls_vary("mpnet", True), calls_vary("mpnet", False)] == [False, True, False]
+
+
 def test_metrics_are_those_of_sentence_transformers(monkeypatch):
     from sentence_transformers.sentence_transformer import evaluation
 
