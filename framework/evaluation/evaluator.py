@@ -79,7 +79,8 @@ class Evaluator:
                 shares["unfinished_share"] = share
 
         def compute() -> dict[str, Any]:
-            values: dict[str, Any] = totals.means(self.train_module.loss_weights)
+            # A mean over no targets would read as a perfect loss.
+            values: dict[str, Any] = totals.means(self.train_module.loss_weights) if any(totals.counts.values()) else {}
             for name, adapter in self.metrics.items():
                 values |= adapter.compute(name) if name in fed else {}
             values |= _means_over_tasks(values, self.metrics) | shares

@@ -160,9 +160,11 @@ def test_three_workers_give_the_weights_of_one_where_a_rank_has_no_object(tmp_pa
         "exact": [*common, f"model.name={detector}", "training.deterministic=true"],
     }
     (tmp_path / "empty.yaml").write_text("{}")
+    sharded = {"sharded": [*jobs["detr"], "backend=fsdp", "backend.shard_modules=[DetrDecoderLayer]"]}
     outcomes = ranks.run_jobs(
-        tmp_path, 3, {name: [f"config={tmp_path / 'empty.yaml'}", *own] for name, own in jobs.items()}
+        tmp_path, 3, {name: [f"config={tmp_path / 'empty.yaml'}", *own] for name, own in (jobs | sharded).items()}
     )
+    assert [(own["code"], "backend.shard_modules" in own["error"]) for own in outcomes["sharded"]] == [(2, True)] * 3
     for name, words in jobs.items():
         ranks.assert_finished(outcomes[name])
         train(alone := tmp_path / f"{name}-alone", *words[1:])

@@ -136,8 +136,9 @@ def test_held_out_questions_share_no_article_and_no_passage_with_training(prepar
     splits = sides("titles.jsonl", rows)
     assert list(map(len, splits)) == [72, 9, 9]
     assert are_apart(splits, lambda row: row["title"])
-    splits = sides("one_title.jsonl", [row | {"title": "All"} for row in rows])
+    splits = sides("few_titles.jsonl", [row | {"title": f"Part {n // 30}"} for n, row in enumerate(rows)])
     assert all(splits)
+    assert len(splits[0]) > 60  # Whole titles would leave a third to train on.
     assert are_apart(splits, lambda row: row["context"].lower())
 
     one_passage = [rows[0] | {"id": number, "question": f"Who is {number}?"} for number in range(20)]

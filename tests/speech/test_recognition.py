@@ -141,6 +141,14 @@ def test_a_fine_tuned_whisper_hears_all_of_a_long_sound_in_pieces_that_end_in_it
     assert all(ours["input_features"].equal(own["input_features"]) for ours, (own,) in zip(whole, apart, strict=True))
 
 
+def test_a_split_of_only_long_recordings_has_error_rates_and_no_loss():
+    soundfile.write("long.wav", speech.sound(3), 16_000)
+    write_csv("long.csv", [{"audio": "long.wav", "text": "go"}])
+    words = ["task=speech_recognition", "model.name=ctc", "model.window=2", "dataset.train=null"]
+    found = framework.train(None, [*words, "dataset.test=long.csv", "run_type=test"])["test"]
+    assert found.keys() == {"wer", "cer", "num_samples"}
+
+
 def test_settings_that_a_model_cannot_serve_are_refused():
     for name, options, message in [
         ("whisper", {"language": "germn"}, "no language 'germn'.*german"),

@@ -30,6 +30,7 @@ MISPLACED = Kind(
     "Answers that are not where their rows say",
     "An answer is a part of its context, and its offset counts characters from 0. Without an offset, it is searched.",
 )
+_FEWEST_ARTICLES = 10  # With fewer, one article would be too large a share to hold out.
 _MOST_EXTRA_TOKENS = 2  # An answer may have more tokens within its passage than alone.
 
 
@@ -162,10 +163,10 @@ class Questions(WindowedRows):
         passages, articles = (_subjects(Split(table), column) for column in (0, 1))
         needed = (self.folds or 1) + sum(map(bool, self._fractions.values()))
         by_passage = subject_ids(own.encode() for own in passages)
-        for groups in (least_of_equals(by_passage, hashed(own.encode() for own in articles)), by_passage):
-            if len(distinct(groups)) >= needed or table.has("split"):
-                return groups
-        if not table.path.exists():  # The problems of its rows are yet to be reported.
+        by_article = least_of_equals(by_passage, hashed(own.encode() for own in articles))
+        if len(distinct(by_article)) >= max(needed, _FEWEST_ARTICLES) or table.has("split"):
+            return by_article
+        if len(distinct(by_passage)) >= needed or not table.path.exists():  # Or its problems are yet to be reported.
             return by_passage
         raise SettingError(
             "dataset.split_by",

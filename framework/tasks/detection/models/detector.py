@@ -36,6 +36,7 @@ class Detector(nn.Module):
 
     classes_by_label: Tensor
     labels_by_class: Tensor
+    calls_vary = True  # Images of different sizes run apart.
 
     def __init__(
         self,

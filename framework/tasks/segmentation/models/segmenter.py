@@ -37,6 +37,8 @@ class Segmenter(nn.Module):
         architecture: In a saved model, the name in timm or torchvision, for which nothing is downloaded.
     """
 
+    calls_vary = True  # The number of an image's tiles follows from its size.
+
     def __init__(
         self,
         num_classes: int,
