@@ -12,11 +12,13 @@ from pathlib import Path
 from unittest import mock
 
 import framework
+from framework.utils.files import FORMAT_VERSION
+from tests.releases import tasks
 from tests.support import generated, multimodal, runs, tables, writers
 
-STORED = Path(__file__).with_name("format-1-midway")
 ROOT = "/tmp/lockstep-release"  # Where the stored files say that they lie.
 STOP_AT = 3
+_PROJECT = Path(__file__).with_name("format-1-stopped") / "pinned"
 
 _COMMON = "training.max_updates=6 training.batch_size=8 training.device=cpu loggers=null env.data_dir=cache"
 _IMAGES = "model=mlp model.hidden=[2] dataset.image_processor.size=4"
@@ -49,11 +51,15 @@ COMMANDS = {
     "update_rule.latent_size=2 optimizer=adam",
     "distillation": "dataset=digits model=mlp model.hidden=[2] update_rule=distillation "
     "update_rule.teacher=ends/average",
+    **tasks.COMMANDS,
 }
+# What the changelog tells users to add to a command of 0.1.0.
+_UPGRADES = {"splits": "dataset.val_from=${dataset.train} scheduler.interval=update"}
 QUESTIONS = {
     "lora": {"text": "the cat sat"},
     "table": {"area": 80.5, "rooms": 2, "town": "Birch", "sold": "2020-03-04", "tax": 0.02},
     "encoder": {"text": "a large old thing"},
+    **tasks.QUESTIONS,
 }
 SEARCH = [
     *("-m", "config=digits", "model=mlp", "model.hidden=[2]", "training.max_updates=2", "training.device=cpu"),
@@ -62,14 +68,25 @@ SEARCH = [
 ]
 
 
-def words(name):
-    return f"{_COMMON} {COMMANDS[name]}".split()
+def words(name, version=1):
+    upgrade = _UPGRADES.get(name, "") if version > 1 else ""
+    return f"{_COMMON} {COMMANDS[name]} {upgrade}".split()
 
 
-def restore(*names):
+def stored(version):
+    return Path(__file__).with_name(f"format-{version}-midway")
+
+
+def expected(version):
+    """What each run would have ended with, by its name, and the values of the search's trials under "search"."""
+    return json.loads((stored(version) / "expected.json").read_text())
+
+
+def restore(version, *names):
     """Copy the named entries into the current folder, as if they had been made there."""
     for name in names:
-        shutil.copytree(STORED / name, name)
+        shutil.copytree(stored(version) / name, name)
+    shutil.copytree(_PROJECT, "pinned")
     for path in Path().rglob("*"):
         if path.suffix in (".json", ".yaml"):
             path.write_text(path.read_text().replace(ROOT, os.getcwd()))
@@ -97,6 +114,7 @@ def _write_data():
     shutil.rmtree("data/shop/features")
     generated.write_photos(Path("data/photos"), each=8)
     tables.write_sounds("data/sounds", each=6)
+    tasks.write_data()
 
 
 def _train_until_stopped(name):
@@ -110,12 +128,12 @@ def _train_until_stopped(name):
             os.kill(os.getpid(), signal.SIGTERM)
 
     with mock.patch.object(Progress, "advance", advance_then_stop), suppress(framework.Interrupted):
-        framework.train(None, words(name))
+        framework.train(None, words(name, FORMAT_VERSION))
     (folder,) = Path("runs").iterdir()
     return folder
 
 
-def _store_search():
+def _store_search(target):
     from framework.cli import train
     from framework.sweeps.search import Search
 
@@ -123,39 +141,39 @@ def _store_search():
     with mock.patch.object(Search, "_is_drawn", lambda search, ledger: len(search._points(ledger)) >= 2):
         assert train.main(SEARCH) == 0
     unneeded = (".live", "logs", "code", "orders", "tensorboard", "checkpoints", "best", "output")
-    shutil.copytree("sweeps", STORED / "sweeps", ignore=shutil.ignore_patterns(*unneeded))
-    shutil.copytree("whole/trials/003/model", STORED / "ends" / "search" / "model")
+    shutil.copytree("sweeps", target / "sweeps", ignore=shutil.ignore_patterns(*unneeded))
+    shutil.copytree("whole/trials/003/model", target / "ends" / "search" / "model")
     return [trial["values"] for trial in json.loads(Path("whole/sweep.json").read_text())["trials"]]
 
 
-def save():
+def save(target):
     _write_data()
-    shutil.copytree(STORED.with_name("format-1-stopped") / "pinned", "pinned")
-    expected = {}
+    shutil.copytree(_PROJECT, "pinned")
+    ends = {}
     for name in COMMANDS:
-        whole = framework.train(None, [*words(name), f"env.save_dir=ends/{name}"]).save_dir
-        shutil.copytree(whole / "model", STORED / "ends" / name / "model")
+        whole = framework.train(None, [*words(name, FORMAT_VERSION), f"env.save_dir=ends/{name}"]).save_dir
+        shutil.copytree(whole / "model", target / "ends" / name / "model")
         folder = _train_until_stopped(name)
-        shutil.copytree(folder, STORED / folder, ignore=shutil.ignore_patterns(".live", "logs"))
+        shutil.copytree(folder, target / folder, ignore=shutil.ignore_patterns(".live", "logs"))
         shutil.rmtree(folder)
-        expected[name] = {"folder": str(folder), "result": runs.result(whole)}
+        ends[name] = {"folder": str(folder), "result": runs.result(whole)}
         if name in QUESTIONS:
-            expected[name]["answer"] = framework.load_model(whole).predict(**QUESTIONS[name])
-    expected["search"] = _store_search()
-    shutil.copytree("data", STORED / "data")
-    for path in STORED.rglob("run.json"):  # Nothing of the machine that made them.
+            ends[name]["answer"] = framework.load_model(whole).predict(**QUESTIONS[name])
+    ends["search"] = _store_search(target)
+    shutil.copytree("data", target / "data")
+    for path in target.rglob("run.json"):  # Nothing of the machine that made them.
         record = json.loads(path.read_text())
         for start in record["starts"]:
             start |= {"host": "node1", "command": ["train"], "packages": {}}
         path.write_text(json.dumps(record, indent=2) + "\n")
-    (STORED / "expected.json").write_text(json.dumps(expected, indent=2) + "\n")
+    (target / "expected.json").write_text(json.dumps(ends, indent=2) + "\n")
 
 
 if __name__ == "__main__":
-    STORED.mkdir()
+    stored(FORMAT_VERSION).mkdir()
     os.mkdir(ROOT)
     os.chdir(ROOT)
     try:
-        save()
+        save(stored(FORMAT_VERSION))
     finally:
         shutil.rmtree(ROOT)

@@ -12,6 +12,7 @@ import tempfile
 from pathlib import Path
 
 import framework
+from framework.public import PUBLIC
 from framework.utils.files import FORMAT_VERSION
 from tests.support import multimodal, runs
 
@@ -57,6 +58,7 @@ def save(scratch, target):
     expected = {
         "extended": runs.result(Path(scratch, "longer")),
         "answer": framework.load_model("model").predict(**QUESTION),
+        "public": {module: list(names) for module, names in PUBLIC.items()},
     }
     Path("expected.json").write_text(json.dumps(expected, indent=2) + "\n")
 

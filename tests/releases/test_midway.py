@@ -1,7 +1,6 @@
-"""Runs that 0.1.0 left unfinished end with the weights that it gives, whatever the defaults have become since."""
+"""Runs that a release left unfinished end with the weights that it gives, whatever the defaults have become since."""
 
 import json
-import shutil
 from pathlib import Path
 
 import pytest
@@ -21,30 +20,34 @@ from framework.sweeps.executors.trial_main import read_config
 from tests.releases import midway
 from tests.support import runs
 
-EXPECTED = json.loads((midway.STORED / "expected.json").read_text())
+RUNS = {version: [name for name in midway.expected(version) if name != "search"] for version in (1, 2)}
 
 
-def restore(name):
-    midway.restore("data", "ends/average", EXPECTED[name]["folder"])  # That model is a teacher.
-    shutil.copytree(midway.STORED.with_name("format-1-stopped") / "pinned", "pinned")
-    return Path(EXPECTED[name]["folder"]).resolve()
+def restore(name, version=1):
+    folder = midway.expected(version)[name]["folder"]
+    midway.restore(version, "data", "ends/average", folder)  # That model is a teacher.
+    return Path(folder).resolve()
 
 
-def assert_ends_as_it_would_have(name, result, capsys):
+def assert_ends_as_it_would_have(name, result, capsys, version=1):
     assert f"Continuing from update {midway.STOP_AT}." in capsys.readouterr().out
-    assert runs.gap(result.save_dir, midway.STORED / "ends" / name) < 1e-5
-    for split, values in EXPECTED[name]["result"].items():  # The same samples are held out.
+    assert runs.gap(result.save_dir, midway.stored(version) / "ends" / name) < 1e-5
+    for split, values in midway.expected(version)[name]["result"].items():  # The same samples are held out.
         assert result[split]["num_samples"] == values["num_samples"]
-        assert result[split]["loss"] == pytest.approx(values["loss"], rel=1e-4)
+        score = "loss" if "loss" in values else "reward"
+        assert result[split][score] == pytest.approx(values[score], rel=1e-4)
 
 
-@pytest.mark.parametrize("name", midway.COMMANDS)
-def test_its_own_config_continues_a_run(name, capsys):
-    folder = restore(name)
-    assert_ends_as_it_would_have(name, framework.train(folder), capsys)
+@pytest.mark.parametrize(
+    ("version", "name"),
+    [*((1, name) for name in RUNS[1]), *(pytest.param(2, name, marks=pytest.mark.slow) for name in RUNS[2])],
+)
+def test_its_own_config_continues_a_run(version, name, capsys):
+    folder = restore(name, version)
+    assert_ends_as_it_would_have(name, framework.train(folder), capsys, version)
     assert yaml.safe_load((folder / "config.yaml").read_text())["format_version"] == 2
     # The command that began it still means it.
-    assert compose(None, midway.words(name)).folder.root == folder
+    assert compose(None, midway.words(name, version)).folder.root == folder
 
 
 @pytest.mark.parametrize("name", ["lora", "splits", "average"])
@@ -158,13 +161,23 @@ def test_a_changed_default_does_move_a_new_run(change_defaults):
     assert (config["training"]["seed"], config["losses"]["cross_entropy"]["label_smoothing"]) == (7, 0.3)
 
 
-@pytest.mark.parametrize("name", midway.QUESTIONS)
-def test_a_model_gives_the_same_answer(name, change_defaults):
-    midway.restore("data", f"ends/{name}")
+def roughly(value):
+    if isinstance(value, dict):
+        return {key: roughly(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(roughly, value))
+    return pytest.approx(value, rel=1e-4) if isinstance(value, float) else value
+
+
+@pytest.mark.parametrize(
+    ("version", "name"), [(version, name) for version in RUNS for name in RUNS[version] if name in midway.QUESTIONS]
+)
+def test_a_model_gives_the_same_answer(version, name, change_defaults):
+    midway.restore(version, "data", f"ends/{name}")
     change_defaults()
     answer = framework.load_model(f"ends/{name}").predict(**midway.QUESTIONS[name])
-    for key, value in EXPECTED[name]["answer"].items():
-        assert answer[key] == (value if isinstance(value, str) else pytest.approx(value, rel=1e-4))
+    stored = midway.expected(version)[name]["answer"]
+    assert {key: answer[key] for key in stored} == roughly(stored)
 
 
 def test_each_argument_of_format_1_still_exists():
@@ -186,29 +199,31 @@ def test_each_default_that_a_format_1_run_could_rest_on_has_its_old_value():
     assert not lacking
 
 
-SEARCH = [*midway.SEARCH, "model.dropout=0"]  # In its release, model=mlp dropped the experiment's dropout.
+SEARCHES = {1: [*midway.SEARCH, "model.dropout=0"], 2: midway.SEARCH}  # In 0.1.0, model=mlp dropped the dropout.
 
 
-def test_a_search_knows_its_draws(capsys):
-    midway.restore("sweeps")
-    assert train.main([*SEARCH, "--dry-run"]) == 0
+@pytest.mark.parametrize("version", SEARCHES)
+def test_a_search_knows_its_draws(version, capsys):
+    midway.restore(version, "sweeps")
+    assert train.main([*SEARCHES[version], "--dry-run"]) == 0
     assert "Would continue 0 trials and make 1 more draws" in capsys.readouterr().out
 
 
 def test_a_new_trial_of_an_older_search_gets_its_defaults(change_defaults, monkeypatch):
-    midway.restore("sweeps")
+    midway.restore(1, "sweeps")
     change_defaults()
     monkeypatch.setattr(Runner, "run", lambda runner, trials, draw: draw())
-    train.main(SEARCH)
+    train.main(SEARCHES[1])
     trial = yaml.safe_load(read_config(Path("sweeps/digits/orders/003.json")).to_yaml())
     assert (trial["training"]["seed"], trial["training"]["precision"]) == (0, "fp32")
     assert trial["losses"]["cross_entropy"]["label_smoothing"] == 0
 
 
 @pytest.mark.slow
-def test_a_search_goes_on_with_the_draw_that_it_would_have_made():
-    midway.restore("sweeps")
-    assert train.main(SEARCH) == 0
+@pytest.mark.parametrize("version", SEARCHES)
+def test_a_search_goes_on_with_the_draw_that_it_would_have_made(version):
+    midway.restore(version, "sweeps")
+    assert train.main(SEARCHES[version]) == 0
     trials = json.loads(Path("sweeps/digits/sweep.json").read_text())["trials"]
-    assert [trial["values"] for trial in trials] == [pytest.approx(values) for values in EXPECTED["search"]]
-    assert runs.gap("sweeps/digits/trials/003", midway.STORED / "ends" / "search") < 1e-5
+    assert [trial["values"] for trial in trials] == list(map(pytest.approx, midway.expected(version)["search"]))
+    assert runs.gap("sweeps/digits/trials/003", midway.stored(version) / "ends" / "search") < 1e-5

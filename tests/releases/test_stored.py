@@ -1,5 +1,6 @@
 """What users stored with a release opens, whole, in every later one."""
 
+import importlib
 import json
 import shutil
 from pathlib import Path
@@ -13,9 +14,14 @@ from tests.releases import stored
 from tests.support import runs
 
 
-@pytest.fixture(params=[1])
-def expected(request, tmp_path):
-    shutil.copytree(stored.HERE / f"format-{request.param}", tmp_path, dirs_exist_ok=True)
+@pytest.fixture(params=[1, 2])
+def version(request):
+    return request.param
+
+
+@pytest.fixture
+def expected(version, tmp_path):
+    shutil.copytree(stored.HERE / f"format-{version}", tmp_path, dirs_exist_ok=True)
     return json.loads(Path("expected.json").read_text())
 
 
@@ -48,13 +54,21 @@ def test_a_model_gives_the_same_answer(expected):
     assert answer["scores"] == pytest.approx(expected["answer"]["scores"], abs=1e-5)
 
 
-def test_a_sweep_knows_its_trials(expected, capsys):
-    table = Path("sweep/results.csv").read_text()
+@pytest.mark.parametrize("version", [2])  # test_pins.py has the names of format 1.
+def test_every_public_name_still_imports(expected):
+    for module, names in expected["public"].items():
+        assert all(callable(getattr(importlib.import_module(module), name)) for name in names)
+
+
+def test_a_sweep_knows_its_trials(version, expected, capsys):
+    table, words = Path("sweep/results.csv").read_text(), stored.SWEEP
     assert lockstep.main(["status", "sweep"]) == 0
-    assert train.main(stored.SWEEP) == 2  # Its model=mlp now keeps the experiment's dropout.
-    assert train.main([*stored.SWEEP[:-2], "model.dropout=0", *stored.SWEEP[-2:]]) == 0
+    if version == 1:  # Its model=mlp now keeps the experiment's dropout.
+        assert train.main(words) == 2
+        words = [*words[:-2], "model.dropout=0", *words[-2:]]
+    assert train.main(words) == 0
     output, errors = capsys.readouterr()
-    assert "with model.dropout=0" in errors
+    assert ("with model.dropout=0" in errors) == (version == 1)
     assert output.count("2 finished") == 2
     assert "started" not in output
     assert Path("sweep/results.csv").read_text() == table
