@@ -97,6 +97,7 @@ arguments:
     folds: null
     fold: null
   framework.data.Annotations:
+    image_pairs: false
     columns.start: null
     split_by: id
     text_pairs: false
@@ -200,6 +201,7 @@ arguments:
     mismatch: 0.0
     check_labels: true
   framework.data.HuggingFace:
+    image_pairs: false
     columns.start: null
     split_by: id
     text_pairs: false
@@ -269,6 +271,7 @@ arguments:
     test: null
     column: text
   framework.data.Table:
+    image_pairs: false
     split_by: id
     text_pairs: false
     check_columns: false
@@ -305,6 +308,7 @@ arguments:
     day_first: null
     table_columns: null
   framework.data.AudioFolder:
+    image_pairs: false
     exclude: []
     check_files: false
     split_by: id
@@ -333,6 +337,7 @@ arguments:
     test: null
     pattern: null
   framework.data.Shards:
+    image_pairs: false
     columns.start: null
     split_by: id
     text_pairs: false
@@ -439,10 +444,12 @@ arguments:
     weights: null
     options: null
   framework.models.Unimodal:
+    image_pairs: false
     image_encoder: null
     text_encoder: null
     audio_encoder: null
   framework.models.Fused:
+    image_pairs: false
     fusion: concat
     size: 512
   framework.models.DualEncoder:
@@ -467,6 +474,7 @@ arguments:
     vocab_size: null
     pad_id: null
   framework.models.ViLT:
+    image_pairs: false
     name: null
     pretrained: true
     config: null
@@ -478,6 +486,8 @@ arguments:
     attention_heads: 8
     dropout: 0.1
   framework.models.TransformersModel:
+    text_pairs: false
+    image_pairs: false
     name: null
     model_class: AutoModelForSequenceClassification
     pretrained: true

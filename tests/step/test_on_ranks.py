@@ -10,7 +10,7 @@ from tests.support import runs
 from tests.support.ranks import assert_finished, run_jobs
 from tests.support.runs import gap
 
-pytestmark = pytest.mark.ranks
+pytestmark = [pytest.mark.ranks, pytest.mark.slow]
 
 BACKENDS = {
     "ddp": ["backend=ddp"],
