@@ -58,7 +58,7 @@ QUESTIONS = {
 def write_data():
     with chdir("data"):
         preferences.write_pairs("preferences.jsonl", 36)
-        rewards.write_prompts("prompts.jsonl", 20)
+        rewards.write_prompts("prompts.jsonl", 60)
         masks.write_masks("cells", 20)
         shapes.write_coco("objects.json", shapes.scenes(20))
         shapes.save_detector("detector", "yolos")

@@ -33,9 +33,8 @@ def assert_ends_as_it_would_have(name, result, capsys, version=1):
     assert f"Continuing from update {midway.STOP_AT}." in capsys.readouterr().out
     assert runs.gap(result.save_dir, midway.stored(version) / "ends" / name) < 1e-5
     for split, values in midway.expected(version)[name]["result"].items():  # The same samples are held out.
-        assert result[split]["num_samples"] == values["num_samples"]
-        score = "loss" if "loss" in values else "reward"
-        assert result[split][score] == pytest.approx(values[score], rel=1e-4)
+        compared = {key: values[key] for key in ("num_samples", "loss", "reward", "cut_share") if key in values}
+        assert {key: result[split][key] for key in compared} == pytest.approx(compared, rel=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -109,4 +109,5 @@ def gap(first, second):
     """The largest difference between two sets of weights, each a run folder or a state dict."""
     first, second = (item if isinstance(item, dict) else weights(item) for item in (first, second))
     assert first.keys() == second.keys()
-    return float(torch.stack([(first[name].double() - second[name].double()).abs().max() for name in first]).max())
+    filled = [name for name in first if first[name].numel()]
+    return float(torch.stack([(first[name].double() - second[name].double()).abs().max() for name in filled]).max())
