@@ -23,6 +23,7 @@ _FILE_ROLES = ("video", "image", "image_pair", "audio")  # The first that a tabl
 # Roboflow names its augmented copies ORIGINAL.rf.HASH.jpg, and UCF101 the clips of one video v_CLASS_g01_c01.avi.
 _DERIVED = re.compile(r"(?:^|/)(?:([^/]+)\.rf\.\w+|(v_[A-Za-z]+_g\d+)_c\d+)\.\w+$")
 _LARGEST_GROUP = 0.1  # This is a share of the rows.
+FEWEST_GROUPS = 10  # With fewer speakers, files or articles, one of them would be too large a share to hold out.
 _ROUNDED_BITS = np.uint64(12)  # These last bits of a number's 52 differ between 7% and 0.07.
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from framework.config.run_hash import full_digest
-from framework.data.annotations.contents import least_of_equals
+from framework.data.annotations.contents import FEWEST_GROUPS, least_of_equals
 from framework.data.annotations.prepared import PreparedTable, Split, subject_ids
 from framework.data.annotations.rows import AnnotatedRow
 from framework.data.builder import SPLITS
@@ -30,7 +30,6 @@ MISPLACED = Kind(
     "Answers that are not where their rows say",
     "An answer is a part of its context, and its offset counts characters from 0. Without an offset, it is searched.",
 )
-_FEWEST_ARTICLES = 10  # With fewer, one article would be too large a share to hold out.
 _MOST_EXTRA_TOKENS = 2  # An answer may have more tokens within its passage than alone.
 
 
@@ -164,7 +163,7 @@ class Questions(WindowedRows):
         needed = (self.folds or 1) + sum(map(bool, self._fractions.values()))
         by_passage = subject_ids(own.encode() for own in passages)
         by_article = least_of_equals(by_passage, hashed(own.encode() for own in articles))
-        if len(distinct(by_article)) >= max(needed, _FEWEST_ARTICLES) or table.has("split"):
+        if len(distinct(by_article)) >= max(needed, FEWEST_GROUPS) or table.has("split"):
             return by_article
         if len(distinct(by_passage)) >= needed or not table.path.exists():  # Or its problems are yet to be reported.
             return by_passage

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from framework.contracts import Batch, Sample
-from framework.data.annotations.contents import least_of_equals
+from framework.data.annotations.contents import FEWEST_GROUPS, least_of_equals
 from framework.data.annotations.prepared import PreparedTable, Split, subject_ids
 from framework.data.annotations.rows import AnnotatedRow, Source
 from framework.data.annotations.sound_parts import PART_ROLES
@@ -31,7 +31,6 @@ TOO_LONG = Kind(
     "Training recordings that are longer than the model's window",
     "Divide each into rows with an offset and a duration, or leave them out with dataset.skip_long=true.",
 )
-_FEWEST_GROUPS = 10  # With fewer speakers or files, one of them would be too large a share to hold out.
 
 
 @dataclass(kw_only=True, eq=False)
@@ -124,7 +123,7 @@ class Transcripts(Rows):
         if _has_speakers(table):
             speakers = [own[0] if own else str(file) for own, file in zip(_speakers(table), files, strict=True)]
             return least_of_equals(subject_ids(speakers), files)
-        if len(np.unique(files)) >= _FEWEST_GROUPS:
+        if len(np.unique(files)) >= FEWEST_GROUPS:
             return files
         return (self._hashes_of("train", table)["ids"] >> np.uint64(1)).astype(np.int64)
 
@@ -172,4 +171,4 @@ def _speakers(table: PreparedTable) -> list[list[str] | None]:
 
 
 def _has_speakers(table: PreparedTable) -> bool:
-    return len({own[0] for own in _speakers(table) if own}) >= _FEWEST_GROUPS
+    return len({own[0] for own in _speakers(table) if own}) >= FEWEST_GROUPS
